@@ -1,0 +1,1 @@
+"""Building, tidying and lowering the one graph that every source becomes."""
