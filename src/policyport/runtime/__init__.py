@@ -1,0 +1,1 @@
+"""Running a bundle: one Policy class over one small runner per target."""

@@ -1,0 +1,23 @@
+"""Values for the noise inputs of a sampling policy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from policyport.spec.signature import TensorSpec
+
+
+def draw_noise(specs: Iterable[TensorSpec], rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    return {
+        spec.name: (rng.random if spec.noise == "uniform" else rng.standard_normal)(
+            (rows, *spec.shape), dtype=np.float32
+        )
+        for spec in specs
+    }
+
+
+def neutral_noise(specs: Iterable[TensorSpec], rows: int) -> dict[str, np.ndarray]:
+    """The noise on which the policy takes its deterministic action."""
+    return {spec.name: np.full((rows, *spec.shape), spec.neutral, np.float32) for spec in specs}

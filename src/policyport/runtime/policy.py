@@ -1,0 +1,136 @@
+"""An exported policy, ready to act."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from policyport.runtime.inputs import InputReader
+from policyport.runtime.noise import draw_noise, neutral_noise
+from policyport.runtime.runners import Runner, open_policy
+from policyport.spec.bundle import PathLike, open_bundle
+from policyport.spec.errors import InputError
+from policyport.spec.manifest import Manifest
+from policyport.spec.signature import Role
+from policyport.spec.spaces import nest
+
+State = dict[str, np.ndarray]
+
+
+class Policy:
+    """Takes observations as the environment returns them, and gives actions that it accepts.
+
+    Get one from `policyport.load`. `act` and `step` keep one episode's state; `predict` keeps none.
+    """
+
+    def __init__(self, manifest: Manifest, runner: Runner, seed: int | None = None) -> None:
+        require_policy(manifest)
+        self._manifest, self._runner = manifest, runner
+        self._reader = InputReader(manifest)
+        signature = manifest.signature
+        self._actions, self._noise = signature.having(Role.ACTION), signature.having(Role.NOISE)
+        self._state_names = [(before.name, after.name) for before, after in signature.state_pairs]
+        self._rng = np.random.default_rng(seed) if self._noise else None
+        self._target_return: float | None = None
+        self.reset()
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """The contents of policy.json."""
+        return self._manifest.to_json()
+
+    def reset(self, *, target_return: float | None = None) -> None:
+        """Start an episode. A return-conditioned policy aims for `target_return` from now on."""
+        self._state = self._manifest.signature.initial_state(1)
+        self._first_step = True
+        if target_return is not None:
+            self._target_return = target_return
+
+    def act(self, obs: Any, *, action_mask: ArrayLike | None = None, reward: float | None = None) -> Any:
+        """The action for one observation. `reward` is the previous step's, for policies that use it."""
+        return self._action(self._advance(obs, action_mask, reward), 0)
+
+    def step(
+        self, obs: Any, *, action_mask: ArrayLike | None = None, reward: float | None = None
+    ) -> dict[str, Any]:
+        """Like `act`, but a dict of `action` and every extra output, such as `q_values` or a fixed string."""
+        outputs = self._advance(obs, action_mask, reward)
+        extras = {spec.name: outputs[spec.name][0] for spec in self._manifest.signature.having(Role.EXTRA)}
+        return {"action": self._action(outputs, 0), **extras, **self._manifest.constant_outputs}
+
+    def predict(
+        self,
+        observation: Any,
+        state: State | None = None,
+        episode_start: ArrayLike | None = None,
+        deterministic: bool = False,
+        *,
+        action_mask: ArrayLike | None = None,
+        action_masks: ArrayLike | None = None,
+        reward: ArrayLike | None = None,
+        target_return: ArrayLike | None = None,
+    ) -> tuple[Any, State | None]:
+        """Actions and next state for a batch, as in Stable-Baselines3, which spells the mask `action_masks`.
+
+        `deterministic` matters only for a policy that was exported with `sample`.
+        """
+        keywords = {
+            Role.ACTION_MASK: action_masks if action_mask is None else action_mask,
+            Role.REWARD: 0.0 if reward is None and state is None else reward,
+            Role.TARGET_RETURN: self._target_return if target_return is None else target_return,
+        }
+        alone = self._reader.is_one(observation)
+        inputs = (self._reader.one if alone else self._reader.many)(observation, keywords)
+        rows = len(next(iter(inputs.values())))
+        outputs = self._run(inputs | self._reader.state(state, episode_start, rows), rows, deterministic)
+        return self._action(outputs, 0 if alone else slice(None)), self._next_state(outputs) or None
+
+    def _advance(
+        self, obs: Any, action_mask: ArrayLike | None, reward: float | None
+    ) -> dict[str, np.ndarray]:
+        keywords = {
+            Role.ACTION_MASK: action_mask,
+            Role.REWARD: 0.0 if reward is None and self._first_step else reward,
+            Role.TARGET_RETURN: self._target_return,
+        }
+        outputs = self._run(self._reader.one(obs, keywords) | self._state, 1, deterministic=False)
+        self._state, self._first_step = self._next_state(outputs), False
+        return outputs
+
+    def _run(self, inputs: dict[str, np.ndarray], rows: int, deterministic: bool) -> dict[str, np.ndarray]:
+        if self._rng is not None:
+            noise = self._noise
+            inputs |= neutral_noise(noise, rows) if deterministic else draw_noise(noise, rows, self._rng)
+        return self._runner(inputs)
+
+    def _action(self, outputs: Mapping[str, np.ndarray], rows: int | slice) -> Any:
+        return nest(
+            self._manifest.action_space, {spec.path: outputs[spec.name][rows] for spec in self._actions}
+        )
+
+    def _next_state(self, outputs: Mapping[str, np.ndarray]) -> State:
+        return {before: outputs[after] for before, after in self._state_names}
+
+
+def require_policy(manifest: Manifest) -> None:
+    if manifest.kind != "policy":
+        raise InputError(
+            "This bundle holds a model, not a policy: it does not map observations to actions. "
+            "Run its policy.onnx in onnxruntime, or export again with --task step."
+        )
+
+
+def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Policy:
+    """Load a bundle, or a policy.onnx alone. `seed` fixes the noise of a policy exported with `sample`."""
+    if target == "onnx" and Path(path).is_file() and Path(path).suffix != ".json":
+        from policyport.runtime.onnx import open_alone
+
+        return Policy(*open_alone(Path(path)), seed)
+    with open_bundle(path) as bundle:
+        require_policy(bundle.manifest)
+        bundle.require_target(target)
+        return Policy(bundle.manifest, open_policy(target, bundle.folder, bundle.manifest), seed)

@@ -1,0 +1,46 @@
+"""The original policy, as verification sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from policyport.spec.spaces import KeyPath
+
+
+@dataclass(frozen=True)
+class Query:
+    """One step for a batch of rows. Arrays have the batch axis first, and the signature's types."""
+
+    observation: Any  # nested like the observation space
+    state: Any = None  # the previous answer's state, or None where every row starts an episode
+    action_mask: np.ndarray | None = None
+    reward: np.ndarray | None = None
+    target_return: np.ndarray | None = None
+    sample: bool = False  # draw with the framework's own randomness, rather than act deterministically
+
+
+@dataclass(frozen=True)
+class Answer:
+    action: Any  # nested like the action space
+    state: Any = None  # opaque; a later query must leave it unchanged
+    extras: Mapping[KeyPath, Any] = field(default_factory=dict)  # such as {("q_values",): ...}
+    # For a discrete action, by its path: [rows, *action shape, choices], whose argmax is the action less the
+    # space's start. A choice that is masked or does not exist scores -inf.
+    scores: Mapping[KeyPath, Any] = field(default_factory=dict)
+
+
+# The framework's own public way of acting. It must share no code with capture.
+Reference = Callable[[Query], Answer]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Where one part of the observation really lies, as a normaliser has measured it."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    clip: float | None = None  # in units of std

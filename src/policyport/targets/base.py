@@ -1,0 +1,38 @@
+"""What every target is given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from policyport.spec.manifest import Manifest
+
+if TYPE_CHECKING:
+    from policyport.graph.program import Program
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    opset: int = 18  # onnx
+    batch: int = 1  # tflite
+    prefix: str = "policy"  # c
+
+
+@dataclass(frozen=True)
+class PolicyGraph:
+    """A policy's graph, whose inputs and outputs are the signature's, by name and in order."""
+
+    onnx: ir.Model  # shared by all targets, so none may change it
+    manifest: Manifest
+    fixed_batch: int | None = None  # where the graph works for only this many rows
+    _programs: dict[int, Program] = field(default_factory=dict, repr=False)
+
+    def program(self, batch: int) -> Program:
+        """The graph as static primitives for `batch` rows, lowered once for all targets."""
+        from policyport.graph.lower import lower
+
+        if batch not in self._programs:
+            self._programs[batch] = lower(self.onnx, batch)
+        return self._programs[batch]
