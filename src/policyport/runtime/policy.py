@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from policyport.runtime.inputs import InputReader
 from policyport.runtime.noise import draw_noise, neutral_noise
-from policyport.runtime.runners import Runner, open_policy
+from policyport.runtime.runners import Runner, Shortcut, open_policy
 from policyport.spec.bundle import PathLike, open_bundle
 from policyport.spec.errors import InputError
 from policyport.spec.manifest import Manifest
@@ -36,6 +36,7 @@ class Policy:
         self._state_names = [(before.name, after.name) for before, after in signature.state_pairs]
         self._rng = np.random.default_rng(seed) if self._noise else None
         self._target_return: float | None = None
+        self._shortcut: Shortcut | None = runner.shortcut() if hasattr(runner, "shortcut") else None
         self.reset()
 
     @property
@@ -45,13 +46,17 @@ class Policy:
 
     def reset(self, *, target_return: float | None = None) -> None:
         """Start an episode. A return-conditioned policy aims for `target_return` from now on."""
-        self._state = self._manifest.signature.initial_state(1)
+        self._remember(self._manifest.signature.initial_state(1))
         self._first_step = True
         if target_return is not None:
             self._target_return = target_return
 
     def act(self, obs: Any, *, action_mask: ArrayLike | None = None, reward: float | None = None) -> Any:
         """The action for one observation. `reward` is the previous step's, for policies that use it."""
+        if self._shortcut is not None and action_mask is None:
+            action = self._shortcut.act(obs)
+            if action is not None:
+                return action
         return self._action(self._advance(obs, action_mask, reward), 0)
 
     def step(
@@ -98,8 +103,15 @@ class Policy:
             Role.TARGET_RETURN: self._target_return,
         }
         outputs = self._run(self._reader.one(obs, keywords) | self._state, 1, deterministic=False)
-        self._state, self._first_step = self._next_state(outputs), False
+        self._remember(self._next_state(outputs))
+        self._first_step = False
         return outputs
+
+    def _remember(self, state: State) -> None:
+        self._state = state if self._shortcut is None else self._shortcut.state
+        if self._shortcut is not None:
+            for name, array in state.items():
+                self._state[name][...] = array
 
     def _run(self, inputs: dict[str, np.ndarray], rows: int, deterministic: bool) -> dict[str, np.ndarray]:
         if self._rng is not None:

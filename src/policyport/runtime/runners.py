@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,13 @@ from policyport.spec.manifest import Manifest
 
 # Named arrays in, named arrays out. Inputs are contiguous and have the signature's types.
 Runner = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
+
+
+class Shortcut(NamedTuple):
+    """A quicker way to take one step, which a policy's runner may offer through a method `shortcut()`."""
+
+    act: Callable[[Any], Any]  # the action; or None, with nothing done, for any observation it is not sure of
+    state: dict[str, np.ndarray]  # the one row that `act` updates in place
 
 
 def open_policy(target: str, folder: Path, manifest: Manifest) -> Runner:
