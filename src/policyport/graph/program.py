@@ -119,6 +119,13 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
     arrays = [x.const for x in inputs if x.const is not None]
     if len(arrays) == len(inputs):
         return constant(_evaluate(op, arrays, attrs, dtype), name=max((x.name for x in inputs), key=bool))
+    return record(op, inputs, attrs, shape, dtype)
+
+
+def record(
+    op: str, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: np.dtype
+) -> Value:
+    """The result of a node, taken on trust. This is how a target holds its own ops in a program."""
     node = Node(op, inputs, attrs, _layer.get(), next(_serials))
     node.output = Value(shape, dtype, node=node)
     return node.output

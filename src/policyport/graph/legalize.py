@@ -1,0 +1,128 @@
+"""Rewrites for engines whose kernels promise less than the primitives do."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from policyport.graph import ops
+from policyport.graph.primitives import PRIMITIVES
+from policyport.graph.program import Node, Program, Value, rebuild
+
+MAX_RANK = 4
+
+
+def _around(x: Value, axis: int) -> Value:
+    """`x` as [before, axis, after]."""
+    return ops.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], -1))
+
+
+def _broadcast(x: Value, shape: Sequence[int]) -> Value:
+    x = ops.expand_rank(x, len(shape))
+    for axis, size in enumerate(shape):
+        y = _around(x, axis)
+        y = ops.broadcast_to(y, (y.shape[0], size, y.shape[2]))
+        x = ops.reshape(y, (*shape[: axis + 1], *x.shape[axis + 1 :]))
+    return x
+
+
+def _elementwise(node: Node, inputs: Sequence[Value]) -> Value:
+    """Neighbouring axes on which the same operands broadcast are one."""
+    shape = node.output.shape
+    inputs = [ops.expand_rank(x, len(shape)) for x in inputs]
+    wide = [axis for axis, size in enumerate(shape) if size > 1]
+    runs = [list(run) for _, run in itertools.groupby(wide, lambda axis: [x.shape[axis] > 1 for x in inputs])]
+    if len(runs) > MAX_RANK:
+        return rebuild(node, [ops.reshape(_broadcast(x, shape), [-1]) for x in inputs])
+    return rebuild(
+        node, [ops.reshape(x, [math.prod(x.shape[a] for a in run) for run in runs]) for x in inputs]
+    )
+
+
+def _transpose(node: Node, inputs: Sequence[Value]) -> Value:
+    """Bring one run of axes to its place at a time."""
+    x, sizes = inputs[0], inputs[0].shape
+    waiting = [axis for axis, size in enumerate(sizes) if size > 1]
+    wanted = [axis for axis in node.attrs["perm"] if axis in waiting]
+    while wanted != waiting:
+        start = end = waiting.index(wanted[0])
+        while waiting[end : end + 1] == wanted[:1] and wanted:
+            end, wanted = end + 1, wanted[1:]
+        passed, moved, rest = waiting[:start], waiting[start:end], waiting[end:]
+        if passed:
+            blocks = [math.prod(sizes[axis] for axis in axes) for axes in (passed, moved, rest)]
+            x = ops.transpose(ops.reshape(x, (-1, *blocks)), (0, 2, 1, 3))
+        waiting = passed + rest
+    return x
+
+
+def _axis_by_axis(step: Callable[[Value, int, Node], Value]) -> Callable[[Node, Sequence[Value]], Value]:
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        x = inputs[0]
+        for axis, size in enumerate(node.output.shape):
+            if size != x.shape[axis]:
+                y = step(_around(x, axis), axis, node)
+                x = ops.reshape(y, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+        return x
+
+    return rule
+
+
+def _slice(x: Value, axis: int, node: Node) -> Value:
+    start, step, count = (node.attrs[name][axis] for name in ("starts", "steps", "shape"))
+    return ops.slice_axis(x, 1, start, start + step * count, step)
+
+
+def _pad(x: Value, axis: int, node: Node) -> Value:
+    return ops.pad(x, [(0, 0), node.attrs["pads"][axis], (0, 0)], node.attrs["value"])
+
+
+def _matmul(node: Node, inputs: Sequence[Value]) -> Value:
+    a, b = inputs
+    if b.rank == 2:
+        return ops.reshape(a, (-1, a.shape[-1])) @ b
+    return ops.reshape(a, (-1, *a.shape[-2:])) @ ops.reshape(b, (-1, *b.shape[-2:]))
+
+
+_RULES: dict[str, Callable[[Node, Sequence[Value]], Value]] = {
+    **{op: _elementwise for op, primitive in PRIMITIVES.items() if primitive.elementwise},
+    "transpose": _transpose,
+    "broadcast_to": lambda node, xs: _broadcast(xs[0], node.output.shape),
+    "concat": lambda node, xs: ops.concat([_around(x, node.attrs["axis"]) for x in xs], 1),
+    "slice": _axis_by_axis(_slice),
+    "pad": _axis_by_axis(_pad),
+    "gather": lambda node, xs: ops.gather(_around(xs[0], node.attrs["axis"]), ops.reshape(xs[1], [-1]), 1),
+    "reduce_sum": _axis_by_axis(lambda x, axis, node: ops.reduce_sum(x, [1])),
+    "reduce_max": _axis_by_axis(lambda x, axis, node: ops.reduce_max(x, [1])),
+    "argmax": lambda node, xs: ops.argmax(_around(xs[0], node.attrs["axis"]), 1),
+    "softmax": lambda node, xs: ops.softmax(ops.reshape(xs[0], (-1, xs[0].shape[-1]))),
+    "matmul": _matmul,
+}
+
+
+def clamp_indices(program: Program) -> Program:
+    """The program in which no gather is given an index outside its axis."""
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        if node.op == "gather":
+            inputs = [inputs[0], ops.clip(inputs[1], 0, inputs[0].shape[node.attrs["axis"]] - 1)]
+        return rebuild(node, inputs)
+
+    return program.rewrite(rule)
+
+
+def limit_rank(program: Program) -> Program:
+    """The program in which no op but reshape sees more than four axes."""
+
+    def is_too_deep(node: Node) -> bool:
+        return node.op != "reshape" and any(x.rank > MAX_RANK for x in (*node.inputs, node.output))
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        if not is_too_deep(node):
+            return (
+                ops.reshape(inputs[0], node.output.shape) if node.op == "reshape" else rebuild(node, inputs)
+            )
+        return ops.reshape(_RULES[node.op](node, inputs), node.output.shape)
+
+    return program.rewrite(rule) if any(map(is_too_deep, program.nodes)) else program

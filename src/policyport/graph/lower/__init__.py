@@ -1,0 +1,100 @@
+"""From ONNX to a static program of primitives.
+
+Every shape is known once the batch size is, so shape arithmetic folds as the graph is walked.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from policyport.graph.layout import cancel_transposes
+from policyport.graph.lower import (  # noqa: F401  (importing a module registers its rules)
+    arithmetic,
+    control,
+    dense,
+    functions,
+    images,
+    indexing,
+    recurrent,
+    reductions,
+    shapes,
+)
+from policyport.graph.lower.registry import RULES
+from policyport.graph.lower.walker import Problem, Unsupported, Walker
+from policyport.graph.program import Program, Value, narrow
+from policyport.graph.rows import repeat_rows
+from policyport.graph.scales import fold_scales
+from policyport.graph.simplify import simplify
+from policyport.spec.errors import InputError
+
+__all__ = ["RULES", "lower", "optimize"]
+
+_LAYERS_SHOWN = 8
+
+
+def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -> Program:
+    """`model` for `batch` rows, or with None at the shapes that it declares. `model` is not changed.
+
+    The initializers named in `variables` become further inputs, in that order.
+    """
+    if model.functions:
+        model = InlinePass()(model.clone()).model
+    graph = model.graph
+    declared = [value for value in graph.inputs if value.const_value is None]
+    inputs = {value: _input(value, batch) for value in declared}
+    rows = {x.shape[0] for x in inputs.values() if x.rank}
+    inputs |= {graph.initializers[name]: _input(graph.initializers[name], None) for name in variables}
+    try:
+        outputs = Walker(model.opset_imports.get("", 18)).evaluate(graph, inputs)
+    except Unsupported as error:
+        raise InputError(_explain(error.problems)) from None
+    if not all(isinstance(x, Value) for x in outputs):
+        raise InputError("The graph returns a sequence, which only the onnx target can. Return tensors.")
+    named = {value.name or "": x for value, x in zip(graph.outputs, outputs, strict=True)}
+    program = optimize(Program({x.name: x for x in inputs.values()}, named))
+    if batch is None or len(rows) != 1 or batch in rows or variables:
+        return program
+    (fixed,) = rows
+    if batch % fixed:
+        raise InputError(f"The graph's batch size is fixed at {fixed}, not {batch}. Pass --batch {fixed}.")
+    return simplify(repeat_rows(program, batch // fixed))
+
+
+def optimize(program: Program) -> Program:
+    """The same function in fewer nodes."""
+    return simplify(fold_scales(simplify(cancel_transposes(simplify(program)))))
+
+
+def _input(value: ir.Value, batch: int | None) -> Value:
+    described = value if value.const_value is None else value.const_value
+    if isinstance(value.type, ir.SequenceType) or described.shape is None or described.dtype is None:
+        raise InputError(f"The input {value.name!r} is not a tensor of a known shape. Export it with one.")
+    shape = []
+    for axis, size in enumerate(described.shape):
+        fixed = size if isinstance(size, int) else batch if axis == 0 else None
+        if fixed is None:
+            raise InputError(
+                f"Axis {axis} of the input {value.name!r} has no fixed size, which only the onnx target "
+                "allows. Give it one, or export with --to onnx alone."
+            )
+        shape.append(fixed)
+    try:
+        return Value(tuple(shape), narrow(described.dtype.numpy()), name=value.name or "")
+    except ValueError as error:
+        raise InputError(f"The input {value.name!r} can go only to onnx: other targets {error}.") from None
+
+
+def _explain(problems: Sequence[Problem]) -> str:
+    layers = defaultdict(list)
+    for problem in problems:
+        layers[problem.op, problem.reason].append(repr(problem.layer or "(unnamed)"))
+    lines = ["The tflite, savedmodel and c targets lack these ops:"]
+    for (op, reason), names in layers.items():
+        more = f" and {len(names) - _LAYERS_SHOWN} more" if len(names) > _LAYERS_SHOWN else ""
+        where = f"layer{'s' * (len(names) > 1)} {', '.join(names[:_LAYERS_SHOWN])}{more}"
+        lines.append(f"  {op} in {where}{f' ({reason})' if reason else ''}; supported by: onnx")
+    return "\n".join([*lines, "Export with --to onnx alone, or replace these layers."])

@@ -1,0 +1,160 @@
+"""Makes a program for one row serve any number of them. That is sound because rows never affect each other.
+
+In a *stacked* program, every value that is not a constant stands for the values of all rows, joined along
+its first axis, and the shapes in it are those for one row. Most nodes are already right as they are. One
+that works along the first axis gets a new first axis of size 1, to keep the rows apart.
+
+To run it, a target leaves the first size of every such value free, and feeds ROW with 0, 1, 2, ...
+Its gathers need no clamping.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from policyport.graph import ops
+from policyport.graph.legalize import clamp_indices
+from policyport.graph.primitives import INT, PRIMITIVES
+from policyport.graph.program import Node, Program, Value, apply, constant, rebuild
+
+ROW = Value((1,), INT, name="row")
+
+
+def _apart(x: Value, original: Value, rank: int = 0) -> Value:
+    """`x` as [rows, *its shape for one row], padded to `rank`. A constant is repeated for each row."""
+    shaped = ops.reshape(x, (1,) * max(1, rank + 1 - original.rank) + original.shape)
+    return shaped if x.const is None else ops.gather(shaped, ROW * 0)
+
+
+def _for_each_row(x: Value) -> Value:
+    return ops.reshape(_apart(x, x), x.shape)
+
+
+def _all_apart(node: Node, inputs: Sequence[Value]) -> list[Value]:
+    return [_apart(*pair) for pair in zip(inputs, node.inputs, strict=True)]
+
+
+def _elementwise(node: Node, inputs: Sequence[Value]) -> Value:
+    shape = node.output.shape
+
+    def is_ready(x: Value) -> bool:
+        if x.const is None:
+            return x.rank == len(shape) and x.shape[0] == shape[0]
+        return x.rank < len(shape) or x.shape[:1] in ((), (1,))
+
+    if all(map(is_ready, inputs)):
+        return rebuild(node, inputs)
+    pairs = zip(inputs, node.inputs, strict=True)
+    return rebuild(node, [_apart(x, old, len(shape)) if x.const is None else x for x, old in pairs])
+
+
+# Each attribute, as it reads once there is a new first axis.
+_SHIFT: dict[str, Callable[[Any], Any]] = {
+    "axis": lambda axis: axis + 1,
+    "axes": lambda axes: tuple(axis + 1 for axis in axes),
+    "perm": lambda perm: (0, *(axis + 1 for axis in perm)),
+    "pads": lambda pads: ((0, 0), *pads),
+    "shape": lambda shape: (1, *shape),
+    "starts": lambda starts: (0, *starts),
+    "steps": lambda steps: (1, *steps),
+    "value": lambda value: value,
+}
+
+
+def _along_axes(node: Node, inputs: Sequence[Value]) -> Value:
+    attrs = node.attrs
+    moved = 0 in (attrs.get("axis"), *attrs.get("axes", ())) or attrs.get("perm", (0,))[0] != 0
+    if moved or node.output.shape[0] != inputs[0].shape[0]:
+        return apply(node.op, *_all_apart(node, inputs), **{key: _SHIFT[key](x) for key, x in attrs.items()})
+    return rebuild(node, [_for_each_row(x) for x in inputs])
+
+
+def _gather(node: Node, inputs: Sequence[Value]) -> Value:
+    (x, indices), (table, picks), axis = inputs, node.inputs, node.attrs["axis"]
+    if indices.const is not None:
+        return rebuild(node, inputs) if axis else ops.gather(_apart(x, table), indices, 1)
+    indices = _apart(indices, picks)
+    if x.const is not None:
+        return _restore(ops.gather(ops.move_axis(x, axis, 0), indices), picks.rank, axis)
+    size = table.shape[axis]
+    tables = ops.move_axis(_apart(x, table), axis + 1, 1)
+    own = indices + ops.reshape(ROW, (1,) * indices.rank) * size
+    return _restore(ops.gather(ops.reshape(tables, tables.shape[1:]), own), picks.rank, axis)
+
+
+def _restore(picked: Value, index_rank: int, axis: int) -> Value:
+    """From [rows, *indices, *before, *after] to [rows, *before, *indices, *after]."""
+    indices, others = list(range(1, index_rank + 1)), list(range(index_rank + 1, picked.rank))
+    return ops.transpose(picked, [0, *others[:axis], *indices, *others[axis:]])
+
+
+def _matmul(node: Node, inputs: Sequence[Value]) -> Value:
+    if inputs[1].const is not None and inputs[1].rank == 2:
+        return rebuild(node, inputs)
+    a, b = _all_apart(node, inputs)
+    return (ops.reshape(a, (1, -1, a.shape[-1])) if b.rank == 3 else a) @ b
+
+
+def _conv(node: Node, inputs: Sequence[Value]) -> Value:
+    x, filters = inputs
+    if filters.const is not None:
+        return rebuild(node, inputs)
+    # Each row has filters of its own, so multiply them with its patches.
+    count, height, width, depth = filters.shape
+    images, *sizes, _ = node.output.shape
+    groups, strides, dilations = (node.attrs[name] for name in ("groups", "strides", "dilations"))
+    x = ops.pad(_for_each_row(x), [(0, 0), *node.attrs["pads"], (0, 0)])
+    for axis, window in ((2, width), (1, height)):
+        starts = np.arange(sizes[axis - 1])[:, None] * strides[axis - 1]
+        x = ops.gather(x, starts + np.arange(window) * dilations[axis - 1], axis)
+    x = ops.reshape(x, (1, images * sizes[0], height, sizes[1], width, groups, depth))
+    length = height * width * depth
+    patches = ops.reshape(ops.transpose(x, (0, 5, 1, 3, 2, 4, 6)), (1, groups, -1, length))
+    matrices = ops.transpose(ops.reshape(filters, (1, groups, count // groups, length)), (0, 1, 3, 2))
+    return ops.transpose(patches @ matrices, (0, 2, 1, 3))
+
+
+_RULES: dict[str, Callable[[Node, Sequence[Value]], Value]] = {
+    **{op: _elementwise for op, primitive in PRIMITIVES.items() if primitive.elementwise},
+    **dict.fromkeys(
+        ("transpose", "concat", "slice", "pad", "reduce_sum", "reduce_max", "argmax"), _along_axes
+    ),
+    "reshape": lambda node, inputs: inputs[0],
+    "broadcast_to": lambda node, inputs: ops.broadcast_to(
+        _apart(inputs[0], node.inputs[0], node.output.rank), (1, *node.output.shape)
+    ),
+    "softmax": lambda node, inputs: rebuild(node, inputs if inputs[0].rank > 1 else _all_apart(node, inputs)),
+    "gather": _gather,
+    "matmul": _matmul,
+    "conv2d": _conv,
+    "max_pool": rebuild,
+    "avg_pool": rebuild,
+}
+
+
+def stack_rows(program: Program) -> Program:
+    """The stacked form of `program`, whose inputs and outputs all have the batch axis first."""
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        return ops.reshape(_RULES[node.op](node, inputs), node.output.shape or (1,))
+
+    outputs = clamp_indices(program).call({}, rule)
+    return Program(program.inputs, {name: _for_each_row(x) for name, x in outputs.items()})
+
+
+def repeat_rows(program: Program, times: int) -> Program:
+    """The static program for `times` as many rows."""
+
+    def scaled(shape: Sequence[int]) -> tuple[int, ...]:
+        return (shape[0] * times, *shape[1:])
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        shape = {"shape": scaled(node.attrs["shape"])} if "shape" in node.attrs else {}
+        return apply(node.op, *inputs, **{**node.attrs, **shape})
+
+    inputs = {name: Value(scaled(x.shape), x.dtype, name=x.name) for name, x in program.inputs.items()}
+    replaced = {x: inputs[name] for name, x in program.inputs.items()} | {ROW: constant(np.arange(times))}
+    return Program(inputs, stack_rows(program).call(replaced, rule))

@@ -1,0 +1,127 @@
+"""Drops nodes that change nothing or repeat another. Every rewrite here is exact."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from policyport.graph import ops
+from policyport.graph.primitives import BOOL, FLOAT, INT, PRIMITIVES
+from policyport.graph.program import Node, Program, Value, apply, constant
+
+_LARGEST_COMPARED_CONSTANT = 1024
+
+
+def simplify(program: Program) -> Program:
+    seen: dict[Hashable, Value] = {}
+
+    def shared(x: Value) -> Value:
+        """The first value that was found to equal `x`."""
+        if x.node is not None:
+            return seen.setdefault((x.node.op, x.node.inputs, *sorted(x.node.attrs.items())), x)
+        if x.const is not None and x.size <= _LARGEST_COMPARED_CONSTANT:
+            return seen.setdefault((x.shape, x.dtype, x.const.tobytes()), x)
+        return x
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        if PRIMITIVES[node.op].elementwise:
+            inputs = _unexpanded(inputs, node.output)
+        inputs = [shared(x) for x in inputs]
+        shortcut = _SHORTCUTS.get(node.op)
+        y = (shortcut and shortcut(*inputs, **node.attrs)) or apply(node.op, *inputs, **node.attrs)
+        return shared(ops.broadcast_to(y, node.output.shape))
+
+    return program.rewrite(rule)
+
+
+def _unexpanded(inputs: Sequence[Value], result: Value) -> list[Value]:
+    """The operands without the repetition that broadcasting would supply anyway."""
+    operands = list(inputs)
+    for at, x in enumerate(inputs):
+        small = [*operands[:at], ops.made_by(x, "broadcast_to") or _without_repeats(x), *operands[at + 1 :]]
+        if np.broadcast_shapes(*(y.shape for y in small)) == result.shape:
+            operands = small
+    return operands
+
+
+def _without_repeats(x: Value) -> Value:
+    if x.const is None or x.size == 0:
+        return x
+    array = x.const
+    for axis in range(x.rank):
+        if (array == array.take([0], axis)).all():
+            array = array.take([0], axis)
+    while array.shape[:1] == (1,):
+        array = array[0]
+    return x if array.shape == x.shape else constant(array, name=x.name)
+
+
+def _is_all(x: Value, number: float) -> bool:
+    return x.const is not None and bool((x.const == number).all())
+
+
+def _neutral(number: float, commutes: bool = True) -> Callable[[Value, Value], Value | None]:
+    return lambda a, b: a if _is_all(b, number) else b if commutes and _is_all(a, number) else None
+
+
+def _logic(neutral: bool) -> Callable[[Value, Value], Value | None]:
+    def shortcut(a: Value, b: Value) -> Value | None:
+        return next((x for x in (a, b) if _is_all(x, not neutral)), None) or _neutral(neutral)(a, b)
+
+    return shortcut
+
+
+def _select(condition: Value, then: Value, otherwise: Value) -> Value | None:
+    if negated := ops.made_by(condition, "logical_not"):
+        return ops.select(negated, otherwise, then)
+    return then if _is_all(condition, True) else otherwise if _is_all(condition, False) else None
+
+
+def _cast(x: Value, dtype: np.dtype) -> Value:
+    source = ops.made_by(x, "cast")
+    lossless = source and (source.dtype == BOOL or (source.dtype.itemsize == 1 and x.dtype in (INT, FLOAT)))
+    return ops.cast(source if source and lossless else x, dtype)
+
+
+def _gather(x: Value, indices: Value, axis: int) -> Value | None:
+    """Evenly spaced indices are a slice."""
+    if indices.const is None:
+        return None
+    picked = np.clip(indices.const, 0, x.shape[axis] - 1).ravel().tolist()
+    step = picked[1] - picked[0] if len(picked) > 1 else 1
+    if step < 1 or picked != list(range(picked[0], picked[-1] + 1, step)):
+        return None
+    part = ops.slice_axis(x, axis, picked[0], picked[-1] + 1, step)
+    return ops.reshape(part, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _conv(x: Value, filters: Value, pads: Any, **geometry: Any) -> Value | None:
+    """Take over the work of a zero-padding layer in front."""
+    if x.node is None or x.node.op != "pad" or x.node.attrs["value"] != 0:
+        return None
+    rows, *image, channels = x.node.attrs["pads"]
+    if any(rows + channels):
+        return None
+    return ops.conv2d(x.node.inputs[0], filters, pads=np.add(pads, image), **geometry)
+
+
+_SHORTCUTS: dict[str, Callable[..., Value | None]] = {
+    "add": _neutral(0),
+    "sub": _neutral(0, commutes=False),
+    "mul": _neutral(1),
+    "div": _neutral(1, commutes=False),
+    "maximum": _neutral(-np.inf),
+    "minimum": _neutral(np.inf),
+    "logical_and": _logic(neutral=True),
+    "logical_or": _logic(neutral=False),
+    "neg": lambda x: ops.made_by(x, "neg"),
+    "logical_not": lambda x: ops.made_by(x, "logical_not"),
+    "select": _select,
+    "cast": _cast,
+    "reshape": ops.reshape,
+    "transpose": ops.transpose,
+    "gather": _gather,
+    "conv2d": _conv,
+}

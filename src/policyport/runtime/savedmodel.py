@@ -1,0 +1,50 @@
+"""Runs SavedModels in TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from policyport.runtime.batching import any_rows
+from policyport.runtime.runners import Runner
+from policyport.spec.bundle import TARGET_PATHS
+from policyport.spec.extras import require
+from policyport.spec.manifest import Manifest
+from policyport.spec.quiet import native_silence
+
+
+def open_policy(folder: Path, manifest: Manifest) -> Runner:
+    return any_rows(_open(folder / TARGET_PATHS["savedmodel"]), manifest.targets["savedmodel"].batch)
+
+
+def open_program(folder: Path, name: str) -> Runner:
+    return _open(folder / name)
+
+
+def _open(folder: Path) -> Runner:
+    """As TensorFlow Serving does it, in a session, which also costs far less per call than a tf.function."""
+    with native_silence():
+        tf = require("tensorflow", "tf")
+        saved = require("tensorflow.core.protobuf.saved_model_pb2", "tf").SavedModel()
+        saved.ParseFromString((folder / "saved_model.pb").read_bytes())
+        (meta_graph,) = (found for found in saved.meta_graphs if list(found.meta_info_def.tags) == ["serve"])
+        with tf.Graph().as_default() as graph:
+            tf.graph_util.import_graph_def(meta_graph.graph_def, name="")
+        # One step is too small to share out, so it runs on the caller's thread. A GPU would round differently.
+        config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
+        session = tf.compat.v1.Session(graph=graph, config=config)
+        signature = meta_graph.signature_def["serving_default"]
+        sources, results = list(signature.inputs), list(signature.outputs)
+        options = require("tensorflow.core.protobuf.config_pb2", "tf").CallableOptions(
+            feed=[signature.inputs[name].name for name in sources],
+            fetch=[signature.outputs[name].name for name in results],
+        )
+        call = session._make_callable_from_options(options)
+
+    def run(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        arrays = call(*(np.asarray(inputs[name]) for name in sources))
+        return dict(zip(results, map(np.asarray, arrays), strict=True))
+
+    return run

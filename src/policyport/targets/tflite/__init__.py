@@ -1,0 +1,29 @@
+"""Writes TFLite flatbuffers of builtin ops, with LiteRT's schema classes and no TensorFlow."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from policyport.graph.program import Program
+from policyport.graph.rows import repeat_rows
+from policyport.spec.bundle import TARGET_PATHS
+from policyport.spec.manifest import METADATA_KEY, TargetInfo
+from policyport.targets.base import PolicyGraph, TargetOptions
+from policyport.targets.tflite.flatbuffer import serialize
+from policyport.targets.tflite.kernels import to_builtins
+
+
+def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
+    if policy.fixed_batch == 1 and options.batch > 1:
+        batch, program = options.batch, repeat_rows(policy.program(1), options.batch)
+    else:
+        batch = policy.fixed_batch or options.batch
+        program = policy.program(batch)
+    info = TargetInfo(batch)
+    metadata = {METADATA_KEY: policy.manifest.embedded("tflite", info).encode()}
+    (folder / TARGET_PATHS["tflite"]).write_bytes(serialize(to_builtins(program), metadata))
+    return info
+
+
+def write_program(program: Program, folder: Path, name: str) -> None:
+    (folder / f"{name}.tflite").write_bytes(serialize(to_builtins(program), {}))

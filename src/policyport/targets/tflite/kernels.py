@@ -1,0 +1,159 @@
+"""The table from primitives to TFLite's builtin ops.
+
+The result is a program again. Its nodes are builtins, named as in the schema, whose attributes are the
+fields of their options. Only `reshape` is left as it is, so that the builder keeps merging it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from policyport.graph import ops
+from policyport.graph.legalize import clamp_indices, limit_rank
+from policyport.graph.primitives import FLOAT, INT, Pads, Shape
+from policyport.graph.program import Node, Program, Value, constant, record
+from policyport.targets.tflite.fusion import fuse
+
+_SAME, _VALID = 0, 1
+_INT32 = 2
+
+
+def _builtin(op: str, like: Value, *inputs: Value, **options: Any) -> Value:
+    """A builtin whose result has the type of `like`."""
+    return record(op, inputs, options, like.shape, like.dtype)
+
+
+def _ints(numbers: Any) -> Value:
+    return constant(numbers, INT)
+
+
+def _direct(op: str, **options: Any) -> Callable[..., Value]:
+    return lambda y, *inputs, **attrs: _builtin(op, y, *inputs, **options, **attrs)
+
+
+def _abs(y: Value, x: Value) -> Value:
+    return _builtin("ABS", y, x) if x.dtype == FLOAT else _builtin("MAXIMUM", y, x, _builtin("NEG", y, x))
+
+
+def _slice(y: Value, x: Value, starts: Shape, steps: Shape, shape: Shape) -> Value:
+    if max(steps) == 1:
+        return _builtin("SLICE", y, x, _ints(starts), _ints(shape))
+    ends = np.add(starts, np.multiply(np.subtract(shape, 1), steps)) + 1
+    return _builtin("STRIDED_SLICE", y, x, _ints(starts), _ints(ends), _ints(steps))
+
+
+def _pad(x: Value, pads: Pads, value: float) -> Value:
+    y = Value(tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)), x.dtype)
+    if value == 0:
+        return _builtin("PAD", y, x, _ints(pads))
+    return _builtin("PADV2", y, x, _ints(pads), constant(value, x.dtype))
+
+
+def _reduction(op: str) -> Callable[..., Value]:
+    return lambda y, x, axes: _builtin(op, y, x, _ints(axes), keepDims=True)
+
+
+def _transpose(x: Value, perm: Shape) -> Value:
+    if x.const is not None:
+        return ops.transpose(x, perm)
+    if x.node is not None and x.node.op == "TRANSPOSE":
+        source, earlier = x.node.inputs
+        assert earlier.const is not None
+        x, perm = source, tuple(earlier.const[list(perm)].tolist())
+    y = Value(tuple(x.shape[axis] for axis in perm), x.dtype)
+    return x if list(perm) == sorted(perm) else _builtin("TRANSPOSE", y, x, _ints(perm))
+
+
+def _no_bias(y: Value) -> Value:
+    """Leaving the bias out would take a later version of the op."""
+    return ops.full(y.shape[-1:], 0)
+
+
+def _matmul(y: Value, a: Value, b: Value) -> Value:
+    if b.rank > 2:
+        return _builtin("BATCH_MATMUL", y, a, b)
+    rows = ops.reshape(a, (-1, a.shape[-1]))
+    product = Value((rows.shape[0], b.shape[1]), FLOAT)
+    return ops.reshape(
+        _builtin("FULLY_CONNECTED", product, rows, _transpose(b, (1, 0)), _no_bias(y)), y.shape
+    )
+
+
+def _windowed(
+    y: Value, x: Value, extents: Sequence[int], strides: Shape, pads: Pads, fill: float
+) -> tuple[Value, dict[str, int]]:
+    """The input and the options that give these pads: one of TFLite's two modes, or else a PAD in front."""
+    found, same, valid = [], [], []
+    for size, count, extent, stride, pair in zip(
+        x.shape[1:], y.shape[1:], extents, strides, pads, strict=False
+    ):
+        found.append((count, pair[0]))
+        valid.append(((size - extent) // stride + 1, 0))
+        same.append((math.ceil(size / stride), max((count - 1) * stride + extent - size, 0) // 2))
+    if found not in (valid, same):
+        x = _pad(x, ((0, 0), *pads, (0, 0)), fill)
+    mode = _SAME if found == same and found != valid else _VALID
+    return x, {"padding": mode, "strideH": strides[0], "strideW": strides[1]}
+
+
+def _conv(
+    y: Value, x: Value, filters: Value, strides: Shape, dilations: Shape, pads: Pads, groups: int
+) -> Value:
+    extents = [(size - 1) * step + 1 for size, step in zip(filters.shape[1:3], dilations, strict=True)]
+    x, options = _windowed(y, x, extents, strides, pads, 0)
+    options |= {"dilationHFactor": dilations[0], "dilationWFactor": dilations[1]}
+    if groups == 1 or filters.shape[3] > 1:
+        return _builtin("CONV_2D", y, x, filters, _no_bias(y), **options)
+    options["depthMultiplier"] = filters.shape[0] // groups
+    return _builtin("DEPTHWISE_CONV_2D", y, x, _transpose(filters, (3, 1, 2, 0)), _no_bias(y), **options)
+
+
+def _pool(op: str) -> Callable[..., Value]:
+    def lower(y: Value, x: Value, window: Shape, strides: Shape, pads: Pads = ((0, 0), (0, 0))) -> Value:
+        x, options = _windowed(y, x, window, strides, pads, -np.inf)
+        return _builtin(op, y, x, filterHeight=window[0], filterWidth=window[1], **options)
+
+    return lower
+
+
+# Each takes the primitive's result (for its type), its inputs and its attributes.
+KERNELS: dict[str, Callable[..., Value]] = {
+    **{
+        op: _direct(op.upper())
+        for op in (
+            *("exp", "log", "sqrt", "tanh", "sin", "cos", "floor", "round", "relu", "elu", "leaky_relu"),
+            *("pow", "neg", "add", "sub", "mul", "div", "maximum", "minimum", "less", "less_equal", "equal"),
+            *("logical_and", "logical_or", "logical_not"),
+        )
+    },
+    "sigmoid": _direct("LOGISTIC"),
+    "abs": _abs,
+    "select": _direct("SELECT_V2"),
+    "cast": lambda y, x, dtype: _builtin("CAST", y, x),
+    "reshape": lambda y, x, shape: ops.reshape(x, shape),
+    "transpose": lambda y, x, perm: _transpose(x, perm),
+    "broadcast_to": lambda y, x, shape: _builtin("BROADCAST_TO", y, x, _ints(shape)),
+    "concat": _direct("CONCATENATION"),
+    "slice": _slice,
+    "pad": lambda y, x, pads, value: _pad(x, pads, value),
+    "gather": _direct("GATHER"),
+    "reduce_sum": _reduction("SUM"),
+    "reduce_max": _reduction("REDUCE_MAX"),
+    "argmax": lambda y, x, axis: _builtin("ARG_MAX", y, x, _ints(axis), outputType=_INT32),
+    "softmax": _direct("SOFTMAX", beta=1.0),
+    "matmul": _matmul,
+    "conv2d": _conv,
+    "max_pool": _pool("MAX_POOL_2D"),
+    "avg_pool": _pool("AVERAGE_POOL_2D"),
+}
+
+
+def to_builtins(program: Program) -> Program:
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        return KERNELS[node.op](node.output, *inputs, **node.attrs)
+
+    return fuse(clamp_indices(limit_rank(program)).rewrite(rule))
