@@ -1,0 +1,142 @@
+"""The body of one C function while it is being written: its statements, and where each value lies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from policyport.graph.primitives import FLOAT, Shape
+from policyport.graph.program import Value
+from policyport.spec.errors import InputError
+from policyport.targets.c import memory, text
+from policyport.targets.c.constants import Constants
+from policyport.targets.c.views import Buffer, View, merge_axes
+
+_MAX_ELEMENTS = 2**30  # the kernels count in int
+
+
+class Body:
+    """Statements come in steps. A buffer lives from the first step that names it to the last."""
+
+    def __init__(self, constants: Constants) -> None:
+        self.views: dict[Value, View] = {}
+        self.kernels = {"vector.h"}
+        self.streams_weights = False  # whether they are too large to stay in the first cache
+        self._constants = constants
+        self._weights: set[Buffer] = set()
+        self._temporaries: dict[Buffer, str | None] = {}  # with its place, if that is not the workspace
+        self._lives: dict[Buffer, range] = {}
+        self._steps: list[list[str]] = []
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(buffer.size * buffer.dtype.itemsize for buffer in self._weights)
+
+    def new(self, shape: Shape, dtype: np.dtype = FLOAT) -> View:
+        if math.prod(shape) > _MAX_ELEMENTS:
+            raise InputError(f"A tensor of shape {shape} is too large for C. Leave c out of --to.")
+        buffer = Buffer(f"t{len(self._temporaries)}", dtype, math.prod(shape))
+        self._temporaries[buffer] = None
+        return View.whole(buffer, shape)
+
+    def constant(self, array: np.ndarray, remark: str) -> View:
+        buffer = self._constants.add(array, remark)
+        self._weights.add(buffer)
+        return View.whole(buffer, array.shape)
+
+    def view(self, value: Value) -> View:
+        """Where `value` lies, with any strides. A constant that repeats along an axis is stored once."""
+        if value.const is None:
+            return self.views[value]
+        return self.constant(without_repeats(value.const), _describe(value)).broadcast(value.shape)
+
+    def dense(self, value: Value) -> View:
+        """Where `value` lies in row-major order, after a copy if it did not."""
+        if value.const is not None:
+            return self.constant(value.const, _describe(value))
+        self.views[value] = self.contiguous(self.views[value])
+        return self.views[value]
+
+    def contiguous(self, view: View) -> View:
+        if view.is_contiguous:
+            return view.reshape(view.shape) or view  # with row-major strides on axes of size 1 too
+        return self.copied(view)
+
+    def copied(self, view: View) -> View:
+        copy = self.new(view.shape, view.dtype)
+        self.add(f"rearrange {list(view.shape)}", self.copy(copy, view))
+        return copy
+
+    def copy(self, to: View, source: View) -> list[str]:
+        """The statements that copy one view into another."""
+        to, source = merge_axes(to, source)
+        at, (*outer, count) = text.counters(to.shape), to.shape
+        if to.strides[-1] == source.strides[-1] == 1 and count > 1:
+            pointers = f"{self.pointer(to, at[:-1])}, {self.pointer(source, at[:-1])}"
+            return text.loops(outer, [f"memcpy({pointers}, {count} * sizeof({text.C_TYPES[to.dtype]}));"])
+        if to.dtype == FLOAT and count >= 8 and to.strides[-1] == 1 and 1 in source.strides[:-1]:
+            return self._transpose(to, source, source.strides.index(1))
+        return text.loops(to.shape, [f"{self.element(to, at)} = {self.element(source, at)};"])
+
+    def _transpose(self, to: View, source: View, axis: int) -> list[str]:
+        self.kernels.add("transpose.h")
+        others = [other for other in range(len(to.shape) - 1) if other != axis]
+        outer = to.axes(others).shape
+        y, x = (self.pointer(side.axes(others), text.counters(outer)) for side in (to, source))
+        sizes = f"{to.shape[axis]}, {to.shape[-1]}"
+        return text.loops(
+            outer, [f"pp_transpose({y}, {to.strides[axis]}, {x}, {source.strides[-1]}, {sizes});"]
+        )
+
+    def pointer(self, view: View, counters: Sequence[str] = ()) -> str:
+        return f"{self._use(view.buffer)} + {view.index(counters)}".removesuffix(" + 0")
+
+    def element(self, view: View, counters: Sequence[str] = ()) -> str:
+        return f"{self._use(view.buffer)}[{view.index(counters)}]"
+
+    def _use(self, buffer: Buffer) -> str:
+        now = len(self._steps)
+        self._lives[buffer] = range(self._lives[buffer].start if buffer in self._lives else now, now + 1)
+        return buffer.name
+
+    def add(self, remark: str, lines: Sequence[str]) -> None:
+        """End the step whose pointers and elements were just asked for."""
+        self._steps.append([text.comment(remark), *lines])
+
+    def move(self, view: View, place: Buffer) -> bool:
+        """Compute `view` directly in `place`, if it is a whole temporary and `place` is free by then."""
+        buffer = view.buffer
+        movable = buffer in self._temporaries and self._temporaries[buffer] is None
+        if not (movable and view.is_contiguous and view.size == buffer.size):
+            return False
+        if place in self._lives and self._lives[place].stop > self._lives[buffer].start:
+            return False
+        self._temporaries[buffer] = place.name
+        return True
+
+    def finish(self) -> tuple[list[str], int]:
+        """The statements, and the bytes that they need at `workspace`."""
+        lives = {buffer: self._lives[buffer] for buffer, place in self._temporaries.items() if place is None}
+        plan = memory.plan(lives)
+        steps = [list(step) for step in self._steps]
+        for buffer, place in reversed(self._temporaries.items()):
+            kind = text.C_TYPES[buffer.dtype]
+            place = place or f"({kind} *)(void *)(memory + {plan.offsets[buffer]})"
+            steps[self._lives[buffer].start].insert(1, f"{kind} *const {buffer.name} = {place};")
+        start = "char *const memory = pp_aligned(workspace);" if lives else "(void)workspace;"
+        return [start, *(line for step in steps for line in ("", *step))], plan.size
+
+
+def without_repeats(array: np.ndarray) -> np.ndarray:
+    """The smallest array that broadcasts to `array`, bit for bit."""
+    bits = array.view(f"u{array.itemsize}")
+    for axis in range(array.ndim):
+        if (bits == bits.take([0], axis)).all():
+            bits = bits.take([0], axis)
+    return bits.view(array.dtype)
+
+
+def _describe(value: Value) -> str:
+    return f"{value.name or 'constant'} {list(value.shape)}"

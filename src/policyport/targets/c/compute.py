@@ -1,0 +1,42 @@
+"""From a program's nodes to C statements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from policyport.graph.primitives import FLOAT, PRIMITIVES
+from policyport.graph.program import Program
+from policyport.targets.c import elementwise, layout, products, reductions
+from policyport.targets.c.body import Body
+from policyport.targets.c.fusion import PRODUCTS, Group, fuse
+from policyport.targets.c.views import View
+
+_FIRST_CACHE_BYTES = 32 * 1024
+
+EMITTERS: dict[str, Callable[[Body, Group], View]] = {
+    **{op: elementwise.emit for op, primitive in PRIMITIVES.items() if primitive.elementwise},
+    "reshape": layout.reshape,
+    "transpose": layout.transpose,
+    "broadcast_to": layout.broadcast_to,
+    "slice": layout.slice_,
+    "concat": layout.concat,
+    "pad": layout.pad,
+    "gather": layout.gather,
+    "reduce_sum": reductions.reduce,
+    "reduce_max": reductions.reduce,
+    "argmax": reductions.argmax,
+    "softmax": reductions.softmax,
+    "max_pool": reductions.pool,
+    "avg_pool": reductions.pool,
+    "matmul": products.matmul,
+    "conv2d": products.conv2d,
+}
+
+
+def compute(body: Body, program: Program) -> dict[str, View]:
+    """Write the statements of `program`, whose inputs `body` has views of, and say where its outputs lie."""
+    weights = sum(node.inputs[1].size for node in program.nodes if node.op in PRODUCTS)
+    body.streams_weights = weights * FLOAT.itemsize > _FIRST_CACHE_BYTES
+    for group in fuse(program):
+        body.views[group.output] = EMITTERS[group.first.op](body, group)
+    return {name: body.view(value) for name, value in program.outputs.items()}

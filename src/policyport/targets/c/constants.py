@@ -1,0 +1,75 @@
+"""The constant arrays of a file. Equal arrays are written once, whichever function asks for them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from policyport.graph.primitives import BOOL
+from policyport.targets.c import text
+from policyport.targets.c.views import Buffer
+
+# Up to this size an array is written as numbers, and past it as a string, which needs `bytes.h`.
+_READABLE_BYTES = 64_000
+_NUMBERS_PER_LINE = 8
+_BYTES_PER_LINE = 40
+_BYTES_PER_PIECE = _BYTES_PER_LINE * 2**14
+
+
+class Constants:
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[np.dtype, bytes], Buffer] = {}
+        self._arrays: list[tuple[str, np.ndarray, str]] = []
+
+    def add(self, array: np.ndarray, remark: str) -> Buffer:
+        flat = np.ascontiguousarray(array).reshape(-1)
+        key = flat.dtype, hashlib.sha256(flat.data).digest()
+        if key not in self._buffers:
+            name = f"pp_w{len(self._arrays)}"
+            self._arrays.append((name, flat, remark))
+            expression = name if flat.nbytes <= _READABLE_BYTES else f"{name}.values"
+            self._buffers[key] = Buffer(expression, flat.dtype, flat.size)
+        return self._buffers[key]
+
+    @property
+    def kernels(self) -> set[str]:
+        return {"bytes.h" for _, flat, _ in self._arrays if flat.nbytes > _READABLE_BYTES}
+
+    def definitions(self, prefix: str) -> Iterator[str]:
+        """Their C text, in pieces of bounded size."""
+        macro = prefix.upper()
+        for name, flat, remark in self._arrays:
+            name, kind = name.replace("pp", prefix, 1), text.C_TYPES[flat.dtype]
+            yield f"\n{text.comment(remark)}\n"
+            if flat.nbytes <= _READABLE_BYTES:
+                yield f"static const {kind} {name}[{flat.size}] {macro}_ALIGNED = {{\n{_numbers(flat)}}};\n"
+                continue
+            members = f"char bytes[{flat.nbytes + 1}]; {kind} values[{flat.size}];"
+            yield f"{macro}_LONG_STRING static const union {{ {members} }} {name} {macro}_ALIGNED = {{\n"
+            data = flat.astype(flat.dtype.newbyteorder("<")).view(np.uint8)
+            for start in range(0, len(data), _BYTES_PER_PIECE):
+                yield _strings(data[start : start + _BYTES_PER_PIECE])
+            yield "};\n"
+
+
+def _numbers(flat: np.ndarray) -> str:
+    words = [text.literal(number, flat.dtype) for number in flat]
+    step = _NUMBERS_PER_LINE * (4 if flat.dtype == BOOL else 1)
+    return "".join(f"    {', '.join(words[at : at + step])},\n" for at in range(0, len(words), step))
+
+
+def _spellings() -> np.ndarray:
+    """Each byte as four characters of a string, where NUL stands for no character."""
+    plain = (chr(byte).isascii() and chr(byte).isalnum() for byte in range(256))
+    words = [bytes([byte]) if is_plain else b"\\%03o" % byte for byte, is_plain in enumerate(plain)]
+    return np.array(words, "S4").view(np.uint8).reshape(256, 4)
+
+
+def _strings(data: np.ndarray) -> str:
+    spelled = np.pad(_spellings()[data], ((0, -len(data) % _BYTES_PER_LINE), (0, 0)))
+    lines = spelled.reshape(-1, 4 * _BYTES_PER_LINE)
+    opening, closing = (np.tile(np.frombuffer(edge, np.uint8), (len(lines), 1)) for edge in (b'"', b'"\n'))
+    characters = np.hstack([opening, lines, closing])
+    return characters[characters != 0].tobytes().decode("ascii")

@@ -1,0 +1,69 @@
+"""Whole function bodies: a program's statements, between reading the caller's structs and filling them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from policyport.graph.program import Program
+from policyport.targets.c import text
+from policyport.targets.c.body import Body
+from policyport.targets.c.compute import compute
+from policyport.targets.c.constants import Constants
+from policyport.targets.c.structs import Member
+from policyport.targets.c.views import Buffer, View
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: Sequence[Member]
+    outputs: Sequence[Member]
+    state: Mapping[str, Member] = field(default_factory=dict)  # by the output that replaces it
+
+
+def for_one_row(program: Program, interface: Interface, constants: Constants) -> Body:
+    """Reads `in` and `state` where they lie, and where it can, computes straight into `out` and `state`."""
+    body = Body(constants)
+    state = {name: _buffer("state", member) for name, member in interface.state.items()}
+    given = {member.tensor: _buffer("in", member) for member in interface.inputs}
+    given |= {interface.state[name].tensor: buffer for name, buffer in state.items()}
+    for name, value in program.inputs.items():
+        body.views[value] = View.whole(given[name], value.shape)
+    results = compute(body, program)
+
+    places = {member.tensor: _buffer("out", member) for member in interface.outputs} | state
+    for name, view in list(results.items()):
+        if view.buffer is places[name] and view.is_contiguous:  # a state that stays as it is
+            del results[name]
+        elif view.buffer in state.values():  # a part of the old state, which is about to be overwritten
+            results[name] = body.copied(view)
+    for name, view in results.items():
+        if not body.move(view, places[name]):
+            body.add(name, body.copy(View.whole(places[name], view.shape), view))
+    return body
+
+
+def for_tile(program: Program, interface: Interface, constants: Constants, tile: int) -> Body:
+    """Takes arrays of `rows` structs, up to `tile` of them. The last one fills a tile that is short."""
+    body = Body(constants)
+    state = [("state", member) for member in interface.state.values()]
+    for struct, member in [("in", member) for member in interface.inputs] + state:
+        value = program.inputs[member.tensor]
+        if program.readers[value] or value in program.outputs.values():
+            view = body.views[value] = body.new(value.shape, value.dtype)
+            source = f"{struct}[pp_least(i0, rows - 1)].{member.name}"
+            line = f"memcpy({body.pointer(view, ['i0'])}, {source}, sizeof {struct}->{member.name});"
+            body.add(member.tensor, text.loops([tile], [line]))
+    results = compute(body, program)
+
+    places = {member.tensor: ("out", member) for member in interface.outputs}
+    places |= {name: ("state", member) for name, member in interface.state.items()}
+    for name, (struct, member) in places.items():
+        source = body.pointer(body.contiguous(results[name]), ["i0"])
+        line = f"memcpy({struct}[i0].{member.name}, {source}, sizeof {struct}->{member.name});"
+        body.add(name, text.block("for (int i0 = 0; i0 < rows; i0++)", [line]))
+    return body
+
+
+def _buffer(struct: str, member: Member) -> Buffer:
+    return Buffer(f"{struct}->{member.name}", member.dtype, member.size)

@@ -1,0 +1,91 @@
+"""Which nodes become one piece of C: a product with its bias and activation, or a run of element-wise ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from policyport.graph.primitives import BYTE, INT, PRIMITIVES
+from policyport.graph.program import Node, Program, Value
+
+PRODUCTS = ("matmul", "conv2d")
+ACTIVATIONS = ("relu", "tanh", "sigmoid", "elu")
+
+
+@dataclass
+class Group:
+    """Nodes in order, of which only the last one's result is needed elsewhere."""
+
+    nodes: list[Node]
+    bias: Value | None = None
+    activation: str = "linear"
+
+    @property
+    def first(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def output(self) -> Value:
+        return self.nodes[-1].output
+
+    @property
+    def remark(self) -> str:
+        ops = ", ".join(dict.fromkeys(node.op for node in self.nodes if node.op != "reshape"))
+        layer = self.first.layer[-80:]
+        return f"{layer}{': ' * bool(layer)}{ops} -> {list(self.output.shape)}"
+
+
+def fuse(program: Program) -> list[Group]:
+    """Groups that cover the program, each after those that it reads."""
+    group_of: dict[Node, Group] = {}
+    for node in reversed(program.nodes):  # so of two products that are added, the later takes the sum
+        if node.op in PRODUCTS:
+            group = _product(program, node, group_of)
+            group_of |= dict.fromkeys(group.nodes, group)
+    outputs = set(program.outputs.values())
+    for node in reversed(program.nodes):
+        if node in group_of:
+            continue
+        readers = [group_of[reader] for reader in program.readers[node.output]]
+        shared = node.output in outputs or any(reader is not readers[0] for reader in readers)
+        group_of[node] = readers[0] if not shared and _joins(node, readers[0]) else Group([])
+        group_of[node].nodes.insert(0, node)
+    return [group_of[node] for node in program.nodes if group_of[node].nodes[-1] is node]
+
+
+def needs_integers(node: Node) -> bool:
+    """Vectors hold floats, and through them booleans. The rest is done one number at a time."""
+    return node.output.dtype == BYTE or any(value.dtype == INT for value in (*node.inputs, node.output))
+
+
+def _joins(node: Node, group: Group) -> bool:
+    return (
+        PRIMITIVES[node.op].elementwise
+        and PRIMITIVES[group.first.op].elementwise
+        and node.output.size == group.output.size  # or it would be computed again for each repeat
+        and needs_integers(node) == needs_integers(group.first)
+    )
+
+
+def _product(program: Program, product: Node, taken: dict[Node, Group]) -> Group:
+    group = Group([product])
+    columns = product.output.shape[-1]
+    value, passed = product.output, []
+    while (node := program.only_reader(value)) and node not in taken and group.activation == "linear":
+        passed.append(node)
+        if node.op in ACTIVATIONS:
+            group.activation = node.op
+        elif node.op == "add" and group.bias is None and _is_bias(_other(node, value), node, value, columns):
+            group.bias = _other(node, value)
+        elif node.op != "reshape":
+            break
+        group.nodes, value = [product, *passed], node.output
+    return group
+
+
+def _other(node: Node, operand: Value) -> Value:
+    return node.inputs[node.inputs[0] is operand]
+
+
+def _is_bias(bias: Value, node: Node, value: Value, columns: int) -> bool:
+    is_row = bias.size == columns and bias.shape[-1:] == value.shape[-1:] == (columns,)
+    return node.output.size == value.size and (is_row or bias.size == columns == 1)

@@ -1,0 +1,32 @@
+#pragma once
+#include "exp.h"
+#include "tanh.h"
+
+/* What the matrix products share. Each computes y = activation(a b + bias), where bias may be NULL.
+ *
+ * Constant weights are packed: cut into panels of PP_PANEL columns (the last may be narrower), which follow one
+ * another, each row by row. So every instruction set streams through the same array. Any other `b` is read where it
+ * lies, given the distance between its rows. */
+#define PP_PANEL 64
+#define PP_PACKED (-1)
+
+enum { PP_LINEAR, PP_RELU, PP_TANH, PP_SIGMOID, PP_ELU };
+
+/* A hint, which reads nothing: the address may lie past the end of the array. */
+PP_INLINE void pp_prefetch(const float *p, ptrdiff_t ahead) {
+#if defined(__GNUC__) && PP_LANES > 1
+    __builtin_prefetch((const void *)((uintptr_t)p + (uintptr_t)ahead * sizeof(float)));
+#else
+    (void)p, (void)ahead;
+#endif
+}
+
+/* ReLU is applied to the accumulators. The others need more registers, so they follow while y is in the cache. */
+PP_INLINE void pp_activate(float *y, int count, int activation) {
+    if (activation == PP_LINEAR || activation == PP_RELU) return;
+    for (int i = 0; i < count; i += PP_LANES) {
+        pp_vec v = pp_load_upto(y + i, count - i);
+        v = activation == PP_TANH ? pp_tanh(v) : activation == PP_ELU ? pp_elu(v) : pp_sigmoid(v);
+        pp_store_upto(y + i, v, count - i);
+    }
+}

@@ -1,0 +1,173 @@
+"""Matrix products and convolutions: which kernel runs each, and how its weights are laid out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from policyport.graph.primitives import INT
+from policyport.graph.program import Value
+from policyport.targets.c import text
+from policyport.targets.c.body import Body
+from policyport.targets.c.fusion import Group
+from policyport.targets.c.layout import padded
+from policyport.targets.c.views import View, merge_axes
+
+PANEL = 64  # as PP_PANEL in product.h
+_PACKED = "PP_PACKED"
+_AXES = 3  # into which pp_gemm splits the rows, and the depth
+_FEW_COLUMNS = 8  # fewer would leave most of a vector empty, so each becomes a dot product
+_PREFETCH_ROWS = 6
+_KEEPS_ZEROS = ("reshape", "transpose", "slice", "max_pool")
+
+
+def matmul(body: Body, group: Group) -> View:
+    a, b = group.first.inputs
+    outer = b.shape[:-2]  # the axes along which b differs, which become loops
+    one_row = a.size == math.prod(outer) * a.shape[-1]
+    result = body.new(group.output.shape)
+    y = View.whole(result.buffer, (*outer, result.size // math.prod(outer)))
+    call = (_one_row if one_row else _many_rows)(body, group, y, text.counters(outer))
+    body.add(group.remark, _in_loops(outer, call))
+    return result
+
+
+def _one_row(body: Body, group: Group, y: View, at: list[str]) -> list[str]:
+    a, b = group.first.inputs
+    depth, columns = b.shape[-2:]
+    x = body.view(a) if a.const is None else body.dense(a)
+    if x.strides[-1] != 1:
+        x = body.dense(a)
+    bias = _bias(body, group)
+    by_column = _by_column(body, b)
+    weights, stride = (by_column, by_column.strides[-1]) if by_column else _by_row(body, b)
+    arguments = [body.pointer(y, at), body.pointer(x, at), depth, body.pointer(weights, at), stride, columns]
+    arguments += [body.pointer(bias) if bias else "NULL", _activation(group)]
+    if not by_column:
+        prefetch = _PREFETCH_ROWS if body.streams_weights else 0
+        live = body.pointer(body.new((depth + prefetch,), INT)) if _skips_zeros(a, b) else "NULL"
+        arguments += [live, prefetch]
+    kernel = "dots" if by_column else "gemv"
+    body.kernels.add(f"{kernel}.h")
+    return [f"pp_{kernel}({', '.join(map(str, arguments))});"]
+
+
+def _many_rows(body: Body, group: Group, y: View, at: list[str]) -> list[str]:
+    a, b = group.first.inputs
+    row_axes = range(len(at), a.rank - 1)
+    x = body.view(a) if a.const is None else body.dense(a)
+    if not x.strides[-1] or len(merge_axes(x.axes(row_axes))[0].shape) > _AXES:
+        x = body.dense(a)
+    bias, (weights, stride) = _bias(body, group), _by_row(body, b)
+    pointers = [*(body.pointer(view, at) for view in (y, x, weights)), body.pointer(bias) if bias else "NULL"]
+    return _gemm(body, group, pointers, x.axes(row_axes), x.axes([a.rank - 1]), b.shape[-1], stride)
+
+
+def conv2d(body: Body, group: Group) -> View:
+    (image, filters), attrs = group.first.inputs, group.first.attrs
+    groups, (count, *window) = attrs["groups"], filters.shape
+    x = body.view(image)
+    x = padded(body, body.dense(image) if 0 in x.strides[1:] else x, ((0, 0), *attrs["pads"], (0, 0)), 0)
+    corners = x.axes((0, 1, 2)).slice((0, 0, 0), group.first.output.shape[:3], (1, *attrs["strides"]))
+    taps = x.axes((1, 2, 3)).slice((0, 0, 0), tuple(window), (*attrs["dilations"], 1))
+    order = sorted(range(3), key=lambda axis: -taps.strides[axis])  # walk the window as it lies in memory
+    bias, (weights, stride) = _bias(body, group), _filters(body, filters, groups, order)
+    result, columns = body.new(group.output.shape), count // groups
+    at = text.counters([groups])
+
+    def part(view: View, step: int) -> str:
+        return body.pointer(replace(view, strides=(step,)), at)
+
+    pointers = [part(result, columns), part(x, window[2] * x.strides[3]), body.pointer(weights, at)]
+    pointers.append(part(bias, columns) if bias else "NULL")
+    call = _gemm(body, group, pointers, corners, taps.axes(order), columns, stride)
+    body.add(group.remark, _in_loops([groups], call))
+    return result
+
+
+def _filters(body: Body, filters: Value, groups: int, order: Sequence[int]) -> tuple[View, int | str]:
+    """A matrix [depth, columns] for each group, and the distance between its rows."""
+    split = (groups, filters.shape[0] // groups, *filters.shape[1:])
+    axes = (0, *(2 + axis for axis in order), 1)
+    if filters.const is not None:
+        matrices = filters.const.reshape(split).transpose(axes).reshape(groups, -1, split[1])
+        return _packed(body, matrices, filters.name), _PACKED
+    view = body.view(filters).reshape(split)
+    assert view is not None  # splitting an axis moves nothing
+    return body.contiguous(view.axes(axes)), split[1]
+
+
+def _gemm(
+    body: Body,
+    group: Group,
+    pointers: Sequence[str],
+    rows: View,
+    depth: View,
+    columns: int,
+    stride: int | str,
+) -> list[str]:
+    body.kernels.add("gemm.h")
+    fields = [_axes(rows), _axes(depth), columns, stride, group.first.output.shape[-1], _activation(group)]
+    return [
+        f"static const pp_product shape = {{{', '.join(map(str, fields))}}};",
+        f"pp_gemm({', '.join(pointers)}, &shape);",
+    ]
+
+
+def _axes(view: View) -> str:
+    (view,) = merge_axes(view)
+    pairs = [(1, 0)] * (_AXES - len(view.shape)) + list(zip(view.shape, view.strides, strict=True))
+    return "{" + ", ".join(f"{{{count}, {stride}}}" for count, stride in pairs) + "}"
+
+
+def _in_loops(shape: Sequence[int], lines: list[str]) -> list[str]:
+    return text.block("", lines) if math.prod(shape) == 1 and len(lines) > 1 else text.loops(shape, lines)
+
+
+def _bias(body: Body, group: Group) -> View | None:
+    return body.dense(group.bias) if group.bias else None
+
+
+def _activation(group: Group) -> str:
+    return f"PP_{group.activation.upper()}"
+
+
+def _by_row(body: Body, b: Value) -> tuple[View, int | str]:
+    """`b` with consecutive columns, and the distance between its rows."""
+    if b.const is not None:
+        return _packed(body, b.const, b.name), _PACKED
+    view = body.view(b)
+    if view.strides[-1] != 1 and b.shape[-1] > 1:
+        view = body.dense(b)
+    return view, view.strides[-2]
+
+
+def _by_column(body: Body, b: Value) -> View | None:
+    """`b` with consecutive rows, if it lies so already or is better off that way."""
+    if b.const is None:
+        view = body.view(b)
+        return view if view.strides[-2] == 1 and (view.strides[-1] != 1 or b.shape[-1] == 1) else None
+    if b.shape[-1] >= _FEW_COLUMNS:
+        return None
+    view = body.constant(b.const.swapaxes(-1, -2), f"{b.name or 'weights'} {list(b.shape)}, by column")
+    return view.axes((*range(b.rank - 2), b.rank - 1, b.rank - 2))
+
+
+def _packed(body: Body, matrices: np.ndarray, name: str) -> View:
+    *outer, _, columns = matrices.shape
+    panels = [matrices[..., start : start + PANEL].reshape(*outer, -1) for start in range(0, columns, PANEL)]
+    return body.constant(
+        np.concatenate(panels, axis=-1), f"{name or 'weights'} {list(matrices.shape)}, packed"
+    )
+
+
+def _skips_zeros(a: Value, b: Value) -> bool:
+    """After a ReLU about half of `a` is zero. Listing the rest pays if a row of `b` is long enough."""
+    while a.node is not None and a.node.op in _KEEPS_ZEROS:
+        a = a.node.inputs[0]
+    after_relu = a.node is not None and a.node.op == "relu"
+    # Zero times infinity is NaN, which skipping would hide.
+    return after_relu and b.shape[-1] >= PANEL and b.const is not None and bool(np.isfinite(b.const).all())

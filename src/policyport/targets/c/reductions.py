@@ -1,0 +1,111 @@
+"""Sums, maxima, pooling, argmax and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from policyport.graph.primitives import INT, NO_PADS, Shape
+from policyport.targets.c import text
+from policyport.targets.c.body import Body
+from policyport.targets.c.elementwise import load, store
+from policyport.targets.c.fusion import Group
+from policyport.targets.c.layout import padded
+from policyport.targets.c.views import View, merge_axes
+
+# The kernel for a row, the op that combines two numbers, and the start for floats and for integers.
+_SUM = ("pp_row_sum", "add", 0.0, 0)
+_MAX = ("pp_row_max", "maximum", -math.inf, -(2**31))
+_KINDS = {"reduce_sum": _SUM, "avg_pool": _SUM, "reduce_max": _MAX, "max_pool": _MAX}
+
+
+def reduce(body: Body, group: Group) -> View:
+    x, axes = body.view(group.first.inputs[0]), group.first.attrs["axes"]
+    kept, reduced = _split(x, axes)
+    if x.dtype == INT:
+        return _integers(body, group, kept, reduced)
+    if kept.size > 1 and merge_axes(kept)[0].strides[-1] == 1:
+        return _columns(body, group, kept, reduced)
+    return _rows(body, group, _KINDS[group.first.op][0], x, axes)
+
+
+def argmax(body: Body, group: Group) -> View:
+    return _rows(body, group, "pp_row_argmax", body.view(group.first.inputs[0]), [group.first.attrs["axis"]])
+
+
+def pool(body: Body, group: Group) -> View:
+    attrs = group.first.attrs
+    x = padded(
+        body, body.dense(group.first.inputs[0]), ((0, 0), *attrs.get("pads", NO_PADS), (0, 0)), -math.inf
+    )
+    corners = x.slice((0, 0, 0, 0), group.output.shape, (1, *attrs["strides"], 1))
+    return _columns(body, group, corners, replace(x.axes((1, 2)), shape=attrs["window"]))
+
+
+def softmax(body: Body, group: Group) -> View:
+    body.kernels.add("softmax.h")
+    x, y = body.dense(group.first.inputs[0]), body.new(group.output.shape)
+    sizes = f"{y.size // y.shape[-1]}, {y.shape[-1]}"
+    body.add(group.remark, [f"pp_softmax({body.pointer(y)}, {body.pointer(x)}, {sizes});"])
+    return y
+
+
+def _split(x: View, axes: Sequence[int]) -> tuple[View, View]:
+    return x.axes([axis for axis in range(len(x.shape)) if axis not in axes]), x.axes(axes)
+
+
+def _joined(outer: View, inner: View) -> View:
+    return replace(outer, shape=outer.shape + inner.shape, strides=outer.strides + inner.strides)
+
+
+def _flat_result(body: Body, group: Group, shape: Shape) -> tuple[View, View]:
+    """The result in its own shape, and in that of the loops that fill it."""
+    result = body.new(group.output.shape, group.output.dtype)
+    return result, View.whole(result.buffer, shape)
+
+
+def _rows(body: Body, group: Group, kernel: str, x: View, axes: Sequence[int]) -> View:
+    """Each result from consecutive numbers."""
+    body.kernels.add("rows.h")
+    kept, reduced = _split(x, axes)
+    if not reduced.is_contiguous:
+        kept = body.copied(_joined(kept, reduced)).axes(range(len(kept.shape)))
+    (kept,) = merge_axes(kept)
+    result, to = _flat_result(body, group, kept.shape)
+    at = text.counters(kept.shape)
+    line = f"{body.element(to, at)} = {kernel}({body.pointer(kept, at)}, {reduced.size});"
+    body.add(group.remark, text.loops(kept.shape, [line]))
+    return result
+
+
+def _columns(body: Body, group: Group, kept: View, reduced: View) -> View:
+    """A vector of neighbouring results at a time."""
+    _, combine, start, _ = _KINDS[group.first.op]
+    (kept,), (reduced,) = merge_axes(kept), merge_axes(reduced)
+    if kept.strides[-1] != 1:  # one channel, pooled with a stride
+        kept = replace(kept, shape=(*kept.shape, 1), strides=(*kept.strides, 1))
+    result, to = _flat_result(body, group, kept.shape)
+    *outer, count = kept.shape
+    at = text.counters(outer)
+    operand = load(body, _joined(reduced, kept), text.counters(reduced.shape, "k") + at)
+    mean = f"pp_div(total, pp_splat({text.literal(reduced.size)}))"
+    lines = [
+        f"pp_vec total = pp_splat({text.literal(start)});",
+        *text.loops(reduced.shape, [f"total = pp_{combine}({operand}, total);"], "k"),
+        store(body, to, at, mean if group.first.op == "avg_pool" else "total"),
+    ]
+    body.add(group.remark, text.loops(outer, text.vector_loop(count, lines)))
+    return result
+
+
+def _integers(body: Body, group: Group, kept: View, reduced: View) -> View:
+    body.kernels.add("integers.h")
+    _, combine, _, start = _KINDS[group.first.op]
+    result, to = _flat_result(body, group, kept.shape)
+    at = text.counters(kept.shape)
+    total = body.element(to, at)
+    operand = body.element(_joined(kept, reduced), at + text.counters(reduced.shape, "k"))
+    combined = text.loops(reduced.shape, [f"{total} = pp_int_{combine}({total}, {operand});"], "k")
+    body.add(group.remark, text.loops(kept.shape, [f"{total} = {text.literal(start, INT)};", *combined]))
+    return result

@@ -1,0 +1,41 @@
+"""The structs through which a caller passes tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyport.graph.primitives import BOOL, Shape
+from policyport.targets.c import text
+
+
+@dataclass(frozen=True)
+class Member:
+    tensor: str
+    name: str
+    dtype: np.dtype
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @property
+    def declaration(self) -> str:
+        notes = [f'"{self.tensor}"'] * (self.name != self.tensor)
+        notes += [f"shape {list(self.shape)}, row-major"] * (len(self.shape) > 1)
+        notes += ["boolean: zero is false"] * (self.dtype == BOOL)
+        line = f"{text.C_TYPES[self.dtype]} {self.name}[{self.size}];"
+        return f"{line} {text.comment('; '.join(notes))}" if notes else line
+
+
+def members(tensors: Mapping[str, tuple[np.dtype, Shape]], prefix: str) -> list[Member]:
+    names = text.member_names(tensors, prefix)
+    return [Member(tensor, name, *tensors[tensor]) for tensor, name in zip(tensors, names, strict=True)]
+
+
+def declarations(struct: Iterable[Member]) -> str:
+    lines = [member.declaration for member in struct] or ["uint8_t unused[1]; /* C has no empty struct */"]
+    return "\n".join(text.indent(lines))

@@ -1,0 +1,92 @@
+"""Pieces of C syntax, and the rules that keep names from users' files from becoming code."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
+from policyport.spec.errors import InputError
+from policyport.spec.names import identifiers
+
+C_TYPES = {FLOAT: "float", INT: "int32_t", BOOL: "uint8_t", BYTE: "uint8_t"}
+
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t char8_t
+    class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue
+    decltype default delete do double dynamic_cast else enum explicit export extern false float for friend
+    goto if inline int long mutable namespace new noexcept not not_eq nullptr operator or or_eq private
+    protected public register reinterpret_cast requires restrict return short signed sizeof static
+    static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename
+    typeof typeof_unqual union unsigned using virtual void volatile wchar_t while xor xor_eq
+    int32_t uint8_t size_t complex imaginary errno linux unix i386 math_errhandling noreturn stdin stdout
+    stderr near far I NULL NAN EOF INFINITY BUFSIZ MAXFLOAT CLOCKS_PER_SEC
+""".split()  # noqa: SIM905
+# The families of macros that the compiler and the standard headers define.
+_MACROS = re.compile(
+    r"_[A-Z_].*|(M|FP|FE|FLT|DBL|LDBL|MATH|EXIT|SEEK|FD|MB|HUGE|SNAN)_[A-Z0-9][A-Z0-9_a-z]*|SNAN[FL]?\w*"
+    r"|(U?INT|SIZE|RAND|PTRDIFF|WCHAR|WINT|SIG_|[US]?CHAR|U?SHRT|U?L?LONG)\w*_(MIN|MAX|WIDTH|BIT)"
+    r"|(BIG|LITTLE|PDP)_ENDIAN|BYTE_ORDER|NFDBITS|W(NOHANG|UNTRACED|STOPPED|EXITED|CONTINUED|NOWAIT)"
+)
+
+
+def check_prefix(prefix: str) -> str:
+    if not isinstance(prefix, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix):
+        raise InputError(
+            f"The prefix {prefix!r} cannot start a C name. "
+            "Use a letter, and then letters, digits or underscores, as in --prefix walker."
+        )
+    return prefix
+
+
+def member_names(names: Iterable[str], prefix: str) -> list[str]:
+    """A struct member for each tensor: its own name, unless C or C++ has another use for that."""
+    own = re.compile(rf"{prefix.upper()}_[A-Z_]+|{prefix}_(inputs|state|outputs)")
+
+    def usable(name: str) -> str:
+        return f"t_{name}" if name in _KEYWORDS or _MACROS.fullmatch(name) or own.fullmatch(name) else name
+
+    # Cleaning comes first, since it can turn a harmless name into a keyword.
+    return identifiers(map(usable, identifiers(names)))
+
+
+def comment(text: str) -> str:
+    """A comment that no text can close, continue on the next line, or hide from a reader."""
+    return "/* " + re.sub(r"[^ -~]|[*?\\]", "_", text) + " */"
+
+
+def literal(value: float | np.generic, dtype: np.dtype = FLOAT) -> str:
+    if dtype != FLOAT:
+        return "INT32_MIN" if int(value) == -(2**31) else str(int(value))
+    special = {"nan": "NAN", "inf": "INFINITY", "-inf": "-INFINITY"}
+    digits = str(np.float32(value))  # the shortest that reads back exactly
+    return special.get(digits, f"{digits}f")
+
+
+def indent(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" if line else "" for line in lines]
+
+
+def counters(shape: Sequence[int], letter: str = "i") -> list[str]:
+    """A loop counter for each axis. One of size 1 needs no loop."""
+    return [f"{letter}{axis}" if size > 1 else "0" for axis, size in enumerate(shape)]
+
+
+def block(head: str, body: Sequence[str]) -> list[str]:
+    return [head, *indent(body)] if head and len(body) == 1 else [f"{head} {{".lstrip(), *indent(body), "}"]
+
+
+def loops(shape: Sequence[int], body: Sequence[str], letter: str = "i") -> list[str]:
+    """`body` inside a loop for each of `counters(shape, letter)`."""
+    lines = list(body)
+    for size, name in reversed(list(zip(shape, counters(shape, letter), strict=True))):
+        if size > 1:
+            lines = block(f"for (int {name} = 0; {name} < {size}; {name}++)", lines)
+    return lines
+
+
+def vector_loop(count: int, body: Sequence[str]) -> list[str]:
+    """`body` for each vector of a row. It starts at `n`, and has at most `count - n` lanes."""
+    return block(f"for (int n = 0; n < {count}; n += PP_LANES)", body)

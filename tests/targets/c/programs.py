@@ -1,0 +1,186 @@
+"""Small programs that between them take every path through the C writer."""
+
+import numpy as np
+
+from policyport.graph import ops
+from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
+from policyport.graph.program import Program, Value, apply, constant
+
+RANDOM_VALUES = {
+    FLOAT: lambda rng, shape: rng.standard_normal(shape),
+    INT: lambda rng, shape: rng.integers(-9, 10, shape),
+    BOOL: lambda rng, shape: rng.integers(0, 2, shape),
+    BYTE: lambda rng, shape: rng.integers(0, 256, shape),
+}
+
+
+class Maker:
+    """Hands out a program's inputs and random constants."""
+
+    def __init__(self):
+        self.inputs = {}
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, *shape, dtype=FLOAT):
+        name = f"x{len(self.inputs)}"
+        self.inputs[name] = Value(shape, dtype, name=name)
+        return self.inputs[name]
+
+    def weights(self, *shape):
+        return constant(self.rng.standard_normal(shape) / np.sqrt(max(shape)), FLOAT)
+
+    def layer(self, x, columns):
+        return x @ self.weights(x.shape[-1], columns) + self.weights(columns)
+
+
+def swapped(x):
+    return ops.move_axis(x, -1, -2)
+
+
+def elementwise(new):
+    x, y, flag, byte = new(3, 19), new(19), new(3, 19, dtype=BOOL), new(3, 19, dtype=BYTE)
+    positive = ops.absolute(x) + 0.1
+    return {
+        "exp_log": ops.exp(x) * ops.log(positive) - ops.sqrt(positive),
+        "squashes": ops.tanh(x) + ops.sigmoid(y) * ops.elu(-x),
+        "rectifiers": ops.relu(x) + apply("leaky_relu", x, alpha=0.25),
+        "trigonometry": ops.sin(x) / (2 + ops.cos(y)) + ops.power(positive, y),
+        "rounding": ops.floor(x * 3) + ops.rint(y * 5),
+        "clipping": ops.clip(x, -0.5, y),
+        "logic": ((x < y) & flag) | ~(x <= 0.25) | ops.equal(ops.floor(x), 0),
+        "choice": ops.select(flag, x, -np.inf),
+        "one_flag": ops.select(new(dtype=BOOL), x, new(3, 1)),
+        "image": ops.cast(byte, FLOAT) / 255 * ops.cast(flag, FLOAT),
+        "truth": ops.cast(ops.floor(x), BOOL) & ops.cast(byte, BOOL),
+        "whole_vectors": new(2, 32) * new.weights(32) + np.ones((2, 1)),
+        "in_memory_order": ops.tanh(swapped(x)) * new(3),
+        "in_two_orders": swapped(x) + new(19, 3),
+        "scalar": new() + 1,
+    }
+
+
+def integers(new):
+    i, j, x = new(2, 7, dtype=INT), new(7, dtype=INT), new(2, 7)
+    return {
+        "arithmetic": (i + j) * (i - 3) / (ops.absolute(j) + 1) + -i,
+        "extremes": ops.clip(i, -2, j),
+        "comparisons": (i < j) | (ops.equal(i, 2) & (j <= 0)),
+        "choice": ops.select(x < 0, i, j),
+        "truncated": ops.cast(x * 4, INT),
+        "as_float": ops.cast(i, FLOAT) * x,
+        "as_byte": ops.cast(ops.absolute(i), BYTE),
+        "from_small": ops.cast(new(7, dtype=BYTE), INT) + ops.cast(ops.cast(i, BOOL), INT),
+        "sum": ops.reduce_sum(i, [1]),
+        "max": ops.reduce_max(i - 20, [0]),
+        "one_hot": ops.one_hot(j, 5),
+    }
+
+
+def layouts(new):
+    x, index = new(2, 9, 10), new(2, 3, dtype=INT)
+    return {
+        "same": x,
+        "again": x,
+        "constant": new.weights(2, 3),
+        "repeated_constant": ops.full((2, 3), 7),
+        "transposed": ops.transpose(x, (2, 0, 1)),
+        "swapped_and_flat": ops.reshape(swapped(x), (2, 90)),
+        "bytes_transposed": ops.transpose(new(3, 4, 5, dtype=BYTE), (1, 2, 0)),
+        "sliced": ops.reshape(ops.crop(x, [range(1, 2), range(1, 9, 2), range(2, 8)]), (2, 2, 3, 2)),
+        "column": ops.slice_axis(x, 2, 3, 4) * 2,
+        "broadcast": ops.broadcast_to(new(9, 1), (2, 9, 4)),
+        "joined": ops.concat([x, new.weights(2, 1, 10), swapped(new(2, 10, 2))], 1),
+        "padded": ops.pad(x, [(0, 1), (2, 0), (1, 1)], 1.5),
+        "padded_integers": ops.pad(index, [(1, 0), (0, 2)], -1),
+        "embedded": ops.gather(new.weights(6, 5), index),
+        "gathered": ops.gather(x, index, 1),
+        "reversed": ops.slice_axis(x, 2, None, None, -1),
+        "one_element": ops.gather(new(4, dtype=BOOL), new(dtype=INT)),
+    }
+
+
+def reductions(new):
+    x, image = new(3, 5, 21), new(2, 7, 8, 11)
+    return {
+        **{f"sum_{axes}": ops.reduce_sum(x, axes) for axes in ([0], [1], [2], [0, 2], None)},
+        **{f"max_{axes}": ops.reduce_max(x, axes) for axes in ([1], [2], [0, 1])},
+        "short_max": ops.reduce_max(new(4, 3), [1]),
+        "long_sum": ops.reduce_mean(new(1100)),
+        "transposed_sum": ops.reduce_sum(swapped(x), [2]),
+        "argmax": ops.argmax(x),
+        "argmax_first_of_ties": ops.argmax(ops.floor(x), 1),
+        "softmax": ops.softmax(x * 5),
+        "short_softmax": ops.softmax(x, 0),
+        "max_pool": ops.max_pool(image, (3, 3), (2, 2), [(1, 1), (0, 1)]),
+        "avg_pool": ops.avg_pool(image, (2, 3), (1, 2)),
+        "one_channel_pool": ops.max_pool(new(1, 6, 6, 1), (2, 2), (2, 2)),
+    }
+
+
+def one_row_products(new):
+    x = new(1, 17)
+    hidden = ops.relu(new.layer(x, 131))
+    return {
+        "skipping_zeros": ops.elu(new.layer(hidden, 139)),  # large enough to be written as a string
+        "narrow": ops.tanh(new.layer(hidden, 12)),
+        "few_columns": ops.relu(new.layer(hidden, 3)),
+        "added_products": ops.sigmoid(x @ new.weights(17, 32) + new(1, 6) @ new.weights(6, 32)),
+        "given_weights": x @ new(17, 70) + new(70),
+        "transposed_weights": x @ swapped(new(11, 17)),
+        "strided_row": swapped(ops.slice_axis(new(17, 2), 1, 0, 1)) @ new(17, 1),
+        "attention": new(2, 1, 5) @ swapped(new(2, 9, 5)) @ new(2, 9, 4),
+    }
+
+
+def matrix_products(new):
+    x = new(13, 17)
+    heads = ops.transpose(new(2, 7, 3, 5), (0, 2, 1, 3))
+    return {
+        "relu": ops.relu(new.layer(x, 123)),
+        "tanh": ops.tanh(new.layer(new(2, 4, 9), 64)),
+        "one_column": new.layer(x, 1),
+        "given_weights": x @ new(17, 70) + new(70),
+        "transposed_weights": x @ swapped(new(11, 17)),
+        "weight_gradient": swapped(x) @ new(13, 20),
+        "constant_rows": new.weights(3, 13) @ x,
+        "outer": new(5, 1) @ new(1, 9),
+        "repeated_depth": ops.broadcast_to(new(5, 1), (5, 4)) @ new.weights(4, 9),
+        "attention": ops.softmax(heads @ swapped(heads)) @ heads,
+        "constant_per_head": heads @ new.weights(2, 3, 5, 9),
+        "scattered_rows": ops.transpose(new(2, 3, 2, 3, 4), (3, 2, 1, 0, 4)) @ new.weights(4, 8),
+        "column_bias": x @ new.weights(17, 13) + new(13, 1),
+    }
+
+
+def convolutions(new):
+    x = new(2, 9, 8, 6)
+    planes = ops.transpose(ops.cast(new(1, 3, 10, 10, dtype=BYTE), FLOAT) / 255, (0, 2, 3, 1))
+    geometry = {"strides": (2, 1), "dilations": (1, 2), "pads": [(1, 2), (0, 1)]}
+    return {
+        "strided": ops.relu(ops.conv2d(x, new.weights(35, 3, 2, 6), (2, 2)) + new.weights(35)),
+        "dilated": ops.conv2d(x, new.weights(5, 2, 3, 6), **geometry),
+        "grouped": ops.elu(ops.conv2d(x, new.weights(10, 3, 3, 3), groups=2) + new.weights(10)),
+        "depthwise": ops.conv2d(x, new.weights(6, 3, 3, 1), groups=6),
+        "pointwise": ops.conv2d(x, new.weights(70, 1, 1, 6)),
+        "channels_first": ops.conv2d(planes, new.weights(8, 4, 4, 3), (2, 2)),
+        "given_filters": ops.conv2d(x, new(4, 2, 2, 3), groups=2, **geometry) + new(4),
+        "filter_gradient": ops.conv2d(
+            ops.transpose(x, (3, 1, 2, 0)), ops.transpose(new(2, 4, 3, 5), (3, 1, 2, 0)), dilations=(2, 2)
+        ),
+    }
+
+
+FAMILIES = (elementwise, integers, layouts, reductions, one_row_products, matrix_products, convolutions)
+
+
+def program_of(*families):
+    new = Maker()
+    outputs = {f"{family.__name__}: {name}": y for family in families for name, y in family(new).items()}
+    return Program(new.inputs, outputs)
+
+
+def random_inputs(program, seed):
+    rng = np.random.default_rng(seed)
+    return {
+        name: np.asarray(RANDOM_VALUES[x.dtype](rng, x.shape), x.dtype) for name, x in program.inputs.items()
+    }

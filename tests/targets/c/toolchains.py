@@ -1,0 +1,81 @@
+"""The compilers and instruction sets under which the C target is tested."""
+
+import os
+import platform
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wdouble-promotion", "-Werror")
+SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
+AVX2 = ("-mavx2", "-mfma")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compiler: str
+    flags: tuple[str, ...]
+    needs_cpu: str = ""  # to run what it builds
+    emulator: str = ""
+    needs_file: str = ""
+
+    def build(self, output, *arguments):
+        """Compile with every warning as an error, or skip the test if this machine cannot."""
+        if not shutil.which(self.compiler):
+            pytest.skip(f"{self.compiler} is not installed")
+        if self.needs_cpu and platform.machine() != "x86_64":
+            pytest.skip(f"this is not an x86-64 machine, so it has no {self.needs_cpu}")
+        if self.needs_file and not Path(self.needs_file).exists():
+            pytest.skip(f"{self.needs_file} is not installed")
+        command = [self.compiler, *STRICT, *self.flags, *map(str, arguments), "-o", str(output), "-lm"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert result.returncode == 0 and not result.stderr, result.stderr[:4000]
+        return output
+
+    def run(self, executable, data=b""):
+        if self.needs_cpu and self.needs_cpu not in _cpu_flags():
+            pytest.skip(f"it compiled, but this processor has no {self.needs_cpu} to run it")
+        if self.emulator and not shutil.which(self.emulator):
+            pytest.skip(f"it compiled, but {self.emulator} is not installed to run it")
+        command = [*[self.emulator] * bool(self.emulator), str(executable)]
+        # Nothing here allocates in earnest, and the leak check does not work in every container.
+        env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+        result = subprocess.run(command, input=data, capture_output=True, env=env, check=False)
+        assert result.returncode == 0, result.stderr.decode()[:4000]
+        return result.stdout
+
+
+def _cpu_flags():
+    info = Path("/proc/cpuinfo")
+    return info.read_text().split() if info.exists() else []
+
+
+TOOLCHAINS = {
+    "avx2-gcc": Toolchain("gcc", ("-std=c99", "-O2", *AVX2), "avx2"),
+    "avx2-clang++": Toolchain("clang++", ("-x", "c++", "-std=c++11", "-O2", *AVX2), "avx2"),
+    "avx2-sanitized": Toolchain("gcc", ("-std=c99", "-O0", *AVX2, *SANITIZERS), "avx2"),
+    "portable-clang": Toolchain("clang", ("-std=c99", "-O2", "-DPOLICY_PORTABLE")),
+    "portable-sanitized": Toolchain("gcc", ("-std=c99", "-O0", "-DPOLICY_PORTABLE", *SANITIZERS)),
+    "avx512-g++": Toolchain("g++", ("-x", "c++", "-O2", "-mavx512f"), "avx512f"),
+    # The AVX-512 source, with its intrinsics emulated, for processors that lack them.
+    "avx512-simde": Toolchain(
+        "gcc",
+        ("-O0", *AVX2, "-Wno-psabi", "-include", str(HERE / "emulated_avx512.h")),
+        "avx2",
+        needs_file="/usr/include/simde/x86/avx512.h",
+    ),
+    "neon-qemu": Toolchain("aarch64-linux-gnu-gcc", ("-std=c99", "-O2", "-static"), emulator="qemu-aarch64"),
+}
+
+CORTEX_M4 = Toolchain(
+    "arm-none-eabi-gcc",
+    (
+        *("-std=c99", "-Os", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"),
+        *("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections", "--specs=nano.specs"),
+        "--specs=nosys.specs",
+    ),
+)
