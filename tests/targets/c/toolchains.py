@@ -31,7 +31,8 @@ class Toolchain:
             pytest.skip(f"this is not an x86-64 machine, so it has no {self.needs_cpu}")
         if self.needs_file and not Path(self.needs_file).exists():
             pytest.skip(f"{self.needs_file} is not installed")
-        command = [self.compiler, *STRICT, *self.flags, *map(str, arguments), "-o", str(output), "-lm"]
+        command = [self.compiler, *STRICT, *self.flags, *map(str, arguments), "-o", str(output)]
+        command += ["-lm"] * ("-c" not in self.flags)
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         assert result.returncode == 0 and not result.stderr, result.stderr[:4000]
         return output

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import platformdirs
 
+from policyport.spec.bundle import sha256
 from policyport.spec.errors import InputError
 from policyport.spec.names import printable
 
@@ -27,21 +28,26 @@ _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU imp
 
 def load_library(source: bytes) -> ctypes.CDLL:
     compiler = find_compiler()
-    key = hashlib.sha256(repr((compiler, _version(compiler), _FLAGS, _cpu())).encode())
-    key.update(source)
-    library = cache_folder() / f"{key.hexdigest()[:40]}.so"
-    with suppress(OSError):  # not there yet, or damaged
-        loaded = ctypes.CDLL(str(library))
-        with suppress(OSError):
-            os.utime(library)  # so that it is the last to be evicted
-        return loaded
+    recipe = repr((compiler, _version(compiler), _FLAGS, _cpu())).encode()
+    key, cache = hashlib.sha256(recipe + hashlib.sha256(source).digest()).hexdigest()[:32], cache_folder()
+    with suppress(OSError):  # unreadable, or just evicted by another process
+        for library in cache.glob(f"{key}-*.so"):
+            if library.name == _name(key, library):  # loading a truncated library would crash
+                with suppress(OSError):
+                    os.utime(library)  # so that it is the last to be evicted
+                return ctypes.CDLL(str(library))
     with tempfile.TemporaryDirectory(prefix="policyport-", ignore_cleanup_errors=True) as scratch:
-        built = _compile(compiler, source, Path(scratch) / library.name)
+        built = _compile(compiler, source, Path(scratch) / f"{key}.so")
         try:
+            library = cache / _name(key, built)
             _keep(built, library)
             return ctypes.CDLL(str(library))
         except OSError:  # a cache that cannot be written, or run from, only costs time
             return ctypes.CDLL(str(built))
+
+
+def _name(key: str, library: Path) -> str:
+    return f"{key}-{sha256(library)[:16]}.so"
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -85,10 +91,7 @@ def _keep(built: Path, library: Path) -> None:
     """Other processes see the whole library or none of it."""
     library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=library.parent) as staging:
-        staged = Path(shutil.copy(built, staging))
-        with staged.open("ab") as file:
-            os.fsync(file.fileno())
-        staged.replace(library)
+        Path(shutil.copy(built, staging)).replace(library)
     with suppress(OSError):  # another process may be evicting too
         _evict(library)
 

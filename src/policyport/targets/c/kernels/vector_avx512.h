@@ -27,11 +27,11 @@ PP_INLINE pp_mask pp_le(pp_vec a, pp_vec b) { return _mm512_cmp_ps_mask(a, b, _C
 PP_INLINE pp_vec pp_select(pp_mask m, pp_vec a, pp_vec b) { return _mm512_mask_blend_ps(m, b, a); }
 
 PP_INLINE pp_vec pp_floor(pp_vec x) {
-    return _mm512_mask_roundscale_ps(x, PP_ALL_LANES, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_mask_roundscale_ps(x, PP_ALL_LANES, x, (_MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC));
 }
 
 PP_INLINE pp_vec pp_round(pp_vec x) {
-    return _mm512_mask_roundscale_ps(x, PP_ALL_LANES, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    return _mm512_mask_roundscale_ps(x, PP_ALL_LANES, x, (_MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
 }
 
 PP_INLINE pp_vec pp_two_to(pp_vec n) { return _mm512_maskz_scalef_ps(PP_ALL_LANES, pp_splat(1.0f), n); }
