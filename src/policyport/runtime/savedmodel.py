@@ -24,7 +24,7 @@ def open_program(folder: Path, name: str) -> Runner:
 
 
 def _open(folder: Path) -> Runner:
-    """As TensorFlow Serving does it, in a session, which also costs far less per call than a tf.function."""
+    """As TensorFlow Serving does it, in a session."""
     with native_silence():
         tf = require("tensorflow", "tf")
         saved = require("tensorflow.core.protobuf.saved_model_pb2", "tf").SavedModel()
@@ -32,7 +32,7 @@ def _open(folder: Path) -> Runner:
         (meta_graph,) = (found for found in saved.meta_graphs if list(found.meta_info_def.tags) == ["serve"])
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(meta_graph.graph_def, name="")
-        # One step is too small to share out, so it runs on the caller's thread. A GPU would round differently.
+        # A step is too small to share out, so it runs on the calling thread. A GPU rounds differently.
         config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
         session = tf.compat.v1.Session(graph=graph, config=config)
         signature = meta_graph.signature_def["serving_default"]
@@ -41,7 +41,7 @@ def _open(folder: Path) -> Runner:
             feed=[signature.inputs[name].name for name in sources],
             fetch=[signature.outputs[name].name for name in results],
         )
-        call = session._make_callable_from_options(options)
+        call = session._make_callable_from_options(options)  # the public one costs ten times more per call
 
     def run(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         arrays = call(*(np.asarray(inputs[name]) for name in sources))

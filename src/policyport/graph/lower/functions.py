@@ -33,7 +33,9 @@ def _with_sign_of(x: Value, magnitude: Value) -> Value:
 
 
 def _erf(x: Value) -> Value:
-    return ops.tanh(_odd_polynomial(ops.clip(x, -4, 4), _ATANH_OF_ERF))
+    near = ops.clip(x, -4, 4)
+    # The excess pushes the result to exactly ±1, or GELU would multiply a rounding error by a large input.
+    return ops.clip(ops.tanh(_odd_polynomial(near, _ATANH_OF_ERF)) + (x - near), -1, 1)
 
 
 def _atan(x: Value) -> Value:
@@ -43,8 +45,9 @@ def _atan(x: Value) -> Value:
 
 
 def _log1p(x: Value) -> Value:
-    rounded = x + 1
-    return ops.log(rounded) - (rounded - 1 - x) / rounded  # the second term undoes the rounding
+    """Near zero, where adding 1 would round x away, it is 2 atanh(x / (2 + x)) as a series."""
+    series = _odd_polynomial(x / (x + 2), (2, 2 / 3, 2 / 5, 2 / 7))
+    return ops.select(ops.absolute(x) < 0.25, series, ops.log(x + 1))
 
 
 def _softplus(x: Value) -> Value:
@@ -122,5 +125,5 @@ def _negative_celu(x: Value, alpha: float) -> Value:
 def _gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":
         scale = math.sqrt(2 / math.pi)
-        return x * 0.5 * (ops.tanh(_odd_polynomial(ops.clip(x, -10, 10), (scale, scale * 0.044715))) + 1)
+        return x * 0.5 * (ops.tanh(_odd_polynomial(x, (scale, scale * 0.044715))) + 1)
     return x * 0.5 * (_erf(x * math.sqrt(0.5)) + 1)

@@ -20,7 +20,13 @@ FreeShape = Sequence[int | None]
 
 def _as_written(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Keep TensorFlow from regrouping `(x - a) - b` as `x - (a + b)`, which undoes a careful normaliser."""
-    return kernel
+
+    def guarded(a: Tensor, b: Tensor) -> Tensor:
+        if "Const" in (a.op.type, b.op.type):  # its optimiser does not look through a shape check
+            a, b = (tf.ensure_shape(x, x.shape) if x.op.type in ("AddV2", "Sub") else x for x in (a, b))
+        return kernel(a, b)
+
+    return guarded
 
 
 def _broadcast_to(x: Tensor, shape: FreeShape) -> Tensor:

@@ -45,9 +45,7 @@ _VERSIONS: dict[str, Callable[[Node], int]] = {
     "BROADCAST_TO": lambda node: 2,  # there is no version 1
     "CONV_2D": lambda node: 1 if node.inputs[0].shape[3] == node.inputs[1].shape[3] else 6,
     "DEPTHWISE_CONV_2D": lambda node: 1 + (node.attrs["dilationHFactor"] * node.attrs["dilationWFactor"] > 1),
-    **dict.fromkeys(
-        ("GATHER", "STRIDED_SLICE", "TRANSPOSE"), lambda node: 3 if node.output.dtype == BOOL else 1
-    ),
+    "STRIDED_SLICE": lambda node: 3 if node.output.dtype == BOOL else 1,
 }
 
 
@@ -97,6 +95,8 @@ class _Model:
                 type=getattr(schema.TensorType, _TYPES[x.dtype]),
                 buffer=0 if x.const is None else self.buffer(x.const),
             )
+            if x.dtype == BYTE:
+                tensor.quantization = _table("QuantizationParameters", scale=[1.0], zeroPoint=[0])
             self.tensors.append(tensor)
         return self._indices[x]
 

@@ -14,9 +14,10 @@ import numpy as np
 
 from policyport.graph import ops
 from policyport.graph.legalize import clamp_indices, limit_rank
-from policyport.graph.primitives import FLOAT, INT, Pads, Shape
+from policyport.graph.primitives import BYTE, FLOAT, INT, Pads, Shape
 from policyport.graph.program import Node, Program, Value, constant, record
 from policyport.targets.tflite.fusion import fuse
+from policyport.targets.tflite.micro import suit_micro
 
 _SAME, _VALID = 0, 1
 _INT32 = 2
@@ -35,8 +36,10 @@ def _direct(op: str, **options: Any) -> Callable[..., Value]:
     return lambda y, *inputs, **attrs: _builtin(op, y, *inputs, **options, **attrs)
 
 
-def _abs(y: Value, x: Value) -> Value:
-    return _builtin("ABS", y, x) if x.dtype == FLOAT else _builtin("MAXIMUM", y, x, _builtin("NEG", y, x))
+def _cast(y: Value, x: Value, dtype: np.dtype) -> Value:
+    if x.dtype == BYTE:  # TFLite Micro reads uint8 only this way. Its scale is 1 and its zero point 0.
+        x = _builtin("DEQUANTIZE", Value(x.shape, FLOAT), x)
+    return x if x.dtype == dtype else _builtin("CAST", y, x)
 
 
 def _slice(y: Value, x: Value, starts: Shape, steps: Shape, shape: Shape) -> Value:
@@ -127,13 +130,12 @@ KERNELS: dict[str, Callable[..., Value]] = {
         for op in (
             *("exp", "log", "sqrt", "tanh", "sin", "cos", "floor", "round", "relu", "elu", "leaky_relu"),
             *("pow", "neg", "add", "sub", "mul", "div", "maximum", "minimum", "less", "less_equal", "equal"),
-            *("logical_and", "logical_or", "logical_not"),
+            *("logical_and", "logical_or", "logical_not", "abs"),
         )
     },
     "sigmoid": _direct("LOGISTIC"),
-    "abs": _abs,
     "select": _direct("SELECT_V2"),
-    "cast": lambda y, x, dtype: _builtin("CAST", y, x),
+    "cast": _cast,
     "reshape": lambda y, x, shape: ops.reshape(x, shape),
     "transpose": lambda y, x, perm: _transpose(x, perm),
     "broadcast_to": lambda y, x, shape: _builtin("BROADCAST_TO", y, x, _ints(shape)),
@@ -156,4 +158,4 @@ def to_builtins(program: Program) -> Program:
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         return KERNELS[node.op](node.output, *inputs, **node.attrs)
 
-    return fuse(clamp_indices(limit_rank(program)).rewrite(rule))
+    return fuse(suit_micro(clamp_indices(limit_rank(program))).rewrite(rule))

@@ -1,0 +1,54 @@
+"""Exact rewrites around what TFLite Micro's kernels lack: most of them take float32 and little else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from policyport.graph import ops
+from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
+from policyport.graph.program import Node, Program, Value, rebuild
+from policyport.graph.simplify import simplify
+
+_MOST_JOINED = 10
+_EXACT_IN_FLOAT = 2**24
+_FLOAT_ONLY = ("transpose", "gather", "reduce_sum", "reduce_max")
+
+
+def _select(condition: Value, then: Value, otherwise: Value) -> Value:
+    chosen = ops.cast(condition, INT)
+    return chosen * then + (1 - chosen) * otherwise
+
+
+_FOR_INTEGERS: dict[str, Callable[..., Value]] = {
+    "neg": lambda x: 0 - x,
+    "abs": lambda x: ops.maximum(x, 0 - x),
+    "select": _select,
+}
+
+
+def _fits_in_floats(x: Value) -> bool:
+    """Whether `x`, and any sum of its elements, is known to be exact in float32."""
+    if x.const is not None:
+        return bool(np.abs(x.const.astype(np.int64)).sum() < _EXACT_IN_FLOAT)
+    while x.node is not None and x.node.op in ("cast", "reshape") and x.dtype != BOOL:
+        x = x.node.inputs[0]
+    return x.dtype == BOOL and x.size < _EXACT_IN_FLOAT
+
+
+def _rule(node: Node, operands: Sequence[Value]) -> Value:
+    inputs = [ops.cast(x, FLOAT) if x.dtype == BYTE else x for x in operands]  # bytes travel as floats
+    if node.op in _FOR_INTEGERS and node.output.dtype == INT:
+        return _FOR_INTEGERS[node.op](*inputs)
+    if node.op in _FLOAT_ONLY and inputs[0].dtype != FLOAT and _fits_in_floats(inputs[0]):
+        return ops.cast(rebuild(node, [ops.cast(inputs[0], FLOAT), *inputs[1:]]), node.output.dtype)
+    while len(inputs) > _MOST_JOINED:
+        runs = range(0, len(inputs), _MOST_JOINED)
+        inputs = [ops.concat(inputs[start : start + _MOST_JOINED], node.attrs["axis"]) for start in runs]
+    return rebuild(node, inputs)
+
+
+def suit_micro(program: Program) -> Program:
+    outputs = {name: ops.cast(x, program.outputs[name].dtype) for name, x in program.call({}, _rule).items()}
+    return simplify(Program(program.inputs, outputs))
