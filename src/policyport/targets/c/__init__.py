@@ -1,7 +1,7 @@
 """Dependency-free C, written from the primitives.
 
 `fusion` groups the nodes, `compute` has the table that turns each group into statements, `functions` connects
-them to the caller's structs, and `files` adds the kernels that they use.
+them to the caller's structs, and `unit` adds the kernels that they use.
 """
 
 from __future__ import annotations
@@ -19,18 +19,17 @@ from policyport.spec.manifest import TargetInfo
 from policyport.spec.signature import Role, Signature, TensorSpec
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c import text
-from policyport.targets.c.constants import Constants
-from policyport.targets.c.files import statements, write_files
 from policyport.targets.c.functions import Interface, for_one_row, for_tile
 from policyport.targets.c.structs import Member, declarations, members
 from policyport.targets.c.tiling import tile_rows
+from policyport.targets.c.unit import Unit
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
-    prefix, source = text.check_prefix(options.prefix), policy.manifest.source
-    interface, constants = _interface(policy.manifest.signature, prefix), Constants()
+    unit, source = Unit(options.prefix), policy.manifest.source
+    interface = _interface(policy.manifest.signature, unit.prefix)
     program = policy.program(1)
-    step = for_one_row(program, interface, constants)
+    step = for_one_row(program, interface, unit)
     lines, workspace_bytes = step.finish()
     fields = {
         "title": _title(f"A {source.framework} {source.algorithm} policy"),
@@ -40,25 +39,23 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
         "weight_bytes": step.weight_bytes,
         "workspace_bytes": workspace_bytes,
         "batch_workspace_bytes": workspace_bytes,
-        "step": statements(lines, prefix),
+        "step": unit.statements(lines),
     }
-    kernels = step.kernels
     if tile := None if policy.fixed_batch else tile_rows(program, workspace_bytes):
-        tile_step = for_tile(policy.program(tile), interface, constants, tile)
+        tile_step = for_tile(policy.program(tile), interface, unit, tile)
         lines, tile_bytes = tile_step.finish()
-        fields |= {"tile": tile, "tile_step": statements(lines, prefix)}
+        fields |= {"tile": tile, "tile_step": unit.statements(lines)}
         fields["batch_workspace_bytes"] = max(tile_bytes, workspace_bytes)
-        kernels |= tile_step.kernels
     templates = ["policy.h", "policy.c", "tiles.c" if tile else "rows.c"]
-    write_files(folder / TARGET_PATHS["c"] / "policy", prefix, templates, fields, kernels, constants)
-    return TargetInfo(settings={"prefix": prefix})
+    unit.write(folder / TARGET_PATHS["c"] / "policy", templates, fields)
+    return TargetInfo(settings={"prefix": unit.prefix})
 
 
 def write_program(program: Program, folder: Path, name: str, prefix: str | None = None) -> None:
     """Write `name`.h and `name`.c, which define `prefix`_run, and `name`.json, which lists their structs."""
-    prefix, constants = text.check_prefix(prefix or name), Constants()
-    interface = Interface(_whole(program.inputs, prefix), _whole(program.outputs, prefix))
-    step = for_one_row(program, interface, constants)
+    unit = Unit(prefix or name)
+    interface = Interface(_whole(program.inputs, unit.prefix), _whole(program.outputs, unit.prefix))
+    step = for_one_row(program, interface, unit)
     lines, workspace_bytes = step.finish()
     fields = {
         "title": _title(f"The program {name}"),
@@ -66,14 +63,14 @@ def write_program(program: Program, folder: Path, name: str, prefix: str | None 
         "outputs": declarations(interface.outputs),
         "weight_bytes": step.weight_bytes,
         "workspace_bytes": workspace_bytes,
-        "step": statements(lines, prefix),
+        "step": unit.statements(lines),
     }
-    write_files(folder / name, prefix, ["program.h", "program.c"], fields, step.kernels, constants)
+    unit.write(folder / name, ["program.h", "program.c"], fields)
     layout = {
         side: [[member.tensor, member.dtype.name, member.shape] for member in struct]
         for side, struct in (("inputs", interface.inputs), ("outputs", interface.outputs))
     }
-    (folder / f"{name}.json").write_text(json.dumps({"prefix": prefix, **layout}) + "\n")
+    (folder / f"{name}.json").write_text(json.dumps({"prefix": unit.prefix, **layout}) + "\n")
 
 
 def _title(subject: str) -> str:

@@ -11,7 +11,7 @@ from policyport.graph.primitives import FLOAT, Shape
 from policyport.graph.program import Value
 from policyport.spec.errors import InputError
 from policyport.targets.c import memory, text
-from policyport.targets.c.constants import Constants
+from policyport.targets.c.unit import Unit
 from policyport.targets.c.views import Buffer, View, merge_axes
 
 _MAX_ELEMENTS = 2**30  # the kernels count in int
@@ -20,11 +20,11 @@ _MAX_ELEMENTS = 2**30  # the kernels count in int
 class Body:
     """Statements come in steps. A buffer lives from the first step that names it to the last."""
 
-    def __init__(self, constants: Constants) -> None:
+    def __init__(self, unit: Unit) -> None:
         self.views: dict[Value, View] = {}
-        self.kernels = {"vector.h"}
+        self.kernels, self.function = unit.kernels, unit.function
         self.streams_weights = False  # whether they are too large to stay in the first cache
-        self._constants = constants
+        self._constants = unit.constants
         self._weights: set[Buffer] = set()
         self._temporaries: dict[Buffer, str | None] = {}  # with its place, if that is not the workspace
         self._lives: dict[Buffer, range] = {}

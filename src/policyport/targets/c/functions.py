@@ -9,8 +9,8 @@ from policyport.graph.program import Program
 from policyport.targets.c import text
 from policyport.targets.c.body import Body
 from policyport.targets.c.compute import compute
-from policyport.targets.c.constants import Constants
 from policyport.targets.c.structs import Member
+from policyport.targets.c.unit import Unit
 from policyport.targets.c.views import Buffer, View
 
 
@@ -21,9 +21,9 @@ class Interface:
     state: Mapping[str, Member] = field(default_factory=dict)  # by the output that replaces it
 
 
-def for_one_row(program: Program, interface: Interface, constants: Constants) -> Body:
+def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
     """Reads `in` and `state` where they lie, and where it can, computes straight into `out` and `state`."""
-    body = Body(constants)
+    body = Body(unit)
     state = {name: _buffer("state", member) for name, member in interface.state.items()}
     given = {member.tensor: _buffer("in", member) for member in interface.inputs}
     given |= {interface.state[name].tensor: buffer for name, buffer in state.items()}
@@ -43,9 +43,9 @@ def for_one_row(program: Program, interface: Interface, constants: Constants) ->
     return body
 
 
-def for_tile(program: Program, interface: Interface, constants: Constants, tile: int) -> Body:
+def for_tile(program: Program, interface: Interface, unit: Unit, tile: int) -> Body:
     """Takes arrays of `rows` structs, up to `tile` of them. The last one fills a tile that is short."""
-    body = Body(constants)
+    body = Body(unit)
     state = [("state", member) for member in interface.state.values()]
     for struct, member in [("in", member) for member in interface.inputs] + state:
         value = program.inputs[member.tensor]

@@ -31,11 +31,11 @@ def matmul(body: Body, group: Group) -> View:
     result = body.new(group.output.shape)
     y = View.whole(result.buffer, (*outer, result.size // math.prod(outer)))
     call = (_one_row if one_row else _many_rows)(body, group, y, text.counters(outer))
-    body.add(group.remark, _in_loops(outer, call))
+    body.add(group.remark, text.loops(outer, [call]))
     return result
 
 
-def _one_row(body: Body, group: Group, y: View, at: list[str]) -> list[str]:
+def _one_row(body: Body, group: Group, y: View, at: list[str]) -> str:
     a, b = group.first.inputs
     depth, columns = b.shape[-2:]
     x = body.view(a) if a.const is None else body.dense(a)
@@ -52,10 +52,10 @@ def _one_row(body: Body, group: Group, y: View, at: list[str]) -> list[str]:
         arguments += [live, prefetch]
     kernel = "dots" if by_column else "gemv"
     body.kernels.add(f"{kernel}.h")
-    return [f"pp_{kernel}({', '.join(map(str, arguments))});"]
+    return f"pp_{kernel}({', '.join(map(str, arguments))});"
 
 
-def _many_rows(body: Body, group: Group, y: View, at: list[str]) -> list[str]:
+def _many_rows(body: Body, group: Group, y: View, at: list[str]) -> str:
     a, b = group.first.inputs
     row_axes = range(len(at), a.rank - 1)
     x = body.view(a) if a.const is None else body.dense(a)
@@ -84,7 +84,7 @@ def conv2d(body: Body, group: Group) -> View:
     pointers = [part(result, columns), part(x, window[2] * x.strides[3]), body.pointer(weights, at)]
     pointers.append(part(bias, columns) if bias else "NULL")
     call = _gemm(body, group, pointers, corners, taps.axes(order), columns, stride)
-    body.add(group.remark, _in_loops([groups], call))
+    body.add(group.remark, text.loops([groups], [call]))
     return result
 
 
@@ -108,23 +108,19 @@ def _gemm(
     depth: View,
     columns: int,
     stride: int | str,
-) -> list[str]:
+) -> str:
     body.kernels.add("gemm.h")
     fields = [_axes(rows), _axes(depth), columns, stride, group.first.output.shape[-1], _activation(group)]
-    return [
-        f"static const pp_product shape = {{{', '.join(map(str, fields))}}};",
-        f"pp_gemm({', '.join(pointers)}, &shape);",
-    ]
+    shape = f"static const pp_product shape = {{{', '.join(map(str, fields))}}};"
+    parameters = "float *y, const float *a, const float *b, const float *bias"
+    function = body.function("product", parameters, [shape, "pp_gemm(y, a, b, bias, &shape);"])
+    return f"{function}({', '.join(pointers)});"
 
 
 def _axes(view: View) -> str:
     (view,) = merge_axes(view)
     pairs = [(1, 0)] * (_AXES - len(view.shape)) + list(zip(view.shape, view.strides, strict=True))
     return "{" + ", ".join(f"{{{count}, {stride}}}" for count, stride in pairs) + "}"
-
-
-def _in_loops(shape: Sequence[int], lines: list[str]) -> list[str]:
-    return text.block("", lines) if math.prod(shape) == 1 and len(lines) > 1 else text.loops(shape, lines)
 
 
 def _bias(body: Body, group: Group) -> View | None:

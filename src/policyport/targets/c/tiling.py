@@ -5,7 +5,7 @@ from __future__ import annotations
 from policyport.graph.program import Node, Program
 from policyport.targets.c.fusion import PRODUCTS
 
-_TILES = (64, 32, 16, 8)
+_TILES = (24, 12, 6)  # whole blocks of pp_gemm's rows, few enough to stay in the first cache
 _MAX_WORKSPACE_BYTES = 4 * 2**20
 
 

@@ -14,93 +14,78 @@ typedef struct {
 } pp_product;
 
 #define PP_GEMM_ROWS 6
+#define PP_GEMM_WIDTH (PP_GEMM_VECTORS * PP_LANES)
 
-/* A block of y, `height` by `vectors`, summed in registers. Only `rows` rows of it are stored, and if `lanes` is less
- * than a whole vector, only that many columns. */
-PP_INLINE void pp_gemm_tile(float *y, const float *const *a, const float *b, ptrdiff_t b_stride, const float *bias,
-                            const pp_product *p, int rows, int height, int vectors, int partial, int lanes) {
-    const ptrdiff_t step = p->depth[2].stride;
+PP_INLINE int pp_count(const pp_axis *axes) { return axes[0].count * axes[1].count * axes[2].count; }
+
+PP_INLINE ptrdiff_t pp_offset(const pp_axis *axes, int i) {
+    if (pp_count(axes) == axes[2].count) return (ptrdiff_t)i * axes[2].stride;
+    const unsigned line = (unsigned)i / axes[2].count, image = line / axes[1].count;
+    return (ptrdiff_t)(image * axes[0].stride + line % axes[1].count * axes[1].stride +
+                       (unsigned)i % axes[2].count * axes[2].stride);
+}
+
+/* Adds one step along the depth to the sums: a column of `a` times a row of `b`. */
+PP_INLINE void pp_gemm_add(pp_vec (*sums)[PP_GEMM_VECTORS], const float *const *a, ptrdiff_t k, const float *row,
+                           int height, int width) {
+    pp_vec weights[PP_GEMM_VECTORS];
+    PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++)
+        weights[j] = j * PP_LANES < width ? pp_load_upto(row + j * PP_LANES, width - j * PP_LANES) : pp_splat(0.0f);
+    PP_UNROLL for (int r = 0; r < PP_GEMM_ROWS; r++) {
+        PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++)
+            if (r < height && j * PP_LANES < width) sums[r][j] = pp_fma(pp_splat(a[r][k]), weights[j], sums[r][j]);
+    }
+}
+
+/* `height` rows of y, in `width` columns from column n, summed in registers. */
+PP_INLINE void pp_gemm_tile(float *y, const float *const *a, const float *b, const float *bias, const pp_product *p,
+                            int n, int height, int width) {
+    const int depth = pp_count(p->depth), stride = pp_row_stride(p->b_stride, p->columns, n);
     pp_vec sums[PP_GEMM_ROWS][PP_GEMM_VECTORS];
-    ptrdiff_t at = 0;
+    ptrdiff_t at = pp_column_start(p->b_stride, depth, n);
     PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++) {
         pp_vec first = pp_splat(0.0f);
-        if (bias && j < vectors) first = partial ? pp_load_some(bias, lanes) : pp_load(bias + j * PP_LANES);
+        if (bias && j * PP_LANES < width) first = pp_load_upto(bias + n + j * PP_LANES, width - j * PP_LANES);
         PP_UNROLL for (int r = 0; r < PP_GEMM_ROWS; r++) sums[r][j] = first;
     }
-    for (int outer = 0; outer < p->depth[0].count; outer++) {
-        for (int middle = 0; middle < p->depth[1].count; middle++) {
-            ptrdiff_t k = outer * p->depth[0].stride + middle * p->depth[1].stride;
-            const ptrdiff_t end = k + p->depth[2].count * step;
-            do {
-                pp_vec w[PP_GEMM_VECTORS];
-                PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++) {
-                    if (j < vectors && j * PP_LANES % 16 == 0) pp_prefetch(b + at, 8 * b_stride + j * PP_LANES);
-                    w[j] = j >= vectors ? w[0] : partial ? pp_load_some(b + at, lanes) : pp_load(b + at + j * PP_LANES);
-                }
-                PP_UNROLL for (int r = 0; r < PP_GEMM_ROWS; r++) {
-                    PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++)
-                        if (r < height && j < vectors) sums[r][j] = pp_fma(pp_splat(a[r][k]), w[j], sums[r][j]);
-                }
-                at += b_stride;
-                k += step;
-            } while (k != end);
-        }
-    }
-    const pp_vec floor = pp_splat(p->activation == PP_RELU ? 0.0f : -INFINITY);
-    const int y_stride = p->y_stride;
-    PP_UNROLL for (int r = 0; r < PP_GEMM_ROWS; r++) {
-        if (r >= height || r >= rows) break;
-        PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++) {
-            if (j >= vectors) break;
-            if (partial) pp_store_some(y + r * y_stride, pp_above(floor, sums[r][j]), lanes);
-            else pp_store(y + r * y_stride + j * PP_LANES, pp_above(floor, sums[r][j]));
-        }
-    }
-}
-
-/* Up to PP_GEMM_ROWS rows times one panel. */
-PP_OUTLINE void pp_gemm_block(float *y, const float *const *a, int rows, const float *b, int b_stride, int width,
-                              const float *bias, const pp_product *p) {
-    for (int n = 0; n < width;) {
-        const float *offset = bias ? bias + n : NULL;
-        const int left = width - n;
-        if (left >= PP_GEMM_VECTORS * PP_LANES) {
-            if (rows > 4) pp_gemm_tile(y + n, a, b + n, b_stride, offset, p, rows, 6, PP_GEMM_VECTORS, 0, 0);
-            else pp_gemm_tile(y + n, a, b + n, b_stride, offset, p, rows, 4, PP_GEMM_VECTORS, 0, 0);
-            n += PP_GEMM_VECTORS * PP_LANES;
-        } else if (PP_GEMM_VECTORS > 2 && left >= 2 * PP_LANES) {
-            pp_gemm_tile(y + n, a, b + n, b_stride, offset, p, rows, 6, 2, 0, 0);
-            n += 2 * PP_LANES;
-        } else if (left >= PP_LANES) {
-            pp_gemm_tile(y + n, a, b + n, b_stride, offset, p, rows, 6, 1, 0, 0);
-            n += PP_LANES;
-        } else {
-            pp_gemm_tile(y + n, a, b + n, b_stride, offset, p, rows, 6, 1, 1, left);
-            n += left;
-        }
-    }
-    if (p->activation > PP_RELU)
-        for (int r = 0; r < rows; r++) pp_activate(y + r * p->y_stride, width, p->activation);
-}
-
-PP_OUTLINE void pp_gemm(float *y, const float *a, const float *b, const float *bias, const pp_product *p) {
-    const int rows = p->rows[0].count * p->rows[1].count * p->rows[2].count;
-    const int depth = p->depth[0].count * p->depth[1].count * p->depth[2].count;
-    const int packed = p->b_stride == PP_PACKED;
-    for (int n = 0; n < p->columns; n += PP_PANEL) {
-        const int width = pp_least(PP_PANEL, p->columns - n);
-        int outer = 0, middle = 0, inner = 0;
-        for (int m = 0, count; m < rows; m += count) {
-            const float *starts[PP_GEMM_ROWS];
-            count = rows - m == 7 || rows - m == 8 ? 4 : pp_least(PP_GEMM_ROWS, rows - m);
-            for (int r = 0; r < count; r++) {
-                starts[r] = a + outer * p->rows[0].stride + middle * p->rows[1].stride + inner * p->rows[2].stride;
-                if (++inner == p->rows[2].count) inner = 0, middle++;
-                if (middle == p->rows[1].count) middle = 0, outer++;
+    for (ptrdiff_t outer = 0; outer < p->depth[0].count; outer++) {
+        for (ptrdiff_t middle = 0; middle < p->depth[1].count; middle++) {
+            const ptrdiff_t start = outer * p->depth[0].stride + middle * p->depth[1].stride;
+            PP_PAIRS for (ptrdiff_t inner = 0; inner < p->depth[2].count; inner++, at += stride) {
+                PP_UNROLL for (int line = 0; line < PP_GEMM_WIDTH; line += 16)
+                    if (line < width && depth * p->columns > 4096) pp_prefetch(b + at, 8 * stride + line);
+                pp_gemm_add(sums, a, start + inner * p->depth[2].stride, b + at, height, width);
             }
-            for (int r = count; r < PP_GEMM_ROWS; r++) starts[r] = a; /* computed, but not stored */
-            pp_gemm_block(y + m * p->y_stride + n, starts, count, b + (packed ? n * depth : n),
-                          packed ? width : p->b_stride, width, bias ? bias + n : NULL, p);
         }
+    }
+    PP_UNROLL for (int r = 0; r < PP_GEMM_ROWS; r++) {
+        PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++) {
+            const pp_vec sum = p->activation == PP_RELU ? pp_relu(sums[r][j]) : sums[r][j];
+            if (r < height && j * PP_LANES < width)
+                pp_store_upto(y + r * p->y_stride + n + j * PP_LANES, sum, width - j * PP_LANES);
+        }
+    }
+}
+
+/* `height` rows from row m, times the panel that starts at column `first`. */
+PP_INLINE void pp_gemm_block(float *y, const float *a, const float *b, const float *bias, const pp_product *p, int m,
+                             int first, int height) {
+    const int rest = p->columns % PP_GEMM_WIDTH, whole = p->columns - rest;
+    const float *rows[PP_GEMM_ROWS];
+    PP_UNROLL for (int r = 0; r < PP_GEMM_ROWS; r++) rows[r] = r < height ? a + pp_offset(p->rows, m + r) : a;
+    y += m * p->y_stride;
+    for (int n = first; n < pp_least(first + PP_PANEL, whole); n += PP_GEMM_WIDTH)
+        pp_gemm_tile(y, rows, b, bias, p, n, height, PP_GEMM_WIDTH);
+    if (rest && first + PP_PANEL > whole) pp_gemm_tile(y, rows, b, bias, p, whole, height, rest);
+    for (int r = 0; r < height; r++)
+        pp_activate(y + r * p->y_stride + first, pp_panel_width(p->columns, first), p->activation);
+}
+
+/* Inlined into one function for each shape, in which `p` is a constant. */
+PP_INLINE void pp_gemm(float *y, const float *a, const float *b, const float *bias, const pp_product *p) {
+    const int rest = pp_count(p->rows) % PP_GEMM_ROWS, whole = pp_count(p->rows) - rest;
+    for (int first = 0; first < p->columns; first += PP_PANEL) {
+        for (int m = 0; m < whole; m += PP_GEMM_ROWS) pp_gemm_block(y, a, b, bias, p, m, first, PP_GEMM_ROWS);
+        if (rest) pp_gemm_block(y, a, b, bias, p, whole, first, rest);
     }
 }

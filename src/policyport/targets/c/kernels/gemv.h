@@ -60,17 +60,12 @@ PP_INLINE int pp_find_live(int32_t *live, const float *x, int depth, int spare) 
 PP_INLINE void pp_gemv(float *y, const float *x, int depth, const float *b, int b_stride, int columns,
                        const float *bias, int activation, int32_t *live, int prefetch) {
     const int rows = live ? pp_find_live(live, x, depth, prefetch) : depth;
-    const int packed = b_stride == PP_PACKED, rest = columns % PP_GEMV_WIDTH, last = columns - columns % PP_PANEL;
-    int n = 0;
-    for (; n < columns - rest; n += PP_GEMV_WIDTH) {
-        const int panel = n - n % PP_PANEL;
-        const int stride = !packed ? b_stride : PP_GEMV_WIDTH == PP_PANEL || n < last ? PP_PANEL : columns - last;
-        pp_gemv_tile(y + n, x, live, rows, b + (packed ? panel * depth + n - panel : n), stride, PP_GEMV_WIDTH,
-                     bias ? bias + n : NULL, activation, prefetch);
-    }
-    n = columns - rest;
+    const int rest = columns % PP_GEMV_WIDTH, whole = columns - rest;
+    for (int n = 0; n < whole; n += PP_GEMV_WIDTH)
+        pp_gemv_tile(y + n, x, live, rows, b + pp_column_start(b_stride, depth, n), pp_row_stride(b_stride, columns, n),
+                     PP_GEMV_WIDTH, bias ? bias + n : NULL, activation, prefetch);
     if (rest)
-        pp_gemv_tile(y + n, x, live, rows, b + (packed ? last * depth + n - last : n),
-                     packed ? columns - last : b_stride, rest, bias ? bias + n : NULL, activation, prefetch);
+        pp_gemv_tile(y + whole, x, live, rows, b + pp_column_start(b_stride, depth, whole),
+                     pp_row_stride(b_stride, columns, whole), rest, bias ? bias + whole : NULL, activation, prefetch);
     pp_activate(y, columns, activation);
 }

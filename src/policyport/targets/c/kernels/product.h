@@ -12,6 +12,20 @@
 
 enum { PP_LINEAR, PP_RELU, PP_TANH, PP_SIGMOID, PP_ELU };
 
+PP_INLINE int pp_panel_width(int columns, int n) {
+    const int last = columns - columns % PP_PANEL; /* written so that most sizes fold to a constant */
+    return last == columns || (last && n < last) ? PP_PANEL : columns - last;
+}
+
+/* Where column n of b starts, and the distance between its rows. */
+PP_INLINE ptrdiff_t pp_column_start(int b_stride, int depth, int n) {
+    return b_stride == PP_PACKED ? (ptrdiff_t)(n & -PP_PANEL) * depth + (n & (PP_PANEL - 1)) : n;
+}
+
+PP_INLINE int pp_row_stride(int b_stride, int columns, int n) {
+    return b_stride == PP_PACKED ? pp_panel_width(columns, n) : b_stride;
+}
+
 /* A hint, which reads nothing: the address may lie past the end of the array. */
 PP_INLINE void pp_prefetch(const float *p, ptrdiff_t ahead) {
 #if defined(__GNUC__) && PP_LANES > 1

@@ -31,8 +31,10 @@
 /* An array of accumulators stays in registers only if every loop over it is unrolled. */
 #if defined(__GNUC__) && __GNUC__ >= 8
 #define PP_UNROLL _Pragma("GCC unroll 16")
+#define PP_PAIRS _Pragma("GCC unroll 2")
 #else
 #define PP_UNROLL
+#define PP_PAIRS
 #endif
 
 /* Added to a whole number n, this leaves n + 127 in a float's lowest bits. */
