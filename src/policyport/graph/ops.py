@@ -84,7 +84,8 @@ def expand_rank(x: Value, rank: int) -> Value:
 def transpose(x: Value, perm: Sequence[int]) -> Value:
     perm = tuple(axis_of(axis, x.rank) for axis in perm)
     if x.node is not None and x.node.op == "transpose":
-        x, perm = x.node.inputs[0], tuple(x.node.attrs["perm"][axis] for axis in perm)
+        earlier = x.node.attrs["perm"]
+        x, perm = x.node.inputs[0], tuple(earlier[axis] for axis in perm)
     return x if perm == tuple(range(x.rank)) else apply("transpose", x, perm=perm)
 
 

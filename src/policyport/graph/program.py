@@ -19,6 +19,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -27,6 +28,7 @@ from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, PRIMITIVES, Shap
 
 _layer: ContextVar[str] = ContextVar("layer", default="")
 _serials = itertools.count()
+_rearranged: WeakKeyDictionary[Value, dict[Any, Value]] = WeakKeyDictionary()
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
@@ -118,7 +120,13 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
         return constant(np.zeros(shape, dtype))
     arrays = [x.const for x in inputs if x.const is not None]
     if len(arrays) == len(inputs):
-        return constant(_evaluate(op, arrays, attrs, dtype), name=max((x.name for x in inputs), key=bool))
+        # Weights that many steps share are rearranged once, and so are stored once.
+        earlier = _rearranged.setdefault(inputs[0], {}) if op in ("transpose", "reshape") else {}
+        key = op, repr(attrs)
+        if key not in earlier:
+            name = max((x.name for x in inputs), key=bool)
+            earlier[key] = constant(_evaluate(op, arrays, attrs, dtype), name=name)
+        return earlier[key]
     return record(op, inputs, attrs, shape, dtype)
 
 

@@ -38,7 +38,9 @@ class _Writer:
         if not name or name in self.graph.initializers:
             name = f"{name or 'constant'}/{len(self.graph.initializers)}"
         tensor = ir.tensor(array, name=name)
-        value = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        value = ir.Value(
+            name=name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor
+        )
         self.graph.register_initializer(value)
         return value
 

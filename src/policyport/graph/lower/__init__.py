@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from policyport.graph import ops
 from policyport.graph.layout import cancel_transposes
 from policyport.graph.lower import (  # noqa: F401  (importing a module registers its rules)
     arithmetic,
@@ -48,8 +49,9 @@ def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -
     inputs = {value: _input(value, batch) for value in declared}
     rows = {x.shape[0] for x in inputs.values() if x.rank}
     inputs |= {graph.initializers[name]: _input(graph.initializers[name], None) for name in variables}
+    given = {value: x if x.size else ops.full(x.shape, 0, x.dtype) for value, x in inputs.items()}
     try:
-        outputs = Walker(model.opset_imports.get("", 18)).evaluate(graph, inputs)
+        outputs = Walker(model.opset_imports.get("", 18)).evaluate(graph, given)
     except Unsupported as error:
         raise InputError(_explain(error.problems)) from None
     if not all(isinstance(x, Value) for x in outputs):

@@ -96,8 +96,11 @@ def _activations(names: Sequence[str], clip: float | None) -> list[Callable[[Val
     functions = [known[name.lower()] for name in names]
     if clip is None:
         return functions
-    # Only the first two take a gate's input. An LSTM's third squashes the cell, which is not clipped.
-    return [*((lambda x, f=f: f(ops.clip(x, -clip, clip))) for f in functions[:2]), *functions[2:]]  # type: ignore[misc]
+
+    def clipped(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+        return lambda x: function(ops.clip(x, -clip, clip))
+
+    return [*map(clipped, functions[:2]), *functions[2:]]  # an LSTM's third takes the cell, not a gate
 
 
 def _layer(cell: Callable[..., Step], defaults: list[str], state_count: int) -> Callable[..., Any]:

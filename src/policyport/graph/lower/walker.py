@@ -68,7 +68,7 @@ class Walker:
         if value is not None and value not in self._known:
             if value.const_value is None:
                 return Unsupported([Problem("A value", value.name or "", "nothing computes it")])
-            self._known[value] = _constant(value.const_value, value.name or "")
+            self._known.maps[-1][value] = _constant(value.const_value, value.name or "")
         return None if value is None else self._known[value]
 
     def _visit(self, node: ir.Node) -> None:
