@@ -114,7 +114,8 @@ def _check_constant(observation: Any, path: KeyPath, value: Any) -> None:
         given = pick(observation, path)
     except LookupError:
         return  # it is built in, so it need not be repeated
-    if not np.all(np.asarray(given, object) == np.asarray(value, object)):
+    # The manifest holds the repr of what JSON cannot.
+    if repr(given) != value and not np.all(np.asarray(given, object) == np.asarray(value, object)):
         raise InputError(
             f"{_spell(path)} was fixed to {value!r} at export, and cannot be {given!r}. "
             "Export again with that value in the example."

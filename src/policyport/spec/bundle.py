@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from policyport.spec.commit import settled
+from policyport.spec.commit import PENDING, settled
 from policyport.spec.errors import InputError
 from policyport.spec.limits import read_json
 from policyport.spec.manifest import MANIFEST_FILE, Manifest
@@ -57,6 +57,13 @@ class Bundle:
                 f"Add it with: policyport export {self.folder} -o {self.folder} --to {target}"
             )
         self.check(TARGET_PATHS[target])
+
+
+def is_bundle(source: object) -> bool:
+    if not isinstance(source, (str, os.PathLike)):
+        return False
+    path = Path(source)
+    return path.name == MANIFEST_FILE or any((path / name).exists() for name in (MANIFEST_FILE, PENDING))
 
 
 @contextmanager

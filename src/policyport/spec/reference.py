@@ -13,10 +13,10 @@ from policyport.spec.spaces import KeyPath
 
 @dataclass(frozen=True)
 class Query:
-    """One step for a batch of rows. Arrays have the batch axis first, and the signature's types."""
+    """One step of one episode. Arrays have the signature's types, and a batch axis of length 1."""
 
     observation: Any  # nested like the observation space
-    state: Any = None  # the previous answer's state, or None where every row starts an episode
+    state: Any = None  # the previous answer's state, or None at the start of an episode
     action_mask: np.ndarray | None = None
     reward: np.ndarray | None = None
     target_return: np.ndarray | None = None
@@ -28,7 +28,7 @@ class Answer:
     action: Any  # nested like the action space
     state: Any = None  # opaque; a later query must leave it unchanged
     extras: Mapping[KeyPath, Any] = field(default_factory=dict)  # such as {("q_values",): ...}
-    # For a discrete action, by its path: [rows, *action shape, choices], whose argmax is the action less the
+    # For a discrete action, by its path: [1, *action shape, choices], whose argmax is the action less the
     # space's start. A choice that is masked or does not exist scores -inf.
     scores: Mapping[KeyPath, Any] = field(default_factory=dict)
 
@@ -39,8 +39,18 @@ Reference = Callable[[Query], Answer]
 
 @dataclass(frozen=True)
 class Spread:
-    """Where one part of the observation really lies, as a normaliser has measured it."""
+    """Where an input really lies, as a normaliser has measured it."""
 
     mean: np.ndarray
     std: np.ndarray
     clip: float | None = None  # in units of std
+
+
+@dataclass(frozen=True)
+class Original:
+    """What a source knows that helps to check an export against it."""
+
+    reference: Reference
+    spreads: Mapping[str, Spread] = field(default_factory=dict)  # by input name
+    example: Mapping[str, np.ndarray] = field(default_factory=dict)  # one known-good row, by input name
+    episode_length: int = 0  # how long one episode must be to meet all of the policy's behaviour

@@ -47,6 +47,10 @@ class TensorSpec:
     noise: str = ""  # for noise: "uniform" in [0, 1), or standard "normal"
     neutral: float = 0.0  # for noise: the value that gives the deterministic action
 
+    @property
+    def shape_text(self) -> str:
+        return f"[{', '.join(['batch', *('any' if n == DYNAMIC else str(n) for n in self.shape)])}]"
+
     def zeros(self, rows: int) -> np.ndarray:
         return np.zeros((rows, *self.shape), self.dtype)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from policyport.spec.errors import InputError
 from policyport.spec.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -18,6 +19,10 @@ class TargetOptions:
     opset: int = 18  # onnx
     batch: int = 1  # tflite
     prefix: str = "policy"  # c
+
+    def __post_init__(self) -> None:
+        if self.batch < 1:
+            raise InputError(f"--batch must be at least 1, not {self.batch}.")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+from policyport.cli import main
+
+main()

@@ -1,0 +1,40 @@
+"""The command line: arguments in, tables out. Commands import their work only when they run."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from policyport._version import __version__
+from policyport.cli import export, inspect, run, verify
+
+app = typer.Typer(
+    help="Export a whole reinforcement-learning policy, and prove that each file acts like the original.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # plain help starts several times faster
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (export.export, verify.verify, inspect.inspect, run.run):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"policyport {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="policyport")

@@ -1,0 +1,107 @@
+"""policyport export"""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from policyport.cli.options import Env, Episodes, Json, TargetReturn, Tolerance
+from policyport.cli.results import print_report
+from policyport.cli.terminal import working
+from policyport.spec.errors import InputError
+
+
+def export(
+    source: Annotated[
+        str,
+        typer.Argument(metavar="SOURCE", help="A checkpoint, file.py:name, a Hugging Face id, or a bundle."),
+    ],
+    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The bundle's folder.")],
+    to: Annotated[
+        list[str] | None, Option(metavar="LIST", help="Besides onnx: tflite, savedmodel, c.")
+    ] = None,
+    env: Env = None,
+    weights: Annotated[str | None, Option(metavar="FILE", help="A state dict for file.py:name.")] = None,
+    normalizer: Annotated[
+        str | None, Option(metavar="FILE", help="A saved VecNormalize, or .npz or .json statistics.")
+    ] = None,
+    no_normalizer: Annotated[bool, Option("--no-normalizer", help="Build no normaliser in.")] = False,
+    obs_shape: Annotated[
+        str | None, Option(metavar="SHAPE", help="Of one observation: 47, or 84,84,4.")
+    ] = None,
+    head: Annotated[
+        str | None, Option(metavar="KIND", help="For a bare network: argmax, tanh or none.")
+    ] = None,
+    sample: Annotated[bool, Option("--sample", help="Draw actions from noise inputs.")] = False,
+    outputs: Annotated[
+        list[str] | None, Option(metavar="LIST", help="Extra outputs: q_values, logits, value, log_prob.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None, Option(metavar="OLD=NEW", help="Rename a tensor. Repeatable.")
+    ] = None,
+    task: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="Decision Transformer: step, reinforcement-learning or feature-extraction."
+        ),
+    ] = None,
+    context: Annotated[int | None, Option(metavar="N", help="Decision Transformer: steps seen, 20.")] = None,
+    return_scale: Annotated[
+        float | None, Option(metavar="X", help="Decision Transformer: the divisor of returns, 1000.")
+    ] = None,
+    opset: Annotated[int, Option(metavar="N", help="ONNX: the opset.")] = 18,
+    batch: Annotated[int, Option(metavar="N", help="TFLite: the fixed batch size.")] = 1,
+    prefix: Annotated[str, Option(metavar="NAME", help="C: the prefix of every symbol.")] = "policy",
+    tolerance: Tolerance = 1e-4,
+    episodes: Episodes = 3,
+    target_return: TargetReturn = None,
+    trust: Annotated[bool, Option("--trust", help="Let the checkpoint run the code that it names.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Export a policy, verify it, and write the bundle."""
+    with working(as_json):
+        import policyport
+
+        if normalizer is not None and no_normalizer:
+            raise InputError("--normalizer and --no-normalizer contradict each other. Pass one of them.")
+        report = policyport.export(
+            source,
+            out,
+            to=",".join(to or []).split(","),
+            env=env,
+            weights=weights,
+            normalizer=False if no_normalizer else normalizer,
+            obs_shape=None if obs_shape is None else _shape(obs_shape),
+            head=head,
+            sample=sample,
+            outputs=",".join(outputs or []).split(","),
+            rename=dict(map(_pair, rename or [])),
+            task=task,
+            context=context,
+            return_scale=return_scale,
+            opset=opset,
+            batch=batch,
+            prefix=prefix,
+            tolerance=tolerance,
+            episodes=episodes,
+            target_return=target_return,
+            trust=trust,
+        )
+    print_report(report, as_json, f"Verified, and written to {out}")
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    lengths = [part for part in re.split(r"[\s,x×]+", text.strip("()[] ")) if part]
+    if not lengths or not all(part.isdecimal() for part in lengths):
+        raise InputError(f"--obs-shape {text} is no shape. Write it like 47, or 84,84,4.")
+    return tuple(map(int, lengths))
+
+
+def _pair(text: str) -> tuple[str, str]:
+    old, equals, new = text.partition("=")
+    if not equals:
+        raise InputError(f"--rename {text} lacks a new name. Write it like obs=s_t.")
+    return old.strip(), new

@@ -1,0 +1,31 @@
+"""A verification report as a short table."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from policyport.cli.terminal import print_json, print_lines, print_table
+
+if TYPE_CHECKING:
+    from policyport.verify.report import Report
+
+
+def print_report(report: Report, as_json: bool, verdict: str) -> None:
+    if as_json:
+        print_json(report.to_json())
+        return
+    returns = {name: f"{mean:.1f}" for name, mean in report.mean_returns.items()}
+    rows = [("original", "", "", "", "", returns["original"])] if "original" in returns else []
+    for target in dict.fromkeys(check.target for check in report.checks):
+        checks = [check for check in report.checks if check.target == target]
+        errors = [check.max_error for check in checks if check.max_error is not None]
+        steps, ties = sum(check.steps for check in checks), sum(check.near_ties for check in checks)
+        error = f"{max(errors):.1e}" if errors else "equal"
+        rows.append((target, "passed", str(steps), error, str(ties), returns.get(target, "")))
+    headings = ("target", "result", "steps", "max error", "near-ties", "mean return")
+    shown = len(headings) if returns else -1
+    print_table(headings[:shown], (row[:shown] for row in rows))
+    print_lines("Note: ", report.notes)
+    print_lines("Warning: ", report.warnings)
+    print_lines("Not checked: ", report.not_checked)
+    print_lines("", [verdict])

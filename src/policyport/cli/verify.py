@@ -1,0 +1,41 @@
+"""policyport verify"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from policyport.cli.options import Bundle, Env, Episodes, Json, TargetReturn, Tolerance
+from policyport.cli.results import print_report
+from policyport.cli.terminal import working
+
+
+def verify(
+    bundle: Bundle,
+    trace: Annotated[
+        str | None, Option(metavar="FILE", help="A trace to replay instead of the bundle's.")
+    ] = None,
+    env: Env = None,
+    target: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Run only this target, where an engine is missing.")
+    ] = None,
+    tolerance: Tolerance = 1e-4,
+    episodes: Episodes = 3,
+    target_return: TargetReturn = None,
+    as_json: Json = False,
+) -> None:
+    """Check a bundle's hashes, and replay its trace in every target."""
+    with working(as_json):
+        from policyport.workflows.reverify import reverify
+
+        report = reverify(
+            bundle,
+            trace=trace,
+            env=env,
+            targets=",".join(target).split(",") if target else None,
+            tolerance=tolerance,
+            episodes=episodes,
+            target_return=target_return,
+        )
+    print_report(report, as_json, f"Verified {bundle}")

@@ -1,0 +1,112 @@
+"""Opening an environment from an id, a factory or an object, and checking that a policy fits it."""
+
+from __future__ import annotations
+
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from policyport.environments.drivers import Transition, driver_for
+from policyport.environments.wrappers import frozen_statistics, is_vectorised, read_layers
+from policyport.spec import spaces
+from policyport.spec.errors import InputError, as_input_error
+from policyport.spec.spaces import Space
+from policyport.spec.user_code import load_object, names_code
+
+# Packages that register their environments only when they are imported.
+_REGISTRIES = ("ale_py", "gymnasium_robotics")
+
+
+class Environment:
+    """The environment as an exported policy meets it: beneath any wrappers that the export builds in."""
+
+    def __init__(self, env: Any, name: str) -> None:
+        self.name = name
+        self.layers = read_layers(env)
+        self._driver = driver_for(self.layers.inner)
+        self.observation_space = spaces.from_gymnasium(self._driver.attribute("observation_space"))
+        self.action_space = spaces.from_gymnasium(self._driver.attribute("action_space"))
+
+    def reset(self, seed: int) -> Any:
+        with as_input_error(f"Resetting {self.name} failed", "It must follow Gymnasium's API."):
+            return self._driver.reset(seed)
+
+    def step(self, action: Any) -> Transition:
+        with as_input_error(f"Stepping {self.name} failed", "Check that it is this policy's environment."):
+            return self._driver.step(action)
+
+    def action_mask(self, shape: tuple[int, ...]) -> np.ndarray:
+        """From `action_masks()` or `info["action_mask"]`. With neither, every action is allowed."""
+        mask = self._driver.action_mask()
+        if mask is None:
+            return np.ones(shape, bool)
+        return np.concatenate([np.ravel(part) for part in mask]).astype(bool)
+
+    def check_observations(self, expected: Space, given: Space | None = None) -> None:
+        """`given` is this environment's observation space after preprocessing, where there is any."""
+        self._check("returns", "takes", given or self.observation_space, expected)
+
+    def check_actions(self, expected: Space) -> None:
+        self._check("accepts", "gives", self.action_space, expected)
+
+    def _check(self, verb: str, policy_verb: str, given: Space, expected: Space) -> None:
+        if not _outline(expected).items() <= _outline(given).items():
+            raise InputError(
+                f"{self.name} {verb} {spaces.describe(given)}, but the policy {policy_verb} "
+                f"{spaces.describe(expected)}. Pass the environment that the policy was trained in, "
+                "with the same wrappers; --env also takes file.py:factory."
+            )
+
+
+def _outline(space: Space) -> dict[spaces.KeyPath, object]:
+    return {
+        path: (leaf.shape, None if isinstance(leaf, spaces.Box) else (leaf.low.tolist(), leaf.high.tolist()))
+        for path, leaf in spaces.leaves(space).items()
+    }
+
+
+@contextmanager
+def open_environment(env: Any) -> Iterator[Environment]:
+    """`env` is a Gymnasium id, `file.py:factory`, a factory, or an environment, which stays open."""
+    is_ours = isinstance(env, (str, type)) or not (is_vectorised(env) or hasattr(env, "step"))
+    made = _make(env) if is_ours else env
+    if not is_vectorised(made) and not hasattr(made, "observation_space"):
+        raise InputError(
+            f"env gave a {type(made).__name__}. Pass a Gymnasium id, a factory or an environment."
+        )
+    try:
+        with frozen_statistics(made):
+            yield Environment(made, env if isinstance(env, str) else _name_of(made))
+    finally:
+        if is_ours:
+            made.close()
+
+
+def _name_of(env: Any) -> str:
+    spec = None if is_vectorised(env) else getattr(env, "spec", None)
+    return getattr(spec, "id", None) or "The environment"
+
+
+def _make(env: Any) -> Any:
+    if isinstance(env, str):
+        return load_object(env) if names_code(env) else _make_registered(env)
+    if not callable(env):
+        return env
+    with as_input_error("The environment's factory failed", "It must work with no arguments."):
+        return env()
+
+
+def _make_registered(env_id: str) -> Any:
+    import gymnasium
+
+    if env_id not in gymnasium.registry:
+        for package in filter(importlib.util.find_spec, _REGISTRIES):
+            importlib.import_module(package)
+    fix = "Check the id and install what it needs; module:Id imports the module that registers it."
+    with as_input_error(f"Gymnasium cannot make {env_id}", fix), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # such as that a newer version exists
+        return gymnasium.make(env_id)

@@ -1,0 +1,106 @@
+"""Sorting an environment's wrappers into those that an export builds in and those left to its caller.
+
+Classes are known by name, so that no framework is imported here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+BUILDABLE = {"VecNormalize", "VectorEnvNormObs", "NormalizeObservation", "VecFrameStack", "VecTransposeImage"}
+# These change neither observations nor actions.
+_NEUTRAL = {
+    *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Autoreset", "AutoResetWrapper", "ActionMasker"),
+    *("Monitor", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering"),
+    *("VecMonitor", "VecCheckNan", "VecVideoRecorder", "TruncatedAsTerminated", "DictInfoToList"),
+    *("NormalizeReward", "TransformReward", "ClipReward", "ClipRewardEnv"),
+}
+_WRAPPERS = {"Wrapper": "env", "VectorWrapper": "env", "VecEnvWrapper": "venv", "VectorEnvWrapper": "venv"}
+_UPDATE_SWITCHES = ("training", "update_obs_rms", "_update_running_mean")
+
+
+@dataclass(frozen=True)
+class Layers:
+    inner: Any  # what the export acts in: the environment beneath the wrappers that are built in
+    built_in: tuple[Any, ...]  # in the order in which an observation meets them
+    left_out: tuple[str, ...]  # the wrappers in `inner` that may change observations or actions
+
+
+def read_layers(env: Any) -> Layers:
+    inner, built_in = env, []
+    for wrapper in _wrappers(env):
+        if type(wrapper).__name__ in BUILDABLE:
+            inner = _wrapped(wrapper)
+            built_in.append(wrapper)
+        elif not _is_neutral(wrapper):
+            break
+    left_out = [type(wrapper).__name__ for wrapper in _all_wrappers(inner) if not _is_neutral(wrapper)]
+    return Layers(inner, tuple(reversed(built_in)), tuple(reversed(left_out + _remote_wrappers(inner))))
+
+
+def kinds(thing: object) -> set[str]:
+    return {base.__name__ for base in type(thing).__mro__}
+
+
+def first_member(env: Any) -> Any | None:
+    """The first environment of a vectorised one that runs in this process."""
+    if kinds(env) & {"DummyVecEnv", "SyncVectorEnv"}:
+        return env.envs[0]
+    return env.workers[0].env if "DummyVectorEnv" in kinds(env) else None
+
+
+@contextmanager
+def frozen_statistics(env: Any) -> Iterator[None]:
+    """Keep the normalisers in `env` from learning from our episodes."""
+    switches = [
+        (wrapper, name, vars(wrapper)[name])
+        for wrapper in _all_wrappers(env)
+        for name in _UPDATE_SWITCHES
+        if kinds(wrapper) & BUILDABLE and name in vars(wrapper)
+    ]
+    for wrapper, name, _ in switches:
+        setattr(wrapper, name, False)
+    try:
+        yield
+    finally:
+        for wrapper, name, value in switches:
+            setattr(wrapper, name, value)
+
+
+def _is_neutral(wrapper: object) -> bool:
+    return type(wrapper).__name__ in _NEUTRAL or bool(
+        kinds(wrapper) & {"RewardWrapper", "VectorRewardWrapper"}
+    )
+
+
+def _wrapped(env: Any) -> Any | None:
+    return next((getattr(env, name) for kind, name in _WRAPPERS.items() if kind in kinds(env)), None)
+
+
+def _wrappers(env: Any) -> Iterator[Any]:
+    while (inner := _wrapped(env)) is not None:
+        yield env
+        env = inner
+
+
+def _core(env: Any) -> Any:
+    return next((_wrapped(wrapper) for wrapper in reversed(list(_wrappers(env)))), env)
+
+
+def _all_wrappers(env: Any) -> list[Any]:
+    member = first_member(_core(env))
+    return [*_wrappers(env), *(_wrappers(member) if member is not None else ())]
+
+
+def is_vectorised(env: object) -> bool:
+    return bool(kinds(env) & {"VecEnv", "BaseVectorEnv", "VectorEnv"})
+
+
+def _remote_wrappers(env: Any) -> list[str]:
+    core = _core(env)
+    if not is_vectorised(core) or first_member(core) is not None:
+        return []
+    return [f"any wrapper inside the workers of {type(core).__name__}"]

@@ -1,0 +1,106 @@
+"""Cleaning up a captured graph without changing any value that it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript import optimizer
+
+from policyport.graph.builder import name_ends
+from policyport.spec.errors import InputError
+
+RANDOM_OPS = (
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Multinomial",
+    "Bernoulli",
+)
+# Tracers record source lines and paths, which have no place in a shipped file. Messages name the layer.
+_KEPT_METADATA = ("namespace", "pkg.torch.onnx.name_scopes")
+
+
+def tidy(model: ir.Model) -> ir.Model:
+    """Fold constants and drop what is unused, in place.
+
+    onnxscript's rewrite rules stay out of it: they match constants approximately, and take x + 1e-8 for x.
+    """
+    ends = [str(value.name) for value in (*model.graph.inputs, *model.graph.outputs)]
+    common.InlinePass()(model)
+    common.RemoveUnusedNodesPass()(model)
+    for _ in range(2):  # what the first round folds gives shapes to the second
+        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_unless_random)
+        common.RemoveUnusedNodesPass()(model)
+    ir.passes.Sequential(
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.IdentityEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedFunctionsPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.OutputFixPass(),
+        common.NameFixPass(),
+    )(model)
+    name_ends(model, ends)
+    _strip_metadata(model)
+    return model
+
+
+def first_outputs(model: ir.Model, count: int) -> ir.Model:
+    """A copy that computes only the first `count` outputs."""
+    copy = model.clone()
+    while len(copy.graph.outputs) > count:
+        copy.graph.outputs.pop()
+    common.RemoveUnusedNodesPass()(copy)
+    return copy
+
+
+def check_exportable(model: ir.Model) -> None:
+    """Refuse a graph that is not a pure function of sound weights."""
+    if random := sorted({layer_of(node) for node in _nodes(model) if node.op_type in RANDOM_OPS}):
+        raise InputError(
+            f"The policy draws random numbers while acting, in: {', '.join(random)}. No exported file may. "
+            "Return the mean or the argmax, or sample through torch.distributions and pass --sample."
+        )
+    broken = [
+        name
+        for name, weight in model.graph.initializers.items()
+        if weight.const_value is not None and _is_broken(weight.const_value.numpy())
+    ]
+    if broken:
+        raise InputError(
+            f"The weights hold NaN, in: {', '.join(broken[:8])}. Training has probably diverged: "
+            "export an earlier checkpoint."
+        )
+
+
+def layer_of(node: ir.Node) -> str:
+    return node.metadata_props.get("namespace", "").rpartition("/")[0].rpartition("/")[2] or str(node.name)
+
+
+def _is_broken(array: np.ndarray) -> bool:
+    # A lone NaN is a constant that a formula compares with or selects, and verification judges those.
+    return array.dtype.kind == "f" and array.ndim > 0 and bool(np.isnan(array).any())
+
+
+def _unless_random(node: ir.Node) -> bool | None:
+    return False if node.op_type in RANDOM_OPS else None
+
+
+def _nodes(model: ir.Model) -> Iterator[ir.Node]:
+    return iter(ir.traversal.RecursiveGraphIterator(model.graph))
+
+
+def _strip_metadata(model: ir.Model) -> None:
+    model.graph.metadata_props.clear()
+    for value in (*model.graph.inputs, *model.graph.initializers.values()):
+        value.metadata_props.clear()
+    for node in _nodes(model):
+        node.doc_string = None
+        for key in set(node.metadata_props) - set(_KEPT_METADATA):
+            del node.metadata_props[key]
+        for value in node.outputs:
+            value.metadata_props.clear()

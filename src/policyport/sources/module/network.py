@@ -1,0 +1,149 @@
+"""Capturing a plain module, and acting with it as the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from policyport.sources.bare_network import finish_network
+from policyport.sources.captured import Captured, SourceOptions, versions
+from policyport.sources.module import trees
+from policyport.sources.module.calling import Convention, Tensors, find_convention, repeat
+from policyport.sources.pipeline import Pipeline
+from policyport.sources.preprocessing import start_pipeline
+from policyport.sources.pytorch import weights
+from policyport.sources.pytorch.copies import check_finite, private_copy, traceable_copy
+from policyport.sources.pytorch.sampling import DRAWS
+from policyport.sources.pytorch.tracing import traced
+from policyport.spec import spaces
+from policyport.spec.manifest import Source
+from policyport.spec.reference import Answer, Query, Reference
+from policyport.spec.spaces import Space
+
+
+def capture_module(source: torch.nn.Module, options: SourceOptions) -> Captured:
+    original = private_copy(source)
+    if options.weights:
+        _load_weights(original, options.weights, options.trust)
+    check_finite(original)
+    module = traceable_copy(original)
+    pipeline, template = _start(options)
+    row = {path: _example_row(pipeline, path, leaf) for path, leaf in spaces.leaves(pipeline.space).items()}
+    state_template = None if options.example_state is None else trees.with_arrays(options.example_state)
+    convention = find_convention(module, template, row, state_template)
+    output_space = _rehearse(pipeline, module, convention, row)
+
+    def forward(observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        output, next_state = convention.call(module, convention.arguments(module, observation), state)
+        return trees.arrays(_resolved(output, options.sample)), next_state
+
+    # What is stored is the distance from the initial state, so that zeros start an episode.
+    initial = {path: part.numpy() for path, part in convention.initial_state().items()}
+    stored = {
+        path: pipeline.state("_".join(map(str, path)) or "h", part.shape, spaces.contract_dtype(part.dtype))
+        for path, part in initial.items()
+    }
+    state = {path: x + initial[path] if initial[path].any() else x for path, x in stored.items()}
+    outputs, next_state = traced(pipeline, module, forward, pipeline.observation, state)
+    for path, x in next_state.items():
+        pipeline.carry(stored[path], x - initial[path] if initial[path].any() else x)
+    if any(part.any() for part in initial.values()):
+        pipeline.notes.append(
+            "example_state is not all zeros, and was built in as the state that starts an episode."
+        )
+    pipeline.stage("network", type(original).__name__)
+    about = Source("pytorch", type(original).__name__, versions=versions("torch"))
+    return finish_network(pipeline, about, output_space, outputs, _reference(original, convention, pipeline))
+
+
+def _load_weights(module: torch.nn.Module, path: Path, trust: bool) -> None:
+    candidates = weights.state_dicts(weights.load_file(path, trust))
+    unused = weights.assign(module.state_dict(), candidates, str(path), lambda name: [name])
+    # A part that the module lacks altogether, such as a critic, is fine. A missing layer within a part is not.
+    parts = {name.partition(".")[0] for name in module.state_dict()}
+    inside = [name for name in unused if (part := name.partition(".")[0]) in parts or part.isdigit()]
+    weights.refuse_unused(inside, str(path))
+
+
+def _start(options: SourceOptions) -> tuple[Pipeline, Any]:
+    """The pipeline, and a template of what the module takes."""
+    if options.example is None:
+        pipeline = start_pipeline(options)
+        return pipeline, spaces.nest(pipeline.space, dict.fromkeys(spaces.leaves(pipeline.space)))
+    example = trees.with_arrays(options.example)
+    pipeline = start_pipeline(options, trees.space_of(example))
+    rows = {path: trees.as_numpy(array)[np.newaxis] for path, array in trees.arrays(example).items()}
+    raw = spaces.leaves(pipeline.observation_space)
+    pipeline.example = {path: row for path, row in rows.items() if row.shape[1:] == raw[path].shape}
+    return pipeline, example
+
+
+def _example_row(pipeline: Pipeline, path: spaces.KeyPath, leaf: spaces.Leaf) -> torch.Tensor:
+    row = pipeline.example.get(path, np.clip(np.zeros((1, *leaf.shape)), leaf.low, leaf.high))
+    return torch.from_numpy(row.astype(pipeline.observation[path].dtype))
+
+
+def _rehearse(pipeline: Pipeline, module: torch.nn.Module, convention: Convention, row: Tensors) -> Space:
+    """The space of the module's output, from one eager call, which also shows whether it edits its input."""
+    for rows in (2, 1):  # two, so that a bare squeeze() keeps the batch axis; some modules take only one
+        given = convention.arguments(module, {path: repeat(x, rows) for path, x in row.items()})
+        keys = _keys(given)
+        state = {path: repeat(x.unsqueeze(0), rows) for path, x in convention.initial_state().items()}
+        try:
+            with torch.no_grad():
+                output = _resolved(convention.call(module, given, state)[0], sample=False)
+        except (RuntimeError, ValueError):
+            continue
+        if all(part.shape[:1] == (rows,) for part in trees.arrays(output).values()):
+            break
+    else:
+        rows = 0
+    if changed := sorted(".".join(map(str, path)) for path in keys ^ _keys(given)):
+        pipeline.warnings.append(
+            f"The forward pass changes its input's keys ({', '.join(changed)}). The export takes the keys of "
+            "the example as it was given, and does not change them."
+        )
+    return trees.space_of(output, batched=rows > 0)
+
+
+def _keys(tree: Any, path: spaces.KeyPath = ()) -> set[spaces.KeyPath]:
+    parts = trees.children(tree) or {}
+    return {path}.union(*(_keys(part, (*path, key)) for key, part in parts.items()))
+
+
+def _resolved(output: Any, sample: bool) -> Any:
+    if isinstance(output, tuple) and len(output) == 2 and output[1] is None:  # (output, no state)
+        output = output[0]
+    if isinstance(output, torch.distributions.Distribution):
+        return output.sample() if sample else output.mode
+    return output
+
+
+def _reference(module: torch.nn.Module, convention: Convention, pipeline: Pipeline) -> Reference:
+    space, may_sample = pipeline.space, pipeline.options.sample
+    start = {path: x.unsqueeze(0) for path, x in convention.initial_state().items()}
+
+    def act(query: Query) -> Answer:
+        observation = {path: torch.tensor(x) for path, x in spaces.flatten(space, query.observation).items()}
+        state = {path: x.clone() for path, x in (query.state or start).items()}
+        with torch.no_grad(), _modes_for_draws(may_sample and not query.sample):
+            output, next_state = convention.call(module, convention.arguments(module, observation), state)
+            parts = trees.arrays(_resolved(output, query.sample))
+        return Answer({path: trees.as_numpy(part) for path, part in parts.items()}, next_state)
+
+    return act
+
+
+@contextmanager
+def _modes_for_draws(active: bool) -> Iterator[None]:
+    """A module that always samples has no deterministic way to act, other than this."""
+    with ExitStack() as patches:
+        for kind, method in DRAWS if active else ():
+            patches.enter_context(mock.patch.object(kind, method, lambda self, *_: self.mode.nan_to_num(0)))
+        yield

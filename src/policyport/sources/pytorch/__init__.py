@@ -1,0 +1,1 @@
+"""What every PyTorch-based adapter shares: safe copies, tracing, sampling and reading weights."""

@@ -1,0 +1,189 @@
+"""Running a PyTorch function on graph tensors, by tracing it with torch.export."""
+
+from __future__ import annotations
+
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from io import StringIO
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import InlinePass
+from torch.utils import _pytree as pytree
+
+from policyport.graph.builder import OPSET, Tensor, op
+from policyport.sources.pipeline import Pipeline
+from policyport.sources.pytorch.sampling import Sampler
+from policyport.spec.errors import InputError, PolicyportError, first_line
+
+_ROWS = 5  # not 1, which the exporter takes for a constant, and unlikely to be a layer's width
+_FILL = {"f": 0.5, "b": 1}
+_DATA_DEPENDENT = (
+    "GuardOnDataDependentSymNode",
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+)
+
+
+def traced(pipeline: Pipeline, model: torch.nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
+    """`function(*inputs)` as part of the graph.
+
+    `inputs` are nested graph tensors, and so is the result; `function` sees and returns torch tensors in their
+    place. It may use the weights of `model`. With --sample, its draws from torch.distributions become noise inputs.
+    """
+    tensors, structure = pytree.tree_flatten(inputs)
+    sampler = Sampler(pipeline.options.sample)
+    wrapper = _Flat(model, function, structure, sampler)
+    with _unvalidated_distributions(), sampler.installed(), torch.no_grad():
+        rows, results = _rehearse(wrapper, tensors)
+        tensors += sampler.declare(pipeline)
+        graph, rows = _export(wrapper, tensors, rows)
+    if rows == 1:
+        pipeline.fixed_batch = 1
+    # A bare squeeze() drops the batch axis from a batch of one.
+    loses_batch = rows == 1 or any(_squeezes_all(node) for node in graph.graph)
+    outputs = []
+    for output, result in zip(pipeline.builder.call(graph, tensors), results, strict=True):
+        shape, dtype = result.shape[1:], result.numpy().dtype
+        if loses_batch:
+            output = op("Reshape", output, [-1, *shape])
+        outputs.append(output.typed(shape, dtype))
+    return pytree.tree_unflatten(outputs, wrapper.result_structure)
+
+
+class _Flat(torch.nn.Module):
+    """The function as the exporter likes it: tensors in and tensors out, by position."""
+
+    def __init__(
+        self, model: torch.nn.Module, function: Callable[..., Any], structure: Any, sampler: Sampler
+    ) -> None:
+        super().__init__()
+        self.policy = model
+        # In a closure, because the exporter copies and restores a module's attributes.
+        self._call = lambda tensors: self._run(function, structure, sampler, tensors)
+
+    def _run(self, function: Callable[..., Any], structure: Any, sampler: Sampler, tensors: Any) -> Any:
+        sampler.begin(tensors[structure.num_leaves :])
+        copies = [
+            tensor.clone() for tensor in tensors[: structure.num_leaves]
+        ]  # the function may write to them
+        return pytree.tree_flatten(function(*pytree.tree_unflatten(copies, structure)))
+
+    def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return tuple(self._call(tensors)[0])
+
+    def rehearse(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        results, self.result_structure = self._call(tensors)
+        rows = len(tensors[0])
+        if rows == 1:
+            results = [result if result.shape[:1] == (1,) else result.unsqueeze(0) for result in results]
+        if any(result.shape[:1] != (rows,) for result in results):
+            raise ValueError(f"{rows} observations gave outputs of shape {[tuple(r.shape) for r in results]}")
+        return results
+
+
+def _examples(tensors: Sequence[Tensor], rows: int) -> list[torch.Tensor]:
+    return [torch.from_numpy(np.full((rows, *x.shape), _FILL.get(x.dtype.kind, 0), x.dtype)) for x in tensors]
+
+
+def _rehearse(wrapper: _Flat, tensors: Sequence[Tensor]) -> tuple[int, list[torch.Tensor]]:
+    """Run eagerly, with several rows or else with one, which is all that some networks take."""
+    try:
+        return _ROWS, wrapper.rehearse(_examples(tensors, _ROWS))
+    except PolicyportError:
+        raise
+    except Exception:
+        pass
+    try:
+        return 1, wrapper.rehearse(_examples(tensors, 1))
+    except PolicyportError:
+        raise
+    except Exception as error:
+        given = ", ".join(f"{x.dtype}{[1, *x.shape]}" for x in tensors)
+        raise InputError(
+            f"The policy fails on inputs of {given} ({first_line(error)}){_users_line(error)}\n"
+            "Check that --env, --obs-shape or example= describes one observation, without a batch axis."
+        ) from error
+
+
+def _export(wrapper: _Flat, tensors: Sequence[Tensor], rows: int) -> tuple[ir.Model, int]:
+    batch = [{0: torch.export.Dim.AUTO if rows > 1 else None} for _ in tensors]
+    try:
+        with redirect_stderr(StringIO()), _size_one_is_not_special():  # a failure prints the partial graph
+            program = torch.export.export(
+                wrapper, (_examples(tensors, rows),), dynamic_shapes=(batch,), strict=False
+            )
+            model = torch.onnx.export(
+                program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False
+            ).model
+    except PolicyportError:
+        raise
+    except Exception as error:
+        raise _untraceable(error) from error
+    if rows > 1 and any(isinstance(value.shape[0], int) for value in model.graph.inputs):
+        return _export(wrapper, tensors, 1)  # the code fixed the batch, say by looping over rows
+    InlinePass()(model)
+    _share_batch_axis(model)
+    return model, rows
+
+
+def _squeezes_all(node: ir.Node) -> bool:
+    producer = node.inputs[0].producer() if node.op_type == "Squeeze" and node.inputs[0] else None
+    return (
+        node.op_type == "Squeeze" and len(node.inputs) == 1 and not (producer and producer.op_type == "Shape")
+    )
+
+
+def _share_batch_axis(model: ir.Model) -> None:
+    """Drop the exporter's own names for the batch, so that shape inference spreads ours."""
+    for node in model.graph:
+        for value in node.outputs:
+            value.shape = None
+
+
+def _size_one_is_not_special() -> Any:
+    config = torch.fx.experimental._config
+    return (
+        config.patch(backed_size_oblivious=True) if hasattr(config, "backed_size_oblivious") else ExitStack()
+    )
+
+
+@contextmanager
+def _unvalidated_distributions() -> Iterator[None]:
+    """Checking a distribution's arguments branches on their values, which cannot be traced."""
+    with mock.patch.object(torch.distributions.Distribution, "_validate_args", False):
+        yield
+
+
+def _untraceable(error: BaseException) -> InputError:
+    causes = [error]
+    while (cause := causes[-1].__cause__) is not None:
+        causes.append(cause)
+    where = next(filter(None, map(_users_line, causes)), "")
+    if any(type(cause).__name__ in _DATA_DEPENDENT for cause in causes):
+        return InputError(
+            f"The policy has data-dependent control flow: it branches or loops on a tensor's value{where}\n"
+            "A graph would freeze one branch. Write it with torch.where, or with masks."
+        )
+    return InputError(
+        f"The policy cannot be traced ({first_line(causes[-1])}){where}\n"
+        "Acting must use only PyTorch operations on its inputs: no numpy, .item() or .tolist()."
+    )
+
+
+def _users_line(error: BaseException) -> str:
+    """The innermost line of the traceback that is the user's own, or else that of an RL framework."""
+    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
+    libraries = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
+    ]
+    own = [frame for frame in frames if not frame.filename.startswith((*libraries, "<frozen"))]
+    own = own or [frame for frame in frames if frame.filename.startswith(libraries[1])]
+    return f", at {own[-1].filename}:{own[-1].lineno}:\n    {own[-1].line}" if own else ""

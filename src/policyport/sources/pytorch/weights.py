@@ -1,0 +1,133 @@
+"""Reading PyTorch files without running their code, and putting weights into a network."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from policyport.sources.sniff import zip_members
+from policyport.spec.errors import InputError, as_input_error, first_line
+from policyport.spec.limits import check_file
+from policyport.spec.user_code import importable
+
+Weights = dict[str, torch.Tensor]
+
+_WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # of torch.compile and DataParallel
+
+
+def load_file(path: Path, trust: bool) -> Any:
+    """What torch.save wrote. Only with `trust` may that be more than tensors and plain data."""
+    check_file(path)
+    zip_members(path)  # applies the limits on archives
+    with path.open("rb") as file, importable(Path.cwd()), importable(path.resolve().parent):
+        return load_stream(file, str(path), trust)
+
+
+def load_stream(file: IO[bytes], origin: str, trust: bool) -> Any:
+    if trust:
+        with as_input_error(f"{origin} cannot be loaded", "Any class that it names must be importable."):
+            return torch.load(file, map_location="cpu", weights_only=False)
+    try:
+        with torch.serialization.safe_globals(_numpy_globals()):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:
+        wanted = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if wanted:
+            raise InputError(
+                f"{origin} is a pickle that would run code when loaded: it names {wanted[1]}. If you trust "
+                "where it came from, pass --trust. Otherwise ask for its state dict."
+            ) from None
+        reason = "it is no PyTorch file" if isinstance(error, pickle.UnpicklingError) else first_line(error)
+        raise InputError(
+            f"{origin} is truncated, damaged or not a checkpoint ({reason}). Copy or download it again."
+        ) from error
+
+
+def _numpy_globals() -> list[Any]:
+    """Arrays and numbers, which checkpoints often hold beside their tensors, under numpy 1's and 2's names."""
+    builders = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
+    modules = ("numpy.core.multiarray", "numpy._core.multiarray")
+    dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
+    return [np.ndarray, np.dtype, *dtypes, *((f, f"{m}.{f.__name__}") for f in builders for m in modules)]  # type: ignore[union-attr]
+
+
+def state_dicts(loaded: Any, depth: int = 0) -> list[Weights]:
+    """Every state dict in a checkpoint, which may keep them under keys such as "model"."""
+    if isinstance(loaded, torch.nn.Module):
+        return [dict(loaded.state_dict())]
+    if not isinstance(loaded, Mapping) or depth > 2:
+        return []
+    own = {
+        key: value
+        for key, value in loaded.items()
+        if isinstance(key, str) and isinstance(value, torch.Tensor)
+    }
+    return [own] * bool(own) + [found for value in loaded.values() for found in state_dicts(value, depth + 1)]
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name)
+
+
+def assign(
+    needed: Mapping[str, torch.Tensor],
+    candidates: list[Weights],
+    origin: str,
+    spellings: Callable[[str], list[str]],
+) -> set[str]:
+    """Fill each needed tensor from the one candidate that has them all. Returns that one's unused names.
+
+    `spellings` gives the names under which a checkpoint may hold a tensor, the likeliest first.
+    """
+    plain = [{without_wrappers(name): value for name, value in found.items()} for found in candidates] or [{}]
+    matches = [
+        {name: key for name in needed for key in reversed(spellings(without_wrappers(name))) if key in found}
+        for found in plain
+    ]
+    found, keys = max(zip(plain, matches, strict=True), key=lambda pair: len(pair[1]))
+    if missing := [name for name in needed if name not in keys]:
+        raise InputError(
+            f"{origin} lacks weights that acting uses: {_some(missing)}. It holds {_some(list(found))}. "
+            "Build the policy as it was built for training."
+        )
+    for other, other_keys in zip(plain, matches, strict=True):
+        if len(other_keys) == len(keys) and any(
+            not torch.equal(found[keys[n]], other[other_keys[n]]) for n in keys
+        ):
+            raise InputError(
+                f"{origin} holds several state dicts that fit. Save the one to export by itself."
+            )
+    if unfit := [
+        f"{name} is {tuple(found[key].shape)} there and {tuple(needed[name].shape)} here"
+        for name, key in keys.items()
+        if found[key].shape != needed[name].shape
+    ]:
+        raise InputError(
+            f"{origin} does not fit this network: {_some(unfit)}. Build it as it was built for training."
+        )
+    with torch.no_grad():
+        for name, key in keys.items():
+            needed[name].copy_(found[key])
+    return set(found) - set(keys.values())
+
+
+def refuse_unused(names: list[str], origin: str) -> None:
+    """Weights left over mean that the network lacks a layer that the trained one had."""
+    if names:
+        raise InputError(
+            f"{origin} holds weights that this network has no place for: {_some(sorted(names))}. "
+            "Build it as it was built for training."
+        )
+
+
+def _some(items: list[str], most: int = 6) -> str:
+    return (
+        ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+        or "no weights"
+    )

@@ -1,0 +1,1 @@
+"""Comparing runners with the original. The result is a Report, which is plain data."""

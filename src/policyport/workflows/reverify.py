@@ -1,0 +1,53 @@
+"""Verifying a stored bundle again, on any machine."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from policyport.spec.bundle import Bundle, PathLike, open_bundle
+from policyport.spec.manifest import MANIFEST_FILE
+from policyport.spec.trace import TRACE_FILE, Trace
+from policyport.verify.compare import DEFAULT_TOLERANCE
+from policyport.verify.report import Check, Mismatch, Report
+from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, optional_environment, require_passed
+from policyport.workflows.isolation import quiet
+
+
+def reverify(
+    path: PathLike,
+    *,
+    trace: PathLike | None = None,
+    env: Any = None,
+    targets: list[str] | None = None,
+    tolerance: float = DEFAULT_TOLERANCE,
+    episodes: int = DEFAULT_EPISODES,
+    target_return: float | None = None,
+) -> Report:
+    """Check every file's hash, and replay a trace in `targets`: by default the bundle's own, in all it holds."""
+    with quiet(), optional_environment(env) as environment:
+        checks = CheckOptions(environment, tolerance, episodes, target_return)
+        with open_bundle(path) as bundle:
+            manifest = bundle.manifest
+            _require_intact(bundle, tolerance)
+            chosen = list(manifest.targets) if targets is None else targets
+            for target in dict.fromkeys(["onnx", *chosen]):
+                bundle.require_target(target)
+            steps = Trace.load(Path(trace or bundle.folder / TRACE_FILE), manifest.signature)
+            verifier = checks.verifier(manifest, bundle.folder, chosen)
+        verifier.against_trace(steps)
+    verifier.report.not_checked += [
+        f"{name}: left out by --target." for name in manifest.targets if name not in chosen
+    ]
+    require_passed(verifier.report, manifest)
+    return verifier.report
+
+
+def _require_intact(bundle: Bundle, tolerance: float) -> None:
+    cause = f"the file was changed or removed after it was verified, so its sha256 is not that in {MANIFEST_FILE}."
+    checks = [
+        Check(name, "sha256", 0, mismatch=Mismatch(0, "its content", "the verified one", "another", cause))
+        for name in bundle.damaged()
+    ]
+    if checks:
+        require_passed(Report(tolerance, checks), bundle.manifest)

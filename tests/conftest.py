@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# Test workers share few cores, and these policies are too small for threads to help.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The folder of real checkpoints with their true actions."""
+    if not os.environ.get("POLICYPORT_CORPUS"):
+        pytest.skip("POLICYPORT_CORPUS is not set")
+    return Path(os.environ["POLICYPORT_CORPUS"])
+
+
+@pytest.fixture(scope="session")
+def side_python():
+    """Gives the interpreter of an environment that holds an old engine or framework."""
+
+    def find(name):
+        python = ROOT / ".venvs" / name / "bin" / "python"
+        if not python.exists():
+            pytest.skip(f"needs `make .venvs/{name}`")
+        return python
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the real command in a new process."""
+
+    def run(*arguments, **keywords):
+        command = [sys.executable, "-m", "policyport", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, check=False, **keywords)
+
+    return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Keeps compiled policies out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -1,0 +1,63 @@
+"""Every policy of the table, in every target, against its own framework."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+import policyport
+from tests.policies import all_policies
+from tests.support import AVAILABLE, TARGETS, assert_same_action, manifest_of, steps_of
+
+POLICIES = all_policies()
+# The runs on old frameworks, and quick local ones, narrow this down.
+CHOSEN = os.environ.get("POLICYPORT_TEST_TARGETS", ",".join(TARGETS)).split(",")
+STEPS = 12
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in POLICIES]
+)
+def exported(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parity")
+    subject = POLICIES[request.param](folder)
+    to = [target for target in CHOSEN if target in AVAILABLE]
+    return (
+        subject,
+        folder / "bundle",
+        policyport.export(subject.source, folder / "bundle", to=to, **subject.options),
+    )
+
+
+@pytest.mark.parametrize("target", CHOSEN)
+def test_acts_like_the_framework(exported, target):
+    if target not in AVAILABLE:
+        pytest.skip("needs a C compiler")
+    subject, bundle, report = exported
+    assert {"replay, batch 1", "replay, batch 37"} <= {
+        c.name for c in report.checks if c.target == target and c.passed
+    }
+    assert not [warning for warning in report.warnings if "weak" in warning]
+    if subject.episode is None:  # a sampling policy, whose distribution export has tested
+        assert any(check.name == "distribution" and check.passed for check in report.checks)
+        return
+    policy, trace = policyport.load(bundle, target), dict(np.load(bundle / "trace.npz"))
+    steps = steps_of(manifest_of(bundle), trace)
+    for episode in (steps[:STEPS], steps[STEPS : 2 * STEPS]):
+        policy.reset(**subject.reset)
+        for step, expected in zip(episode, subject.episode(episode), strict=True):
+            assert_same_action(policy.act(**step), expected)
+
+
+def test_onnx_file_keeps_the_contract(exported):
+    _, bundle, _ = exported
+    model, signature = onnx.load(bundle / "policy.onnx"), manifest_of(bundle)["signature"]
+    onnx.checker.check_model(model, full_check=True)
+    assert (model.ir_version, [(o.domain, o.version) for o in model.opset_import]) == (8, [("", 18)])
+    for values, specs in (
+        (model.graph.input, signature["inputs"]),
+        (model.graph.output, signature["outputs"]),
+    ):
+        found = [(x.name, [d.dim_param or d.dim_value for d in x.type.tensor_type.shape.dim]) for x in values]
+        assert found == [(spec["name"], ["batch", *spec["shape"]]) for spec in specs]
