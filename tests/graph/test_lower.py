@@ -60,7 +60,8 @@ def test_a_loop_over_a_sequence_is_unrolled_and_shares_its_weights():
         parts = SplitToSequence<axis = 1, keepdims = 0>(x)
         count = SequenceLength(parts)
         empty = SequenceEmpty()
-        done = Loop(count, yes, empty) <body = b (int64 i, bool go, seq(float[]) old) => (bool on, seq(float[]) new) {
+        done = Loop(count, yes, empty)
+            <body = b (int64 i, bool go, seq(float[]) old) => (bool on, seq(float[]) new) {
             on = Identity(go)
             part = SequenceAt(parts, i)
             product = Gemm<transB = 1>(part, w)
@@ -106,7 +107,7 @@ def test_a_fixed_batch_is_repeated_for_more_rows():
     text = "g (float[2, 3] x) => (float[2, 3] y) <int64[2] shape = {2, 3}> { y = Reshape(x, shape) }"
     model, x = ir.from_proto(parse(text)), normal(6, 3)
     assert (lower(model, 6).run({"x": x})["y"] == x).all()
-    with pytest.raises(InputError, match="fixed at 2, not 3. Pass --batch 2"):
+    with pytest.raises(InputError, match=r"fixed at 2, not 3\. Pass --batch 2"):
         lower(model, 3)
 
 

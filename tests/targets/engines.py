@@ -35,7 +35,7 @@ def side_by_side(cases):
 
 
 def run_client(python, client, model, feeds, folder):
-    """Run `model` through a script of clients/, which imports no policyport. Gives its outputs and its notes."""
+    """The outputs and notes from running `model` in a script of clients/, which imports no policyport."""
     np.savez(folder / "feeds.npz", **feeds)
     script = Path(__file__).parent / "clients" / f"{client}.py"
     command = [python, "-I", script, model, folder / "feeds.npz", folder / "results.npz"]

@@ -22,7 +22,11 @@ SETTINGS = {
     **dict.fromkeys(("ConstantOfShape", "Range"), (0, 1, 2)),
     **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split", "SplitToSequence"), (1,)),
     **dict.fromkeys(("OneHot", "CumSum", "TopK", *(op for op in RULES if op.startswith("Reduce"))), (1,)),
-    **{"Slice": (1, 2, 3, 4), "Pad": (1, 3), "Resize": (1, 2, 3), "Dropout": (1, 2), "Loop": (0, 1)},
+    "Slice": (1, 2, 3, 4),
+    "Pad": (1, 3),
+    "Resize": (1, 2, 3),
+    "Dropout": (1, 2),
+    "Loop": (0, 1),
 }
 
 # Cases that must end in a clear refusal, by a pattern for their names.

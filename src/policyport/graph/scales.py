@@ -1,7 +1,7 @@
 """Folds the per-channel scale and shift that FOLLOW a dense or convolutional layer, as in batch norm.
 
 Nothing is folded into the layer behind: an observation normaliser has to subtract its mean first, or a
-feature of small variance is lost to rounding. Nor is a lone number, which may be an epsilon.
+feature of small variance is lost to rounding. Nor is a lone addend, which may be an epsilon.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from policyport.graph.primitives import PRIMITIVES
 from policyport.graph.program import Node, Program, Value, constant, in_layer, rebuild
 
 _CHANNEL_AXIS = {"matmul": 1, "conv2d": 0}  # of the weights
+_LARGEST = 1e8  # beyond it, a constant is a mask's fill and could overflow
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,18 @@ class _Affine:
 
 
 def _channel_operand(node: Node, x: Value) -> np.ndarray | None:
-    """The constant with one finite, non-zero-dividing number per channel that `node` applies to `x`."""
+    """The constant that `node` scales or shifts `x` by, if it is one that can be folded."""
     if node.op not in ("add", "sub", "mul", "div") or node.output.shape != x.shape:
         return None
     first, second = node.inputs
     operand = second if first is x else first if node.op in ("add", "mul") else x
-    if operand.const is None or operand.shape[-1:] != (operand.size,) or operand.size == 1:
+    if operand.const is None or operand.shape[-1:] not in ((), (operand.size,)):
         return None
-    usable = np.abs(operand.const) < 1e8  # larger ones are mask fills
-    return operand.const.ravel() if (usable & ((node.op != "div") | (operand.const != 0))).all() else None
+    if operand.size == 1 and node.op in ("add", "sub"):
+        return None
+    sizes = np.abs(operand.const)
+    is_moderate = sizes.max() < _LARGEST and (node.op != "div" or sizes.min() > 1 / _LARGEST)
+    return operand.const.ravel() if is_moderate else None
 
 
 def _chain(program: Program, layer: Node) -> tuple[Node, _Affine] | None:
@@ -72,6 +76,7 @@ def fold_scales(program: Program) -> Program:
         for node in program.nodes
         if node.op in _CHANNEL_AXIS
         and node.inputs[1].const is not None
+        and program.only_reader(node.inputs[1])
         and (node.op == "conv2d" or node.inputs[1].rank == 2)
     ]
     ends = dict(filter(None, (_chain(program, layer) for layer in layers)))

@@ -95,7 +95,8 @@ def _overwrite(x: Value, positions: Value, updates: Value) -> Value:
     size = x.shape[1]
     kept, written = np.arange(size)[:, None], size + np.arange(updates.shape[1])[:, None]
     if positions.const is None:
-        sources = ops.reduce_max(ops.select(_hits(positions, size), written[:, None], kept), [1], False)
+        offers = ops.select(_hits(positions, size), constant(written[:, None], FLOAT), kept)
+        sources = ops.cast(ops.reduce_max(offers, [1], keepdims=False), INT)
     else:
         table = np.tile(kept, (positions.shape[0], 1, positions.shape[2]))
         np.put_along_axis(table, positions.const, written, axis=1)
