@@ -139,6 +139,7 @@ def matrix_products(new):
         "relu": ops.relu(new.layer(x, 123)),
         "tanh": ops.tanh(new.layer(new(2, 4, 9), 64)),
         "one_column": new.layer(x, 1),
+        "long_dot_products": ops.tanh(new.layer(new(2, 3, 37), 5)),
         "given_weights": x @ new(17, 70) + new(70),
         "transposed_weights": x @ swapped(new(11, 17)),
         "weight_gradient": swapped(x) @ new(13, 20),

@@ -20,57 +20,55 @@ PANEL = 64  # as PP_PANEL in product.h
 _PACKED = "PP_PACKED"
 _AXES = 3  # into which pp_gemm splits the rows, and the depth
 _FEW_COLUMNS = 8  # fewer would leave most of a vector empty, so each becomes a dot product
+_LONG_ROW = 32  # from which dot products also beat pp_gemm on many rows
 _PREFETCH_ROWS = 6
 _KEEPS_ZEROS = ("reshape", "transpose", "slice", "max_pool")
 
 
 def matmul(body: Body, group: Group) -> View:
     a, b = group.first.inputs
-    outer = b.shape[:-2]  # the axes along which b differs, which become loops
-    one_row = a.size == math.prod(outer) * a.shape[-1]
-    result = body.new(group.output.shape)
-    y = View.whole(result.buffer, (*outer, result.size // math.prod(outer)))
-    call = (_one_row if one_row else _many_rows)(body, group, y, text.counters(outer))
-    body.add(group.remark, text.loops(outer, [call]))
-    return result
+    narrow = b.const is not None and b.shape[-1] < _FEW_COLUMNS and b.shape[-2] >= _LONG_ROW
+    one_row = a.size == math.prod(b.shape[:-1])  # for each matrix in b
+    return (_row_by_row if narrow or one_row else _rows_together)(body, group)
 
 
-def _one_row(body: Body, group: Group, y: View, at: list[str]) -> str:
+def _row_by_row(body: Body, group: Group) -> View:
     a, b = group.first.inputs
-    depth, columns = b.shape[-2:]
-    x = body.view(a) if a.const is None else body.dense(a)
-    if x.strides[-1] != 1:
-        x = body.dense(a)
-    bias = _bias(body, group)
-    by_column = _by_column(body, b)
+    (depth, columns), at = b.shape[-2:], text.counters(a.shape[:-1])
+    x = body.view(a) if a.const is None and body.view(a).strides[-1] == 1 else body.dense(a)
+    bias, by_column = _bias(body, group), _by_column(body, b)
     weights, stride = (by_column, by_column.strides[-1]) if by_column else _by_row(body, b)
-    arguments = [body.pointer(y, at), body.pointer(x, at), depth, body.pointer(weights, at), stride, columns]
-    arguments += [body.pointer(bias) if bias else "NULL", _activation(group)]
+    y = body.new(group.first.output.shape)
+    arguments = [body.pointer(y, at), body.pointer(x, at), depth, body.pointer(weights, at[: b.rank - 2])]
+    arguments += [stride, columns, body.pointer(bias) if bias else "NULL", _activation(group)]
     if not by_column:
         prefetch = _PREFETCH_ROWS if body.streams_weights else 0
         live = body.pointer(body.new((depth + prefetch,), INT)) if _skips_zeros(a, b) else "NULL"
         arguments += [live, prefetch]
     kernel = "dots" if by_column else "gemv"
     body.kernels.add(f"{kernel}.h")
-    return f"pp_{kernel}({', '.join(map(str, arguments))});"
+    body.add(group.remark, text.loops(a.shape[:-1], [f"pp_{kernel}({', '.join(map(str, arguments))});"]))
+    return View.whole(y.buffer, group.output.shape)
 
 
-def _many_rows(body: Body, group: Group, y: View, at: list[str]) -> str:
+def _rows_together(body: Body, group: Group) -> View:
     a, b = group.first.inputs
-    row_axes = range(len(at), a.rank - 1)
+    at, row_axes = text.counters(b.shape[:-2]), range(b.rank - 2, a.rank - 1)
     x = body.view(a) if a.const is None else body.dense(a)
-    if not x.strides[-1] or len(merge_axes(x.axes(row_axes))[0].shape) > _AXES:
+    if len(merge_axes(x.axes(row_axes))[0].shape) > _AXES:
         x = body.dense(a)
     bias, (weights, stride) = _bias(body, group), _by_row(body, b)
+    y = body.new(group.first.output.shape)
     pointers = [*(body.pointer(view, at) for view in (y, x, weights)), body.pointer(bias) if bias else "NULL"]
-    return _gemm(body, group, pointers, x.axes(row_axes), x.axes([a.rank - 1]), b.shape[-1], stride)
+    call = _gemm(body, group, pointers, x.axes(row_axes), x.axes([a.rank - 1]), b.shape[-1], stride)
+    body.add(group.remark, text.loops(b.shape[:-2], [call]))
+    return View.whole(y.buffer, group.output.shape)
 
 
 def conv2d(body: Body, group: Group) -> View:
     (image, filters), attrs = group.first.inputs, group.first.attrs
     groups, (count, *window) = attrs["groups"], filters.shape
-    x = body.view(image)
-    x = padded(body, body.dense(image) if 0 in x.strides[1:] else x, ((0, 0), *attrs["pads"], (0, 0)), 0)
+    x = padded(body, body.view(image), ((0, 0), *attrs["pads"], (0, 0)), 0)
     corners = x.axes((0, 1, 2)).slice((0, 0, 0), group.first.output.shape[:3], (1, *attrs["strides"]))
     taps = x.axes((1, 2, 3)).slice((0, 0, 0), tuple(window), (*attrs["dilations"], 1))
     order = sorted(range(3), key=lambda axis: -taps.strides[axis])  # walk the window as it lies in memory

@@ -5,7 +5,7 @@ from __future__ import annotations
 from policyport.graph.program import Node, Program
 from policyport.targets.c.fusion import PRODUCTS
 
-_TILES = (24, 12, 6)  # whole blocks of pp_gemm's rows, few enough to stay in the first cache
+_TILES = (64, 24, 12, 6)  # 64 divides the usual batch sizes; pp_gemm is fastest on blocks of 6
 _MAX_WORKSPACE_BYTES = 4 * 2**20
 
 

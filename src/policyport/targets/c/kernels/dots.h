@@ -26,5 +26,5 @@ PP_INLINE void pp_dots(float *y, const float *x, int depth, const float *b, int 
         pp_dots_tile(y + n, x, depth, b + n * b_stride, b_stride, 8, bias ? bias + n : NULL, activation);
     if (rest)
         pp_dots_tile(y + whole, x, depth, b + whole * b_stride, b_stride, rest, bias ? bias + whole : NULL, activation);
-    pp_activate(y, columns, activation);
+    if (activation != PP_RELU) pp_activate(y, columns, activation);
 }

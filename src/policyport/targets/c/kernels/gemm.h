@@ -60,9 +60,9 @@ PP_INLINE void pp_gemm_tile(float *y, const float *const *a, const float *b, con
     }
     PP_UNROLL for (int r = 0; r < PP_GEMM_ROWS; r++) {
         PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++) {
-            const pp_vec sum = p->activation == PP_RELU ? pp_relu(sums[r][j]) : sums[r][j];
-            if (r < height && j * PP_LANES < width)
-                pp_store_upto(y + r * p->y_stride + n + j * PP_LANES, sum, width - j * PP_LANES);
+            if (r >= height || j * PP_LANES >= width) continue;
+            const pp_vec result = pp_activated(sums[r][j], p->activation);
+            pp_store_upto(y + r * p->y_stride + n + j * PP_LANES, result, width - j * PP_LANES);
         }
     }
 }
@@ -77,8 +77,6 @@ PP_INLINE void pp_gemm_block(float *y, const float *a, const float *b, const flo
     for (int n = first; n < pp_least(first + PP_PANEL, whole); n += PP_GEMM_WIDTH)
         pp_gemm_tile(y, rows, b, bias, p, n, height, PP_GEMM_WIDTH);
     if (rest && first + PP_PANEL > whole) pp_gemm_tile(y, rows, b, bias, p, whole, height, rest);
-    for (int r = 0; r < height; r++)
-        pp_activate(y + r * p->y_stride + first, pp_panel_width(p->columns, first), p->activation);
 }
 
 /* Inlined into one function for each shape, in which `p` is a constant. */

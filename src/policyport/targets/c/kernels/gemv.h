@@ -67,5 +67,5 @@ PP_INLINE void pp_gemv(float *y, const float *x, int depth, const float *b, int 
     if (rest)
         pp_gemv_tile(y + whole, x, live, rows, b + pp_column_start(b_stride, depth, whole),
                      pp_row_stride(b_stride, columns, whole), rest, bias ? bias + whole : NULL, activation, prefetch);
-    pp_activate(y, columns, activation);
+    if (activation != PP_RELU) pp_activate(y, columns, activation);
 }

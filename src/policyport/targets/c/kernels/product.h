@@ -35,12 +35,18 @@ PP_INLINE void pp_prefetch(const float *p, ptrdiff_t ahead) {
 #endif
 }
 
-/* ReLU is applied to the accumulators. The others need more registers, so they follow while y is in the cache. */
-PP_INLINE void pp_activate(float *y, int count, int activation) {
-    if (activation == PP_LINEAR || activation == PP_RELU) return;
-    for (int i = 0; i < count; i += PP_LANES) {
-        pp_vec v = pp_load_upto(y + i, count - i);
-        v = activation == PP_TANH ? pp_tanh(v) : activation == PP_ELU ? pp_elu(v) : pp_sigmoid(v);
-        pp_store_upto(y + i, v, count - i);
+PP_INLINE pp_vec pp_activated(pp_vec x, int activation) {
+    switch (activation) {
+    case PP_RELU: return pp_relu(x);
+    case PP_TANH: return pp_tanh(x);
+    case PP_SIGMOID: return pp_sigmoid(x);
+    case PP_ELU: return pp_elu(x);
+    default: return x;
     }
+}
+
+/* In a loop over results that were just stored, which is less code than a copy for each accumulator. */
+PP_INLINE void pp_activate(float *y, int count, int activation) {
+    for (int i = 0; i < count && activation != PP_LINEAR; i += PP_LANES)
+        pp_store_upto(y + i, pp_activated(pp_load_upto(y + i, count - i), activation), count - i);
 }
