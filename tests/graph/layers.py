@@ -149,6 +149,13 @@ def decisions():
         x[:, 2:4] = x[:, :2] * 3
         return x
 
+    def write_through_masks(x):
+        y = x.clone()
+        y[x > 1] = -1e8
+        y[~allowed(x)] -= x[~allowed(x)].exp()
+        y[x[:, 1] > 0] = torch.arange(6.0)
+        return y
+
     def allowed(x):
         return (x.flip(1) > 0) | (torch.arange(6) == 2)
 
@@ -171,6 +178,7 @@ def decisions():
         "integers": lambda x: (x * 9).long() % 4 + (x * 9).long() // 4,
         "angles": lambda x: torch.atan2(x[:, :3], x[:, 3:]) + x[:, :3] % 0.7,
         "assign": assign,
+        "write_through_masks": write_through_masks,
         "epsilon": lambda x: (x.relu() + 1e-8).log(),
         "float64": lambda x: (x.double() * 3).pow(2).float(),
         "nan_to_num": lambda x: x.log().nan_to_num(),

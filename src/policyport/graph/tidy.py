@@ -10,6 +10,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from policyport.graph.builder import name_ends
+from policyport.graph.origins import layer_of
 from policyport.spec.errors import InputError
 
 RANDOM_OPS = (
@@ -75,10 +76,6 @@ def check_exportable(model: ir.Model) -> None:
             f"The weights hold NaN, in: {', '.join(broken[:8])}. Training has probably diverged: "
             "export an earlier checkpoint."
         )
-
-
-def layer_of(node: ir.Node) -> str:
-    return node.metadata_props.get("namespace", "").rpartition("/")[0].rpartition("/")[2] or str(node.name)
 
 
 def _is_broken(array: np.ndarray) -> bool:

@@ -24,6 +24,7 @@ from policyport.graph.lower import (  # noqa: F401  (importing a module register
     reductions,
     shapes,
 )
+from policyport.graph.lower.masked_writes import replace_masked_writes
 from policyport.graph.lower.registry import RULES
 from policyport.graph.lower.walker import Problem, Unsupported, Walker
 from policyport.graph.program import Program, Value, narrow
@@ -44,6 +45,9 @@ def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -
     """
     if model.functions:
         model = InlinePass()(model.clone()).model
+    if any(node.op_type == "NonZero" for node in model.graph):
+        model = model.clone()
+        replace_masked_writes(model)
     graph = model.graph
     declared = [value for value in graph.inputs if value.const_value is None]
     inputs = {value: _input(value, batch) for value in declared}

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 from collections import ChainMap
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 import onnx_ir as ir
 
 from policyport.graph.lower.registry import RULES, Uncovered
+from policyport.graph.origins import layer_of
 from policyport.graph.primitives import FLOAT
 from policyport.graph.program import Value, constant, in_layer
 
@@ -33,14 +32,6 @@ class Unsupported(Exception):
     def __init__(self, problems: Sequence[Problem], stand_in: Any = None) -> None:
         self.stand_in = stand_in  # of the right shape, so that later nodes can still be tried
         self.problems = list(dict.fromkeys(problems))
-
-
-def layer_of(node: ir.Node) -> str:
-    """The name that the user knows: PyTorch's module path, else the node's own name."""
-    with suppress(ValueError, SyntaxError, TypeError):
-        *modules, call = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
-        return str(modules[-1] if modules and modules[-1] else call)
-    return node.metadata_props.get("namespace") or node.name or ""
 
 
 class Walker:

@@ -14,6 +14,7 @@ from policyport.graph.simplify import simplify
 _MOST_JOINED = 10
 _EXACT_IN_FLOAT = 2**24
 _FLOAT_ONLY = ("transpose", "gather", "reduce_sum", "reduce_max")
+_KEEP_MAGNITUDES = ("cast", "neg", "reshape", "transpose", "slice")
 
 
 def _select(condition: Value, then: Value, otherwise: Value) -> Value:
@@ -32,7 +33,7 @@ def _fits_in_floats(x: Value) -> bool:
     """Whether `x`, and any sum of its elements, is known to be exact in float32."""
     if x.const is not None:
         return bool(np.abs(x.const.astype(np.int64)).sum() < _EXACT_IN_FLOAT)
-    while x.node is not None and x.node.op in ("cast", "reshape") and x.dtype != BOOL:
+    while x.node is not None and x.node.op in _KEEP_MAGNITUDES and x.dtype != BOOL:
         x = x.node.inputs[0]
     return x.dtype == BOOL and x.size < _EXACT_IN_FLOAT
 
@@ -41,7 +42,7 @@ def _rule(node: Node, operands: Sequence[Value]) -> Value:
     inputs = [ops.cast(x, FLOAT) if x.dtype == BYTE else x for x in operands]  # bytes travel as floats
     if node.op in _FOR_INTEGERS and node.output.dtype == INT:
         return _FOR_INTEGERS[node.op](*inputs)
-    if node.op in _FLOAT_ONLY and inputs[0].dtype != FLOAT and _fits_in_floats(inputs[0]):
+    if node.op in _FLOAT_ONLY and inputs[0].dtype != FLOAT and _fits_in_floats(node.inputs[0]):
         return ops.cast(rebuild(node, [ops.cast(inputs[0], FLOAT), *inputs[1:]]), node.output.dtype)
     while len(inputs) > _MOST_JOINED:
         runs = range(0, len(inputs), _MOST_JOINED)
