@@ -17,9 +17,9 @@ RANDOM_VALUES = {
 class Maker:
     """Hands out a program's inputs and random constants."""
 
-    def __init__(self):
+    def __init__(self, seed):
         self.inputs = {}
-        self.rng = np.random.default_rng(0)
+        self.rng = np.random.default_rng(seed)
 
     def __call__(self, *shape, dtype=FLOAT):
         name = f"x{len(self.inputs)}"
@@ -171,11 +171,55 @@ def convolutions(new):
     }
 
 
+def _random_step(x, new):
+    """Some op, chosen so that strided views meet every kind of reader."""
+    rng = new.rng
+    axis, rank = int(rng.integers(x.rank)), x.rank
+    length = x.shape[axis]
+    image = rank == 4 and min(x.shape[1:3]) > 1
+    steps = [
+        lambda: ops.transpose(x, rng.permutation(rank)),
+        lambda: swapped(x) if rank > 1 else x,
+        lambda: ops.slice_axis(x, axis, int(rng.integers(length // 2 + 1)), None, int(rng.integers(1, 3))),
+        lambda: ops.reshape(x, rng.permutation(x.shape)),
+        lambda: ops.reshape(x, (*x.shape[:axis], -1)),
+        lambda: ops.broadcast_to(x, (2, *x.shape)) if rank < 5 and x.size < 2000 else x,
+        lambda: ops.broadcast_to(ops.slice_axis(x, axis, 0, 1), x.shape),
+        lambda: ops.tanh(x) + new(*(n if rng.random() < 0.6 else 1 for n in x.shape)),
+        lambda: ops.select(x < ops.slice_axis(x, axis, 0, 1) - 1e3, 0, x),
+        lambda: x - ops.reduce_mean(x, [axis, int(rng.integers(rank))]),
+        lambda: ops.reduce_max(x, [axis]),
+        lambda: ops.softmax(x, axis),
+        lambda: ops.concat([x, ops.relu(x)], axis) if x.size < 2000 else x,
+        lambda: ops.pad(x, rng.integers(0, 2, (rank, 2))) if x.size < 2000 else x,
+        lambda: ops.gather(x, new(3, dtype=INT), axis),
+        lambda: new.layer(ops.expand_rank(x, max(rank, 2)), int(rng.choice([1, 3, 18]))),
+        lambda: ops.tanh(x @ swapped(x)) if rank > 1 and x.shape[-2] < 30 else x,
+        lambda: ops.tanh(new(*x.shape[:-2], int(rng.integers(1, 3)), x.shape[-2]) @ x) if rank > 1 else x,
+        lambda: ops.conv2d(x, new.weights(3, 2, 2, x.shape[3])) if image else x,
+        lambda: ops.tanh(ops.conv2d(new(1, x.shape[1] + 1, *x.shape[2:]), x)) if image else x,
+        lambda: ops.max_pool(x, (2, 1), (1, 2)) if image else x,
+    ]
+    return steps[rng.integers(len(steps))]()
+
+
+def random_chains(new, count=40):
+    chains = {}
+    for number in range(count):
+        x = new(
+            *map(int, new.rng.choice([1, 2, 3, 4, 9, 17], new.rng.integers(2, 5), p=[0.2] * 4 + [0.1] * 2))
+        )
+        for _ in range(6):
+            x = _random_step(x, new)
+        chains[str(number)] = x
+    return chains
+
+
 FAMILIES = (elementwise, integers, layouts, reductions, one_row_products, matrix_products, convolutions)
 
 
-def program_of(*families):
-    new = Maker()
+def program_of(*families, seed=0):
+    new = Maker(seed)
     outputs = {f"{family.__name__}: {name}": y for family in families for name, y in family(new).items()}
     return Program(new.inputs, outputs)
 

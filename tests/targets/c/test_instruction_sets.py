@@ -7,9 +7,10 @@ import pytest
 
 from policyport.graph import ops
 from policyport.graph.primitives import FLOAT, INT, PRIMITIVES
-from policyport.runtime.c.library import struct_type
+from policyport.runtime.c.library import Struct
+from policyport.runtime.runners import open_program
 from policyport.targets import c
-from tests.targets.c.programs import FAMILIES, program_of, random_inputs
+from tests.targets.c.programs import FAMILIES, program_of, random_chains, random_inputs
 from tests.targets.c.toolchains import HERE, TOOLCHAINS
 
 MAGNITUDES = np.concatenate(
@@ -50,7 +51,7 @@ def run(request, source):
         source / request.param, "-I", source, source / "policy.c", HERE / "run_program.c"
     )
     layout = json.loads((source / "policy.json").read_text())
-    given, returned = struct_type(layout["inputs"]), struct_type(layout["outputs"])
+    given, returned = Struct(layout["inputs"]).dtype, Struct(layout["outputs"]).dtype
 
     def run(inputs):
         struct = np.array(tuple(inputs.values()), given)
@@ -73,6 +74,15 @@ def test_agrees_with_numpy(run):
     for seed in range(2):
         inputs = random_inputs(PROGRAM, seed)
         assert_same(run(inputs), inputs)
+
+
+def test_random_chains_of_views_agree_with_numpy(tmp_path, c_compiler):
+    program = program_of(random_chains)
+    c.write_program(program, tmp_path, "chains")
+    inputs = random_inputs(program, 0)
+    outputs = open_program("c", tmp_path, "chains")(inputs)
+    for name, expected in program.run(inputs).items():
+        np.testing.assert_allclose(outputs[name], expected, rtol=1e-4, atol=1e-4, err_msg=name, strict=True)
 
 
 def test_functions_are_accurate_over_the_whole_range(run):

@@ -1,45 +1,45 @@
 
 /* Appended to a policy or a program when it is compiled for Python. */
 
+typedef POLICYPORT_NAME(inputs) policyport_glue_inputs;
+typedef POLICYPORT_NAME(outputs) policyport_glue_outputs;
+
 #if POLICYPORT_IS_POLICY
+typedef POLICYPORT_NAME(state) policyport_glue_state;
+#define POLICYPORT_WORKSPACE POLICYPORT_MACRO(BATCH_WORKSPACE_BYTES)
+#define POLICYPORT_STEP(in, state, out, workspace) POLICYPORT_NAME(act_with)(in, state, out, workspace)
 
-const size_t policyport_glue_sizes[] = {POLICYPORT_MACRO(BATCH_WORKSPACE_BYTES), sizeof(POLICYPORT_NAME(inputs)),
-                                        sizeof(POLICYPORT_NAME(state)), sizeof(POLICYPORT_NAME(outputs))};
-
-void policyport_glue_rows(const void *in, void *state, void *out, size_t rows, void *workspace) {
-    POLICYPORT_NAME(act_batch)((const POLICYPORT_NAME(inputs) *)in, (POLICYPORT_NAME(state) *)state,
-                               (POLICYPORT_NAME(outputs) *)out, rows, workspace);
+void policyport_glue_rows(const policyport_glue_inputs *in, policyport_glue_state *state,
+                          policyport_glue_outputs *out, size_t rows, void *workspace) {
+    POLICYPORT_NAME(act_batch)(in, state, out, rows, workspace);
 }
+#else
+typedef uint8_t policyport_glue_state;
+#define POLICYPORT_WORKSPACE POLICYPORT_MACRO(WORKSPACE_BYTES)
+#define POLICYPORT_STEP(in, state, out, workspace) POLICYPORT_NAME(run_with)(in, out, workspace)
+#endif
+
+const size_t policyport_glue_sizes[] = {POLICYPORT_WORKSPACE, sizeof(policyport_glue_inputs),
+                                        sizeof(policyport_glue_state), sizeof(policyport_glue_outputs)};
 
 /* A step's arguments, gathered once, because each argument of a call from Python costs as much as a small policy. */
 typedef struct {
-    POLICYPORT_NAME(inputs) *in;
-    POLICYPORT_NAME(state) *state;
-    POLICYPORT_NAME(outputs) *out;
+    policyport_glue_inputs *in;
+    policyport_glue_state *state;
+    policyport_glue_outputs *out;
     void *workspace;
-    const double *doubles; /* if not NULL, the observation, still to be rounded into `in` */
-    size_t floats;         /* how many floats `in` consists of */
+    size_t checked;        /* how many floats at the start of `in` must be finite */
+    const double *doubles; /* if not NULL, those numbers, still to be rounded into `in` */
 } policyport_glue_call;
 
-/* Returns zero, and does nothing, unless the whole observation is finite. */
+/* Returns zero, and takes no step, if the check fails. */
 int policyport_glue_step(const policyport_glue_call *call) {
-    float *const observation = (float *)(void *)call->in;
+    float *const floats = (float *)(void *)call->in;
     int finite = 1;
-    for (size_t i = 0; i < call->floats; i++) {
-        if (call->doubles) observation[i] = (float)call->doubles[i];
-        finite &= fabsf(observation[i]) < INFINITY;
+    for (size_t i = 0; i < call->checked; i++) {
+        if (call->doubles) floats[i] = (float)call->doubles[i];
+        finite &= fabsf(floats[i]) < INFINITY;
     }
-    if (finite) POLICYPORT_NAME(act_with)(call->in, call->state, call->out, call->workspace);
+    if (finite) POLICYPORT_STEP(call->in, call->state, call->out, call->workspace);
     return finite;
 }
-
-#else
-
-const size_t policyport_glue_sizes[] = {POLICYPORT_MACRO(WORKSPACE_BYTES), sizeof(POLICYPORT_NAME(inputs)),
-                                        sizeof(POLICYPORT_NAME(outputs))};
-
-void policyport_glue_run(const void *in, void *out, void *workspace) {
-    POLICYPORT_NAME(run_with)((const POLICYPORT_NAME(inputs) *)in, (POLICYPORT_NAME(outputs) *)out, workspace);
-}
-
-#endif

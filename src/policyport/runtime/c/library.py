@@ -3,23 +3,48 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_size_t, c_void_p
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from policyport.runtime.c.compiler import load_library
 
 Tensor = tuple[str, str, Sequence[int]]  # name, dtype and shape
+Fields = dict[str, np.ndarray]
+
+
+class Struct:
+    """Plain arrays in order, naturally aligned. A struct of no tensors has one byte."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        members = [(name, dtype, tuple(shape)) for name, dtype, shape in tensors]
+        self.names = [name for name, _, _ in members]
+        self.dtype = np.dtype(members or [("unused", "uint8", ())], align=True)
+
+    def fields(self, structs: np.ndarray) -> Fields:
+        return {name: structs[name] for name in self.names}
+
+
+class _Call(ctypes.Structure):
+    """`policyport_glue_call` in glue.c."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("inputs", "state", "outputs", "workspace")),
+        ("checked", c_size_t),
+        ("doubles", c_void_p),
+    )
 
 
 class Library:
-    """A source file, compiled together with `glue.c`, which gives its entry points fixed names."""
+    """A source file, compiled together with glue.c, which gives its entry points fixed names."""
 
-    def __init__(self, source: Path, prefix: str, structs: Sequence[np.dtype], is_policy: bool) -> None:
+    def __init__(self, source: Path, prefix: str, structs: Sequence[Struct], is_policy: bool) -> None:
+        """`structs` are the inputs, the state and the outputs."""
         if not (prefix.isascii() and prefix.isidentifier()):
             raise ValueError(f"{prefix!r} is not a prefix")
         settings = (
@@ -28,36 +53,41 @@ class Library:
             f"#define POLICYPORT_IS_POLICY {int(is_policy)}\n"
         )
         glue = (resources.files("policyport.runtime.c") / "glue.c").read_bytes()
-        self._library = load_library(source.read_bytes() + settings.encode() + glue)
-        self.workspace_bytes, *sizes = (ctypes.c_size_t * (1 + len(structs))).in_dll(
-            self._library, "policyport_glue_sizes"
-        )
-        if sizes != [struct.itemsize for struct in structs]:
+        self.structs = structs
+        self.functions = load_library(source.read_bytes() + settings.encode() + glue)
+        self.workspace_bytes, *sizes = (c_size_t * 4).in_dll(self.functions, "policyport_glue_sizes")
+        if sizes != [struct.dtype.itemsize for struct in structs]:
             raise ValueError(f"the structs of {source.name} are not those of its signature")
         self._threads = threading.local()
 
-    def function(self, name: str, *argument_types: Any) -> Any:
-        function = self._library[f"policyport_glue_{name}"]
-        if argument_types:
-            function.argtypes = argument_types
-        return function
-
-    def workspace(self) -> ctypes.Array[ctypes.c_char]:
-        """This thread's own."""
-        if not hasattr(self._threads, "workspace"):
-            self._threads.workspace = ctypes.create_string_buffer(self.workspace_bytes)
-        return self._threads.workspace
+    def frame(self) -> Frame:
+        """This thread's own, for one row."""
+        try:
+            return self._threads.frame
+        except AttributeError:
+            self._threads.frame = Frame(self)
+            return self._threads.frame
 
 
-def struct_type(tensors: Iterable[Tensor]) -> np.dtype:
-    """Plain arrays in order, naturally aligned. A struct of no tensors has one byte."""
-    fields = [(name, dtype, tuple(shape)) for name, dtype, shape in tensors]
-    return np.dtype(fields or [("unused", "uint8", ())], align=True)
+class Frame:
+    """The memory of a call. Fill `inputs` and `state`, call `run`, and read `state` and `outputs`."""
 
+    def __init__(self, library: Library, rows: int = 1, workspace: np.ndarray | None = None) -> None:
+        self.workspace = np.empty(library.workspace_bytes, np.uint8) if workspace is None else workspace
+        self._arrays = [np.zeros(rows, struct.dtype) for struct in library.structs]
+        self.inputs, self.state, self.outputs = map(Struct.fields, library.structs, self._arrays)
+        self._addresses = [array.ctypes.data for array in (*self._arrays, self.workspace)]
+        self._functions = library.functions
+        if rows == 1:
+            self.run = self.step()
+        else:
+            *structs, scratch = map(c_void_p, self._addresses)
+            self.run = functools.partial(
+                self._functions.policyport_glue_rows, *structs, c_size_t(rows), scratch
+            )
 
-def pack(struct: np.dtype, rows: int, arrays: Mapping[str, np.ndarray], names: Iterable[str]) -> np.ndarray:
-    structs = np.empty(rows, struct)
-    for name in names:
-        field = structs[name]
-        field[...] = np.asarray(arrays[name]).reshape(field.shape)
-    return structs
+    def step(self, checked: int = 0, doubles: np.ndarray | None = None) -> Callable[[], int]:
+        """The call for one row. It gives zero and does nothing unless `checked` leading floats are finite."""
+        call = _Call(*self._addresses, checked, None if doubles is None else doubles.ctypes.data)
+        call.memory = self._arrays, self.workspace, doubles  # must outlive every use of their addresses
+        return functools.partial(self._functions.policyport_glue_step, ctypes.byref(call))
