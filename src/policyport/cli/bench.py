@@ -1,0 +1,46 @@
+"""policyport bench"""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from policyport.cli.options import Bundle, Json
+from policyport.cli.terminal import print_json, print_lines, print_table, working
+
+
+def bench(
+    bundle: Bundle,
+    target: Annotated[list[str] | None, Option(metavar="NAME", help="Time only this target.")] = None,
+    batch: Annotated[int, Option(metavar="N", min=1, help="The rows in a batch.")] = 256,
+    seconds: Annotated[float, Option(metavar="S", help="How long to take each measurement for.")] = 0.5,
+    as_json: Json = False,
+) -> None:
+    """Show each target's time for one step, batch throughput, size and load time."""
+    with working(as_json):
+        from policyport.workflows.bench import bench as measure
+
+        names = ",".join(target).split(",") if target else None
+        result = measure(bundle, targets=names, batch=batch, seconds=seconds)
+    if as_json:
+        print_json(asdict(result))
+        return
+    print_table(
+        ("target", "step p50", "step p99", f"rows/s at batch {batch}", "size", "load", "first load"),
+        (
+            (
+                timing.target,
+                f"{timing.p50_us:,.1f} µs",
+                f"{timing.p99_us:,.1f} µs",
+                f"{timing.rows_per_second:,.0f}",
+                f"{timing.size_bytes / 1000:,.1f} kB",
+                f"{timing.load_ms:,.1f} ms",
+                f"{timing.first_load_ms:,.0f} ms",
+            )
+            for timing in result.timings
+        ),
+    )
+    print_lines("Not run: ", (f"{name}: {reason}" for name, reason in result.not_run.items()))
+    print_lines("", ["Timed from Python, with its input checks. The first load also imports or compiles."])

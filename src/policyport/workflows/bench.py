@@ -1,0 +1,133 @@
+"""Timing each target of a bundle as Python calls it, on the observations of its trace."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from policyport.runtime.policy import Policy, load, require_policy
+from policyport.spec.bundle import TARGET_PATHS, Bundle, PathLike, open_bundle
+from policyport.spec.errors import InputError
+from policyport.spec.manifest import Manifest
+from policyport.spec.signature import Role
+from policyport.spec.spaces import nest
+from policyport.spec.trace import TRACE_FILE, Trace
+from policyport.workflows.isolation import quiet
+from policyport.workflows.progress import announce
+
+_WARM_UP_STEPS = 10
+_MIN_STEPS, _MAX_STEPS = 100, 1_000_000
+_MIN_BATCHES = 2
+_MAX_BATCH_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Timing:
+    target: str
+    p50_us: float  # of one `act`
+    p99_us: float
+    rows_per_second: float  # through `predict`
+    size_bytes: int
+    first_load_ms: float  # with importing the engine, and for C with compiling unless that was cached
+    load_ms: float
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    batch: int
+    timings: list[Timing]
+    not_run: dict[str, str]  # why, for each target whose engine this machine lacks
+
+
+def bench(path: PathLike, *, targets: Sequence[str] | None, batch: int, seconds: float) -> Benchmark:
+    """Spends about `seconds` on each target's steps, and as long on its batches."""
+    if not 0 < seconds < float("inf"):
+        raise InputError(f"Cannot time for {seconds} seconds. Pass a positive --seconds.")
+    with open_bundle(path) as bundle:
+        require_policy(bundle.manifest)
+        names = list(dict.fromkeys(targets or bundle.manifest.targets))
+        for name in names:
+            bundle.require_target(name)
+        bundle.check(TRACE_FILE)
+        trace = Trace.load(bundle.folder / TRACE_FILE, bundle.manifest.signature)
+        sizes = {name: _size(bundle, name) for name in names}
+    _check_fits(bundle.manifest, batch)
+    result = Benchmark(batch, [], {})
+    for name in names:
+        announce(f"Timing {name}")
+        with quiet():
+            try:
+                (_, first_load), (policy, again) = (_timed_load(path, name) for _ in range(2))
+            except InputError as error:
+                if targets:  # asked for by name
+                    raise
+                result.not_run[name] = str(error)
+                continue
+            steps = _durations(_steps(policy, bundle.manifest, trace), seconds, _WARM_UP_STEPS, _MIN_STEPS)
+            batches = _durations(_batches(policy, bundle.manifest, trace, batch), seconds, 1, _MIN_BATCHES)
+        p50, p99 = (1e6 * np.percentile(steps, [50, 99])).tolist()
+        rate = batch / float(np.median(batches))
+        result.timings.append(Timing(name, p50, p99, rate, sizes[name], 1e3 * first_load, 1e3 * again))
+    return result
+
+
+def _size(bundle: Bundle, target: str) -> int:
+    return sum((bundle.folder / name).stat().st_size for name in bundle.files_under(TARGET_PATHS[target]))
+
+
+def _check_fits(manifest: Manifest, batch: int) -> None:
+    most = _MAX_BATCH_BYTES // sum(spec.zeros(1).nbytes for spec in manifest.signature.inputs)
+    if batch > max(most, 1):
+        raise InputError(f"The inputs of {batch:,} rows are over 1 GiB. Pass --batch {max(most, 1)} or less.")
+
+
+def _timed_load(path: PathLike, target: str) -> tuple[Policy, float]:
+    start = time.perf_counter()
+    return load(path, target, seed=0), time.perf_counter() - start
+
+
+def _durations(calls: Iterator[Callable[[], Any]], seconds: float, warm_up: int, least: int) -> list[float]:
+    for call in itertools.islice(calls, warm_up):
+        call()
+    durations: list[float] = []
+    clock = time.perf_counter
+    deadline = clock() + seconds
+    for call in itertools.islice(calls, _MAX_STEPS):
+        start = clock()
+        call()
+        end = clock()
+        durations.append(end - start)
+        if end > deadline and len(durations) >= least:
+            break
+    return durations
+
+
+def _steps(policy: Policy, manifest: Manifest, trace: Trace) -> Iterator[Callable[[], Any]]:
+    """The trace's steps, over and over. Resetting happens between the calls, so it is not timed."""
+    arguments = [_arguments(manifest, trace, step) for step in range(len(trace))]
+    for starts, (obs, given) in itertools.cycle(zip(trace.episode_start.tolist(), arguments, strict=True)):
+        if starts:
+            policy.reset(target_return=given.get("target_return"))
+        mask, reward = given.get("action_mask"), given.get("reward")
+        yield lambda: policy.act(obs, action_mask=mask, reward=reward)  # noqa: B023  (called at once)
+
+
+def _batches(policy: Policy, manifest: Manifest, trace: Trace, rows: int) -> Iterator[Callable[[], Any]]:
+    obs, given = _arguments(manifest, trace, np.arange(rows) % len(trace))
+    _, state = policy.predict(obs, **given)
+    return itertools.repeat(lambda: policy.predict(obs, state, **given))
+
+
+def _arguments(manifest: Manifest, trace: Trace, steps: int | np.ndarray) -> tuple[Any, dict[str, Any]]:
+    """The observation as an environment gives it, and the keywords that go with it."""
+    having = manifest.signature.having
+    parts = {spec.path: trace.inputs[spec.name][steps] for spec in having(Role.OBSERVATION)}
+    keywords = having(Role.ACTION_MASK, Role.REWARD, Role.TARGET_RETURN)
+    return nest(manifest.observation_space, parts), {
+        x.role.value: trace.inputs[x.name][steps] for x in keywords
+    }
