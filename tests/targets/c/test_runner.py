@@ -12,7 +12,7 @@ import pytest
 from policyport import targets
 from policyport.graph import ops
 from policyport.graph.primitives import BOOL, FLOAT, INT
-from policyport.graph.program import Program, Value
+from policyport.graph.program import Program, Value, constant
 from policyport.runtime.c import compiler
 from policyport.runtime.runners import open_policy, open_program
 from policyport.spec import spaces
@@ -117,6 +117,28 @@ def test_a_program_takes_and_returns_tensors_of_any_rank(tmp_path):
     second = run({"on": np.zeros(3, bool), "x": first["x"], "learning rate": np.float32(0)})
     assert first["x"].tolist() == second["x"].tolist() == [[3, 1, 3]] * 2
     assert (first["count"].shape, first["count"], second["count"]) == ((), 2, 0)
+
+
+@pytest.mark.parametrize("count", [100, 20_000], ids=["as numbers", "as a string"])
+def test_constants_keep_every_bit(count, tmp_path):
+    numbers = np.frombuffer(np.random.default_rng(0).bytes(4 * count), FLOAT)
+    edges = [0.0, -0.0, np.inf, -np.inf, 1e-45, 3.4028235e38, 16777216]
+    floats = np.concatenate([numbers[~np.isnan(numbers)], edges]).astype(FLOAT)
+    arrays = {"floats": floats, "integers": floats.view(INT), "bytes": floats.view(np.uint8)}
+    with np.printoptions(legacy="1.13"):  # under which `str` gives too few digits
+        program = Program({}, {name: constant(array) for name, array in arrays.items()})
+        targets.write_program("c", program, tmp_path, "table")
+    assert [array.tobytes() for array in open_program("c", tmp_path, "table")({}).values()] == [
+        floats.tobytes()
+    ] * 3
+
+
+def test_a_zero_input_does_not_hide_an_infinite_weight(tmp_path):
+    x, weights = Value((1, 2), FLOAT), np.ones((2, 64), FLOAT)
+    weights[0, 5] = np.inf
+    targets.write_program("c", Program({"x": x}, {"y": ops.relu(x) @ weights}), tmp_path, "layer")
+    y = open_program("c", tmp_path, "layer")({"x": np.array([[-1, 2]], FLOAT)})["y"]
+    np.testing.assert_array_equal(y[0], np.where(np.arange(64) == 5, np.nan, 2))
 
 
 def test_source_that_does_not_fit_the_manifest_is_refused(tmp_path):

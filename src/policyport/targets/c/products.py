@@ -18,6 +18,7 @@ from policyport.targets.c.views import View, merge_axes
 
 PANEL = 64  # as PP_PANEL in product.h
 _PACKED = "PP_PACKED"
+_PARAMETERS = "float *y, const float *a, const float *b, const float *bias"
 _AXES = 3  # into which pp_gemm splits the rows, and the depth
 _FEW_COLUMNS = 8  # fewer would leave most of a vector empty, so each becomes a dot product
 _LONG_ROW = 32  # from which dot products also beat pp_gemm on many rows
@@ -34,21 +35,35 @@ def matmul(body: Body, group: Group) -> View:
 
 def _row_by_row(body: Body, group: Group) -> View:
     a, b = group.first.inputs
-    (depth, columns), at = b.shape[-2:], text.counters(a.shape[:-1])
+    at = text.counters(a.shape[:-1])
     x = body.view(a) if a.const is None and body.view(a).strides[-1] == 1 else body.dense(a)
     bias, by_column = _bias(body, group), _by_column(body, b)
     weights, stride = (by_column, by_column.strides[-1]) if by_column else _by_row(body, b)
     y = body.new(group.first.output.shape)
-    arguments = [body.pointer(y, at), body.pointer(x, at), depth, body.pointer(weights, at[: b.rank - 2])]
-    arguments += [stride, columns, body.pointer(bias) if bias else "NULL", _activation(group)]
-    if not by_column:
-        prefetch = _PREFETCH_ROWS if body.streams_weights else 0
-        live = body.pointer(body.new((depth + prefetch,), INT)) if _skips_zeros(a, b) else "NULL"
-        arguments += [live, prefetch]
-    kernel = "dots" if by_column else "gemv"
-    body.kernels.add(f"{kernel}.h")
-    body.add(group.remark, text.loops(a.shape[:-1], [f"pp_{kernel}({', '.join(map(str, arguments))});"]))
+    pointers = [body.pointer(y, at), body.pointer(x, at), body.pointer(weights, at[: b.rank - 2])]
+    pointers.append(body.pointer(bias) if bias else "NULL")
+    call = (_dots if by_column else _gemv)(body, group, pointers, stride)
+    body.add(group.remark, text.loops(a.shape[:-1], [call]))
     return View.whole(y.buffer, group.output.shape)
+
+
+def _dots(body: Body, group: Group, pointers: Sequence[str], stride: int | str) -> str:
+    body.kernels.add("dots.h")
+    depth, columns = group.first.inputs[1].shape[-2:]
+    call = f"pp_dots(y, a, {depth}, b, {stride}, {columns}, bias, {_activation(group)});"
+    return f"{body.function('product', _PARAMETERS, [call])}({', '.join(pointers)});"
+
+
+def _gemv(body: Body, group: Group, pointers: Sequence[str], stride: int | str) -> str:
+    body.kernels.add("gemv.h")
+    a, b = group.first.inputs
+    (depth, columns), skips = b.shape[-2:], _skips_zeros(a, b)
+    prefetch = _PREFETCH_ROWS if body.streams_weights else 0
+    shape = _shape("pp_layer", depth, columns, stride, _activation(group), prefetch, int(skips))
+    lines = [shape, "pp_gemv(y, a, b, bias, live, &shape);"]
+    function = body.function("product", f"{_PARAMETERS}, int32_t *live", lines)
+    live = body.pointer(body.new((depth + prefetch,), INT)) if skips else "NULL"
+    return f"{function}({', '.join(pointers)}, {live});"
 
 
 def _rows_together(body: Body, group: Group) -> View:
@@ -109,10 +124,13 @@ def _gemm(
 ) -> str:
     body.kernels.add("gemm.h")
     fields = [_axes(rows), _axes(depth), columns, stride, group.first.output.shape[-1], _activation(group)]
-    shape = f"static const pp_product shape = {{{', '.join(map(str, fields))}}};"
-    parameters = "float *y, const float *a, const float *b, const float *bias"
-    function = body.function("product", parameters, [shape, "pp_gemm(y, a, b, bias, &shape);"])
+    shape = _shape("pp_product", *fields)
+    function = body.function("product", _PARAMETERS, [shape, "pp_gemm(y, a, b, bias, &shape);"])
     return f"{function}({', '.join(pointers)});"
+
+
+def _shape(struct: str, *fields: object) -> str:
+    return f"static const {struct} shape = {{{', '.join(map(str, fields))}}};"
 
 
 def _axes(view: View) -> str:

@@ -60,9 +60,12 @@ def comment(text: str) -> str:
 def literal(value: float | np.generic, dtype: np.dtype = FLOAT) -> str:
     if dtype != FLOAT:
         return "INT32_MIN" if int(value) == -(2**31) else str(int(value))
-    special = {"nan": "NAN", "inf": "INFINITY", "-inf": "-INFINITY"}
-    digits = str(np.float32(value))  # the shortest that reads back exactly
-    return special.get(digits, f"{digits}f")
+    number = np.float32(value)
+    if not np.isfinite(number):
+        return "NAN" if np.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+    # The fewest digits that read back exactly. Unlike `str`, these ignore numpy's print options.
+    plain = number == 0 or 1e-4 <= abs(number) < 1e7
+    return f"{(np.format_float_positional if plain else np.format_float_scientific)(number, trim='0')}f"
 
 
 def indent(lines: Iterable[str]) -> list[str]:

@@ -1,7 +1,13 @@
 #pragma once
 #include "product.h"
 
-/* One row times a matrix. Everything is inlined, so that each layer is compiled for its own sizes. */
+/* One row times a matrix. */
+typedef struct {
+    int depth, columns, b_stride, activation;
+    int prefetch;   /* how many rows ahead to ask for, when b is too large to stay in the first cache */
+    int skip_zeros; /* whether to leave the rows of b whose input is zero unread */
+} pp_layer;
+
 #define PP_GEMV_WIDTH (PP_GEMV_VECTORS * PP_LANES)
 
 PP_INLINE void pp_gemv_add_row(pp_vec *sums, float x, const float *row, int width) {
@@ -10,35 +16,36 @@ PP_INLINE void pp_gemv_add_row(pp_vec *sums, float x, const float *row, int widt
             sums[j] = pp_fma(pp_splat(x), pp_load_upto(row + j * PP_LANES, width - j * PP_LANES), sums[j]);
 }
 
-/* `width` columns, summed in registers over `depth` rows: those listed in `live`, or the first ones. */
-PP_INLINE void pp_gemv_tile(float *y, const float *x, const int32_t *live, int depth, const float *b, int b_stride,
-                            int width, const float *bias, int activation, int prefetch) {
+/* `width` columns from column n, summed in registers over `rows` rows: the first ones, or those listed in `live`. */
+PP_INLINE void pp_gemv_tile(float *y, const float *x, const float *b, const float *bias, const pp_layer *p,
+                            const int32_t *live, int rows, int n, int width) {
+    const ptrdiff_t stride = pp_row_stride(p->b_stride, p->columns, n);
     /* A narrow tile has too few sums to hide the latency of an addition, so odd rows get their own. */
     const int split = width <= 4 * PP_LANES;
     pp_vec even[PP_GEMV_VECTORS], odd[PP_GEMV_VECTORS];
-    int i = 0;
+    b += pp_column_start(p->b_stride, p->depth, n);
     PP_UNROLL for (int j = 0; j < PP_GEMV_VECTORS; j++) {
         even[j] = odd[j] = pp_splat(0.0f);
-        if (bias && j * PP_LANES < width) even[j] = pp_load_upto(bias + j * PP_LANES, width - j * PP_LANES);
+        if (bias && j * PP_LANES < width) even[j] = pp_load_upto(bias + n + j * PP_LANES, width - j * PP_LANES);
     }
-    for (; i + split < depth; i += 1 + split) {
+    for (int i = 0; i + split < rows; i += 1 + split) {
         PP_UNROLL for (int way = 0; way < 2; way++) {
             if (way > split) break;
-            const ptrdiff_t k = live ? live[i + way] : i + way;
-            const ptrdiff_t later = live ? live[i + way + prefetch] : k + prefetch;
+            const ptrdiff_t k = p->skip_zeros ? live[i + way] : i + way;
+            const ptrdiff_t later = p->skip_zeros ? live[i + way + p->prefetch] : k + p->prefetch;
             PP_UNROLL for (int line = 0; line < PP_PANEL; line += 16)
-                if (prefetch && line < width) pp_prefetch(b, later * b_stride + line);
-            pp_gemv_add_row(way ? odd : even, x[k], b + k * b_stride, width);
+                if (p->prefetch && line < width) pp_prefetch(b, later * stride + line);
+            pp_gemv_add_row(way ? odd : even, x[k], b + k * stride, width);
         }
     }
-    if (split && depth % 2) {
-        const ptrdiff_t k = live ? live[depth - 1] : depth - 1;
-        pp_gemv_add_row(even, x[k], b + k * b_stride, width);
+    if (split && rows % 2) {
+        const ptrdiff_t k = p->skip_zeros ? live[rows - 1] : rows - 1;
+        pp_gemv_add_row(even, x[k], b + k * stride, width);
     }
     PP_UNROLL for (int j = 0; j < PP_GEMV_VECTORS; j++) {
         const pp_vec sum = split ? pp_add(even[j], odd[j]) : even[j];
         if (j * PP_LANES < width)
-            pp_store_upto(y + j * PP_LANES, activation == PP_RELU ? pp_relu(sum) : sum, width - j * PP_LANES);
+            pp_store_upto(y + n + j * PP_LANES, p->activation == PP_RELU ? pp_relu(sum) : sum, width - j * PP_LANES);
     }
 }
 
@@ -55,17 +62,12 @@ PP_INLINE int pp_find_live(int32_t *live, const float *x, int depth, int spare) 
     return count;
 }
 
-/* With `live`, room for depth + prefetch numbers, the rows of b whose input is zero are never read.
- * `prefetch` is how many rows ahead to ask for, when b is too large to stay in the first cache. */
-PP_INLINE void pp_gemv(float *y, const float *x, int depth, const float *b, int b_stride, int columns,
-                       const float *bias, int activation, int32_t *live, int prefetch) {
-    const int rows = live ? pp_find_live(live, x, depth, prefetch) : depth;
-    const int rest = columns % PP_GEMV_WIDTH, whole = columns - rest;
-    for (int n = 0; n < whole; n += PP_GEMV_WIDTH)
-        pp_gemv_tile(y + n, x, live, rows, b + pp_column_start(b_stride, depth, n), pp_row_stride(b_stride, columns, n),
-                     PP_GEMV_WIDTH, bias ? bias + n : NULL, activation, prefetch);
-    if (rest)
-        pp_gemv_tile(y + whole, x, live, rows, b + pp_column_start(b_stride, depth, whole),
-                     pp_row_stride(b_stride, columns, whole), rest, bias ? bias + whole : NULL, activation, prefetch);
-    if (activation != PP_RELU) pp_activate(y, columns, activation);
+/* Inlined into one function for each shape, in which `p` is a constant. To skip zeros, `live` needs room for
+ * depth + prefetch numbers. */
+PP_INLINE void pp_gemv(float *y, const float *x, const float *b, const float *bias, int32_t *live, const pp_layer *p) {
+    const int rows = p->skip_zeros ? pp_find_live(live, x, p->depth, p->prefetch) : p->depth;
+    const int rest = p->columns % PP_GEMV_WIDTH, whole = p->columns - rest;
+    for (int n = 0; n < whole; n += PP_GEMV_WIDTH) pp_gemv_tile(y, x, b, bias, p, live, rows, n, PP_GEMV_WIDTH);
+    if (rest) pp_gemv_tile(y, x, b, bias, p, live, rows, whole, rest);
+    if (p->activation != PP_RELU) pp_activate(y, p->columns, p->activation);
 }

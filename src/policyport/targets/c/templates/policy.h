@@ -5,7 +5,7 @@ $title
 #include <stddef.h>
 #include <stdint.h>
 
-/* Flash: the constants that one step reads. The code adds a few kilobytes. */
+/* Flash: the constants that one step reads. The code comes on top of that. */
 #define PP_WEIGHT_BYTES $weight_bytes
 /* RAM: the scratch space of one step, and of pp_act_batch for any number of rows. There is no heap and no
  * mutable global, so threads need only their own structs and workspace. */

@@ -4,7 +4,7 @@ $title
 
 #include <stdint.h>
 
-/* Flash: the constants. The code adds a few kilobytes. */
+/* Flash: the constants. The code comes on top of that. */
 #define PP_WEIGHT_BYTES $weight_bytes
 /* RAM: the scratch space of one call. There is no heap and no mutable global. */
 #define PP_WORKSPACE_BYTES $workspace_bytes
