@@ -52,8 +52,8 @@ element from `y[mask]`.
 
 ## Primitives
 
-The lowering rewrites every op into these {primitive_count}. Each target implements all of them, C in kernels of
-its own. `policyport/graph/primitives.py` defines them.
+The lowering rewrites every op into these {primitive_count}. Each target implements all of them.
+`policyport/graph/primitives.py` defines them.
 
 | Primitive | TFLite builtins that it may use | TensorFlow ops that it may use |
 |---|---|---|
@@ -62,8 +62,8 @@ its own. `policyport/graph/primitives.py` defines them.
 ## Conformance
 
 `tests/targets/test_onnx_nodes.py` runs ONNX's own node test cases for these ops in LiteRT, in TensorFlow and
-as compiled C, at ONNX's tolerances. With onnx {release}, {cases} cases run in each. Sizes and settings are
-given as constants. The other cases for these ops are:
+as compiled C, at ONNX's tolerances. With onnx {release}, {cases} cases run in each. Sizes and settings
+are given as constants, and an empty result is checked only for its shape. The other cases for these ops are:
 
 | Cases | Outcome | Reason |
 |---|---|---|

@@ -15,7 +15,7 @@ from policyport.graph.program import Program
 from policyport.spec.errors import InputError
 from tests.targets.engines import run_in, side_by_side
 
-CASES_THAT_RUN = {"1.24": 798}  # by release of onnx
+CASES_THAT_RUN = {"1.24": 784}  # by release of onnx; those with empty results never reach an engine
 
 # Sizes and settings have to be constants, as they are in any policy. These are their positions.
 SETTINGS = {

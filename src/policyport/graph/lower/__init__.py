@@ -78,7 +78,10 @@ def optimize(program: Program) -> Program:
 def _input(value: ir.Value, batch: int | None) -> Value:
     described = value if value.const_value is None else value.const_value
     if isinstance(value.type, ir.SequenceType) or described.shape is None or described.dtype is None:
-        raise InputError(f"The input {value.name!r} is not a tensor of a known shape. Export it with one.")
+        raise InputError(
+            f"The input {value.name!r} is not a tensor of a known shape, which only the onnx target allows. "
+            "Give it a shape, or export with --to onnx alone."
+        )
     shape = []
     for axis, size in enumerate(described.shape):
         fixed = size if isinstance(size, int) else batch if axis == 0 else None
