@@ -1,12 +1,15 @@
 """Driving exported files as an outside program would: by the contract, with nothing of policyport's."""
 
 import json
+import os
 import shutil
 
 import numpy as np
 import onnxruntime
 
 TARGETS = ["onnx", "tflite", "savedmodel", "c"]
+# The runs on old frameworks, and quick local ones, narrow this down.
+CHOSEN = os.environ.get("POLICYPORT_TEST_TARGETS", ",".join(TARGETS)).split(",")
 HAS_COMPILER = any(map(shutil.which, ("cc", "gcc", "clang")))
 AVAILABLE = [target for target in TARGETS if target != "c" or HAS_COMPILER]
 _ONNX_TYPES = {"tensor(float)": "f4", "tensor(int32)": "i4", "tensor(uint8)": "u1", "tensor(bool)": "?"}

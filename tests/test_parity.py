@@ -1,18 +1,14 @@
 """Every policy of the table, in every target, against its own framework."""
 
-import os
-
 import numpy as np
 import onnx
 import pytest
 
 import policyport
 from tests.policies import all_policies
-from tests.support import AVAILABLE, TARGETS, assert_same_action, manifest_of, steps_of
+from tests.support import AVAILABLE, CHOSEN, assert_same_action, manifest_of, steps_of
 
 POLICIES = all_policies()
-# The runs on old frameworks, and quick local ones, narrow this down.
-CHOSEN = os.environ.get("POLICYPORT_TEST_TARGETS", ",".join(TARGETS)).split(",")
 STEPS = 12
 
 
@@ -39,7 +35,7 @@ def test_acts_like_the_framework(exported, target):
         c.name for c in report.checks if c.target == target and c.passed
     }
     assert not [warning for warning in report.warnings if "weak" in warning]
-    if subject.episode is None:  # a sampling policy, whose distribution export has tested
+    if subject.options.get("sample"):
         assert any(check.name == "distribution" and check.passed for check in report.checks)
         return
     policy, trace = policyport.load(bundle, target), dict(np.load(bundle / "trace.npz"))

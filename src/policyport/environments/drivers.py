@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from policyport.environments.wrappers import first_member, kinds
+from policyport.environments.wrappers import first_member
+from policyport.spec.reflection import kinds
 
 Transition = tuple[Any, float, bool]  # observation, reward, and whether the episode is over
 

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from policyport.spec.reflection import kinds
+
 BUILDABLE = {"VecNormalize", "VectorEnvNormObs", "NormalizeObservation", "VecFrameStack", "VecTransposeImage"}
 # These change neither observations nor actions.
 _NEUTRAL = {
@@ -39,10 +41,6 @@ def read_layers(env: Any) -> Layers:
             break
     left_out = [type(wrapper).__name__ for wrapper in _all_wrappers(inner) if not _is_neutral(wrapper)]
     return Layers(inner, tuple(reversed(built_in)), tuple(reversed(left_out + _remote_wrappers(inner))))
-
-
-def kinds(thing: object) -> set[str]:
-    return {base.__name__ for base in type(thing).__mro__}
 
 
 def first_member(env: Any) -> Any | None:

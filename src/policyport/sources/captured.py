@@ -72,7 +72,7 @@ def flags(options: Collection[str]) -> str:
 
 def versions(*packages: str) -> dict[str, str]:
     """The installed releases of `packages` and of policyport, for the manifest."""
-    found = {"policyport": __version__}
-    for package in packages:
-        found |= {package: release.version for release in metadata.distributions(name=package)}
-    return found
+    found = {
+        package: release.version for package in packages for release in metadata.distributions(name=package)
+    }
+    return {"policyport": __version__, **found}

@@ -11,7 +11,9 @@ import numpy as np
 
 from policyport.graph import stages
 from policyport.sources.pipeline import Pipeline
+from policyport.sources.sb3.vec_normalize import load_vec_normalize
 from policyport.sources.sniff import head, zip_members
+from policyport.sources.tianshou.statistics import holds_statistics, read_statistics
 from policyport.spec.arrays import read_arrays
 from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.limits import check_file, read_json
@@ -112,13 +114,12 @@ def from_gymnasium(wrapper: Any, origin: str) -> Normalizer:
 def read_normalizer(path: Path, trust: bool) -> Normalizer | None:
     """Read .npz or .json statistics, or a saved VecNormalize, whatever the file is called."""
     check_file(path)
-    if head(path).startswith(b"\x80"):
-        from policyport.sources.sb3.vec_normalize import load_vec_normalize
-
+    is_pickle = head(path).startswith(b"\x80")
+    if is_pickle and not holds_statistics(path):
         return from_vec_normalize(load_vec_normalize(path, trust), path.name)
-    data = read_arrays(path) if zip_members(path) else read_json(path)
+    read = read_statistics if is_pickle else read_arrays if zip_members(path) else read_json
     with as_input_error(f"{path} is not a normaliser", _FORMAT):
-        spreads = _read_spreads(data)
+        spreads = _read_spreads(read(path))
     return Normalizer(spreads, path.name, lambda observation: _by_formula(observation, spreads))
 
 

@@ -141,18 +141,22 @@ def report_left_out(pipeline: Pipeline, *all_layers: Layers | None) -> None:
         pipeline.notes.append("No normaliser is built in, as asked. Any normalising remains your job.")
 
 
-def start_pipeline(options: SourceOptions, own_space: Space | None = None) -> Pipeline:
+def start_pipeline(
+    options: SourceOptions, own_space: Space | None = None, saved: Normalizer | None = None
+) -> Pipeline:
     """A pipeline with the environment's wrappers and the normaliser built in, ready for the network.
 
     `own_space` is what the source says that it takes. The environment's, or --obs-shape, serves without one.
+    `saved` is a normaliser that came with the weights, and counts before the environment's.
     """
     env = options.env
-    steps = with_chosen_normalizer(wrapper_steps(env.layers if env else None), options)
+    steps = wrapper_steps(env.layers if env else None)
+    steps = with_chosen_normalizer(with_normalizer(steps, saved) if saved else steps, options)
     reshapes = any(not isinstance(step, Normalizer) for step in steps)
     if env and (own_space is None or reshapes):
         space = env.observation_space
     elif own_space is not None:
-        space = _with_bounds(own_space, env.observation_space) if env else own_space
+        space = as_in_environment(own_space, env.observation_space) if env else own_space
     elif options.obs_shape is not None:
         space = spaces.box(options.obs_shape)
     else:
@@ -168,7 +172,7 @@ def start_pipeline(options: SourceOptions, own_space: Space | None = None) -> Pi
     return pipeline
 
 
-def _with_bounds(space: Space, env_space: Space) -> Space:
+def as_in_environment(space: Space, env_space: Space) -> Space:
     """`space`, with each leaf as the environment describes it."""
     theirs = spaces.leaves(env_space)
     return spaces.map_leaves(space, lambda path, leaf: theirs.get(path, leaf))

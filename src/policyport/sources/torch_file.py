@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from policyport import sources
 from policyport.sources.captured import Captured, SourceOptions
 from policyport.sources.sniff import BARE_WEIGHTS, head, zip_members
+from policyport.sources.tianshou.statistics import saved_beside
 from policyport.spec.errors import InputError
 from policyport.spec.extras import require
 
@@ -35,6 +37,8 @@ def capture(path: Path, options: SourceOptions) -> Captured:
     loaded = _load(path, options.trust)
     if isinstance(loaded, (dict, list, tuple)):
         raise InputError(f"{path} {BARE_WEIGHTS} {path}")
+    if options.normalizer is None:
+        options = replace(options, normalizer=saved_beside(path))
     return sources.capture(loaded, options)
 
 

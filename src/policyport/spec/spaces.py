@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from policyport.spec.errors import InputError
 from policyport.spec.limits import MAX_NESTING, MAX_TENSOR_ELEMENTS
+from policyport.spec.reflection import kinds
 
 # The keys and tuple positions that lead from the root of a space to one of its leaves.
 KeyPath = tuple[str | int, ...]
@@ -186,22 +187,22 @@ def describe(space: Space) -> str:
 
 
 def from_gymnasium(space: Any, depth: int = 0) -> Space:
-    """Read a Gymnasium space, a space of the old `gym` package, or an inert stand-in with the same fields."""
+    """Read a space of Gymnasium, or of the old `gym` package."""
     if depth > MAX_NESTING:
         raise InputError(f"A space is nested deeper than the limit of {MAX_NESTING} levels.")
-    kinds = {base.__name__ for base in type(space).__mro__}
-    if "Box" in kinds:
+    kind = kinds(space)
+    if "Box" in kind:
         return box(np.shape(space.low), space.dtype, space.low, space.high)
-    if "Discrete" in kinds:
+    if "Discrete" in kind:
         return Discrete(int(space.n), int(getattr(space, "start", 0)))
-    if "MultiDiscrete" in kinds:
+    if "MultiDiscrete" in kind:
         nvec = np.asarray(space.nvec, int)
         return MultiDiscrete(nvec, np.zeros_like(nvec) + np.asarray(getattr(space, "start", 0), int))
-    if "MultiBinary" in kinds:
+    if "MultiBinary" in kind:
         return MultiBinary(tuple(int(size) for size in np.atleast_1d(space.n)))
-    if "Dict" in kinds:
+    if "Dict" in kind:
         return Dict({plain_key(key): from_gymnasium(part, depth + 1) for key, part in space.spaces.items()})
-    if "Tuple" in kinds:
+    if "Tuple" in kind:
         return Tuple(tuple(from_gymnasium(part, depth + 1) for part in space.spaces))
     raise InputError(
         f"A {type(space).__name__} space has no fixed shape, so it cannot be exported. "

@@ -125,7 +125,9 @@ def noise_of(training: Training) -> list[TensorSpec]:
     """The noise that the act program draws from: uniform for a discrete action, and otherwise normal."""
     is_discrete = training.act.outputs[0].dtype == "int32"
     return [
-        TensorSpec(port.name, Role.NOISE, port.dtype, port.shape[1:], noise="uniform" if is_discrete else "normal")
+        TensorSpec(
+            port.name, Role.NOISE, port.dtype, port.shape[1:], noise="uniform" if is_discrete else "normal"
+        )
         for port in training.act.inputs[-1:] * (training.objective == "ppo")
     ]
 

@@ -37,7 +37,9 @@ class Oracle:
         with as_input_error("The original policy failed on an input from its own space", _FIX):
             answer = self._reference(query)
             outputs = {spec.name: _row(spec, pick(answer.action, spec.path)) for spec in self._actions}
-            outputs |= {spec.name: _row(spec, answer.extras[spec.path]) for spec in self._extras}
+            outputs |= {
+                spec.name: _row(spec, answer.extras[spec.path]) for spec in self._extras if not sample
+            }
         scores = {
             spec.name: np.array(answer.scores[spec.path], np.float32).reshape(1, *spec.shape, -1)
             for spec in self._actions

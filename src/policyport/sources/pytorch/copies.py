@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,11 +25,11 @@ class _CopyAnyTensor(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def private_copy(model: T, leave_out: Iterable[object] = ()) -> T:
-    """A copy of a module on the CPU and in eval mode. Whatever is in `leave_out` becomes None."""
+def private_copy(model: T) -> T:
+    """A copy of a module on the CPU and in eval mode. Optimisers are left behind."""
     fix = "Remove what cannot be copied, such as a lock or an open file, before exporting."
     with as_input_error("The policy cannot be copied", fix), _CopyAnyTensor():
-        duplicate: Any = copy.deepcopy(model, {id(thing): None for thing in leave_out})
+        duplicate: Any = copy.deepcopy(model, dict.fromkeys(_optimizer_ids(model)))
     duplicate = getattr(duplicate, "_orig_mod", duplicate)  # beneath torch.compile
     if isinstance(duplicate, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
         duplicate = duplicate.module
@@ -42,6 +42,11 @@ def private_copy(model: T, leave_out: Iterable[object] = ()) -> T:
             elif isinstance(value, torch.device) or (name in ("device", "_device") and value is not None):
                 vars(module)[name] = torch.device("cpu")
     return duplicate
+
+
+def _optimizer_ids(model: Any) -> list[int]:
+    unwanted = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+    return [id(x) for module in model.modules() for x in vars(module).values() if isinstance(x, unwanted)]
 
 
 def traceable_copy(model: T) -> T:

@@ -31,17 +31,24 @@ _DATA_DEPENDENT = (
 )
 
 
-def traced(pipeline: Pipeline, model: torch.nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
+def traced(
+    pipeline: Pipeline,
+    model: torch.nn.Module,
+    function: Callable[..., Any],
+    *inputs: Any,
+    one_row: bool = False,
+) -> Any:
     """`function(*inputs)` as part of the graph.
 
     `inputs` are nested graph tensors, and so is the result; `function` sees and returns torch tensors in their
     place. It may use the weights of `model`. With --sample, its draws from torch.distributions become noise inputs.
+    `one_row` says that it is right for only one row, even if it runs on more.
     """
     tensors, structure = pytree.tree_flatten(inputs)
     sampler = Sampler(pipeline.options.sample)
     wrapper = _Flat(model, function, structure, sampler)
-    with _unvalidated_distributions(), sampler.installed(), torch.no_grad():
-        rows, results = _rehearse(wrapper, tensors)
+    with unvalidated_distributions(), sampler.installed(), torch.no_grad():
+        rows, results = _rehearse(wrapper, tensors, one_row)
         tensors += sampler.declare(pipeline)
         graph, rows = _export(wrapper, tensors, rows)
     if rows == 1:
@@ -92,10 +99,11 @@ def _examples(tensors: Sequence[Tensor], rows: int) -> list[torch.Tensor]:
     return [torch.from_numpy(np.full((rows, *x.shape), _FILL.get(x.dtype.kind, 0), x.dtype)) for x in tensors]
 
 
-def _rehearse(wrapper: _Flat, tensors: Sequence[Tensor]) -> tuple[int, list[torch.Tensor]]:
+def _rehearse(wrapper: _Flat, tensors: Sequence[Tensor], one_row: bool) -> tuple[int, list[torch.Tensor]]:
     """Run eagerly, with several rows or else with one, which is all that some networks take."""
     try:
-        return _ROWS, wrapper.rehearse(_examples(tensors, _ROWS))
+        if not one_row:
+            return _ROWS, wrapper.rehearse(_examples(tensors, _ROWS))
     except PolicyportError:
         raise
     except Exception:
@@ -155,7 +163,7 @@ def _size_one_is_not_special() -> Any:
 
 
 @contextmanager
-def _unvalidated_distributions() -> Iterator[None]:
+def unvalidated_distributions() -> Iterator[None]:
     """Checking a distribution's arguments branches on their values, which cannot be traced."""
     with mock.patch.object(torch.distributions.Distribution, "_validate_args", False):
         yield

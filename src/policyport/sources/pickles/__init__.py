@@ -1,0 +1,1 @@
+"""Reading the pickles in checkpoints as data, with none of their code run."""

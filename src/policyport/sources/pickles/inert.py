@@ -1,0 +1,73 @@
+"""Reading a pickle without running it: every class and function that it names becomes inert data."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+MAX_PICKLE_BYTES = 256 * 2**20
+_MAX_TUPLE_WEIGHT = 10_000  # hashing a tuple visits everything in it, shared or not
+
+
+class Inert:
+    """A name from a pickle, or the record of a call to one. Nothing was imported or called."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        # NEWOBJ calls `name.__new__(name, ...)`, where a name is one of our instances.
+        return cls(*arguments) if isinstance(cls, Inert) else super().__new__(cls)
+
+    def __init__(self, name: str, arguments: tuple[Any, ...] | None = None) -> None:
+        self.name, self.arguments = name, arguments
+        self.state: Any = None
+        self.items: dict[Any, Any] = {}
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Inert:
+        return Inert(self.name if self.arguments is None else f"{self.name}()", arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def extend(self, values: Any) -> None:
+        """For a deque or a list's subclass. Acting needs none of those."""
+
+    append = add = extend
+
+
+def _weighed(load: Callable[[Any], None]) -> Callable[[_Unpickler], None]:
+    def load_tuple(self: Any) -> None:
+        load(self)
+        made = self.stack[-1]
+        weight = 1 + sum(self.weights.get(id(item), (0,))[0] for item in made)
+        if weight > _MAX_TUPLE_WEIGHT:
+            raise pickle.UnpicklingError(f"tuples are nested beyond the limit of {_MAX_TUPLE_WEIGHT:,}")
+        self.weights[id(made)] = (weight, made)
+
+    return load_tuple
+
+
+class _Unpickler(pickle._Unpickler):  # the Python one: the C one allocates whatever a length field claims
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    for _code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
+        dispatch[_code] = _weighed(dispatch[_code])
+    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
+        self.weights: dict[int, tuple[int, Any]] = {}
+
+    def find_class(self, module: str, name: str) -> Inert:
+        return Inert(f"{module}.{name}")
+
+    def get_extension(self, code: int) -> None:
+        raise pickle.UnpicklingError("it uses the extension registry")
+
+
+def read_inert(data: bytes) -> Any:
+    if len(data) > MAX_PICKLE_BYTES:
+        raise pickle.UnpicklingError(f"it is over the limit of {MAX_PICKLE_BYTES:,} bytes")
+    return _Unpickler(data).load()

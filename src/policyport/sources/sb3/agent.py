@@ -1,0 +1,40 @@
+"""A model, live or rebuilt, as the rest of this adapter sees it."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from stable_baselines3.common.policies import BasePolicy
+
+from policyport.environments import Layers, read_layers
+from policyport.sources.pytorch.copies import private_copy
+
+
+@dataclass(frozen=True)
+class Agent:
+    policy: BasePolicy  # our own copy
+    predictor: Any  # whose `predict` is the public way of acting with `policy`
+    algorithm: str
+    trained_in: Layers | None = None  # the model's own environment
+    checkpoint: Path | None = None
+    shows_normalizer: bool = False
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def live_agent(source: Any) -> Agent:
+    given = source if isinstance(source, BasePolicy) else source.policy
+    policy = private_copy(given)
+    if source is given:
+        return Agent(policy, policy, type(policy).__name__)
+    # The model's own class stays in charge, since a subclass may act differently from its policy.
+    model = copy.copy(source)
+    model.policy, model.action_space, model.device = policy, policy.action_space, torch.device("cpu")
+    env = source.get_env()
+    normalized = not hasattr(source, "buffer_size") and source._last_original_obs is not None
+    return Agent(
+        policy, model, type(source).__name__, read_layers(env) if env else None, shows_normalizer=normalized
+    )

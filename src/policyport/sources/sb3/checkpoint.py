@@ -1,0 +1,145 @@
+"""A saved model as data: the zip that `save` writes, the same unzipped, or zipped again with a top folder."""
+
+from __future__ import annotations
+
+import base64
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from policyport.sources.pickles.allowed import NotAllowed, revive
+from policyport.sources.pickles.inert import read_inert
+from policyport.sources.sniff import zip_members
+from policyport.spec import spaces
+from policyport.spec.errors import InputError, as_input_error
+from policyport.spec.limits import MAX_JSON_BYTES, check_file, open_archive, parse_json
+from policyport.spec.user_code import importable
+
+_SETTINGS, _WEIGHTS, _VERSION = "data", "policy.pth", "_stable_baselines3_version"
+_PICKLED = ":serialized:"
+_UNUSED_IN_ACTING = ("optimizer_class", "optimizer_kwargs", "device")
+# A zip does not name its algorithm. Its policy's package does, or else a setting that only that algorithm has.
+_BY_PACKAGE = {
+    **{f".{name.lower()}.": name for name in ("DQN", "QRDQN", "SAC", "TQC", "CrossQ", "ARS")},
+    ".maskable.": "MaskablePPO",
+    ".recurrent.": "RecurrentPPO",
+}
+_BY_SETTING = {"cg_max_steps": "TRPO", "clip_range": "PPO", "n_steps": "A2C"}
+
+
+def find_checkpoint(path: Path) -> tuple[Path, str] | None:
+    """The zip or folder that holds the model, and the prefix of its members."""
+    if not path.is_dir():
+        members = zip_members(path)
+        prefixes = [name.removesuffix(_WEIGHTS) for name in members if name.rpartition("/")[2] == _WEIGHTS]
+        return _only(path, [(path, prefix) for prefix in prefixes if prefix + _SETTINGS in members])
+    if (path / _SETTINGS).is_file() and (path / _WEIGHTS).is_file():
+        return path, ""
+    return _only(
+        path, list(filter(None, map(find_checkpoint, sorted(filter(Path.is_file, path.glob("*.zip"))))))
+    )
+
+
+def _only(path: Path, found: list[tuple[Path, str]]) -> tuple[Path, str] | None:
+    if len(found) > 1:
+        names = ", ".join(prefix or file.name for file, prefix in found)
+        raise InputError(f"{path} holds several models: {names}. Pass the one to export.")
+    return found[0] if found else None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    settings: dict[str, Any]
+    weights: bytes
+    version: str
+
+    @classmethod
+    def open(cls, source: Path) -> Checkpoint:
+        found = find_checkpoint(source)
+        assert found is not None
+        with as_input_error(f"{found[0]} is damaged", "Copy or download it again."):
+            files = _read_members(*found)
+        settings = parse_json(files[_SETTINGS], f"`data` in {found[0]}")
+        needed = ("policy_class", "observation_space", "action_space")
+        if not isinstance(settings, dict) or not all(isinstance(settings.get(key), dict) for key in needed):
+            raise InputError(f"{found[0]} lacks its policy class or spaces. Save the model again, with them.")
+        return cls(
+            found[0], settings, files[_WEIGHTS], files.get(_VERSION, b"").decode(errors="replace").strip()
+        )
+
+    def field(self, name: str, trust: bool = False) -> Any:
+        """One setting, made only of allowed parts. With `trust`, the pickle runs where it has others."""
+        stored = self.settings.get(name)
+        if not (isinstance(stored, dict) and _PICKLED in stored):
+            return _for_acting(stored)
+        with as_input_error(f"{name} in {self.path} cannot be read", "Copy or download the file again."):
+            data = base64.b64decode(stored[_PICKLED])
+            try:
+                return revive(_for_acting(read_inert(data)), f"{name} in {self.path}")
+            except NotAllowed:
+                if not trust:
+                    raise
+        fix = "What it names must be importable, and code saved in it needs the Python that saved it."
+        with (
+            as_input_error(f"{name} in {self.path} cannot be loaded", fix),
+            importable(Path.cwd()),
+            importable(self.path.resolve().parent),
+        ):
+            return _for_acting(pickle.loads(data))
+
+    @property
+    def algorithm(self) -> str:
+        package = str(self.settings["policy_class"].get("__module__"))
+        if "policy_delay" in self.settings and ".crossq." not in package:
+            return "DDPG" if self.settings.get("target_noise_clip") == 0 else "TD3"
+        by_package = (name for part, name in _BY_PACKAGE.items() if part in package)
+        by_setting = (name for key, name in _BY_SETTING.items() if key in self.settings)
+        return next(by_package, None) or ("off-policy" if self.is_off_policy else next(by_setting, "custom"))
+
+    @property
+    def is_off_policy(self) -> bool:
+        return "buffer_size" in self.settings
+
+    @property
+    def shows_normalizer(self) -> bool:
+        """Off-policy algorithms keep this observation whether or not there is a normaliser."""
+        return not self.is_off_policy and self.settings.get("_last_original_obs") is not None
+
+    def facts(self) -> dict[str, str]:
+        with as_input_error(f"The spaces in {self.path} cannot be read", "Copy or download the file again."):
+            described = {
+                name: spaces.describe(spaces.from_gymnasium(self.field(f"{name}_space")))
+                for name in ("observation", "action")
+            }
+        steps = str(self.settings.get("num_timesteps"))
+        return {
+            "algorithm": self.algorithm,
+            "saved by": self.version or "unknown",
+            "steps trained": steps,
+            **described,
+        }
+
+
+def _for_acting(value: Any) -> Any:
+    return (
+        {k: v for k, v in value.items() if k not in _UNUSED_IN_ACTING} if isinstance(value, dict) else value
+    )
+
+
+def _read_members(path: Path, prefix: str) -> dict[str, bytes]:
+    names = (_SETTINGS, _WEIGHTS, _VERSION)
+    if path.is_dir():
+        for name in (_SETTINGS, _WEIGHTS):
+            check_file(path / name)
+        _check_size(path, (path / _SETTINGS).stat().st_size)
+        return {name: (path / name).read_bytes() for name in names if (path / name).is_file()}
+    with open_archive(path) as archive:
+        _check_size(path, archive.getinfo(prefix + _SETTINGS).file_size)
+        return {name: archive.read(prefix + name) for name in names if prefix + name in archive.namelist()}
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_JSON_BYTES:
+        raise InputError(f"`data` in {path} is over the limit of {MAX_JSON_BYTES:,} bytes.")

@@ -1,0 +1,154 @@
+"""Building a saved model's policy anew, from any release since 1.0. Only what acting uses is needed."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import re
+from typing import Any
+
+import torch
+from stable_baselines3 import DQN
+
+from policyport.sources.captured import SourceOptions
+from policyport.sources.pytorch import weights
+from policyport.sources.pytorch.weights import Weights
+from policyport.sources.sb3.agent import Agent
+from policyport.sources.sb3.checkpoint import Checkpoint
+from policyport.spec import spaces
+from policyport.spec.errors import InputError, as_input_error
+
+_ACTING_PARTS = ("actor.", "q_net.", "quantile_net.")  # of off-policy algorithms; the rest only trains
+_SHARED = "mlp_extractor.shared_net."
+
+
+def rebuilt_agent(checkpoint: Checkpoint, options: SourceOptions) -> Agent:
+    origin = f"policy.pth in {checkpoint.path}"
+    policy_class, settings, *policy_spaces = (
+        checkpoint.field(name, options.trust)
+        for name in ("policy_class", "policy_kwargs", "observation_space", "action_space")
+    )
+    found = weights.state_dicts(weights.load_stream(io.BytesIO(checkpoint.weights), origin, options.trust))
+    saved = {weights.without_wrappers(name): value for name, value in (found[0] if found else {}).items()}
+    with as_input_error(
+        f"The policy in {checkpoint.path} cannot be built", "Check that Stable-Baselines3 loads it."
+    ):
+        for space in policy_spaces:
+            spaces.from_gymnasium(space)  # applies the limits before anything is allocated
+        settings, saved = _modernised(dict(settings or {}), saved)
+        ignored = _without_noise_network(settings, saved, options)
+        policy = _build(policy_class, policy_spaces, settings, checkpoint, saved)
+    prefixes = tuple(part for part in _ACTING_PARTS if hasattr(policy, part[:-1])) or ""
+    needed = {
+        name: value
+        for name, value in policy.state_dict().items()
+        if name.startswith(prefixes) and not name.endswith(ignored)
+    }
+    unused = weights.assign(needed, [saved], origin, _spellings)
+    weights.refuse_unused([name for name in unused if name.startswith(prefixes)], origin)
+    return Agent(
+        policy.eval(),
+        _predictor(policy, checkpoint),
+        checkpoint.algorithm,
+        checkpoint=checkpoint.path,
+        shows_normalizer=checkpoint.shows_normalizer,
+        versions={"saved by": checkpoint.version} if checkpoint.version else {},
+    )
+
+
+def _build(
+    policy_class: Any,
+    policy_spaces: list[Any],
+    settings: dict[str, Any],
+    checkpoint: Checkpoint,
+    saved: Weights,
+) -> torch.nn.Module:
+    accepted = {name for base in policy_class.__mro__ for name in inspect.signature(base.__init__).parameters}
+    if "use_sde" in accepted and not checkpoint.is_off_policy:
+        settings["use_sde"] = bool(checkpoint.settings.get("use_sde"))
+    elif "use_sde" not in accepted and not settings.get("use_sde"):
+        settings.pop("use_sde", None)
+    schedule = [lambda _: 0.0] if "lr_schedule" in accepted else []
+    _check_widths(settings, sum(weight.numel() for weight in saved.values()))
+    return policy_class(*policy_spaces, *schedule, **settings)
+
+
+def _check_widths(settings: Any, parameters: int) -> None:
+    """A few bytes of settings must not allocate more than the weights that came with them."""
+    if isinstance(settings, (dict, list, tuple)):
+        for part in settings.values() if isinstance(settings, dict) else settings:
+            _check_widths(part, parameters)
+    elif isinstance(settings, int) and settings > max(parameters, 2**16):
+        raise ValueError(f"a layer of size {settings} does not fit its {parameters} weights")
+
+
+def _modernised(settings: dict[str, Any], saved: Weights) -> tuple[dict[str, Any], Weights]:
+    layers = settings.get("net_arch")
+    if any(name.startswith(_SHARED) for name in saved):
+        saved = _unshared(saved)
+        settings["net_arch"] = {
+            "pi": _widths(saved, "mlp_extractor.policy_net."),
+            "vf": _widths(saved, "mlp_extractor.value_net."),
+        }
+    elif isinstance(layers, list) and layers and isinstance(layers[0], dict):
+        settings["net_arch"] = layers[0]
+    elif layers is None and any(".cnn." in name for name in saved):  # the default for images has changed
+        if any(name.startswith("actor.log_std") for name in saved):
+            settings["net_arch"] = _widths(saved, "actor.latent_pi.")
+        elif "actor.mu.0.weight" in saved:
+            settings["net_arch"] = _widths(saved, "actor.mu.")[:-1]
+    return settings, saved
+
+
+def _unshared(saved: Weights) -> Weights:
+    """Before 1.8, actor and critic could share their first layers. Each gets a copy."""
+    offset, moved = 2 * len(_widths(saved, _SHARED)), {}
+    for name, value in saved.items():
+        if name.startswith(_SHARED):
+            moved |= {name.replace("shared_net", side): value for side in ("policy_net", "value_net")}
+        elif layer := re.fullmatch(r"(mlp_extractor\.\w+_net\.)(\d+)(\..*)", name):
+            moved[f"{layer[1]}{int(layer[2]) + offset}{layer[3]}"] = value
+        else:
+            moved[name] = value
+    return moved
+
+
+def _widths(saved: Weights, prefix: str) -> list[int]:
+    found = (re.fullmatch(rf"{re.escape(prefix)}(\d+)\.weight", name) for name in saved)
+    layers = sorted((int(match[1]), saved[match[0]]) for match in found if match)
+    return [len(weight) for _, weight in layers if weight.ndim == 2]
+
+
+def _without_noise_network(
+    settings: dict[str, Any], saved: Weights, options: SourceOptions
+) -> tuple[str, ...]:
+    """Drop `sde_net_arch`, which later releases lack. Returns the weights that then no longer fit."""
+    if settings.pop("sde_net_arch", None) is None:
+        return ()
+    if options.sample or "log_prob" in options.outputs:
+        raise InputError(
+            "This model shapes its noise with sde_net_arch. Only its deterministic action can be exported."
+        )
+    for name in [name for name in saved if "sde_features_extractor." in name or name.endswith("log_std")]:
+        del saved[name]
+    return ("log_std",)
+
+
+def _spellings(name: str) -> list[str]:
+    """Before 1.7 one features extractor had one name, and ARS's linear policy had no Sequential."""
+    return [
+        name,
+        re.sub(r"^(pi|vf)_features_extractor", "features_extractor", name),
+        name.replace("net.0.", "net."),
+    ]
+
+
+def _predictor(policy: Any, checkpoint: Checkpoint) -> Any:
+    """Q-learning explores in the model's `predict`, not in the policy's."""
+    if "exploration_rate" not in checkpoint.settings:
+        return policy
+    model = DQN.__new__(DQN)
+    with as_input_error(f"{checkpoint.path} has no sound exploration_rate", "Save the model again."):
+        model.exploration_rate = float(checkpoint.field("exploration_rate"))
+    model.policy, model.action_space = policy, policy.action_space
+    return model

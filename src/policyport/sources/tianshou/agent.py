@@ -1,0 +1,97 @@
+"""A private copy of a policy, with its weights loaded and set up to act, whichever release it is from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tianshou.utils import RunningMeanStd
+
+from policyport.sources.captured import SourceOptions
+from policyport.sources.normalizer import Normalizer, from_tianshou
+from policyport.sources.pytorch import weights
+from policyport.sources.pytorch.copies import private_copy
+from policyport.spec.errors import InputError
+from policyport.spec.reflection import kinds
+
+_REFUSED = {
+    "BCQPolicy": "continuous BCQ draws candidate actions at random, one observation at a time",
+    "PSRLPolicy": "PSRL acts from a table that it samples anew, and has no network",
+    "MultiAgentPolicy": "it dispatches between agents. Export each agent's own policy instead",
+    "MultiAgentPolicyManager": "it dispatches between agents. Export each agent's own policy instead",
+    **dict.fromkeys(
+        ("RandomPolicy", "RandomActionPolicy", "MARLRandomPolicy", "_Policy"), "it acts at random"
+    ),
+}
+_ONLY_TRAINS = re.compile(r"(_?actor_critic|critic\w*|\w*_old|\w*target\w*|_?(log_)?alpha|disc_net)(\.|$)")
+_OWNERS = re.compile(r"^((wrapped_algorithm|policy)\.)*")
+_RENAMED = (("propose_model.", "fraction_model."), ("model.", "actor."))  # between releases
+
+
+@dataclass(frozen=True)
+class Agent:
+    parts: torch.nn.ModuleDict  # "policy", and "critic" where its value is asked for
+    algorithm: str
+    normalizer: Normalizer | None  # saved with the weights
+
+
+def load_agent(source: Any, options: SourceOptions) -> Agent:
+    owner = policy = source
+    while "Algorithm" in kinds(policy) or "ICMPolicy" in kinds(policy):  # curiosity only changes rewards
+        owner, policy = getattr(policy, "wrapped_algorithm", policy), policy.policy
+    if reason := next((_REFUSED[kind] for kind in kinds(policy) if kind in _REFUSED), None):
+        raise InputError(f"Tianshou's {type(source).__name__} cannot be exported: {reason}.")
+    parts = torch.nn.ModuleDict({"policy": policy})
+    if "value" in options.outputs and hasattr(policy, "dist_fn"):
+        critic = getattr(policy, "critic", None) or getattr(owner, "critic", None)
+        parts.update({"critic": critic} if critic is not None else {})
+    parts = private_copy(parts)
+    _set_up_for_acting(parts["policy"], options.sample)
+    return Agent(parts, type(source).__name__, _load_weights(parts, options) if options.weights else None)
+
+
+def _set_up_for_acting(policy: Any, sample: bool) -> None:
+    policy.is_within_training_step = False
+    set_deterministic(policy, not sample)
+    if "IQNPolicy" in kinds(policy):
+        policy.model.embed_model.register_forward_pre_hook(_fixed_quantiles)
+
+
+def set_deterministic(policy: Any, deterministic: bool) -> None:
+    for name in {"deterministic_eval", "_deterministic_eval"} & vars(policy).keys():
+        setattr(policy, name, deterministic)
+
+
+def _fixed_quantiles(module: torch.nn.Module, drawn: tuple[torch.Tensor]) -> torch.Tensor:
+    """The midpoints of equal intervals, in the place of IQN's random fractions."""
+    rows, count = drawn[0].shape
+    return ((torch.arange(count) + 0.5) / count).repeat(rows, 1)
+
+
+def _load_weights(parts: torch.nn.ModuleDict, options: SourceOptions) -> Normalizer | None:
+    assert options.weights is not None
+    origin = str(options.weights)
+    with torch.serialization.safe_globals([RunningMeanStd]):  # Tianshou's examples save it beside the weights
+        loaded = weights.load_file(options.weights, options.trust)
+    needed = {
+        name: value for name, value in parts["policy"].state_dict().items() if not _ONLY_TRAINS.match(name)
+    }
+    if "critic" in parts:
+        needed |= parts["critic"].state_dict(prefix="critic.")
+    candidates = [
+        {_OWNERS.sub("", weights.without_wrappers(name)): value for name, value in found.items()}
+        for found in weights.state_dicts(loaded)
+    ]
+    unused = weights.assign(needed, candidates, origin, _spellings)
+    used_parts = {name.partition(".")[0] for name in needed}
+    weights.refuse_unused([name for name in unused if name.partition(".")[0] in used_parts], origin)
+    statistics = loaded.get("obs_rms") if isinstance(loaded, Mapping) else None
+    return from_tianshou(statistics, f"obs_rms in {options.weights.name}") if statistics else None
+
+
+def _spellings(name: str) -> list[str]:
+    pairs = (*_RENAMED, *(pair[::-1] for pair in _RENAMED))
+    return [name, *(new + name.removeprefix(old) for old, new in pairs if name.startswith(old))]

@@ -1,0 +1,63 @@
+"""Real checkpoints, against the actions that their own frameworks and loaders took."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import policyport
+from tests.support import AVAILABLE, CHOSEN, assert_same_action, manifest_of, replay_in_onnxruntime, steps_of
+
+_FOLDER = os.environ.get("POLICYPORT_CORPUS")
+CASES = sorted(path.parent.name for path in Path(_FOLDER).glob("*/case.json")) if _FOLDER else ["none"]
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES]
+)
+def exported(request, corpus, tmp_path_factory):
+    folder, bundle = corpus / request.param, tmp_path_factory.mktemp("corpus") / "bundle"
+    case = json.loads((folder / "case.json").read_text())
+    source, options = folder / case["checkpoint"], {"obs_shape": case.get("obs_shape")}
+    if request.param.startswith("tianshou"):
+        from tests.policies.tianshou_kinds import corpus_policy
+
+        source, options = corpus_policy(case["kind"]), {"weights": source, "env": case["env"], "episodes": 1}
+    policyport.export(source, bundle, to=[target for target in CHOSEN if target in AVAILABLE], **options)
+    return bundle, dict(np.load(folder / "trace.npz"))
+
+
+def test_trace_replays_in_bare_onnxruntime(exported):
+    bundle, trace = exported
+    actions = replay_in_onnxruntime(bundle / "policy.onnx", trace)["action"]
+    for actual, expected in zip(actions, trace["action"], strict=True):
+        assert_same_action(actual, expected)
+
+
+@pytest.mark.parametrize("target", [target for target in CHOSEN if target != "onnx"])
+def test_trace_replays_in_every_other_target(exported, target):
+    if target not in AVAILABLE:
+        pytest.skip("needs a C compiler")
+    bundle, trace = exported
+    policy = policyport.load(bundle, target)
+    for step, starts, expected in zip(
+        steps_of(manifest_of(bundle), trace), trace["episode_start"], trace["action"], strict=True
+    ):
+        if starts:
+            policy.reset()
+        assert_same_action(policy.act(**step), expected)
+
+
+def test_half_cheetah_keeps_its_return(corpus, cli, tmp_path):
+    result = cli(
+        "export", corpus / "sb3-ppo-halfcheetah-v3/model.zip", "-o", tmp_path, "--env", "HalfCheetah-v4"
+    )
+    assert result.returncode == 0, result.stderr
+    returns = dict(re.findall(r"(original|onnx) .* (\d+\.\d) *$", result.stdout, re.MULTILINE))
+    assert {name: float(value) for name, value in returns.items()} == pytest.approx(
+        {"original": 5900, "onnx": 5900}, rel=0.05
+    )
+    assert "vecnormalize.pkl" in result.stdout
