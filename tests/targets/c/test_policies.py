@@ -10,7 +10,12 @@ from tests.policies import all_policies
 from tests.support import assert_same_action, manifest_of
 from tests.targets.c.toolchains import CORTEX_M4, HERE, TOOLCHAINS
 
-KINDS = ["module-lstm"]
+KINDS = [
+    "torchscript-lstm-in-buffers",
+    "module-cnn-in-train-mode",
+    "module-nested",
+    "decision-transformer-past-its-context",
+]
 # test_parity.py runs the whole table in this machine's own instruction set.
 CHOSEN = ["avx2-sanitized", "portable-sanitized", "avx512-simde", "neon-qemu"]
 STEPS = 70  # more than a tile of the batched entry point

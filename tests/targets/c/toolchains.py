@@ -59,6 +59,7 @@ TOOLCHAINS = {
     "avx2-gcc": Toolchain("gcc", ("-std=c99", "-O2", *AVX2), "avx2"),
     "avx2-clang++": Toolchain("clang++", ("-x", "c++", "-std=c++11", "-O2", *AVX2), "avx2"),
     "avx2-sanitized": Toolchain("gcc", ("-std=c99", "-O0", *AVX2, *SANITIZERS), "avx2"),
+    "sse2-gcc": Toolchain("gcc", ("-std=c99", "-O3"), "sse2"),
     "portable-clang": Toolchain("clang", ("-std=c99", "-O2", "-DPOLICY_PORTABLE")),
     "portable-sanitized": Toolchain("gcc", ("-std=c99", "-O0", "-DPOLICY_PORTABLE", *SANITIZERS)),
     "avx512-g++": Toolchain("g++", ("-x", "c++", "-O2", "-mavx512f"), "avx512f"),

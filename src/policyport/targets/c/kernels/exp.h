@@ -13,7 +13,7 @@ PP_INLINE pp_vec pp_small_expm1(pp_vec r) {
 /* The whole number nearest to x / ln 2. With a fused multiply-add, adding a large number does the rounding. */
 PP_INLINE pp_vec pp_octaves(pp_vec x) {
     const pp_vec log2_e = pp_splat(1.44269504f), large = pp_splat(12582912.0f);
-#if PP_LANES > 1 && !defined(__FAST_MATH__)
+#if PP_FUSED && !defined(__FAST_MATH__)
     return pp_sub(pp_fma(x, log2_e, large), large);
 #else
     return (void)large, pp_round(pp_mul(x, log2_e));

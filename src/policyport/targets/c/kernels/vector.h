@@ -5,6 +5,7 @@
  *
  * The `_some` functions touch only the first `count` lanes (at least one), and no memory past them.
  * pp_above(a, b) and pp_below(a, b) give the greater and the lesser, and NaN if `b` is NaN.
+ * PP_FUSED says whether pp_fma is sure to round only once.
  * pp_two_to(n) is 2^n for a whole n from -126 to 127. */
 
 #include <math.h>
@@ -44,6 +45,8 @@
 #include "vector_avx512.h"
 #elif defined(__AVX2__) && (defined(__FMA__) || defined(_MSC_VER)) && !defined(PP_PORTABLE)
 #include "vector_avx2.h"
+#elif (defined(__SSE2__) || defined(_M_X64)) && !defined(PP_PORTABLE)
+#include "vector_sse2.h"
 #elif defined(__aarch64__) && defined(__ARM_NEON) && !defined(PP_PORTABLE)
 #include "vector_neon.h"
 #else

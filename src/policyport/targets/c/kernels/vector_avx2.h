@@ -1,6 +1,7 @@
 #include <immintrin.h>
 
 #define PP_LANES 8
+#define PP_FUSED 1
 #define PP_GEMV_VECTORS 8
 #define PP_GEMM_VECTORS 2
 typedef __m256 pp_vec;

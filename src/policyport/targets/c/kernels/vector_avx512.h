@@ -1,6 +1,7 @@
 #include <immintrin.h>
 
 #define PP_LANES 16
+#define PP_FUSED 1
 #define PP_GEMV_VECTORS 4
 #define PP_GEMM_VECTORS 4
 typedef __m512 pp_vec;

@@ -1,6 +1,7 @@
 #include <arm_neon.h>
 
 #define PP_LANES 4
+#define PP_FUSED 1
 #define PP_GEMV_VECTORS 16
 #define PP_GEMM_VECTORS 4
 typedef float32x4_t pp_vec;

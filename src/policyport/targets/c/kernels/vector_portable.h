@@ -1,4 +1,5 @@
 #define PP_LANES 1
+#define PP_FUSED 0
 #define PP_GEMV_VECTORS 8
 #define PP_GEMM_VECTORS 4
 typedef float pp_vec;
