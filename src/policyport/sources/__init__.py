@@ -25,7 +25,7 @@ from policyport.spec.limits import check_file
 from policyport.spec.user_code import load_object, names_code
 
 # The first that recognises a source takes it, so the general ones come last.
-ADAPTERS = ("sb3", "tianshou", "module", "torch_file")
+ADAPTERS = ("sb3", "tianshou", "torchscript", "decision_transformer", "tensorflow", "module", "torch_file")
 
 
 def capture(source: Any, options: SourceOptions) -> Captured:

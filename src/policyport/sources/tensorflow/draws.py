@@ -1,0 +1,174 @@
+"""Taking the random ops out of a traced policy: for its greedy action, or to feed them from noise inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from policyport.graph import stages
+from policyport.graph.builder import Tensor
+from policyport.sources.pipeline import Pipeline
+from policyport.sources.tensorflow.patterns import AFFINE, REARRANGING, varying_input
+from policyport.sources.tensorflow.values import SELECTS, Value, op, placeholder, substitute, users_within
+from policyport.spec.errors import InputError
+
+Key = TypeVar("Key")
+Changes = dict[Value, Value]
+
+
+class Draws(Generic[Key]):
+    """`ends` without random ops. With a pipeline they sample from its noise, and without one they are greedy."""
+
+    def __init__(
+        self, ends: Mapping[Key, Value], batches: tuple[int, ...], pipeline: Pipeline | None
+    ) -> None:
+        self.ends = dict(ends)
+        self.noise: dict[Value, Tensor] = {}
+        self.kinds: list[str] = []
+        self._batches, self._pipeline = batches, pipeline
+        self._exploring: set[object] = set()  # the nodes that only exploration needs
+        self._rng = np.random.default_rng(0)
+        while True:
+            self._users = users_within(self.ends.values())
+            # The last comes first: an earlier draw may be no more than its seed.
+            draws = [value for value in self._users if value.is_draw and self._is_drawn_from(value)]
+            if not draws:
+                return
+            draw = next(filter(self._exploration, draws), draws[0])
+            self.ends = substitute(self.ends, self._replace(draw))
+
+    @property
+    def description(self) -> str:
+        return "; ".join(dict.fromkeys(self.kinds))
+
+    def _is_drawn_from(self, draw: Value) -> bool:
+        """Rather than being the seed of another."""
+        seeds = (x for user in self._users if user.is_draw for x in user.inputs["Multinomial" in user.op :])
+        return not any(draw in seed.origins for seed in seeds)
+
+    def _replace(self, draw: Value) -> Changes:
+        assert draw.node is not None
+        kind = draw.op.removeprefix("Stateless").removesuffix("V2")
+        handler = _HANDLERS.get(kind)
+        changes = handler(self, draw) if handler and "dropout" not in draw.node.name.lower() else None
+        if changes is None:
+            raise InputError(
+                f"The policy draws random numbers in {draw.node.name} ({draw.op}), in a way that has no greedy "
+                "action. Save a policy that is categorical, Gaussian, Bernoulli or epsilon-greedy, or wrap this one "
+                "in a GreedyPolicy; call dropout with training=False."
+            )
+        return changes
+
+    def _exploration(self, draw: Value) -> Value | None:
+        """The test `draw >= epsilon`, where it chooses between the greedy action and a random one."""
+        for test in self._users[self._end_of_chain(draw)] if "Uniform" in draw.op else ():
+            choices = [user for user in self._users[test] if user.op in SELECTS and user.inputs[0] is test]
+            if test.op == "GreaterEqual" and not test.inputs[1].origins and choices:
+                return test if all(any(x.is_draw for x in c.inputs[2].origins) for c in choices) else None
+        return None
+
+    def _uniform(self, draw: Value) -> Changes | None:
+        if test := self._exploration(draw):
+            self.kinds.append(f"epsilon-greedy, with epsilon {test.inputs[1].sample.max():g}")
+            for choice in self._users[test]:
+                self._exploring |= {
+                    x.node for x in choice.inputs[2].origins - choice.inputs[1].origins if x.node
+                }
+            return self._elementwise(draw, "explore", "uniform", 1.0)
+        uses = {user.op for user in self._users[self._end_of_chain(draw)]}
+        if draw.node in self._exploring:
+            return self._elementwise(draw, "choice", "uniform", 0.5)
+        if uses and (uses <= {"Less", "LessEqual", "Greater", "GreaterEqual"} or uses == {"Log"}):
+            self.kinds.append("Gumbel" if "Log" in uses else "Bernoulli")
+            return self._elementwise(
+                draw, "action", "uniform", stages.NEUTRAL_GUMBEL if "Log" in uses else 0.5
+            )
+        return None
+
+    def _normal(self, draw: Value) -> Changes | None:
+        self.kinds.append("Gaussian")
+        return self._elementwise(draw, "action", "normal", 0.0)
+
+    def _integer(self, draw: Value) -> Changes | None:
+        if not self._pipeline or draw.node not in self._exploring:
+            return None
+        low, high = (int(bound.sample) for bound in draw.inputs[-2:])
+        shape = draw.sample.shape[1:]
+        choice = self._pipeline.noise("choice", (*shape, high - low), "uniform", neutral=0.5)
+        return {draw: self._input(stages.argmax(choice) + low, draw)}
+
+    def _categorical(self, draw: Value) -> Changes | None:
+        logits, count = draw.inputs[:2]
+        explores = draw.node in self._exploring
+        observed = any(not origin.is_draw for origin in logits.origins)
+        if count.sample != 1 or len(logits.sample) % self._batches[-1] or not (observed or explores):
+            return None
+        self.kinds += [] if explores else ["categorical"]
+        if self._pipeline:
+            groups, choices = len(logits.sample) // self._batches[-1], logits.sample.shape[1]
+            shape = (groups, choices) if groups > 1 else (choices,)
+            noise = self._input(
+                self._pipeline.gumbel_noise("choice" if explores else "action", shape), logits
+            )
+            logits = op("AddV2", logits, op("Reshape", noise, logits.constant([-1, choices], np.int32)))
+        last = logits.constant(1, np.int32)
+        return {draw: op("ExpandDims", op("ArgMax", logits, last, output_type=draw.sample.dtype), last)}
+
+    def _elementwise(self, draw: Value, name: str, kind: str, neutral: float) -> Changes | None:
+        """Noise enters where it has been laid out and scaled, since TFP draws it as [event, batch]."""
+        if not self._pipeline:
+            return {draw: draw.filled(neutral)}
+        end = self._end_of_chain(draw)
+        offset, at_one = (substitute({0: end}, {draw: draw.filled(x)})[0].sample for x in (0, 1))
+        scale, axis = at_one - offset, self._batch_axis(end)
+        if axis is not None:
+            offset, scale = (
+                np.take(x, 0, axis).reshape(end.sample.shape[axis + 1 :]) for x in (offset, scale)
+            )
+        noise = self._pipeline.noise(name, offset.shape, kind, neutral)
+        noise = noise if (scale == 1).all() else noise * scale
+        value = self._input(noise + offset if offset.any() else noise, draw)
+        for _ in range(axis or 0):
+            value = op("ExpandDims", value, value.constant(0, np.int32))
+        return {end: value}
+
+    def _end_of_chain(self, draw: Value) -> Value:
+        """The last value that is still `draw`, rearranged, scaled and shifted."""
+        value = draw
+        while len(users := self._users[value]) == 1 and varying_input(users[0], (*REARRANGING, *AFFINE)):
+            divides = users[0].op == "RealDiv" and users[0].inputs[1] is value
+            if divides or users[0].sample.size != draw.sample.size or users[0].sample.dtype.kind != "f":
+                break
+            value = users[0]
+        return value
+
+    def _batch_axis(self, value: Value) -> int | None:
+        """Only axes of length 1 come before it. Noise that is drawn once for all rows has none."""
+        for axis, lengths in enumerate(zip(*value.shapes, strict=True)):
+            if lengths == self._batches and (len(lengths) > 1 or self._meets_rows_at(value, axis)):
+                return axis
+            if set(lengths) != {1}:
+                break
+        return None
+
+    def _meets_rows_at(self, value: Value, axis: int) -> bool:
+        """Where there is one batch size, a length does not tell. What the noise is combined with does."""
+        others = [x for user in self._users[value] for x in user.inputs if x is not value and x.origins]
+        return not others or value.sample.ndim - axis == others[0].sample.ndim
+
+    def _input(self, noise: Tensor, like: Value) -> Value:
+        samples = (self._rng.random((rows, *noise.shape)).astype(like.sample.dtype) for rows in self._batches)
+        value = placeholder("noise", samples)
+        self.noise[value] = noise
+        return value
+
+
+_HANDLERS: dict[str, Callable[[Draws, Value], Changes | None]] = {
+    "RandomUniform": Draws._uniform,
+    "RandomUniformInt": Draws._integer,
+    "RandomStandardNormal": Draws._normal,
+    "RandomNormal": Draws._normal,
+    "Multinomial": Draws._categorical,
+}

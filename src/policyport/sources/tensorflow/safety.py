@@ -1,0 +1,81 @@
+"""Refusing a graph that could do more than compute, before any of it runs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from policyport.sources.tensorflow import kernels
+from policyport.sources.tensorflow.tracing import CALLS, WRITES
+from policyport.sources.tensorflow.values import in_order
+from policyport.spec.errors import InputError
+
+_CALLS_PYTHON = re.compile(r"PyFunc")
+_TOUCHES_FILES = re.compile(
+    r"File(?!name$)|Reader|Dataset|Summary(Db)?Writer|ImmutableConst|^Debug(Identity|Nan|Numeric)"
+    r"|Vocab|LoadAndRemap|^(Save|Restore)(Slices?)?$"
+)
+# Every SavedModel has these, to save and restore its own variables. No signature may reach them.
+_CHECKPOINTING = ("SaveV2", "RestoreV2", "MergeV2Checkpoints")
+# Of the ops that TensorFlow marks as having effects, these have none outside the session.
+_HARMLESS = (
+    *CALLS,
+    *WRITES,
+    *("If", "While", "Assert", "PrintV2", "Print", "CheckNumerics"),
+    *("VarHandleOp", "VariableV2", "ReadVariableOp", "ResourceGather", "DisableCopyOnRead"),
+)
+_FIX = "No exported file can do that, and nothing was run. Save the policy again without them."
+
+
+def check_graph(graph: Any, acting: Iterable[str], restoring: Iterable[str] = ()) -> None:
+    """`acting` and `restoring` name the tensors and ops of `graph` that will be run."""
+    everywhere = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    _refuse("calls Python", (node for node in everywhere if _CALLS_PYTHON.search(node.op)), _FIX)
+    _refuse("reads or writes files", filter(_touches_files, everywhere), _FIX)
+    acted = list(_reached(graph, acting))
+    run = [*acted, *(node for node in _reached(graph, restoring) if node.op not in ("RestoreV2", "Assign"))]
+    _refuse("reads or writes files", (node for node in run if node.op in _CHECKPOINTING), _FIX)
+    _refuse(
+        "needs custom ops, or a newer TensorFlow",
+        (node for node in run if kernels.definition(node.op) is None),
+        "Upgrade TensorFlow, or save the policy again with its built-in ops alone.",
+    )
+    _refuse("has effects or resources beyond its variables", filter(_has_effects, run), _FIX)
+
+
+def _touches_files(node: Any) -> bool:
+    if node.op == "PrintV2":
+        return "output_stream" in node.attr and node.attr["output_stream"].s.startswith(b"file:")
+    return bool(_TOUCHES_FILES.search(node.op))
+
+
+def _has_effects(node: Any) -> bool:
+    return kernels.definition(node.op).is_stateful and not (
+        node.op in _HARMLESS or kernels.is_random(node.op)
+    )
+
+
+def _refuse(what: str, nodes: Iterable[Any], fix: str) -> None:
+    if kinds := sorted({node.op for node in nodes}):
+        raise InputError(f"The graph {what}, with these ops: {', '.join(kinds)}. {fix}")
+
+
+def _reached(graph: Any, ends: Iterable[str]) -> Iterator[Any]:
+    """The nodes that `ends` need, and every node of every function that those may call."""
+    nodes = {node.name: node for node in graph.node}
+    bodies = {function.signature.name: function.node_def for function in graph.library.function}
+
+    def owner(reference: str) -> str:
+        return reference.lstrip("^").partition(":")[0]
+
+    def called(body: Iterable[Any]) -> list[str]:
+        attributes = [value for node in body for value in node.attr.values()]
+        names = [function.name for value in attributes for function in (value.func, *value.list.func)]
+        return [name for name in (*names, *(node.op for node in body)) if name in bodies]
+
+    top = [nodes[name] for name in in_order(map(owner, ends), lambda name: map(owner, nodes[name].input))]
+    inner = (
+        node for name in in_order(called(top), lambda name: called(bodies[name])) for node in bodies[name]
+    )
+    return (node for node in (*top, *inner) if node.op not in bodies or kernels.definition(node.op))
