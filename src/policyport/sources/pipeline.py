@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import onnx_ir as ir
 
 from policyport.graph import stages
 from policyport.graph.builder import Builder, Tensor
@@ -135,6 +136,7 @@ class Pipeline:
             {spec.name: tensor.astype(spec.dtype).reshape(spec.shape) for spec, tensor in ends},
         )
         check_exportable(tidy(graph))
+        graph = self._for_any_batch(graph)
         manifest = Manifest(
             source,
             signature,
@@ -147,6 +149,18 @@ class Pipeline:
         original = Original(self._preprocessed(reference), *self._hints(signature), episode_length)
         score_specs = {name: spec for name, (spec, _) in scores.items()}
         return Captured(graph, manifest, original, score_specs, self.fixed_batch, tuple(self.warnings))
+
+    def _for_any_batch(self, graph: ir.Model) -> ir.Model:
+        if self.fixed_batch != 1:
+            return graph
+        from policyport.graph.free_batch import free_batch, pin_batch
+
+        if freed := free_batch(graph):
+            self.fixed_batch = None
+            return freed
+        pin_batch(graph, 1)
+        self.notes.append("The batch is fixed at 1, as the network is written. `predict` runs row by row.")
+        return graph
 
     def _input(self, spec: TensorSpec) -> Tensor:
         self._inputs[spec] = self.builder.input(spec.name, spec.dtype, spec.shape)

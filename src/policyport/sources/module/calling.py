@@ -56,7 +56,7 @@ class Convention:
             .contiguous()
             for path, x in state.items()
         }
-        output, next_state = _split(
+        output, next_state = split_state(
             _call(module, observation, trees.filled(self.state, laid_out)), self.state
         )
         returned = trees.arrays(next_state)
@@ -137,7 +137,7 @@ def _call(module: torch.nn.Module, observation: Any, *state: Any) -> Any:
     return module(observation, *state)
 
 
-def _split(result: Any, state: Any) -> tuple[Any, Any]:
+def split_state(result: Any, state: Any) -> tuple[Any, Any]:
     """The state comes last in a tuple, or under `state` or `next_state` in a dict."""
     if isinstance(result, Mapping) and (
         key := next((k for k in ("next_state", "state") if k in result), None)

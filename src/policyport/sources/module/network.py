@@ -33,8 +33,8 @@ def capture_module(source: torch.nn.Module, options: SourceOptions) -> Captured:
         _load_weights(original, options.weights, options.trust)
     check_finite(original)
     module = traceable_copy(original)
-    pipeline, template = _start(options)
-    row = {path: _example_row(pipeline, path, leaf) for path, leaf in spaces.leaves(pipeline.space).items()}
+    pipeline, template = start_with_template(options)
+    row = {path: example_row(pipeline, path, leaf) for path, leaf in spaces.leaves(pipeline.space).items()}
     state_template = None if options.example_state is None else trees.with_arrays(options.example_state)
     convention = find_convention(module, template, row, state_template)
     output_space = _rehearse(pipeline, module, convention, row)
@@ -71,7 +71,7 @@ def _load_weights(module: torch.nn.Module, path: Path, trust: bool) -> None:
     weights.refuse_unused(inside, str(path))
 
 
-def _start(options: SourceOptions) -> tuple[Pipeline, Any]:
+def start_with_template(options: SourceOptions) -> tuple[Pipeline, Any]:
     """The pipeline, and a template of what the module takes."""
     if options.example is None:
         pipeline = start_pipeline(options)
@@ -84,7 +84,7 @@ def _start(options: SourceOptions) -> tuple[Pipeline, Any]:
     return pipeline, example
 
 
-def _example_row(pipeline: Pipeline, path: spaces.KeyPath, leaf: spaces.Leaf) -> torch.Tensor:
+def example_row(pipeline: Pipeline, path: spaces.KeyPath, leaf: spaces.Leaf) -> torch.Tensor:
     row = pipeline.example.get(path, np.clip(np.zeros((1, *leaf.shape)), leaf.low, leaf.high))
     return torch.from_numpy(row.astype(pipeline.observation[path].dtype))
 

@@ -1,0 +1,73 @@
+"""A private Decision Transformer in float32, built by transformers' own class and never by a checkpoint's code."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from transformers import DecisionTransformerConfig, DecisionTransformerModel
+
+from policyport.sources.captured import SourceOptions
+from policyport.sources.decision_transformer import folder
+from policyport.sources.pytorch import weights
+from policyport.sources.pytorch.copies import check_finite, private_copy
+from policyport.spec.errors import InputError, as_input_error
+from policyport.spec.limits import check_file
+
+# Only these are read. Other keys can name code to download, such as an attention kernel.
+_SETTINGS = (
+    *("state_dim", "act_dim", "hidden_size", "max_ep_len", "action_tanh", "vocab_size", "n_positions"),
+    *("n_layer", "n_head", "n_inner", "activation_function", "layer_norm_epsilon", "add_cross_attention"),
+    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn"),
+)
+_SAVED_MASKS = ("attn.bias", "attention.bias", ".masked_bias")  # constants that old releases saved
+
+
+def load_model(source: Any, options: SourceOptions) -> DecisionTransformerModel:
+    if isinstance(source, Path):
+        files = [options.weights] if options.weights else folder.weight_files(source)
+        model = _from_files(folder.read_config(source), files, options.trust)
+    elif isinstance(getattr(source, "_orig_mod", source), DecisionTransformerModel):
+        model = private_copy(source)
+        if options.weights:
+            _assign(model, _read([options.weights], options.trust), str(options.weights))
+    else:
+        raise folder.other_architecture(f"The source is a {type(source).__name__}")
+    check_finite(model)
+    return model.float().eval().requires_grad_(False)
+
+
+def _from_files(config: dict[str, Any], files: list[Path], trust: bool) -> DecisionTransformerModel:
+    found, origin = _read(files, trust), str(files[0])
+    with as_input_error(f"The {folder.CONFIG_FILE} is not valid", "Save the model again."):
+        settings = DecisionTransformerConfig(**{key: config[key] for key in _SETTINGS if key in config})
+        if settings.n_layer > max(map(len, found), default=0):
+            raise InputError(
+                f"{origin} lacks the weights of {settings.n_layer} layers. Save the model again."
+            )
+        with torch.device("meta"):  # so that sizes which the weights do not bear out take no memory
+            _assign(DecisionTransformerModel(settings), found, origin)
+        model = DecisionTransformerModel(settings)
+    _assign(model, found, origin)
+    return model
+
+
+def _read(files: list[Path], trust: bool) -> list[weights.Weights]:
+    """The state dicts that the files hold. Several files are shards of one."""
+    found = []
+    for file in files:
+        check_file(file)
+        if file.suffix == ".safetensors":
+            with as_input_error(f"{file} is truncated or damaged", "Copy or download it again."):
+                found.append(safetensors.torch.load_file(file))
+        else:
+            found += weights.state_dicts(weights.load_file(file, trust))
+    return found if len(files) == 1 else [{name: x for shard in found for name, x in shard.items()}]
+
+
+def _assign(model: torch.nn.Module, found: list[weights.Weights], origin: str) -> None:
+    prefix = DecisionTransformerModel.base_model_prefix
+    unused = weights.assign(model.state_dict(), found, origin, lambda name: [name, f"{prefix}.{name}"])
+    weights.refuse_unused([name for name in unused if not name.endswith(_SAVED_MASKS)], origin)

@@ -1,0 +1,67 @@
+"""Private copies of a TorchScript module, on the CPU and in eval mode, and the attributes that they hold."""
+
+from __future__ import annotations
+
+import io
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from policyport.sources.torchscript.archive import for_the_cpu
+from policyport.spec.errors import InputError, as_input_error, first_line
+
+_ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Saved:
+    data: bytes
+    origin: str
+
+    def load(self) -> torch.jit.ScriptModule:
+        fix = "Copy it again, or save it with this PyTorch, using no ops from extensions."
+        with as_input_error(f"{self.origin} cannot be loaded as TorchScript", fix):
+            module = torch.jit.load(io.BytesIO(self.data), map_location="cpu").eval()
+        if not module._c._has_method("forward"):
+            raise InputError(
+                f"{self.origin} has no forward method, only: {', '.join(module._c._method_names()) or 'none'}. "
+                "Save a module whose forward takes the observation and returns the action."
+            )
+        for name, value in attributes(module).items():
+            if isinstance(value, (str, torch.device)) and _ACCELERATOR.fullmatch(str(value)):
+                set_attribute(module, name, type(value)("cpu"))
+        return module.float() if any(weight.dtype in _HALVES for weight in module.parameters()) else module
+
+
+def saved(source: Any) -> Saved:
+    if isinstance(source, Path):
+        return Saved(for_the_cpu(source.read_bytes(), str(source)), str(source))
+    try:
+        data = source.save_to_buffer()
+    except RuntimeError as error:
+        raise InputError(
+            f"The TorchScript module calls Python, or holds something that cannot be saved ({first_line(error)}). "
+            "Pass the torch.nn.Module that it was made from."
+        ) from error
+    return Saved(for_the_cpu(data, "The module"), "The module")
+
+
+def attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
+    """Every parameter, buffer and plain attribute of `module` and its parts, by dotted name."""
+    return {
+        f"{prefix}.{name}".removeprefix("."): part._c.getattr(name)
+        for prefix, part in module.named_modules()
+        for name in sorted(part._concrete_type.get_attributes())
+    }
+
+
+def set_attribute(module: torch.jit.ScriptModule, name: str, value: Any) -> None:
+    *owners, last = name.split(".")
+    part = module._c
+    for owner in owners:
+        part = part.getattr(owner)
+    part.setattr(last, value)
