@@ -11,6 +11,7 @@ import pytest
 
 from policyport import targets
 from policyport.graph import ops
+from policyport.graph.builder import op
 from policyport.graph.primitives import BOOL, FLOAT, INT
 from policyport.graph.program import Program, Value, constant
 from policyport.runtime.c import compiler
@@ -42,6 +43,18 @@ def test_any_number_of_rows_agrees_with_onnxruntime(make, tmp_path):
         for name, array in expected.items():
             np.testing.assert_allclose(outputs[name], array, atol=1e-5, err_msg=name, strict=True)
         np.testing.assert_equal(inputs, graphs.random_rows(graph, rows, seed=rows))
+
+
+@pytest.mark.parametrize("fixed", [1, 3])
+def test_a_graph_with_a_fixed_batch_takes_any_number_of_rows(fixed, tmp_path):
+    def compute(x):
+        return [graphs.dense(op("Reshape", x, [fixed, 4]).typed((4,)), 9, 0)]
+
+    graph = graphs.graph_of(spaces.box((2, 2)), spaces.box((9,)), {}, compute)
+    graph = replace(graph, fixed_batch=fixed)
+    run, reference = (graphs.runner(graph, tmp_path, target) for target in ("c", "onnx"))
+    inputs = graphs.random_rows(graph, 70)
+    np.testing.assert_allclose(run(inputs)["action"], reference(inputs)["action"], atol=1e-5)
 
 
 def test_act_and_step_share_one_episode(tmp_path):

@@ -21,14 +21,14 @@ from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c import text
 from policyport.targets.c.functions import Interface, for_one_row, for_tile
 from policyport.targets.c.structs import Member, declarations, members
-from policyport.targets.c.tiling import tile_rows
+from policyport.targets.c.tiling import one_row_program, tile_program, tile_rows
 from policyport.targets.c.unit import Unit
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
     unit, source = Unit(options.prefix), policy.manifest.source
     interface = _interface(policy.manifest.signature, unit.prefix)
-    program = policy.program(1)
+    program = one_row_program(policy)
     step = for_one_row(program, interface, unit)
     lines, workspace_bytes = step.finish()
     fields = {
@@ -41,8 +41,8 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
         "batch_workspace_bytes": workspace_bytes,
         "step": unit.statements(lines),
     }
-    if tile := None if policy.fixed_batch else tile_rows(program, workspace_bytes):
-        tile_step = for_tile(policy.program(tile), interface, unit, tile)
+    if tile := tile_rows(program, workspace_bytes):
+        tile_step = for_tile(tile_program(policy, program, tile), interface, unit, tile)
         lines, tile_bytes = tile_step.finish()
         fields |= {"tile": tile, "tile_step": unit.statements(lines)}
         fields["batch_workspace_bytes"] = max(tile_bytes, workspace_bytes)
