@@ -1,0 +1,64 @@
+"""The policies that c_speed.py measures. Their weights are untrained, apart from the corpus's LSTM."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+
+@dataclass
+class Subject:
+    source: object
+    options: dict = field(default_factory=dict)  # for `policyport.export`
+    predict: object = None  # Stable-Baselines3's own way to act
+
+
+class Spaces(gym.Env):
+    """Stable-Baselines3 learns the spaces from an environment, which is never stepped here."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+
+def _ppo(policy, env, **policy_kwargs):
+    from stable_baselines3 import PPO
+
+    model = PPO(policy, env, n_steps=64, seed=0, device="cpu", policy_kwargs=policy_kwargs)
+    return Subject(model, predict=lambda obs: model.predict(obs, deterministic=True))
+
+
+def mlp(inputs, hidden, outputs, activation):
+    env = Spaces(gym.spaces.Box(-np.inf, np.inf, (inputs,)), gym.spaces.Box(-1, 1, (outputs,)))
+    return _ppo("MlpPolicy", env, net_arch=hidden, activation_fn=activation)
+
+
+def atari():
+    return _ppo("CnnPolicy", Spaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(6)))
+
+
+def unitree_g1():
+    checkpoint = Path(os.environ.get("POLICYPORT_CORPUS", "")) / "torchscript-unitree-g1" / "policy.pt"
+    return Subject(checkpoint, {"obs_shape": (47,)}) if checkpoint.is_file() else None
+
+
+def decision_transformer():
+    from transformers import DecisionTransformerConfig, DecisionTransformerModel
+
+    torch.manual_seed(0)
+    config = DecisionTransformerConfig(state_dim=11, act_dim=3, hidden_size=128, n_layer=3, max_ep_len=1000)
+    return Subject(DecisionTransformerModel(config).eval())
+
+
+# Each policy, how to make it, and how many times faster than the peer `policy_act` should be.
+POLICIES = {
+    "17-64-64-6 tanh": (lambda: mlp(17, [64, 64], 6, torch.nn.Tanh), 4.0),
+    "17-256-256-6 ReLU": (lambda: mlp(17, [256, 256], 6, torch.nn.ReLU), 1.5),
+    "48-512-256-128-12 ELU": (lambda: mlp(48, [512, 256, 128], 12, torch.nn.ELU), 1.4),
+    "Unitree G1 LSTM": (unitree_g1, 2.0),
+    "Atari CNN": (atari, 1.0),
+    "Decision Transformer": (decision_transformer, 1.0),
+}
+BATCHED = list(POLICIES)[:3]

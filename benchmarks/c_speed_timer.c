@@ -1,0 +1,42 @@
+/* The loops that c_speed.py times from C, so that no call from Python is counted, and the machine's two limits. */
+#include "vector.h"
+
+typedef void step_function(const void *in, void *state, void *out);
+
+void run_steps(step_function *step, const char *inputs, size_t input_bytes, size_t varied, void *state, void *out,
+               size_t count) {
+    for (size_t i = 0, row = 0; i < count; i++) {
+        step(inputs + row * input_bytes, state, out);
+        if (++row == varied) row = 0;
+    }
+}
+
+/* Does `count` times 12 independent multiply-adds of whole vectors. */
+float multiply(size_t count, float seed) {
+    pp_vec sums[12], factor = pp_splat(seed), total = pp_splat(0.0f);
+    PP_UNROLL for (int j = 0; j < 12; j++) sums[j] = pp_splat((float)j);
+    for (size_t i = 0; i < count; i++) {
+        PP_UNROLL for (int j = 0; j < 12; j++) sums[j] = pp_fma(factor, factor, sums[j]);
+    }
+    PP_UNROLL for (int j = 0; j < 12; j++) total = pp_add(total, sums[j]);
+    return pp_total(total);
+}
+
+int multiplications_per_count(void) { return 12 * PP_LANES; }
+
+/* Reads `size` floats `count` times over, from whichever cache holds them. */
+float stream(void *buffer, size_t size, size_t count, int prefetch) {
+    const float *data = (const float *)(void *)pp_aligned(buffer);
+    pp_vec sums[8], total = pp_splat(0.0f);
+    PP_UNROLL for (int j = 0; j < 8; j++) sums[j] = pp_splat(0.0f);
+    for (size_t pass = 0; pass < count; pass++) {
+        for (size_t i = 0; i + 8 * PP_LANES <= size; i += 8 * PP_LANES) {
+            PP_UNROLL for (int j = 0; j < 8; j++) {
+                if (prefetch && j * PP_LANES % 16 == 0) __builtin_prefetch(data + i + j * PP_LANES + 384);
+                sums[j] = pp_add(sums[j], pp_load(data + i + j * PP_LANES));
+            }
+        }
+    }
+    PP_UNROLL for (int j = 0; j < 8; j++) total = pp_add(total, sums[j]);
+    return pp_total(total);
+}
