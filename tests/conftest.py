@@ -6,6 +6,7 @@ from pathlib import Path
 # Test workers share few cores, and these policies are too small for threads to help.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime before policyport
 
 import pytest
 
