@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from policyport._version import __version__
-from policyport.cli import bench, export, inspect, run, verify
+from policyport.cli import bench, export, inspect, package, run, serve, verify
 
 app = typer.Typer(
     help="Export a whole reinforcement-learning policy, and prove that each file acts like the original.",
@@ -17,7 +17,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (export.export, verify.verify, inspect.inspect, run.run, bench.bench):
+for command in (
+    export.export,
+    verify.verify,
+    inspect.inspect,
+    run.run,
+    bench.bench,
+    serve.serve,
+    package.package,
+):
     app.command()(command)
 
 

@@ -1,0 +1,40 @@
+"""policyport package"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from policyport.cli.options import Bundle, Json
+from policyport.cli.terminal import print_json, print_lines, working
+
+
+def package(
+    bundle: Bundle,
+    kind: Annotated[str, Option("--for", metavar="KIND", help="triton, tf-serving or android.")],
+    out: Annotated[
+        str, Option("-o", "--out", metavar="OUT", help="The model repository, or the Android module.")
+    ],
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The model's name. [default: that of DIR]")
+    ] = None,
+    backend: Annotated[
+        str | None, Option(metavar="NAME", help="Android: litert or jni. [default: each that DIR has]")
+    ] = None,
+    java_package: Annotated[
+        str | None, Option(metavar="NAME", help="Android: the Java package. [default: policyport.NAME]")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Package a bundle for Triton, TensorFlow Serving or an Android app."""
+    with working(as_json):
+        from policyport.deploy import packaging
+
+        written = packaging.package(bundle, kind, out, name=name, backend=backend, java_package=java_package)
+    if as_json:
+        print_json(
+            {"kind": kind, "name": written.name, "folder": str(written.folder), "notes": written.notes}
+        )
+        return
+    print_lines("", [f"Wrote {written.folder}", *written.notes])

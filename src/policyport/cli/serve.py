@@ -1,0 +1,49 @@
+"""policyport serve"""
+
+from __future__ import annotations
+
+import logging
+from typing import Annotated
+
+from typer import Argument, Option
+
+from policyport.cli.options import Target
+from policyport.cli.terminal import print_lines, working
+from policyport.spec.errors import InputError
+
+_DEFAULT_REPLICAS = 2
+
+
+def serve(
+    bundles: Annotated[
+        list[str], Argument(metavar="DIR...", help="Bundles. Each model is named after its folder.")
+    ],
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")] = 8000,
+    target: Target = "onnx",
+    ray: Annotated[bool, Option("--ray", help="Run as Ray Serve replicas, on a new local Ray.")] = False,
+    ray_address: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run the replicas on this Ray cluster instead.")
+    ] = None,
+    replicas: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help=f"How many replicas on Ray. [default: {_DEFAULT_REPLICAS}]"),
+    ] = None,
+) -> None:
+    """Answer requests in the Open Inference Protocol and TensorFlow Serving's REST API."""
+    with working(as_json=False):
+        from policyport.deploy import serving
+
+        if ray or ray_address:
+            count = replicas or _DEFAULT_REPLICAS
+            server = serving.start_on_ray(bundles, host, port, target, ray_address or None, count)
+        elif replicas:
+            raise InputError("--replicas needs --ray or --ray-address. Without them there is one process.")
+        else:
+            server = serving.start_local(bundles, host, port, target)
+    log = logging.getLogger("policyport.serve")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    print_lines("", [f"Serving {', '.join(serving.named_folders(bundles))} at {server.url}"])
+    server.run()

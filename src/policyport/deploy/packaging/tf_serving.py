@@ -1,0 +1,75 @@
+"""A new version of a model in TensorFlow Serving's layout, with warm-up requests from the trace."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from policyport.deploy.packaging.base import Package, PackageOptions, copy_file, read_trace, write_file
+from policyport.deploy.packaging.folder import whole_folder
+from policyport.spec.bundle import TARGET_PATHS, Bundle
+from policyport.spec.extras import require
+from policyport.spec.signature import Role
+from policyport.spec.trace import Arrays
+
+WARM_UP_FILE = "assets.extra/tf_serving_warmup_requests"
+
+_WARM_UP_ROWS = (1, 1, 1, 1, 8, 32)
+# Field numbers in tensorflow_serving/apis. The package that holds them would pin TensorFlow's version.
+_LOG_PREDICT, _PREDICT_REQUEST = 6, 1
+_REQUEST_MODEL_SPEC, _REQUEST_INPUTS = 1, 2
+_SPEC_NAME, _SPEC_SIGNATURE = 1, 3
+_MAP_KEY, _MAP_VALUE = 1, 2
+
+
+def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
+    bundle.require_target("savedmodel")
+    tf, root, base = require("tensorflow", "tf"), TARGET_PATHS["savedmodel"], out / options.name
+    version = base / str(1 + max(_versions(base), default=0))
+    with whole_folder(version) as folder:
+        for name in bundle.files_under(root):
+            copy_file(bundle, name, folder / PurePosixPath(name).relative_to(root))
+        write_file(folder / WARM_UP_FILE, b"")
+        with tf.io.TFRecordWriter(str(folder / WARM_UP_FILE)) as writer:
+            for inputs in _warm_up_inputs(bundle):
+                tensors = {name: tf.make_tensor_proto(x).SerializeToString() for name, x in inputs.items()}
+                writer.write(_prediction_log(options.name, tensors))
+    flags = [f"--model_name={options.name}", f"--model_base_path={base.absolute()}", "--rest_api_port=8501"]
+    notes = [f"Run: tensorflow_model_server {shlex.join(flags)}"]
+    if own := bundle.manifest.signature.having(Role.STATE, Role.NOISE):
+        notes.append(f"TensorFlow Serving fills nothing in: send {', '.join(spec.name for spec in own)} too.")
+    return Package(options.name, version, notes)
+
+
+def _versions(base: Path) -> list[int]:
+    return [int(path.name) for path in base.glob("*") if path.name.isascii() and path.name.isdigit()]
+
+
+def _warm_up_inputs(bundle: Bundle) -> Iterator[Arrays]:
+    trace, fixed_batch, first = read_trace(bundle), bundle.manifest.targets["savedmodel"].batch, 0
+    for wanted in _WARM_UP_ROWS:
+        rows = fixed_batch or wanted
+        steps = np.arange(first, first + rows) % len(trace)
+        yield trace.take(steps).inputs | bundle.manifest.signature.initial_state(rows)
+        first += rows
+
+
+def _prediction_log(model: str, tensors: dict[str, bytes]) -> bytes:
+    spec = _field(_SPEC_NAME, model.encode()) + _field(_SPEC_SIGNATURE, b"serving_default")
+    request = _field(_REQUEST_MODEL_SPEC, spec) + b"".join(
+        _field(_REQUEST_INPUTS, _field(_MAP_KEY, name.encode()) + _field(_MAP_VALUE, tensor))
+        for name, tensor in tensors.items()
+    )
+    return _field(_LOG_PREDICT, _field(_PREDICT_REQUEST, request))
+
+
+def _field(number: int, content: bytes) -> bytes:
+    """A length-delimited protobuf field."""
+    return _varint(number << 3 | 2) + _varint(len(content)) + content
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

@@ -1,0 +1,119 @@
+"""The routes of both protocols, as one ASGI application."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from prometheus_client import Metric
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from policyport.deploy.serving import open_inference, tf_serving
+from policyport.deploy.serving.bodies import length_header, read_body, to_json
+from policyport.deploy.serving.metrics import Metrics, exposition
+from policyport.deploy.serving.model import VERSION, Model, brief
+from policyport.spec.errors import InputError
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+Answer = Callable[[Request, Model], Awaitable[Response]]
+
+# Handing work to a thread costs more than a small step takes. Longer work would hold up other connections.
+_INLINE_SECONDS, _INLINE_BYTES = 1e-3, 2**14
+_CLIENT_LEFT = 499
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def build_app(
+    models: Mapping[str, Model], metrics: Metrics, collect: Callable[[], list[Metric]] | None = None
+) -> Starlette:
+    """`models` may change at any time. A request keeps the model that it started with."""
+
+    def inference(protocol: str, answer: Answer) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            start, model = time.perf_counter(), _find(models, request)
+            try:
+                response = await answer(request, model)
+            except (InputError, HTTPException, ClientDisconnect) as error:
+                response = await _refusal(request, error)
+            metrics.count_request(model.name, protocol, response.status_code, time.perf_counter() - start)
+            return response
+
+        return endpoint
+
+    def about(describe: Callable[[Model], Any]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            return _json(describe(_find(models, request)))
+
+        return endpoint
+
+    def scrape(request: Request) -> Response:
+        return Response(exposition((collect or metrics.collect)()), media_type=_PROMETHEUS_TEXT)
+
+    per_model = [
+        ("POST", "/v2", "/infer", inference("v2", _infer)),
+        ("POST", "/v1", ":predict", inference("tf-serving", _predict)),
+        ("GET", "/v2", "/ready", about(lambda model: {"name": model.name, "ready": True})),
+        ("GET", "/v2", "", about(open_inference.metadata)),
+        ("GET", "/v1", "/metadata", about(tf_serving.metadata)),
+        ("GET", "/v1", "", about(lambda model: tf_serving.STATUS)),
+    ]
+    routes = [
+        Route(f"{api}/models/{{name}}{version}{verb}", endpoint, methods=[method])
+        for method, api, verb, endpoint in per_model
+        for version in ("", "/versions/{version}")
+    ]
+    routes += [
+        Route("/v2", _fixed(open_inference.SERVER_METADATA)),
+        Route("/v2/health/live", _fixed({"live": True})),
+        Route("/v2/health/ready", _fixed({"ready": True})),
+        Route("/metrics", scrape),
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+
+
+def _find(models: Mapping[str, Model], request: Request) -> Model:
+    name, version = request.path_params["name"], request.path_params.get("version", VERSION)
+    if name not in models:
+        raise HTTPException(404, f"There is no model {brief(name)}. This server has: {', '.join(models)}.")
+    if version != VERSION:
+        raise HTTPException(404, f"{name} has no version {brief(version)}, only {VERSION}.")
+    return models[name]
+
+
+async def _infer(request: Request, model: Model) -> Response:
+    json_bytes = length_header(request, open_inference.JSON_LENGTH)
+    return await _work(open_inference.infer, model, await read_body(request, model, json_bytes), json_bytes)
+
+
+async def _predict(request: Request, model: Model) -> Response:
+    return await _work(tf_serving.predict, model, await read_body(request, model))
+
+
+async def _work(answer: Callable[..., Response], model: Model, body: bytes, *more: Any) -> Response:
+    if model.step_seconds < _INLINE_SECONDS and len(body) < _INLINE_BYTES:
+        return answer(model, body, *more)
+    return await run_in_threadpool(answer, model, body, *more)
+
+
+def _fixed(content: Any) -> Endpoint:
+    async def endpoint(request: Request) -> Response:
+        return _json(content)
+
+    return endpoint
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    """Both protocols spell an error alike."""
+    if isinstance(error, HTTPException):
+        return _json({"error": error.detail}, error.status_code, error.headers)
+    return _json({"error": str(error)}, _CLIENT_LEFT if isinstance(error, ClientDisconnect) else 400)
+
+
+def _json(content: Any, code: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(content), code, headers, "application/json")

@@ -1,0 +1,144 @@
+"""Reading a request's body, and giving up on it as soon as it passes a limit."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import numpy as np
+import orjson
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from policyport.deploy.serving.model import MAX_ROWS, Model, brief
+from policyport.spec.errors import InputError
+from policyport.spec.limits import MAX_NESTING
+from policyport.spec.signature import TensorSpec
+
+MAX_BODY_BYTES = 32 * 2**20
+
+_SPARE_VALUES = 10_000  # for names, shapes and parameters
+_PIECE_BYTES = 2**18
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_JSON_TYPES = {str: "a string", bool: "true or false", dict: "an object", type(None): "null"}
+
+
+async def read_body(request: Request, model: Model, json_bytes: int | None = None) -> bytes:
+    """The whole body, decompressed. Its first `json_bytes` are JSON; by default, all of it."""
+    _check_size(length_header(request, "content-length") or 0)
+    gauge, pieces, size = _JsonGauge(model), [], 0
+    async for piece in _pieces(request):
+        gauge.feed(piece if json_bytes is None else piece[: max(json_bytes - size, 0)])
+        size += len(piece)
+        _check_size(size)
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+def length_header(request: Request, name: str) -> int | None:
+    text = request.headers.get(name)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) <= 20):
+        raise InputError(f"The header {name} must be a number of bytes, but is {brief(text)}.")
+    return None if text is None else int(text)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send fewer rows.")
+
+
+def _pieces(request: Request) -> AsyncIterator[bytes]:
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding not in ("identity", "gzip", "deflate"):
+        raise HTTPException(415, f"Cannot read the Content-Encoding {brief(encoding)}. Use gzip or deflate.")
+    return request.stream() if encoding == "identity" else _inflated(request.stream())
+
+
+async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    inflater, size = zlib.decompressobj(_GZIP_OR_ZLIB), 0
+    try:
+        async for chunk in chunks:
+            size += len(chunk)
+            _check_size(size)
+            yield inflater.decompress(chunk, _PIECE_BYTES)
+            while inflater.unconsumed_tail and not inflater.eof:
+                yield inflater.decompress(inflater.unconsumed_tail, _PIECE_BYTES)
+        yield inflater.flush()
+    except zlib.error as error:
+        raise InputError(f"The body is not compressed as its Content-Encoding says ({error}).") from None
+    if not inflater.eof:
+        raise InputError("The compressed body is cut short.")
+
+
+class _JsonGauge:
+    """Measures JSON as it arrives. After parsing is too late: objects take many times the room of text."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._values_left = MAX_ROWS * model.values_per_row + _SPARE_VALUES
+        self._depth, self._in_string, self._escape = 0, 0, b""
+        self._unread: list[bytes] = []
+        self._unread_brackets = 0
+
+    def feed(self, text: bytes) -> None:
+        self._values_left -= text.count(b",")
+        if self._values_left < 0:
+            raise InputError(
+                f"The request holds more values than the limit of {MAX_ROWS:,} rows of "
+                f"{', '.join(self._model.inputs)} allows. Send fewer rows."
+            )
+        self._unread.append(text)
+        self._unread_brackets += text.count(b"[") + text.count(b"{")
+        if self._depth + self._unread_brackets > MAX_NESTING:  # most requests have too few to need a look
+            self._follow_nesting(b"".join([self._escape, *self._unread]))
+            self._unread, self._unread_brackets = [], 0
+
+    def _follow_nesting(self, text: bytes) -> None:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" * text.endswith(b"\\")
+        marks = np.frombuffer(text.translate(None, _NOT_STRUCTURE), np.uint8)
+        if not marks.size:
+            return
+        in_string = (np.cumsum(marks == ord('"'), dtype=np.int32) + self._in_string) & 1
+        depths = self._depth + np.cumsum(_DEPTH_CHANGE[marks] * (in_string == 0), dtype=np.int32)
+        if depths.max() > MAX_NESTING:
+            raise InputError(f"The JSON is nested deeper than the limit of {MAX_NESTING} levels.")
+        self._depth, self._in_string = int(depths[-1]), int(in_string[-1])
+
+
+def parse_object(text: bytes) -> dict[str, Any]:
+    try:
+        parsed = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:  # this parser also reads NaN and Infinity, so that the refusal can name their input
+            parsed = json.loads(text.decode("utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(parsed, dict):
+        raise InputError(f"The body must be a JSON object, but is {brief(parsed)}.")
+    return parsed
+
+
+def json_array(spec: TensorSpec, value: Any) -> np.ndarray:
+    """Nested lists as numbers. Left to guess, numpy would widen every element to the longest string."""
+    try:
+        cells = np.array(value, dtype=object)
+        strange = set(map(type, cells.ravel().tolist())) - {int, float, bool if spec.dtype == "bool" else int}
+        if not strange:
+            return cells.astype(np.float64)
+    except OverflowError:
+        raise InputError(f"{spec.name} holds a number too large for {spec.dtype}.") from None
+    except ValueError:
+        strange = {list}
+    found = next((text for kind, text in _JSON_TYPES.items() if kind in strange), "lists of unequal length")
+    raise InputError(
+        f"{spec.name} must hold {spec.dtype} values of shape {spec.shape_text}, but holds {found}."
+    )
+
+
+def to_json(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -1,0 +1,123 @@
+"""One served policy: a pure function of named arrays, whatever the protocol."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from policyport.runtime.noise import draw_noise
+from policyport.runtime.policy import require_policy
+from policyport.runtime.runners import open_policy
+from policyport.spec.bundle import open_bundle, sha256
+from policyport.spec.errors import InputError, as_input_error, first_line
+from policyport.spec.manifest import MANIFEST_FILE
+from policyport.spec.signature import Role, TensorSpec
+from policyport.spec.spaces import leaves
+from policyport.spec.trace import Arrays
+from policyport.spec.values import as_rows
+
+MAX_ROWS = 4096
+VERSION = "1"  # also after a reload, so that clients which name the version keep working
+
+
+class Model:
+    """Safe to call from several threads. It keeps nothing between calls."""
+
+    def __init__(self, name: str, folder: Path, target: str) -> None:
+        with open_bundle(folder) as bundle:
+            require_policy(bundle.manifest)
+            bundle.require_target(target)
+            self._runner = open_policy(target, bundle.folder, bundle.manifest)
+            self.sha256 = sha256(bundle.folder / MANIFEST_FILE)
+        self.name, self.target = name, target
+        self.signature = signature = bundle.manifest.signature
+        self.inputs = {spec.name: spec for spec in signature.inputs}
+        self.values_per_row = sum(math.prod(spec.shape) for spec in signature.inputs)
+        observation = (spec.name for spec in signature.having(Role.OBSERVATION))
+        self._spaces = dict(zip(observation, leaves(bundle.manifest.observation_space).values(), strict=True))
+        self._state = [spec.name for spec in signature.having(Role.STATE)]
+        self._rng = np.random.default_rng()
+        self.step_seconds = self._warm_up()
+
+    def input_named(self, name: object) -> TensorSpec:
+        if not isinstance(name, str) or name not in self.inputs:
+            raise InputError(f"{self.name} has no input {brief(name)}. Its inputs: {', '.join(self.inputs)}.")
+        return self.inputs[name]
+
+    def needed(self, given: Collection[str] = ()) -> list[TensorSpec]:
+        """The inputs that a request must hold. One without any state starts an episode."""
+        continues = any(name in given for name in self._state)
+        optional = (Role.NOISE,) if continues else (Role.NOISE, Role.STATE, Role.REWARD)
+        return [spec for spec in self.signature.inputs if spec.role not in optional]
+
+    def act(self, given: Mapping[str, np.ndarray]) -> Arrays:
+        """Every output, in the signature's order."""
+        inputs = {
+            name: as_rows(self.inputs[name], array, self._spaces.get(name)) for name, array in given.items()
+        }
+        absent = [spec for spec in self.signature.inputs if spec.name not in inputs]
+        if absent:
+            self._check_complete(inputs)
+        rows = _common_rows(inputs)
+        for spec in absent:
+            inputs |= draw_noise([spec], rows, self._rng) if spec.noise else {spec.name: spec.zeros(rows)}
+        try:
+            outputs = self._runner(inputs)
+        except Exception as error:  # it ran when it was loaded, so these values are the cause
+            raise InputError(
+                f"The policy cannot act on these values of {', '.join(given)} ({first_line(error)})."
+            ) from error
+        for spec in self.signature.outputs:
+            if spec.dtype == "float32" and not np.isfinite(outputs[spec.name]).all():
+                raise InputError(
+                    f"{spec.name} would hold NaN or infinity for these values of {', '.join(given)}. "
+                    "Check their size and units."
+                )
+        return {spec.name: np.ascontiguousarray(outputs[spec.name]) for spec in self.signature.outputs}
+
+    def _check_complete(self, given: Collection[str]) -> None:
+        if missing := [spec.name for spec in self.needed(given) if spec.name not in given]:
+            hint = " Pass all of the state, or none to start an episode." * (missing[-1] in self._state)
+            raise InputError(f"The request lacks the input {', '.join(missing)}.{hint}")
+
+    def _warm_up(self) -> float:
+        """Take a few steps, so that a file that cannot run is never served. Gives the time of one."""
+        inputs = {spec.name: spec.zeros(1) for spec in self.signature.inputs}
+        for name, leaf in self._spaces.items():
+            inputs[name][0] = np.clip(inputs[name][0], leaf.low, leaf.high)
+        for spec in self.signature.having(Role.ACTION_MASK):
+            inputs[spec.name][...] = True
+        times = []
+        with as_input_error(f"The {self.target} engine cannot run {self.name}", "Export it again."):
+            for _ in range(3):
+                start = time.perf_counter()
+                self._runner(inputs)
+                times.append(time.perf_counter() - start)
+        return min(times)
+
+
+def check_rows(name: str, rows: int) -> None:
+    if not 1 <= rows <= MAX_ROWS:
+        raise InputError(f"{name} has {rows:,} rows, and the limit is 1 to {MAX_ROWS:,} in one request.")
+
+
+def _common_rows(inputs: Arrays) -> int:
+    first = next(iter(inputs))
+    rows = len(inputs[first])
+    check_rows(first, rows)
+    for name, array in inputs.items():
+        if len(array) != rows:
+            raise InputError(
+                f"{name} has {len(array)} rows, but {first} has {rows}. Give each the same number."
+            )
+    return rows
+
+
+def brief(value: object) -> str:
+    """Something that a client sent, short enough to quote back."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
