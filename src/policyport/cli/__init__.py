@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from policyport._version import __version__
-from policyport.cli import bench, export, inspect, package, run, serve, verify
+from policyport.cli import bench, export, finetune, inspect, package, run, serve, verify
 
 app = typer.Typer(
     help="Export a whole reinforcement-learning policy, and prove that each file acts like the original.",
@@ -23,6 +23,7 @@ for command in (
     inspect.inspect,
     run.run,
     bench.bench,
+    finetune.finetune,
     serve.serve,
     package.package,
 ):

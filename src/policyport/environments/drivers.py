@@ -16,6 +16,7 @@ class Single:
     def __init__(self, env: Any) -> None:
         self.env = env
         self.info: Any = {}
+        self.was_cut_off = False  # stays so where the observation at a time limit is not handed on
 
     def attribute(self, name: str) -> Any:
         return getattr(self.env, name)
@@ -26,6 +27,7 @@ class Single:
 
     def step(self, action: Any) -> Transition:
         observation, reward, terminated, truncated, self.info = self.env.step(action)
+        self.was_cut_off = bool(truncated and not terminated)
         return observation, float(reward), bool(terminated or truncated)
 
     def action_mask(self) -> Any | None:

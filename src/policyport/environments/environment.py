@@ -39,6 +39,11 @@ class Environment:
         with as_input_error(f"Stepping {self.name} failed", "Check that it is this policy's environment."):
             return self._driver.step(action)
 
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether the last step met a time limit, rather than the end of the task."""
+        return self._driver.was_cut_off
+
     def action_mask(self, shape: tuple[int, ...]) -> np.ndarray:
         """From `action_masks()` or `info["action_mask"]`. With neither, every action is allowed."""
         mask = self._driver.action_mask()

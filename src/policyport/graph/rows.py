@@ -23,10 +23,18 @@ from policyport.graph.program import Node, Program, Value, apply, constant, rebu
 ROW = Value((1,), INT, name="row")
 
 
+class Shared(Value):
+    """An input that all rows share, as they do a constant: a weight that is being trained."""
+
+
+def _is_shared(x: Value) -> bool:
+    return x.const is not None or isinstance(x, Shared)
+
+
 def _apart(x: Value, original: Value, rank: int = 0) -> Value:
     """`x` as [rows, *its shape for one row], padded to `rank`. A constant is repeated for each row."""
     shaped = ops.reshape(x, (1,) * max(1, rank + 1 - original.rank) + original.shape)
-    return shaped if x.const is None else ops.gather(shaped, ROW * 0)
+    return ops.gather(shaped, ROW * 0) if _is_shared(x) else shaped
 
 
 def _for_each_row(x: Value) -> Value:
@@ -41,14 +49,14 @@ def _elementwise(node: Node, inputs: Sequence[Value]) -> Value:
     shape = node.output.shape
 
     def is_ready(x: Value) -> bool:
-        if x.const is None:
+        if not _is_shared(x):
             return x.rank == len(shape) and x.shape[0] == shape[0]
         return x.rank < len(shape) or x.shape[:1] in ((), (1,))
 
     if all(map(is_ready, inputs)):
         return rebuild(node, inputs)
     pairs = zip(inputs, node.inputs, strict=True)
-    return rebuild(node, [_apart(x, old, len(shape)) if x.const is None else x for x, old in pairs])
+    return rebuild(node, [x if _is_shared(x) else _apart(x, old, len(shape)) for x, old in pairs])
 
 
 # Each attribute, as it reads once there is a new first axis.
@@ -74,10 +82,10 @@ def _along_axes(node: Node, inputs: Sequence[Value]) -> Value:
 
 def _gather(node: Node, inputs: Sequence[Value]) -> Value:
     (x, indices), (table, picks), axis = inputs, node.inputs, node.attrs["axis"]
-    if indices.const is not None:
+    if _is_shared(indices):
         return rebuild(node, inputs) if axis else ops.gather(_apart(x, table), indices, 1)
     indices = _apart(indices, picks)
-    if x.const is not None:
+    if _is_shared(x):
         return _restore(ops.gather(ops.move_axis(x, axis, 0), indices), picks.rank, axis)
     size = table.shape[axis]
     tables = ops.move_axis(_apart(x, table), axis + 1, 1)
@@ -92,7 +100,7 @@ def _restore(picked: Value, index_rank: int, axis: int) -> Value:
 
 
 def _matmul(node: Node, inputs: Sequence[Value]) -> Value:
-    if inputs[1].const is not None and inputs[1].rank == 2:
+    if _is_shared(inputs[1]) and inputs[1].rank == 2:
         return rebuild(node, inputs)
     a, b = _all_apart(node, inputs)
     return (ops.reshape(a, (1, -1, a.shape[-1])) if b.rank == 3 else a) @ b
@@ -100,7 +108,7 @@ def _matmul(node: Node, inputs: Sequence[Value]) -> Value:
 
 def _conv(node: Node, inputs: Sequence[Value]) -> Value:
     x, filters = inputs
-    if filters.const is not None:
+    if _is_shared(filters):
         return rebuild(node, inputs)
     # Each row has filters of its own, so multiply them with its patches.
     count, height, width, depth = filters.shape
@@ -152,7 +160,8 @@ def repeat_rows(program: Program, times: int) -> Program:
         return (shape[0] * times, *shape[1:])
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
-        shape = {"shape": scaled(node.attrs["shape"])} if "shape" in node.attrs else {}
+        grows = "shape" in node.attrs and not _is_shared(node.inputs[0])
+        shape = {"shape": scaled(node.attrs["shape"])} if grows else {}
         return apply(node.op, *inputs, **{**node.attrs, **shape})
 
     inputs = {name: Value(scaled(x.shape), x.dtype, name=x.name) for name, x in program.inputs.items()}

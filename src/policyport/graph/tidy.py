@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -25,17 +25,23 @@ RANDOM_OPS = (
 _KEPT_METADATA = ("namespace", "pkg.torch.onnx.name_scopes")
 
 
-def tidy(model: ir.Model) -> ir.Model:
+def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
     """Fold constants and drop what is unused, in place.
 
+    The initializers named in `variables` are to be trained, so nothing is folded from them.
     onnxscript's rewrite rules stay out of it: they match constants approximately, and take x + 1e-8 for x.
     """
     ends = [str(value.name) for value in (*model.graph.inputs, *model.graph.outputs)]
     common.InlinePass()(model)
     common.RemoveUnusedNodesPass()(model)
+    # An initializer that is also an input is only a default, which no pass takes for a constant.
+    defaults = [weight for name, weight in model.graph.initializers.items() if name in variables]
+    model.graph.inputs.extend(defaults)
     for _ in range(2):  # what the first round folds gives shapes to the second
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_unless_random)
         common.RemoveUnusedNodesPass()(model)
+    for _ in defaults:
+        model.graph.inputs.pop()
     ir.passes.Sequential(
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         common.IdentityEliminationPass(),

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from policyport.graph import stages
 from policyport.graph.builder import Tensor
+from policyport.sources.bare_learning import Teach, offer_network
 from policyport.sources.captured import Captured
 from policyport.sources.pipeline import Acted, Pipeline
 from policyport.spec import spaces
@@ -35,6 +37,7 @@ def finish_network(
     output_space: Space,
     outputs: Mapping[KeyPath, Tensor],
     network: Reference,
+    teach: Teach | None = None,
 ) -> Captured:
     """`outputs` holds a tensor for each leaf of `output_space`. `network` answers with the same, as a dict by path."""
     named = isinstance(output_space, spaces.Dict) and "action" in output_space.spaces
@@ -77,7 +80,10 @@ def finish_network(
         if named and isinstance(leaf, Constant) and path[:1] != root
     }
     acted = split(outputs, head.action if head else None)
-    return pipeline.finish(source, action_space, acted, reference, constant_outputs=constants)
+    learning = partial(offer_network, pipeline, acted, root, action_space, teach)
+    return pipeline.finish(
+        source, action_space, acted, reference, constant_outputs=constants, learning=learning
+    )
 
 
 def _argmax(pipeline: Pipeline, scores: Tensor) -> _Head:

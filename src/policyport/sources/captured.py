@@ -18,7 +18,9 @@ from policyport.spec.signature import TensorSpec
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_FOR_EVERY_SOURCE = ("env", "normalizer", "obs_shape", "outputs", "rename", "trust")
+    from policyport.sources.learning import Learnable
+
+_FOR_EVERY_SOURCE = ("env", "normalizer", "obs_shape", "outputs", "rename", "trust", "train")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class SourceOptions:
     task: str | None = None
     context: int | None = None
     return_scale: float | None = None
+    train: str | None = None
 
     def given(self) -> list[str]:
         """The options that differ from their defaults."""
@@ -62,6 +65,7 @@ class Captured:
     )  # by the name of the action that they decide
     fixed_batch: int | None = None
     warnings: tuple[str, ...] = ()
+    learnable: Learnable | None = None  # with --train
 
 
 def flags(options: Collection[str]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from policyport.graph import stages
 from policyport.graph.builder import Builder, Tensor
-from policyport.graph.tidy import check_exportable, tidy
+from policyport.graph.tidy import check_exportable, first_outputs, tidy
 from policyport.sources.captured import Captured, SourceOptions
+from policyport.sources.learning import Offer, check_heads, check_memoryless
 from policyport.spec.errors import InputError
 from policyport.spec.manifest import Manifest, Source, Stage
 from policyport.spec.names import identifiers
@@ -100,6 +101,9 @@ class Pipeline:
         spec = TensorSpec("action_mask", Role.ACTION_MASK, "bool", (sum(groups),), mask_groups=tuple(groups))
         return self._input(spec)
 
+    def inputs_for(self, role: Role) -> list[Tensor]:
+        return [tensor for spec, tensor in self._inputs.items() if spec.role is role]
+
     def mark_mask(self, path: KeyPath, groups: Sequence[int]) -> None:
         """Say that a part of the observation is a mask, in which each group needs a legal action."""
         self._inputs = {
@@ -118,9 +122,11 @@ class Pipeline:
         *,
         constant_outputs: Mapping[str, Any] | None = None,
         episode_length: int = 0,
+        learning: Callable[[], Offer] | None = None,
     ) -> Captured:
-        """`reference` takes the observation as it is after the preprocessors."""
+        """`reference` takes the observation as it is after the preprocessors. `learning` serves --train."""
         self._check_against_options(action_space, acted)
+        offer = self._offer(learning, action_space)
         order = list(Role)
         inputs = dict(sorted(self._inputs.items(), key=lambda item: order.index(item[0].role)))
         outputs = self._outputs(inputs, action_space, acted)
@@ -133,10 +139,13 @@ class Pipeline:
         ends = [*zip(signature.outputs, outputs.values(), strict=True), *scores.values()]
         graph = self.builder.build(
             {spec.name: tensor for spec, tensor in zip(signature.inputs, inputs.values(), strict=True)},
-            {spec.name: tensor.astype(spec.dtype).reshape(spec.shape) for spec, tensor in ends},
+            {spec.name: tensor.astype(spec.dtype).reshape(spec.shape) for spec, tensor in ends}
+            | (offer.outputs if offer else {}),
         )
-        check_exportable(tidy(graph))
-        graph = self._for_any_batch(graph)
+        whole = tidy(graph, offer.parameters if offer else ())
+        check_exportable(whole)
+        one_row_only = self.fixed_batch == 1
+        graph = self._for_any_batch(first_outputs(whole, len(ends)) if offer else whole)
         manifest = Manifest(
             source,
             signature,
@@ -148,7 +157,19 @@ class Pipeline:
         )
         original = Original(self._preprocessed(reference), *self._hints(signature), episode_length)
         score_specs = {name: spec for name, (spec, _) in scores.items()}
-        return Captured(graph, manifest, original, score_specs, self.fixed_batch, tuple(self.warnings))
+        learnable = offer.finished(whole, manifest, self.preprocessors, one_row_only) if offer else None
+        return Captured(
+            graph, manifest, original, score_specs, self.fixed_batch, tuple(self.warnings), learnable
+        )
+
+    def _offer(self, learning: Callable[[], Offer] | None, action_space: Space) -> Offer | None:
+        if not self.options.train:
+            return None
+        check_memoryless(has_state=bool(self._next_state))
+        offer = learning() if learning else None
+        if offer:
+            check_heads(offer.heads, action_space)
+        return offer
 
     def _for_any_batch(self, graph: ir.Model) -> ir.Model:
         if self.fixed_batch != 1:

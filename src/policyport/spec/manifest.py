@@ -80,7 +80,7 @@ class Manifest:
 
     def embedded(self, target: str, info: TargetInfo) -> str:
         """The copy that one target's file carries, which cannot hold that file's own hash."""
-        return replace(self, targets={target: info}, files={}).dumps()
+        return replace(self, targets={target: info}, files={}, training=None).dumps()
 
     @classmethod
     def from_json(cls, data: Any, origin: str = MANIFEST_FILE) -> Manifest:

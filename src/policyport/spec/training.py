@@ -19,6 +19,8 @@ from policyport.spec.trace import Arrays
 
 TRAIN_FOLDER = "train"
 WEIGHTS_FILE, CHECKS_FILE = "train/weights.bin", "train/checks.npz"
+# The policy's graph for one row, where freeing its batch size rearranged the parameters in policy.onnx.
+TEMPLATE_FILE = "train/one_row.onnx"
 ACT, STEP = "train_act", "train_step"
 
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-5}
@@ -38,7 +40,7 @@ _LARGE_BOUND = 1e4
 #   ("value",)          for PPO
 Head = KeyPath
 
-# The original framework's own loss and gradients: from weights and target weights by name, and a step's batch.
+# The framework's own loss and gradients: from weights and target weights by name, and a step's batch.
 Autodiff = Callable[[Arrays, Arrays, Arrays], tuple[float, Arrays]]
 
 

@@ -16,6 +16,8 @@ from policyport.targets.onnx import read_graph
 from policyport.verify.report import REPORT_FILE, Report
 from policyport.workflows.checking import CheckOptions
 from policyport.workflows.publish import publish, write_targets
+from policyport.workflows.training import add_training
+from policyport.workflows.training_checks import check_training
 
 
 def extend(
@@ -44,8 +46,11 @@ def extend(
         earlier = Report.from_json(read_json(staging.folder / REPORT_FILE))
     policy = PolicyGraph(graph, manifest, manifest.targets["onnx"].batch)
     manifest = write_targets(policy, rewritten, staging.folder, target_options)
+    if manifest.training is not None:
+        add_training(staging.folder, manifest.targets.keys() - bundle.manifest.targets.keys())
     verifier = checks.verifier(manifest, staging.folder, names)
     verifier.against_trace(trace)
+    check_training(manifest, staging.folder, names, trace, verifier.report)
     report = _merged(earlier, verifier.report, rewritten)
     publish(staging, manifest, trace, report)
     return report

@@ -15,6 +15,7 @@ from policyport.sources.bare_network import finish_network
 from policyport.sources.captured import Captured, SourceOptions, versions
 from policyport.sources.module import trees
 from policyport.sources.module.calling import Convention, Tensors, find_convention, repeat
+from policyport.sources.module.learning import teach_module
 from policyport.sources.pipeline import Pipeline
 from policyport.sources.preprocessing import start_pipeline
 from policyport.sources.pytorch import weights
@@ -59,7 +60,14 @@ def capture_module(source: torch.nn.Module, options: SourceOptions) -> Captured:
         )
     pipeline.stage("network", type(original).__name__)
     about = Source("pytorch", type(original).__name__, versions=versions("torch"))
-    return finish_network(pipeline, about, output_space, outputs, _reference(original, convention, pipeline))
+
+    def call(network: torch.nn.Module, observation: Tensors) -> Tensors:
+        output, _ = convention.call(network, convention.arguments(network, observation), {})
+        return trees.arrays(_resolved(output, sample=False))
+
+    reference = _reference(original, convention, pipeline)
+    teach = teach_module(pipeline, module, module, original, lambda: traceable_copy(original), call)
+    return finish_network(pipeline, about, output_space, outputs, reference, teach)
 
 
 def _load_weights(module: torch.nn.Module, path: Path, trust: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from policyport.sources.pytorch.copies import traceable_copy
 from policyport.sources.pytorch.tracing import traced
 from policyport.sources.sb3 import readings
 from policyport.sources.sb3.agent import Agent
+from policyport.sources.sb3.learning import offer
 from policyport.sources.sb3.observing import start_observing
 from policyport.sources.sb3.reference import predicting
 from policyport.spec import spaces
@@ -41,7 +43,8 @@ def capture_agent(agent: Agent, options: SourceOptions) -> Captured:
     acted.action[()] = for_the_environment(pipeline, policy, space, action)
     installed = versions("stable-baselines3", "sb3-contrib", "torch")
     source = Source("stable-baselines3", agent.algorithm, versions=installed | agent.versions)
-    return pipeline.finish(source, space, acted, predicting(agent, options.outputs))
+    learning = partial(offer, pipeline, agent.policy, policy, space)
+    return pipeline.finish(source, space, acted, predicting(agent, options.outputs), learning=learning)
 
 
 def trace_policy(pipeline: Pipeline, policy: Any, space: Leaf) -> Acted:

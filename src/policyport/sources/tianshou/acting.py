@@ -14,6 +14,7 @@ from policyport.graph import stages
 from policyport.graph.builder import Tensor
 from policyport.sources.actions import from_zero_based
 from policyport.sources.captured import Captured, SourceOptions, versions
+from policyport.sources.learning import Offer
 from policyport.sources.pipeline import Acted, Pipeline
 from policyport.sources.pytorch.copies import traceable_copy
 from policyport.sources.pytorch.tracing import traced, unvalidated_distributions
@@ -27,6 +28,7 @@ from policyport.sources.tianshou.forward import (
     state_like,
     state_tensors,
 )
+from policyport.sources.tianshou.learning import offer
 from policyport.sources.tianshou.observing import start_observing
 from policyport.sources.tianshou.reference import collecting
 from policyport.spec import spaces
@@ -57,7 +59,12 @@ def capture_agent(agent: Agent, options: SourceOptions) -> Captured:
     _remark(pipeline, policy)
     source = Source("tianshou", agent.algorithm, versions=versions("tianshou", "torch"))
     start = 0 if isinstance(space, Box) else space.low
-    return pipeline.finish(source, space, acted, collecting(agent.parts, options.outputs, start))
+    reference = collecting(agent.parts, options.outputs, start)
+
+    def learning() -> Offer:
+        return offer(pipeline, agent.parts, parts, _rehearse(pipeline, parts["policy"])[0], space)
+
+    return pipeline.finish(source, space, acted, reference, learning=learning)
 
 
 def trace_policy(pipeline: Pipeline, parts: torch.nn.ModuleDict) -> Acted:

@@ -45,7 +45,7 @@ def load_agent(source: Any, options: SourceOptions) -> Agent:
     if reason := next((_REFUSED[kind] for kind in kinds(policy) if kind in _REFUSED), None):
         raise InputError(f"Tianshou's {type(source).__name__} cannot be exported: {reason}.")
     parts = torch.nn.ModuleDict({"policy": policy})
-    if "value" in options.outputs and hasattr(policy, "dist_fn"):
+    if ("value" in options.outputs or options.train == "ppo") and hasattr(policy, "dist_fn"):
         critic = getattr(policy, "critic", None) or getattr(owner, "critic", None)
         parts.update({"critic": critic} if critic is not None else {})
     parts = private_copy(parts)

@@ -11,6 +11,7 @@ from policyport.sources.captured import Captured, SourceOptions, versions
 from policyport.sources.memory import has_started, row_shape
 from policyport.sources.module import trees
 from policyport.sources.module.calling import Tensors
+from policyport.sources.module.learning import teach_module
 from policyport.sources.module.network import example_row, start_with_template
 from policyport.sources.pipeline import Pipeline
 from policyport.sources.pytorch.copies import check_finite
@@ -47,7 +48,13 @@ def capture_script(source: Any, options: SourceOptions) -> Captured:
     _explain_memory(pipeline, stepper)
     reference = Player(saved, call, pipeline.space, remembers=bool(stepper.later))
     about = Source("torchscript", name, versions=versions("torch"))
-    return finish_network(pipeline, about, trees.space_of(step.output, batched=True), outputs, reference)
+
+    def run(module: Any, observation: Tensors) -> Tensors:
+        return trees.arrays(call(module, observation, None)[0])
+
+    teach = teach_module(pipeline, step, stepper.module, stepper.module, saved.load, run)
+    output_space = trees.space_of(step.output, batched=True)
+    return finish_network(pipeline, about, output_space, outputs, reference, teach)
 
 
 class _Step(torch.nn.Module):

@@ -1,0 +1,58 @@
+"""policyport finetune"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from policyport.cli.options import Bundle, Json
+from policyport.cli.results import print_report
+from policyport.cli.terminal import print_json, working
+
+
+def finetune(
+    bundle: Bundle,
+    out: Annotated[str, Option("--out", "-o", metavar="NEW", help="The tuned bundle's folder.")],
+    env: Annotated[
+        str | None, Option(metavar="ID", help="A Gymnasium id or file.py:factory to learn in.")
+    ] = None,
+    trace: Annotated[str | None, Option(metavar="FILE", help="For imitation: the actions to fit.")] = None,
+    steps: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Environment steps, 100,000. For imitation, updates: 5,000."),
+    ] = None,
+    target: Annotated[
+        str, Option(metavar="NAME", help="The engine that learns: onnx, tflite, savedmodel or c.")
+    ] = "onnx",
+    seed: Annotated[int, Option(metavar="S", min=0, help="For episodes, exploration and batches.")] = 0,
+    learning_rate: Annotated[
+        float | None, Option(metavar="X", help="At the start: 0.001, or 0.0003 for ppo.")
+    ] = None,
+    discount: Annotated[float, Option(metavar="X", help="Of future rewards, per step.")] = 0.99,
+    as_json: Json = False,
+) -> None:
+    """Keep training a bundle that was exported with --train. Run it again to resume."""
+    with working(as_json):
+        from policyport.workflows.finetune import finetune as tune
+
+        tuned = tune(
+            bundle,
+            out,
+            env=env,
+            trace=trace,
+            steps=steps,
+            target=target,
+            seed=seed,
+            learning_rate=learning_rate,
+            discount=discount,
+        )
+    if as_json:
+        print_json({**tuned.report.to_json(), "tuned_from": tuned.tuned_from, "resumed_at": tuned.resumed_at})
+        return
+    score, best_step = tuned.tuned_from["score"], tuned.tuned_from["best_step"]
+    before, after = (
+        "unknown" if score[when] is None else f"{score[when]:.4g}" for when in ("before", "after")
+    )
+    verdict = f"The {score['kind']} went from {before} to {after}, at step {best_step:,}."
+    print_report(tuned.report, as_json, f"{verdict} Verified, and written to {out}")

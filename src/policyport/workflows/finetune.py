@@ -1,0 +1,178 @@
+"""From a bundle with train/ to a new bundle that has learned more, with no training framework."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import statistics
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from policyport.environments import Environment, open_environment
+from policyport.learn.dqn import Dqn
+from policyport.learn.imitation import Imitation
+from policyport.learn.learner import Learner, Plan, Run
+from policyport.learn.ppo import Ppo
+from policyport.learn.schedule import Checkpoint, drive
+from policyport.learn.trainer import Engine
+from policyport.spec.bundle import Bundle, PathLike, open_bundle, sha256
+from policyport.spec.errors import InputError
+from policyport.spec.limits import check_file
+from policyport.spec.manifest import MANIFEST_FILE, Manifest
+from policyport.spec.signature import Role
+from policyport.spec.spaces import leaves
+from policyport.spec.staging import staged
+from policyport.spec.trace import Trace
+from policyport.spec.values import as_rows
+from policyport.verify.report import Report
+from policyport.workflows.checking import check_playable
+from policyport.workflows.isolation import own_randomness, quiet
+from policyport.workflows.progress import announce
+from policyport.workflows.tuned import Base
+
+_LEARNERS: dict[str, type[Learner]] = {"dqn": Dqn, "ppo": Ppo, "imitation": Imitation}
+_DEFAULT_STEPS = {"dqn": 100_000, "ppo": 100_000, "imitation": 5_000}
+_BAR_WIDTH, _UPDATES_SHOWN = 20, 50
+
+
+@dataclass(frozen=True)
+class Tuned:
+    tuned_from: dict[str, Any]  # as in the new manifest
+    resumed_at: int  # the step that an interrupted run had reached, or 0
+    report: Report
+
+
+def finetune(
+    source: PathLike,
+    out: PathLike,
+    *,
+    env: str | None = None,
+    trace: PathLike | None = None,
+    steps: int | None = None,
+    target: str = "onnx",
+    seed: int = 0,
+    learning_rate: float | None = None,
+    discount: float = 0.99,
+) -> Tuned:
+    """Learn in `env`, or for imitation from `trace`. The same call resumes a run that was interrupted."""
+    with quiet(), own_randomness(seed % 2**32), ExitStack() as stack:
+        announce(f"Loading {target}")
+        with open_bundle(source) as bundle:
+            engine = Engine(bundle, target)
+            kind, objective = _LEARNERS[engine.training.objective], engine.training.objective
+            rate = kind.LEARNING_RATE if learning_rate is None else learning_rate
+            plan = Plan(_DEFAULT_STEPS[objective] if steps is None else steps, seed, rate, discount)
+            _check_request(objective, plan, env, trace)
+            origin = _origin(bundle, objective, plan, env, trace)
+            environments = [_playable(stack, env, bundle.manifest) for _ in range(2 if env else 0)]
+            material = [_demonstrations(Path(trace), bundle.manifest)] if trace else environments
+            staging = stack.enter_context(staged(out))
+            base = Base.copied(bundle, staging)
+        # Named for all that shapes the run but its length and engine, so another run never picks it up.
+        key = hashlib.sha256(
+            repr(sorted(origin.items() - {("bundle", origin["bundle"])})).encode()
+        ).hexdigest()
+        checkpoint = Checkpoint(staging.destination / f".policyport-finetune-{key[:16]}.npz")
+        run = checkpoint.load(Run(engine.weights, engine.new_optimizer(), engine.weights))
+        resumed_at = run.step
+        announce(f"Resuming at step {run.step:,}" if run.step else "Scoring the policy as it is")
+        learner = kind(engine, run, plan, *material)
+        drive(learner, checkpoint, _progress_bar())
+        tuned_from = origin | _outcome(learner, target)
+        report = base.publish(engine, run.best_weights, tuned_from, _warnings(run), *environments[:1])
+        checkpoint.remove()
+    return Tuned(tuned_from, resumed_at, report)
+
+
+def _check_request(objective: str, plan: Plan, env: str | None, trace: PathLike | None) -> None:
+    if objective == "imitation" and trace is None:
+        raise InputError("This bundle learns by imitation. Pass --trace FILE, with the actions to fit.")
+    if objective != "imitation" and trace is not None:
+        raise InputError(
+            f"This bundle learns by {objective}, not from --trace. Export with --train imitation."
+        )
+    if objective != "imitation" and env is None:
+        raise InputError(f"This bundle learns by {objective}, which needs an environment. Pass --env ID.")
+    if plan.steps < 1 or plan.seed < 0:
+        raise InputError("--steps must be at least 1, and --seed at least 0.")
+    if not 0 < plan.learning_rate < math.inf:
+        raise InputError(f"--learning-rate must be a number above zero, not {plan.learning_rate}.")
+    if not 0 <= plan.discount <= 1:
+        raise InputError(f"--discount must lie between 0 and 1, not {plan.discount}.")
+
+
+def _origin(
+    bundle: Bundle, objective: str, plan: Plan, env: str | None, trace: PathLike | None
+) -> dict[str, Any]:
+    if trace is None:
+        material = {"env": env, "discount": plan.discount}
+    else:
+        check_file(Path(trace))
+        material = {"trace": Path(trace).name, "trace_sha256": sha256(Path(trace))}
+    return {
+        "bundle": bundle.folder.resolve().name,
+        "manifest_sha256": sha256(bundle.folder / MANIFEST_FILE),
+        "objective": objective,
+        **material,
+        "seed": plan.seed,
+        "learning_rate": plan.learning_rate,
+    }
+
+
+def _playable(stack: ExitStack, env: str | None, manifest: Manifest) -> Environment:
+    environment = stack.enter_context(open_environment(env))
+    check_playable(manifest, environment, None)
+    return environment
+
+
+def _demonstrations(path: Path, manifest: Manifest) -> Trace:
+    trace, spaces = Trace.load(path, manifest.signature), leaves(manifest.action_space)
+    for spec in manifest.signature.having(Role.ACTION):
+        as_rows(spec, trace.outputs[spec.name], spaces[spec.path])
+    return trace
+
+
+def _progress_bar() -> Callable[[Learner], None]:
+    shown = -1
+
+    def show(learner: Learner) -> None:
+        nonlocal shown
+        run, steps = learner.run, learner.plan.steps
+        if shown == (shown := run.step * _UPDATES_SHOWN // steps):
+            return
+        bar = ("#" * (run.step * _BAR_WIDTH // steps)).ljust(_BAR_WIDTH, "-")
+        recent = f"{statistics.fmean(learner.recent):.4g}" if learner.recent else "not known yet"
+        announce(
+            f"[{bar}] step {run.step:,} of {steps:,}: {learner.SCORE} {recent}, best {run.best_score:.4g}"
+        )
+
+    return show
+
+
+def _outcome(learner: Learner, target: str) -> dict[str, Any]:
+    run = learner.run
+    scores = {"before": run.first_score, "after": run.best_score}
+    return {
+        "target": target,
+        "steps": run.step,
+        "updates": run.updates,
+        "skipped_updates": run.skipped,
+        "best_step": run.best_step,
+        "score": {
+            "kind": learner.SCORE,
+            **{when: x if math.isfinite(x) else None for when, x in scores.items()},
+        },
+        "checked_against": f"the actions of the training program in {target}, with the learned weights",
+    }
+
+
+def _warnings(run: Run) -> list[str]:
+    skipped = (
+        f"{run.skipped:,} of {run.updates:,} updates were skipped, as their loss or gradient was not finite. "
+        "Check the rewards, or lower --learning-rate."
+    )
+    unchanged = "No weights scored as well as those at the start, so those were kept. Try more --steps."
+    return [skipped] * bool(run.skipped) + [unchanged] * (run.best_step == 0)
