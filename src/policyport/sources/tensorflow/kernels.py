@@ -28,7 +28,7 @@ def is_random(kind: str) -> bool:
 def attributes_of(node: Any) -> dict[str, Any]:
     """Of a NodeDef: with the defaults that saving strips, and without annotations."""
     declared = definition(node.op).attr
-    return {a.name: node.attr[a.name] if a.name in node.attr else a.default_value for a in declared}
+    return {a.name: node.attr.get(a.name, a.default_value) for a in declared}
 
 
 def attributes_for(kind: str, input_types: Sequence[Any], types: Mapping[str, Any]) -> dict[str, Any]:

@@ -197,7 +197,8 @@ def _state_pairs(inputs: Mapping[str, Port], outputs: Mapping[str, Port]) -> dic
         fitting = (
             x for x in names if x in outputs and (outputs[x].shape or ())[1:] == (port.shape or ())[1:]
         )
-        pairs |= {key: name for name in fitting}
+        if name := next(fitting, None):
+            pairs[key] = name
     return pairs if len(pairs) < min(len(inputs), len(outputs)) else {}
 
 

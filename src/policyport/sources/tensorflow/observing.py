@@ -21,7 +21,7 @@ from policyport.spec.spaces import KeyPath, Space
 def declared_by(model: Any) -> Any:
     """A nest of ports, or None for a model that takes whatever it is given."""
     inputs = None
-    with suppress(AttributeError, ValueError, IndexError):
+    with suppress(AttributeError, TypeError, IndexError):
         inputs = model.input_signature[0]
     with suppress(AttributeError, ValueError):
         inputs = model.inputs

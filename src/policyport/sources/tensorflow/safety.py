@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from policyport.sources.tensorflow import kernels
-from policyport.sources.tensorflow.tracing import CALLS, WRITES
-from policyport.sources.tensorflow.values import in_order
+from policyport.sources.tensorflow.graph_defs import CALLS, WRITES, reached, with_callees
 from policyport.spec.errors import InputError
 
 _CALLS_PYTHON = re.compile(r"PyFunc")
@@ -33,8 +32,8 @@ def check_graph(graph: Any, acting: Iterable[str], restoring: Iterable[str] = ()
     everywhere = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
     _refuse("calls Python", (node for node in everywhere if _CALLS_PYTHON.search(node.op)), _FIX)
     _refuse("reads or writes files", filter(_touches_files, everywhere), _FIX)
-    acted = list(_reached(graph, acting))
-    run = [*acted, *(node for node in _reached(graph, restoring) if node.op not in ("RestoreV2", "Assign"))]
+    acted = _running(graph, acting)
+    run = [*acted, *(node for node in _running(graph, restoring) if node.op not in ("RestoreV2", "Assign"))]
     _refuse("reads or writes files", (node for node in run if node.op in _CHECKPOINTING), _FIX)
     _refuse(
         "needs custom ops, or a newer TensorFlow",
@@ -61,21 +60,8 @@ def _refuse(what: str, nodes: Iterable[Any], fix: str) -> None:
         raise InputError(f"The graph {what}, with these ops: {', '.join(kinds)}. {fix}")
 
 
-def _reached(graph: Any, ends: Iterable[str]) -> Iterator[Any]:
-    """The nodes that `ends` need, and every node of every function that those may call."""
+def _running(graph: Any, ends: Iterable[str]) -> list[Any]:
     nodes = {node.name: node for node in graph.node}
-    bodies = {function.signature.name: function.node_def for function in graph.library.function}
-
-    def owner(reference: str) -> str:
-        return reference.lstrip("^").partition(":")[0]
-
-    def called(body: Iterable[Any]) -> list[str]:
-        attributes = [value for node in body for value in node.attr.values()]
-        names = [function.name for value in attributes for function in (value.func, *value.list.func)]
-        return [name for name in (*names, *(node.op for node in body)) if name in bodies]
-
-    top = [nodes[name] for name in in_order(map(owner, ends), lambda name: map(owner, nodes[name].input))]
-    inner = (
-        node for name in in_order(called(top), lambda name: called(bodies[name])) for node in bodies[name]
-    )
-    return (node for node in (*top, *inner) if node.op not in bodies or kernels.definition(node.op))
+    functions = {function.signature.name: function for function in graph.library.function}
+    found = with_callees([nodes[name] for name in reached(nodes, ends)], functions)
+    return [node for node in found if node.op not in functions or kernels.definition(node.op)]

@@ -10,12 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from policyport.sources.tensorflow import kernels
-from policyport.sources.tensorflow.values import Node, Site, Value, apply, in_order, op
+from policyport.sources.tensorflow.graph_defs import CALLS, WRITES, in_order, producer, reached, with_callees
+from policyport.sources.tensorflow.values import Node, Site, Value, apply, op
 from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.limits import MAX_NESTING
 
-CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 _MOST_TURNS = 1024
 
 
@@ -32,13 +31,16 @@ class _Scope:
 
     nodes: Mapping[str, Any]
     site: Site
+    function: str = ""
     depth: int = 0
 
     def inner(self, function: Any, call: str | None) -> _Scope:
         if self.depth > MAX_NESTING:
             raise InputError(f"The graph's calls are nested deeper than the limit of {MAX_NESTING} levels.")
         site = None if call is None or self.site is None else (*self.site, call)
-        return _Scope({node.name: node for node in function.node_def}, site, self.depth + 1)
+        return _Scope(
+            {node.name: node for node in function.node_def}, site, function.signature.name, self.depth + 1
+        )
 
 
 class Tracer:
@@ -54,7 +56,7 @@ class Tracer:
     def trace(self, inputs: Mapping[str, Value | Variable], outputs: Sequence[str]) -> list[Value]:
         """`inputs` and `outputs` are named like tensors: `node:0`."""
         self._variables = [given for given in inputs.values() if isinstance(given, Variable)]
-        known = {_producer(name): [given] for name, given in inputs.items()}
+        known = {producer(name): [given] for name, given in inputs.items()}
         results = self._evaluate(self._scope, known, outputs)
         if kept := [v.value.name for v in self._variables if v.written is not None and v.is_read]:
             raise InputError(
@@ -70,16 +72,18 @@ class Tracer:
         """Compute only what `wanted` needs, and what is stored in variables."""
 
         def needs(name: str) -> Iterable[str]:
-            return () if name in known else map(_producer, _data_inputs(scope.nodes[name]))
+            return () if name in known else map(producer, _data_inputs(scope.nodes[name]))
 
         def fetch(reference: str) -> Any:
-            return known[_producer(reference)][_position(scope, reference)]
+            return known[producer(reference)][_position(scope, reference)]
 
-        writes = [name for name, node in scope.nodes.items() if node.op in WRITES and scope.depth]
-        order = [name for name in in_order([*writes, *map(_producer, wanted)], needs) if name not in known]
+        # A function runs all of its effects. A graph runs those that its results wait for.
+        running = scope.nodes if scope.depth else reached(scope.nodes, wanted)
+        writes = [name for name in running if self._writes(scope.nodes[name])]
+        order = [name for name in in_order([*writes, *map(producer, wanted)], needs) if name not in known]
         used: dict[str, set[int]] = {name: set() for name in order}
         for reference in (*wanted, *(x for name in order for x in _data_inputs(scope.nodes[name]))):
-            used.get(_producer(reference), set()).add(_position(scope, reference))
+            used.get(producer(reference), set()).add(_position(scope, reference))
         for name in order:
             node = scope.nodes[name]
             with as_input_error(
@@ -87,6 +91,9 @@ class Tracer:
             ):
                 known[name] = self._node(scope, node, [fetch(x) for x in _data_inputs(node)], used[name])
         return [fetch(reference) for reference in wanted]
+
+    def _writes(self, node: Any) -> bool:
+        return any(inner.op in WRITES for inner in with_callees([node], self._functions))
 
     def _node(self, scope: _Scope, node: Any, inputs: list[Any], used: Collection[int]) -> Any:
         if node.op in CALLS:
@@ -126,7 +133,7 @@ class Tracer:
         for _ in range(_MOST_TURNS):
             (going,) = self._block(scope, node, "cond", carried)
             if not going.is_constant:
-                raise _endless(node.name)
+                raise _endless(f"{scope.function}/{node.name}")
             if not going.sample:
                 return carried
             carried = self._block(scope, node, "body", carried)
@@ -207,10 +214,6 @@ def _endless(loop: str) -> InputError:
         f"How often the loop {loop} turns depends on the input, which no fixed graph can hold. "
         "Give it a constant number of turns."
     )
-
-
-def _producer(reference: str) -> str:
-    return reference.partition(":")[0]
 
 
 def _data_inputs(node: Any) -> list[str]:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from policyport.sources.tensorflow import kernels
+from policyport.sources.tensorflow.graph_defs import in_order
 from policyport.spec.errors import InputError
 
 # The calls that lead to a node of the original graph, and then its name. None inside a loop or a branch.
@@ -119,10 +120,23 @@ def _run(node: Node) -> list[tuple[np.ndarray, ...]]:
     return list(zip(*(kernels.run(node.op, node.attributes, probe) for probe in probes), strict=True))
 
 
+# Ops that tf2onnx lacks, in terms of ops that it has.
+_COMPOSED: dict[str, Callable[..., Value]] = {
+    "Erfc": lambda x: op("Sub", x.constant(1), op("Erf", x)),
+    "Expm1": lambda x: op("Sub", op("Exp", x), x.constant(1)),
+    "Log1p": lambda x: op("Log", op("AddV2", x, x.constant(1))),
+    **dict.fromkeys(("Reciprocal", "Inv"), lambda x: op("RealDiv", x.constant(1), x)),
+    "MulNoNan": lambda x, y: op("SelectV2", op("Equal", y, y.constant(0)), y.constant(0), op("Mul", x, y)),
+    "Xlogy": lambda x, y: op("MulNoNan", op("Log", y), x),
+}
+
+
 def _simplified(node: Node) -> Value | None:
     first = node.inputs[0]
     if node.op in _ALIASES:
         return first
+    if node.op in _COMPOSED and any(value.origins for value in node.inputs):
+        return _COMPOSED[node.op](*node.inputs)
     if node.op in _FILLS:
         return first.filled(_FILLS[node.op])
     if node.op == "Cast" and tf.as_dtype(node.attributes["DstT"].type) == tf.as_dtype(first.sample.dtype):
@@ -146,21 +160,6 @@ def _without_zeros(node: Node) -> Value | None:
                 return result.filled(0)
             return other if other.shapes == result.shapes else None
     return None
-
-
-def in_order(ends: Iterable[Item], needs: Callable[[Item], Iterable[Item]]) -> list[Item]:
-    """`ends` and all that they need, each after what it needs."""
-    ordered: list[Item] = []
-    seen = set()
-    stack = [(end, False) for end in reversed(list(ends))]
-    while stack:
-        item, expanded = stack.pop()
-        if expanded:
-            ordered.append(item)
-        elif item not in seen:
-            seen.add(item)
-            stack += [(item, True), *((need, False) for need in reversed(list(needs(item))))]
-    return ordered
 
 
 def ancestors(ends: Iterable[Value]) -> list[Value]:
