@@ -24,7 +24,7 @@ def transformer(kind=None, **settings):
 
 
 def padded_loop(model, target, context=20, scale=1000, mean=0, std=1):
-    """The evaluation loop of the paper: the whole episode so far, cut and padded on the left to the context."""
+    """The usual evaluation loop: the whole episode so far, cut and padded on the left to the context."""
 
     def window(rows):
         recent = torch.tensor(np.array(rows[-context:]))

@@ -40,6 +40,8 @@ def _print_manifest(manifest: Manifest) -> None:
         "action": describe(manifest.action_space),
         "targets": ", ".join(manifest.targets),
     }
+    if manifest.kind == "model":
+        del facts["observation"], facts["action"]
     print_table(("", ""), facts.items())
     sides = (("in", signature.inputs), ("out", signature.outputs))
     print_table(

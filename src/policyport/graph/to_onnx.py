@@ -35,7 +35,7 @@ class _Writer:
         return node.outputs[0]
 
     def constant(self, array: np.ndarray, name: str = "") -> ir.Value:
-        if not name or name in self.graph.initializers:
+        while not name or name in self.graph.initializers:
             name = f"{name or 'constant'}/{len(self.graph.initializers)}"
         tensor = ir.tensor(array, name=name)
         value = ir.Value(

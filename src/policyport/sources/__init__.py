@@ -13,11 +13,13 @@ from __future__ import annotations
 
 import importlib
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from policyport.sources import hub
 from policyport.sources.captured import Captured, SourceOptions
 from policyport.sources.sniff import unrecognised
 from policyport.spec.errors import InputError
@@ -25,7 +27,16 @@ from policyport.spec.limits import check_file
 from policyport.spec.user_code import load_object, names_code
 
 # The first that recognises a source takes it, so the general ones come last.
-ADAPTERS = ("sb3", "tianshou", "torchscript", "decision_transformer", "tensorflow", "module", "torch_file")
+ADAPTERS = (
+    "sb3",
+    "tianshou",
+    "torchscript",
+    "decision_transformer",
+    "tensorflow",
+    "module",
+    "onnx_file",
+    "torch_file",
+)
 
 
 def capture(source: Any, options: SourceOptions) -> Captured:
@@ -49,6 +60,8 @@ def locate(source: Any) -> Any:
     path = Path(text).expanduser()
     if not path.exists() and Path(f"{path}.zip").is_file():  # Stable-Baselines3 leaves the extension out
         path = Path(f"{path}.zip")
+    if not path.exists() and hub.is_hub_id(source):
+        return _checkpoint_in(hub.download(text), text)
     if path.suffix == ".py" and path.is_file():
         raise InputError(f"Name the policy in {path}, or a function that returns it: {path}:make_policy")
     if not path.is_dir():
@@ -57,8 +70,24 @@ def locate(source: Any) -> Any:
 
 
 def adapter_for(source: Any) -> ModuleType:
-    for name in ADAPTERS:
-        adapter = importlib.import_module(f"{__name__}.{name}")
+    for adapter in _adapters():
         if adapter.recognises(source):
             return adapter
     raise unrecognised(source)
+
+
+def _adapters() -> Iterator[ModuleType]:
+    return (importlib.import_module(f"{__name__}.{name}") for name in ADAPTERS)
+
+
+def _checkpoint_in(folder: Path, hub_id: str) -> Path:
+    """A downloaded repository itself, or else the one checkpoint in it."""
+    files = sorted(path for path in folder.rglob("*") if path.suffix in hub.CHECKPOINT_SUFFIXES)
+    for adapter in _adapters():
+        if adapter.recognises(folder):
+            return folder
+        if len(found := list(filter(adapter.recognises, files))) > 1:
+            raise InputError(f"{hub_id} holds several checkpoints. Pass one: {', '.join(map(str, found))}")
+        if found:
+            return found[0]
+    raise InputError(f"{hub_id} holds no checkpoint of a kind that policyport knows. Check the id.")

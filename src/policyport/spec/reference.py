@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,3 +54,4 @@ class Original:
     spreads: Mapping[str, Spread] = field(default_factory=dict)  # by input name
     example: Mapping[str, np.ndarray] = field(default_factory=dict)  # one known-good row, by input name
     episode_length: int = 0  # how long one episode must be to meet all of the policy's behaviour
+    cases: Sequence[dict[str, np.ndarray]] = ()  # for a model: batches of valid inputs, by name

@@ -72,8 +72,9 @@ class TensorSpec:
             neutral=float(data.get("neutral", 0.0)),
         )
         size = abs(math.prod(spec.shape))
+        dtypes = (*DTYPES, "int64") if DYNAMIC in spec.shape else DTYPES  # a model keeps its own types
         sound = (
-            spec.dtype in DTYPES
+            spec.dtype in dtypes
             and spec.noise in (("uniform", "normal") if spec.role is Role.NOISE else ("",))
             and all(length > 0 or length == DYNAMIC for length in spec.shape)
             and size <= MAX_TENSOR_ELEMENTS

@@ -10,7 +10,7 @@ from policyport.spec.errors import InputError
 from policyport.spec.signature import DYNAMIC, TensorSpec
 from policyport.spec.spaces import Box, Leaf
 
-_RANGES = {"bool": (0, 1), "uint8": (0, 255), "int32": (-(2**31), 2**31 - 1)}
+_RANGES = {"bool": (0, 1), "uint8": (0, 255), "int32": (-(2**31), 2**31 - 1), "int64": (-(2**63), 2**63 - 1)}
 
 
 def as_row(spec: TensorSpec, value: Any, space: Leaf | None = None) -> np.ndarray:

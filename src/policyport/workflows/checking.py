@@ -19,6 +19,7 @@ from policyport.spec.signature import Role
 from policyport.verify.closed_loop import ClosedLoop
 from policyport.verify.compare import DEFAULT_TOLERANCE
 from policyport.verify.html import render
+from policyport.verify.models import ModelVerifier
 from policyport.verify.report import Report
 from policyport.verify.verifier import Verifier
 from policyport.workflows.progress import announce
@@ -50,7 +51,8 @@ class CheckOptions:
         for target in targets:
             announce(f"Loading {target}")
             runners[target] = open_policy(target, folder, manifest)
-        return Verifier(manifest, runners, Report(self.tolerance, notes=list(manifest.notes)), loop, announce)
+        kind = ModelVerifier if manifest.kind == "model" else Verifier
+        return kind(manifest, runners, Report(self.tolerance, notes=list(manifest.notes)), loop, announce)
 
 
 def check_playable(manifest: Manifest, env: Environment, target_return: float | None) -> None:

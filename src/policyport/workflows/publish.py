@@ -35,6 +35,11 @@ def write_targets(
     """Returns the manifest with those targets added."""
     written = dict(policy.manifest.targets)
     for name in names:
+        if name != "onnx" and policy.manifest.kind == "model":
+            raise InputError(
+                f"This is a model of any length, not a policy, so it goes to onnx and not to {name}. "
+                "Leave out --to, or export the policy with --task step."
+            )
         announce(f"Writing {name}")
         written[name] = targets.write(name, policy, folder, options)
     return replace(policy.manifest, targets={name: written[name] for name in TARGET_PATHS if name in written})

@@ -41,6 +41,8 @@ def capture(source: Any, options: SourceOptions) -> Captured:
     require("torch", "transformers")
     require("transformers", "transformers")
     from policyport.sources.decision_transformer.loading import load_model
+    from policyport.sources.decision_transformer.sequences import capture_model
     from policyport.sources.decision_transformer.step import capture_step
 
-    return capture_step(load_model(source, options), options)
+    model = load_model(source, options)
+    return capture_step(model, options) if task == "step" else capture_model(model, task, options)

@@ -21,10 +21,10 @@ def is_pretrained(path: Path) -> bool:
     return isinstance(config, dict) and "model_type" in config
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, origin: str = "") -> dict[str, Any]:
     config = read_json(_folder(path) / CONFIG_FILE)
     if config["model_type"] != "decision_transformer":
-        raise other_architecture(f"{path} holds a model of the type {config['model_type']!r}")
+        raise other_architecture(f"{origin or path} holds a model of the type {config['model_type']!r}")
     return config
 
 

@@ -13,7 +13,7 @@ Forward = Callable[..., Mapping[str, torch.Tensor]]
 
 
 def own_forward(model: DecisionTransformerModel) -> Forward:
-    """Takes states, actions, returns_to_go, timesteps and attention_mask by name, and gives outputs by name."""
+    """Takes its inputs by name, without the rewards that the model ignores, and gives its outputs by name."""
 
     def call(method: Callable[..., Any]) -> Forward:
         return lambda **inputs: method(

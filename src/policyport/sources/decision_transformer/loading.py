@@ -1,4 +1,4 @@
-"""A private Decision Transformer in float32, built by transformers' own class and never by a checkpoint's code."""
+"""A private Decision Transformer in float32, built by transformers' class and never a checkpoint's code."""
 
 from __future__ import annotations
 

@@ -128,7 +128,7 @@ def _return_scale(options: SourceOptions) -> float:
 
 
 def _narrower_bounds(space: spaces.Box, options: SourceOptions) -> spaces.Box | None:
-    """The model learnt the environment's own actions, so they are clipped to its bounds and never rescaled."""
+    """The model learnt the environment's own actions, so they are only clipped, never rescaled."""
     theirs = options.env.action_space if options.env else None
     if not isinstance(theirs, spaces.Box) or theirs.shape != space.shape:
         return None

@@ -122,11 +122,17 @@ def _rehearse(wrapper: _Flat, tensors: Sequence[Tensor], one_row: bool) -> tuple
 
 def _export(wrapper: _Flat, tensors: Sequence[Tensor], rows: int) -> tuple[ir.Model, int]:
     batch = [{0: torch.export.Dim.AUTO if rows > 1 else None} for _ in tensors]
+    model = to_graph(wrapper, _examples(tensors, rows), batch)
+    if rows > 1 and any(isinstance(value.shape[0], int) for value in model.graph.inputs):
+        return _export(wrapper, tensors, 1)  # the code fixed the batch, say by looping over rows
+    return model, rows
+
+
+def to_graph(module: torch.nn.Module, examples: list[torch.Tensor], sizes: list[Any]) -> ir.Model:
+    """The graph of `module(examples)`. `sizes` names the dynamic axes of each, as torch.export takes them."""
     try:
         with redirect_stderr(StringIO()), _size_one_is_not_special():  # a failure prints the partial graph
-            program = torch.export.export(
-                wrapper, (_examples(tensors, rows),), dynamic_shapes=(batch,), strict=False
-            )
+            program = torch.export.export(module, (examples,), dynamic_shapes=(sizes,), strict=False)
             model = torch.onnx.export(
                 program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False
             ).model
@@ -134,11 +140,9 @@ def _export(wrapper: _Flat, tensors: Sequence[Tensor], rows: int) -> tuple[ir.Mo
         raise
     except Exception as error:
         raise _untraceable(error) from error
-    if rows > 1 and any(isinstance(value.shape[0], int) for value in model.graph.inputs):
-        return _export(wrapper, tensors, 1)  # the code fixed the batch, say by looping over rows
     InlinePass()(model)
     _share_batch_axis(model)
-    return model, rows
+    return model
 
 
 def _squeezes_all(node: ir.Node) -> bool:

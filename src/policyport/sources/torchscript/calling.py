@@ -65,9 +65,9 @@ def find_call(saved: Saved, template: Any, row: Tensors, example_state: Any) -> 
             "without a batch axis."
         )
     raise InputError(
-        f"The module's forward takes {', '.join(argument.name for argument in formal)}. Given an observation, it "
-        f"{failure}. In Python, pass example_state= for a state that it returns after the action, or example= "
-        "with a tuple or dict for an observation of several parts."
+        f"The module's forward takes {', '.join(argument.name for argument in formal)}. Given an "
+        f"observation, it {failure}. In Python, pass example_state= for a state that it returns after the "
+        "action, or example= with a tuple or dict for an observation of several parts."
     )
 
 
@@ -101,7 +101,7 @@ def _first_states(module: torch.jit.ScriptModule, formal: list[Any], example: An
     """What the state arguments may start as: the example, None, or zeros that fit a recurrent layer."""
     if example is not None and not formal:
         raise InputError(
-            "The module's forward takes no state. Leave out example_state=: state in buffers is found without it."
+            "The module's forward takes no state. Leave out example_state=: buffers are found without it."
         )
     if example is not None:
         example = trees.with_arrays(example)

@@ -27,8 +27,9 @@ class Saved:
         with as_input_error(f"{self.origin} cannot be loaded as TorchScript", fix):
             module = torch.jit.load(io.BytesIO(self.data), map_location="cpu").eval()
         if not module._c._has_method("forward"):
+            methods = ", ".join(module._c._method_names()) or "none"
             raise InputError(
-                f"{self.origin} has no forward method, only: {', '.join(module._c._method_names()) or 'none'}. "
+                f"{self.origin} has no forward method, only: {methods}. "
                 "Save a module whose forward takes the observation and returns the action."
             )
         for name, value in attributes(module).items():
@@ -44,7 +45,7 @@ def saved(source: Any) -> Saved:
         data = source.save_to_buffer()
     except RuntimeError as error:
         raise InputError(
-            f"The TorchScript module calls Python, or holds something that cannot be saved ({first_line(error)}). "
+            f"The TorchScript module calls Python, or cannot be saved ({first_line(error)}). "
             "Pass the torch.nn.Module that it was made from."
         ) from error
     return Saved(for_the_cpu(data, "The module"), "The module")

@@ -18,7 +18,7 @@ from policyport.sources.pytorch.copies import check_finite
 from policyport.sources.pytorch.tracing import traced
 from policyport.sources.torchscript import loading
 from policyport.sources.torchscript.calling import find_call
-from policyport.sources.torchscript.recording import Recording
+from policyport.sources.torchscript.recording import Recording, refuse_lists
 from policyport.sources.torchscript.reference import Player
 from policyport.sources.torchscript.stepping import ARGUMENT, Memory, Stepper, find_memory
 from policyport.spec import spaces
@@ -30,8 +30,9 @@ def capture_script(source: Any, options: SourceOptions) -> Captured:
     pipeline, template = start_with_template(options)
     row = {path: example_row(pipeline, path, leaf) for path, leaf in spaces.leaves(pipeline.space).items()}
     call = find_call(saved, template, row, options.example_state)
-    check_finite(saved.load())
     stepper = find_memory(saved, call, row)
+    check_finite(stepper.module)
+    refuse_lists(stepper.module)
     step = _Step(stepper, row)
     state = {
         path: pipeline.state(
@@ -121,6 +122,6 @@ def _explain_memory(pipeline: Pipeline, stepper: Stepper) -> None:
         )
     if method := stepper.disagreeing_reset():
         pipeline.warnings.append(
-            f"The module was saved with another state than its {method}() gives, perhaps in mid-episode. Episodes "
-            f"start from the saved one. If that is wrong, call {method}() before saving or exporting it."
+            f"The module was saved with another state than its {method}() gives, perhaps in mid-episode. "
+            f"Episodes start from the saved one. If that is wrong, call {method}() before saving it."
         )

@@ -1,4 +1,4 @@
-"""Recording the ops that the TorchScript interpreter runs, since PyTorch's exporter does not take its code."""
+"""Recording the ops that the TorchScript interpreter runs, since PyTorch's exporter takes no TorchScript."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ from torch.utils import _pytree as pytree
 from policyport.sources.torchscript.calling import cause
 from policyport.spec.errors import InputError
 
+_DATA_DEPENDENT = (
+    "The module has data-dependent control flow: it branches on a tensor's value, or makes a Python number "
+    "or a shape of it. A graph would freeze that value. Write it with torch.where, or multiply by a mask."
+)
 # torch.jit.trace writes an internal op, whose further arguments only choose a backend.
 _PUBLIC_OPS = {
     torch.ops.aten._convolution.default: lambda *args: torch.ops.aten.convolution.default(*args[:9])
@@ -19,7 +23,7 @@ _PUBLIC_OPS = {
 
 
 class Recording(torch.nn.Module):
-    """`function` as plain ops, for inputs of exactly the shapes of `examples`. Both ends are nested tensors."""
+    """`function` as plain ops, for inputs of the shapes of `examples`. Both ends are nested tensors."""
 
     def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
         super().__init__()
@@ -37,7 +41,7 @@ class Recording(torch.nn.Module):
                 self.ops = make_fx(flat, _PUBLIC_OPS, _error_on_data_dependent_ops=False)(leaves)
         except Exception as error:
             raise InputError(
-                f"The module cannot be traced ({cause(error)}). Pass the torch.nn.Module that it was made from."
+                f"The module cannot be traced ({cause(error)}). Pass the nn.Module that it was made from."
             ) from error
         _drop_constant_reads(self.ops)
 
@@ -45,24 +49,30 @@ class Recording(torch.nn.Module):
         return pytree.tree_unflatten(self.ops(pytree.tree_leaves(inputs)), self.structure)
 
 
+def refuse_lists(module: torch.jit.ScriptModule) -> None:
+    """The interpreter copies a tensor to a list by itself, so no recording would show it."""
+    if module.inlined_graph.findAllNodes("prim::tolist"):
+        raise InputError(_DATA_DEPENDENT)
+
+
 def _drop_constant_reads(ops: torch.fx.GraphModule) -> None:
     """A number that was read from a tensor is frozen in the recording, which is sound only for a constant."""
     varying: set[torch.fx.Node] = set()
     for node in list(ops.graph.nodes):
-        if node.op == "placeholder" or varying.intersection(node.all_input_nodes):
-            varying.add(node)
-            if _writes_in_place(node):
-                varying.update(_bases(node.args[0]))
-        if torch.Tag.data_dependent_output not in getattr(node.target, "tags", ()):
-            continue
-        if node in varying:
-            raise InputError(
-                "The module has data-dependent control flow: it branches on a tensor's value, or takes it as a "
-                "Python number. A graph would freeze that value. Write it with torch.where, or with masks."
-            )
-        if not node.users:
+        reads_number = torch.Tag.data_dependent_output in getattr(node.target, "tags", ())
+        if node.op == "placeholder" or any(varying.intersection(_bases(x)) for x in node.all_input_nodes):
+            if reads_number or _shape_varies(node, varying):
+                raise InputError(_DATA_DEPENDENT)
+            varying.update([node, *(_bases(node.args[0]) if _writes_in_place(node) else ())])
+        elif reads_number and not node.users:
             ops.graph.erase_node(node)
     ops.recompile()
+
+
+def _shape_varies(node: torch.fx.Node, varying: set[torch.fx.Node]) -> bool:
+    if node.target is torch.ops.aten.index.Tensor:
+        return any(x in varying and x.meta["val"].dtype is torch.bool for x in node.args[1])
+    return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
 
 
 def _writes_in_place(node: torch.fx.Node) -> bool:
