@@ -15,7 +15,7 @@ from policyport.graph.program import Program
 from policyport.spec.errors import InputError
 from tests.targets.engines import run_in, side_by_side
 
-CASES_THAT_RUN = {"1.24": 784}  # by release of onnx; those with empty results never reach an engine
+CASES_THAT_RUN = {"1.24": 785}  # by release of onnx; those with empty results never reach an engine
 
 # Sizes and settings have to be constants, as they are in any policy. These are their positions.
 SETTINGS = {
@@ -35,7 +35,7 @@ REFUSED = {
     r"training_dropout(_default)?(_mask)?$": "training mode is random",
     r"convtranspose_3d": "convolutions are 1-D or 2-D",
     r"maxpool_with_argmax": "no indices",
-    r"resize_.*(cubic|antialias|crop|not_larger|not_smaller|symmetric)": "only plain nearest and linear",
+    r"resize_.*(cubic|antialias|crop|not_larger|not_smaller|_symmetric)": "only plain nearest and linear",
     r"equal_string": "no strings",
     r"identity_(sequence|opt)|if_seq|loop1._seq|sequence_insert|split_to_sequence": "the ends are tensors",
     r"gemm_high_rank|scatter(nd|_elements)_mean": "added after opset 18",

@@ -154,6 +154,15 @@ def _reduction(op: str) -> Callable[..., Value]:
 reduce_sum, reduce_max = _reduction("reduce_sum"), _reduction("reduce_max")
 
 
+def reduce_by_halves(x: Value, axes: Iterable[int], combine: Callable[[Value, Value], Value]) -> Value:
+    """A reduction made of an element-wise op, in logarithmically many steps. The axes stay."""
+    for axis in axes:
+        while (size := x.shape[axis]) > 1:
+            a, b, odd = split(x, [size // 2, size // 2, size % 2], axis)
+            x = concat([combine(a, b), odd], axis)
+    return x
+
+
 def reduce_mean(x: Value, axes: Iterable[int] | None = None, keepdims: bool = True) -> Value:
     total = reduce_sum(x, axes, keepdims)
     return total if total.size == x.size else total / (x.size // total.size)

@@ -31,11 +31,7 @@ def reduce_min(x: Value, axes: Sequence[int], keepdims: bool = True) -> Value:
 
 
 def reduce_prod(x: Value, axes: Sequence[int], keepdims: bool = True) -> Value:
-    for axis in axes:
-        while (size := x.shape[axis]) > 1:
-            a, b, odd = ops.split(x, [size // 2, size // 2, size % 2], axis)
-            x = ops.concat([a * b, odd], axis)
-    return ops.reduce_sum(x, axes, keepdims)
+    return ops.reduce_sum(ops.reduce_by_halves(x, axes, operator.mul), axes, keepdims)
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:

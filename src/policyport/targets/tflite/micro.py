@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -26,6 +27,8 @@ _FOR_INTEGERS: dict[str, Callable[..., Value]] = {
     "neg": lambda x: 0 - x,
     "abs": lambda x: ops.maximum(x, 0 - x),
     "select": _select,
+    "reduce_sum": lambda x, axes: ops.reduce_by_halves(x, axes, operator.add),
+    "reduce_max": lambda x, axes: ops.reduce_by_halves(x, axes, ops.maximum),
 }
 
 
@@ -40,10 +43,10 @@ def _fits_in_floats(x: Value) -> bool:
 
 def _rule(node: Node, operands: Sequence[Value]) -> Value:
     inputs = [ops.cast(x, FLOAT) if x.dtype == BYTE else x for x in operands]  # bytes travel as floats
-    if node.op in _FOR_INTEGERS and node.output.dtype == INT:
-        return _FOR_INTEGERS[node.op](*inputs)
     if node.op in _FLOAT_ONLY and inputs[0].dtype != FLOAT and _fits_in_floats(node.inputs[0]):
         return ops.cast(rebuild(node, [ops.cast(inputs[0], FLOAT), *inputs[1:]]), node.output.dtype)
+    if node.op in _FOR_INTEGERS and node.output.dtype == INT:
+        return _FOR_INTEGERS[node.op](*inputs, **node.attrs)
     while len(inputs) > _MOST_JOINED:
         runs = range(0, len(inputs), _MOST_JOINED)
         inputs = [ops.concat(inputs[start : start + _MOST_JOINED], node.attrs["axis"]) for start in runs]
