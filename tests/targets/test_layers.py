@@ -10,6 +10,8 @@ from tests.graph.layers import FAMILIES, ROWS, family
 from tests.graph.programs import assert_agree
 from tests.targets.engines import run_in
 
+pytestmark = pytest.mark.xdist_group("layers")  # one worker builds the cached cases, once
+
 
 @pytest.mark.parametrize("target", ["tflite", "savedmodel", "c"])
 @pytest.mark.parametrize("name", FAMILIES)

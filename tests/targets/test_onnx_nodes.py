@@ -15,6 +15,8 @@ from policyport.graph.program import Program
 from policyport.spec.errors import InputError
 from tests.targets.engines import run_in, side_by_side
 
+pytestmark = pytest.mark.xdist_group("onnx-nodes")  # one worker builds the cached cases, once
+
 CASES_THAT_RUN = {"1.24": 785}  # by release of onnx; those with empty results never reach an engine
 
 # Sizes and settings have to be constants, as they are in any policy. These are their positions.

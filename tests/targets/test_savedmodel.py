@@ -20,6 +20,8 @@ from tests.graph.programs import assert_agree, random_feeds, random_program, row
 from tests.targets.engines import run_client, run_in, side_by_side
 from tests.targets.small_policies import bundle
 
+pytestmark = pytest.mark.xdist_group("layers")  # one worker builds the cached cases, once
+
 
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
