@@ -52,7 +52,7 @@ def padded_loop(model, target, context=20, scale=1000, mean=0, std=1):
 
 @policy("decision-transformer-hopper")
 def _(folder):
-    model = transformer(**HOPPER)
+    model = transformer(**HOPPER | {"max_ep_len": 64})  # verification plays an episode that long
     model.save_pretrained(folder / "model")
     mean, std = np.linspace(-1, 1, 11), np.linspace(0.1, 3, 11)
     np.savez(folder / "states.npz", mean=mean, std=std)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 
 import gymnasium
@@ -52,6 +53,11 @@ def test_an_old_folder_with_a_context_of_one_and_no_remote_code(folder, tmp_path
     policyport.export(folder, tmp_path / "out", context=1)
     assert_acts_like(tmp_path / "out", padded_loop(model, 500, context=1))
     assert inspect(str(folder))["state_dim"] == "3"
+    policy, obs = policyport.load(tmp_path / "out"), np.ones((2, 3))
+    first, state = policy.predict(obs, reward=[0, 900], target_return=[500, 500])
+    np.testing.assert_array_equal(first[0], first[1])  # no reward comes before the first step
+    state = policy.predict(obs, state, reward=[1, 1], target_return=[500, -7])[1]
+    np.testing.assert_array_equal(state["state_returns_to_go"], [[499], [499]])
 
 
 class ForTheTrainer(transformers.DecisionTransformerModel):
@@ -178,6 +184,13 @@ def test_a_live_model_of_another_architecture(tmp_path):
     model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=4))
     with pytest.raises(InputError, match="GPT2Model, not a Decision Transformer"):
         policyport.export(model, tmp_path / "out")
+
+
+def test_the_example_gets_the_returns_that_it_asks_for(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/decision_transformer/main.py"))["main"](tmp_path)
+    targets, returns = np.loadtxt(capsys.readouterr().out.splitlines()[1:]).T
+    assert (np.diff(returns) > 0).all()
+    np.testing.assert_allclose(returns, targets, atol=3)
 
 
 def test_under_transformers_4(side_python):

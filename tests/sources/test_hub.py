@@ -1,14 +1,19 @@
 """Hub ids, served from a cache folder in offline mode."""
 
 import hashlib
+import os
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from huggingface_hub import constants
 
 import policyport
 from policyport import InputError
+from policyport.sources import locate
+from policyport.sources.captured import SourceOptions
+from policyport.sources.decision_transformer.loading import load_model
 from policyport.workflows.inspect import inspect
 from tests.policies.decision_transformer import SMALL, transformer
 from tests.policies.onnx_files import first_output, mlp_file
@@ -35,11 +40,12 @@ def publish(tmp_path, monkeypatch):
     return lay_out
 
 
-def test_a_decision_transformer(publish, tmp_path):
-    transformer(**SMALL).save_pretrained(tmp_path / "files")
+def test_a_decision_transformer_in_shards(publish, tmp_path):
+    transformer(**SMALL).save_pretrained(tmp_path / "files", max_shard_size="70KB")
+    assert len(list((tmp_path / "files").glob("*.safetensors"))) > 1
     publish("someone/dt-v1.5")
-    assert policyport.export("someone/dt-v1.5", "out", context=2).passed
-    assert policyport.load("out").manifest["source"]["file"] == "dt-v1.5"
+    loaded = load_model(locate("someone/dt-v1.5"), SourceOptions())
+    torch.testing.assert_close(loaded.state_dict(), transformer(**SMALL).state_dict(), rtol=0, atol=0)
 
 
 def test_a_stable_baselines3_repository(publish, tmp_path):
@@ -54,11 +60,13 @@ def test_a_stable_baselines3_repository(publish, tmp_path):
     np.testing.assert_array_equal(policyport.load("out").predict(rows)[0], expected)
 
 
-def test_an_onnx_file_with_external_data_at_a_revision(publish, tmp_path):
+def test_an_onnx_file_with_external_data_at_a_revision(publish, tmp_path, cli):
     file, obs = mlp_file(tmp_path / "files"), np.ones((1, 5), "f4")
     onnx.save(onnx.load(file), file, save_as_external_data=True, location="actor.onnx.data", size_threshold=0)
     publish("someone/walker", revision="v2")
-    policyport.export("someone/walker@v2", "out")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "cache")}
+    result = cli("export", "someone/walker@v2", "-o", "out", env=offline)
+    assert result.returncode == 0, result.stderr
     np.testing.assert_allclose(policyport.load("out").predict(obs)[0], first_output(file, x=obs), atol=1e-5)
 
 

@@ -66,19 +66,30 @@ def test_a_fixed_first_axis_whose_rows_mix_is_part_of_the_observation(tmp_path):
     np.testing.assert_allclose(policy.act(ROWS), ROWS - ROWS.mean(), atol=1e-6)
 
 
-def test_a_batch_of_three_in_a_reshape_is_freed(tmp_path, recwarn):
-    graph = "(float[3, 5] x) => (float[3, 3] y) { h = MatMul(x, w) y = Reshape(h, shape) }"
-    file = write(tmp_path, graph, w=(5, 3), shape=[3, 3])
+def test_a_batch_of_three_in_constants_is_freed(tmp_path, recwarn):
+    graph = """(float[3, 5] x) => (float[3, 3] y) {
+        wide = Concat<axis = 1>(x, ones) h = MatMul(wide, w) y = Reshape(h, shape)
+    }"""
+    file = write(tmp_path, graph, ones=np.ones((3, 1), "f4"), w=(6, 3), shape=[3, 3])
     export(file, tmp_path)
     assert not recwarn
     np.testing.assert_allclose(in_one_call(tmp_path, ROWS), row_by_row(file, ROWS, 3), atol=1e-5)
 
 
-def test_a_batch_of_three_in_the_weights_is_filled_with_copies(tmp_path):
-    graph = "(float[3, 5] x) => (float[3, 6] y) { y = Concat<axis = 1>(x, bias) }"
-    with pytest.warns(UserWarning, match="each row costs as much as 3"):
-        export(write(tmp_path, graph, bias=np.ones((3, 1), "f4")), tmp_path)
-    np.testing.assert_array_equal(in_one_call(tmp_path, ROWS), np.hstack([ROWS, np.ones((4, 1))]))
+def test_a_batch_that_is_unrolled_is_filled_with_copies(tmp_path):
+    graph = "(float[2, 5] x) => (float[2, 5] y) { a, b = Split(x) c = Concat<axis = 0>(a, b) y = Neg(c) }"
+    with pytest.warns(UserWarning, match="each row costs as much as 2"):
+        export(write(tmp_path, graph), tmp_path)
+    np.testing.assert_array_equal(in_one_call(tmp_path, ROWS), -ROWS)
+
+
+def test_an_op_that_is_newer_than_our_opset(tmp_path):
+    graph = """(float[1, 4, 6] x) => (float[1, 4, 6] y) {
+        y = Attention<q_num_heads = 2, kv_num_heads = 2, is_causal = 1>(x, x, x)
+    }"""
+    file, rows = write(tmp_path, graph, opset=23), np.sin(np.arange(48, dtype="f4")).reshape(2, 4, 6)
+    export(file, tmp_path)
+    np.testing.assert_allclose(in_one_call(tmp_path, rows), row_by_row(file, rows), atol=1e-5)
 
 
 def test_rows_with_weights_of_their_own_are_one_observation(tmp_path):

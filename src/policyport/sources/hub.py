@@ -36,17 +36,15 @@ def download(hub_id: str) -> Path:
 def _fetch(hub_id: str, *patterns: str) -> Path:
     missing = f"{hub_id} does not exist as a file or folder"
     try:
-        import huggingface_hub
+        from huggingface_hub import snapshot_download, utils
     except ImportError:
         raise InputError(
             f"{missing}. Check the path. If it is a Hugging Face id, first: pip install huggingface_hub"
         ) from None
     repository, _, revision = hub_id.partition("@")
     try:
-        with _no_progress_bars(huggingface_hub.utils):
-            folder = huggingface_hub.snapshot_download(
-                repository, revision=revision or None, allow_patterns=list(patterns)
-            )
+        with _no_progress_bars(utils):
+            folder = snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns))
     except Exception as error:
         raise InputError(
             f"{missing}, and could not be downloaded from the Hugging Face Hub ({first_line(error, 160)}). "

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx.inliner
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from policyport.graph.builder import OPSET
-from policyport.graph.lower import lower
+from policyport.graph.lower import RULES, lower
 from policyport.graph.to_onnx import to_onnx
 from policyport.sources.onnx_file.engine import Engine, open_engine
 from policyport.sources.onnx_file.ports import Layout
@@ -26,7 +27,9 @@ def convert(model: ir.Model, layout: Layout, engine: Engine) -> tuple[ir.Model, 
         model, layout = _for_one_row(model, layout, engine)
     # The lowering reads every opset, and leaves float32 and int32, for which every engine has kernels.
     with suppress(InputError):
-        return to_onnx(lower(_sized(model, layout), None)), replace(layout, takes_any_rows=False)
+        return to_onnx(lower(_spelled_out(_sized(model, layout)), None)), replace(
+            layout, takes_any_rows=False
+        )
     return at_our_opset(model if layout.takes_any_rows else _sized(model, layout)), layout
 
 
@@ -38,6 +41,17 @@ def at_our_opset(model: ir.Model) -> ir.Model:
         converted = onnx.version_converter.convert_version(ir.to_proto(model), OPSET)
         onnx.checker.check_model(converted)
     return ir.from_proto(converted)
+
+
+def _spelled_out(model: ir.Model) -> ir.Model:
+    """With the ops that the lowering lacks, such as Attention, replaced by ONNX's own definitions of them."""
+    lacking = sorted({("", node.op_type) for node in model.graph if node.op_type not in RULES})
+    with suppress(Exception):  # an older onnx cannot, and the ops are then reported as they are
+        if lacking:
+            typed = onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
+            inlined = onnx.inliner.inline_selected_functions(typed, lacking, inline_schema_functions=True)
+            return ir.from_proto(inlined)
+    return model
 
 
 def _sized(model: ir.Model, layout: Layout) -> ir.Model:
@@ -53,12 +67,14 @@ def _sized(model: ir.Model, layout: Layout) -> ir.Model:
 
 
 def _for_one_row(model: ir.Model, layout: Layout, engine: Engine) -> tuple[ir.Model, Layout]:
-    """A fixed batch is often just a label, or a number in a few shapes. Else it stays, filled with copies."""
+    """A fixed batch is often just a label, or stands in a few constants. Else it stays, filled with copies."""
     one = replace(layout, rows=1)
-    for edits_shapes in (False, True):
+    for edits_constants in (False, True):
         candidate = _sized(model, one)
-        if edits_shapes:
+        if edits_constants:
+            LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(candidate)
             _shrink_shapes(candidate, layout.rows)
+            _shrink_repeats(candidate, layout.rows)
         with suppress(Exception):  # the engine finds that the shapes no longer fit
             if layout.agrees(engine, layout.rows, open_engine(candidate), one):
                 return candidate, one
@@ -66,7 +82,6 @@ def _for_one_row(model: ir.Model, layout: Layout, engine: Engine) -> tuple[ir.Mo
 
 
 def _shrink_shapes(model: ir.Model, rows: int) -> None:
-    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     for count, node in enumerate(model.graph):
         index = _SHAPE_INPUT.get(node.op_type)
         given = None if index is None else node.inputs[index]
@@ -79,3 +94,15 @@ def _shrink_shapes(model: ir.Model, rows: int) -> None:
             shrunk := ir.Value(name=name, const_value=ir.tensor(shape, name=name))
         )
         node.replace_input_with(index, shrunk)
+
+
+def _shrink_repeats(model: ir.Model, rows: int) -> None:
+    """Constants that hold the same for every row, such as the zeros that a recurrent layer starts from."""
+    for weight in model.graph.initializers.values():
+        assert weight.const_value is not None
+        array = weight.const_value.numpy()
+        for axis in range(min(2, array.ndim - 1)):
+            if array.shape[axis] == rows and (array == array.take([0], axis)).all():
+                weight.const_value = ir.tensor(array.take([0], axis), name=weight.name)
+                weight.shape = ir.Shape(weight.const_value.shape)
+                break

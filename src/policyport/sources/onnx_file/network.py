@@ -130,8 +130,9 @@ def _reference(
 
     def act(query: Query) -> Answer:
         row = {name: spaces.pick(query.observation, path) for path, name in observed.items()}
-        mask = {roles.mask: query.action_mask} if roles.mask else {}
-        results = layout.run_one(engine, row | mask | (query.state or start))
+        if roles.mask:
+            row[roles.mask] = query.action_mask
+        results = layout.run_one(engine, row | (query.state or start))
         state = {pair.input: results[pair.output] for pair in roles.pairs}
         return Answer({path: results[name] for path, name in returned.items()}, state)
 

@@ -47,7 +47,7 @@ def find_call(saved: Saved, template: Any, row: Tensors, example_state: Any) -> 
     if not needed and rest and (example_state is not None or _returns_its_like(module, rest[0])):
         needed = rest[:1]
     states = list(_first_states(module, needed, example_state))
-    errors = []
+    errors: list[Exception] = []
     for batched, integers, state in itertools.product((True, False), (None, torch.float32), states):
         call = Call(Convention(template, integers), batched, names, len(needed), state)
         try:
