@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
+STORED_BUNDLE = Path(__file__).parent / "bundles" / "format-1"
 TARGETS = ["onnx", "tflite", "savedmodel", "c"]
 # The runs on old frameworks, and quick local ones, narrow this down.
 CHOSEN = os.environ.get("POLICYPORT_TEST_TARGETS", ",".join(TARGETS)).split(",")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import policyport
+from policyport.workflows.reverify import reverify
 from tests.support import AVAILABLE, CHOSEN, assert_same_action, manifest_of, replay_in_onnxruntime, steps_of
 
 _FOLDER = os.environ.get("POLICYPORT_CORPUS")
@@ -22,33 +23,46 @@ def exported(request, corpus, tmp_path_factory):
     folder, bundle = corpus / request.param, tmp_path_factory.mktemp("corpus") / "bundle"
     case = json.loads((folder / "case.json").read_text())
     source, options = folder / case["checkpoint"], {"obs_shape": case.get("obs_shape")}
+    trace = {**np.load(folder / "trace.npz"), "file": folder / "trace.npz"}
+    trace["tie"] = np.zeros(len(trace["action"]), bool)
     if request.param.startswith("tianshou"):
-        from tests.policies.tianshou_kinds import corpus_policy
+        from tests.policies.tianshou_kinds import corpus_policy, rounding_ties
 
+        if case["kind"] == "rainbow":
+            trace["tie"] = rounding_ties(corpus_policy("rainbow"), source, trace["obs"])
         source, options = corpus_policy(case["kind"]), {"weights": source, "env": case["env"], "episodes": 1}
     policyport.export(source, bundle, to=[target for target in CHOSEN if target in AVAILABLE], **options)
-    return bundle, dict(np.load(folder / "trace.npz"))
+    return bundle, trace
+
+
+def assert_replays(actions, trace):
+    """Where Tianshou's Q-values are four float32 steps apart or less, its own rounding picks the action."""
+    for actual, expected, tie in zip(actions, trace["action"], trace["tie"], strict=True):
+        if not tie:
+            assert_same_action(actual, expected)
 
 
 def test_trace_replays_in_bare_onnxruntime(exported):
     bundle, trace = exported
-    actions = replay_in_onnxruntime(bundle / "policy.onnx", trace)["action"]
-    for actual, expected in zip(actions, trace["action"], strict=True):
-        assert_same_action(actual, expected)
+    assert_replays(replay_in_onnxruntime(bundle / "policy.onnx", trace)["action"], trace)
 
 
-@pytest.mark.parametrize("target", [target for target in CHOSEN if target != "onnx"])
-def test_trace_replays_in_every_other_target(exported, target):
+@pytest.mark.parametrize("target", CHOSEN)
+def test_trace_replays_in_every_target(exported, target):
     if target not in AVAILABLE:
         pytest.skip("needs a C compiler")
     bundle, trace = exported
-    policy = policyport.load(bundle, target)
-    for step, starts, expected in zip(
-        steps_of(manifest_of(bundle), trace), trace["episode_start"], trace["action"], strict=True
-    ):
+    policy, actions = policyport.load(bundle, target), []
+    for step, starts in zip(steps_of(manifest_of(bundle), trace), trace["episode_start"], strict=True):
         if starts:
             policy.reset()
-        assert_same_action(policy.act(**step), expected)
+        actions.append(policy.act(**step))
+    assert_replays(actions, trace)
+
+
+def test_verify_accepts_the_true_trace(exported):
+    bundle, trace = exported
+    assert reverify(bundle, trace=trace["file"], targets=["onnx"]).passed
 
 
 def test_half_cheetah_keeps_its_return(corpus, cli, tmp_path):

@@ -136,6 +136,17 @@ def corpus_policy(kind):
     return make_policy(kind, actor, torque, **scaled)
 
 
+def rounding_ties(policy, weights, observations):
+    from tianshou.data import Batch
+
+    policy.load_state_dict(torch.load(weights, map_location="cpu"), strict=False)
+    with torch.no_grad():
+        q_values = policy.compute_q_value(
+            policy.eval()(Batch(obs=observations, info={})).logits, None
+        ).numpy()
+    return np.ptp(q_values, axis=1) <= 4 * np.spacing(q_values.max(axis=1))
+
+
 def noisy_dueling(inputs, outputs, hidden=(16, 16)):
     noisy = {"linear_layer": lambda a, b: layer("discrete.NoisyLinear", in_features=a, out_features=b)}
     return net(inputs, outputs, hidden, softmax=True, num_atoms=51, dueling_param=(noisy, dict(noisy)))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -52,6 +54,9 @@ def export(
     return_scale: Annotated[
         float | None, Option(metavar="X", help="Decision Transformer: the divisor of returns, 1000.")
     ] = None,
+    train: Annotated[
+        str | None, Option(metavar="KIND", help="Add a training step: dqn, ppo or imitation.")
+    ] = None,
     opset: Annotated[int, Option(metavar="N", help="ONNX: the opset.")] = 18,
     batch: Annotated[int, Option(metavar="N", help="TFLite: the fixed batch size.")] = 1,
     prefix: Annotated[str, Option(metavar="NAME", help="C: the prefix of every symbol.")] = "policy",
@@ -65,6 +70,8 @@ def export(
     with working(as_json):
         import policyport
 
+        # RL frameworks import TensorBoard, which spends seconds importing TensorFlow unless this module exists.
+        sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
         if normalizer is not None and no_normalizer:
             raise InputError("--normalizer and --no-normalizer contradict each other. Pass one of them.")
         report = policyport.export(
@@ -82,6 +89,7 @@ def export(
             task=task,
             context=context,
             return_scale=return_scale,
+            train=train,
             opset=opset,
             batch=batch,
             prefix=prefix,

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from policyport._version import __version__
 from policyport.graph.builder import IR_VERSION, OPSET
+from policyport.graph.older_opsets import OLDEST_OPSET, downgrade
 from policyport.spec.bundle import TARGET_PATHS
 from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.manifest import METADATA_KEY, TargetInfo
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
     from policyport.graph.program import Program
 
 _PROTOBUF_LIMIT = 2**31 - 2**24
-_OLDEST_OPSET = 13
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
@@ -61,10 +62,21 @@ def _at_opset(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     if any(entry.domain == "" and entry.version == opset for entry in proto.opset_import):
         return proto
     newest = onnx.defs.onnx_opset_version()
-    if not _OLDEST_OPSET <= opset <= newest:
-        raise InputError(f"Cannot write opset {opset}. Choose from {_OLDEST_OPSET} to {newest}.")
+    if not OLDEST_OPSET <= opset <= newest:
+        raise InputError(f"Cannot write opset {opset}. Choose from {OLDEST_OPSET} to {newest}.")
     with as_input_error(f"This policy cannot be written at opset {opset}", f"Use the default, {OPSET}."):
-        converted = onnx.version_converter.convert_version(proto, opset)
+        converted = (
+            _downgraded(proto, opset)
+            if opset < OPSET
+            else onnx.version_converter.convert_version(proto, opset)
+        )
         converted.ir_version = max(IR_VERSION, onnx.helper.find_min_ir_version_for(converted.opset_import))
         onnx.checker.check_model(converted)  # the converter can leave attributes that the opset lacks
     return converted
+
+
+def _downgraded(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    model = ir.from_proto(proto)
+    downgrade(model, opset)
+    RemoveUnusedNodesPass()(model)
+    return ir.to_proto(model)

@@ -12,8 +12,9 @@ from policyport.spec.spaces import Leaf, leaves
 from policyport.spec.trace import Arrays, Trace
 
 DEFAULT_TOLERANCE = 1e-4
-_TIE = 0.1  # two scores tie within this share of the tolerance
-_MOST_TIES = 0.05  # a fault that hid behind ties would need many
+_LAST_BITS = 2.0**-21  # scores this close differ by rounding alone, however often that happens
+_TIE = 0.1  # scores within this share of the tolerance tie too, but a fault could hide there, so only rarely
+_MOST_TIES = 0.05
 _SMALLEST_SCALE = 0.01
 _LARGE_BOUND = 1e4
 
@@ -47,9 +48,10 @@ def differences(manifest: Manifest, expected: Trace, actual: Arrays, tolerance: 
             wrong[spec.name] = error > tolerance
         else:
             unequal = wanted != got
-            excused = unequal & _ties(expected.scores.get(spec.name), wanted, got, leaf, tolerance)
-            if _any_per_step(excused).sum() > max(2, _MOST_TIES * steps):
-                excused[:] = False
+            gaps = _gaps(expected.scores.get(spec.name), wanted, got, leaf)
+            rounding, excused = (unequal & (gaps <= gap) for gap in (_LAST_BITS, _tie_gap(tolerance)))
+            if _any_per_step(excused & ~rounding).sum() > max(2, _MOST_TIES * steps):
+                excused = rounding
             near_ties |= _any_per_step(excused)
             wrong[spec.name] = _any_per_step(unequal & ~excused)
     return Differences(errors, wrong, near_ties, not_finite)
@@ -81,26 +83,30 @@ def scale(expected: np.ndarray, leaf: Leaf | None) -> np.ndarray:
 
 def has_near_ties(scores: np.ndarray, tolerance: float) -> bool:
     best = np.sort(scores, axis=-1)[..., -2:]
-    return best.shape[-1] == 2 and bool((best[..., 1] - best[..., 0] <= _tie_gap(scores, tolerance)).any())
+    return best.shape[-1] == 2 and bool((_relative_gap(best, scores) <= _tie_gap(tolerance)).any())
 
 
-def _ties(
-    scores: np.ndarray | None, expected: np.ndarray, actual: np.ndarray, leaf: Leaf | None, tolerance: float
+def _gaps(
+    scores: np.ndarray | None, expected: np.ndarray, actual: np.ndarray, leaf: Leaf | None
 ) -> np.ndarray:
-    """Where the original scores the export's choice as it scores its own."""
+    """How far apart the original scores its own choice and the export's."""
     if scores is None or leaf is None:
-        return np.zeros(expected.shape, bool)
+        return np.full(expected.shape, np.inf)
     choices = np.stack([expected, actual], axis=-1).astype(int) - np.asarray(leaf.low, int)[..., np.newaxis]
     exists = ((choices >= 0) & (choices < scores.shape[-1])).all(axis=-1)
     pair = np.take_along_axis(scores, np.clip(choices, 0, scores.shape[-1] - 1), axis=-1)
-    with np.errstate(invalid="ignore"):
-        return exists & (np.abs(pair[..., 0] - pair[..., 1]) <= _tie_gap(scores, tolerance))
+    return np.where(exists, _relative_gap(pair, scores), np.inf)
 
 
-def _tie_gap(scores: np.ndarray, tolerance: float) -> np.ndarray:
+def _relative_gap(pair: np.ndarray, scores: np.ndarray) -> np.ndarray:
     # The best score sets the rounding. The lowest may be a mask's fill value, and would excuse anything.
-    best = scores.max(axis=-1)
-    return _TIE * tolerance * np.where(np.isfinite(best), np.abs(best), 0)
+    size = np.maximum(np.abs(scores.max(axis=-1)), np.finfo(np.float32).tiny)
+    with np.errstate(invalid="ignore"):
+        return np.abs(pair[..., 0].astype(float) - pair[..., 1]) / size
+
+
+def _tie_gap(tolerance: float) -> float:
+    return max(_TIE * tolerance, _LAST_BITS)
 
 
 def _any_per_step(flags: np.ndarray) -> np.ndarray:

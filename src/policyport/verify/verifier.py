@@ -24,6 +24,7 @@ from policyport.verify.report import ORIGINAL, Report
 from policyport.verify.sampling import check_distribution, check_same_noise
 from policyport.verify.stability import stable_steps
 
+_MANY_TIES = 0.02
 _NO_ENVIRONMENT = "Closed loop and returns: no environment was given (--env)."
 
 
@@ -116,6 +117,10 @@ def takes_one_action(manifest: Manifest, trace: Trace) -> bool:
     if any(spec.mask_groups for spec in signature.inputs) and trace.scores:
         return all(_has_fixed_ranking(scores) for scores in trace.scores.values())
     return bool(actions) and all((action == action[0]).all() for action in actions)
+
+
+def often_ties(report: Report) -> bool:
+    return any(check.near_ties > _MANY_TIES * check.steps for check in report.checks)
 
 
 def for_storage(trace: Trace, tolerance: float) -> Trace:

@@ -16,16 +16,18 @@ from policyport.spec.bundle import PathLike, is_bundle
 from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.signature import STANDARD_EXTRAS, Role
 from policyport.spec.staging import Staging, staged
+from policyport.spec.training import SETTINGS
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.verify.compare import DEFAULT_TOLERANCE
 from policyport.verify.report import Report
-from policyport.verify.verifier import takes_one_action
+from policyport.verify.verifier import often_ties, takes_one_action
 from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, optional_environment
 from policyport.workflows.extend import extend
 from policyport.workflows.isolation import own_randomness, quiet
 from policyport.workflows.progress import announce
 from policyport.workflows.publish import publish, target_names, write_targets
 from policyport.workflows.scores import compare_scores
+from policyport.workflows.training import Teaching
 
 
 def export(
@@ -46,6 +48,7 @@ def export(
     task: str | None = None,
     context: int | None = None,
     return_scale: float | None = None,
+    train: str | None = None,
     opset: int = TargetOptions.opset,
     batch: int = TargetOptions.batch,
     prefix: str = TargetOptions.prefix,
@@ -83,6 +86,7 @@ def export(
             task=task,
             context=context,
             return_scale=return_scale,
+            train=_objective(train),
         )
         with staged(out) as staging:
             job = extend if is_bundle(source) else _export
@@ -107,6 +111,7 @@ def _export(
         raise InputError(
             "This policy is deterministic: it has no distribution to draw from. Leave out --sample."
         )
+    teaching = Teaching.of(captured, options.train) if options.train else None
     policy = PolicyGraph(
         first_outputs(captured.graph, len(signature.outputs)), captured.manifest, captured.fixed_batch
     )
@@ -117,8 +122,10 @@ def _export(
     report.warnings += captured.warnings
     with own_randomness(seed=0):
         trace = verifier.against_original(captured.original)
-    if report.passed and takes_one_action(manifest, trace):
+    if report.passed and (takes_one_action(manifest, trace) or often_ties(report)):
         compare_scores(captured, names, target_options, trace, report)
+    if report.passed and teaching:
+        manifest = teaching.write(manifest, staging.folder, trace, report)
     publish(staging, manifest, trace, report)
     return report
 
@@ -140,6 +147,12 @@ def _outputs(outputs: str | Sequence[str]) -> tuple[str, ...]:
     if unknown := [name for name in names if name not in STANDARD_EXTRAS]:
         raise InputError(f"Unknown output {', '.join(unknown)}. Choose from: {', '.join(STANDARD_EXTRAS)}.")
     return names
+
+
+def _objective(train: str | None) -> str | None:
+    if train not in (None, *SETTINGS):
+        raise InputError(f"Unknown objective {train!r} for --train. Choose from: {', '.join(SETTINGS)}.")
+    return train
 
 
 def _head(head: str | None) -> str | None:

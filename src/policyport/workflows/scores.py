@@ -38,5 +38,6 @@ def compare_scores(
             runner = open_policy(name, Path(folder), manifest)
             report.checks.append(check_scores(name, runner, manifest, scores, trace, report.tolerance))
     report.notes.append(
-        "The original took the same action on every input, so its scores were compared as well."
+        "The original's actions say little, since they never vary or its scores often tie, "
+        "so the scores were compared as well."
     )

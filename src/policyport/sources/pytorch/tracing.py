@@ -18,6 +18,7 @@ from onnx_ir.passes.common import InlinePass
 from torch.utils import _pytree as pytree
 
 from policyport.graph.builder import OPSET, Tensor, op
+from policyport.graph.reshapes import settle_shapes
 from policyport.sources.pipeline import Pipeline
 from policyport.sources.pytorch.sampling import Sampler
 from policyport.spec.errors import InputError, PolicyportError, first_line
@@ -141,7 +142,7 @@ def to_graph(module: torch.nn.Module, examples: list[torch.Tensor], sizes: list[
     except Exception as error:
         raise _untraceable(error) from error
     InlinePass()(model)
-    _share_batch_axis(model)
+    settle_shapes(model.graph)
     return model
 
 
@@ -150,13 +151,6 @@ def _squeezes_all(node: ir.Node) -> bool:
     return (
         node.op_type == "Squeeze" and len(node.inputs) == 1 and not (producer and producer.op_type == "Shape")
     )
-
-
-def _share_batch_axis(model: ir.Model) -> None:
-    """Drop the exporter's own names for the batch, so that shape inference spreads ours."""
-    for node in model.graph:
-        for value in node.outputs:
-            value.shape = None
 
 
 def _size_one_is_not_special() -> Any:
