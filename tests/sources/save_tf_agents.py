@@ -1,9 +1,9 @@
-"""Saves TF-Agents policies, each with a record of what the live policy did. Runs where tf-agents is installed.
+"""Saves TF-Agents policies, each with a record of what the live policy did. It needs tf-agents.
 
     python save_tf_agents.py OUT [NAME ...]
 
 OUT/NAME/policy is the PolicySaver folder. OUT/NAME/trace.npz has the live greedy policy's actions, under the
-names of policyport's signature. For a policy that samples, draws.npz has many draws for the trace's first step.
+names of policyport's signature. For a policy that samples, draws.npz has many draws for the first step.
 """
 
 import collections
@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from tf_agents import agents, networks, policies
+from tf_agents import agents
 from tf_agents.agents.categorical_dqn.categorical_dqn_agent import CategoricalDqnAgent
-from tf_agents.agents.ddpg import actor_network, actor_rnn_network, critic_network
+from tf_agents.agents.ddpg import actor_network, critic_network
 from tf_agents.agents.ppo.ppo_clip_agent import PPOClipAgent
 from tf_agents.agents.sac.tanh_normal_projection_network import TanhNormalProjectionNetwork
 from tf_agents.bandits.agents.lin_ucb_agent import LinearUCBAgent
@@ -207,14 +207,12 @@ def observe(spec, rng):
 
 
 def stir(policy, rng):
-    """Untrained policies hardly respond to their input, and an exploring one has noise left from its last step."""
+    """Untrained policies hardly respond to their input. This also leaves noise in an exploring one."""
     for variable in policy.variables():
-        if variable.trainable or not variable.numpy().any():
-            if variable.dtype.is_floating and "normalize" not in variable.name:
-                size = 0.8 / np.sqrt(np.prod(variable.shape[:-1])) if variable.shape.rank > 1 else 0.2
-                variable.assign_add(
-                    (size * rng.standard_normal(variable.shape)).astype(variable.dtype.as_numpy_dtype)
-                )
+        is_weight = variable.trainable or not variable.numpy().any()
+        if is_weight and variable.dtype.is_floating and "normalize" not in variable.name:
+            size = 0.8 / np.sqrt(np.prod(variable.shape[:-1])) if variable.shape.rank > 1 else 0.2
+            variable.assign_add(tf.constant(size * rng.standard_normal(variable.shape), variable.dtype))
 
 
 def record(policy, rng):

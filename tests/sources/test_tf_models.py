@@ -162,6 +162,40 @@ def test_the_reference_does_not_go_through_capture(q_policy, tmp_path, monkeypat
         policyport.export(q_policy[0], tmp_path)
 
 
+def test_scores_that_did_not_decide_the_action_excuse_nothing(q_policy, tmp_path, monkeypatch):
+    """Were capture to take the exploring branch, its scores would all be tied."""
+    from policyport.sources.tensorflow import draws
+
+    folder = exploring(tmp_path, q_policy, lambda u, best, other: tf.where(u > 0.5, best, other))
+    monkeypatch.setitem(draws._TESTS, "Greater", "Less")
+    with pytest.raises(policyport.VerificationError):
+        policyport.export(folder, tmp_path / "out")
+
+
+def exploring(folder, q_policy, choose):
+    _, q_values, weights = q_policy
+
+    def act(step, state):
+        q = q_values(step.observation)
+        other = tf.random.categorical(tf.where(q < np.inf, 0.0, -1e30), 1)[:, 0]
+        return choose(tf.random.uniform(tf.shape(other), name="epsilon_rng"), tf.argmax(q, 1), other), state
+
+    specs = tf.TensorSpec((4,)), bounded((), tf.int64, 0, 1)
+    return save_like_policy_saver(folder / "policy", act, *specs, weights=weights)
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda u, best, other: tf.where(u > 1.0, best, other),  # as in tf-agents 0.5, with an epsilon of 1
+        lambda u, best, other: tf.where(u < 0.8, other, best),
+    ],
+)
+def test_other_ways_to_write_epsilon_greedy(q_policy, choose, tmp_path):
+    policyport.export(exploring(tmp_path, q_policy, choose), tmp_path / "out")
+    np.testing.assert_array_equal(actions(tmp_path / "out"), np.argmax(q_policy[1](ROWS), axis=1))
+
+
 def test_the_q_network_gives_tensorflows_gradients(q_policy):
     from policyport.sources.tensorflow.saved_model import SavedModel
     from policyport.sources.tensorflow.traced_agent import TracedAgent
@@ -211,6 +245,18 @@ def test_a_damaged_policy_folder(q_policy, message, tmp_path):
     folder = shutil.copytree(q_policy[0], tmp_path / "policy")
     DAMAGE[message](folder)
     refused(message, folder, tmp_path)
+
+
+def test_a_policy_folder_in_another_form(q_policy, tmp_path):
+    refused("Unzip it", shutil.make_archive(tmp_path / "policy", "zip", q_policy[0]), tmp_path)
+    refused("Pass the path of its folder", tf.saved_model.load(q_policy[0]), tmp_path)
+
+
+def test_the_older_name_of_the_specs_file(q_policy, tmp_path):
+    folder = shutil.copytree(q_policy[0], tmp_path / "policy")
+    (folder / "policy_specs.pbtxt").rename(folder / "collect_data_spec.pbtxt")
+    policyport.export(folder, tmp_path / "out")
+    np.testing.assert_array_equal(actions(tmp_path / "out"), np.argmax(q_policy[1](ROWS), axis=1))
 
 
 @pytest.mark.parametrize("name", ["", "ckpt-1.index", "checkpoint"])

@@ -57,15 +57,15 @@ class AgentReference:
         )
         row = {key: array[: len(array) // rows] for key, array in result.items() if array.ndim}
         action = {path: row[key] for path, key in specs.action.keys.items()}
+        bounds = spaces.leaves(self.action_space)
         if self.samples:  # PPO leaves it to the environment's wrapper to clip what it draws
-            bounds = spaces.leaves(self.action_space)
             action = {path: np.clip(x, bounds[path].low, bounds[path].high) for path, x in action.items()}
         scores = {path: row[names[inner]] for path, inner in self.scores.items()}
         return Answer(
             spaces.nest(self.action_space, action),
             {path: row[key][0] for path, key in specs.next_state.items()},
             {path: row[names.get(place, place)] for path, place in self.extras.items()},
-            {path: np.where(x < _MASKED, -np.inf, x) for path, x in scores.items()},
+            {path: _confirmed(x, action[path] - bounds[path].low) for path, x in scores.items()},
         )
 
     @cached_property
@@ -90,3 +90,11 @@ class AgentReference:
         )
         names = {place: twins.expose(graph, *place) for place in inner}
         return self.saved.with_graph(graph).function("action", also=list(names.values())), names
+
+
+def _confirmed(scores: np.ndarray, choice: np.ndarray) -> np.ndarray:
+    """Capture found the scores, so they may excuse a near-tie only where the signature did act on them."""
+    scores = np.where(scores < _MASKED, -np.inf, scores).reshape(*choice.shape, -1)
+    if (scores.argmax(axis=-1) == choice).all():
+        return scores
+    return (np.arange(scores.shape[-1]) == choice[..., np.newaxis]).astype(np.float32)

@@ -20,13 +20,13 @@ from policyport.sources.tensorflow.convert import embed, source_of
 from policyport.sources.tensorflow.draws import Draws
 from policyport.sources.tensorflow.learning import offer
 from policyport.sources.tensorflow.saved_model import SavedModel
-from policyport.sources.tensorflow.specs import SPECS_FILE
+from policyport.sources.tensorflow.specs import SPECS_FILE, specs_file
 from policyport.sources.tensorflow.traced_agent import VALUE_OUTPUT, Ends, TracedAgent
 from policyport.sources.tensorflow.values import Value, ancestors, op, same_numbers, substitute
 from policyport.spec import spaces
 from policyport.spec.errors import InputError
 from policyport.spec.signature import Role
-from policyport.spec.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space
+from policyport.spec.spaces import Discrete, KeyPath, Leaf, MultiDiscrete, Space
 
 _MOST_CHOICES = 2**16  # an integer with wider bounds is a quantity, not a choice
 
@@ -53,7 +53,7 @@ def capture_agent(saved: SavedModel, options: SourceOptions) -> Captured:
     action, extras, scores = (_part(results, name) for name in ("action", "extra", "scores"))
     if agent.samples:
         action = _clipped(pipeline, action_space, action)
-    if not (saved.folder / SPECS_FILE).exists():
+    if specs_file(saved) is None:
         pipeline.notes.append(f"The folder has no {SPECS_FILE}, so it does not give the spaces' bounds.")
     reference = AgentReference(
         saved,
@@ -127,7 +127,7 @@ def _chosen_ends(agent: TracedAgent, pipeline: Pipeline, feeds: dict[Value, Tens
         return dict(agent.greedy.ends)
     if agent.has_correlated_noise:
         raise InputError(
-            "This policy explores with Ornstein-Uhlenbeck noise, which carries over between steps and episodes. "
+            "This policy explores with Ornstein-Uhlenbeck noise, which carries over between episodes. "
             "--sample does not cover that: leave it out, or save the actor in a GaussianPolicy."
         )
     draws = Draws(agent.ends, agent.batches, pipeline)
@@ -214,16 +214,17 @@ def _action_leaf(agent: TracedAgent, path: KeyPath, leaf: Leaf) -> Leaf:
 
 
 def _as_in(theirs: Space | None, ours: Space) -> Space:
-    """Specs do not tell Gymnasium's kinds of integer space apart, so take the environment's where it fits."""
+    """Take the environment's space where it fits: specs do not tell its kinds apart, and may lack bounds."""
     known = spaces.leaves(theirs) if theirs else {}
 
     def adopt(path: KeyPath, leaf: Leaf) -> Leaf:
         other = known.get(path)
-        if other is None or "float32" in (leaf.dtype, other.dtype) or leaf.low.size != other.low.size:
+        if other is None or leaf.low.size != other.low.size:
             return leaf
-        same = all(
-            (np.ravel(a) == np.ravel(b)).all() for a, b in ((leaf.low, other.low), (leaf.high, other.high))
-        )
-        return other if same or (isinstance(leaf, Box) and not _is_choice(leaf)) else leaf
+        unbounded = np.isinf([leaf.low, leaf.high]).all()
+        if "float32" in (leaf.dtype, other.dtype):
+            return other if unbounded and (other.dtype, other.shape) == (leaf.dtype, leaf.shape) else leaf
+        same = (np.ravel([leaf.low, leaf.high]) == np.ravel([other.low, other.high])).all()
+        return other if same or unbounded else leaf
 
     return spaces.map_leaves(ours, adopt)

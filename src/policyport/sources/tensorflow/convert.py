@@ -86,7 +86,7 @@ def _select_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
 
 
 def _restore_names(model: ir.Model, flat: FlatGraph) -> None:
-    """Put the inputs in order, with those that tf2onnx dropped as unused, and name weights as TensorFlow does."""
+    """Put back the inputs that tf2onnx dropped as unused, and name the weights as TensorFlow does."""
     found = {value.name: value for value in model.graph.inputs}
     model.graph.inputs.clear()
     model.graph.inputs.extend(found.get(name) or ir.Value(name=name) for name in flat.inputs)

@@ -16,10 +16,12 @@ from policyport.spec.errors import InputError
 
 Key = TypeVar("Key")
 Changes = dict[Value, Value]
+# Each comparison, and its form in which a draw of 1 never explores, even with an epsilon of 1.
+_TESTS = {"Greater": "GreaterEqual", "GreaterEqual": "GreaterEqual", "Less": "Less", "LessEqual": "Less"}
 
 
 class Draws(Generic[Key]):
-    """`ends` without random ops. With a pipeline they sample from its noise, and without one they are greedy."""
+    """`ends` without random ops. They sample from the noise of `pipeline`, or are greedy without one."""
 
     def __init__(
         self, ends: Mapping[Key, Value], batches: tuple[int, ...], pipeline: Pipeline | None
@@ -55,36 +57,40 @@ class Draws(Generic[Key]):
         changes = handler(self, draw) if handler and "dropout" not in draw.node.name.lower() else None
         if changes is None:
             raise InputError(
-                f"The policy draws random numbers in {draw.node.name} ({draw.op}), in a way that has no greedy "
-                "action. Save a policy that is categorical, Gaussian, Bernoulli or epsilon-greedy, or wrap this one "
-                "in a GreedyPolicy; call dropout with training=False."
+                f"The policy draws random numbers in {draw.node.name} ({draw.op}), in a way that has no "
+                "greedy action. Save a policy that is categorical, Gaussian, Bernoulli or epsilon-greedy, "
+                "or wrap this one in a GreedyPolicy; call dropout with training=False."
             )
         return changes
 
-    def _exploration(self, draw: Value) -> Value | None:
-        """The test `draw >= epsilon`, where it chooses between the greedy action and a random one."""
+    def _exploration(self, draw: Value) -> tuple[Value, frozenset[Value]] | None:
+        """The test of `draw` against epsilon that chooses a random action, and the draws of that action."""
         for test in self._users[self._end_of_chain(draw)] if "Uniform" in draw.op else ():
             choices = [user for user in self._users[test] if user.op in SELECTS and user.inputs[0] is test]
-            if test.op == "GreaterEqual" and not test.inputs[1].origins and choices:
-                return test if all(any(x.is_draw for x in c.inputs[2].origins) for c in choices) else None
+            if test.op in _TESTS and not test.inputs[1].origins and choices:
+                greedy, random = (1, 2) if test.op.startswith("Greater") else (2, 1)
+                own = (x for c in choices for x in c.inputs[random].origins - c.inputs[greedy].origins)
+                draws = frozenset(x for x in own if x.is_draw)
+                return (test, draws) if draws else None
         return None
 
     def _uniform(self, draw: Value) -> Changes | None:
-        if test := self._exploration(draw):
-            self.kinds.append(f"epsilon-greedy, with epsilon {test.inputs[1].sample.max():g}")
-            for choice in self._users[test]:
-                self._exploring |= {
-                    x.node for x in choice.inputs[2].origins - choice.inputs[1].origins if x.node
-                }
-            return self._elementwise(draw, "explore", "uniform", 1.0)
-        uses = {user.op for user in self._users[self._end_of_chain(draw)]}
+        if exploration := self._exploration(draw):
+            test, draws = exploration
+            drawn, epsilon = test.inputs
+            self.kinds.append(f"epsilon-greedy, with epsilon {epsilon.sample.max():g}")
+            self._exploring |= {x.node for x in draws}
+            noise = substitute({0: drawn}, self._elementwise(draw, "explore", "uniform", 1.0))[0]
+            return {test: op(_TESTS[test.op], noise, epsilon)}
         if draw.node in self._exploring:
             return self._elementwise(draw, "choice", "uniform", 0.5)
-        if uses and (uses <= {"Less", "LessEqual", "Greater", "GreaterEqual"} or uses == {"Log"}):
-            self.kinds.append("Gumbel" if "Log" in uses else "Bernoulli")
-            return self._elementwise(
-                draw, "action", "uniform", stages.NEUTRAL_GUMBEL if "Log" in uses else 0.5
-            )
+        uses = self._users[self._end_of_chain(draw)]
+        if uses and all(use.op == "Log" for use in uses):
+            self.kinds.append("Gumbel")
+            return self._elementwise(draw, "action", "uniform", stages.NEUTRAL_GUMBEL)
+        if uses and all(use.op in _TESTS and _is_observed(use) for use in uses):
+            self.kinds.append("Bernoulli")
+            return self._elementwise(draw, "action", "uniform", 0.5)
         return None
 
     def _normal(self, draw: Value) -> Changes | None:
@@ -102,8 +108,11 @@ class Draws(Generic[Key]):
     def _categorical(self, draw: Value) -> Changes | None:
         logits, count = draw.inputs[:2]
         explores = draw.node in self._exploring
-        observed = any(not origin.is_draw for origin in logits.origins)
-        if count.sample != 1 or len(logits.sample) % self._batches[-1] or not (observed or explores):
+        if (
+            count.sample != 1
+            or len(logits.sample) % self._batches[-1]
+            or not (explores or _is_observed(logits))
+        ):
             return None
         self.kinds += [] if explores else ["categorical"]
         if self._pipeline:
@@ -116,7 +125,7 @@ class Draws(Generic[Key]):
         last = logits.constant(1, np.int32)
         return {draw: op("ExpandDims", op("ArgMax", logits, last, output_type=draw.sample.dtype), last)}
 
-    def _elementwise(self, draw: Value, name: str, kind: str, neutral: float) -> Changes | None:
+    def _elementwise(self, draw: Value, name: str, kind: str, neutral: float) -> Changes:
         """Noise enters where it has been laid out and scaled, since TFP draws it as [event, batch]."""
         if not self._pipeline:
             return {draw: draw.filled(neutral)}
@@ -163,6 +172,11 @@ class Draws(Generic[Key]):
         value = placeholder("noise", samples)
         self.noise[value] = noise
         return value
+
+
+def _is_observed(value: Value) -> bool:
+    """A distribution that ignores the observation belongs to a random policy, which has no best action."""
+    return any(not origin.is_draw for origin in value.origins)
 
 
 _HANDLERS: dict[str, Callable[[Draws, Value], Changes | None]] = {

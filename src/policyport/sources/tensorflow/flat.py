@@ -1,4 +1,4 @@
-"""Writing traced values as one plain TensorFlow graph: no functions, no variables, float32, any batch size."""
+"""Writing traced values as one plain TensorFlow graph: without functions or variables, in float32."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def _config(path: Path) -> Any:
                 text = archive.read("config.json")
     if text is None:
         raise InputError(
-            f"{path} holds only weights, which do not say what network they belong to. Build the model and call "
-            "its load_weights in a function, and pass that: policyport export file.py:load_model"
+            f"{path} holds only weights, which do not say what network they belong to. Build the model and "
+            "call its load_weights in a function, and pass that: policyport export file.py:load_model"
         )
     return parse_json(text, f"The model's description in {path}")

@@ -21,9 +21,8 @@ def recognises(source: Any) -> bool:
     if not isinstance(source, Path):
         # On its PyTorch backend, a Keras model is a torch.nn.Module.
         return comes_from(source, "tensorflow", "keras", "tf_keras") and not comes_from(source, "torch")
-    return bool(
-        saved_model_folder(source) or _is_keras(source) or _is_checkpoint(source) or _models_within(source)
-    )
+    tests = (saved_model_folder, _is_keras, _is_checkpoint, _models_within, _is_zipped_model)
+    return any(test(source) for test in tests)
 
 
 def saved_model_folder(source: Any) -> Path | None:
@@ -42,19 +41,23 @@ def refuse_unusable(source: Any) -> None:
     """Say what to pass in place of something that is TensorFlow's, but no policy."""
     if comes_from(source, "tf_agents"):
         raise InputError(f"A live {type(source).__name__} of TF-Agents must be saved first. {_SAVE_POLICY}")
+    if hasattr(source, "signatures") and not callable(source):
+        raise InputError("This is a loaded SavedModel. Pass the path of its folder instead.")
     if not isinstance(source, Path) or saved_model_folder(source) or _is_keras(source):
         return
+    if _is_zipped_model(source):
+        raise InputError(f"{source} is a zipped SavedModel or policy folder. Unzip it, and pass the folder.")
     if inside := _models_within(source):
-        raise InputError(
-            f"{source} is not a policy folder itself, but holds some. Pass one of: {', '.join(map(str, inside[:8]))}."
-        )
+        choices = ", ".join(map(str, inside[:8]))
+        raise InputError(f"{source} is not a policy folder itself, but holds some. Pass one of: {choices}")
     if (source / "policy_specs.pbtxt").exists():
         raise InputError(
             f"{source} is missing saved_model.pb, the policy's graph. Copy the whole folder again."
         )
     raise InputError(
-        f"{source} is a training checkpoint: it holds the values of variables, but no graph that acts with them. "
-        f"Restore it into its agent or model, and save that. {_SAVE_POLICY} For Keras, use model.save('policy.keras')."
+        f"{source} is a training checkpoint: it holds the values of variables, but no graph that acts with "
+        f"them. Restore it into its agent or model, and save that. {_SAVE_POLICY} For Keras, use "
+        "model.save('policy.keras')."
     )
 
 
@@ -63,6 +66,10 @@ def _is_keras(path: Path) -> bool:
     return is_hdf5(path) or (
         names >= _KERAS_MEMBERS and any(name.startswith("model.weights") for name in names)
     )
+
+
+def _is_zipped_model(path: Path) -> bool:
+    return any(name.rpartition("/")[2] in _GRAPH_FILES for name in zip_members(path))
 
 
 def _is_checkpoint(path: Path) -> bool:

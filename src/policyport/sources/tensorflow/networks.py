@@ -1,4 +1,4 @@
-"""Capturing a source that is only a network: an ordinary SavedModel, or a live Keras model or TensorFlow function."""
+"""Capturing a source that is only a network: a SavedModel, a Keras model or a TensorFlow function."""
 
 from __future__ import annotations
 
@@ -142,8 +142,8 @@ def _trace_function(function: Any, probes: list[Value], rows: int | None) -> dic
     ends = dict(zip(outputs, tracer.trace(given, [names[id(x)] for x in outputs.values()]), strict=True))
     if draws := sorted({x.op for end in ends.values() for x in end.origins if x.is_draw}):
         raise InputError(
-            f"The model draws random numbers while acting ({', '.join(draws)}). Return the mean or the scores, or "
-            "save it as a SavedModel, from which the greedy action and --sample can both be exported."
+            f"The model draws random numbers while acting ({', '.join(draws)}). Return the mean or the "
+            "scores, or save it as a SavedModel, whose greedy action and draws can both be exported."
         )
     return ends
 
@@ -164,7 +164,7 @@ def _embedded(
     for end in ends.values():
         if [shape[:1] for shape in end.shapes] != [(size,) for size in batch_sizes(rows)]:
             raise InputError(
-                f"For a batch of {batch_sizes(rows)[-1]}, the model returns a tensor of shape {end.sample.shape}. "
+                f"For a batch of {batch_sizes(rows)[-1]}, the model returns the shape {end.sample.shape}. "
                 "Every output needs the batch axis first."
             )
     return embed(pipeline, feeds, ends)
@@ -178,9 +178,10 @@ def _the_signature(saved: SavedModel) -> str:
     names = saved.signatures
     if _DEFAULT_SIGNATURE in names or len(names) == 1:
         return _DEFAULT_SIGNATURE if _DEFAULT_SIGNATURE in names else names[0]
+    found = f"the signatures {', '.join(names)}" if names else "no signature"
     raise InputError(
-        f"{saved.folder} has {'the signatures ' + ', '.join(names) if names else 'no signature'}, so what acts is not "
-        "known. Save it with one: tf.saved_model.save(model, folder, signatures=the_function_that_acts)."
+        f"{saved.folder} has {found}, so what acts is not known. Save it with one: "
+        "tf.saved_model.save(model, folder, signatures=the_function_that_acts)."
     )
 
 

@@ -47,8 +47,8 @@ def start(options: SourceOptions, declared: Any) -> Pipeline:
     ):
         takes = ", ".join(f"{'/'.join(map(str, path))} {port.shape}".strip() for path, port in ports.items())
         raise InputError(
-            f"The model takes {takes}, batch axis first, but the observation is {spaces.describe(pipeline.space)}. "
-            "Check --obs-shape, --env or example=, which has no batch axis."
+            f"The model takes {takes}, batch axis first, but the observation is "
+            f"{spaces.describe(pipeline.space)}. Check --obs-shape, --env or example=, which are for one row."
         )
     return pipeline
 

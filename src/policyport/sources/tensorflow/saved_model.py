@@ -1,6 +1,7 @@
 """A SavedModel folder, run in a session of its own.
 
-`tf.saved_model.load` fails on a TF-Agents policy without TensorFlow Probability. A session needs only the graph.
+`tf.saved_model.load` fails on a TF-Agents policy without TensorFlow Probability.
+A session needs only the graph.
 """
 
 from __future__ import annotations
@@ -146,8 +147,8 @@ def _ports(infos: Mapping[str, Any]) -> dict[str, Port]:
         dtype, shape = tf.as_dtype(info.dtype or tf.string), tf.TensorShape(info.tensor_shape)
         if not info.name or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
             raise InputError(
-                f"The signature's {key} is not a dense tensor of numbers. Save the model with a signature that "
-                "takes the observation and returns the action as plain tensors."
+                f"The signature's {key} is not a dense tensor of numbers. Save the model with a signature "
+                "that takes the observation and returns the action as plain tensors."
             )
         ports[key] = Port(
             info.name, np.dtype(dtype.as_numpy_dtype), None if shape.rank is None else tuple(shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from policyport.spec.limits import MAX_NESTING, check_file
 from policyport.spec.spaces import KeyPath, Space
 
 SPECS_FILE = "policy_specs.pbtxt"
+_OLDER_SPECS_FILE = "collect_data_spec.pbtxt"
 _SCALARS = ("step_type", "reward", "discount")
 
 
@@ -45,8 +47,10 @@ class PolicySpecs:
 
 def read_specs(saved: SavedModel) -> PolicySpecs:
     inputs, outputs = saved.inputs("action"), saved.outputs("action")
-    file = saved.folder / SPECS_FILE
-    parts = _from_file(saved) if file.exists() else _from_functions(saved)
+    file = specs_file(saved)
+    parts = _from_file(file) if file else {}
+    if "state" not in parts:
+        parts = _from_functions(saved) | parts
     state = parts["state"]
     specs = PolicySpecs(
         _match(parts["observation"], ("0", "observation"), inputs),
@@ -63,12 +67,17 @@ def read_specs(saved: SavedModel) -> PolicySpecs:
     return specs
 
 
-def _from_file(saved: SavedModel) -> dict[str, Any]:
-    file = saved.folder / SPECS_FILE
+def specs_file(saved: SavedModel) -> Path | None:
+    return next(filter(Path.exists, (saved.folder / SPECS_FILE, saved.folder / _OLDER_SPECS_FILE)), None)
+
+
+def _from_file(file: Path) -> dict[str, Any]:
     check_file(file)
     with as_input_error(f"{file} is damaged", "Copy it again, or remove it and do without the bounds."):
         specs = _children(text_format.Parse(file.read_text(), struct_pb2.StructuredValue()))
-        return _children(specs["collect_data_spec"]) | {"state": specs["policy_state_spec"]}
+        state = {"state": specs["policy_state_spec"]} if "policy_state_spec" in specs else {}
+        trajectory = _children(specs["collect_data_spec"]) if "collect_data_spec" in specs else specs
+        return {name: trajectory[name] for name in ("observation", "action", *_SCALARS)} | state
 
 
 def _from_functions(saved: SavedModel) -> dict[str, Any]:
@@ -111,7 +120,7 @@ def _match(root: Any, prefix: tuple[str, ...], ports: Mapping[str, Port]) -> Nes
 
 
 def _key_of(path: str, name: str, ports: Mapping[str, Port]) -> str:
-    """A signature names a tensor by its path or its spec. Releases differ: `0/observation`, `arg_0_observation`."""
+    """A key is a path or the name of a spec. Releases differ: `0/observation`, `arg_0_observation`."""
 
     def plain(text: str) -> str:
         return re.sub(r"[^a-z0-9]", "_", text.lower()).removeprefix("arg_")
@@ -141,6 +150,6 @@ def _declared_shape(spec: Any, port: Port) -> tuple[int, ...]:
 
 def _mismatch(problem: str) -> InputError:
     return InputError(
-        f"The policy's `action` signature {problem}. Check that {SPECS_FILE} is this policy's own, and save it "
-        "without input_fn_and_spec and with use_nest_path_signatures=True."
+        f"The policy's `action` signature {problem}. Check that {SPECS_FILE} is this policy's own, and "
+        "save it without input_fn_and_spec and with use_nest_path_signatures=True."
     )

@@ -207,8 +207,8 @@ _LISTS: dict[str, Callable[..., Any]] = {
 def _endless(loop: str) -> InputError:
     if "conjugate_gradient" in loop:
         return InputError(
-            "This is a LinUCB or linear Thompson sampling bandit, which solves a linear system in a loop for each "
-            "observation, and cannot be exported. Train it with use_eigendecomp=True, which needs no loop."
+            "This is a LinUCB or linear Thompson sampling bandit, which solves a linear system in a loop for "
+            "each observation, and cannot be exported. Train it with use_eigendecomp=True, which has no loop."
         )
     return InputError(
         f"How often the loop {loop} turns depends on the input, which no fixed graph can hold. "

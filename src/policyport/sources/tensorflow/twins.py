@@ -1,7 +1,7 @@
 """Copies of a saved graph with the few edits in place that let it serve as the reference.
 
-Everything else stays as it was saved: the functions, the variables and their types. None of this is shared with
-capture, which finds the random ops by what is done with them; here they are known by type and name.
+Everything else stays as it was saved: the functions, the variables and their types. None of this is shared
+with capture, which tells random ops apart by what is done with them. Here they are known by type and name.
 """
 
 from __future__ import annotations
@@ -40,8 +40,8 @@ def greedy(graph: Any) -> Any:
             if node.op in _NORMAL:
                 _fill(body, node, suffix, 0.0)
             elif node.op in _UNIFORM:
-                # One half gives a Bernoulli's mode, and Gumbel noise that is equal for every choice.
-                _fill(body, node, suffix, 1.0 if "epsilon_rng" in node.name else 0.5)
+                # Two is above any epsilon. One half gives a Bernoulli's mode, and equal Gumbel noise.
+                _fill(body, node, suffix, 2.0 if "epsilon" in node.name else 0.5)
             elif node.op in _CATEGORICAL:
                 _take_likeliest(body, node, suffix)
             elif node.op == "AssignVariableOp" and has_noise:  # an Ornstein-Uhlenbeck process, put at rest
@@ -52,7 +52,7 @@ def greedy(graph: Any) -> Any:
 
 
 def expose(graph: Any, site: Sequence[str], index: int, dtype: Any) -> str:
-    """Make output `index` of the node at `site` fetchable, as one more result of each call that leads to it."""
+    """Make output `index` of the node at `site` fetchable, as one more result of each call on the way."""
     functions = {function.signature.name: function for function in graph.library.function}
     kind = tf.as_dtype(dtype).as_datatype_enum
 

@@ -1,6 +1,6 @@
 """TensorFlow ops as a graph of values, each computed on a few probe batches as it is made.
 
-The probes give every shape, tell constants from shape arithmetic, and let patterns be checked by their numbers.
+The probes give every shape, tell constants from shape arithmetic, and confirm patterns by their numbers.
 """
 
 from __future__ import annotations
@@ -102,8 +102,8 @@ def apply(node: Node) -> list[Value]:
     origins = frozenset[Value]().union(*(value.origins for value in node.inputs))
     if origins and node.op in _SHAPE_FOLLOWS_VALUES:
         raise InputError(
-            f"The result of {node.name} ({node.op}) has a size that depends on the observation, which no fixed "
-            "graph can hold. Select with tf.where(condition, a, b) instead."
+            f"The result of {node.name} ({node.op}) has a size that depends on the observation, which no "
+            "fixed graph can hold. Select with tf.where(condition, a, b) instead."
         )
     if node.op in ("Shape", "ShapeN", "Size", "Rank"):
         return [Value(samples) for samples in _run(node)]
