@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from policyport.deploy.spaces import spaces_by_name
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.policy import require_policy
 from policyport.runtime.runners import open_policy
@@ -16,7 +17,6 @@ from policyport.spec.bundle import open_bundle, sha256
 from policyport.spec.errors import InputError, as_input_error, first_line
 from policyport.spec.manifest import MANIFEST_FILE
 from policyport.spec.signature import Role, TensorSpec
-from policyport.spec.spaces import leaves
 from policyport.spec.trace import Arrays
 from policyport.spec.values import as_rows
 
@@ -37,8 +37,7 @@ class Model:
         self.signature = signature = bundle.manifest.signature
         self.inputs = {spec.name: spec for spec in signature.inputs}
         self.values_per_row = sum(math.prod(spec.shape) for spec in signature.inputs)
-        observation = (spec.name for spec in signature.having(Role.OBSERVATION))
-        self._spaces = dict(zip(observation, leaves(bundle.manifest.observation_space).values(), strict=True))
+        self._spaces = spaces_by_name(bundle.manifest)
         self._state = [spec.name for spec in signature.having(Role.STATE)]
         self._rng = np.random.default_rng()
         self.step_seconds = self._warm_up()
@@ -87,8 +86,8 @@ class Model:
     def _warm_up(self) -> float:
         """Take a few steps, so that a file that cannot run is never served. Gives the time of one."""
         inputs = {spec.name: spec.zeros(1) for spec in self.signature.inputs}
-        for name, leaf in self._spaces.items():
-            inputs[name][0] = np.clip(inputs[name][0], leaf.low, leaf.high)
+        for spec in self.signature.having(Role.OBSERVATION):
+            inputs[spec.name][0] = np.clip(0, self._spaces[spec.name].low, self._spaces[spec.name].high)
         for spec in self.signature.having(Role.ACTION_MASK):
             inputs[spec.name][...] = True
         times = []

@@ -8,11 +8,12 @@ import numpy as np
 
 from policyport.deploy.packaging.android.tensors import struct_dtype
 from policyport.deploy.packaging.base import read_trace
+from policyport.deploy.spaces import spaces_by_name
 from policyport.spec.bundle import Bundle
 from policyport.spec.errors import as_input_error
 from policyport.spec.limits import read_json
-from policyport.spec.signature import Role, TensorSpec
-from policyport.spec.spaces import Leaf, leaves
+from policyport.spec.signature import TensorSpec
+from policyport.spec.spaces import Leaf
 from policyport.spec.trace import Trace
 from policyport.verify.compare import has_near_ties, scale
 from policyport.verify.report import REPORT_FILE
@@ -24,7 +25,7 @@ _EPISODES = 4  # each gives its first steps, so that resets are tested too
 def recorded_steps(bundle: Bundle) -> tuple[int, bytes]:
     """The number of steps, and for each: whether it starts an episode, its inputs, and its bounds."""
     trace, signature, tolerance = read_trace(bundle), bundle.manifest.signature, _tolerance(bundle)
-    spaces = leaves(bundle.manifest.action_space)
+    spaces = spaces_by_name(bundle.manifest)
     values = sum(math.prod(spec.shape) for spec in signature.step_outputs)
     layout = np.dtype(
         [("start", "u1"), ("inputs", struct_dtype(signature.step_inputs)), ("bounds", ">f8", (values, 2))]
@@ -35,8 +36,7 @@ def recorded_steps(bundle: Bundle) -> tuple[int, bytes]:
     for name, array in trace.inputs.items():
         records["inputs"][name] = array[steps]
     bounds = (
-        _bounds(spec, trace, steps, spaces.get(spec.path) if spec.role is Role.ACTION else None, tolerance)
-        for spec in signature.step_outputs
+        _bounds(spec, trace, steps, spaces.get(spec.name), tolerance) for spec in signature.step_outputs
     )
     records["bounds"] = np.concatenate([pair.reshape(len(steps), -1, 2) for pair in bounds], axis=1)
     return len(steps), records.tobytes()

@@ -1,7 +1,13 @@
 // Written by policyport $version.
 package $package;
 
-/** What does the arithmetic. Each Policy opens its own program, so several can share a Backend. */
+import java.io.ByteArrayOutputStream;
+import java.io.FileNotFoundException;
+import java.io.IOException;
+import java.io.InputStream;
+import java.nio.ByteBuffer;
+
+/** What does the arithmetic. Each user of a Backend opens its own programs, so several can share one. */
 public abstract class Backend {
     Backend() {}
 
@@ -14,4 +20,29 @@ public abstract class Backend {
 
     /** A program that updates {@code state} in place. It may use {@code nextState} on the way. */
     abstract Program openPolicy(Struct inputs, Struct state, Struct outputs, Struct nextState);
+
+    /** One of the training programs, in a module that has them. */
+    abstract Program openProgram(String name, Struct inputs, Struct outputs);
+
+    /** Java resources, unlike assets, need no Context and are there on a desktop too. */
+    static ByteBuffer resource(String name) {
+        String path = "/$package_path/" + name;
+        try (InputStream stream = Backend.class.getResourceAsStream(path)) {
+            if (stream == null) {
+                throw new FileNotFoundException(path);
+            }
+            return ByteBuffer.wrap(readAll(stream));
+        } catch (IOException error) {
+            throw new IllegalStateException("Cannot read the Java resource " + path + ".", error);
+        }
+    }
+
+    static byte[] readAll(InputStream stream) throws IOException {
+        ByteArrayOutputStream bytes = new ByteArrayOutputStream();
+        byte[] chunk = new byte[1 << 16];
+        for (int count = stream.read(chunk); count >= 0; count = stream.read(chunk)) {
+            bytes.write(chunk, 0, count);
+        }
+        return bytes.toByteArray();
+    }
 }

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.18)
 project($library C)
 
-add_library($library SHARED policy.c policy_jni.c)
+add_library($library SHARED policy_jni.c $sources)
 set_target_properties($library PROPERTIES C_STANDARD 99 C_VISIBILITY_PRESET hidden)
 # Also in debug builds, where the kernels would otherwise be many times slower.
 target_compile_options($library PRIVATE -O2 -fno-math-errno)

@@ -3,7 +3,6 @@ package $package;
 
 import android.content.Context;
 import android.content.res.AssetManager;
-import java.io.ByteArrayOutputStream;
 import java.io.IOException;
 import java.io.InputStream;
 import java.nio.Buffer;
@@ -24,6 +23,11 @@ public final class LiteRtBackend extends Backend {
     @Override
     Program openPolicy(Struct inputs, Struct state, Struct outputs, Struct nextState) {
         return open("policy", byName(inputs, state), byName(outputs, nextState), () -> state.fill(nextState.memory));
+    }
+
+    @Override
+    Program openProgram(String name, Struct inputs, Struct outputs) {
+        return open(name, byName(inputs), byName(outputs), () -> {});
     }
 
     private Program open(String name, Map<String, Object> inputs, Map<String, Object> outputs, Runnable after) {
@@ -65,13 +69,9 @@ public final class LiteRtBackend extends Backend {
     /** Copied rather than mapped, so that it also works in an app that compresses its assets. */
     private ByteBuffer read(String asset) {
         try (InputStream stream = assets.open(asset)) {
-            ByteArrayOutputStream bytes = new ByteArrayOutputStream();
-            byte[] chunk = new byte[1 << 16];
-            for (int count = stream.read(chunk); count >= 0; count = stream.read(chunk)) {
-                bytes.write(chunk, 0, count);
-            }
-            ByteBuffer model = ByteBuffer.allocateDirect(bytes.size()).order(ByteOrder.nativeOrder());
-            model.duplicate().put(bytes.toByteArray());
+            byte[] bytes = readAll(stream);
+            ByteBuffer model = ByteBuffer.allocateDirect(bytes.length).order(ByteOrder.nativeOrder());
+            model.duplicate().put(bytes);
             return model;
         } catch (IOException error) {
             throw new IllegalStateException("Cannot read the asset " + asset + ".", error);

@@ -2,22 +2,37 @@
 package $package;
 
 import java.nio.ByteBuffer;
+import java.util.Arrays;
+import java.util.List;
 
 /** Runs the policy as compiled C. It needs no other library, and nothing of Android's. */
 public final class NativeBackend extends Backend {
+    /** In the order of the table in policy_jni.c. */
+    private static final List<String> PROGRAMS = Arrays.asList($programs);
+
     static {
         System.loadLibrary("$library");
     }
 
     @Override
     Program openPolicy(Struct inputs, Struct state, Struct outputs, Struct nextState) {
-        ByteBuffer workspace = ByteBuffer.allocateDirect(workspaceBytes());
-        return () -> act(inputs.memory, state.memory, outputs.memory, workspace);
+        return open(PROGRAMS.indexOf("policy"), inputs, state, outputs);
     }
 
-    private static native int workspaceBytes();
+    @Override
+    Program openProgram(String name, Struct inputs, Struct outputs) {
+        return open(PROGRAMS.indexOf(name), inputs, new Struct(), outputs);
+    }
 
-    private static native void act(ByteBuffer inputs, ByteBuffer state, ByteBuffer outputs, ByteBuffer workspace);
+    private static Program open(int program, Struct inputs, Struct state, Struct outputs) {
+        ByteBuffer workspace = ByteBuffer.allocateDirect(workspaceBytes(program));
+        return () -> run(program, inputs.memory, state.memory, outputs.memory, workspace);
+    }
+
+    private static native int workspaceBytes(int program);
+
+    private static native void run(
+            int program, ByteBuffer inputs, ByteBuffer state, ByteBuffer outputs, ByteBuffer workspace);
 
     /** Runs the self-test on a desktop JVM. */
     public static void main(String[] arguments) {

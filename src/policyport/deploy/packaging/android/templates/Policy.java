@@ -24,7 +24,7 @@ $result_class
     public void reset() {
         state.clear();
     }
-$act_methods$seed_method
+$act_methods
     @Override
     public void close() {
         program.close();

@@ -87,6 +87,12 @@ final class Tensor {
         checkMask();
     }
 
+    /** Takes the bytes of a tensor of the same type and size. */
+    void fill(ByteBuffer bytes) {
+        checkLength(bytes.remaining() / type.bytes);
+        memory.duplicate().put(bytes.duplicate());
+    }
+
     void drawUniform(Random random) {
         for (int i = 0; i < size; i++) {
             memory.putFloat(4 * i, random.nextFloat());

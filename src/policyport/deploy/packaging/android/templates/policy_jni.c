@@ -3,35 +3,60 @@
 
 #include "policy.h"
 
-static jint workspace_bytes(JNIEnv *env, jclass owner) {
-    (void)env, (void)owner;
-    return ${PREFIX}_WORKSPACE_BYTES + 1; /* an empty buffer may have no address */
+static void run_policy(void *in, void *state, void *out, void *workspace) {
+    ${prefix}_act_with(in, state, out, workspace);
+}
+$functions
+static const struct program {
+    size_t input_bytes, state_bytes, output_bytes, workspace_bytes;
+    void (*run)(void *in, void *state, void *out, void *workspace);
+} programs[] = {
+    {sizeof(${prefix}_inputs), sizeof(${prefix}_state), sizeof(${prefix}_outputs), ${PREFIX}_WORKSPACE_BYTES, run_policy},
+$rows};
+
+static void refuse(JNIEnv *env) {
+    jclass error = (*env)->FindClass(env, "java/lang/IllegalStateException");
+    if (error) (*env)->ThrowNew(env, error, "The native library was built for another policy. Build it again.");
 }
 
-/* The buffer's memory, or NULL with an exception pending if it is not of the size that C expects. */
+/* Each of these two gives NULL, with an exception pending, where Java and C disagree. */
+static const struct program *find(JNIEnv *env, jint index) {
+    if (index >= 0 && (size_t)index < sizeof programs / sizeof programs[0]) return &programs[index];
+    refuse(env);
+    return NULL;
+}
+
 static void *memory_of(JNIEnv *env, jobject buffer, size_t bytes) {
     if ((*env)->ExceptionCheck(env)) return NULL;
     if ((*env)->GetDirectBufferCapacity(env, buffer) == (jlong)bytes)
         return (*env)->GetDirectBufferAddress(env, buffer);
-    jclass error = (*env)->FindClass(env, "java/lang/IllegalStateException");
-    if (error) (*env)->ThrowNew(env, error, "The native library was built for another policy. Build it again.");
+    refuse(env);
     return NULL;
 }
 
-static void act(JNIEnv *env, jclass owner, jobject inputs, jobject state, jobject outputs, jobject workspace) {
-    const ${prefix}_inputs *in = memory_of(env, inputs, sizeof *in);
-    ${prefix}_state *memory = memory_of(env, state, sizeof *memory);
-    ${prefix}_outputs *out = memory_of(env, outputs, sizeof *out);
-    void *scratch = memory_of(env, workspace, (size_t)workspace_bytes(env, owner));
-    if (in && memory && out && scratch) ${prefix}_act_with(in, memory, out, scratch);
+static jint workspace_bytes(JNIEnv *env, jclass owner, jint index) {
+    const struct program *program = find(env, index);
+    (void)owner;
+    return program ? (jint)program->workspace_bytes + 1 : 0; /* an empty buffer may have no address */
+}
+
+static void run(
+    JNIEnv *env, jclass owner, jint index, jobject inputs, jobject state, jobject outputs, jobject workspace) {
+    const struct program *program = find(env, index);
+    if (!program) return;
+    void *in = memory_of(env, inputs, program->input_bytes);
+    void *memory = memory_of(env, state, program->state_bytes);
+    void *out = memory_of(env, outputs, program->output_bytes);
+    void *scratch = memory_of(env, workspace, (size_t)workspace_bytes(env, owner, index));
+    if (in && memory && out && scratch) program->run(in, memory, out, scratch);
 }
 
 #define BUFFER "Ljava/nio/ByteBuffer;"
 
 JNIEXPORT jint JNICALL JNI_OnLoad(JavaVM *vm, void *reserved) {
     static const JNINativeMethod methods[] = {
-        {"workspaceBytes", "()I", (void *)workspace_bytes},
-        {"act", "(" BUFFER BUFFER BUFFER BUFFER ")V", (void *)act},
+        {"workspaceBytes", "(I)I", (void *)workspace_bytes},
+        {"run", "(I" BUFFER BUFFER BUFFER BUFFER ")V", (void *)run},
     };
     JNIEnv *env;
     (void)reserved;

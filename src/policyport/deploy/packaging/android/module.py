@@ -1,0 +1,89 @@
+"""The module's folder while it is being written, and what each back end adds to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from policyport._version import __version__
+from policyport.deploy.packaging.android import java
+from policyport.deploy.packaging.android.templates import render
+from policyport.deploy.packaging.base import copy_file, write_file
+from policyport.spec.bundle import TARGET_PATHS, Bundle
+from policyport.spec.errors import as_input_error
+from policyport.spec.limits import read_json
+from policyport.spec.training import ACT, STEP, TRAIN_FOLDER
+from policyport.targets.c.text import check_prefix
+
+
+@dataclass(frozen=True)
+class Module:
+    bundle: Bundle
+    folder: Path
+    package: str
+
+    @property
+    def package_path(self) -> str:
+        return self.package.replace(".", "/")
+
+    @property
+    def training_programs(self) -> tuple[str, ...]:
+        return () if self.bundle.manifest.training is None else (ACT, STEP)
+
+    def write(self, path: str, /, **parts: object) -> None:
+        """Fill in the template that is named like the last part of `path`."""
+        shared = {"package": self.package, "package_path": self.package_path, "version": __version__}
+        write_file(self.folder / path, render(Path(path).name, **shared, **parts))
+
+    def write_class(self, name: str, source_set: str = "main", /, **parts: object) -> None:
+        self.write(f"src/{source_set}/java/{self.package_path}/{name}.java", **parts)
+
+    def copy(self, name: str, folder: str) -> None:
+        copy_file(self.bundle, name, self.folder / "src/main" / folder / Path(name).name)
+
+
+def _add_jni(module: Module) -> None:
+    library, training = module.package.replace(".", "_"), module.training_programs
+    for stem in (f"{TARGET_PATHS['c']}/policy", *(f"{TRAIN_FOLDER}/{name}" for name in training)):
+        module.copy(f"{stem}.c", "cpp")
+        module.copy(f"{stem}.h", "cpp")
+    others = [{"name": name, **_c_names(_prefix_of(module.bundle, name))} for name in training]
+    module.write(
+        "src/main/cpp/policy_jni.c",
+        **_c_names(module.bundle.manifest.targets["c"].settings.get("prefix", "")),
+        functions="".join(render("function.c.part", **names) for names in others),
+        rows="".join(render("row.c.part", **names) for names in others),
+    )
+    programs = ("policy", *training)
+    module.write("src/main/cpp/CMakeLists.txt", library=library, sources=" ".join(f"{x}.c" for x in programs))
+    module.write_class("NativeBackend", library=library, programs=", ".join(map(java.string, programs)))
+
+
+def _prefix_of(bundle: Bundle, program: str) -> str:
+    file = bundle.folder / TRAIN_FOLDER / f"{program}.json"
+    with as_input_error(f"{file} names no prefix", "Export the policy again."):
+        return read_json(file)["prefix"]
+
+
+def _c_names(prefix: str) -> dict[str, str]:
+    return {"prefix": check_prefix(prefix), "PREFIX": prefix.upper()}
+
+
+def _add_litert(module: Module) -> None:
+    for name in (TARGET_PATHS["tflite"], *(f"{TRAIN_FOLDER}/{x}.tflite" for x in module.training_programs)):
+        module.copy(name, f"assets/{module.package_path}")
+    module.write_class("LiteRtBackend")
+
+
+class Backend(NamedTuple):
+    target: str
+    add: Callable[[Module], None]
+    expression: str  # that makes one in Java
+
+
+BACKENDS = {
+    "jni": Backend("c", _add_jni, "new NativeBackend()"),
+    "litert": Backend("tflite", _add_litert, "new LiteRtBackend(context)"),
+}

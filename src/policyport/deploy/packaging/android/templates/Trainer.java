@@ -1,0 +1,79 @@
+// Written by policyport $version.
+package $package;
+
+/**
+ * The policy with weights that learn on this device, by $objective. It starts from the exported weights, and
+ * {@code act} uses what has been learned so far. One thread at a time may use an instance.
+ *
+ * <p>An input that is null, has the wrong length or holds an impossible value, such as NaN, raises
+ * IllegalArgumentException and leaves the weights as they were.
+ */
+public final class Trainer implements AutoCloseable {
+    /** How many rows {@code train} takes. */
+    public static final int BATCH = $batch;
+
+    private static final int WEIGHTS = 0;
+    private static final int OPTIMIZER = 1;
+    private static final int LOSS = 2;
+    private static final int SKIPPED = 3;
+
+    private final Struct inputs = $inputs;
+    private final Struct outputs = $outputs;
+    private final Struct stepInputs = $step_inputs;
+    private final Struct stepOutputs = $step_outputs;
+    private final Backend.Program program;
+    private final Backend.Program step;
+$result_class
+    /** Loads the exported weights, and an optimiser that has taken no step. */
+    public Trainer(Backend backend) {
+        stepInputs.tensor(WEIGHTS).fill(Backend.resource("weights.bin"));
+        inputs.tensor(WEIGHTS).fill(stepInputs.tensor(WEIGHTS).memory);
+        program = backend.openProgram("train_act", inputs, outputs);
+        step = backend.openProgram("train_step", stepInputs, stepOutputs);
+    }
+$act_methods
+    /**
+     * Learns from one batch. Each array holds {@link #BATCH} rows, one after another.
+     *
+     $parameter_docs
+     * @return the loss before the update; or NaN, with nothing changed, if it or its gradient is not finite
+     */
+    public float train($parameters) {
+        $fill_batch
+        this.step.run();
+        if (this.stepOutputs.tensor(SKIPPED).at(0) != 0) {
+            return Float.NaN;
+        }
+        this.adoptStepOutputs();
+        return (float) this.stepOutputs.tensor(LOSS).at(0);
+    }
+
+    /** A copy of the weights. Saving progress is saving this and {@link #optimizer}. */
+    public float[] weights() {
+        return stepInputs.tensor(WEIGHTS).floats();
+    }
+
+    /** A copy of the optimiser's state. */
+    public float[] optimizer() {
+        return stepInputs.tensor(OPTIMIZER).floats();
+    }
+
+    /** Goes on from what {@link #weights} and {@link #optimizer} gave. */
+    public void restore(float[] weights, float[] optimizer) {
+        stepOutputs.tensor(WEIGHTS).put(weights); // so that both are checked before either takes effect
+        stepOutputs.tensor(OPTIMIZER).put(optimizer);
+        adoptStepOutputs();
+    }
+
+    @Override
+    public void close() {
+        program.close();
+        step.close();
+    }
+
+    private void adoptStepOutputs() {
+        inputs.tensor(WEIGHTS).fill(stepOutputs.tensor(WEIGHTS).memory);
+        stepInputs.tensor(WEIGHTS).fill(stepOutputs.tensor(WEIGHTS).memory);
+        stepInputs.tensor(OPTIMIZER).fill(stepOutputs.tensor(OPTIMIZER).memory);
+    }
+}
