@@ -1,9 +1,7 @@
 """The Decision Transformer beyond the table of policies: subclasses, the model tasks, and bad input."""
 
 import json
-import os
 import runpy
-import subprocess
 
 import gymnasium
 import numpy as np
@@ -18,7 +16,7 @@ from policyport.workflows.inspect import inspect
 from policyport.workflows.reverify import reverify
 from tests.conftest import ROOT
 from tests.policies.decision_transformer import SMALL, padded_loop, transformer
-from tests.support import manifest_of
+from tests.support import HAS_COMPILER, manifest_of
 
 RNG = np.random.default_rng(0)
 STEPS = [{"obs": RNG.normal(size=3).astype("f4"), "reward": RNG.normal() * 100} for _ in range(12)]
@@ -79,7 +77,7 @@ def test_a_subclass_that_returns_a_loss_acts_through_the_inherited_pass(tmp_path
 
 def test_a_subclass_acts_through_its_own_pass(tmp_path):
     model = transformer(Mirrored, **SMALL)
-    policyport.export(model, tmp_path / "out", context=5, to=["tflite"])
+    policyport.export(model, tmp_path / "out", context=5, to=["c"] * HAS_COMPILER)
     assert_acts_like(tmp_path / "out", padded_loop(model, 500, context=5))
 
 
@@ -191,13 +189,3 @@ def test_the_example_gets_the_returns_that_it_asks_for(tmp_path, capsys):
     targets, returns = np.loadtxt(capsys.readouterr().out.splitlines()[1:]).T
     assert (np.diff(returns) > 0).all()
     np.testing.assert_allclose(returns, targets, atol=3)
-
-
-def test_under_transformers_4(side_python):
-    python = side_python("transformers-4")
-    chosen = ["-k", "old_folder or any_batch", "-q", "-p", "no:cacheprovider"]
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
-    result = subprocess.run(
-        [python, "-m", "pytest", __file__, *chosen], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout

@@ -67,7 +67,7 @@ def _sized(model: ir.Model, layout: Layout) -> ir.Model:
 
 
 def _for_one_row(model: ir.Model, layout: Layout, engine: Engine) -> tuple[ir.Model, Layout]:
-    """A fixed batch is often just a label, or stands in a few constants. Else it stays, filled with copies."""
+    """A fixed batch is often a label, or stands in a few constants. Else it stays, filled with copies."""
     one = replace(layout, rows=1)
     for edits_constants in (False, True):
         candidate = _sized(model, one)
