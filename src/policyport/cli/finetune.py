@@ -27,7 +27,7 @@ def finetune(
     ] = "onnx",
     seed: Annotated[int, Option(metavar="S", min=0, help="For episodes, exploration and batches.")] = 0,
     learning_rate: Annotated[
-        float | None, Option(metavar="X", help="At the start: 0.001, or 0.0003 for ppo.")
+        float | None, Option(metavar="X", help="At the start, instead of the objective's own.")
     ] = None,
     discount: Annotated[float, Option(metavar="X", help="Of future rewards, per step.")] = 0.99,
     as_json: Json = False,

@@ -14,6 +14,7 @@ from policyport.spec.trace import Arrays
 from policyport.spec.training import FORBIDDEN, scores_name
 
 _LOOKAHEAD = 3
+_SMALL_NETWORK = 5000
 _CAPACITY, _MOST_BYTES = 100_000, 2**29
 _WARM_UP = 1000  # transitions before the first update, or a tenth of a shorter run
 _STEPS_PER_UPDATE = 2
@@ -21,7 +22,12 @@ _LAST_EPSILON, _EXPLORING_SHARE = 0.05, 0.15
 
 
 class Dqn(Player):
-    LEARNING_RATE, STRIDE = 1e-3, 500
+    STRIDE = 500
+
+    @staticmethod
+    def default_rate(weights: int) -> float:
+        """Adam moves every weight by about the rate, so a larger network needs a smaller one."""
+        return 2.5e-3 * min(1, (_SMALL_NETWORK / weights) ** 0.5)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

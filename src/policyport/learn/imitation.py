@@ -13,7 +13,7 @@ _ENOUGH_TO_SPLIT = 500  # from fewer steps, a tenth would be too noisy a judge
 
 
 class Imitation(Learner):
-    LEARNING_RATE, STRIDE = 1e-3, 50
+    STRIDE = 50
     SCORE, SIGN = "loss", -1
 
     def __init__(self, engine: Engine, run: Run, plan: Plan, trace: Trace) -> None:

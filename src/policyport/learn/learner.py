@@ -48,7 +48,6 @@ class Run:
 
 
 class Learner(ABC):
-    LEARNING_RATE: float  # by default, at the start
     STRIDE: int  # how many steps `learn` is asked for at a time
     SCORE: str  # what `score` measures
     SIGN = 1  # of a change in the score that is for the better
@@ -57,6 +56,11 @@ class Learner(ABC):
         self.engine, self.run, self.plan = engine, run, plan
         self.rng = np.random.default_rng([plan.seed, run.step])
         self.recent: deque[float] = deque(maxlen=10)  # scores as they come up while learning
+
+    @staticmethod
+    def default_rate(weights: int) -> float:
+        """The learning rate at the start, for a network of that many weights."""
+        return 1e-3
 
     @abstractmethod
     def learn(self, steps: int) -> None: ...
@@ -95,6 +99,8 @@ class Player(Learner):
         self._env, self._test_env = env, test_env
         self._reader = InputReader(engine.manifest)
         self._masks = engine.manifest.signature.having(Role.ACTION_MASK)
+        self.seen: Arrays = {}
+        self._total = 0.0
         self._start_episode()
 
     def step(self, action: Any) -> Outcome:

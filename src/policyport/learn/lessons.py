@@ -48,8 +48,8 @@ def make_lessons(
         if autodiff is None:
             answers.append(_numerically(programs, state, batches[-1], rng))
         else:
-            loss, slopes = autodiff(training.split(state.weights), training.split(state.target), batches[-1])
-            answers.append((loss, training.join(slopes)))
+            loss, by_name = autodiff(training.split(state.weights), training.split(state.target), batches[-1])
+            answers.append((loss, training.join(by_name)))
         if not all(np.isfinite(x).all() for x in answers[-1]):
             raise InputError(
                 "The original's own loss or gradient is NaN or infinite, so it cannot be trained."

@@ -14,7 +14,11 @@ _KEPT = ("sample", "log_prob", "value")
 
 
 class Ppo(Player):
-    LEARNING_RATE, STRIDE = 3e-4, 2048
+    STRIDE = 2048
+
+    @staticmethod
+    def default_rate(weights: int) -> float:
+        return 3e-4
 
     def learn(self, steps: int) -> None:
         rollout, rewards, next_values, over = self._roll_out(steps)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,8 @@ class Checkpoint:
         with as_input_error(f"The interrupted run in {self.path} cannot be resumed", "Remove that file."):
             arrays = read_arrays(self.path)
             memory = {x.removeprefix(_MEMORY): arrays.pop(x) for x in list(arrays) if x.startswith(_MEMORY)}
-            run = Run(memory=memory, **{name: x if x.ndim else x.item() for name, x in arrays.items()})
+            saved: dict[str, Any] = {name: x if x.ndim else x.item() for name, x in arrays.items()}
+            run = Run(memory=memory, **saved)
             if (run.weights.shape, run.optimizer.shape) != (fresh.weights.shape, fresh.optimizer.shape):
                 raise ValueError("its weights are not this policy's")
         return run

@@ -23,7 +23,7 @@ from policyport.verify.judge import Judge, show
 from policyport.verify.report import Check, Mismatch
 
 STEPS = 4
-_RATE = np.float32([1e-3])
+_RATE = np.array([1e-3], np.float32)
 _SLACK = 10  # a gradient magnifies the rounding of the forward pass, which gets the tolerance itself
 _KINK = 0.02  # how far a gradient may move when rounding puts one value on the other side of a ReLU or a tie
 _SMALLEST_SHARE = 0.01  # a parameter's error counts against at least this share of the whole gradient
@@ -200,7 +200,8 @@ def check_readings(target: str, act: Runner, training: Training, lessons: Lesson
     check = Check(target, "training readings", len(next(iter(given.values()))))
     for name, wanted in stored.items():
         # A forbidden choice's score must not set the scale.
-        errors = relative_error(*(np.where(x <= FORBIDDEN / 2, 1, x) for x in (wanted, outputs[name])))
+        theirs, ours = (np.where(x <= FORBIDDEN / 2, 1, x) for x in (wanted, outputs[name]))
+        errors = relative_error(theirs, ours)
         worst, row = max(worst, float(errors.max())), int(errors.argmax())
         if worst > _SLACK * tolerance:
             cause = "this engine computes the act program wrongly."

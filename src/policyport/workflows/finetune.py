@@ -20,7 +20,6 @@ from policyport.learn.schedule import Checkpoint, drive
 from policyport.learn.trainer import Engine
 from policyport.spec.bundle import Bundle, PathLike, open_bundle, sha256
 from policyport.spec.errors import InputError
-from policyport.spec.limits import check_file
 from policyport.spec.manifest import MANIFEST_FILE, Manifest
 from policyport.spec.signature import Role
 from policyport.spec.spaces import leaves
@@ -49,7 +48,7 @@ def finetune(
     source: PathLike,
     out: PathLike,
     *,
-    env: str | None = None,
+    env: Any = None,
     trace: PathLike | None = None,
     steps: int | None = None,
     target: str = "onnx",
@@ -57,25 +56,21 @@ def finetune(
     learning_rate: float | None = None,
     discount: float = 0.99,
 ) -> Tuned:
-    """Learn in `env`, or for imitation from `trace`. The same call resumes a run that was interrupted."""
+    """Learn in `env`, an id or a factory, or for imitation from `trace`. The same call resumes a run."""
     with quiet(), own_randomness(seed % 2**32), ExitStack() as stack:
         announce(f"Loading {target}")
         with open_bundle(source) as bundle:
             engine = Engine(bundle, target)
             kind, objective = _LEARNERS[engine.training.objective], engine.training.objective
-            rate = kind.LEARNING_RATE if learning_rate is None else learning_rate
+            rate = kind.default_rate(engine.training.size) if learning_rate is None else learning_rate
             plan = Plan(_DEFAULT_STEPS[objective] if steps is None else steps, seed, rate, discount)
             _check_request(objective, plan, env, trace)
-            origin = _origin(bundle, objective, plan, env, trace)
             environments = [_playable(stack, env, bundle.manifest) for _ in range(2 if env else 0)]
             material = [_demonstrations(Path(trace), bundle.manifest)] if trace else environments
+            origin = _origin(bundle, plan, environments, trace)
             staging = stack.enter_context(staged(out))
             base = Base.copied(bundle, staging)
-        # Named for all that shapes the run but its length and engine, so another run never picks it up.
-        key = hashlib.sha256(
-            repr(sorted(origin.items() - {("bundle", origin["bundle"])})).encode()
-        ).hexdigest()
-        checkpoint = Checkpoint(staging.destination / f".policyport-finetune-{key[:16]}.npz")
+        checkpoint = _checkpoint(staging.destination, origin)
         run = checkpoint.load(Run(engine.weights, engine.new_optimizer(), engine.weights))
         resumed_at = run.step
         announce(f"Resuming at step {run.step:,}" if run.step else "Scoring the policy as it is")
@@ -87,7 +82,7 @@ def finetune(
     return Tuned(tuned_from, resumed_at, report)
 
 
-def _check_request(objective: str, plan: Plan, env: str | None, trace: PathLike | None) -> None:
+def _check_request(objective: str, plan: Plan, env: Any, trace: PathLike | None) -> None:
     if objective == "imitation" and trace is None:
         raise InputError("This bundle learns by imitation. Pass --trace FILE, with the actions to fit.")
     if objective != "imitation" and trace is not None:
@@ -104,25 +99,30 @@ def _check_request(objective: str, plan: Plan, env: str | None, trace: PathLike 
         raise InputError(f"--discount must lie between 0 and 1, not {plan.discount}.")
 
 
-def _origin(
-    bundle: Bundle, objective: str, plan: Plan, env: str | None, trace: PathLike | None
-) -> dict[str, Any]:
-    if trace is None:
-        material = {"env": env, "discount": plan.discount}
-    else:
-        check_file(Path(trace))
+def _origin(bundle: Bundle, plan: Plan, envs: list[Environment], trace: PathLike | None) -> dict[str, Any]:
+    material: dict[str, Any]
+    if trace is not None:
         material = {"trace": Path(trace).name, "trace_sha256": sha256(Path(trace))}
+    else:
+        material = {"env": envs[0].name, "discount": plan.discount}
+        if (factory := Path(envs[0].name.rpartition(":")[0])).is_file():
+            material["env_sha256"] = sha256(factory)
     return {
         "bundle": bundle.folder.resolve().name,
         "manifest_sha256": sha256(bundle.folder / MANIFEST_FILE),
-        "objective": objective,
         **material,
         "seed": plan.seed,
         "learning_rate": plan.learning_rate,
     }
 
 
-def _playable(stack: ExitStack, env: str | None, manifest: Manifest) -> Environment:
+def _checkpoint(folder: Path, origin: dict[str, Any]) -> Checkpoint:
+    """Named for all that shapes a run but its length and its engine, so another run never picks it up."""
+    key = hashlib.sha256(repr(origin | {"bundle": None}).encode()).hexdigest()
+    return Checkpoint(folder / f".policyport-finetune-{key[:16]}.npz")
+
+
+def _playable(stack: ExitStack, env: Any, manifest: Manifest) -> Environment:
     environment = stack.enter_context(open_environment(env))
     check_playable(manifest, environment, None)
     return environment
@@ -156,6 +156,7 @@ def _outcome(learner: Learner, target: str) -> dict[str, Any]:
     run = learner.run
     scores = {"before": run.first_score, "after": run.best_score}
     return {
+        "objective": learner.engine.training.objective,
         "target": target,
         "steps": run.step,
         "updates": run.updates,

@@ -23,6 +23,7 @@ def offer(pipeline: Pipeline, original: Any, traceable: Any, space: Leaf) -> Off
     def forward(policy: Any, observation: Any, mask: torch.Tensor | None) -> learning.Heads:
         obs = spaces.nest(pipeline.space, observation)
         action = policy._predict(obs, deterministic=True, **({} if mask is None else {"action_masks": mask}))
+        heads: learning.Heads
         if isinstance(space, Box):
             action = action.reshape(-1, *space.shape)
             heads = {("action",): learning.rescaled(action, space) if policy.squash_output else action}
@@ -38,7 +39,7 @@ def offer(pipeline: Pipeline, original: Any, traceable: Any, space: Leaf) -> Off
 
     heads = learning.trace_heads(pipeline, traceable, forward)
     twin = traceable_copy(original)
-    if hasattr(distribution := readings.distribution_of(twin), "learn_features"):
+    if (distribution := readings.distribution_of(twin)) and hasattr(distribution, "learn_features"):
         distribution.learn_features = True  # gSDE would hold back a gradient, which no exported graph can
     parameters = learning.parameters_in(pipeline, traceable, traceable, original)
     notes = (DISTRIBUTIONAL,) * hasattr(original, "quantile_net")
