@@ -11,6 +11,6 @@ PP_OUTLINE void pp_transpose(float *y, int y_stride, const float *x, int x_strid
             memcpy(y + row * y_stride + column, strip, sizeof strip);
         }
     }
-    for (; column < columns; column++)
+    for (column = columns - columns % 8; column < columns; column++) /* so GCC sees when none are left */
         for (int row = 0; row < rows; row++) y[row * y_stride + column] = x[column * x_stride + row];
 }
