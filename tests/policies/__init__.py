@@ -11,7 +11,7 @@ from typing import Any
 class Subject:
     source: Any
     options: dict = field(default_factory=dict)  # for policyport.export
-    # Plays one episode with the framework alone. Takes a list of keyword dicts for Policy.act, and gives the actions.
+    # Plays one episode with the framework alone: from each step's keywords for Policy.act to the actions.
     episode: Callable[[list[dict]], list] | None = None
     reset: dict = field(default_factory=dict)  # for Policy.reset
 
@@ -20,7 +20,7 @@ POLICIES: dict[str, Callable[..., Subject]] = {}
 
 
 def policy(name):
-    """Registers a function that takes a scratch folder and builds a Subject. It imports its framework itself."""
+    """Registers a function that takes a scratch folder and builds a Subject."""
 
     def register(build):
         assert name not in POLICIES

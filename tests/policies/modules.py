@@ -1,6 +1,7 @@
 """Plain PyTorch modules."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,9 +12,7 @@ from tests.policies import Subject, policy
 
 def mlp(*widths, activation=nn.Tanh):
     torch.manual_seed(0)
-    layers = [
-        part for a, b in zip(widths, widths[1:], strict=False) for part in (nn.Linear(a, b), activation())
-    ]
+    layers = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), activation())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -81,7 +81,7 @@ def make_policy(kind, network, actions, observations=None, **given):
     accepted = named if any(p.kind is p.VAR_KEYWORD for p in own.values()) else own
     arguments = {"action_space": actions, "observation_space": observations, **given}
     arguments = {name: value for name, value in arguments.items() if name in accepted}
-    arguments["model" if "model" in own else "actor"] = network
+    arguments[next(name for name in ("model", "actor", "actor_perturbation") if name in own)] = network
     for name, parameter in own.items():
         if parameter.default is parameter.empty and name not in ("self", "kwargs", *arguments):
             arguments[name] = torch.optim.Adam(network.parameters()) if "optim" in name else nn.Linear(1, 1)

@@ -1,15 +1,17 @@
 """Verification, with its defaults and no environment, must catch each fault that is planted in a good export.
 
-A subject is built twice: as it should be, and with one fault. The faulty graph is then checked against the good
-original, once at export and once as a file that was swapped into the good bundle.
+A subject is built twice: as it should be, and with one fault. The faulty graph is checked against the
+good original, once at export and once as a file that was swapped into the good bundle.
 """
 
 import hashlib
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 import torch
 from torch import nn
@@ -62,13 +64,13 @@ class Choosing(Normalised):
 
 
 class Sensing(Planted):
-    options = {
+    options = {  # noqa: RUF012
         "example": {
             "left": np.zeros(3, "f4"),
             "right": np.zeros(3, "f4"),
             "image": np.zeros((12, 12, 1), "u1"),
         }
-    }  # noqa: RUF012
+    }
 
     def build(self):
         self.eye, self.net = nn.Conv2d(1, 2, 3, stride=3), mlp(6 + 32, 16, 3)
@@ -186,10 +188,6 @@ def test_fault_is_caught(subject, fault, cause, good, tmp_path):
 
 
 def _swapped_in(bundle, graph, folder):
-    import shutil
-
-    import onnx_ir
-
     shutil.copytree(bundle, folder)
     onnx.save(onnx_ir.to_proto(graph), folder / "policy.onnx")
     manifest = json.loads((folder / "policy.json").read_text())

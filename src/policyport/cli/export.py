@@ -70,7 +70,7 @@ def export(
     with working(as_json):
         import policyport
 
-        # RL frameworks import TensorBoard, which spends seconds importing TensorFlow unless this module exists.
+        # RL frameworks import TensorBoard, which spends seconds on TensorFlow unless this module exists.
         sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
         if normalizer is not None and no_normalizer:
             raise InputError("--normalizer and --no-normalizer contradict each other. Pass one of them.")

@@ -48,7 +48,7 @@ def _held_back() -> Iterator[IO[str]]:
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             with ExitStack() as undo:
-                terminal = undo.enter_context(open(os.dup(2), "w", errors="replace"))
+                terminal = undo.enter_context(os.fdopen(os.dup(2), "w", errors="replace"))
                 for descriptor in (1, 2):
                     saved = os.dup(descriptor)
                     undo.callback(os.close, saved)

@@ -98,7 +98,10 @@ class Builder:
             array = array.astype(np.float32)
         tensor = ir.tensor(np.asarray(array, order="C"), name=f"constant/{len(self.graph.initializers)}")
         value = ir.Value(
-            name=tensor.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor
+            name=tensor.name,
+            shape=ir.Shape(array.shape),
+            type=ir.TensorType(tensor.dtype),
+            const_value=tensor,
         )
         self.graph.register_initializer(value)
         return Tensor(self, value)

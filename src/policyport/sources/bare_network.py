@@ -39,7 +39,7 @@ def finish_network(
     network: Reference,
     teach: Teach | None = None,
 ) -> Captured:
-    """`outputs` holds a tensor for each leaf of `output_space`. `network` answers with the same, as a dict by path."""
+    """`outputs`, and the action in each answer of `network`, hold the leaves of `output_space` by path."""
     named = isinstance(output_space, spaces.Dict) and "action" in output_space.spaces
     root: KeyPath = ("action",) if named else ()
     space = output_space.spaces["action"] if isinstance(output_space, spaces.Dict) and named else output_space
@@ -60,7 +60,9 @@ def finish_network(
         extras = {(name,): scores[()] for name in _SCORE_NAMES if name in pipeline.options.outputs} | extras
 
     def split(values: Mapping[KeyPath, Any], headed: Any) -> Acted:
-        action = {(): headed} if head else {path[len(root) :]: values[path] for path in action_paths}
+        action: dict[KeyPath, Any] = (
+            {(): headed} if head else {path[len(root) :]: values[path] for path in action_paths}
+        )
         return Acted(
             action, *({key: values[path] for key, path in group.items()} for group in (extras, scores))
         )

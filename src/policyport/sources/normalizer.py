@@ -38,12 +38,12 @@ class Normalizer:
             if path not in parts or not _fits(spread, parts[path].shape):
                 where = f" for {'.'.join(map(str, path))}" if path else ""
                 raise InputError(
-                    f"The normaliser from {self.origin} has shape {spread.mean.shape}{where}, but the observation "
-                    f"is {describe(pipeline.space)}. Pass the normaliser that this policy was trained with."
+                    f"The normaliser from {self.origin} has shape {spread.mean.shape}{where}, but the "
+                    f"observation is {describe(pipeline.space)}. Pass the one that this policy trained with."
                 )
             if not (np.isfinite([spread.mean, spread.std]).all() and (spread.std > 0).all()):
                 raise InputError(
-                    f"The normaliser from {self.origin} holds NaN, infinity, or a std that is not above zero. "
+                    f"The normaliser from {self.origin} holds NaN, infinity or a std that is not above zero. "
                     "Pass sound statistics; with `var`, an `epsilon` keeps constant features finite."
                 )
             tensor = pipeline.observation[path]
@@ -89,7 +89,7 @@ def from_vec_normalize(wrapper: Any, origin: str) -> Normalizer | None:
         if isinstance(statistics, dict)
         else {(): statistics}
     )
-    spreads = {
+    spreads: dict[KeyPath, Spread] = {
         path: from_moments(rms.mean, rms.var, wrapper.epsilon, wrapper.clip_obs)
         for path, rms in parts.items()
     }
@@ -138,9 +138,9 @@ def _read_spreads(data: Any, path: KeyPath = ()) -> dict[KeyPath, Spread]:
     if "mean" not in given or not {"std", "var"} & given.keys():
         raise ValueError(f"it holds {', '.join(data) or 'nothing'}")
     numbers = {key: _numbers(key, value) for key, value in given.items() if key in _FIELDS}
-    mean, spread = numbers["mean"], numbers.get("std", numbers.get("var"))
-    if np.ndim(spread) and mean.ndim and np.shape(spread) != mean.shape:
-        raise ValueError(f"mean has shape {mean.shape}, and its spread {np.shape(spread)}")
+    mean, spread = numbers["mean"], numbers["std" if "std" in numbers else "var"]
+    if spread.ndim and mean.ndim and spread.shape != mean.shape:
+        raise ValueError(f"mean has shape {mean.shape}, and its spread {spread.shape}")
     clip = numbers["clip"].item() if "clip" in numbers else None
     epsilon = numbers.get("epsilon", np.asarray(_DEFAULT_EPSILON)).item()
     if not (clip is None or clip > 0) or not epsilon >= 0 or np.any(numbers.get("var", 0) < 0):

@@ -218,7 +218,7 @@ class Pipeline:
             if spec.role is Role.STATE
         }
         outputs |= {spec: acted.action[spec.path] for spec in specs_of(action_space, "action", Role.ACTION)}
-        rank = {(name,): position for position, name in enumerate(STANDARD_EXTRAS)}
+        rank: dict[KeyPath, int] = {(name,): position for position, name in enumerate(STANDARD_EXTRAS)}
         paths = sorted(acted.extras, key=lambda path: rank.get(path, len(rank)))
         taken = [EPISODE_START, *(spec.name for spec in (*inputs, *outputs))]
         for name, path in zip(identifiers(("_".join(map(str, p)) for p in paths), taken), paths, strict=True):
@@ -227,7 +227,9 @@ class Pipeline:
         return outputs
 
     def _hints(self, signature: Signature) -> tuple[dict[str, Spread], dict[str, np.ndarray]]:
-        names = {s.path if s.role is Role.OBSERVATION else s.role: s.name for s in signature.step_inputs}
+        names: dict[KeyPath | Role, str] = {
+            s.path if s.role is Role.OBSERVATION else s.role: s.name for s in signature.step_inputs
+        }
         return (
             {names[key]: spread for key, spread in self.spreads.items()},
             {names[path]: row for path, row in self.example.items()},

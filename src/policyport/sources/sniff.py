@@ -42,7 +42,7 @@ def unrecognised(source: Any) -> InputError:
         else f"A {type(source).__name__} is no policy"
     )
     return InputError(
-        f"{what} of a kind that policyport knows, or it is truncated. Pass a Stable-Baselines3 model, a Tianshou "
-        "policy, a torch.nn.Module, a TF-Agents policy folder, a SavedModel or Keras model, a Decision "
-        "Transformer, a TorchScript or ONNX file, or a bundle."
+        f"{what} of a kind that policyport knows, or it is truncated. Pass a Stable-Baselines3 model, "
+        "a Tianshou policy, a torch.nn.Module, a TF-Agents policy folder, a SavedModel or Keras model, "
+        "a Decision Transformer, a TorchScript or ONNX file, or a bundle."
     )

@@ -57,7 +57,7 @@ class TensorSpec:
     def to_json(self) -> dict[str, Any]:
         data = asdict(self) | {"role": self.role.value}
         unused = ["noise", "neutral"] * (not self.noise) + ["mask_groups"] * (not self.mask_groups)
-        return {key: value for key, value in data.items() if key not in unused}
+        return {key: list(x) if isinstance(x, tuple) else x for key, x in data.items() if key not in unused}
 
     @classmethod
     def from_json(cls, data: Any) -> TensorSpec:

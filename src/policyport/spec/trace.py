@@ -24,7 +24,7 @@ class Trace:
     inputs: Arrays
     episode_start: np.ndarray
     outputs: Arrays = field(default_factory=dict)
-    # By action name: the original's score of each choice, along a last axis. They tell a near-tie from a fault.
+    # By action name: the original's score of each choice along a last axis, to tell a tie from a fault.
     scores: Arrays = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class Trace:
 
     @classmethod
     def load(cls, path: Path, signature: Signature) -> Trace:
-        """Read a trace for `signature`. Extra outputs may be absent, and so may noise, which is then neutral."""
+        """Extra outputs may be absent, and so may noise, which is then neutral."""
         arrays = read_arrays(path)
         try:
             return _from_arrays(arrays, signature)

@@ -49,7 +49,7 @@ class ClosedLoop:
     def export_against(
         self, oracle: Oracle, judge: Judge, target: str, runner: Runner
     ) -> tuple[list[Episode], Check]:
-        """The export drives through `Policy.act`, as in production, and the original is asked at each step."""
+        """The export drives through `Policy.act`, as in production. The original is asked at each step."""
         witness, policy = _Witness(oracle, self.target_return), self._policy(runner)
         actions = self.manifest.signature.having(Role.ACTION)
         taken: list[Arrays] = []

@@ -110,4 +110,4 @@ def _tie_gap(tolerance: float) -> float:
 
 
 def _any_per_step(flags: np.ndarray) -> np.ndarray:
-    return flags.reshape(len(flags), -1).any(axis=1)
+    return np.asarray(flags.reshape(len(flags), -1).any(axis=1))

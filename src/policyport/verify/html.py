@@ -145,14 +145,14 @@ def _charts(report: Report) -> str:
 def _chart(checks: Sequence[Check], tolerance: float) -> str:
     marks = [
         f'<line class="grid" x1="{_LEFT}" x2="{_WIDTH}" y1="{_y(10.0**e)}" y2="{_y(10.0**e)}"/>'
-        f'<text x="{_LEFT - 6}" y="{_y(10.0**e) + 4}" text-anchor="end">{"0" if e == _SMALLEST else f"1e{e}"}</text>'
+        + _label(_LEFT - 6, _y(10.0**e) + 4, "0" if e == _SMALLEST else f"1e{e}")
         for e in range(_SMALLEST, _LARGEST, 3)
     ]
     marks.append(
         f'<line class="limit" x1="{_LEFT}" x2="{_WIDTH}" y1="{_y(tolerance)}" y2="{_y(tolerance)}"/>'
-        f'<text x="{_WIDTH}" y="{_y(tolerance) - 5}" text-anchor="end">tolerance</text>'
-        f'<text x="{_LEFT}" y="{_HEIGHT - 6}">step 0</text>'
-        f'<text x="{_WIDTH}" y="{_HEIGHT - 6}" text-anchor="end">{max(check.steps for check in checks)}</text>'
+        + _label(_WIDTH, _y(tolerance) - 5, "tolerance")
+        + _label(_LEFT + 30, _HEIGHT - 6, "step 0")
+        + _label(_WIDTH, _HEIGHT - 6, str(max(check.steps for check in checks)))
     )
     legend = ""
     for index, check in enumerate(checks):
@@ -165,6 +165,10 @@ def _chart(checks: Sequence[Check], tolerance: float) -> str:
         f"<figure><figcaption>{escape(checks[0].name)}: {meaning}{legend}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(marks)}</svg></figure>'
     )
+
+
+def _label(right: int, baseline: int, text: str) -> str:
+    return f'<text x="{right}" y="{baseline}" text-anchor="end">{text}</text>'
 
 
 def _y(error: float) -> int:

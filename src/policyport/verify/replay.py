@@ -56,7 +56,7 @@ def _run_checked(runner: Runner, signature: Signature, inputs: Arrays, step: int
 
 
 def play_back(runner: Runner, signature: Signature, trace: Trace, schedule: np.ndarray) -> Arrays:
-    """The outputs, call after call. `schedule[i, row]` is the step of the trace that `row` takes in call i."""
+    """The outputs, call after call. `schedule[i, row]` is the trace's step that `row` takes in call i."""
     state, results = signature.initial_state(schedule.shape[1]), []
     for steps in schedule:
         for array in state.values():

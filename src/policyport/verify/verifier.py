@@ -87,8 +87,8 @@ class Verifier:
         kept = stable_steps(oracle, trace, original.spreads, self.report.tolerance, self._rng)
         if len(kept) < len(trace):
             self.report.not_checked.append(
-                f"{len(trace) - len(kept)} of {len(trace)} made-up inputs, on which the original's own action "
-                "changes with the last bit of the input."
+                f"{len(trace) - len(kept)} of {len(trace)} made-up inputs, on which the original's own "
+                "action changes with the last bit of the input."
             )
         trace = trace.take(kept)
         return replace(trace, episode_start=trace.episode_start | (np.arange(len(trace)) == 0))

@@ -74,7 +74,7 @@ def optional_environment(env: Any) -> Iterator[Environment | None]:
 
 
 def require_passed(report: Report, manifest: Manifest) -> None:
-    """Raise unless every check passed. The page that explains it cannot go in a bundle, so it is a temporary file."""
+    """Raise unless every check passed. There is no bundle for the page that says why, so it is temporary."""
     if report.passed:
         return
     message = f"Verification failed: {report.failure()}"

@@ -1,4 +1,4 @@
-"""Adding targets to a bundle, with no training framework: its ONNX file is the source, its trace the proof."""
+"""Adding targets to a bundle with no framework: its ONNX file is the source, its trace the proof."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ def reverify(
     episodes: int = DEFAULT_EPISODES,
     target_return: float | None = None,
 ) -> Report:
-    """Check every file's hash, and replay a trace in `targets`: by default the bundle's own, in all it holds."""
+    """Check every file's hash, and replay a trace: by default the bundle's own, in every target."""
     with quiet(), optional_environment(env) as environment:
         checks = CheckOptions(environment, tolerance, episodes, target_return)
         with open_bundle(path) as bundle:
@@ -71,7 +71,7 @@ def _allowing_for_ties(bundle: Bundle, failed: Verifier, steps: Trace) -> Verifi
 
 
 def _require_intact(bundle: Bundle, tolerance: float) -> None:
-    cause = f"the file was changed or removed after it was verified, so its sha256 is not that in {MANIFEST_FILE}."
+    cause = f"it was changed or removed since it was verified: its sha256 is not that in {MANIFEST_FILE}."
     checks = [
         Check(name, "sha256", 0, mismatch=Mismatch(0, "its content", "the verified one", "another", cause))
         for name in bundle.damaged()

@@ -73,7 +73,7 @@ def capture_module(source: torch.nn.Module, options: SourceOptions) -> Captured:
 def _load_weights(module: torch.nn.Module, path: Path, trust: bool) -> None:
     candidates = weights.state_dicts(weights.load_file(path, trust))
     unused = weights.assign(module.state_dict(), candidates, str(path), lambda name: [name])
-    # A part that the module lacks altogether, such as a critic, is fine. A missing layer within a part is not.
+    # The module may lack a whole part, such as a critic, but not a layer within a part.
     parts = {name.partition(".")[0] for name in module.state_dict()}
     inside = [name for name in unused if (part := name.partition(".")[0]) in parts or part.isdigit()]
     weights.refuse_unused(inside, str(path))

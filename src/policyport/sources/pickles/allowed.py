@@ -37,8 +37,8 @@ _CLASSES = {
 }
 _SPACES = {
     "box.Box": lambda s, f: s.Box(f("low"), f("high"), dtype=f("dtype")),
-    "discrete.Discrete": lambda s, f: s.Discrete(int(f("n")), start=int(f("start", 0))),
-    "multi_discrete.MultiDiscrete": lambda s, f: _multi_discrete(s, f("nvec"), f("start", 0)),
+    "discrete.Discrete": lambda s, f: s.Discrete(int(f("n")), start=int(f("start"))),
+    "multi_discrete.MultiDiscrete": lambda s, f: _multi_discrete(s, f("nvec"), f("start")),
     "multi_binary.MultiBinary": lambda s, f: s.MultiBinary(f("n")),
     # As pairs, which keeps the order in which the network met the keys. A dict would be sorted.
     "dict.Dict": lambda s, f: s.Dict(list(f("spaces").items())),
@@ -82,10 +82,8 @@ class _Reviver:
             return getattr(require(module, "sb3"), name)
         package, _, space = value.name.partition(".spaces.")
         if value.arguments is not None and package in ("gym", "gymnasium") and space in _SPACES:
-            fields = lambda key, *default: inner(
-                value.state.get(key, *default) if default else value.state[key]
-            )  # noqa: E731
-            return _SPACES[space](importlib.import_module("gymnasium.spaces"), fields)
+            fields = {"start": 0, **value.state}  # only those that are asked for get revived
+            return _SPACES[space](importlib.import_module("gymnasium.spaces"), lambda key: inner(fields[key]))
         build = _DATA.get(value.name.replace("numpy._core.", "numpy.core."))
         if build and value.arguments is not None:
             return build(value, inner)

@@ -41,8 +41,8 @@ def traced(
 ) -> Any:
     """`function(*inputs)` as part of the graph.
 
-    `inputs` are nested graph tensors, and so is the result; `function` sees and returns torch tensors in their
-    place. It may use the weights of `model`. With --sample, its draws from torch.distributions become noise inputs.
+    `inputs` are nested graph tensors, and so is the result; `function` has torch tensors in their place.
+    It may use the weights of `model`. With --sample, its draws from torch.distributions become noise inputs.
     `one_row` says that it is right for only one row, even if it runs on more.
     """
     tensors, structure = pytree.tree_flatten(inputs)
@@ -124,7 +124,7 @@ def _rehearse(wrapper: _Flat, tensors: Sequence[Tensor], one_row: bool) -> tuple
 def _export(wrapper: _Flat, tensors: Sequence[Tensor], rows: int) -> tuple[ir.Model, int]:
     batch = [{0: torch.export.Dim.AUTO if rows > 1 else None} for _ in tensors]
     model = to_graph(wrapper, _examples(tensors, rows), batch)
-    if rows > 1 and any(isinstance(value.shape[0], int) for value in model.graph.inputs):
+    if rows > 1 and any(value.shape and isinstance(value.shape[0], int) for value in model.graph.inputs):
         return _export(wrapper, tensors, 1)  # the code fixed the batch, say by looping over rows
     return model, rows
 

@@ -50,7 +50,7 @@ def load_stream(file: IO[bytes], origin: str, trust: bool) -> Any:
 
 
 def _numpy_globals() -> list[Any]:
-    """Arrays and numbers, which checkpoints often hold beside their tensors, under numpy 1's and 2's names."""
+    """Checkpoints often hold arrays and numbers beside their tensors, under numpy 1's or 2's names."""
     builders = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
     modules = ("numpy.core.multiarray", "numpy._core.multiarray")
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
@@ -96,13 +96,13 @@ def assign(
             f"{origin} lacks weights that acting uses: {_some(missing)}. It holds {_some(list(found))}. "
             "Build the policy as it was built for training."
         )
-    for other, other_keys in zip(plain, matches, strict=True):
-        if len(other_keys) == len(keys) and any(
-            not torch.equal(found[keys[n]], other[other_keys[n]]) for n in keys
-        ):
-            raise InputError(
-                f"{origin} holds several state dicts that fit. Save the one to export by itself."
-            )
+    rivals = [
+        pair
+        for pair in zip(plain, matches, strict=True)
+        if len(pair[1]) == len(keys) and pair[0] is not found
+    ]
+    if any(not torch.equal(found[keys[name]], other[at[name]]) for other, at in rivals for name in keys):
+        raise InputError(f"{origin} holds several state dicts that fit. Save the one to export by itself.")
     if unfit := [
         f"{name} is {tuple(found[key].shape)} there and {tuple(needed[name].shape)} here"
         for name, key in keys.items()

@@ -19,7 +19,7 @@ from policyport.spec.user_code import importable
 _SETTINGS, _WEIGHTS, _VERSION = "data", "policy.pth", "_stable_baselines3_version"
 _PICKLED = ":serialized:"
 _UNUSED_IN_ACTING = ("optimizer_class", "optimizer_kwargs", "device")
-# A zip does not name its algorithm. Its policy's package does, or else a setting that only that algorithm has.
+# A zip does not name its algorithm. Its policy's package does, or else a setting that only it has.
 _BY_PACKAGE = {
     **{f".{name.lower()}.": name for name in ("DQN", "QRDQN", "SAC", "TQC", "CrossQ", "ARS")},
     ".maskable.": "MaskablePPO",

@@ -82,8 +82,8 @@ def _from_file(agent: Agent, options: SourceOptions, notes: list[str]) -> Normal
     ]
     if agent.shows_normalizer and "VecNormalize" not in wrappers:
         raise InputError(
-            "This model was trained under VecNormalize, but its statistics were not found, and without them it "
-            "would act wrongly. Pass them with --normalizer FILE. If only rewards were normalised, or you "
+            "This model was trained under VecNormalize, but its statistics were not found, and it would act "
+            "wrongly without them. Pass them with --normalizer FILE. If only rewards were normalised, or you "
             "normalise observations yourself, pass --no-normalizer."
         )
     if agent.trained_in is None:

@@ -1,4 +1,4 @@
-"""The scores and extra outputs of a policy that has just acted, read from its own distribution and networks."""
+"""The scores and extra outputs of a policy that has just acted, from its own distribution and networks."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 
-from policyport.spec.reflection import kinds
 from policyport.sources.pytorch.scores import binary_scores, padded_scores
+from policyport.spec.reflection import kinds
 from policyport.spec.spaces import KeyPath
 
 Readings = dict[KeyPath, torch.Tensor]

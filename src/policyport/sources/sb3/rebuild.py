@@ -102,7 +102,8 @@ def _modernised(settings: dict[str, Any], saved: Weights) -> tuple[dict[str, Any
 
 def _unshared(saved: Weights) -> Weights:
     """Before 1.8, actor and critic could share their first layers. Each gets a copy."""
-    offset, moved = 2 * len(_widths(saved, _SHARED)), {}
+    offset = 2 * len(_widths(saved, _SHARED))
+    moved: Weights = {}
     for name, value in saved.items():
         if name.startswith(_SHARED):
             moved |= {name.replace("shared_net", side): value for side in ("policy_net", "value_net")}

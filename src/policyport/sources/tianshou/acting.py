@@ -187,6 +187,6 @@ def _remark(pipeline: Pipeline, policy: Any) -> None:
         )
     if has_bcq_fault(policy):
         pipeline.warnings.append(
-            "In this release of Tianshou, discrete BCQ takes the first action that its imitator allows, whatever "
-            "the Q-values. The export does the same. Tianshou 1 and later take the best one."
+            "In this release of Tianshou, discrete BCQ takes the first action that its imitator allows, "
+            "whatever the Q-values. The export does the same. Tianshou 1 and later take the best one."
         )

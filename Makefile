@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := .venvs/demo/bin
+SIDE_ENVIRONMENTS := onnxruntime-1.15 tflite-runtime-2.14 tensorflow-2.15 tensorflow-serving tianshou-0.5 tianshou-1.2 transformers-4
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadgroup
+
+.PHONY: test demo lint test-old-tianshou side-environments
+
+test: .venv/.installed
+	$(BIN)/python $(PYTEST)
+
+demo: .venvs/demo
+	$(DEMO)/policyport export examples/pendulum/policy.py:make_policy -o out/pendulum \
+		--weights examples/pendulum/policy.pth --env Pendulum-v1 \
+		--to tflite$(if $(shell command -v cc gcc clang),$(COMMA)c)
+
+lint: .venv/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-old-tianshou: .venvs/tianshou-0.5 .venvs/tianshou-1.2
+	POLICYPORT_TEST_TARGETS=onnx .venvs/tianshou-0.5/bin/python $(PYTEST) $(TIANSHOU_TESTS)
+	POLICYPORT_TEST_TARGETS=onnx .venvs/tianshou-1.2/bin/python $(PYTEST) $(TIANSHOU_TESTS)
+
+# Old engines and frameworks. Tests that need one skip without it.
+side-environments: $(addprefix .venvs/,$(SIDE_ENVIRONMENTS))
+
+COMMA := ,
+TIANSHOU_TESTS := tests/test_parity.py tests/test_corpus.py tests/sources/test_tianshou.py -k tianshou
+
+.venv/.installed: requirements/dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-deps -r requirements/dev.txt -e .
+	touch $@
+
+# A half-made environment is removed, so that the next run starts it again.
+.venvs/%: requirements/%.txt
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet -r $< || { rm -rf $@; exit 1; }
+	touch $@

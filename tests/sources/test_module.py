@@ -1,0 +1,247 @@
+import copy
+import json
+import logging
+import random
+import subprocess
+import warnings
+
+import gymnasium
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import policyport
+from tests.policies import all_policies
+from tests.policies.modules import call, mlp
+from tests.support import manifest_of, names_of, snapshot
+
+
+def export_row(name, folder):
+    subject = all_policies()[name](folder)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        policyport.export(subject.source, folder / "out", **subject.options)
+    return subject.source, folder / "out"
+
+
+def test_nested_keys_and_strings_are_kept(tmp_path):
+    _, bundle = export_row("module-nested", tmp_path)
+    assert names_of(bundle, "inputs") == ["obs_pair_0", "obs_pair_1", "obs_leg_position", "obs_leg_contact"]
+    assert names_of(bundle, "outputs") == ["action_hip", "action_brake", "value"]
+    obs = {
+        "pair": (1, np.zeros((2, 3), "u1")),
+        "leg": {"position": np.ones(3), "contact": [True, False]},
+        "mode": "fast",
+    }
+    policy = policyport.load(bundle)
+    result = policy.step(obs)
+    assert (list(result), result["label"]) == (["action", "value", "label"], "v2")
+    with pytest.raises(policyport.InputError, match=r"obs\['mode'\] was fixed to 'fast'"):
+        policy.act(obs | {"mode": "slow"})
+
+
+def test_a_cnn_in_train_mode_is_renamed_and_left_as_it_was(tmp_path):
+    net, bundle = export_row("module-cnn-in-train-mode", tmp_path)
+    graph = onnx.load(bundle / "policy.onnx").graph
+    assert [value.name for value in (*graph.input, *graph.output)] == ["s_t", "Q(s_t, a)"]
+    assert net.training
+    assert isinstance(net[4].padding, np.int64)
+    assert net[1].num_batches_tracked == 1
+
+
+class Branching(nn.Module):
+    def forward(self, obs):
+        if obs.sum() > 0:
+            return obs
+        return -obs
+
+
+class ThroughNumpy(nn.Module):
+    def forward(self, obs):
+        return torch.from_numpy(obs.numpy() * 2)
+
+
+class Noisy(nn.Module):
+    def forward(self, obs):
+        return obs + torch.randn_like(obs)
+
+
+def diverged():
+    net = mlp(3, 4, 1)
+    net[2].weight.data[0, 1] = torch.nan
+    return net
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (Branching, {}, r"data-dependent control flow(.|\n)*test_module.py:\d+:\n +if obs.sum\(\) > 0"),
+        (ThroughNumpy, {}, r"cannot be traced(.|\n)*obs.numpy\(\)"),
+        (Noisy, {}, "draws random numbers"),
+        (diverged, {}, r"NaN or infinity, in: 2\.weight"),
+        (lambda: mlp(5, 2), {}, r"fails on a batch of float32\[1, 3\]"),
+        (lambda: mlp(3, 2), {"obs_shape": None}, "Pass --obs-shape or --env"),
+        (lambda: mlp(3, 2), {"head": "softmax"}, "Unknown head"),
+        (lambda: mlp(3, 2), {"to": ["coreml"]}, "Unknown target coreml"),
+        (lambda: mlp(3, 2), {"context": 5}, "--context does not apply"),
+        (lambda: mlp(3, 2), {"outputs": ["value"]}, "has no value"),
+        (lambda: mlp(3, 2), {"sample": True}, "is deterministic"),
+        (lambda: mlp(3, 2), {"rename": {"x": "y"}}, "no such tensor"),
+        (lambda: mlp(3, 2), {"rename": {"obs": "action"}}, "name is taken"),
+        (lambda: mlp(3, 2), {"opset": 7}, "Cannot write opset 7"),
+        (lambda: mlp(3, 2), {"env": "Absent-v0"}, "cannot make Absent-v0"),
+        (lambda: mlp(4, 2), {"env": "CartPole-v1", "obs_shape": None}, "pass --head argmax"),
+        (
+            lambda: mlp(4, 3),
+            {"env": "CartPole-v1", "obs_shape": None, "head": "argmax"},
+            r"accepts Discrete\(2\)",
+        ),
+        (lambda: mlp(3, 2).state_dict(), {}, "only weights"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_changes(build, options, message, tmp_path):
+    source = build()
+    (tmp_path / "notes.txt").write_text("mine")
+    before = (snapshot(tmp_path), _globals())
+    with pytest.raises(policyport.InputError, match=message):
+        policyport.export(source, tmp_path, **{"obs_shape": (3,), **options})
+    assert (snapshot(tmp_path), _globals()) == before
+
+
+def _globals():
+    generators = (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+    patched = (torch.distributions.Distribution._validate_args, torch.distributions.Normal.sample)
+    return generators, patched, torch.is_grad_enabled(), logging.root.manager.disable
+
+
+def test_a_forward_pass_that_changes_its_inputs_keys_is_warned_of(tmp_path):
+    class Popping(nn.Module):
+        def forward(self, obs):
+            return obs.pop("a") + obs["b"].mul_(2)
+
+    example = {"a": torch.ones(2), "b": torch.ones(2)}
+    with pytest.warns(UserWarning, match=r"changes its input's keys \(a\)"):
+        policyport.export(Popping(), tmp_path, example=example)
+    assert {key: part.tolist() for key, part in example.items()} == {"a": [1, 1], "b": [1, 1]}
+    assert policyport.load(tmp_path).act({"a": [1, 2], "b": [3, 4]}).tolist() == [7, 10]
+
+
+def test_keys_that_collide_get_safe_names_that_the_manifest_maps_back(tmp_path):
+    class Weighted(nn.Module):
+        def forward(self, obs):
+            return obs["a b"] + 10 * obs["a_b"] + 100 * obs["a"]["b"]
+
+    policyport.export(Weighted(), tmp_path, example={"a b": [0.0], "a_b": [0.0], "a": {"b": [0.0]}})
+    inputs = {x["name"]: x["path"] for x in manifest_of(tmp_path)["signature"]["inputs"]}
+    assert inputs == {"obs_a_b_2": ["a b"], "obs_a_b": ["a_b"], "obs_a_b_3": ["a", "b"]}
+    assert policyport.load(tmp_path).act({"a b": [1], "a_b": [2], "a": {"b": [3]}}) == [321]
+
+
+def test_a_tiny_epsilon_is_not_optimised_away(tmp_path):
+    class Ratio(nn.Module):
+        def forward(self, obs):
+            return 1e-8 / (obs.abs() + 1e-8)
+
+    policyport.export(Ratio(), tmp_path, obs_shape=(1,))
+    assert policyport.load(tmp_path).act([0.0]) == pytest.approx([1.0])
+
+
+@pytest.mark.parametrize("opset", [13, 15, 17, 21])
+def test_opset_is_the_one_asked_for(opset, tmp_path):
+    class Centred(nn.Sequential):
+        def forward(self, obs):
+            scores = super().forward(obs).reshape(-1, 2, 2)
+            return scores - scores.mean(1, keepdim=True)
+
+    policyport.export(Centred(*mlp(3, 4, 4)), tmp_path, obs_shape=(3,), head="argmax", opset=opset)
+    assert policyport.export(tmp_path, tmp_path, to=["tflite"]).passed
+    assert [entry.version for entry in onnx.load(tmp_path / "policy.onnx").opset_import] == [opset]
+
+
+def test_the_file_runs_in_onnxruntime_1_15(tmp_path, side_python):
+    python = side_python("onnxruntime-1.15")
+    net, bundle = export_row("module-lstm", tmp_path)
+    script = """
+import numpy as np, onnxruntime
+zeros = np.zeros((1, 2, 8), "f4")
+feed = {"obs": np.ones((1, 5), "f4"), "state_0": zeros, "state_1": zeros}
+print(onnxruntime.InferenceSession("policy.onnx").run(["action"], feed)[0].tolist())
+"""
+    printed = subprocess.run(
+        [python, "-c", script], cwd=bundle, capture_output=True, text=True, check=True
+    ).stdout
+    np.testing.assert_allclose(json.loads(printed), net(torch.ones(1, 5), None)[0].detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.module."])
+def test_weights_load_whatever_wrapped_the_network(prefix, tmp_path):
+    trained = mlp(3, 4, 2)
+    trained[0].weight.data += 1
+    saved = {prefix + name: value for name, value in trained.state_dict().items()}
+    torch.save({"epoch": 3, "best": np.float64(1.5), "model": saved}, tmp_path / "weights")
+    blank = mlp(3, 4, 2)
+    before = copy.deepcopy(blank.state_dict())
+    policyport.export(blank, tmp_path / "out", obs_shape=(3,), weights=tmp_path / "weights")
+    obs = np.ones(3, "f4")
+    np.testing.assert_allclose(policyport.load(tmp_path / "out").act(obs), call(trained, obs), atol=1e-6)
+    torch.testing.assert_close(blank.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ((3, 4), "lacks weights that acting uses: 2.weight"),
+        ((3, 5, 2), "does not fit"),
+        ((3, 4, 2, 2), "no place for"),
+    ],
+)
+def test_weights_of_another_network_are_refused(saved, message, tmp_path):
+    torch.save(mlp(*saved).state_dict(), tmp_path / "weights.pt")
+    with pytest.raises(policyport.InputError, match=message):
+        policyport.export(mlp(3, 4, 2), tmp_path / "out", obs_shape=(3,), weights=tmp_path / "weights.pt")
+
+
+def test_wrappers_are_built_in_or_named(tmp_path):
+    wrappers = gymnasium.wrappers
+    inner = wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), -1, 1)
+    env = wrappers.RecordEpisodeStatistics(wrappers.NormalizeObservation(inner))
+    for seed in range(20):
+        env.reset(seed=seed)
+    statistics, net = copy.deepcopy(env.env.obs_rms), mlp(3, 4, 1)
+    with pytest.warns(UserWarning, match="Not built in: RescaleAction.*your job"):
+        policyport.export(net, tmp_path, env=env, episodes=1)
+    obs = np.array([0.6, 0.8, 1.0], "f4")
+    scaled = ((obs - statistics.mean) / np.sqrt(statistics.var + 1e-8)).astype("f4")
+    np.testing.assert_allclose(policyport.load(tmp_path).act(obs), call(net, scaled), atol=1e-5)
+    assert (env.env.obs_rms.count, env.env.update_running_mean) == (statistics.count, True)
+
+
+def test_every_kind_of_environment_gives_the_same_episodes(tmp_path):
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
+    from tianshou.env import DummyVectorEnv, VectorEnvWrapper
+
+    from policyport.workflows.run import run
+
+    class Passing(VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            return self.venv.step_wait()
+
+    def make():
+        return gymnasium.make("CartPole-v1")
+
+    policyport.export(mlp(4, 8, 2), tmp_path, obs_shape=(4,), head="argmax")
+    vector = gymnasium.vector.SyncVectorEnv([make] * 2)
+    environments = [
+        *("CartPole-v1", make, make(), vector, gymnasium.vector.VectorWrapper(vector)),
+        *(Passing(DummyVecEnv([make] * 2)), VectorEnvWrapper(DummyVectorEnv([make] * 2))),
+    ]
+    played = [
+        run(tmp_path, env, episodes=3, target="onnx", seed=0, max_steps=500, target_return=None)
+        for env in environments
+    ]
+    assert played == [played[0]] * len(environments)

@@ -1,0 +1,104 @@
+"""The manual's Python snippets run, page by page, and its links lead somewhere."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+
+import policyport
+from tests.policies.modules import mlp
+from tests.support import HAS_COMPILER
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These need another interpreter or a server, and have tests of their own.
+ELSEWHERE = {"tf-agents.md", "serving.md"}
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def cartpole(*to, **options):
+    def prepare():
+        if "c" in to and not HAS_COMPILER:
+            pytest.skip("needs a C compiler")
+        policyport.export(mlp(4, 8, 2), "out", obs_shape=(4,), head="argmax", to=to, **options)
+        return {"obs": np.zeros(4, "f4")}
+
+    return prepare
+
+
+def decision_transformer():
+    from tests.policies.decision_transformer import SMALL, transformer
+
+    policyport.export(transformer(**SMALL), "out", context=3)
+    env = gymnasium.make("Pendulum-v1")
+    return {"env": env, "obs": env.reset(seed=0)[0]}
+
+
+def tianshou():
+    from tests.policies import all_policies
+
+    subject = all_policies()["tianshou-ppo-normalised"](Path())
+    return {"algorithm": subject.source, "training_envs": subject.options["env"]}
+
+
+def training():
+    rows = {"observations": np.ones((64, 4)), "actions": np.zeros(64, int), "rewards": np.ones(64)}
+    return (
+        cartpole("tflite", train="dqn")() | rows | {"discounts": np.zeros(64), "following": np.ones((64, 4))}
+    )
+
+
+# What each page takes for granted: the files in the working folder, and the names that it does not define.
+SETTINGS = {
+    "README.md": cartpole(),
+    "c.md": cartpole("c"),
+    "tflite.md": cartpole("tflite"),
+    "savedmodel.md": cartpole("savedmodel"),
+    "decision-transformer.md": decision_transformer,
+    "tianshou.md": tianshou,
+    "training.md": training,
+}
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if snippets(p) and p.name not in ELSEWHERE], ids=lambda p: p.name
+)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"policyport": policyport, "__name__": __name__, **SETTINGS.get(page.name, dict)()}
+    for snippet in snippets(page):
+        exec(compile(snippet, page.name, "exec"), names)
+    assert (tmp_path / "out/policy.json").exists()
+
+
+def test_the_tf_agents_snippet_saves_a_folder_that_exports(side_python, tmp_path):
+    agent = """
+import tensorflow as tf
+from tf_agents.agents import DqnAgent
+from tf_agents.networks.q_network import QNetwork
+from tf_agents.specs import BoundedTensorSpec
+from tf_agents.trajectories import time_step_spec
+
+obs, action = tf.TensorSpec((4,)), BoundedTensorSpec((), tf.int32, 0, 1)
+agent = DqnAgent(time_step_spec(obs), action, QNetwork(obs, action), tf.keras.optimizers.Adam())
+"""
+    (snippet,) = snippets(ROOT / "docs/tf-agents.md")
+    subprocess.run(
+        [side_python("tensorflow-2.15"), "-c", agent + snippet], cwd=tmp_path, check=True, capture_output=True
+    )
+    assert policyport.export(tmp_path / "policy", tmp_path / "out", env="CartPole-v1").passed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
