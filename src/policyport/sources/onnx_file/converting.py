@@ -103,6 +103,6 @@ def _shrink_repeats(model: ir.Model, rows: int) -> None:
         array = weight.const_value.numpy()
         for axis in range(min(2, array.ndim - 1)):
             if array.shape[axis] == rows and (array == array.take([0], axis)).all():
-                weight.const_value = ir.tensor(array.take([0], axis), name=weight.name)
-                weight.shape = ir.Shape(weight.const_value.shape)
+                one = array.take([0], axis)
+                weight.const_value, weight.shape = ir.tensor(one, name=weight.name), ir.Shape(one.shape)
                 break
