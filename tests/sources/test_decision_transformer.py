@@ -1,7 +1,9 @@
 """The Decision Transformer beyond the table of policies: subclasses, the model tasks, and bad input."""
 
 import json
+import os
 import runpy
+import subprocess
 
 import gymnasium
 import numpy as np
@@ -189,3 +191,10 @@ def test_the_example_gets_the_returns_that_it_asks_for(tmp_path, capsys):
     targets, returns = np.loadtxt(capsys.readouterr().out.splitlines()[1:]).T
     assert (np.diff(returns) > 0).all()
     np.testing.assert_allclose(returns, targets, atol=3)
+
+
+def test_under_transformers_4(side_python):
+    command = [side_python("transformers-4"), "-m", "pytest", __file__, "-k", "old_folder or any_batch", "-q"]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout
