@@ -24,7 +24,14 @@ from tf_agents.networks.categorical_q_network import CategoricalQNetwork
 from tf_agents.networks.q_network import QNetwork
 from tf_agents.networks.q_rnn_network import QRnnNetwork
 from tf_agents.networks.value_network import ValueNetwork
-from tf_agents.policies import actor_policy, greedy_policy, policy_saver, random_tf_policy, tf_policy
+from tf_agents.policies import (
+    actor_policy,
+    gaussian_policy,
+    greedy_policy,
+    policy_saver,
+    random_tf_policy,
+    tf_policy,
+)
 from tf_agents.specs import BoundedTensorSpec as Bounded
 from tf_agents.trajectories import policy_step
 from tf_agents.trajectories import time_step as ts
@@ -63,7 +70,10 @@ def masked_dqn(**keywords):
 
 def recurrent_dqn():
     layers = {"input_fc_layer_params": (8,), "lstm_size": (6, 5), "output_fc_layer_params": (8,)}
-    return dqn(network=QRnnNetwork(VECTOR, CHOICE, **layers))
+    agent = dqn(network=QRnnNetwork(VECTOR, CHOICE, activation_fn=tf.tanh, **layers))
+    for variable in agent.policy.variables():  # so that the input still matters after five layers
+        variable.assign(4 * variable if variable.shape.rank > 1 else variable)
+    return agent
 
 
 def convolutional_dqn():
@@ -211,7 +221,7 @@ def stir(policy, rng):
     for variable in policy.variables():
         is_weight = variable.trainable or not variable.numpy().any()
         if is_weight and variable.dtype.is_floating and "normalize" not in variable.name:
-            size = 0.8 / np.sqrt(np.prod(variable.shape[:-1])) if variable.shape.rank > 1 else 0.2
+            size = 0.8 / np.sqrt(np.prod(variable.shape[:-1])) if variable.shape.rank > 1 else 0.05
             variable.assign_add(tf.constant(size * rng.standard_normal(variable.shape), variable.dtype))
 
 
@@ -231,6 +241,11 @@ def record(policy, rng):
 
 
 def draws(policy, time_step):
+    if isinstance(
+        policy, gaussian_policy.GaussianPolicy
+    ):  # which adds the same noise to every row of a batch
+        act = tf.function(policy.action)
+        return named("action", np.concatenate([act(time_step).action for _ in range(DRAWS)]))
     rows = tf.nest.map_structure(lambda x: tf.repeat(x, DRAWS, axis=0), time_step)
     return named("action", policy.action(rows, policy.get_initial_state(DRAWS)).action)
 

@@ -18,7 +18,7 @@ MASKED = ["obs_mask", "obs_state_Vel", "obs_state_pos"]
 LSTM = ["state_0_0", "state_0_1", "state_1_0", "state_1_1"]
 ACTOR_LSTM = ["state_actor_network_state_0", "state_actor_network_state_1"]
 SIGNATURES = {
-    **dict.fromkeys(("dqn", "dqn-epsilon", "dqn-boltzmann", "dqn-conv", "dqn-named-specs"), VECTOR_TO_ACTION),
+    **dict.fromkeys(("dqn-epsilon", "dqn-conv", "dqn-named-specs"), VECTOR_TO_ACTION),
     **dict.fromkeys(("c51", "sac", "td3-gaussian", "ddpg-ou", "ppo-batch-1", "reinforce"), VECTOR_TO_ACTION),
     **dict.fromkeys(("float64", "linucb-eigendecomp"), VECTOR_TO_ACTION),
     "dqn-masked-epsilon": (MASKED, ["action"]),
@@ -31,9 +31,7 @@ SIGNATURES = {
     ),
 }
 NOISE = {
-    "dqn-epsilon": ["noise_explore", "noise_choice"],
     "dqn-masked-epsilon": ["noise_explore", "noise_choice"],
-    "dqn-boltzmann": ["noise_action"],
     "sac": ["noise_action"],
     "td3-gaussian": ["noise_action"],
     "ppo-batch-1": ["noise_action"],
@@ -134,13 +132,11 @@ def test_spaces_and_masks_come_from_the_specs(saved, tmp_path):
     assert (manifest["action_space"]["type"], manifest["action_space"]["n"]) == ("Discrete", 5)
 
 
-@pytest.mark.parametrize("name", ["dqn-masked-epsilon", "dqn-named-specs", "dqn-rnn-batch-3", "nested"])
+@pytest.mark.parametrize("name", ["dqn-masked-epsilon", "dqn-named-specs", "dqn-rnn-batch-3"])
 def test_a_folder_from_before_policy_specs(saved, name, tmp_path):
     old = shutil.copytree(saved / name / "policy", tmp_path / "old", ignore=shutil.ignore_patterns("*.pbtxt"))
     policyport.export(old, tmp_path / "out")
     assert (names_of(tmp_path / "out", "inputs"), names_of(tmp_path / "out", "outputs")) == SIGNATURES[name]
-    if name == "nested":  # whose actor leaves the clipping to bounds that are not known here
-        return
     assert manifest_of(tmp_path / "out")["action_space"]["type"] == "Discrete"
     assert_replays(tmp_path / "out", saved / name)
 

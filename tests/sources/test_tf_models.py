@@ -210,6 +210,17 @@ def test_the_q_network_gives_tensorflows_gradients(q_policy):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 
+def test_draws_keep_to_the_environments_bounds_where_the_specs_have_none(tmp_path):
+    def act(step, state):
+        mean = step.observation[:, :1]
+        return mean + 3 * tf.random.normal(tf.shape(mean)), state
+
+    folder = save_like_policy_saver(tmp_path / "policy", act, tf.TensorSpec((3,)), tf.TensorSpec((1,)))
+    policyport.export(folder, tmp_path / "out", env="Pendulum-v1", episodes=1, sample=True)
+    draws = actions(tmp_path / "out", np.zeros((200, 3), "f4"))
+    assert (draws.min(), draws.max()) == (-2, 2)
+
+
 def test_the_command_is_quiet(q_policy, cli, tmp_path):
     done = cli("export", q_policy[0], "-o", tmp_path, "--env", "CartPole-v1", "--episodes", "1", "--json")
     assert done.returncode == 0

@@ -64,7 +64,10 @@ class AgentReference:
         return Answer(
             spaces.nest(self.action_space, action),
             {path: row[key][0] for path, key in specs.next_state.items()},
-            {path: row[names.get(place, place)] for path, place in self.extras.items()},
+            {
+                path: row[place if isinstance(place, str) else names[place]]
+                for path, place in self.extras.items()
+            },
             {path: _confirmed(x, action[path] - bounds[path].low) for path, x in scores.items()},
         )
 

@@ -31,16 +31,15 @@ def embed(
     """Add what computes `outputs` to the pipeline, with each input fed from its tensor."""
     flat = flatten(list(inputs), list(outputs.values()))
     feeds = [x.astype(_dtype(value)).reshape(value.sample.shape[1:]) for value, x in inputs.items()]
+    copies = flat.rows or 1
     if flat.rows:
         pipeline.fixed_batch = 1
-    if (flat.rows or 1) > 1:
-        pipeline.notes.append(
-            f"The graph works only for {flat.rows} rows, so each row is computed that often."
-        )
-        feeds = [op("Tile", x, [flat.rows] + [1] * len(x.shape)) for x in feeds]
+    if copies > 1:
+        pipeline.notes.append(f"The graph works only for {copies} rows, so each row is computed that often.")
+        feeds = [op("Tile", x, [copies] + [1] * len(x.shape)) for x in feeds]
     results = pipeline.builder.call(_to_onnx(flat), feeds)
     typed = [x.typed(v.sample.shape[1:], _dtype(v)) for x, v in zip(results, outputs.values(), strict=True)]
-    if (flat.rows or 1) > 1:
+    if copies > 1:
         typed = [stages.window(x, 0, 0, 1).typed(x.shape) for x in typed]
     return dict(zip(outputs, typed, strict=True))
 

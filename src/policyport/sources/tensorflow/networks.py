@@ -132,7 +132,7 @@ def _trace_function(function: Any, probes: list[Value], rows: int | None) -> dic
         raise InputError("The model must return a tensor, or a dict or tuple of tensors.")
     names = {id(x): end.name for x, end in zip(flat, function.outputs, strict=False)}
     check_graph(graph, names.values())
-    tracer = Tracer(graph, {}.__getitem__, batch_sizes(rows))
+    tracer = Tracer(graph, _no_variable, batch_sizes(rows))
     given: dict[str, Any] = {x.name: value for x, value in zip(function.inputs, probes, strict=False)}
     variables = {id(variable.handle): variable for variable in function.variables}
     for outer, inner in function.graph.captures:
@@ -146,6 +146,10 @@ def _trace_function(function: Any, probes: list[Value], rows: int | None) -> dic
             "scores, or save it as a SavedModel, whose greedy action and draws can both be exported."
         )
     return ends
+
+
+def _no_variable(name: str) -> np.ndarray:
+    raise InputError(f"The model makes the variable {name} while it acts. Make it once, beforehand.")
 
 
 def _name_of(variable: Any) -> str:

@@ -63,7 +63,7 @@ def is_masking(value: Value) -> bool:
 
 def masks_among(ends: Iterable[Value]) -> dict[Value, list[int]]:
     """The inputs that say which actions are allowed, with the lengths of their groups."""
-    masks = {}
+    masks: dict[Value, list[int]] = {}
     for condition in (value.inputs[0] for value in ancestors(ends) if is_masking(value)):
         if len(condition.origins) == 1:
             (mask,) = condition.origins
