@@ -6,6 +6,7 @@ MLServer's worker pool is off too, which is its faster setting for a model this 
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
@@ -135,10 +136,10 @@ def compare(servers, script, rounds, seconds):
 
 def memory(server, script, requests):
     print("\n| Further requests | policyport's resident memory, MiB |\n|---|---|")
-    done = 0
+    done, rate = 0, load(server, script, 32, 1)["rate"]
     for mark in np.linspace(0, requests, 5):
         while done < mark:
-            done += load(server, script, 32, 1)["requests"]
+            done += load(server, script, 32, math.ceil((mark - done) / rate))["requests"]
         print(f"| {done:,} | {resident_mib(server[0]):.1f} |")
 
 
@@ -147,7 +148,7 @@ def main():
     parser.add_argument(
         "--quick", action="store_true", help="one short round, and 20,000 requests for memory"
     )
-    rounds, seconds, requests = (1, 2, 20_000) if parser.parse_args().quick else (5, 3, 200_000)
+    rounds, seconds, requests = (1, 2, 20_000) if parser.parse_args().quick else (5, 2, 200_000)
     if not shutil.which("wrk") or not MLSERVER.exists():
         sys.exit("This needs wrk (on Debian: apt install wrk), and `make .venvs/mlserver`.")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:

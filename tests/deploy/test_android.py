@@ -141,7 +141,13 @@ def test_learns_like_pytorch(bundles, built, driver, name):
         state = state.after(gradient, training.settings)
     np.testing.assert_allclose(learned, state.weights, rtol=0, atol=1e-5)
     assert_same_action(np.array(before[1]), lessons.acted[training.act.outputs[1].name][0, 0])
-    assert "optimizer has 1 values" in refusal and after[1] != before[1]
+    assert ": optimizer has 1 values" in refusal and after[-1] != before[-1]
+
+
+def test_refuses_an_action_outside_the_space(built, driver):
+    obs, ones = np.zeros((64, 4)), np.ones(64)
+    (error,) = built("q-learning").call(driver, "Trainer", [("train", obs, 2 * ones, ones, ones, obs, 0.1)])
+    assert "action holds 2, outside its space of 0 to 1" in error
 
 
 def test_cross_compiles_for_aarch64(built, tmp_path):

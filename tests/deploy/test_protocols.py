@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
@@ -10,7 +11,7 @@ from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException
 
 from tests.deploy.bundles import AWKWARD, PLAYED, trace_of
-from tests.deploy.servers import PROTOCOLS, client, infer_path, play, predict_path, running
+from tests.deploy.servers import HOST, PROTOCOLS, client, infer_path, play, predict_path, running
 from tests.support import AVAILABLE, assert_same_action, manifest_of
 
 pytestmark = pytest.mark.xdist_group("deploy")
@@ -39,6 +40,26 @@ def test_takes_the_largest_batch(server, bundles, protocol):
     steps = np.arange(4096) % len(trace["obs"])
     with client(server, "mlp", protocol) as act:
         assert_same_action(act({"obs": trace["obs"][steps]})["action"], trace["action"][steps])
+
+
+def test_the_manuals_client_plays_an_episode(server, bundles):
+    trace = trace_of(bundles("lstm"))
+
+    class Recorded:
+        steps = 0
+
+        def reset(self):
+            return trace["obs"][0], {}
+
+        def step(self, action):
+            assert_same_action(action, trace["action"][self.steps])
+            self.steps += 1
+            return trace["obs"][self.steps], 0.0, False, self.steps == 20, {}
+
+    page, env = (Path(__file__).parents[2] / "docs/serving.md").read_text(), Recorded()
+    snippet = page.split("```py\n")[1].split("```")[0]
+    exec(snippet.replace("localhost:8000", f"{HOST}:{server.port}").replace("walker", "lstm"), {"env": env})
+    assert env.steps == 20
 
 
 def test_draws_the_noise_that_is_left_out(server):

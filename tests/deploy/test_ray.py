@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.bundles import AWKWARD, CORPUS
-from tests.deploy.servers import PROTOCOLS, client, eventually, load, play, predict_path, running
+from tests.deploy.servers import HOST, PROTOCOLS, client, eventually, load, play, predict_path, running
 
 pytestmark = [
     pytest.mark.xdist_group("deploy"),
@@ -110,6 +111,16 @@ def test_joins_a_running_cluster(cluster, bundles):
         eventually(lambda: [joined.request("GET", "/v1/models/policy")[0] for _ in range(8)] == [404] * 8)
         assert joined.request("POST", predict_path("tripling"), ONE) == (200, {"predictions": [[3]]})
     assert joined.process.returncode == 0
+
+
+def test_says_when_no_cluster_answers(cli, bundles):
+    with socket.socket() as closed:
+        closed.bind((HOST, 0))
+        address = f"{HOST}:{closed.getsockname()[1]}"
+        result = cli("serve", bundles("doubling"), "--ray-address", address, timeout=120)
+    assert result.returncode == 2 and result.stderr.startswith(
+        f"Error: Cannot join the Ray cluster at {address}"
+    )
 
 
 def test_leaves_nothing_behind(cluster):

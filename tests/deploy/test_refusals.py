@@ -66,7 +66,7 @@ TF = {
         "state_0 has 1 rows, but obs has 2",
     ),
     "unnamed": (AWKWARD, {"inputs": [[0]]}, "has several inputs, so name them"),
-    "outside the space": (AWKWARD, {"inputs": NESTED | {"class": [2**31]}}, "class is int32"),
+    "past int32": (AWKWARD, {"inputs": NESTED | {"class": [2**31]}}, "class is int32"),
     "index that the engine refuses": (AWKWARD, {"inputs": NESTED | {"class": [99]}}, "class"),
     "scaled image": (AWKWARD, {"inputs": NESTED | {EYE: [[[0.5] * 3] * 2]}}, f"{EYE} is uint8"),
     "overflow inside": ("doubling", {"inputs": [[3e38]]}, "action would hold NaN or infinity"),

@@ -16,7 +16,7 @@ _DEFAULT_REPLICAS = 2
 
 def serve(
     bundles: Annotated[
-        list[str], Argument(metavar="DIR...", help="Bundles. Each model is named after its folder.")
+        list[str], Argument(metavar="DIR", help="Bundles. Each model is named after its folder.")
     ],
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")] = 8000,

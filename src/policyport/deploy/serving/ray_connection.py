@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from policyport.spec.extras import require
 
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 2**28  # by default Ray takes a third of the memory; larger models spill to disk
+_CONNECT_SECONDS = 10
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
@@ -27,7 +29,7 @@ def import_ray(address: str | None) -> ModuleType:
     one_machine = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
     if address is None:
         os.environ[one_machine] = "0"
-    elif is_loopback(_host(address)):
+    elif is_loopback(_endpoint(address)[0]):
         os.environ.setdefault(one_machine, "0")
     require("ray.serve", "ray")
     return require("ray", "ray")
@@ -44,14 +46,18 @@ def keep_grpc_on_loopback() -> None:
     server.add_insecure_port = lambda self, address: add_port(self, address.replace("[::]", _LOOPBACK))
 
 
-def _host(address: str) -> str | None:
+def _endpoint(address: str) -> tuple[str | None, int | None]:
     with as_input_error(f"{address!r} is not a Ray address", "Give HOST:PORT, or auto."):
-        return urlsplit(f"//{address.rpartition('://')[2]}").hostname
+        parts = urlsplit(f"//{address.rpartition('://')[2]}")
+        return parts.hostname, parts.port
 
 
 @contextmanager
 def joined(ray: ModuleType, address: str) -> Iterator[None]:
     with as_input_error(f"Cannot join the Ray cluster at {address}", "Check --ray-address."):
+        host, port = _endpoint(address)
+        if port is not None:  # Ray itself would go on trying for minutes
+            socket.create_connection((host, port), _CONNECT_SECONDS).close()
         ray.init(address, **_QUIET)
     try:
         yield

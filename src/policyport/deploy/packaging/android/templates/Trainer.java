@@ -44,7 +44,7 @@ $act_methods
         if (this.stepOutputs.tensor(SKIPPED).at(0) != 0) {
             return Float.NaN;
         }
-        this.adoptStepOutputs();
+        this.adopt(this.stepOutputs);
         return (float) this.stepOutputs.tensor(LOSS).at(0);
     }
 
@@ -60,9 +60,10 @@ $act_methods
 
     /** Goes on from what {@link #weights} and {@link #optimizer} gave. */
     public void restore(float[] weights, float[] optimizer) {
-        stepOutputs.tensor(WEIGHTS).put(weights); // so that both are checked before either takes effect
-        stepOutputs.tensor(OPTIMIZER).put(optimizer);
-        adoptStepOutputs();
+        Struct checked = stepInputs.blank(); // so that neither takes effect if the other is refused
+        checked.tensor(WEIGHTS).put(weights);
+        checked.tensor(OPTIMIZER).put(optimizer);
+        adopt(checked);
     }
 
     @Override
@@ -71,9 +72,9 @@ $act_methods
         step.close();
     }
 
-    private void adoptStepOutputs() {
-        inputs.tensor(WEIGHTS).fill(stepOutputs.tensor(WEIGHTS).memory);
-        stepInputs.tensor(WEIGHTS).fill(stepOutputs.tensor(WEIGHTS).memory);
-        stepInputs.tensor(OPTIMIZER).fill(stepOutputs.tensor(OPTIMIZER).memory);
+    private void adopt(Struct source) {
+        inputs.tensor(WEIGHTS).fill(source.tensor(WEIGHTS).memory);
+        stepInputs.tensor(WEIGHTS).fill(source.tensor(WEIGHTS).memory);
+        stepInputs.tensor(OPTIMIZER).fill(source.tensor(OPTIMIZER).memory);
     }
 }
