@@ -53,15 +53,9 @@ def update(
 
     # An engine may drop a NaN at a ReLU or a clip, so the inputs are watched as well as the results.
     sizes = [ops.absolute(x) for x in (squares, learning_rate, *watched) if x.dtype == FLOAT]
-    sound = ops.cast(reduce(operator.add, (ops.reshape(ops.reduce_sum(x), [1]) for x in sizes)) < _HUGE, INT)
+    sound = reduce(operator.add, (ops.reshape(ops.reduce_sum(x), [1]) for x in sizes)) < _HUGE
     return {
-        "next_weights": _either(sound, [weights], [weights - change]),
-        "next_optimizer": _either(sound, [optimizer], [first, second, lag, share1, share2]),
-        "skipped": 1 - sound,
+        "next_weights": ops.select(sound, weights - change, weights),
+        "next_optimizer": ops.select(sound, ops.concat([first, second, lag, share1, share2], 0), optimizer),
+        "skipped": 1 - ops.cast(sound, INT),
     }
-
-
-def _either(index: Value, *options: list[Value]) -> Value:
-    """One of the vectors, each given in parts. Copied, never multiplied, so the other's NaN stays out."""
-    both = ops.reshape(ops.concat([part for parts in options for part in parts], 0), (len(options), -1))
-    return ops.reshape(ops.gather(both, index), [-1])
