@@ -81,6 +81,11 @@ def _matmul(y: Value, a: Value, b: Value) -> Value:
         return _builtin("BATCH_MATMUL", y, a, b)
     rows = ops.reshape(a, (-1, a.shape[-1]))
     product = Value((rows.shape[0], b.shape[1]), FLOAT)
+    if b.const is None and rows.shape[0] > 1:  # as in training; FULLY_CONNECTED is fast only on constants
+        turned = b.node is not None and b.node.op == "TRANSPOSE"
+        operands = (ops.expand_rank(x, 3) for x in (rows, _transpose(b, (1, 0)) if turned else b))
+        stacked = _builtin("BATCH_MATMUL", ops.expand_rank(product, 3), *operands, adjY=turned)
+        return ops.reshape(stacked, y.shape)
     return ops.reshape(
         _builtin("FULLY_CONNECTED", product, rows, _transpose(b, (1, 0)), _no_bias(y)), y.shape
     )
