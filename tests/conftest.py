@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -50,4 +51,16 @@ def _private_cache(tmp_path_factory):
     """Keeps compiled policies out of the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_onnx_registry():
+    """PyTorch's exporter builds the same table of ops each time, which is half of a small export."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+        )
         yield
