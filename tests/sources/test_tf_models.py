@@ -196,20 +196,6 @@ def test_other_ways_to_write_epsilon_greedy(q_policy, choose, tmp_path):
     np.testing.assert_array_equal(actions(tmp_path / "out"), np.argmax(q_policy[1](ROWS), axis=1))
 
 
-def test_the_q_network_gives_tensorflows_gradients(q_policy):
-    from policyport.sources.tensorflow.saved_model import SavedModel
-    from policyport.sources.tensorflow.traced_agent import TracedAgent
-
-    folder, q_values, weights = q_policy
-    upstream = ROWS[:, :2]
-    with tf.GradientTape() as tape:
-        total = tf.reduce_sum(q_values(ROWS) * upstream)
-    found = TracedAgent(SavedModel.read(folder)).q_network().gradients([ROWS], 0, upstream)
-    assert list(found) == ["w0", "w1"]
-    for ours, expected in zip(found.values(), tape.gradient(total, weights), strict=True):
-        np.testing.assert_allclose(ours, expected, atol=1e-5)
-
-
 def test_draws_keep_to_the_environments_bounds_where_the_specs_have_none(tmp_path):
     def act(step, state):
         mean = step.observation[:, :1]

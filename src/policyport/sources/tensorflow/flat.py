@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from policyport.sources.tensorflow import kernels
-from policyport.sources.tensorflow.saved_model import Arrays, open_session
+from policyport.sources.tensorflow.saved_model import open_session
 from policyport.sources.tensorflow.values import Node, Value, ancestors, same_numbers
 from policyport.spec.errors import InputError
 
@@ -46,17 +46,6 @@ class FlatGraph:
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._session.run(list(self.outputs), dict(zip(self.inputs, inputs, strict=True)))
-
-    def gradients(self, inputs: Sequence[np.ndarray], output: int, upstream: np.ndarray) -> Arrays:
-        """TensorFlow's gradients of `sum(outputs[output] * upstream)`, by the name of each weight."""
-        with self._session.graph.as_default() as graph:
-            weights = {name.removesuffix(":0"): graph.get_tensor_by_name(name) for name in self.weights}
-            end = graph.get_tensor_by_name(self.outputs[output])
-            found = tf.gradients(end, list(weights.values()), tf.constant(upstream, end.dtype))
-            dense = {
-                name: tf.convert_to_tensor(x) for name, x in zip(weights, found, strict=True) if x is not None
-            }
-        return self._session.run(dense, dict(zip(self.inputs, inputs, strict=True)))
 
     @cached_property
     def _session(self) -> Any:

@@ -7,14 +7,12 @@ import numpy as np
 from policyport.sources.tensorflow import patterns
 from policyport.sources.tensorflow.agent_reference import initial_state
 from policyport.sources.tensorflow.draws import Draws
-from policyport.sources.tensorflow.flat import FlatGraph, flatten
 from policyport.sources.tensorflow.probes import batch_sizes, probe
 from policyport.sources.tensorflow.saved_model import SavedModel
 from policyport.sources.tensorflow.specs import read_specs
 from policyport.sources.tensorflow.tracing import Tracer
 from policyport.sources.tensorflow.values import Value
 from policyport.spec import spaces
-from policyport.spec.errors import InputError
 from policyport.spec.spaces import KeyPath, Leaf
 
 # What a policy computes: "action", "state", "scores" or "extra", and then the path within that.
@@ -51,16 +49,6 @@ class TracedAgent:
     @property
     def samples(self) -> bool:
         return bool(self.greedy.kinds) or self.has_correlated_noise
-
-    def q_network(self) -> FlatGraph:
-        """From the observation's tensors to the Q-values, for TensorFlow's own gradients of them."""
-        observation = [self.inputs[key] for key in self.specs.observation.keys.values()]
-        found = [patterns.q_values_of(scores) for scores in self.scores.values()]
-        if len(found) != 1 or not found[0].origins <= set(observation):
-            raise InputError(
-                "This policy has no Q-values that follow from the observation alone. Pass a DQN."
-            )
-        return flatten(observation, found)
 
     def _probes(self) -> dict[str, Value]:
         ports, specs = self.saved.inputs("action"), self.specs
