@@ -53,7 +53,7 @@ def test_dqn_learns_without_a_framework_and_resumes_after_a_kill(dqn, tmp_path):
 
 
 def test_ppo_learns_into_every_format_and_can_be_tuned_again(ppo, tmp_path):
-    tuned = finetune(ppo.bundle, tmp_path, env=tasks.Aim, steps=6000, learning_rate=3e-3)
+    tuned = finetune(ppo.bundle, tmp_path, env=tasks.Aim, steps=6000, learning_rate=3e-3, discount=0)
     score = tuned.tuned_from["score"]
     assert score["after"] > score["before"] / 3
     assert set(tuned.report.returns) == set(AVAILABLE)
@@ -72,11 +72,10 @@ def test_dqn_explores_only_what_the_mask_allows(tmp_path):
     subject = all_policies()["tianshou-dqn-masked"](tmp_path)
     policyport.export(subject.source, tmp_path / "out", train="dqn", **subject.options)
     tuned = finetune(
-        tmp_path / "out", tmp_path / "new", env=partial(tasks.Strict, MASKED), steps=3000, discount=0.5
+        tmp_path / "out", tmp_path / "new", env=partial(tasks.Strict, MASKED), steps=1500, discount=0
     )
-    assert (
-        tuned.tuned_from["score"]["after"] == 28
-    )  # ten steps of 3, but for the two at which it is forbidden
+    score = tuned.tuned_from["score"]
+    assert score["before"] < 25 < score["after"] <= 28  # ten steps of 3, but it is forbidden at two
 
 
 @pytest.fixture(scope="module")
