@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,20 +31,46 @@ class _CopyAnyTensor(torch.overrides.TorchFunctionMode):
 def private_copy(model: T) -> T:
     """A copy of a module on the CPU and in eval mode. Optimisers are left behind."""
     fix = "Remove what cannot be copied, such as a lock or an open file, before exporting."
+    copies: dict[int, Any] = dict.fromkeys(_optimizer_ids(model))  # by the id of each original
     with as_input_error("The policy cannot be copied", fix), _CopyAnyTensor():
-        duplicate: Any = copy.deepcopy(model, dict.fromkeys(_optimizer_ids(model)))
+        duplicate: Any = copy.deepcopy(model, copies)
+    _rebind_closures(copies)
     duplicate = getattr(duplicate, "_orig_mod", duplicate)  # beneath torch.compile
     if isinstance(duplicate, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
         duplicate = duplicate.module
     duplicate.to("cpu").eval()
-    for module in duplicate.modules():
-        module.training = False  # also where a class overrides train()
+    for module in (*duplicate.modules(), *_modules_among(copies)):
+        module.training = False  # also where a class overrides train(), or a layer sits in a plain list
         for name, value in vars(module).items():
             if isinstance(value, torch.Tensor):
                 vars(module)[name] = value.detach().cpu()
             elif isinstance(value, torch.device) or (name in ("device", "_device") and value is not None):
                 vars(module)[name] = torch.device("cpu")
     return duplicate
+
+
+def _modules_among(copies: dict[int, Any]) -> list[torch.nn.Module]:
+    return [part for part in copies.values() if isinstance(part, torch.nn.Module)]
+
+
+def _rebind_closures(copies: dict[int, Any]) -> None:
+    """deepcopy keeps functions as they are, so `lambda x: self.layer(x)` would go on using the original."""
+    for module in _modules_among(copies):
+        for holder in (vars(module), module._forward_pre_hooks, module._forward_hooks):
+            holder.update({key: _rebound(f, copies) for key, f in holder.items() if inspect.isfunction(f)})
+
+
+def _rebound(function: Any, copies: dict[int, Any]) -> Any:
+    def cell_for(cell: CellType) -> CellType:
+        with suppress(KeyError, ValueError):  # not part of the model, or empty
+            return CellType(copies[id(cell.cell_contents)])
+        return cell
+
+    cells = tuple(map(cell_for, function.__closure__ or ()))
+    rebound = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    vars(rebound).update(vars(function))
+    return rebound
 
 
 def _optimizer_ids(model: Any) -> list[int]:
