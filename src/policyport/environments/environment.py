@@ -58,6 +58,18 @@ class Environment:
     def check_actions(self, expected: Space) -> None:
         self._check("accepts", "gives", self.action_space, expected)
 
+    def other_bounds(self, actions: Space) -> list[str]:
+        """Warnings for actions that fit in shape but not in range: the sign of a wrapper that is missing."""
+        theirs = spaces.leaves(self.action_space)
+        return [
+            f"{self.name} accepts {spaces.describe(theirs[path])}, but the policy gives "
+            f"{spaces.describe(ours)}. If it was trained under a wrapper such as RescaleAction, "
+            "that remains your job."
+            for path, ours in spaces.leaves(actions).items()
+            if np.isfinite(bounds := [[x.low, x.high] for x in (ours, theirs[path])]).all()
+            and not np.allclose(*bounds)
+        ]
+
     def _check(self, verb: str, policy_verb: str, given: Space, expected: Space) -> None:
         if not _outline(expected).items() <= _outline(given).items():
             raise InputError(

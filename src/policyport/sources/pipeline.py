@@ -202,6 +202,7 @@ class Pipeline:
             )
         if self.options.env:
             self.options.env.check_actions(action_space)
+            self.warnings += self.options.env.other_bounds(action_space)
         if missing := [name for name in self.options.outputs if (name,) not in acted.extras]:
             raise InputError(
                 f"This policy has no {', '.join(missing)} to output. Leave that out of --outputs: Q-learning "
