@@ -255,3 +255,58 @@ def test_extra_outputs_are_the_models_own(tmp_path):
     np.testing.assert_allclose(
         result["logits"], model.policy.get_distribution(obs).distribution.logits[0].detach(), atol=1e-5
     )
+
+
+def test_a_new_vec_normalize_never_passes_for_the_trained_one(trained_normalized, tmp_path):
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    def factory():
+        return VecNormalize(DummyVecEnv([lambda: Toy(VECTOR, TORQUES)]))
+
+    model, env = trained_normalized
+    with pytest.raises(policyport.InputError, match="trained under VecNormalize"):
+        policyport.export(tmp_path / "model.zip", tmp_path / "out", env=factory)
+    env.save(tmp_path / "stats.pkl")
+    assert_acts_like(tmp_path / "model.zip", model, seen=env.normalize_obs(OBS), env=factory, episodes=1)
+
+
+def test_a_vec_normalize_that_is_left_to_the_caller_is_not_built_in_too(trained_normalized, tmp_path):
+    from stable_baselines3.common.vec_env import VecEnvWrapper
+
+    class Own(VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            return self.venv.step_wait()
+
+    model, env = trained_normalized
+    env.save(tmp_path / "stats.pkl")
+    with pytest.warns(UserWarning, match="Not built in: VecNormalize, Own"):
+        assert_acts_like(tmp_path / "model.zip", model, env=Own(env), episodes=1)
+
+
+def test_an_environment_with_other_action_bounds_is_warned_of(saved, tmp_path):
+    with pytest.warns(UserWarning, match=r"accepts Box\(-1, 1.*gives Box\(-2, 10.*RescaleAction"):
+        policyport.export(saved[1], tmp_path / "out", env=Toy(VECTOR, spaces.Box(-1, 1, (2,))), episodes=1)
+
+
+def test_a_custom_policy_gets_all_its_weights(tmp_path):
+    from stable_baselines3.common.policies import ActorCriticPolicy
+
+    class WithActor(ActorCriticPolicy):
+        def __init__(self, *arguments, **settings):
+            super().__init__(*arguments, **settings)
+            self.actor = self.action_net
+
+    model = make("PPO", WithActor, Toy(VECTOR, TORQUES))
+    model.save(tmp_path / "model.zip")
+    assert_acts_like(tmp_path / "model.zip", model, trust=True)
+
+
+def test_defaults_of_release_1_0(tmp_path):
+    """It put no layers after a custom extractor, and accepted squash_output without gSDE."""
+    model = make("PPO", env=Toy(VECTOR, TORQUES), policy_kwargs=custom_extractor() | {"net_arch": []})
+    model.policy_kwargs, model.policy._squash_output = custom_extractor() | {"squash_output": True}, True
+    model.save(tmp_path / "model.zip")
+    assert_acts_like(tmp_path / "model.zip", model, trust=True)

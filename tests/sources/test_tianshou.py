@@ -126,3 +126,28 @@ def test_a_mask_inside_the_observation_needs_a_legal_action(tmp_path):
 def test_other_kinds_are_refused_by_name(tmp_path):
     with pytest.raises(policyport.InputError, match="BCQPolicy cannot be exported: continuous BCQ"):
         policyport.export(make_policy("bcq", net(6, 2), TORQUES, VECTOR), tmp_path)
+
+
+def test_weights_whose_names_suggest_training_are_loaded_if_acting_uses_them(tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        policy = make_policy("dqn", lively(net(6, 4)), CHOICE, VECTOR)
+        policy.target_encoder = encoder = torch.nn.Linear(6, 6)
+        policy.model.register_forward_pre_hook(lambda _, given: encoder(torch.as_tensor(given[0])))
+        return policy
+
+    trained, path = build(0), tmp_path / "policy.pth"
+    torch.save(trained.state_dict(), path)
+    policyport.export(build(1), tmp_path / "out", weights=path, outputs=["q_values"])
+    q_values = policyport.load(tmp_path / "out").step(OBS)["q_values"]
+    np.testing.assert_allclose(q_values, trained.model(OBS[None])[0][0].detach(), atol=1e-5)
+    torch.save(trained.model.state_dict(prefix="model."), path)
+    with pytest.raises(policyport.InputError, match="target_encoder"):
+        policyport.export(build(1), tmp_path / "out", weights=path)
+
+
+def test_statistics_saved_as_plain_fields_are_built_in(tmp_path):
+    trained, fields = ppo(0)[0], {"mean": np.ones(6), "var": np.full(6, 4.0)}
+    torch.save({"model": trained.state_dict(), "obs_rms": fields}, tmp_path / "policy.pth")
+    policyport.export(ppo(1)[0], tmp_path / "out", weights=tmp_path / "policy.pth")
+    assert_acts_like(tmp_path / "out", trained, lambda obs: (obs - 1) / 2)

@@ -31,6 +31,7 @@ class Normalizer:
     spreads: Mapping[KeyPath, Spread]
     origin: str  # for messages and the manifest
     original: Callable[[Any], Any]  # the same on a nested observation, for the reference
+    is_blank: bool = False  # running statistics that have seen no observation
 
     def build(self, pipeline: Pipeline) -> None:
         parts = leaves(pipeline.space)
@@ -56,6 +57,11 @@ class Normalizer:
         clips = {spread.clip for spread in self.spreads.values()} - {None}
         pipeline.stage("normalize", f"(obs - mean) / std{''.join(f', clipped to ±{c:g}' for c in clips)}")
         pipeline.notes.append(f"Built in the observation normaliser from {self.origin}.")
+        if self.is_blank:
+            pipeline.warnings.append(
+                f"The normaliser from {self.origin} has seen no observation: its mean is 0, its variance 1. "
+                "A trained policy needs the statistics from its training: load them, or pass --normalizer."
+            )
 
     def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
         return self.original(observation), None
@@ -93,7 +99,7 @@ def from_vec_normalize(wrapper: Any, origin: str) -> Normalizer | None:
         path: from_moments(rms.mean, rms.var, wrapper.epsilon, wrapper.clip_obs)
         for path, rms in parts.items()
     }
-    return Normalizer(spreads, origin, wrapper.normalize_obs)
+    return Normalizer(spreads, origin, wrapper.normalize_obs, all(map(_is_blank, parts.values())))
 
 
 def from_tianshou(statistics: Any, origin: str) -> Normalizer:
@@ -101,14 +107,25 @@ def from_tianshou(statistics: Any, origin: str) -> Normalizer:
     if clip == 0 and np.any(statistics.norm(statistics.mean + 1.0)):  # before 2.1, zero meant no clipping
         clip = None
     spread = from_moments(statistics.mean, statistics.var, statistics.eps, clip)
-    return Normalizer({(): spread}, origin, lambda obs: statistics.norm(obs).astype(np.float32))
+    return Normalizer(
+        {(): spread}, origin, lambda obs: statistics.norm(obs).astype(np.float32), _is_blank(statistics)
+    )
 
 
 def from_gymnasium(wrapper: Any, origin: str) -> Normalizer:
     spread = from_moments(wrapper.obs_rms.mean, wrapper.obs_rms.var, wrapper.epsilon, None)
     methods = (getattr(type(wrapper), name, None) for name in ("observations", "observation", "normalize"))
     normalize = next(filter(None, methods))
-    return Normalizer({(): spread}, origin, lambda obs: normalize(wrapper, obs).astype(np.float32))
+    return Normalizer(
+        {(): spread},
+        origin,
+        lambda obs: normalize(wrapper, obs).astype(np.float32),
+        _is_blank(wrapper.obs_rms),
+    )
+
+
+def _is_blank(statistics: Any) -> bool:
+    return not np.any(statistics.mean) and bool(np.all(statistics.var == 1))
 
 
 def read_normalizer(path: Path, trust: bool) -> Normalizer | None:
@@ -119,8 +136,14 @@ def read_normalizer(path: Path, trust: bool) -> Normalizer | None:
         return from_vec_normalize(load_vec_normalize(path, trust), path.name)
     read = read_statistics if is_pickle else read_arrays if zip_members(path) else read_json
     with as_input_error(f"{path} is not a normaliser", _FORMAT):
-        spreads = _read_spreads(read(path))
-    return Normalizer(spreads, path.name, lambda observation: _by_formula(observation, spreads))
+        fields = read(path)
+    return from_fields(fields, path.name)
+
+
+def from_fields(fields: Any, origin: str) -> Normalizer:
+    with as_input_error(f"{origin} is not a normaliser", _FORMAT):
+        spreads = _read_spreads(fields)
+    return Normalizer(spreads, origin, lambda observation: _by_formula(observation, spreads))
 
 
 def _read_spreads(data: Any, path: KeyPath = ()) -> dict[KeyPath, Spread]:

@@ -80,10 +80,12 @@ def assign(
     candidates: list[Weights],
     origin: str,
     spellings: Callable[[str], list[str]],
+    spare: Mapping[str, torch.Tensor] | None = None,
 ) -> set[str]:
     """Fill each needed tensor from the one candidate that has them all. Returns that one's unused names.
 
-    `spellings` gives the names under which a checkpoint may hold a tensor, the likeliest first.
+    `spellings` gives the names under which a checkpoint may hold a tensor, the likeliest first. `spare` are
+    those that, by their names, only training uses: the checkpoint need not have them.
     """
     plain = [{without_wrappers(name): value for name, value in found.items()} for found in candidates] or [{}]
     matches = [
@@ -112,9 +114,21 @@ def assign(
             f"{origin} does not fit this network: {_some(unfit)}. Build it as it was built for training."
         )
     with torch.no_grad():
+        _fill_spare(spare or {}, found)  # first, since a critic may share layers with the actor
         for name, key in keys.items():
             needed[name].copy_(found[key])
     return set(found) - set(keys.values())
+
+
+def _fill_spare(spare: Mapping[str, torch.Tensor], found: Weights) -> None:
+    """Should acting use one after all, it must be the trained one, or else NaN, which no export survives."""
+    for tensor in spare.values():
+        if tensor.is_floating_point():
+            tensor.fill_(torch.nan)
+    for name, tensor in spare.items():
+        saved = found.get(without_wrappers(name))
+        if saved is not None and saved.shape == tensor.shape:
+            tensor.copy_(saved)
 
 
 def refuse_unused(names: list[str], origin: str) -> None:

@@ -92,6 +92,8 @@ class Checkpoint:
     @property
     def algorithm(self) -> str:
         package = str(self.settings["policy_class"].get("__module__"))
+        if {"model_class", "goal_selection_strategy"} <= self.settings.keys():  # a class of its own in 1.0
+            return "HER"
         if "policy_delay" in self.settings and ".crossq." not in package:
             return "DDPG" if self.settings.get("target_noise_clip") == 0 else "TD3"
         by_package = (name for part, name in _BY_PACKAGE.items() if part in package)

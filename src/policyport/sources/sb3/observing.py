@@ -46,22 +46,38 @@ def start_observing(agent: Agent, options: SourceOptions) -> Pipeline:
         options.env.check_observations(move_channels(own, turned, 0, -1), geometry.space)
     pipeline = Pipeline(raw, options)
     pipeline.notes += notes
+    if agent.algorithm == "HER":
+        pipeline.warnings.append(
+            "This release's HER joins `observation` and `desired_goal` ahead of the policy, in that order. "
+            "That remains your job: the export takes the joined array."
+        )
     pipeline.preprocess(steps + [ChannelsFirst(turned)] * bool(turned))
     report_left_out(pipeline, agent.trained_in, options.env.layers if options.env else None)
     return pipeline
 
 
 def _steps(agent: Agent, options: SourceOptions, notes: list[str]) -> list[Preprocessor]:
-    """The model's own wrappers count before those of `env`, and both before a file."""
+    """The model's own wrappers count before those of `env`, and both before a file, unless they are blank."""
     given = wrapper_steps(options.env.layers if options.env else None)
     steps = wrapper_steps(agent.trained_in) or given
     if options.normalizer is not None:
         return with_chosen_normalizer(steps, options)
-    found = next((step for step in (*steps, *given) if isinstance(step, Normalizer)), None)
-    return with_normalizer(steps, found or _from_file(agent, options, notes))
+    own, theirs = ([step for step in part if isinstance(step, Normalizer)] for part in (steps, given))
+    if any(not step.is_blank for step in own):
+        return steps
+    if trained := next((step for step in theirs if not step.is_blank), None):
+        return with_normalizer(steps, trained)
+    blank = next(iter(own + theirs), None)
+    return with_normalizer(steps, _from_file(agent, options, notes, blank))
 
 
-def _from_file(agent: Agent, options: SourceOptions, notes: list[str]) -> Normalizer | None:
+def _from_file(
+    agent: Agent, options: SourceOptions, notes: list[str], blank: Normalizer | None
+) -> Normalizer | None:
+    """`blank` is from a VecNormalize that was made anew, as a training script's factory makes it."""
+    layers = [part for part in (agent.trained_in, options.env.layers if options.env else None) if part]
+    if any("VecNormalize" in name for part in layers for name in part.left_out):
+        return None  # it remains the caller's job, and must not happen twice
     candidates = normalizer_candidates(agent.checkpoint) if agent.checkpoint else []
     if len(candidates) > 1:
         raise InputError(
@@ -73,24 +89,18 @@ def _from_file(agent: Agent, options: SourceOptions, notes: list[str]) -> Normal
         found = read_normalizer(candidates[0], options.trust)
         notes += [f"Found {name}, which normalises only rewards."] * (found is None)
         return found and replace(found, origin=name)
-    layers = (agent.trained_in, options.env.layers if options.env else None)
-    wrappers = [
-        name
-        for part in layers
-        if part
-        for name in (*(type(w).__name__ for w in part.built_in), *part.left_out)
-    ]
-    if agent.shows_normalizer and "VecNormalize" not in wrappers:
+    wrappers = [type(wrapper).__name__ for part in layers for wrapper in part.built_in]
+    if agent.shows_normalizer and (blank or "VecNormalize" not in wrappers):
         raise InputError(
             "This model was trained under VecNormalize, but its statistics were not found, and it would act "
             "wrongly without them. Pass them with --normalizer FILE. If only rewards were normalised, or you "
             "normalise observations yourself, pass --no-normalizer."
         )
-    if agent.trained_in is None:
+    if agent.trained_in is None and not blank:
         notes.append(
             "No VecNormalize was found, so no normaliser is built in. If there was one, pass --normalizer."
         )
-    return None
+    return blank
 
 
 def _raw_space(

@@ -20,6 +20,7 @@ from policyport.spec.errors import InputError, as_input_error
 
 _ACTING_PARTS = ("actor.", "q_net.", "quantile_net.")  # of off-policy algorithms; the rest only trains
 _SHARED = "mlp_extractor.shared_net."
+_HIDDEN_LAYER = re.compile(r"mlp_extractor\.|\.latent_pi\.|\.(mu|q_net|quantile_net)\.[1-9]")
 
 
 def rebuilt_agent(checkpoint: Checkpoint, options: SourceOptions) -> Agent:
@@ -39,12 +40,9 @@ def rebuilt_agent(checkpoint: Checkpoint, options: SourceOptions) -> Agent:
         ignored = _without_noise_network(settings, saved, options)
         policy = _build(policy_class, policy_spaces, settings, checkpoint, saved)
     prefixes = tuple(part for part in _ACTING_PARTS if hasattr(policy, part[:-1])) or ""
-    needed = {
-        name: value
-        for name, value in policy.state_dict().items()
-        if name.startswith(prefixes) and not name.endswith(ignored)
-    }
-    unused = weights.assign(needed, [saved], origin, _spellings)
+    spare = {name: value for name, value in policy.state_dict().items() if not name.endswith(ignored)}
+    needed = {name: spare.pop(name) for name in list(spare) if name.startswith(prefixes)}
+    unused = weights.assign(needed, [saved], origin, _spellings, spare)
     weights.refuse_unused([name for name in unused if name.startswith(prefixes)], origin)
     return Agent(
         policy.eval(),
@@ -70,7 +68,12 @@ def _build(
         settings.pop("use_sde", None)
     schedule = [lambda _: 0.0] if "lr_schedule" in accepted else []
     _check_widths(settings, sum(weight.numel() for weight in saved.values()))
-    return policy_class(*policy_spaces, *schedule, **settings)
+    # Old releases accepted squash_output without gSDE, and took it for rescaling with no tanh.
+    only_rescales = settings.get("use_sde") is False and settings.pop("squash_output", False)
+    policy = policy_class(*policy_spaces, *schedule, **settings)
+    if only_rescales:
+        policy._squash_output = True
+    return policy
 
 
 def _check_widths(settings: Any, parameters: int) -> None:
@@ -92,6 +95,12 @@ def _modernised(settings: dict[str, Any], saved: Weights) -> tuple[dict[str, Any
         }
     elif isinstance(layers, list) and layers and isinstance(layers[0], dict):
         settings["net_arch"] = layers[0]
+    elif (
+        layers is None
+        and "features_extractor_class" in settings
+        and not any(map(_HIDDEN_LAYER.search, saved))
+    ):
+        settings["net_arch"] = []  # the default of 1.0 after any extractor but the flat one
     elif layers is None and any(".cnn." in name for name in saved):  # the default for images has changed
         if any(name.startswith("actor.log_std") for name in saved):
             settings["net_arch"] = _widths(saved, "actor.latent_pi.")

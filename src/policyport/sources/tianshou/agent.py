@@ -11,7 +11,7 @@ import torch
 from tianshou.utils import RunningMeanStd
 
 from policyport.sources.captured import SourceOptions
-from policyport.sources.normalizer import Normalizer, from_tianshou
+from policyport.sources.normalizer import Normalizer, from_fields, from_tianshou
 from policyport.sources.pytorch import weights
 from policyport.sources.pytorch.copies import private_copy
 from policyport.spec.errors import InputError
@@ -76,20 +76,24 @@ def _load_weights(parts: torch.nn.ModuleDict, options: SourceOptions) -> Normali
     origin = str(options.weights)
     with torch.serialization.safe_globals([RunningMeanStd]):  # Tianshou's examples save it beside the weights
         loaded = weights.load_file(options.weights, options.trust)
-    needed = {
-        name: value for name, value in parts["policy"].state_dict().items() if not _ONLY_TRAINS.match(name)
-    }
+    needed = dict(parts["policy"].state_dict())
+    spare = {name: needed.pop(name) for name in list(needed) if _ONLY_TRAINS.match(name)}
     if "critic" in parts:
         needed |= parts["critic"].state_dict(prefix="critic.")
     candidates = [
         {_OWNERS.sub("", weights.without_wrappers(name)): value for name, value in found.items()}
         for found in weights.state_dicts(loaded)
     ]
-    unused = weights.assign(needed, candidates, origin, _spellings)
+    unused = weights.assign(needed, candidates, origin, _spellings, spare)
     used_parts = {name.partition(".")[0] for name in needed}
     weights.refuse_unused([name for name in unused if name.partition(".")[0] in used_parts], origin)
     statistics = loaded.get("obs_rms") if isinstance(loaded, Mapping) else None
-    return from_tianshou(statistics, f"obs_rms in {options.weights.name}") if statistics else None
+    if statistics is None or options.normalizer is not None:
+        return None
+    where = f"obs_rms in {options.weights.name}"
+    if hasattr(statistics, "norm") and hasattr(statistics, "clip_max"):
+        return from_tianshou(statistics, where)
+    return from_fields(statistics, where)
 
 
 def _spellings(name: str) -> list[str]:
