@@ -73,7 +73,10 @@ class Convention:
 def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state: Any) -> Convention:
     """The first convention in which the module runs. `row` is one observation, with a batch axis."""
     errors = []
-    for rows, convention in itertools.product((3, 1), _conventions(template, state)):
+    # A batch as long as one of the state's axes would pass for that axis, as 3 does for three layers.
+    lengths = {length for part in trees.arrays(state).values() for length in part.shape}
+    several = next(rows for rows in itertools.count(3) if rows not in lengths)
+    for rows, convention in itertools.product((several, 1), _conventions(template, state)):
         try:
             with torch.no_grad():
                 start = {path: repeat(x.unsqueeze(0), rows) for path, x in convention.initial_state().items()}

@@ -34,13 +34,17 @@ def is_array(leaf: Any) -> bool:
     )
 
 
-def arrays(tree: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
+def leaves(tree: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
     if len(path) > MAX_NESTING:
         raise InputError(f"The example is nested deeper than the limit of {MAX_NESTING} levels.")
     parts = children(tree)
     if parts is None:
-        return {path: tree} if is_array(tree) else {}
-    return {at: array for key, part in parts.items() for at, array in arrays(part, (*path, key)).items()}
+        return {path: tree}
+    return {at: leaf for key, part in parts.items() for at, leaf in leaves(part, (*path, key)).items()}
+
+
+def arrays(tree: Any) -> dict[KeyPath, Any]:
+    return {path: leaf for path, leaf in leaves(tree).items() if is_array(leaf)}
 
 
 def as_numpy(array: Any) -> np.ndarray:
