@@ -119,3 +119,17 @@ def _(folder):
         return session.run(["action"], inputs)[0][0]
 
     return Subject(file, {"outputs": ["value"]}, lambda steps: [act(step["obs"]) for step in steps])
+
+
+@policy("onnx-sampling-gaussian")
+def _(folder):
+    graph = """(float[n, 5] x) => (float[n, 3] mean, float[n, 3] drawn) {
+        mean = MatMul(x, w)  noise = RandomNormalLike<scale = 0.5>(mean)  sum = Add(mean, noise)  drawn = Tanh(sum)
+    }"""
+    return Subject(write(folder, graph, w=(5, 3)), {"sample": True})
+
+
+@policy("onnx-sampling-categorical")
+def _(folder):
+    graph = "(float[1, 5] x) => (int64[1, 1] y) { logits = MatMul(x, w)  y = Multinomial<dtype = 7>(logits) }"
+    return Subject(write(folder, graph, w=(5, 4)), {"sample": True})

@@ -137,3 +137,20 @@ def _(folder):
     scores = subject.episode
     subject.episode = lambda steps: np.argmax(scores(steps), axis=1)
     return subject
+
+
+class Drawing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(5, 8, 7)
+
+    def forward(self, x):
+        out = self.net(x)
+        torque = out[:, :2] + 0.3 * torch.randn_like(out[:, :2])
+        gear, valves = torch.multinomial(out[:, 2:5].softmax(1), 1), torch.bernoulli(out[:, 5:].sigmoid())
+        return torque, gear, valves.long()
+
+
+@policy("torchscript-sampling")
+def _(folder):
+    return saved(torch.jit.script(Drawing()), folder, sample=True)

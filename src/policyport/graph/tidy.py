@@ -71,7 +71,7 @@ def check_exportable(model: ir.Model) -> None:
     if random := sorted({layer_of(node) for node in _nodes(model) if node.op_type in RANDOM_OPS}):
         raise InputError(
             f"The policy draws random numbers while acting, in: {', '.join(random)}. No exported file may. "
-            "Return the mean or the argmax, or sample through torch.distributions and pass --sample."
+            "Pass --sample, which turns the draws into noise inputs, or return the mean or the argmax."
         )
     broken = [
         name

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -16,13 +12,15 @@ from policyport.sources.captured import Captured, SourceOptions, versions
 from policyport.sources.module import trees
 from policyport.sources.module.calling import Convention, Tensors, find_convention, repeat
 from policyport.sources.module.learning import teach_module
+from policyport.sources.module.loading import load_weights
+from policyport.sources.module.outputs import check_constants, resolved
 from policyport.sources.pipeline import Pipeline
 from policyport.sources.preprocessing import start_pipeline
-from policyport.sources.pytorch import weights
 from policyport.sources.pytorch.copies import check_finite, private_copy, traceable_copy
-from policyport.sources.pytorch.sampling import DRAWS
+from policyport.sources.pytorch.neutral import neutral_draws
 from policyport.sources.pytorch.tracing import traced
 from policyport.spec import spaces
+from policyport.spec.errors import InputError, first_line
 from policyport.spec.manifest import Source
 from policyport.spec.reference import Answer, Query, Reference
 from policyport.spec.spaces import Space
@@ -30,11 +28,11 @@ from policyport.spec.spaces import Space
 
 def capture_module(source: torch.nn.Module, options: SourceOptions) -> Captured:
     original = private_copy(source)
+    pipeline, template = start_with_template(options)
     if options.weights:
-        _load_weights(original, options.weights, options.trust)
+        load_weights(original, options.weights, pipeline)
     check_finite(original)
     module = traceable_copy(original)
-    pipeline, template = start_with_template(options)
     row = {path: example_row(pipeline, path, leaf) for path, leaf in spaces.leaves(pipeline.space).items()}
     state_template = None if options.example_state is None else trees.with_arrays(options.example_state)
     convention = find_convention(module, template, row, state_template)
@@ -42,7 +40,7 @@ def capture_module(source: torch.nn.Module, options: SourceOptions) -> Captured:
 
     def forward(observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
         output, next_state = convention.call(module, convention.arguments(module, observation), state)
-        return trees.arrays(_resolved(output, options.sample)), next_state
+        return trees.arrays(resolved(output, options.sample)), next_state
 
     # What is stored is the distance from the initial state, so that zeros start an episode.
     initial = {path: part.numpy() for path, part in convention.initial_state().items()}
@@ -63,20 +61,11 @@ def capture_module(source: torch.nn.Module, options: SourceOptions) -> Captured:
 
     def call(network: torch.nn.Module, observation: Tensors) -> Tensors:
         output, _ = convention.call(network, convention.arguments(network, observation), {})
-        return trees.arrays(_resolved(output, sample=False))
+        return trees.arrays(resolved(output, sample=False))
 
-    reference = _reference(original, convention, pipeline)
+    reference = _reference(original, convention, pipeline, output_space)
     teach = teach_module(pipeline, module, module, original, lambda: traceable_copy(original), call)
     return finish_network(pipeline, about, output_space, outputs, reference, teach)
-
-
-def _load_weights(module: torch.nn.Module, path: Path, trust: bool) -> None:
-    candidates = weights.state_dicts(weights.load_file(path, trust))
-    unused = weights.assign(module.state_dict(), candidates, str(path), lambda name: [name])
-    # The module may lack a whole part, such as a critic, but not a layer within a part.
-    parts = {name.partition(".")[0] for name in module.state_dict()}
-    inside = [name for name in unused if (part := name.partition(".")[0]) in parts or part.isdigit()]
-    weights.refuse_unused(inside, str(path))
 
 
 def start_with_template(options: SourceOptions) -> tuple[Pipeline, Any]:
@@ -99,19 +88,26 @@ def example_row(pipeline: Pipeline, path: spaces.KeyPath, leaf: spaces.Leaf) -> 
 
 def _rehearse(pipeline: Pipeline, module: torch.nn.Module, convention: Convention, row: Tensors) -> Space:
     """The space of the module's output, from one eager call, which also shows whether it edits its input."""
+    errors = []
     for rows in (2, 1):  # two, so that a bare squeeze() keeps the batch axis; some modules take only one
         given = convention.arguments(module, {path: repeat(x, rows) for path, x in row.items()})
         keys = _keys(given)
         state = {path: repeat(x.unsqueeze(0), rows) for path, x in convention.initial_state().items()}
         try:
             with torch.no_grad():
-                output = _resolved(convention.call(module, given, state)[0], sample=False)
-        except (RuntimeError, ValueError):
+                output = resolved(convention.call(module, given, state)[0], sample=False)
+        except Exception as error:
+            errors.append(error)
             continue
         if all(part.shape[:1] == (rows,) for part in trees.arrays(output).values()):
             break
     else:
         rows = 0
+    if len(errors) == 2:
+        raise InputError(
+            f"The module gives no action for one observation ({first_line(errors[1])}). It must work on a "
+            "batch of one, and a distribution that it returns must have a mode."
+        ) from errors[1]
     if changed := sorted(".".join(map(str, path)) for path in keys ^ _keys(given)):
         pipeline.warnings.append(
             f"The forward pass changes its input's keys ({', '.join(changed)}). The export takes the keys of "
@@ -125,33 +121,19 @@ def _keys(tree: Any, path: spaces.KeyPath = ()) -> set[spaces.KeyPath]:
     return {path}.union(*(_keys(part, (*path, key)) for key, part in parts.items()))
 
 
-def _resolved(output: Any, sample: bool) -> Any:
-    if isinstance(output, tuple) and len(output) == 2 and output[1] is None:  # (output, no state)
-        output = output[0]
-    if isinstance(output, torch.distributions.Distribution):
-        return output.sample() if sample else output.mode
-    return output
-
-
-def _reference(module: torch.nn.Module, convention: Convention, pipeline: Pipeline) -> Reference:
+def _reference(
+    module: torch.nn.Module, convention: Convention, pipeline: Pipeline, output_space: Space
+) -> Reference:
     space, may_sample = pipeline.space, pipeline.options.sample
     start = {path: x.unsqueeze(0) for path, x in convention.initial_state().items()}
 
     def act(query: Query) -> Answer:
         observation = {path: torch.tensor(x) for path, x in spaces.flatten(space, query.observation).items()}
         state = {path: x.clone() for path, x in (query.state or start).items()}
-        with torch.no_grad(), _modes_for_draws(may_sample and not query.sample):
+        with torch.no_grad(), neutral_draws(may_sample and not query.sample):
             output, next_state = convention.call(module, convention.arguments(module, observation), state)
-            parts = trees.arrays(_resolved(output, query.sample))
-        return Answer({path: trees.as_numpy(part) for path, part in parts.items()}, next_state)
+            output = resolved(output, query.sample)
+        check_constants(output, output_space)
+        return Answer({path: trees.as_numpy(part) for path, part in trees.arrays(output).items()}, next_state)
 
     return act
-
-
-@contextmanager
-def _modes_for_draws(active: bool) -> Iterator[None]:
-    """A module that always samples has no deterministic way to act, other than this."""
-    with ExitStack() as patches:
-        for kind, method in DRAWS if active else ():
-            patches.enter_context(mock.patch.object(kind, method, lambda self, *_: self.mode.nan_to_num(0)))
-        yield

@@ -10,7 +10,10 @@ from policyport.sources.captured import Captured, SourceOptions
 from policyport.sources.sniff import comes_from, head
 
 NAME = "an ONNX model"
-OPTIONS = ("head",)
+OPTIONS = (
+    "head",
+    "sample",
+)
 
 _START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")  # an IR version, and the next field
 

@@ -14,6 +14,7 @@ from policyport.graph.tidy import check_exportable
 from policyport.sources.bare_network import finish_network
 from policyport.sources.captured import Captured, SourceOptions, versions
 from policyport.sources.onnx_file.converting import convert
+from policyport.sources.onnx_file.draws import draws_in, with_noise_inputs, without_randomness
 from policyport.sources.onnx_file.engine import Engine, open_engine
 from policyport.sources.onnx_file.ports import Layout, Port, find_layout
 from policyport.sources.onnx_file.roles import Roles, find_roles
@@ -27,11 +28,14 @@ from policyport.spec.spaces import KeyPath, Space
 
 
 def capture_network(model: ir.Model, origin: str, options: SourceOptions) -> Captured:
-    roles = find_roles(model.graph, options.outputs, origin)
+    roles = find_roles(model.graph, options.outputs, origin, options.sample)
     _drop_outputs(model, roles.left_out)
-    check_exportable(model)
+    steady = without_randomness(model) if options.sample else model
+    if not options.sample:
+        check_exportable(model)
     with as_input_error(f"{origin} is not a valid ONNX model", "Export it again."):
-        engine = open_engine(model)
+        engine = open_engine(steady)
+        drawing = open_engine(model) if options.sample else engine
     layout = find_layout(model.graph, roles, engine, _wanted_shape(options))
     observed = _observation_paths(roles.observations)
     pipeline = start_pipeline(options, _space(observed, layout.inputs))
@@ -41,7 +45,8 @@ def capture_network(model: ir.Model, origin: str, options: SourceOptions) -> Cap
     for pair in roles.pairs:
         port = layout.inputs[pair.input]
         feeds[pair.input] = pipeline.state(pair.name, port.row, spaces.contract_dtype(port.dtype))
-    results = _build_in(pipeline, *convert(model, layout, engine), feeds)
+    fed, noise = with_noise_inputs(pipeline, model, layout) if draws_in(model) else (layout, {})
+    results = _build_in(pipeline, *convert(model, fed, engine), feeds | noise)
     for pair in roles.pairs:
         pipeline.carry(feeds[pair.input], results[pair.output])
     pipeline.stage("network", f"{model.producer_name or 'ONNX'}, opset {model.opset_imports['']}")
@@ -53,7 +58,7 @@ def capture_network(model: ir.Model, origin: str, options: SourceOptions) -> Cap
         Source("onnx", "network", versions=versions("onnx", "onnxruntime")),
         _space(returned, layout.outputs),
         {path: results[name] for path, name in returned.items()},
-        _reference(engine, layout, roles, observed, returned),
+        _reference(engine, drawing, layout, roles, observed, returned),
     )
 
 
@@ -121,6 +126,7 @@ def _swap_first_axes(x: Tensor, port: Port) -> Tensor:
 
 def _reference(
     engine: Engine,
+    drawing: Engine,
     layout: Layout,
     roles: Roles,
     observed: Mapping[KeyPath, str],
@@ -132,7 +138,7 @@ def _reference(
         row = {name: spaces.pick(query.observation, path) for path, name in observed.items()}
         if roles.mask:
             row[roles.mask] = query.action_mask
-        results = layout.run_one(engine, row | (query.state or start))
+        results = layout.run_one(drawing if query.sample else engine, row | (query.state or start))
         state = {pair.input: results[pair.output] for pair in roles.pairs}
         return Answer({path: results[name] for path, name in returned.items()}, state)
 

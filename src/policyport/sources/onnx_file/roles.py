@@ -56,7 +56,7 @@ class Roles:
     left_out: list[str]
 
 
-def find_roles(graph: ir.Graph, asked_for: Sequence[str], origin: str) -> Roles:
+def find_roles(graph: ir.Graph, asked_for: Sequence[str], origin: str, sample: bool) -> Roles:
     inputs, outputs = ({str(x.name): x for x in side} for side in (graph.inputs, graph.outputs))
     masks = [name for name in inputs if name.lower() in _MASKS][: len(inputs) > 1]
     pairs = _pairs({name: x for name, x in inputs.items() if name not in masks}, outputs)
@@ -66,7 +66,7 @@ def find_roles(graph: ir.Graph, asked_for: Sequence[str], origin: str) -> Roles:
     usable = [name for name in others if outputs[name] in live and outputs[name] not in random]
     if not observations or not others:
         raise InputError(f"{origin} has no input for an observation, or no output for an action.")
-    candidates = usable or others
+    candidates = [name for name in others if sample and outputs[name] in random] or usable or others
     guess = next((name for name in candidates if _canonical(name) not in STANDARD_EXTRAS), candidates[0])
     action = next((name for known in _ACTIONS for name in candidates if name.lower() == known), guess)
     if (

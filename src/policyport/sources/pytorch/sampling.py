@@ -1,12 +1,12 @@
-"""Turning draws from torch.distributions into functions of noise inputs.
+"""Turning random draws into functions of noise inputs.
 
 The framework's own sampling code is traced, with its squashing and its masks. Only the three distributions
-that everything else is built on are replaced.
+that everything else is built on are replaced, and the random ops that code such as TorchScript calls directly.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -18,8 +18,8 @@ from policyport.graph.builder import Tensor
 from policyport.sources.pipeline import Pipeline
 from policyport.spec.errors import InputError
 
-DRAWS = ((Normal, "sample"), (Normal, "rsample"), (Categorical, "sample"), (Bernoulli, "sample"))
-_NEUTRAL = {"gaussian": 0.0, "categorical": 0.0, "bernoulli": 0.5}
+_DRAWS = ((Normal, "sample"), (Normal, "rsample"), (Categorical, "sample"), (Bernoulli, "sample"))
+_NEUTRAL = {"gaussian": 0.0, "categorical": 0.0, "uniform": 0.5}
 
 
 class Sampler:
@@ -40,7 +40,7 @@ class Sampler:
         """A noise input for each draw of the rehearsal."""
         makers = {
             "gaussian": lambda name, shape: pipeline.noise(name, shape, "normal"),
-            "bernoulli": lambda name, shape: pipeline.noise(name, shape, "uniform", _NEUTRAL["bernoulli"]),
+            "uniform": lambda name, shape: pipeline.noise(name, shape, "uniform", _NEUTRAL["uniform"]),
             "categorical": pipeline.gumbel_noise,
         }
         names = ["action"] if len(self._draws) == 1 else [f"action_{i}" for i in range(len(self._draws))]
@@ -52,26 +52,77 @@ class Sampler:
             return self._draw(distribution, sample_shape)
 
         with ExitStack() as patches:
-            for kind, method in DRAWS if self._enabled else ():
+            for kind, method in _DRAWS if self._enabled else ():
                 patches.enter_context(mock.patch.object(kind, method, draw))
+            if self._enabled:
+                patches.enter_context(_RandomOps(self._next))
             yield
 
     def _draw(self, distribution: Any, sample_shape: Sequence[int]) -> torch.Tensor:
-        if len(sample_shape):
-            raise InputError(
-                "The policy draws several samples per observation, which --sample does not cover."
-            )
+        _require_one(len(sample_shape) + 1)
         if isinstance(distribution, Normal):
-            return distribution.loc + distribution.scale * self._next("gaussian", distribution.loc)
-        probs = distribution.probs
+            return _normal(self._next, distribution.loc, distribution.scale)
         if isinstance(distribution, Bernoulli):
-            return (self._next("bernoulli", probs) < probs).to(probs.dtype)
-        # Given as probabilities, an impossible choice has a finite logit, which noise could overcome.
-        logits = torch.where(probs > 0, distribution.logits, torch.finfo(probs.dtype).min)
-        return (logits + self._next("categorical", logits)).argmax(dim=-1)
+            return _bernoulli(self._next, distribution.probs)
+        return _choice(self._next, distribution.probs, distribution.logits)
 
     def _next(self, kind: str, like: torch.Tensor) -> torch.Tensor:
         if self._noise is not None:
             return next(self._noise)
         self._draws.append((kind, tuple(like.shape[1:])))
         return torch.full_like(like, _NEUTRAL[kind])
+
+
+Noise = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+def _normal(noise: Noise, mean: Any, std: Any = 1.0) -> torch.Tensor:
+    return mean + std * noise("gaussian", mean + std)
+
+
+def _bernoulli(noise: Noise, probability: torch.Tensor) -> torch.Tensor:
+    return (noise("uniform", probability) < probability).to(probability.dtype)
+
+
+def _choice(noise: Noise, probabilities: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    # Given as probabilities, an impossible choice has a finite logit, which noise could overcome.
+    logits = torch.where(probabilities > 0, logits, torch.finfo(logits.dtype).min)
+    return (logits + noise("categorical", logits)).argmax(dim=-1)
+
+
+def _multinomial(
+    noise: Noise, weights: torch.Tensor, num_samples: int, replacement: bool = False
+) -> torch.Tensor:
+    _require_one(num_samples)
+    return _choice(noise, weights, weights.log()).unsqueeze(-1)
+
+
+def _require_one(samples: int) -> None:
+    if samples != 1:
+        raise InputError("The policy draws several samples per observation, which --sample does not cover.")
+
+
+_RANDOM_OPS: dict[str, Callable[..., torch.Tensor]] = {
+    "randn_like": lambda noise, like, **_: noise("gaussian", like),
+    "rand_like": lambda noise, like, **_: noise("uniform", like),
+    "randn": lambda noise, *size, **_: noise("gaussian", torch.empty(*size)),
+    "rand": lambda noise, *size, **_: noise("uniform", torch.empty(*size)),
+    "normal": _normal,
+    "normal_": lambda noise, x, mean=0.0, std=1.0: x.copy_(mean + std * noise("gaussian", x)),
+    "bernoulli": _bernoulli,
+    "multinomial": _multinomial,
+}
+
+
+class _RandomOps(torch.overrides.TorchFunctionMode):
+    def __init__(self, noise: Noise) -> None:
+        super().__init__()
+        self._noise = noise
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        replacement = _RANDOM_OPS.get(getattr(func, "__name__", "").partition(".")[0])
+        return (
+            replacement(self._noise, *args, **(kwargs or {}))
+            if replacement
+            else func(*args, **(kwargs or {}))
+        )

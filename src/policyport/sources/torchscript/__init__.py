@@ -10,7 +10,7 @@ from policyport.sources.sniff import comes_from, zip_members
 from policyport.spec.extras import require
 
 NAME = "a TorchScript module"
-OPTIONS = ("example", "example_state", "head")
+OPTIONS = ("example", "example_state", "head", "sample")
 
 
 def recognises(source: Any) -> bool:

@@ -47,7 +47,7 @@ def capture_script(source: Any, options: SourceOptions) -> Captured:
     name = stepper.module.original_name
     pipeline.stage("network", name)
     _explain_memory(pipeline, stepper)
-    reference = Player(saved, call, pipeline.space, remembers=bool(stepper.later))
+    reference = Player(saved, call, pipeline.space, remembers=bool(stepper.later), draws=options.sample)
     about = Source("torchscript", name, versions=versions("torch"))
 
     def run(module: Any, observation: Tensors) -> Tensors:
