@@ -245,3 +245,53 @@ def test_every_kind_of_environment_gives_the_same_episodes(tmp_path):
         for env in environments
     ]
     assert played == [played[0]] * len(environments)
+
+
+class Through(nn.Module):
+    """Reaches its layer through a lambda."""
+
+    def __init__(self, finish=lambda scores: scores):
+        super().__init__()
+        self.layer = nn.Linear(3, 2)
+        self.run = lambda obs: finish(self.layer(obs))
+
+    def forward(self, obs):
+        return self.run(obs)
+
+
+def test_weights_reach_a_layer_behind_a_lambda_and_leftovers_are_named(tmp_path):
+    trained, obs = Through(), np.ones(3, "f4")
+    saved = trained.state_dict() | {"critic.weight": torch.ones(1)}
+    torch.save({"model": saved, "obs_rms": {"mean": torch.ones(3)}}, tmp_path / "weights.pt")
+    with pytest.warns(UserWarning, match="also holds obs_rms, which is not built in"):
+        report = policyport.export(Through(), tmp_path, obs_shape=(3,), weights=tmp_path / "weights.pt")
+    assert "parts of weights.pt: critic" in " ".join(report.notes)
+    np.testing.assert_allclose(policyport.load(tmp_path).act(obs), call(trained, obs), atol=1e-6)
+
+
+def test_a_distribution_beside_a_value_gives_its_mode(tmp_path):
+    def both(scores):
+        assert len(scores) == 1  # which must not get in the way
+        return {"action": torch.distributions.Categorical(logits=scores), "value": scores.sum(1)}
+
+    net = Through(both)
+    policyport.export(net, tmp_path, obs_shape=(3,))
+    assert policyport.load(tmp_path).act(np.ones(3)) == net(torch.ones(1, 3))["action"].mode.item()
+
+
+def test_a_python_number_that_follows_the_observation_is_not_frozen(tmp_path):
+    net = Through(lambda scores: {"action": scores, "value": scores.sum().item()})
+    with pytest.raises(policyport.InputError, match=r"output\['value'\] is a float that changes"):
+        policyport.export(net, tmp_path, obs_shape=(3,))
+
+
+def test_three_recurrent_layers_are_not_taken_for_a_batch(tmp_path):
+    class Deep(nn.GRU):
+        def forward(self, obs, hidden):
+            output, hidden = super().forward(obs[None], hidden)
+            return output[0], hidden
+
+    net = Deep(2, 4, num_layers=3)
+    policyport.export(net, tmp_path, obs_shape=(2,), example_state=torch.zeros(3, 4))
+    expected = net(torch.ones(1, 2), None)[0][0].detach()
+    np.testing.assert_allclose(policyport.load(tmp_path).act(np.ones(2)), expected, atol=1e-6)
