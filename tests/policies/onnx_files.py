@@ -124,7 +124,8 @@ def _(folder):
 @policy("onnx-sampling-gaussian")
 def _(folder):
     graph = """(float[n, 5] x) => (float[n, 3] mean, float[n, 3] drawn) {
-        mean = MatMul(x, w)  noise = RandomNormalLike<scale = 0.5>(mean)  sum = Add(mean, noise)  drawn = Tanh(sum)
+        mean = MatMul(x, w)  noise = RandomNormalLike<scale = 0.5>(mean)
+        sum = Add(mean, noise)  drawn = Tanh(sum)
     }"""
     return Subject(write(folder, graph, w=(5, 3)), {"sample": True})
 

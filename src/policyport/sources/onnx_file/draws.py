@@ -1,4 +1,4 @@
-"""A file's random ops: as functions of noise inputs for the export, and without randomness for the reference."""
+"""A file's random ops: fed by noise inputs for the export, and without randomness for the reference."""
 
 from __future__ import annotations
 

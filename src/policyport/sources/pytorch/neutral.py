@@ -1,6 +1,6 @@
 """The deterministic action of a network that always draws, for the reference.
 
-This works beneath Python, on PyTorch's own random ops, and so shares nothing with the way that capture samples.
+This works beneath Python, on PyTorch's own random ops, so it shares nothing with how capture samples.
 """
 
 from __future__ import annotations

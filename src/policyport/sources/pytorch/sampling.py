@@ -1,7 +1,7 @@
 """Turning random draws into functions of noise inputs.
 
 The framework's own sampling code is traced, with its squashing and its masks. Only the three distributions
-that everything else is built on are replaced, and the random ops that code such as TorchScript calls directly.
+that everything else is built on are replaced, and the random ops that some code calls directly.
 """
 
 from __future__ import annotations
