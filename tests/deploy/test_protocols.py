@@ -57,7 +57,7 @@ def test_the_manuals_client_plays_an_episode(server, bundles):
             return trace["obs"][self.steps], 0.0, False, self.steps == 20, {}
 
     page, env = (Path(__file__).parents[2] / "docs/serving.md").read_text(), Recorded()
-    snippet = page.split("```py\n")[1].split("```")[0]
+    snippet = page.split("```python\n")[1].split("```")[0]
     exec(snippet.replace("localhost:8000", f"{HOST}:{server.port}").replace("walker", "lstm"), {"env": env})
     assert env.steps == 20
 
