@@ -90,6 +90,8 @@ def diverged():
         (lambda: mlp(3, 2), {"sample": True}, "is deterministic"),
         (lambda: mlp(3, 2), {"rename": {"x": "y"}}, "no such tensor"),
         (lambda: mlp(3, 2), {"rename": {"obs": "action"}}, "name is taken"),
+        (lambda: mlp(3, 2), {"rename": "obs=x"}, "is no dict"),
+        (lambda: mlp(3, 2), {"example": [[1, 2], [3]]}, "is no array"),
         (lambda: mlp(3, 2), {"opset": 7}, "Cannot write opset 7"),
         (lambda: mlp(3, 2), {"env": "Absent-v0"}, "cannot make Absent-v0"),
         (lambda: mlp(4, 2), {"env": "CartPole-v1", "obs_shape": None}, "pass --head argmax"),

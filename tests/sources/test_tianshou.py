@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from tianshou.data import Batch
 from tianshou.utils import RunningMeanStd
 
 import policyport
@@ -151,3 +152,9 @@ def test_statistics_saved_as_plain_fields_are_built_in(tmp_path):
     torch.save({"model": trained.state_dict(), "obs_rms": fields}, tmp_path / "policy.pth")
     policyport.export(ppo(1)[0], tmp_path / "out", weights=tmp_path / "policy.pth")
     assert_acts_like(tmp_path / "out", trained, lambda obs: (obs - 1) / 2)
+
+
+def test_the_example_may_be_a_batch(tmp_path):
+    obs = {"agent_id": "first", "obs": OBS, "mask": np.arange(4) == 2}
+    policyport.export(make_policy("dqn", lively(net(6, 4)), CHOICE), tmp_path, example=Batch(obs))
+    assert policyport.load(tmp_path).act(obs) == 2

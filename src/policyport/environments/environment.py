@@ -67,7 +67,7 @@ class Environment:
             "that remains your job."
             for path, ours in spaces.leaves(actions).items()
             if np.isfinite(bounds := [[x.low, x.high] for x in (ours, theirs[path])]).all()
-            and not np.allclose(*bounds)
+            and not np.allclose(bounds[0], bounds[1])
         ]
 
     def _check(self, verb: str, policy_verb: str, given: Space, expected: Space) -> None:

@@ -76,7 +76,7 @@ def export(
             else _path(normalizer, "normalizer"),
             obs_shape=None if obs_shape is None else _shape(obs_shape),
             outputs=_outputs(outputs),
-            rename=dict(rename or {}),
+            rename=_names(rename),
             trust=trust,
             weights=None if weights is None else _path(weights, "weights"),
             example=example,
@@ -138,6 +138,11 @@ def _path(value: Any, option: str) -> Path:
 def _shape(value: Any) -> tuple[int, ...]:
     with as_input_error(f"obs_shape={value!r} is no shape", "Pass a tuple of lengths, such as (84, 84, 4)."):
         return tuple(map(operator.index, [value] if isinstance(value, int) else value))
+
+
+def _names(rename: Any) -> dict[str, str]:
+    with as_input_error(f"rename={rename!r} is no dict", 'Pass old and new names, as in {"obs": "s_t"}.'):
+        return dict(rename or {})
 
 
 def _outputs(outputs: str | Sequence[str]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from policyport.spec import spaces
-from policyport.spec.errors import InputError
+from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.limits import MAX_NESTING
 from policyport.spec.spaces import KeyPath, Space
 
@@ -59,7 +59,10 @@ def with_arrays(example: Any) -> Any:
 
     def convert(tree: Any) -> Any:
         if _is_numbers(tree) and (isinstance(tree, list) or lone_numbers):
-            return np.asarray(tree)
+            with as_input_error(
+                "A list in the example is no array", "Give parts of unequal length as a tuple."
+            ):
+                return np.asarray(tree)
         parts = children(tree)
         return tree if parts is None else _like(tree, {key: convert(part) for key, part in parts.items()})
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from tianshou.data import Batch
 
 from policyport.sources.captured import SourceOptions
 from policyport.sources.module import trees
@@ -43,13 +45,20 @@ def start_observing(agent: Agent, options: SourceOptions) -> Pipeline:
 
 def _stated_space(policy: Any, options: SourceOptions) -> Space | None:
     if options.example is not None:
-        return trees.space_of(trees.with_arrays(options.example))
+        return trees.space_of(trees.with_arrays(_as_dicts(options.example)))
     if getattr(policy, "observation_space", None) is None:
         return None
     stated = spaces.from_gymnasium(policy.observation_space)
     # A masked policy is often given only the space of what its network sees.
     given = options.env.observation_space if options.env else None
     return None if isinstance(given, spaces.Dict) and not isinstance(stated, spaces.Dict) else stated
+
+
+def _as_dicts(example: Any) -> Any:
+    """An example from a replay buffer is a Batch, which also keeps each string in an array."""
+    if isinstance(example, Batch):
+        return {key: _as_dicts(part) for key, part in example.items()}
+    return example.tolist() if isinstance(example, np.ndarray) and example.dtype == object else example
 
 
 def _first_layers_input(policy: torch.nn.Module) -> Space | None:
