@@ -30,6 +30,7 @@ ROWS = {
     "module-written-for-one-row": ("imitation", "PyTorch"),
     "torchscript-traced-cnn-argmax": ("dqn", "PyTorch"),
     "onnx-opset-7-normalised-argmax": ("dqn", "central differences"),
+    "onnx-float64-and-int64-ends": ("imitation", "central differences"),
 }
 
 
@@ -90,6 +91,7 @@ def test_a_convolution_from_tensorflow_learns(tmp_path):
         ("tianshou-npg-tanh", "ppo", "has no critic"),
         ("tianshou-fqf", "dqn", "cannot train FQF soundly"),
         ("module-lstm", "imitation", "this one is recurrent"),
+        ("module-nested", "imitation", "no scores behind this policy's discrete action"),
         ("module-mlp", "sac", "Choose from: dqn, ppo, imitation"),
     ],
 )
@@ -111,6 +113,18 @@ class Between(nn.Module):
 
 def imitate(network, folder, **options):
     return policyport.export(network, folder, obs_shape=(4,), train="imitation", **options)
+
+
+def test_a_network_that_returns_a_distribution_is_fitted_by_its_logits(tmp_path):
+    class Choosing(Between):
+        def forward(self, obs):
+            return torch.distributions.Categorical(logits=super().forward(obs))
+
+    network, obs = Choosing(torch.tanh), torch.randn(64, 4)
+    imitate(network, tmp_path)
+    trainer, shown = policyport.load_trainer(tmp_path), (obs[:, 0] > 0).int()
+    *_, loss = trainer.train(*trainer.initial(), {"obs": obs, "action": shown}, 0)
+    assert loss == pytest.approx(-network(obs).log_prob(shown).mean().item(), abs=1e-5)
 
 
 def test_an_op_without_a_rule_is_named(tmp_path):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from policyport.graph.builder import Tensor, op
+from policyport.graph.builder import IR_VERSION, Tensor, op
+from policyport.graph.tidy import tidy
 from policyport.sources.learning import Offer, check_actor_critic, check_q_learning
 from policyport.sources.pipeline import Acted, Pipeline
-from policyport.spec.spaces import Box, KeyPath, Leaf, Space, leaves
+from policyport.spec.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space, leaves, map_leaves
 from policyport.spec.training import Head
 
 _REARRANGING = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose")
@@ -60,22 +63,45 @@ def offer_network(
     return Offer(offer.parameters, heads) if inside else offer  # the framework does not show such scores
 
 
+def with_choices(space: Space, action: Mapping[KeyPath, Tensor]) -> Space:
+    """`space`, in which a plain integer that the network makes by an argmax is a choice."""
+
+    def counted(path: KeyPath, leaf: Leaf) -> Leaf:
+        if not (
+            isinstance(leaf, Box) and leaf.dtype == "int32" and (scores := _scores_behind(action[path], leaf))
+        ):
+            return leaf
+        choices = np.full(leaf.shape, scores.shape[-1])
+        return MultiDiscrete(choices, np.zeros_like(choices)) if leaf.shape else Discrete(int(choices))
+
+    return map_leaves(space, counted)
+
+
 def _scores_behind(action: Tensor, leaf: Leaf) -> Tensor | None:
-    """Where the network takes the argmax itself."""
+    """Where the network takes the argmax itself, over the last axis, perhaps of probabilities."""
     node = _before_rearranging(action.value).producer()
+    if node is None or node.op_type != "ArgMax" or (scores := node.inputs[0]) is None:
+        return None
+    shape = _shape_of(scores, action.builder.graph)
+    last = (-1, len(shape) - 1)
+    if len(shape) < 2 or not isinstance(shape[-1], int) or node.attributes.get_int("axis", 0) not in last:
+        return None
     if (
-        isinstance(leaf, Box)
-        or leaf.low.any()
-        or node is None
-        or node.op_type != "ArgMax"
-        or not node.inputs[0]
+        (earlier := scores.producer())
+        and earlier.op_type == "Softmax"
+        and earlier.attributes.get_int("axis", -1) in last
     ):
-        return None
-    if node.attributes.get_int("axis", 0) not in (-1, len(leaf.shape) + 1):
-        return None
-    shape = (*leaf.shape, int(leaf.high.max()) + 1)
-    scores = Tensor(action.builder, node.inputs[0])
-    return op("Reshape", scores, [-1, *shape]).typed(shape, "float32")
+        scores = earlier.inputs[0] or scores
+    row = (*leaf.shape, shape[-1])
+    return op("Reshape", Tensor(action.builder, scores), [-1, *row]).astype("float32").typed(row)
+
+
+def _shape_of(value: ir.Value, graph: ir.Graph) -> list[Any]:
+    """Inner shapes are known only once constants are folded, so that is done on a copy."""
+    graph.outputs.append(value)
+    model = ir.Model(graph.clone(), ir_version=IR_VERSION)
+    graph.outputs.pop()
+    return list(tidy(model).graph.outputs[-1].shape or ())
 
 
 def _before_rearranging(value: ir.Value) -> ir.Value:

@@ -11,7 +11,7 @@ import numpy as np
 
 from policyport.graph import stages
 from policyport.graph.builder import Tensor
-from policyport.sources.bare_learning import Teach, offer_network
+from policyport.sources.bare_learning import Teach, offer_network, with_choices
 from policyport.sources.captured import Captured
 from policyport.sources.pipeline import Acted, Pipeline
 from policyport.spec import spaces
@@ -82,6 +82,8 @@ def finish_network(
         if named and isinstance(leaf, Constant) and path[:1] != root
     }
     acted = split(outputs, head.action if head else None)
+    if pipeline.options.train:
+        action_space = with_choices(action_space, acted.action)
     learning = partial(offer_network, pipeline, acted, root, action_space, teach)
     return pipeline.finish(
         source, action_space, acted, reference, constant_outputs=constants, learning=learning

@@ -129,7 +129,7 @@ def check_heads(heads: Mapping[Head, Tensor], space: Space) -> None:
         ):
             raise InputError(
                 "--train found no scores behind this policy's discrete action, so nothing has a slope. "
-                "Return the scores and pass --head argmax, or pass --env to say what the choices are."
+                "Have the network return the scores, and pass --head argmax."
             )
 
 
