@@ -32,7 +32,7 @@ TIANSHOU_TESTS := tests/test_parity.py tests/test_corpus.py tests/sources/test_t
 
 .venv/.installed: requirements/dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-deps -r requirements/dev.txt -e .
+	$(BIN)/python -m pip install --quiet -r requirements/dev.txt -e .
 	touch $@
 
 # A half-made environment is removed, so that the next run starts it again.
