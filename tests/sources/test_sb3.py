@@ -267,7 +267,9 @@ def test_a_new_vec_normalize_never_passes_for_the_trained_one(trained_normalized
     with pytest.raises(policyport.InputError, match="trained under VecNormalize"):
         policyport.export(tmp_path / "model.zip", tmp_path / "out", env=factory)
     env.save(tmp_path / "stats.pkl")
-    assert_acts_like(tmp_path / "model.zip", model, seen=env.normalize_obs(OBS), env=factory, episodes=1)
+    used = factory()
+    used.reset()
+    assert_acts_like(tmp_path / "model.zip", model, seen=env.normalize_obs(OBS), env=used, episodes=1)
 
 
 def test_a_vec_normalize_that_is_left_to_the_caller_is_not_built_in_too(trained_normalized, tmp_path):

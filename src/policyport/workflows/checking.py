@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,8 @@ class CheckOptions:
     target_return: float | None = None
 
     def __post_init__(self) -> None:
-        if not (math.isfinite(self.tolerance) and self.tolerance > 0):
-            raise InputError(f"--tolerance must be a number above zero, not {self.tolerance}.")
+        if not (isinstance(self.tolerance, Real) and 0 < self.tolerance < math.inf):
+            raise InputError(f"--tolerance must be a number above zero, not {self.tolerance!r}.")
         if self.episodes < 1:
             raise InputError(f"--episodes must be at least 1, not {self.episodes}.")
 

@@ -57,15 +57,16 @@ def start_observing(agent: Agent, options: SourceOptions) -> Pipeline:
 
 
 def _steps(agent: Agent, options: SourceOptions, notes: list[str]) -> list[Preprocessor]:
-    """The model's own wrappers count before those of `env`, and both before a file, unless they are blank."""
+    """The statistics that came with the model count before those of `env`, which may have been made anew."""
     given = wrapper_steps(options.env.layers if options.env else None)
     steps = wrapper_steps(agent.trained_in) or given
     if options.normalizer is not None:
         return with_chosen_normalizer(steps, options)
     own, theirs = ([step for step in part if isinstance(step, Normalizer)] for part in (steps, given))
-    if any(not step.is_blank for step in own):
+    has_file = agent.checkpoint is not None and len(normalizer_candidates(agent.checkpoint)) == 1
+    if not has_file and any(not step.is_blank for step in own):
         return steps
-    if trained := next((step for step in theirs if not step.is_blank), None):
+    if not has_file and (trained := next((step for step in theirs if not step.is_blank), None)):
         return with_normalizer(steps, trained)
     blank = next(iter(own + theirs), None)
     return with_normalizer(steps, _from_file(agent, options, notes, blank))
