@@ -58,6 +58,7 @@ def finetune(
 ) -> Tuned:
     """Learn in `env`, an id or a factory, or for imitation from `trace`. The same call resumes a run."""
     with quiet(), own_randomness(seed % 2**32), ExitStack() as stack:
+        staging = stack.enter_context(staged(out))  # first: `out` may be `source`, which reading locks
         announce(f"Loading {target}")
         with open_bundle(source) as bundle:
             engine = Engine(bundle, target)
@@ -68,7 +69,6 @@ def finetune(
             environments = [_playable(stack, env, bundle.manifest) for _ in range(2 if env else 0)]
             material = [_demonstrations(Path(trace), bundle.manifest)] if trace else environments
             origin = _origin(bundle, plan, environments, trace)
-            staging = stack.enter_context(staged(out))
             base = Base.copied(bundle, staging)
         checkpoint = _checkpoint(staging.destination, origin)
         run = checkpoint.load(Run(engine.weights, engine.new_optimizer(), engine.weights))
