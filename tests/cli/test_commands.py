@@ -26,7 +26,6 @@ def demo(cli, tmp_path_factory):
     return out, result
 
 
-@pytest.mark.xdist_group("demo")
 class TestOnTheDemo:
     def test_export_prints_only_json_and_progress(self, demo):
         out, result = demo

@@ -19,7 +19,6 @@ def everywhere(tmp_path_factory):
     return folder
 
 
-@pytest.mark.xdist_group("runtime")
 @pytest.mark.parametrize("target", [target for target in AVAILABLE if target != "savedmodel"])
 @pytest.mark.parametrize(
     ("obs", "mask", "message"),

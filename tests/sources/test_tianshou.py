@@ -95,7 +95,7 @@ def test_what_the_high_level_api_saves(tmp_path):
     config = ExperimentConfig(watch=False, persistence_base_dir=str(tmp_path), log_file_enabled=False)
     factory = EnvFactoryRegistered(task="CartPole-v1", venv_type=VectorEnvType.DUMMY)
     DQNExperimentBuilder(factory, config, training).build().run(run_name="run")
-    saved = tmp_path / "run/policy.pt"
+    (saved,) = tmp_path.rglob("policy.pt")
     policyport.export(saved, tmp_path / "out", trust=True, outputs=["q_values"])
     expected = torch.load(saved, weights_only=False).policy.model(OBS[None, :4])[0][0].detach()
     np.testing.assert_allclose(

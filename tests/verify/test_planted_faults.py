@@ -171,7 +171,6 @@ def _export(captured, subject, out):
         return policyport.export(subject(), out, **subject.options)
 
 
-@pytest.mark.xdist_group("faults")
 @pytest.mark.parametrize(
     ("subject", "fault", "cause"), FAULTS, ids=[f"{s.__name__}, {f}" for s, f, _ in FAULTS]
 )

@@ -28,7 +28,6 @@ def snippet(bundle, target):
     )
 
 
-@pytest.mark.xdist_group("page")
 class TestThePage:
     def test_is_self_contained_and_names_stay_text(self, bundle):
         tags, parser = [], HTMLParser()

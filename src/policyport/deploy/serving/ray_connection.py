@@ -29,6 +29,9 @@ def import_ray(address: str | None) -> ModuleType:
     one_machine = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
     if address is None:
         os.environ[one_machine] = "0"
+        # Serve kills a proxy that needs more than a few seconds to answer, as one does on a busy machine.
+        for check in ("READY", "HEALTH"):
+            os.environ.setdefault(f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S", "120")
     elif is_loopback(_endpoint(address)[0]):
         os.environ.setdefault(one_machine, "0")
     require("ray.serve", "ray")
