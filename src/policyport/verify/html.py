@@ -67,11 +67,15 @@ def _list(items: Sequence[str]) -> str:
 
 
 def _mismatches(report: Report) -> str:
+    first: dict[str, Check] = {}
+    for check in report.checks:
+        if not check.passed:
+            first.setdefault(check.target, check)
     return "".join(
         f'<div class="mismatch"><b>{escape(check.target)}, {escape(check.name)}: step {found.step}</b>'
         + _table(("", found.output), (("original", found.expected), ("export", found.actual)))
         + f"<p>Likely cause: {escape(found.cause)}</p></div>"
-        for check in report.checks
+        for check in first.values()
         if (found := check.mismatch)
     )
 
