@@ -121,27 +121,27 @@ class Drawing(Planted):
         return mean + (noise[:, :1] if self.fault == "noise shared" else noise)
 
 
-# Each fault, and what the report must suspect.
+# Each fault, and what the report must suspect where the pattern of differences can tell.
 FAULTS = [
     (Normalised, "normaliser dropped", "normaliser"),
-    (Normalised, "epsilon outside the root", ""),
-    (Normalised, "observation not clipped", ""),
-    (Normalised, "action not clipped", ""),
+    (Normalised, "epsilon outside the root", None),
+    (Normalised, "observation not clipped", None),
+    (Normalised, "action not clipped", None),
     (Normalised, "action not rescaled", "rescaling"),
     (Normalised, "rows leak", "rows of a batch"),
     (Normalised, "frozen", "frozen"),
     (Normalised, "NaN", "NaN"),
     (Choosing, "normaliser dropped", "normaliser"),
-    (Choosing, "epsilon outside the root", ""),
-    (Choosing, "observation not clipped", ""),
+    (Choosing, "epsilon outside the root", None),
+    (Choosing, "observation not clipped", None),
     (Choosing, "frozen", "frozen"),
     (Sensing, "keys swapped", "order of keys"),
     (Sensing, "image transposed", "image layout"),
-    (Remembering, "gates swapped", ""),
+    (Remembering, "gates swapped", None),
     (Remembering, "states swapped", "state is carried differently"),
     (Remembering, "state not carried", "state is carried differently"),
-    (Remembering, "state never resets", ""),
-    (Masking, "mask ignored", ""),
+    (Remembering, "state never resets", None),
+    (Masking, "mask ignored", None),
     (Drawing, "noise too wide", "noise"),
     (Drawing, "noise shared", "noise"),
 ]
