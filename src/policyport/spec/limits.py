@@ -11,6 +11,7 @@ from policyport.spec.errors import InputError, as_input_error
 
 MAX_NESTING = 32
 MAX_JSON_BYTES = 256 * 2**20
+MAX_MODEL_BYTES = 2**31 - 2**24  # what one protobuf or flatbuffer holds, with room for the graph
 MAX_TENSOR_ELEMENTS = 2**27
 MAX_ARCHIVE_MEMBERS = 20_000
 MAX_ARCHIVE_BYTES = 8 * 2**30

@@ -13,6 +13,8 @@ from policyport.spec.errors import InputError
 from policyport.spec.limits import MAX_NESTING, MAX_TENSOR_ELEMENTS
 from policyport.spec.reflection import kinds
 
+LARGE_BOUND = 1e4  # a bound beyond this stands for "none", as float32's maximum so often does
+
 # The keys and tuple positions that lead from the root of a space to one of its leaves.
 KeyPath = tuple[str | int, ...]
 

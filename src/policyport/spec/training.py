@@ -14,7 +14,7 @@ from policyport.spec import fields
 from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.manifest import MANIFEST_FILE, Manifest
 from policyport.spec.signature import DTYPES, Role, Signature, TensorSpec
-from policyport.spec.spaces import KeyPath, Leaf
+from policyport.spec.spaces import LARGE_BOUND, KeyPath, Leaf
 from policyport.spec.trace import Arrays
 
 TRAIN_FOLDER = "train"
@@ -31,7 +31,6 @@ SETTINGS: dict[str, dict[str, float]] = {
     "imitation": {**_ADAM, "max_gradient_norm": 1.0},
 }
 FORBIDDEN = -1e8  # the score of a choice that is masked or does not exist
-_LARGE_BOUND = 1e4
 
 # What a source's network gives for training is named by paths, its *heads*:
 #   ("scores", *path)   for a discrete action: [rows, *shape, choices], at most FORBIDDEN where not allowed
@@ -141,7 +140,7 @@ def scores_name(objective: str, action: TensorSpec) -> str:
 
 def action_unit(leaf: Leaf) -> np.ndarray:
     """What imitation measures a continuous error in: half the action's range, where it has one."""
-    bounded = (np.maximum(np.abs(leaf.low), np.abs(leaf.high)) <= _LARGE_BOUND) & (leaf.high > leaf.low)
+    bounded = (np.maximum(np.abs(leaf.low), np.abs(leaf.high)) <= LARGE_BOUND) & (leaf.high > leaf.low)
     return ((np.where(bounded, leaf.high, 1) - np.where(bounded, leaf.low, -1)) / 2).astype(np.float32)
 
 

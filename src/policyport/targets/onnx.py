@@ -14,13 +14,12 @@ from policyport.graph.builder import IR_VERSION, OPSET
 from policyport.graph.older_opsets import OLDEST_OPSET, downgrade
 from policyport.spec.bundle import TARGET_PATHS
 from policyport.spec.errors import InputError, as_input_error
+from policyport.spec.limits import MAX_MODEL_BYTES
 from policyport.spec.manifest import METADATA_KEY, TargetInfo
 from policyport.targets.base import PolicyGraph, TargetOptions
 
 if TYPE_CHECKING:
     from policyport.graph.program import Program
-
-_PROTOBUF_LIMIT = 2**31 - 2**24
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
@@ -48,7 +47,7 @@ def read_graph(path: Path) -> ir.Model:
 
 def _serialize(model: ir.Model) -> onnx.ModelProto:
     weights = (weight.const_value for weight in model.graph.initializers.values())
-    if sum(weight.nbytes for weight in weights if weight is not None) > _PROTOBUF_LIMIT:
+    if sum(weight.nbytes for weight in weights if weight is not None) > MAX_MODEL_BYTES:
         raise InputError(
             "The weights exceed 2 GiB, the most that one ONNX file holds. Use a smaller network."
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from policyport.spec.manifest import Manifest
 from policyport.spec.signature import Role
-from policyport.spec.spaces import Leaf, leaves
+from policyport.spec.spaces import LARGE_BOUND, Leaf, leaves
 from policyport.spec.trace import Arrays, Trace
 
 DEFAULT_TOLERANCE = 1e-4
@@ -16,7 +16,6 @@ _LAST_BITS = 2.0**-21  # scores this close differ by rounding alone, however oft
 _TIE = 0.1  # scores within this share of the tolerance tie too, but a fault could hide there, so only rarely
 _MOST_TIES = 0.05
 _SMALLEST_SCALE = 0.01
-_LARGE_BOUND = 1e4
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def scale(expected: np.ndarray, leaf: Leaf | None) -> np.ndarray:
     if leaf is None:
         return size
     reach = np.maximum(np.abs(leaf.low), np.abs(leaf.high))
-    bounded = (reach <= _LARGE_BOUND) & (leaf.high > leaf.low)
+    bounded = (reach <= LARGE_BOUND) & (leaf.high > leaf.low)
     half_range = np.where(bounded, leaf.high, 1) / 2 - np.where(bounded, leaf.low, 0) / 2
     # Generous bounds must not excuse errors in small actions, yet float32 rounds in proportion to them.
     within = np.maximum(np.minimum(half_range, np.maximum(size, 1)), _SMALLEST_SCALE * reach)

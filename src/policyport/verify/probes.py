@@ -11,7 +11,7 @@ from policyport.runtime.noise import neutral_noise
 from policyport.spec.manifest import Manifest
 from policyport.spec.reference import Original, Spread
 from policyport.spec.signature import Role, TensorSpec
-from policyport.spec.spaces import Leaf, box, leaves
+from policyport.spec.spaces import LARGE_BOUND, Leaf, box, leaves
 from policyport.spec.trace import Trace
 
 EDGE = math.inf
@@ -19,7 +19,6 @@ EDGE = math.inf
 _EPISODES = ((96, 1.0), (24, 1.0), (1, 1.0), (24, 0.1), (32, 3.0), (12, 10.0), (24, EDGE), (11, EDGE))
 _ELEMENT_BUDGET = 2**21  # large observations get shorter episodes, which keeps the trace small
 _SHORTEST_SHARE = 0.2
-_LARGE_BOUND = 1e4  # a bound beyond this stands for "none", as float32's maximum so often does
 _FAR = 30.0  # how many spreads away an edge lies where nothing else sets one
 
 
@@ -72,7 +71,7 @@ def _masks(spec: TensorSpec, length: int, share_allowed: float, rng: np.random.G
 
 def _bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.asarray(leaf.low, float), np.asarray(leaf.high, float)
-    return np.where(low < -_LARGE_BOUND, -np.inf, low), np.where(high > _LARGE_BOUND, np.inf, high)
+    return np.where(low < -LARGE_BOUND, -np.inf, low), np.where(high > LARGE_BOUND, np.inf, high)
 
 
 def _usual_spread(leaf: Leaf, example: np.ndarray | None) -> Spread:

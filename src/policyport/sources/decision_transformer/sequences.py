@@ -21,8 +21,7 @@ from policyport.spec.errors import InputError
 from policyport.spec.manifest import Manifest, Source, Stage
 from policyport.spec.reference import Answer, Original, Query
 from policyport.spec.signature import DYNAMIC, Role, Signature, TensorSpec
-
-Arrays = dict[str, np.ndarray]
+from policyport.spec.trace import Arrays
 
 _LENGTH = "sequence_length"
 _TOKENS = "3*sequence_length"  # a return, a state and an action per step

@@ -10,7 +10,8 @@ import onnx_ir as ir
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
-Arrays = dict[str, np.ndarray]
+from policyport.spec.trace import Arrays
+
 Engine = Callable[[Mapping[str, np.ndarray]], Arrays]
 
 _FATAL_ONLY = 4

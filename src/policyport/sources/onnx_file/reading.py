@@ -12,11 +12,10 @@ from google.protobuf.message import Message
 from onnx_ir.passes import common
 
 from policyport.spec.errors import InputError, as_input_error
-from policyport.spec.limits import check_file
+from policyport.spec.limits import MAX_MODEL_BYTES, check_file
 from policyport.spec.manifest import METADATA_KEY
 
 _OLDEST_OPSET = 7
-_MOST_BYTES = 2**31 - 2**24  # what one protobuf message holds
 _STANDARD = ("", "ai.onnx")
 
 
@@ -43,7 +42,7 @@ def read_model(source: Path | onnx.ModelProto, origin: str) -> ir.Model:
     for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(proto)):
         if not isinstance(source, Path):
             raise InputError("The model's weights are in external data that was not loaded. Pass its file.")
-        tensor.raw_data = _external_data(tensor, source, _MOST_BYTES - size)
+        tensor.raw_data = _external_data(tensor, source, MAX_MODEL_BYTES - size)
         size += len(tensor.raw_data)
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")

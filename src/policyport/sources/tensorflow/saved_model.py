@@ -20,8 +20,8 @@ from tensorflow.core.protobuf import saved_model_pb2
 from policyport.sources.tensorflow.safety import check_graph
 from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.limits import check_file
+from policyport.spec.trace import Arrays
 
-Arrays = dict[str, np.ndarray]
 _COPY_AGAIN = "Copy the whole folder again, with variables/ inside."
 
 

@@ -12,12 +12,11 @@ from policyport.graph.rows import ROW, stack_rows
 from policyport.spec.bundle import TARGET_PATHS
 from policyport.spec.errors import InputError
 from policyport.spec.extras import require
+from policyport.spec.limits import MAX_MODEL_BYTES
 from policyport.spec.manifest import MANIFEST_FILE, TargetInfo
 from policyport.spec.names import identifiers
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.savedmodel.kernels import KERNELS, tf
-
-_PROTOBUF_LIMIT = 2**31 - 2**24
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
@@ -37,7 +36,7 @@ def write_program(program: Program, folder: Path, name: str, dynamic_batch: bool
 
 def _save(program: Program, folder: Path, dynamic_batch: bool) -> None:
     program = (stack_rows if dynamic_batch else clamp_indices)(limit_rank(program))
-    if sum(x.const.nbytes for x in program.readers if x.const is not None) > _PROTOBUF_LIMIT:
+    if sum(x.const.nbytes for x in program.readers if x.const is not None) > MAX_MODEL_BYTES:
         raise InputError("The weights exceed 2 GiB, the most that a SavedModel's graph holds.")
     with tf.Graph().as_default() as graph:
         inputs, outputs = _build(program, dynamic_batch)

@@ -12,12 +12,12 @@ from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
 from policyport.graph.program import Node, Program, Value, constant, record
 from policyport.spec.errors import InputError
 from policyport.spec.extras import require
+from policyport.spec.limits import MAX_MODEL_BYTES
 
 schema = require("ai_edge_litert.schema_py_generated", "tflite")
 flatbuffers = require("flatbuffers", "tflite")
 
 _ALIGNMENT = 16  # the schema asks this of every buffer, and microcontrollers fault without it
-_MOST_BYTES = 2**31 - 2**24
 _TYPES = {FLOAT: "FLOAT32", INT: "INT32", BOOL: "BOOL", BYTE: "UINT8"}
 # The builtins that need their options table, even where every field has its default.
 _OPTIONS = {
@@ -164,7 +164,7 @@ def serialize(program: Program, metadata: Mapping[str, bytes]) -> memoryview:
         buffers=model.buffers,
     )
     size = sum(len(buffer.data) for buffer in model.buffers[1:]) + 512 * len(model.tensors)
-    if size > _MOST_BYTES:
+    if size > MAX_MODEL_BYTES:
         raise InputError(f"The weights take {size / 2**30:.1f} GiB, and a .tflite file holds under 2 GiB.")
     builder = flatbuffers.Builder(size // _ALIGNMENT * _ALIGNMENT + 4096)
     builder.Finish(root.Pack(builder), file_identifier=b"TFL3")
