@@ -312,3 +312,39 @@ def test_defaults_of_release_1_0(tmp_path):
     model.policy_kwargs, model.policy._squash_output = custom_extractor() | {"squash_output": True}, True
     model.save(tmp_path / "model.zip")
     assert_acts_like(tmp_path / "model.zip", model, trust=True)
+
+
+def save_as_the_zoo_does(model, folder, settings):
+    pairs = "".join(f"  - - {name}\n    - {value}\n" for name, value in settings.items())
+    (folder / "Toy-v0").mkdir()
+    (folder / "Toy-v0/config.yml").write_text(f"!!python/object/apply:collections.OrderedDict\n-{pairs[1:]}")
+    model.save(folder / "Toy-v0.zip")
+    return folder / "Toy-v0.zip"
+
+
+def test_the_zoos_frame_stack_is_built_in_behind_its_normalizer(tmp_path):
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    env = VecFrameStack(normalized(), 3)
+    model, env.venv.training = make("PPO", env=env), False
+    source = save_as_the_zoo_does(model, tmp_path, {"frame_stack": 3, "normalize": "true"})
+    env.venv.save(tmp_path / "Toy-v0/vecnormalize.pkl")
+    policyport.export(source, tmp_path / "out")
+    policy, stacked = policyport.load(tmp_path / "out"), env.reset()
+    for _ in range(5):
+        expected = model.predict(stacked, deterministic=True)[0]
+        np.testing.assert_allclose(policy.act(env.venv.get_original_obs()[0]), expected[0], atol=1e-5)
+        stacked = env.step(expected)[0]
+
+
+def test_what_only_the_zoos_config_shows_is_not_dropped(tmp_path):
+    settings = {
+        "env_wrapper": "- sb3_contrib.common.wrappers.TimeFeatureWrapper",
+        "frame_stack": 2,
+        "normalize": "'{''norm_obs'': True, ''norm_reward'': False}'",
+    }
+    source = save_as_the_zoo_does(make("SAC", env=Toy(VECTOR, TORQUES)), tmp_path, settings)
+    with pytest.raises(policyport.InputError, match="trained under VecNormalize"):
+        policyport.export(source, tmp_path / "out")
+    with pytest.warns(UserWarning, match=r"Not built in: TimeFeatureWrapper, VecFrameStack\(2\)"):
+        policyport.export(source, tmp_path / "out", normalizer=False)

@@ -18,7 +18,7 @@ from policyport.sources.normalizer import Normalizer
 from policyport.sources.pipeline import Pipeline, Preprocessor
 from policyport.spec import spaces
 from policyport.spec.errors import InputError
-from policyport.spec.spaces import KeyPath, Leaf, Space
+from policyport.spec.spaces import Box, KeyPath, Leaf, Space
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,15 @@ class FrameStack:
     """Stable-Baselines3's VecFrameStack, with the earlier frames as state."""
 
     stack: Any  # its StackedObservations
+
+    @classmethod
+    def of(cls, frame: Box, count: int) -> FrameStack:
+        from gymnasium import spaces as gymnasium_spaces
+        from stable_baselines3.common.vec_env import StackedObservations
+
+        return cls(
+            StackedObservations(1, count, gymnasium_spaces.Box(frame.low, frame.high, dtype=frame.dtype))
+        )
 
     def build(self, pipeline: Pipeline) -> None:
         by_key = getattr(self.stack, "sub_stacked_observations", None)

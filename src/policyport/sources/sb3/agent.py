@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from policyport.environments import Layers, read_layers
 from policyport.sources.pytorch.copies import private_copy
+from policyport.sources.sb3.zoo import ZooRun
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Agent:
     trained_in: Layers | None = None  # the model's own environment
     checkpoint: Path | None = None
     shows_normalizer: bool = False
+    zoo: ZooRun = field(default_factory=ZooRun)
     versions: dict[str, str] = field(default_factory=dict)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from policyport.sources.pickles.allowed import NotAllowed, revive
 from policyport.sources.pickles.inert import read_inert
+from policyport.sources.sb3.zoo import ZooRun, read_zoo_run
 from policyport.sources.sniff import zip_members
 from policyport.spec import spaces
 from policyport.spec.errors import InputError, as_input_error
@@ -106,8 +107,13 @@ class Checkpoint:
 
     @property
     def shows_normalizer(self) -> bool:
-        """Off-policy algorithms keep this observation whether or not there is a normaliser."""
-        return not self.is_off_policy and self.settings.get("_last_original_obs") is not None
+        """Off-policy algorithms keep the raw observation whether or not there is a normaliser."""
+        kept_raw = not self.is_off_policy and self.settings.get("_last_original_obs") is not None
+        return kept_raw or self.zoo.normalizes
+
+    @property
+    def zoo(self) -> ZooRun:
+        return read_zoo_run(self.path)
 
     def facts(self) -> dict[str, str]:
         with as_input_error(f"The spaces in {self.path} cannot be read", "Copy or download the file again."):

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
+from policyport.environments import Layers
 from policyport.sources.captured import SourceOptions
 from policyport.sources.normalizer import Normalizer, read_normalizer
 from policyport.sources.pipeline import Pipeline, Preprocessor
 from policyport.sources.preprocessing import (
     ChannelsFirst,
+    FrameStack,
     as_in_environment,
     move_channels,
     report_left_out,
@@ -22,7 +24,7 @@ from policyport.sources.sb3.agent import Agent
 from policyport.sources.sb3.vec_normalize import normalizer_candidates
 from policyport.spec import spaces
 from policyport.spec.errors import InputError
-from policyport.spec.spaces import KeyPath, Space
+from policyport.spec.spaces import Box, KeyPath, Space
 
 
 def start_observing(agent: Agent, options: SourceOptions) -> Pipeline:
@@ -32,7 +34,9 @@ def start_observing(agent: Agent, options: SourceOptions) -> Pipeline:
     steps = _steps(agent, options, notes)
     if steps and isinstance(steps[-1], ChannelsFirst):
         steps.pop()  # decided below, since `env` may lay images out differently from the model's own
-    raw = _raw_space(agent, options, own, steps, notes)
+    if frame := _single_frame(agent, options, own, steps):
+        steps.append(FrameStack.of(frame, agent.zoo.frames))
+    raw = frame or _raw_space(agent, options, own, steps, notes)
     geometry = Pipeline(raw, options)
     geometry.preprocess([step for step in steps if not isinstance(step, Normalizer)])
     shapes, wanted = spaces.leaves(geometry.space), spaces.leaves(own)
@@ -52,8 +56,31 @@ def start_observing(agent: Agent, options: SourceOptions) -> Pipeline:
             "That remains your job: the export takes the joined array."
         )
     pipeline.preprocess(steps + [ChannelsFirst(turned)] * bool(turned))
-    report_left_out(pipeline, agent.trained_in, options.env.layers if options.env else None)
+    report_left_out(
+        pipeline, agent.trained_in, options.env.layers if options.env else _zoo_layers(agent, frame)
+    )
     return pipeline
+
+
+def _single_frame(agent: Agent, options: SourceOptions, own: Space, steps: list[Preprocessor]) -> Box | None:
+    """One frame of the RL Zoo's stack, where `env` or the normaliser shows that frames come one at a time."""
+    if agent.zoo.frames == 1 or any(isinstance(step, FrameStack) for step in steps):
+        return None
+    normalized = (
+        spaces.box(x.mean.shape)
+        for step in steps
+        if isinstance(step, Normalizer)
+        for x in step.spreads.values()
+    )
+    frame = options.env.observation_space if options.env else next(normalized, None)
+    if isinstance(frame, Box) and isinstance(own, Box) and frame.low.size * agent.zoo.frames == own.low.size:
+        return frame
+    return None
+
+
+def _zoo_layers(agent: Agent, frame: Box | None) -> Layers:
+    stack = (f"VecFrameStack({agent.zoo.frames})",) * (agent.zoo.frames > 1 and frame is None)
+    return Layers(None, (), agent.zoo.wrappers + stack)
 
 
 def _steps(agent: Agent, options: SourceOptions, notes: list[str]) -> list[Preprocessor]:

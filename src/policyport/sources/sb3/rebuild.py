@@ -50,6 +50,7 @@ def rebuilt_agent(checkpoint: Checkpoint, options: SourceOptions) -> Agent:
         checkpoint.algorithm,
         checkpoint=checkpoint.path,
         shows_normalizer=checkpoint.shows_normalizer,
+        zoo=checkpoint.zoo,
         versions={"saved by": checkpoint.version} if checkpoint.version else {},
     )
 

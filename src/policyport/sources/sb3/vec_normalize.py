@@ -9,6 +9,7 @@ from typing import Any
 
 from policyport.sources.pickles.allowed import NotAllowed, revive
 from policyport.sources.pickles.inert import Inert, read_inert
+from policyport.sources.sb3.zoo import zoo_folders
 from policyport.sources.sniff import head
 from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.extras import require
@@ -27,9 +28,7 @@ def normalizer_candidates(checkpoint: Path) -> list[Path]:
         own = folder / f"{step[1]}_vecnormalize_{step[2]}_steps.pkl"
         if own.is_file():
             return [own]
-    # The RL Zoo keeps it in a folder named after the environment, also for best_model.zip.
-    zoo = [path.parent for name in ("config.yml", "args.yml") for path in folder.glob(f"*/{name}")]
-    places = dict.fromkeys([folder, folder / stem, *(place for place in zoo if not any(place.glob("*.zip")))])
+    places = dict.fromkeys([folder, folder / stem, *zoo_folders(folder)])
     others = [path.stem for path in folder.glob("*.zip") if not stem.startswith(path.stem)]
     return [
         path
