@@ -144,6 +144,41 @@ class OneRowOnly(nn.Module):
         return self.net(obs.view(1, -1))
 
 
+class HardToTrace(nn.Module):
+    """Each part needs something that PyTorch's exporter cannot take as it is."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.attend = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+        self.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(3))
+        self.recall, self.out = nn.LSTM(4, 5, batch_first=True, proj_size=2), mlp(6 + 9, 6)
+
+    def forward(self, obs):
+        recalled, _ = self.recall(self.attend(obs, mask=self.causal))
+        out = self.out(torch.cat([x.reshape(len(obs), -1) for x in (recalled, torch.cdist(obs, obs))], 1))
+        dist = torch.distributions
+        return {
+            "beta": dist.Beta(2 * out[:, :2].sigmoid(), 2 * out[:, 2:4].sigmoid()),
+            "squashed": dist.TransformedDistribution(dist.Normal(out[:, 4:], 1), dist.TanhTransform()),
+        }
+
+
+@policy("module-hard-to-trace")
+def _(folder):
+    net = HardToTrace().eval()
+
+    @torch.no_grad()
+    def act(obs):
+        made = net(torch.tensor(obs)[None])
+        return {
+            "beta": made["beta"].mode[0].numpy(),
+            "squashed": made["squashed"].base_dist.loc[0].tanh().numpy(),
+        }
+
+    return Subject(net, {"obs_shape": (3, 4)}, each_step(act))
+
+
 @policy("module-written-for-one-row")
 def _(folder):
     net = OneRowOnly()
@@ -160,6 +195,7 @@ class Sampling(nn.Module):
         return {
             "gear": dist.Categorical(logits=out[:, :3]).sample(),
             "torque": dist.Normal(out[:, 3:5], torch.tensor([0.3, 1.0])).rsample().tanh(),
+            "steering": dist.MultivariateNormal(out[:, :2], torch.tensor([[1.0, 0.8], [0.8, 2.0]])).sample(),
             "valves": dist.Bernoulli(logits=out[:, 5:]).sample().long(),
         }
 

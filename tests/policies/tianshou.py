@@ -58,6 +58,16 @@ class Pixels(nn.Module):
         return self.head(torch.cat([self.eye(image).flatten(1).relu() / 255, joints], dim=1)), state
 
 
+class InNumpy(Pixels):
+    """Prepares its observation as the numpy arrays that a Collector passes."""
+
+    def forward(self, obs, state=None, info=None):
+        image = torch.from_numpy(obs.image.transpose(0, 3, 1, 2).astype(np.float32) / 255)
+        joints = np.clip((np.array(obs.joints) - np.linspace(-1, 1, 6)) / 2, -1, 1)
+        joints = torch.tensor(np.concatenate([np.tanh(joints[:, :2]), joints[:, 2:]], axis=1)).float()
+        return self.head(torch.cat([self.eye(image).reshape(len(image), -1), joints], dim=1)), state
+
+
 class Remembering(nn.Module):
     """Starts each episode from a state that it has learned."""
 
@@ -99,6 +109,10 @@ _row(
     "dqn",
     Pixels,
     observations=spaces.Dict(image=spaces.Box(0, 255, (2, 9, 9), "u1"), joints=VECTOR),
+)
+_row(
+    *("dqn-in-numpy", "dqn", InNumpy),
+    observations=spaces.Dict(image=spaces.Box(0, 255, (9, 9, 2), "u1"), joints=VECTOR),
 )
 _row("c51-masked", "c51", lambda: net(6, 4, softmax=True, num_atoms=51), observations=MASKED)
 _row("rainbow", "rainbow", lambda: noisy_dueling(6, 4), options=_Q)

@@ -68,6 +68,28 @@ class Noisy(nn.Module):
         return obs + torch.randn_like(obs)
 
 
+class Median(nn.Module):
+    def forward(self, obs):
+        return obs.median(dim=1).values
+
+
+class Agent(nn.Module):
+    """As CleanRL writes one, with no forward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()), nn.Linear(3, 1)
+
+    def act(self, obs):
+        return self.actor(obs).tanh()
+
+
+def trained_agent():
+    agent = Agent()
+    agent.act(3 * torch.randn(9, 3))
+    return agent.eval()
+
+
 def diverged():
     net = mlp(3, 4, 1)
     net[2].weight.data[0, 1] = torch.nan
@@ -80,6 +102,9 @@ def diverged():
         (Branching, {}, r"data-dependent control flow(.|\n)*test_module.py:\d+:\n +if obs.sum\(\) > 0"),
         (ThroughNumpy, {}, r"cannot be traced(.|\n)*obs.numpy\(\)"),
         (Noisy, {}, "draws random numbers"),
+        (Median, {}, "uses aten.median, which PyTorch's ONNX exporter lacks"),
+        (trained_agent, {}, "no forward pass .* Pass the part or the method that acts"),
+        (lambda: Agent().act, {}, "lazy layers that never ran"),
         (diverged, {}, r"NaN or infinity, in: 2\.weight"),
         (lambda: mlp(5, 2), {}, r"fails on a batch of float32\[1, 3\]"),
         (lambda: mlp(3, 2), {"obs_shape": None}, "Pass --obs-shape or --env"),
@@ -297,3 +322,25 @@ def test_three_recurrent_layers_are_not_taken_for_a_batch(tmp_path):
     policyport.export(net, tmp_path, obs_shape=(2,), example_state=torch.zeros(3, 4))
     expected = net(torch.ones(1, 2), None)[0][0].detach()
     np.testing.assert_allclose(policyport.load(tmp_path).act(np.ones(2)), expected, atol=1e-6)
+
+
+def test_a_method_of_a_lazy_module_acts_with_weights_from_safetensors(tmp_path):
+    from safetensors.torch import save_file
+
+    trained, weights, obs = trained_agent(), tmp_path / "model.safetensors", np.array([1, -2, 3], "f4")
+    save_file(trained.state_dict(), weights)
+    policyport.export(Agent().act, tmp_path / "out", weights=weights, obs_shape=(3,), train="imitation")
+    np.testing.assert_allclose(policyport.load(tmp_path / "out").act(obs), call(trained.act, obs), atol=1e-6)
+    with pytest.raises(policyport.InputError, match="holds only weights"):
+        policyport.export(weights, tmp_path / "out")
+    weights.write_bytes(weights.read_bytes()[:-9])
+    with pytest.raises(policyport.InputError, match="truncated"):
+        policyport.export(Agent().act, tmp_path / "out", weights=weights, obs_shape=(3,))
+
+
+def test_half_precision_is_widened_with_a_warning(tmp_path):
+    net, obs = mlp(3, 8, 2).bfloat16(), np.array([1, -2, 3], "f4")
+    with pytest.warns(UserWarning, match="half precision"):
+        policyport.export(net, tmp_path, obs_shape=(3,))
+    assert net[0].weight.dtype == torch.bfloat16
+    np.testing.assert_allclose(policyport.load(tmp_path).act(obs), call(net.float(), obs), atol=1e-6)

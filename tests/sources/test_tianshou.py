@@ -129,6 +129,49 @@ def test_other_kinds_are_refused_by_name(tmp_path):
         policyport.export(make_policy("bcq", net(6, 2), TORQUES, VECTOR), tmp_path)
 
 
+@pytest.mark.skipif(MAJOR < 2, reason="written against the algorithms of Tianshou 2")
+def test_a_table_is_refused_by_name(tmp_path):
+    from tianshou.algorithm.modelbased.psrl import PSRL, PSRLPolicy
+
+    priors = {"trans_count_prior": np.ones((3, 4, 3)), "rew_mean_prior": np.zeros((3, 4))}
+    policy = PSRLPolicy(**priors, rew_std_prior=np.ones((3, 4)), action_space=CHOICE)
+    with pytest.raises(policyport.InputError, match="PSRL cannot be exported"):
+        policyport.export(PSRL(policy=policy), tmp_path)
+
+
+def around_a_policy(name):
+    """An algorithm that only trains differently, and the policy that it acts through."""
+    from tianshou import algorithm
+    from tianshou.algorithm.optim import AdamOptimizerFactory
+    from tianshou.data import ReplayBuffer
+
+    adam, (policy, agent) = AdamOptimizerFactory(), ppo(0)
+    critic = layer("Critic", preprocess_net=net(8))
+    if name == "ICMOnPolicyWrapper":
+        curiosity = layer(
+            "discrete.IntrinsicCuriosityModule", feature_net=net(6), feature_dim=16, action_dim=2
+        )
+        scales = {"lr_scale": 1, "reward_scale": 1, "forward_loss_weight": 1}
+        given = {"wrapped_algorithm": agent, "model": curiosity, "optim": adam, **scales}
+    elif name == "GAIL":
+        given = {"policy": policy, "critic": agent.critic, "optim": adam, "disc_optim": adam}
+        given |= {"expert_buffer": ReplayBuffer(1), "disc_net": critic}
+    else:
+        policy = all_policies()["tianshou-sac" if name == "CQL" else "tianshou-td3"](None).source
+        given = {"policy": policy, "policy_optim": adam, "critic": critic, "critic_optim": adam}
+    return getattr(algorithm, name)(**given), policy
+
+
+@pytest.mark.skipif(MAJOR < 2, reason="written against the algorithms of Tianshou 2")
+@pytest.mark.parametrize("name", ["CQL", "TD3BC", "GAIL", "ICMOnPolicyWrapper"])
+def test_an_algorithm_that_acts_through_a_covered_policy(name, tmp_path):
+    trained, policy = around_a_policy(name)
+    torch.save(trained.state_dict(), tmp_path / "policy.pth")
+    blank = lively(around_a_policy(name)[0])
+    policyport.export(blank, tmp_path / "out", weights=tmp_path / "policy.pth")
+    assert_acts_like(tmp_path / "out", policy)
+
+
 def test_weights_whose_names_suggest_training_are_loaded_if_acting_uses_them(tmp_path):
     def build(seed):
         torch.manual_seed(seed)

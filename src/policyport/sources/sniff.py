@@ -20,6 +20,11 @@ def head(path: Path, size: int = 16) -> bytes:
         return file.read(size)
 
 
+def is_safetensors(path: Path) -> bool:
+    """The length of a header, in eight bytes, and then its JSON."""
+    return head(path)[4:10] == b'\0\0\0\0{"'
+
+
 def zip_members(source: Any) -> list[str]:
     """The names in a zip file; none for anything else. A damaged zip is refused."""
     if not isinstance(source, Path) or not source.is_file() or not head(source).startswith(b"PK"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from policyport import sources
 from policyport.sources.captured import Captured, SourceOptions
-from policyport.sources.sniff import BARE_WEIGHTS, head, zip_members
+from policyport.sources.sniff import BARE_WEIGHTS, head, is_safetensors, zip_members
 from policyport.sources.tianshou.statistics import saved_beside
 from policyport.spec.errors import InputError
 from policyport.spec.extras import require
@@ -20,7 +20,8 @@ OPTIONS = ("weights", "example", "example_state", "head", "sample")
 def recognises(source: Any) -> bool:
     if not isinstance(source, Path) or not source.is_file():
         return False
-    return head(source).startswith(b"\x80") or any(name.endswith("/data.pkl") for name in zip_members(source))
+    is_archive = any(name.endswith("/data.pkl") for name in zip_members(source))
+    return is_archive or head(source).startswith(b"\x80") or is_safetensors(source)
 
 
 def describe(path: Path) -> dict[str, str]:

@@ -1,8 +1,8 @@
-"""Any torch.nn.Module."""
+"""Any torch.nn.Module, or one of its methods."""
 
 from __future__ import annotations
 
-from pathlib import Path
+import inspect
 from typing import Any
 
 from policyport.sources.captured import Captured, SourceOptions
@@ -13,7 +13,8 @@ OPTIONS = ("weights", "example", "example_state", "head", "sample")
 
 
 def recognises(source: Any) -> bool:
-    return not isinstance(source, Path) and comes_from(source, "torch") and hasattr(source, "named_modules")
+    owner = source.__self__ if inspect.ismethod(source) else source
+    return comes_from(owner, "torch") and hasattr(owner, "named_modules")
 
 
 def capture(source: Any, options: SourceOptions) -> Captured:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,6 +87,11 @@ def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state:
             errors.append(error)
         else:
             return convention
+    if isinstance(errors[0], NotImplementedError) and re.search(r"^$|\bforward\b", str(errors[0])):
+        raise InputError(
+            f"The module has no forward pass ({first_line(errors[0])}). Pass the part or the method that "
+            "acts, such as agent.actor or agent.act_inference."
+        ) from errors[0]
     given = ", ".join(f"{x.dtype}{list(x.shape)}".removeprefix("torch.") for x in row.values())
     state_hint = (
         "" if state is None else " With example_state=, forward(obs, state) must return (output, next_state)."

@@ -12,11 +12,11 @@ from policyport.sources.captured import Captured, SourceOptions, versions
 from policyport.sources.module import trees
 from policyport.sources.module.calling import Convention, Tensors, find_convention, repeat
 from policyport.sources.module.learning import teach_module
-from policyport.sources.module.loading import load_weights
+from policyport.sources.module.loading import load_module
 from policyport.sources.module.outputs import check_constants, resolved
 from policyport.sources.pipeline import Pipeline
 from policyport.sources.preprocessing import start_pipeline
-from policyport.sources.pytorch.copies import check_finite, private_copy, traceable_copy
+from policyport.sources.pytorch.copies import traceable_copy
 from policyport.sources.pytorch.neutral import neutral_draws
 from policyport.sources.pytorch.tracing import traced
 from policyport.spec import spaces
@@ -26,12 +26,9 @@ from policyport.spec.reference import Answer, Query, Reference
 from policyport.spec.spaces import Space
 
 
-def capture_module(source: torch.nn.Module, options: SourceOptions) -> Captured:
-    original = private_copy(source)
+def capture_module(source: Any, options: SourceOptions) -> Captured:
     pipeline, template = start_with_template(options)
-    if options.weights:
-        load_weights(original, options.weights, pipeline)
-    check_finite(original)
+    original, name = load_module(source, pipeline)
     module = traceable_copy(original)
     row = {path: example_row(pipeline, path, leaf) for path, leaf in spaces.leaves(pipeline.space).items()}
     state_template = None if options.example_state is None else trees.with_arrays(options.example_state)
@@ -56,8 +53,8 @@ def capture_module(source: torch.nn.Module, options: SourceOptions) -> Captured:
         pipeline.notes.append(
             "example_state is not all zeros, and was built in as the state that starts an episode."
         )
-    pipeline.stage("network", type(original).__name__)
-    about = Source("pytorch", type(original).__name__, versions=versions("torch"))
+    pipeline.stage("network", name)
+    about = Source("pytorch", name, versions=versions("torch"))
 
     def call(network: torch.nn.Module, observation: Tensors) -> Tensors:
         output, _ = convention.call(network, convention.arguments(network, observation), {})

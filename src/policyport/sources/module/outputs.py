@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.distributions import Distribution
+from torch.distributions import ComposeTransform, Distribution, Independent, TransformedDistribution
 
 from policyport.sources.module import trees
 from policyport.spec import spaces
@@ -17,11 +17,20 @@ def resolved(output: Any, sample: bool) -> Any:
     if isinstance(output, tuple) and len(output) == 2 and output[1] is None:  # (output, no state)
         output = output[0]
     chosen = {
-        path: leaf.sample() if sample else leaf.mode
+        path: leaf.sample() if sample else _mode(leaf)
         for path, leaf in trees.leaves(output).items()
         if isinstance(leaf, Distribution)
     }
     return trees.filled(output, chosen) if chosen else output
+
+
+def _mode(distribution: Distribution) -> Any:
+    """A squashed Gaussian states no mode. Its deterministic action is the squashed mean."""
+    if isinstance(distribution, Independent):
+        return _mode(distribution.base_dist)
+    if isinstance(distribution, TransformedDistribution) and type(distribution).mode is Distribution.mode:
+        return ComposeTransform(distribution.transforms)(_mode(distribution.base_dist))
+    return distribution.mode
 
 
 def check_constants(output: Any, recorded: Space) -> None:

@@ -18,11 +18,13 @@ T = TypeVar("T")
 
 
 class _CopyAnyTensor(torch.overrides.TorchFunctionMode):
-    """Lets deepcopy pass the results of earlier forward passes that a module still holds."""
+    """Lets deepcopy pass a lazy layer's buffers, and the results of forward passes that a module holds."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.Tensor.__deepcopy__ and isinstance(args[0], torch.nn.UninitializedBuffer):
+            return torch.nn.UninitializedBuffer(dtype=args[0].dtype)
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().cpu().clone()
         return func(*args, **(kwargs or {}))
@@ -93,6 +95,8 @@ def _plain(value: Any) -> Any:
 
 
 def check_finite(model: torch.nn.Module) -> None:
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The module has lazy layers that never ran, so it is untrained. Pass --weights.")
     if broken := [name for name, weight in model.named_parameters() if not torch.isfinite(weight).all()]:
         raise InputError(
             f"The weights hold NaN or infinity, in: {', '.join(broken[:8])}. Training has probably diverged: "

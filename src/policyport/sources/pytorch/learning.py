@@ -15,7 +15,8 @@ from torch.nn import functional
 from policyport.graph.builder import Tensor
 from policyport.sources.learning import Differentiate, Lesson, Offer, Seen, adopt_parameters
 from policyport.sources.pipeline import Pipeline
-from policyport.sources.pytorch.tracing import traced, unvalidated_distributions
+from policyport.sources.pytorch.stand_ins import unvalidated_distributions
+from policyport.sources.pytorch.tracing import traced
 from policyport.spec import spaces
 from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.signature import Role

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, redirect_stderr
 from io import StringIO
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -21,6 +21,7 @@ from policyport.graph.builder import OPSET, Tensor, op
 from policyport.graph.reshapes import settle_shapes
 from policyport.sources.pipeline import Pipeline
 from policyport.sources.pytorch.sampling import Sampler
+from policyport.sources.pytorch.stand_ins import traceable_pytorch
 from policyport.spec.errors import InputError, PolicyportError, first_line
 
 _ROWS = 5  # not 1, which the exporter takes for a constant, and unlikely to be a layer's width
@@ -48,7 +49,7 @@ def traced(
     tensors, structure = pytree.tree_flatten(inputs)
     sampler = Sampler(pipeline.options.sample)
     wrapper = _Flat(model, function, structure, sampler)
-    with unvalidated_distributions(), sampler.installed(), torch.no_grad():
+    with traceable_pytorch(), sampler.installed(), torch.no_grad():
         rows, results = _rehearse(wrapper, tensors, one_row)
         tensors += sampler.declare(pipeline)
         graph, rows = _export(wrapper, tensors, rows)
@@ -124,8 +125,9 @@ def _rehearse(wrapper: _Flat, tensors: Sequence[Tensor], one_row: bool) -> tuple
 def _export(wrapper: _Flat, tensors: Sequence[Tensor], rows: int) -> tuple[ir.Model, int]:
     batch = [{0: torch.export.Dim.AUTO if rows > 1 else None} for _ in tensors]
     model = to_graph(wrapper, _examples(tensors, rows), batch)
-    if rows > 1 and any(value.shape and isinstance(value.shape[0], int) for value in model.graph.inputs):
-        return _export(wrapper, tensors, 1)  # the code fixed the batch, say by looping over rows
+    # A length that the code fixed, by len() or by looping over rows, may be a number or a number's text.
+    if rows > 1 and any(value.shape and str(value.shape[0]).isdigit() for value in model.graph.inputs):
+        return _export(wrapper, tensors, 1)
     return model, rows
 
 
@@ -160,13 +162,6 @@ def _size_one_is_not_special() -> Any:
     )
 
 
-@contextmanager
-def unvalidated_distributions() -> Iterator[None]:
-    """Checking a distribution's arguments branches on their values, which cannot be traced."""
-    with mock.patch.object(torch.distributions.Distribution, "_validate_args", False):
-        yield
-
-
 def _untraceable(error: BaseException) -> InputError:
     causes = [error]
     while (cause := causes[-1].__cause__) is not None:
@@ -176,6 +171,10 @@ def _untraceable(error: BaseException) -> InputError:
         return InputError(
             f"The policy has data-dependent control flow: it branches or loops on a tensor's value{where}\n"
             "A graph would freeze one branch. Write it with torch.where, or with masks."
+        )
+    if lacking := re.search(r"No ONNX function found for .*?op='([\w.]+)'", str(causes[-1])):
+        return InputError(
+            f"The policy uses {lacking[1]}, which PyTorch's ONNX exporter lacks. Write it in another way."
         )
     return InputError(
         f"The policy cannot be traced ({first_line(causes[-1])}){where}\n"

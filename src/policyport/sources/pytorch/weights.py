@@ -10,9 +10,11 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
-from policyport.sources.sniff import zip_members
+from policyport.sources.sniff import is_safetensors, zip_members
 from policyport.spec.errors import InputError, as_input_error, first_line
+from policyport.spec.extras import require
 from policyport.spec.limits import check_file
 from policyport.spec.user_code import importable
 
@@ -22,8 +24,12 @@ _WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # of torch.compil
 
 
 def load_file(path: Path, trust: bool) -> Any:
-    """What torch.save wrote. Only with `trust` may that be more than tensors and plain data."""
+    """What torch.save or safetensors wrote. Only with `trust` may it be more than plain data."""
     check_file(path)
+    if is_safetensors(path):
+        read = require("safetensors.torch", "torch").load_file
+        with as_input_error(f"{path} is truncated or damaged", "Copy or download it again."):
+            return read(path)
     zip_members(path)  # applies the limits on archives
     with path.open("rb") as file, importable(Path.cwd()), importable(path.resolve().parent):
         return load_stream(file, str(path), trust)
@@ -105,6 +111,9 @@ def assign(
     ]
     if any(not torch.equal(found[keys[name]], other[at[name]]) for other, at in rivals for name in keys):
         raise InputError(f"{origin} holds several state dicts that fit. Save the one to export by itself.")
+    for name, key in keys.items():
+        if is_lazy(needed[name]):
+            needed[name].materialize(found[key].shape)
     if unfit := [
         f"{name} is {tuple(found[key].shape)} there and {tuple(needed[name].shape)} here"
         for name, key in keys.items()
@@ -114,7 +123,8 @@ def assign(
             f"{origin} does not fit this network: {_some(unfit)}. Build it as it was built for training."
         )
     with torch.no_grad():
-        _fill_spare(spare or {}, found)  # first, since a critic may share layers with the actor
+        # First, since a critic may share layers with the actor.
+        _fill_spare({name: x for name, x in (spare or {}).items() if not is_lazy(x)}, found)
         for name, key in keys.items():
             needed[name].copy_(found[key])
     return set(found) - set(keys.values())

@@ -17,7 +17,8 @@ from policyport.sources.captured import Captured, SourceOptions, versions
 from policyport.sources.learning import Offer
 from policyport.sources.pipeline import Acted, Pipeline
 from policyport.sources.pytorch.copies import traceable_copy
-from policyport.sources.pytorch.tracing import traced, unvalidated_distributions
+from policyport.sources.pytorch.stand_ins import traceable_pytorch
+from policyport.sources.pytorch.tracing import traced
 from policyport.sources.tianshou import readings
 from policyport.sources.tianshou.agent import Agent
 from policyport.sources.tianshou.forward import (
@@ -116,7 +117,7 @@ def _rehearse(pipeline: Pipeline, policy: Any) -> tuple[Forward, Any, bool]:
     errors = []
     for forward in (Forward(policy, pipeline.space, all_floats) for all_floats in (False, True)):
         try:
-            with torch.no_grad(), unvalidated_distributions():
+            with torch.no_grad(), traceable_pytorch():
                 settle_action_type(forward, forward.batch(ones))
                 state = forward(forward.batch(ones), None).get("state")
                 first = state_tensors(state)
@@ -132,8 +133,8 @@ def _rehearse(pipeline: Pipeline, policy: Any) -> tuple[Forward, Any, bool]:
             )
     raise InputError(
         f"The policy fails on observations of {spaces.describe(pipeline.space)} ({first_line(errors[0])}). "
-        "Check --env or --obs-shape. Its network must also take torch tensors where it takes numpy arrays, "
-        "as it does with torch.as_tensor."
+        "Check --env or --obs-shape. Its network must run on the CPU, and also take torch tensors where it "
+        "takes numpy arrays, as it does with torch.as_tensor."
     ) from errors[0]
 
 

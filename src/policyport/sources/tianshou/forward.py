@@ -14,6 +14,7 @@ from tianshou.data import Batch
 
 from policyport.sources.tianshou import readings
 from policyport.sources.tianshou.agent import set_deterministic
+from policyport.sources.tianshou.numpy_calls import tensors_as_arrays
 from policyport.spec import spaces
 from policyport.spec.reflection import kinds
 from policyport.spec.spaces import KeyPath, Space
@@ -79,15 +80,12 @@ def _stacked(observation: Any) -> Any:
 
 @contextmanager
 def _tensors_stay_tensors(policy: Any) -> Iterator[None]:
-    bases, from_numpy = type(policy).__mro__, torch.from_numpy
+    bases = type(policy).__mro__
     modules = {sys.modules.get(base.__module__) for base in bases}
-    with ExitStack() as patches:
+    with tensors_as_arrays(), ExitStack() as patches:
         for module in modules:
             if hasattr(module, "to_numpy"):
                 patches.enter_context(mock.patch.object(module, "to_numpy", lambda x: x))
-        patches.enter_context(
-            mock.patch.object(torch, "from_numpy", lambda x: x if torch.is_tensor(x) else from_numpy(x))
-        )
         # Before 2.1, masking took the minimum and maximum of the whole batch, so rows affected each other.
         if owner := next((base for base in reversed(bases) if "compute_q_value" in vars(base)), None):
             patches.enter_context(mock.patch.object(owner, "compute_q_value", _mask_each_row))
