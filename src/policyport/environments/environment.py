@@ -26,6 +26,7 @@ class Environment:
 
     def __init__(self, env: Any, name: str) -> None:
         self.name = name
+        self._subject = name.replace("the ", "The ", 1)  # at the start of a sentence
         self.layers = read_layers(env)
         self._driver = driver_for(self.layers.inner)
         self.observation_space = spaces.from_gymnasium(self._driver.attribute("observation_space"))
@@ -62,7 +63,7 @@ class Environment:
         """Warnings for actions that fit in shape but not in range: the sign of a wrapper that is missing."""
         theirs = spaces.leaves(self.action_space)
         return [
-            f"{self.name} accepts {spaces.describe(theirs[path])}, but the policy gives "
+            f"{self._subject} accepts {spaces.describe(theirs[path])}, but the policy gives "
             f"{spaces.describe(ours)}. If it was trained under a wrapper such as RescaleAction, "
             "that remains your job."
             for path, ours in spaces.leaves(actions).items()
@@ -73,7 +74,7 @@ class Environment:
     def _check(self, verb: str, policy_verb: str, given: Space, expected: Space) -> None:
         if not _outline(expected).items() <= _outline(given).items():
             raise InputError(
-                f"{self.name} {verb} {spaces.describe(given)}, but the policy {policy_verb} "
+                f"{self._subject} {verb} {spaces.describe(given)}, but the policy {policy_verb} "
                 f"{spaces.describe(expected)}. Pass the environment that the policy was trained in, "
                 "with the same wrappers; --env also takes file.py:factory."
             )
@@ -105,7 +106,7 @@ def open_environment(env: Any) -> Iterator[Environment]:
 
 def _name_of(env: Any) -> str:
     spec = None if is_vectorised(env) else getattr(env, "spec", None)
-    return getattr(spec, "id", None) or "The environment"
+    return getattr(spec, "id", None) or "the environment"
 
 
 def _make(env: Any) -> Any:

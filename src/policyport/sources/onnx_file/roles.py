@@ -13,18 +13,8 @@ from policyport.spec.errors import InputError
 from policyport.spec.signature import STANDARD_EXTRAS
 
 _DIRECTIONS = {
-    "in",
-    "input",
-    "out",
-    "output",
-    "next",
-    "new",
-    "prev",
-    "old",
-    "past",
-    "initial",
-    "init",
-    "final",
+    *("in", "ins", "input", "prev", "old", "past", "initial", "init"),
+    *("out", "outs", "output", "next", "new", "final"),
 }
 _MEMORY_WORDS = re.compile(r"[hc][0x]?|hidden|cell|memory|recurrent|rnn|lstm|gru|carry")
 _RECURRENT = ("LSTM", "GRU", "RNN")
