@@ -37,9 +37,8 @@ def update(
 ) -> dict[str, Value]:
     """The next weights and state: the old ones, unless the gradient and all of `watched` are finite."""
     size, beta1, beta2 = weights.size, settings["beta1"], settings["beta2"]
-    first, second, lag, share1, share2 = ops.split(
-        optimizer, [size, size, optimizer.size - 2 * size - 2, 1, 1], 0
-    )
+    before = ops.split(optimizer, [size, size, optimizer.size - 2 * size - 2, 1, 1], 0)
+    first, second, lag, share1, share2 = before
     squares = ops.reduce_sum(gradient * gradient)
     shrink = ops.minimum(settings["max_gradient_norm"] / (ops.sqrt(squares) + 1e-6), 1)
     clipped = gradient * shrink + _LEAST_GRADIENT
@@ -54,8 +53,10 @@ def update(
     # An engine may drop a NaN at a ReLU or a clip, so the inputs are watched as well as the results.
     sizes = [ops.absolute(x) for x in (squares, learning_rate, *watched) if x.dtype == FLOAT]
     sound = reduce(operator.add, (ops.reshape(ops.reduce_sum(x), [1]) for x in sizes)) < _HUGE
+    # Part by part, which lets each choice join the loop that computes the part.
+    parts = zip((first, second, lag, share1, share2), before, strict=True)
     return {
         "next_weights": ops.select(sound, weights - change, weights),
-        "next_optimizer": ops.select(sound, ops.concat([first, second, lag, share1, share2], 0), optimizer),
+        "next_optimizer": ops.concat([ops.select(sound, new, old) for new, old in parts if new.size], 0),
         "skipped": 1 - ops.cast(sound, INT),
     }

@@ -53,7 +53,6 @@ def open_program(folder: Path, name: str) -> Runner:
         frame = library.frame()
         for tensor, field in frame.inputs.items():
             field[...] = arrays[tensor]
-        frame.run()
-        return {tensor: field[0, ...].copy() for tensor, field in frame.outputs.items()}
+        return {tensor: field[0, ...] for tensor, field in frame.run_into_new().items()}
 
     return run

@@ -77,7 +77,7 @@ class Frame:
         self._arrays = [np.zeros(rows, struct.dtype) for struct in library.structs]
         self.inputs, self.state, self.outputs = map(Struct.fields, library.structs, self._arrays)
         self._addresses = [array.ctypes.data for array in (*self._arrays, self.workspace)]
-        self._functions = library.functions
+        self._functions, self._output_struct = library.functions, library.structs[-1]
         if rows == 1:
             self.run = self.step()
         else:
@@ -85,6 +85,14 @@ class Frame:
             self.run = functools.partial(
                 self._functions.policyport_glue_rows, *structs, c_size_t(rows), scratch
             )
+
+    def run_into_new(self) -> Fields:
+        """Run one row, and give outputs that are the caller's to keep. It spares large ones a copy."""
+        outputs, (inputs, state, _, workspace) = np.empty(1, self._output_struct.dtype), self._addresses
+        self._functions.policyport_glue_step(
+            ctypes.byref(_Call(inputs, state, outputs.ctypes.data, workspace))
+        )
+        return self._output_struct.fields(outputs)
 
     def step(self, checked: int = 0, doubles: np.ndarray | None = None) -> Callable[[], int]:
         """The call for one row. It gives zero and does nothing unless `checked` leading floats are finite."""
