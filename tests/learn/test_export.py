@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from policyport.spec.bundle import sha256
 from policyport.workflows.finetune import finetune
 from policyport.workflows.reverify import reverify
 from tests.policies import all_policies
-from tests.support import AVAILABLE, manifest_of
+from tests.policies.modules import mlp
+from tests.support import AVAILABLE, HAS_COMPILER, manifest_of
 
 POLICIES = all_policies()
 ROWS = {
@@ -221,3 +223,14 @@ def test_a_damaged_or_missing_training_folder_is_refused(dqn, tmp_path):
     (bundle / "policy.json").write_text(json.dumps(manifest))
     with pytest.raises(policyport.InputError, match="Export the original policy again with --train"):
         policyport.load_trainer(bundle)
+
+
+@pytest.mark.skipif(not HAS_COMPILER, reason="needs a C compiler")
+def test_two_policies_that_learn_link_into_one_program(tmp_path):
+    walker, runner = tmp_path / "walker", tmp_path / "runner"
+    policyport.export(mlp(3, 2), walker, obs_shape=(3,), to=["c"], train="imitation", prefix="walker")
+    policyport.export(walker, runner, to=["c"], prefix="runner")
+    calls = "".join(f"{name}_train_step_run(0, 0);" for name in ("walker", "runner"))
+    includes = "".join(f'#include "{name}/train/train_step.h"\n' for name in ("walker", "runner"))
+    (tmp_path / "main.c").write_text(f"{includes}int main(void) {{ {calls} }}\n")
+    subprocess.run(["cc", *tmp_path.rglob("*.c"), "-lm", "-o", tmp_path / "both"], check=True)

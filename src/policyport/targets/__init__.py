@@ -18,9 +18,9 @@ def write(target: str, policy: PolicyGraph, folder: Path, options: TargetOptions
     return _module(target).write(policy, folder, options)
 
 
-def write_program(target: str, program: Program, folder: Path, name: str) -> None:
+def write_program(target: str, program: Program, folder: Path, name: str, **settings: str) -> None:
     """Write any static program, for `runtime.runners.open_program` to run."""
-    _module(target).write_program(program, folder, name)
+    _module(target).write_program(program, folder, name, **settings)
 
 
 def _module(target: str) -> ModuleType:

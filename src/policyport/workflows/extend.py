@@ -47,7 +47,10 @@ def extend(
     policy = PolicyGraph(graph, manifest, manifest.targets["onnx"].batch)
     manifest = write_targets(policy, rewritten, staging.folder, target_options)
     if manifest.training is not None:
-        add_training(staging.folder, manifest.targets.keys() - bundle.manifest.targets.keys())
+        changed = [
+            name for name, info in manifest.targets.items() if info != bundle.manifest.targets.get(name)
+        ]
+        add_training(manifest, staging.folder, [name for name in changed if name != "onnx"])
     verifier = checks.verifier(manifest, staging.folder, names)
     verifier.against_trace(trace)
     check_training(manifest, staging.folder, names, trace, verifier.report)

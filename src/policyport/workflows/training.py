@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from policyport import targets
 from policyport.graph.lower import lower
+from policyport.graph.program import Program
 from policyport.graph.tidy import first_outputs
 from policyport.learn.lessons import NUMERICAL, make_lessons
 from policyport.learn.network import Network
@@ -20,6 +21,7 @@ from policyport.spec.errors import InputError
 from policyport.spec.manifest import Manifest
 from policyport.spec.trace import Trace
 from policyport.spec.training import ACT, CHECKS_FILE, STEP, TEMPLATE_FILE, TRAIN_FOLDER, write_weights
+from policyport.targets.base import TargetOptions
 from policyport.targets.onnx import read_graph
 from policyport.verify.report import Report
 from policyport.workflows.progress import announce
@@ -64,8 +66,8 @@ class Teaching:
         make_lessons(programs, manifest, weights, trace, self.learnable.autodiff).save(folder / CHECKS_FILE)
         for target in manifest.targets:
             announce(f"Writing the training step for {target}")
-            targets.write_program(target, programs.act, folder / TRAIN_FOLDER, ACT)
-            targets.write_program(target, programs.step, folder / TRAIN_FOLDER, STEP)
+            _write_program(manifest, target, programs.act, folder, ACT)
+            _write_program(manifest, target, programs.step, folder, STEP)
         manifest = replace(manifest, training=training.to_json())
         check_training(manifest, folder, manifest.targets, trace, report)
         report.notes += [
@@ -76,9 +78,15 @@ class Teaching:
         return manifest
 
 
-def add_training(folder: Path, added: Iterable[str]) -> None:
+def add_training(manifest: Manifest, folder: Path, added: Iterable[str]) -> None:
     """Give new targets the programs that train/ holds as ONNX."""
     for name in (ACT, STEP):
         program = lower(read_graph(folder / TRAIN_FOLDER / f"{name}.onnx"), None)
         for target in added:
-            targets.write_program(target, program, folder / TRAIN_FOLDER, name)
+            _write_program(manifest, target, program, folder, name)
+
+
+def _write_program(manifest: Manifest, target: str, program: Program, folder: Path, name: str) -> None:
+    prefix = manifest.targets[target].settings.get("prefix", TargetOptions.prefix)
+    settings = {} if prefix == TargetOptions.prefix else {"prefix": f"{prefix}_{name}"}
+    targets.write_program(target, program, folder / TRAIN_FOLDER, name, **settings)
