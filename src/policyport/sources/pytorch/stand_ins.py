@@ -55,9 +55,15 @@ def _distances(x1: torch.Tensor, x2: torch.Tensor, p: float = 2.0, compute_mode:
 
 
 def _lstm(x: torch.Tensor, state: Any, *rest: Any) -> Any:
-    """ONNX's LSTM has no `proj_size`, and the exporter writes one regardless."""
-    projects = not torch.is_tensor(state) and state[0].shape[-1] != state[1].shape[-1]
-    return (torch._decomp.decompositions.lstm_impl if projects else torch.lstm)(x, state, *rest)
+    if torch.is_tensor(state):  # the lengths of a packed sequence
+        return torch.lstm(x, state, *rest)
+    # ONNX's LSTM has no `proj_size`, and the exporter writes one regardless.
+    projects = state[0].shape[-1] != state[1].shape[-1]
+    y, *after = (torch._decomp.decompositions.lstm_impl if projects else torch.lstm)(x, state, *rest)
+    # Older releases trace the state with an axis that it does not have.
+    return y, *(
+        new if new.ndim == old.ndim else new.reshape(old.shape) for new, old in zip(after, state, strict=True)
+    )
 
 
 _FORMULAS: dict[Any, Callable[..., Any]] = {

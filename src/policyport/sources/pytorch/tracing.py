@@ -6,7 +6,7 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, redirect_stderr
+from contextlib import ExitStack, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -123,12 +123,14 @@ def _rehearse(wrapper: _Flat, tensors: Sequence[Tensor], one_row: bool) -> tuple
 
 
 def _export(wrapper: _Flat, tensors: Sequence[Tensor], rows: int) -> tuple[ir.Model, int]:
-    batch = [{0: torch.export.Dim.AUTO if rows > 1 else None} for _ in tensors]
-    model = to_graph(wrapper, _examples(tensors, rows), batch)
-    # A length that the code fixed, by len() or by looping over rows, may be a number or a number's text.
-    if rows > 1 and any(value.shape and str(value.shape[0]).isdigit() for value in model.graph.inputs):
-        return _export(wrapper, tensors, 1)
-    return model, rows
+    """The graph for any number of rows or else for one, and how many it was traced with."""
+    if rows > 1:
+        with suppress(InputError):  # some ops trace only at fixed sizes; any other fault comes again below
+            model = to_graph(wrapper, _examples(tensors, rows), [{0: torch.export.Dim.AUTO}] * len(tensors))
+            # A length that the code fixed, by len() or by looping over rows, is a number or a number's text.
+            if not any(value.shape and str(value.shape[0]).isdigit() for value in model.graph.inputs):
+                return model, rows
+    return to_graph(wrapper, _examples(tensors, 1), [{0: None}] * len(tensors)), 1
 
 
 def to_graph(module: torch.nn.Module, examples: list[torch.Tensor], sizes: list[Any]) -> ir.Model:
