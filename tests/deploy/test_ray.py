@@ -65,6 +65,11 @@ def test_plays_whole_episodes_across_replicas(cluster, bundles, name):
     eventually(lambda: len(answering(cluster, name)) == 2)
 
 
+def test_replicas_run_at_the_commands_priority(cluster):
+    priorities = {os.getpriority(os.PRIO_PROCESS, pid) for pid in (cluster.process.pid, *replicas(cluster))}
+    assert len(priorities) == 1
+
+
 def test_refuses_like_one_process(cluster):
     status, reply = cluster.request("POST", PATH, {"instances": [[float("nan")]]})
     assert status == 400 and "obs holds NaN" in reply["error"]

@@ -29,6 +29,8 @@ def import_ray(address: str | None) -> ModuleType:
     one_machine = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
     if address is None:
         os.environ[one_machine] = "0"
+        # Ray runs its workers at a low priority, so any other busy process would starve the replicas.
+        os.environ.setdefault("RAY_worker_niceness", "0")
         # Serve kills a proxy that needs more than a few seconds to answer, as one does on a busy machine.
         for check in ("READY", "HEALTH"):
             os.environ.setdefault(f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S", "120")
