@@ -115,7 +115,7 @@ def test_draws_its_own_noise(built, driver):
     obs = np.linspace(-1, 1, 6, dtype="f4")
     calls = [("seed", 7), *[("act", obs)] * 3000, ("seed", 7), ("act", obs)]
     _, *results, _, again = built("sampling").call(driver, "Policy", calls)
-    gears, torques, _ = map(np.array, zip(*results, strict=True))
+    gears, torques, *_ = map(np.array, zip(*results, strict=True))
     out = 3 * Sampling().net(torch.tensor(obs)).detach()
     np.testing.assert_allclose(np.bincount(gears, minlength=3) / len(gears), out[:3].softmax(0), atol=0.04)
     np.testing.assert_allclose(np.arctanh(torques[:, 0]).std(), 0.3, atol=0.03)
