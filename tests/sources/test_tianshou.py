@@ -124,6 +124,16 @@ def test_a_mask_inside_the_observation_needs_a_legal_action(tmp_path):
         policyport.load(tmp_path).act({"obs": OBS, "mask": np.zeros(4, bool)})
 
 
+def test_numpy_and_pytorch_are_as_they_were_after_a_network_fails(tmp_path):
+    def patched():
+        return np.array, np.asarray, torch.from_numpy, torch.Tensor.transpose, set(vars(torch.Tensor))
+
+    policy, before = make_policy("dqn", net(6, 4), CHOICE), patched()
+    with pytest.raises(policyport.InputError, match="fails on observations"):
+        policyport.export(policy, tmp_path, obs_shape=(5,))
+    assert patched() == before
+
+
 def test_other_kinds_are_refused_by_name(tmp_path):
     with pytest.raises(policyport.InputError, match="BCQPolicy cannot be exported: continuous BCQ"):
         policyport.export(make_policy("bcq", net(6, 2), TORQUES, VECTOR), tmp_path)
