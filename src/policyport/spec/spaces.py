@@ -136,6 +136,11 @@ def leaves(space: Space) -> dict[KeyPath, Leaf]:
     return {path: leaf for path, leaf in walk(space) if not isinstance(leaf, Constant)}
 
 
+def has_range(leaf: Leaf) -> np.ndarray:
+    """For each element, whether its bounds are real ones with room between them."""
+    return (np.maximum(np.abs(leaf.low), np.abs(leaf.high)) <= LARGE_BOUND) & (leaf.high > leaf.low)
+
+
 def map_leaves(space: Space, change: Callable[[KeyPath, Leaf], Space], path: KeyPath = ()) -> Space:
     if isinstance(space, Dict):
         return Dict({key: map_leaves(child, change, (*path, key)) for key, child in space.spaces.items()})

@@ -14,7 +14,7 @@ from policyport.spec import fields
 from policyport.spec.errors import InputError, as_input_error
 from policyport.spec.manifest import MANIFEST_FILE, Manifest
 from policyport.spec.signature import DTYPES, Role, Signature, TensorSpec
-from policyport.spec.spaces import LARGE_BOUND, KeyPath, Leaf
+from policyport.spec.spaces import KeyPath, Leaf, has_range
 from policyport.spec.trace import Arrays
 
 TRAIN_FOLDER = "train"
@@ -140,7 +140,7 @@ def scores_name(objective: str, action: TensorSpec) -> str:
 
 def action_unit(leaf: Leaf) -> np.ndarray:
     """What imitation measures a continuous error in: half the action's range, where it has one."""
-    bounded = (np.maximum(np.abs(leaf.low), np.abs(leaf.high)) <= LARGE_BOUND) & (leaf.high > leaf.low)
+    bounded = has_range(leaf)
     return ((np.where(bounded, leaf.high, 1) - np.where(bounded, leaf.low, -1)) / 2).astype(np.float32)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from policyport.spec.manifest import Manifest
 from policyport.spec.signature import Role
-from policyport.spec.spaces import LARGE_BOUND, Leaf, leaves
+from policyport.spec.spaces import Leaf, has_range, leaves
 from policyport.spec.trace import Arrays, Trace
 
 DEFAULT_TOLERANCE = 1e-4
@@ -73,7 +73,7 @@ def scale(expected: np.ndarray, leaf: Leaf | None) -> np.ndarray:
     if leaf is None:
         return size
     reach = np.maximum(np.abs(leaf.low), np.abs(leaf.high))
-    bounded = (reach <= LARGE_BOUND) & (leaf.high > leaf.low)
+    bounded = has_range(leaf)
     half_range = np.where(bounded, leaf.high, 1) / 2 - np.where(bounded, leaf.low, 0) / 2
     # Generous bounds must not excuse errors in small actions, yet float32 rounds in proportion to them.
     within = np.maximum(np.minimum(half_range, np.maximum(size, 1)), _SMALLEST_SCALE * reach)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from transformers import DecisionTransformerConfig, DecisionTransformerModel
 
@@ -14,7 +13,6 @@ from policyport.sources.decision_transformer import folder
 from policyport.sources.pytorch import weights
 from policyport.sources.pytorch.copies import check_finite, private_copy
 from policyport.spec.errors import InputError, as_input_error
-from policyport.spec.limits import check_file
 
 # Only these are read. Other keys can name code to download, such as an attention kernel.
 _SETTINGS = (
@@ -56,14 +54,7 @@ def _from_files(config: dict[str, Any], files: list[Path], trust: bool) -> Decis
 
 def _read(files: list[Path], trust: bool) -> list[weights.Weights]:
     """The state dicts that the files hold. Several files are shards of one."""
-    found = []
-    for file in files:
-        check_file(file)
-        if file.suffix == ".safetensors":
-            with as_input_error(f"{file} is truncated or damaged", "Copy or download it again."):
-                found.append(safetensors.torch.load_file(file))
-        else:
-            found += weights.state_dicts(weights.load_file(file, trust))
+    found = [part for file in files for part in weights.state_dicts(weights.load_file(file, trust))]
     return found if len(files) == 1 else [{name: x for shard in found for name, x in shard.items()}]
 
 

@@ -13,7 +13,7 @@ import torch
 from policyport.sources.normalizer import Normalizer
 from policyport.sources.pipeline import Pipeline
 from policyport.sources.pytorch import weights
-from policyport.sources.pytorch.copies import check_finite, private_copy
+from policyport.sources.pytorch.copies import check_finite, has_half_precision, private_copy
 
 _STATISTICS = re.compile(r"obs\w*(rms|norm|mean|std|var)|normali[sz]er|running_mean_std", re.IGNORECASE)
 
@@ -34,7 +34,7 @@ def load_module(source: Any, pipeline: Pipeline) -> tuple[torch.nn.Module, str]:
     if pipeline.options.weights:
         _load_weights(module, pipeline.options.weights, pipeline)
     check_finite(module)
-    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters()):
+    if has_half_precision(module):
         module.float()
         pipeline.warnings.append(
             "The module is in half precision. The export computes in float32, and was checked against the "

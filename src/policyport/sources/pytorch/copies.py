@@ -94,6 +94,10 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def has_half_precision(model: torch.nn.Module) -> bool:
+    return any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
+
+
 def check_finite(model: torch.nn.Module) -> None:
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise InputError("The module has lazy layers that never ran, so it is untrained. Pass --weights.")

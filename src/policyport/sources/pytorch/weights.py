@@ -26,7 +26,7 @@ _WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # of torch.compil
 def load_file(path: Path, trust: bool) -> Any:
     """What torch.save or safetensors wrote. Only with `trust` may it be more than plain data."""
     check_file(path)
-    if is_safetensors(path):
+    if path.suffix == ".safetensors" or is_safetensors(path):
         read = require("safetensors.torch", "torch").load_file
         with as_input_error(f"{path} is truncated or damaged", "Copy or download it again."):
             return read(path)

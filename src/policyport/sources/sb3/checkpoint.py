@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import pickle
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +112,7 @@ class Checkpoint:
         kept_raw = not self.is_off_policy and self.settings.get("_last_original_obs") is not None
         return kept_raw or self.zoo.normalizes
 
-    @property
+    @cached_property
     def zoo(self) -> ZooRun:
         return read_zoo_run(self.path)
 

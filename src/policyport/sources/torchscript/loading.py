@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from policyport.sources.pytorch.copies import has_half_precision
 from policyport.sources.torchscript.archive import for_the_cpu
 from policyport.spec.errors import InputError, as_input_error, first_line
 
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Saved:
         for name, value in attributes(module).items():
             if isinstance(value, (str, torch.device)) and _ACCELERATOR.fullmatch(str(value)):
                 set_attribute(module, name, type(value)("cpu"))
-        return module.float() if any(weight.dtype in _HALVES for weight in module.parameters()) else module
+        return module.float() if has_half_precision(module) else module
 
 
 def saved(source: Any) -> Saved:
