@@ -4,10 +4,13 @@ DEMO := .venvs/demo/bin
 SIDE_ENVIRONMENTS := onnxruntime-1.15 tflite-runtime-2.14 tensorflow-2.15 tensorflow-serving tianshou-0.5 tianshou-1.2 transformers-4
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: test demo lint test-old-tianshou side-environments
+.PHONY: test test-all demo lint test-old-tianshou side-environments
 
 test: .venv/.installed
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+test-all: test
+	$(BIN)/python $(PYTEST) -m slow
 
 demo: .venvs/demo
 	$(DEMO)/policyport export examples/pendulum/policy.py:make_policy -o out/pendulum \

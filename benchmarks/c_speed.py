@@ -3,9 +3,10 @@
     POLICYPORT_CORPUS=... python benchmarks/c_speed.py [--quick] [--only TEXT]
 
 All contenders for a policy take turns, in bursts of about 2 ms over varied observations, and each one's
-figure is its best burst. The C contenders are called from C. LiteRT's figure is `invoke` alone, and
-onnxruntime's is `run`, both called from Python. The two limits are measured in the same turns: the policy's
-multiplications at the processor's peak rate, and one pass over its weights in whichever cache holds them.
+figure is its best burst. The C contenders are called from C. LiteRT and onnxruntime are called from Python,
+so the time of the same call on an empty model is taken off theirs. The two limits are measured in the same
+turns: the policy's multiplications at the processor's peak rate, and one pass over its weights in whichever
+cache holds them.
 """
 
 import argparse
@@ -49,15 +50,17 @@ def race(contenders, rounds):
 
 def measure(folder, timer, rows, predict, options):
     bundle = Contenders(folder, timer, rows)
-    contenders = {"ours": bundle.ours(), "onnxruntime": bundle.onnxruntime()}
-    contenders["litert"], contenders["litert inputs"] = bundle.litert()
+    contenders = {"ours": bundle.ours()}
+    contenders["onnxruntime"], contenders["empty onnxruntime"] = bundle.onnxruntime()
+    contenders["litert"], contenders["empty litert"] = bundle.litert()
     contenders["multiplying"], contenders["reading"] = bundle.limits()
     if rows == 1:
         contenders["act"] = bundle.python_act()
         contenders["emx"] = None if options.quick else bundle.emx()
         contenders["predict"] = predict and repeated(predict, list(bundle.arrays["obs"]))
     times = race(contenders, 10 if options.quick else 60)
-    times["litert"] -= times.pop("litert inputs")
+    for peer in ("onnxruntime", "litert"):
+        times[peer] -= times.pop(f"empty {peer}")
     return times
 
 

@@ -15,14 +15,16 @@ from ai_edge_litert.interpreter import Interpreter
 
 import policyport
 from policyport import targets
+from policyport.bundle.reading import open_bundle
+from policyport.contract.signature import Role
+from policyport.graph import ops
 from policyport.graph.lower import lower
+from policyport.graph.program import Program
 from policyport.graph.to_onnx import to_onnx
 from policyport.runtime.c.compiler import find_compiler
 from policyport.runtime.c.library import Struct
 from policyport.runtime.runners import open_policy
-from policyport.spec.bundle import open_bundle
-from policyport.spec.quiet import native_silence
-from policyport.spec.signature import Role
+from policyport.runtime.silence import native_silence
 
 VARIED = 64  # observations, so that no branch predictor learns which inputs are zero
 WARM_UP_STEPS = 25  # which fill a recurrent policy's memory, or a transformer's context
@@ -119,28 +121,45 @@ class Contenders:
             return repeated(lambda obs: policy.act(obs, reward=1.0), list(self.arrays["obs"]))
         return repeated(policy.act, list(self.arrays["obs"]))
 
+    def _empty_program(self):
+        """The same inputs and as many outputs, with nothing to compute."""
+        first = ops.reshape(next(iter(self.program.inputs.values())), [-1])
+        return Program(
+            self.program.inputs,
+            dict.fromkeys(self.program.outputs, ops.split(first, [1, first.size - 1], 0)[0]),
+        )
+
     def onnxruntime(self):
+        """Running the policy; and running an empty model, whose time is taken off."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
-        session = onnxruntime.InferenceSession(self.folder / "policy.onnx", options, ["CPUExecutionProvider"])
-        names = [output.name for output in session.get_outputs()]
-        return repeated(lambda feed: session.run(names, feed), self.feeds)
+        targets.write_program("onnx", self._empty_program(), self.folder, "empty")
+
+        def calls(file):
+            session = onnxruntime.InferenceSession(self.folder / file, options, ["CPUExecutionProvider"])
+            names = [output.name for output in session.get_outputs()]
+            return repeated(lambda feed: session.run(names, feed), self.feeds)
+
+        return calls("policy.onnx"), calls("empty.onnx")
 
     def litert(self):
-        """Setting the inputs and invoking; and setting them alone, whose time is taken off."""
-        targets.write_program("tflite", self.program, self.folder, "static")
-        with native_silence():
-            interpreter = Interpreter(str(self.folder / "static.tflite"), num_threads=1)
-            interpreter.allocate_tensors()
-        details = interpreter.get_signature_runner().get_input_details()
+        """Setting the inputs and invoking; and the same on an empty model, whose time is taken off."""
 
-        def fill(feed):
-            for name, detail in details.items():
-                interpreter.set_tensor(detail["index"], feed[name])
+        def calls(program, name):
+            targets.write_program("tflite", program, self.folder, name)
+            with native_silence():
+                interpreter = Interpreter(str(self.folder / f"{name}.tflite"), num_threads=1)
+                interpreter.allocate_tensors()
+            details = interpreter.get_signature_runner().get_input_details()
 
-        return repeated(lambda feed: (fill(feed), interpreter.invoke()), self.feeds), repeated(
-            fill, self.feeds
-        )
+            def step(feed):
+                for tensor, detail in details.items():
+                    interpreter.set_tensor(detail["index"], feed[tensor])
+                interpreter.invoke()
+
+            return repeated(step, self.feeds)
+
+        return calls(self.program, "static"), calls(self._empty_program(), "empty")
 
     def emx(self):
         """None if emx-onnx-cgen is not installed, or does not finish with this policy."""

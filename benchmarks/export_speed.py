@@ -51,10 +51,10 @@ CONTESTS = [
         "Export a PyTorch MLP",
         BARE_MODULE,
         [*EXPORT, "network.py:make", "-o", "module", "--obs-shape", "17"],
-        1.5,
+        1.3,
         1,
     ),
-    ("Export an SB3 PPO zip", BARE_SB3, [*EXPORT, "model.zip", "-o", "sb3"], 1.5, 1),
+    ("Export an SB3 PPO zip", BARE_SB3, [*EXPORT, "model.zip", "-o", "sb3"], 1.3, 1),
     ("Import, load and act once", BARE_LOAD, ["-c", OUR_LOAD], 2, 4),
 ]
 

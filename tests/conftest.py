@@ -12,6 +12,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxrun
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# What only `make test-all` runs, besides tests marked slow: these paths, and users of these fixtures.
+SLOW_PATHS = (
+    *("deploy", "learn", "test_fuzz.py", "test_random_policies.py", "targets/test_onnx_nodes.py"),
+    *("targets/test_layers.py", "targets/c/test_instruction_sets.py", "targets/c/test_policies.py"),
+)
+SLOW_FIXTURES = {"corpus", "side_python"}
 
 
 @pytest.fixture(scope="session")
@@ -66,9 +72,18 @@ def _one_onnx_registry():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _settled_heap():
+    """Scanning the imported frameworks for garbage, again and again, is a fifth of a small export."""
+    gc.freeze()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A file's tests stay on one worker unless they say otherwise, so its fixtures are built once."""
     for item in items:
+        is_in_slow_path = any(item.path.is_relative_to(ROOT / "tests" / path) for path in SLOW_PATHS)
+        if is_in_slow_path or SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))

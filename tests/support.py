@@ -88,3 +88,10 @@ def assert_same_action(actual, expected):
     else:
         assert np.shape(actual) == np.shape(expected)
         np.testing.assert_array_equal(actual, expected)
+
+
+def assert_as_released(bundle, group, name):
+    pinned = json.loads((Path(__file__).parent / "golden" / f"{group}.json").read_text(encoding="utf-8"))[
+        name
+    ]
+    assert {key: manifest_of(bundle)[key] for key in pinned} == pinned

@@ -9,8 +9,16 @@ import numpy as np
 import pytest
 
 import policyport
-from policyport.workflows.reverify import reverify
-from tests.support import AVAILABLE, CHOSEN, assert_same_action, manifest_of, replay_in_onnxruntime, steps_of
+from tests.policies.tianshou_kinds import MAJOR
+from tests.support import (
+    AVAILABLE,
+    CHOSEN,
+    assert_as_released,
+    assert_same_action,
+    manifest_of,
+    replay_in_onnxruntime,
+    steps_of,
+)
 
 _FOLDER = os.environ.get("POLICYPORT_CORPUS")
 CASES = sorted(path.parent.name for path in Path(_FOLDER).glob("*/case.json")) if _FOLDER else ["none"]
@@ -60,9 +68,17 @@ def test_trace_replays_in_every_target(exported, target):
     assert_replays(actions, trace)
 
 
+def test_the_signature_is_as_released(exported):
+    bundle, trace = exported
+    name = trace["file"].parent.name
+    if name.startswith("tianshou") and MAJOR < 2:
+        pytest.skip("the golden data names the classes of Tianshou 2")
+    assert_as_released(bundle, "corpus", name)
+
+
 def test_verify_accepts_the_true_trace(exported):
     bundle, trace = exported
-    assert reverify(bundle, trace=trace["file"], targets=["onnx"]).passed
+    assert policyport.verify(bundle, trace=trace["file"], target=["onnx"]).passed
 
 
 def test_half_cheetah_keeps_its_return(corpus, cli, tmp_path):

@@ -7,15 +7,17 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+import torch
 
 import policyport
+from policyport.sources import registry
 from tests.policies.modules import mlp
-from tests.support import HAS_COMPILER
+from tests.support import AVAILABLE, HAS_COMPILER, names_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need another interpreter or a server, and have tests of their own.
-ELSEWHERE = {"tf-agents.md", "serving.md"}
+# These need another interpreter, a server or a checkpoint, and have tests of their own.
+ELSEWHERE = {"tf-agents.md", "serving.md", "architecture.md"}
 
 
 def snippets(page):
@@ -66,6 +68,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if snippets(p) and p.name not in ELSEWHERE], ids=lambda p: p.name
 )
@@ -75,6 +78,32 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     for snippet in snippets(page):
         exec(compile(snippet, page.name, "exec"), names)
     assert (tmp_path / "out/policy.json").exists()
+
+
+def test_the_example_source_gets_memory_sampling_and_every_target(tmp_path, monkeypatch):
+    framework, source = snippets(ROOT / "docs/architecture.md")
+    assert len(source.splitlines()) < 100
+    exec(framework + source, names := {"__name__": __name__})
+    monkeypatch.setattr(registry, "SOURCES", [names["Tiny"](), *registry.SOURCES])
+    torch.manual_seed(0)
+    agent, file = names["TinyAgent"](3, 2), tmp_path / "agent.tiny"
+    torch.save(agent.state_dict(), file)
+
+    report = policyport.export(file, tmp_path / "out", to=AVAILABLE, sample=True)
+    assert "distribution" in [check.name for check in report.checks]
+    assert names_of(tmp_path / "out", "inputs") == ["obs", "state_hidden", "noise_action"]
+    assert policyport.inspect(file)["kind"] == "a Tiny agent"
+    for target in AVAILABLE:
+        policy, state, hidden = policyport.load(tmp_path / "out", target), None, None
+        for obs in np.random.default_rng(0).normal(size=(5, 1, 3)).astype("f4"):
+            action, state = policy.predict(obs, state, deterministic=True)
+            expected, hidden = agent.act(obs, hidden)
+            np.testing.assert_allclose(action, expected, atol=1e-5)
+
+
+def test_no_text_installs_policyport_by_its_bare_name():
+    for file in (*PAGES, *ROOT.glob("src/**/*.py")):
+        assert not re.search(r"pip install .?policyport(?!\S* @ )", file.read_text(encoding="utf-8")), file
 
 
 def test_the_tf_agents_snippet_saves_a_folder_that_exports(side_python, tmp_path):

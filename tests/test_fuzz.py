@@ -21,6 +21,10 @@ import numpy as np
 import pytest
 
 import policyport
+from policyport.processing.preprocessing import plan_preprocessing
+from policyport.sources.base import Options
+from policyport.sources.registry import source_for
+from policyport.sources.sb3 import StableBaselines3
 from tests.support import STORED_BUNDLE, manifest_of
 
 MEMORY_CAP = 2 * 2**30
@@ -97,15 +101,13 @@ def fuzz_manifest(folder, rng):
 
 
 def fuzz_trace(folder, rng):
-    from policyport.workflows.reverify import reverify
+    import policyport
 
     (folder / "trace.npz").write_bytes(damaged_npz(folder / "short.npz", rng))
-    reverify(STORED_BUNDLE, trace=folder / "trace.npz", targets=["onnx"])
+    policyport.verify(STORED_BUNDLE, trace=folder / "trace.npz", target=["onnx"])
 
 
 def fuzz_normalizer(folder, rng):
-    from policyport.sources.captured import SourceOptions
-    from policyport.sources.preprocessing import start_pipeline
 
     forms = [
         lambda: damaged_json({"mean": [0, 1, 2, 3, 4, 5], "var": [1] * 6, "epsilon": 1e-8, "clip": 5}, rng),
@@ -113,12 +115,11 @@ def fuzz_normalizer(folder, rng):
         lambda: damaged_bytes((folder / "stats.pkl").read_bytes(), rng),
     ]
     (folder / "stats").write_bytes(rng.choice(forms)())
-    start_pipeline(SourceOptions(normalizer=folder / "stats", obs_shape=(6,)))
+    assert plan_preprocessing(Options(normalizer=folder / "stats", obs_shape=(6,))).network_space
 
 
 def fuzz_sb3(folder, rng):
-    from policyport.sources import adapter_for
-    from policyport.sources.captured import SourceOptions
+
     from policyport.sources.sb3.checkpoint import Checkpoint
     from policyport.sources.sb3.rebuild import rebuilt_agent
 
@@ -139,10 +140,10 @@ def fuzz_sb3(folder, rng):
         return json.dumps(settings | {key: {":serialized:": base64.b64encode(pickled).decode()}})
 
     (folder / "damaged.zip").write_bytes(damaged_zip(folder / "model.zip", rng, damage))
-    if adapter_for(folder / "damaged.zip").__name__.endswith("sb3"):
+    if isinstance(source_for(folder / "damaged.zip"), StableBaselines3):
         checkpoint = Checkpoint.open(folder / "damaged.zip")
         checkpoint.facts()
-        rebuilt_agent(checkpoint, SourceOptions())
+        rebuilt_agent(checkpoint, Options())
 
 
 def fuzz(reader, folder, seconds):
@@ -208,7 +209,7 @@ def test_damaged_input_is_read_or_clearly_refused(reader, tmp_path):
     ids=["deep", "wide", "huge", "cut"],
 )
 def test_a_pickle_that_would_exhaust_the_machine_is_refused(data, tmp_path):
-    from policyport.sources.normalizer import read_normalizer
+    from policyport.processing.normalizer_files import read_normalizer
 
     (tmp_path / "vecnormalize.pkl").write_bytes(data)
     with pytest.raises(policyport.InputError, match="damaged"):

@@ -6,19 +6,25 @@ import pytest
 
 import policyport
 from tests.policies import all_policies
-from tests.support import AVAILABLE, CHOSEN, assert_same_action, manifest_of, steps_of
+from tests.policies.tianshou_kinds import MAJOR
+from tests.support import AVAILABLE, CHOSEN, assert_as_released, assert_same_action, manifest_of, steps_of
 
 POLICIES = all_policies()
 STEPS = 12
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in POLICIES]
-)
-def exported(request, tmp_path_factory):
+@pytest.fixture(scope="module", params=[pytest.param(x, marks=pytest.mark.xdist_group(x)) for x in POLICIES])
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def exported(request, name, tmp_path_factory):
+    """One export of a policy, to all the targets that the chosen tests ask for."""
+    asked = (item.callspec.params for item in request.session.items if item.module is request.module)
+    to = {params.get("target", "onnx") for params in asked if params["name"] == name} & set(AVAILABLE)
     folder = tmp_path_factory.mktemp("parity")
-    subject = POLICIES[request.param](folder)
-    to = [target for target in CHOSEN if target in AVAILABLE]
+    subject = POLICIES[name](folder)
     return (
         subject,
         folder / "bundle",
@@ -26,7 +32,9 @@ def exported(request, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("target", CHOSEN)
+@pytest.mark.parametrize(
+    "target", [x if x == "onnx" else pytest.param(x, marks=pytest.mark.slow) for x in CHOSEN]
+)
 def test_acts_like_the_framework(exported, target):
     if target not in AVAILABLE:
         pytest.skip("needs a C compiler")
@@ -57,3 +65,9 @@ def test_onnx_file_keeps_the_contract(exported):
     ):
         found = [(x.name, [d.dim_param or d.dim_value for d in x.type.tensor_type.shape.dim]) for x in values]
         assert found == [(spec["name"], ["batch", *spec["shape"]]) for spec in specs]
+
+
+def test_the_signature_is_as_released(exported, name):
+    if name.startswith("tianshou") and MAJOR < 2:
+        pytest.skip("the golden data names the classes of Tianshou 2")
+    assert_as_released(exported[1], "policies", name)

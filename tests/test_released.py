@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 
 import policyport
-from policyport.workflows.reverify import reverify
 from tests.support import STORED_BUNDLE, manifest_of, steps_of
 
 
 def test_public_names():
     assert sorted(policyport.__all__) == [
         *("InputError", "Policy", "PolicyportError", "Report", "Trainer", "VerificationError", "__version__"),
-        *("export", "load", "load_trainer"),
+        *("bench", "export", "finetune", "inspect", "load", "load_trainer", "package", "run", "verify"),
     ]
     assert all(getattr(policyport, name) for name in policyport.__all__)
     assert {name for name in dir(policyport.Policy) if name[0] != "_"} == {
@@ -31,7 +30,7 @@ def test_each_option_of_export_is_a_keyword_with_the_same_default():
     from policyport.cli.export import export as command
 
     keywords, options = (inspect.signature(function).parameters for function in (policyport.export, command))
-    assert set(options) - set(keywords) == {"no_normalizer", "as_json"}
+    assert set(options) - set(keywords) == {"no_normalizer", "as_json", "verbose"}
     assert set(keywords) - set(options) == {"example", "example_state"}
     for name in set(options) & set(keywords) - {"to", "outputs"}:
         assert options[name].default == keywords[name].default
@@ -47,7 +46,7 @@ def test_a_bundle_of_format_1_still_acts_as_its_original_did(target):
 
 
 def test_a_bundle_of_format_1_still_verifies_and_takes_new_targets(tmp_path):
-    assert reverify(STORED_BUNDLE).passed
+    assert policyport.verify(STORED_BUNDLE).passed
     report = policyport.export(STORED_BUNDLE, tmp_path, to=["savedmodel"])
     assert {check.target for check in report.checks} == {"onnx", "tflite", "savedmodel"}
     assert (tmp_path / "policy.onnx").read_bytes() == (STORED_BUNDLE / "policy.onnx").read_bytes()

@@ -7,13 +7,19 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from policyport._version import __version__
-from policyport.spec.errors import InputError, PolicyportError, VerificationError
+from policyport.contract.errors import InputError, PolicyportError, VerificationError
 
 if TYPE_CHECKING:
     from policyport.learn.trainer import Trainer, load_trainer
     from policyport.runtime.policy import Policy, load
-    from policyport.verify.report import Report
+    from policyport.verification.report import Report
+    from policyport.workflows.bench import bench
     from policyport.workflows.export import export
+    from policyport.workflows.finetune import finetune
+    from policyport.workflows.inspect import inspect
+    from policyport.workflows.package import package
+    from policyport.workflows.run import run
+    from policyport.workflows.verify import verify
 
 # Recent onnxruntime wheels report to Microsoft from a background thread, unless told before they start.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -26,26 +32,32 @@ __all__ = [
     "Trainer",
     "VerificationError",
     "__version__",
+    "bench",
     "export",
+    "finetune",
+    "inspect",
     "load",
     "load_trainer",
+    "package",
+    "run",
+    "verify",
 ]
 
-# Imported on first use: loading a policy must not pay for exporting one.
+# Imported on first use: loading a policy must not pay for exporting one. The others are workflows.
 _HOMES = {
-    "export": "workflows.export",
     "load": "runtime.policy",
+    "Policy": "runtime.policy",
     "load_trainer": "learn.trainer",
     "Trainer": "learn.trainer",
-    "Policy": "runtime.policy",
-    "Report": "verify.report",
+    "Report": "verification.report",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    home = _HOMES.get(name, f"workflows.{name}")
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
 
 
 def __dir__() -> list[str]:

@@ -139,7 +139,7 @@ def test_a_missing_extra_gives_the_install_command(tmp_path):
         "tflite",
     ]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (result.returncode, 'pip install "policyport[tflite]"' in result.stderr) == (2, True)
+    assert (result.returncode, 'pip install ".[tflite]"' in result.stderr) == (2, True)
     assert not (tmp_path / "out").exists()
 
 

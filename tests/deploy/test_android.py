@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from policyport import InputError
-from policyport.deploy.packaging import package
+from policyport import InputError, package
+from policyport.bundle.reading import open_bundle
+from policyport.contract.training import CHECKS_FILE, training_of
 from policyport.deploy.packaging.android import java
-from policyport.spec.bundle import open_bundle
-from policyport.spec.training import CHECKS_FILE, training_of
-from policyport.verify.training import Lessons, State
+from policyport.verification.training import State, TrainingChecks
 from tests.deploy.android import Built, build_library, must
 from tests.deploy.bundles import AWKWARD, RENAMED, trace_of
 from tests.support import HAS_COMPILER, assert_same_action, manifest_of
@@ -127,20 +126,20 @@ def test_learns_like_pytorch(bundles, built, driver, name):
     """The bundle holds batches with PyTorch's own losses and gradients."""
     with open_bundle(bundles(name)) as bundle:
         training = training_of(bundle.manifest)
-    lessons = Lessons.load(bundles(name) / CHECKS_FILE, training)
-    state = State.first(training, lessons.weights)
-    batches = [list(lessons.feeds(step, state).values())[2:] for step in range(len(lessons.losses))]
-    act = ("act", *(lessons.acted[port.name][0] for port in training.act.inputs[1:]))
+    checks = TrainingChecks.load(bundles(name) / CHECKS_FILE, training)
+    state = State.first(training, checks.weights)
+    batches = [list(checks.feeds(step, state).values())[2:] for step in range(len(checks.losses))]
+    act = ("act", *(checks.acted[port.name][0] for port in training.act.inputs[1:]))
     steps = [("train", *batch) for batch in batches]
     calls = [("weights",), act, ("restore", state.weights, state.optimizer), *steps]
     calls += [("restore", state.weights, [0]), ("weights",), act]
     first, before, _, *losses, refusal, learned, after = built(name).call(driver, "Trainer", calls)
-    np.testing.assert_array_equal(np.float32(first), lessons.weights)
-    np.testing.assert_allclose(losses, lessons.losses, rtol=1e-4, atol=1e-5)
-    for gradient in lessons.gradients:
+    np.testing.assert_array_equal(np.float32(first), checks.weights)
+    np.testing.assert_allclose(losses, checks.losses, rtol=1e-4, atol=1e-5)
+    for gradient in checks.gradients:
         state = state.after(gradient, training.settings)
     np.testing.assert_allclose(learned, state.weights, rtol=0, atol=1e-5)
-    assert_same_action(np.array(before[1]), lessons.acted[training.act.outputs[1].name][0, 0])
+    assert_same_action(np.array(before[1]), checks.acted[training.act.outputs[1].name][0, 0])
     assert ": optimizer has 1 values" in refusal and after[-1] != before[-1]
 
 

@@ -6,8 +6,7 @@ import shutil
 
 import pytest
 
-from policyport import InputError
-from policyport.deploy.packaging import package
+from policyport import InputError, package
 from tests.support import snapshot
 
 pytestmark = pytest.mark.xdist_group("deploy")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from policyport.deploy.packaging import package
+from policyport import package
 from tests.deploy.bundles import AWKWARD
 from tests.support import assert_same_action, snapshot
 

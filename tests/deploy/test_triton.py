@@ -7,7 +7,7 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from policyport.deploy.packaging import package
+from policyport import package
 from tests.deploy.bundles import AWKWARD
 
 pytestmark = pytest.mark.xdist_group("deploy")

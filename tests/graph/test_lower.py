@@ -6,8 +6,8 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+from policyport.contract.errors import InputError
 from policyport.graph.lower import lower
-from policyport.spec.errors import InputError
 from tests.graph.programs import assert_agree
 
 RNG = np.random.default_rng(0)

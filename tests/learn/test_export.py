@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 import policyport
+from policyport import finetune
+from policyport.files.reading import sha256
 from policyport.graph import differentiate
-from policyport.spec.bundle import sha256
-from policyport.workflows.finetune import finetune
-from policyport.workflows.reverify import reverify
 from tests.policies import all_policies
 from tests.policies.modules import mlp
 from tests.support import AVAILABLE, HAS_COMPILER, manifest_of
@@ -200,14 +199,16 @@ def test_a_target_that_is_added_later_can_learn_too(tmp_path):
 
 
 def test_verify_replays_the_stored_steps(dqn, tmp_path):
-    assert "training step" in {check.name for check in reverify(dqn.bundle, targets=["tflite"]).checks}
+    assert "training step" in {
+        check.name for check in policyport.verify(dqn.bundle, target=["tflite"]).checks
+    }
     bundle = shutil.copytree(dqn.bundle, tmp_path / "bundle")
     arrays, manifest = dict(np.load(bundle / "train/checks.npz")), manifest_of(bundle)
     np.savez(bundle / "train/checks.npz", **arrays | {"gradient": arrays["gradient"] * 1.01})
     manifest["files"]["train/checks.npz"] = sha256(bundle / "train/checks.npz")
     (bundle / "policy.json").write_text(json.dumps(manifest))
     with pytest.raises(policyport.VerificationError, match="training step"):
-        reverify(bundle, targets=["tflite"])
+        policyport.verify(bundle, target=["tflite"])
 
 
 def test_a_damaged_or_missing_training_folder_is_refused(dqn, tmp_path):

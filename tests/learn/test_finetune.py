@@ -11,11 +11,9 @@ import numpy as np
 import pytest
 
 import policyport
+from policyport import finetune
+from policyport.files.reading import sha256
 from policyport.learn.ppo import discounted
-from policyport.spec.bundle import sha256
-from policyport.workflows.finetune import finetune
-from policyport.workflows.progress import listening
-from policyport.workflows.reverify import reverify
 from tests.learn import tasks
 from tests.policies import all_policies
 from tests.support import AVAILABLE, HAS_COMPILER, manifest_of, snapshot
@@ -49,7 +47,7 @@ def test_dqn_learns_without_a_framework_and_resumes_after_a_kill(dqn, tmp_path):
         *manifest["files"],
         "policy.json",
     }
-    assert reverify(tmp_path).passed
+    assert policyport.verify(tmp_path).passed
 
 
 def test_ppo_learns_into_every_format_and_can_be_tuned_again(ppo, tmp_path):
@@ -85,14 +83,16 @@ def small(tmp_path_factory):
     return folder
 
 
-def test_only_the_same_run_resumes(small, tmp_path):
-    def interrupt(step):
-        if "step 1,000" in step:
+def test_only_the_same_run_resumes(small, tmp_path, caplog):
+    def interrupt(record):
+        if "step 1,000" in record.getMessage():
             raise KeyboardInterrupt
 
     run = partial(finetune, small, tmp_path, env="CartPole-v1", steps=1500)
-    with listening(interrupt), pytest.raises(KeyboardInterrupt):
+    caplog.handler.addFilter(interrupt)
+    with caplog.at_level("INFO", "policyport"), pytest.raises(KeyboardInterrupt):
         run(seed=1)
+    caplog.handler.removeFilter(interrupt)
     assert [run(seed=seed).resumed_at > 0 for seed in (2, 1, 1)] == [False, True, False]
 
 

@@ -251,7 +251,7 @@ def draws(policy, time_step):
 
 
 def save(name, folder):
-    tf.random.set_seed(0)
+    tf.keras.utils.set_random_seed(0)  # Keras's initialisers draw their seeds from Python's generator
     rng, case = np.random.default_rng(0), CASES[name]()
     stir(case.policy, rng)
     policy_saver.PolicySaver(case.policy, **case.saver).save(str(folder / "policy"))

@@ -13,9 +13,7 @@ import torch
 import transformers
 
 import policyport
-from policyport import InputError, VerificationError
-from policyport.workflows.inspect import inspect
-from policyport.workflows.reverify import reverify
+from policyport import InputError, VerificationError, inspect
 from tests.conftest import ROOT
 from tests.policies.decision_transformer import SMALL, padded_loop, transformer
 from tests.support import HAS_COMPILER, manifest_of
@@ -123,7 +121,7 @@ class TestModelTasks:
 
     def test_is_verified_and_inspected_but_does_not_act(self, model_bundle, cli):
         assert manifest_of(model_bundle)["kind"] == "model"
-        assert reverify(model_bundle).passed
+        assert policyport.verify(model_bundle).passed
         assert "[batch, any, 16]" in cli("inspect", model_bundle).stdout
         with pytest.raises(InputError, match="a model, not a policy"):
             policyport.load(model_bundle)
@@ -134,7 +132,7 @@ class TestModelTasks:
         trace = dict(np.load(model_bundle / "trace.npz"))
         np.savez(tmp_path / "swapped.npz", **trace | {"action_preds": trace["return_preds"]})
         with pytest.raises(VerificationError, match="action_preds"):
-            reverify(model_bundle, trace=tmp_path / "swapped.npz")
+            policyport.verify(model_bundle, trace=tmp_path / "swapped.npz")
 
 
 @pytest.mark.parametrize(

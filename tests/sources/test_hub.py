@@ -10,11 +10,10 @@ import torch
 from huggingface_hub import constants
 
 import policyport
-from policyport import InputError
-from policyport.sources import locate
-from policyport.sources.captured import SourceOptions
+from policyport import InputError, inspect
 from policyport.sources.decision_transformer.loading import load_model
-from policyport.workflows.inspect import inspect
+from policyport.sources.decision_transformer.options import TransformerOptions
+from policyport.sources.registry import locate
 from tests.policies.decision_transformer import SMALL, transformer
 from tests.policies.onnx_files import first_output, mlp_file
 
@@ -44,7 +43,7 @@ def test_a_decision_transformer_in_shards(publish, tmp_path):
     transformer(**SMALL).save_pretrained(tmp_path / "files", max_shard_size="70KB")
     assert len(list((tmp_path / "files").glob("*.safetensors"))) > 1
     publish("someone/dt-v1.5")
-    loaded = load_model(locate("someone/dt-v1.5"), SourceOptions())
+    loaded = load_model(locate("someone/dt-v1.5"), TransformerOptions())
     torch.testing.assert_close(loaded.state_dict(), transformer(**SMALL).state_dict(), rtol=0, atol=0)
 
 

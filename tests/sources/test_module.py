@@ -249,7 +249,7 @@ def test_every_kind_of_environment_gives_the_same_episodes(tmp_path):
     from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
     from tianshou.env import DummyVectorEnv, VectorEnvWrapper
 
-    from policyport.workflows.run import run
+    from policyport import run
 
     class Passing(VecEnvWrapper):
         def reset(self):
@@ -268,7 +268,7 @@ def test_every_kind_of_environment_gives_the_same_episodes(tmp_path):
         *(Passing(DummyVecEnv([make] * 2)), VectorEnvWrapper(DummyVectorEnv([make] * 2))),
     ]
     played = [
-        run(tmp_path, env, episodes=3, target="onnx", seed=0, max_steps=500, target_return=None)
+        run(tmp_path, env, episodes=3, target="onnx", seed=0, max_steps=500, target_return=None).episodes
         for env in environments
     ]
     assert played == [played[0]] * len(environments)

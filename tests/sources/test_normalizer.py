@@ -5,7 +5,7 @@ import pytest
 from torch import nn
 
 import policyport
-from policyport.sources.normalizer import read_normalizer
+from policyport.processing.normalizer_files import read_normalizer
 
 STATISTICS = '{"mean": [1, 2.5], "std": [2, 0.5]}'
 

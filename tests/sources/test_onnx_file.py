@@ -8,8 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import policyport
-from policyport import InputError
-from policyport.workflows.inspect import inspect
+from policyport import InputError, inspect
 from tests.policies.onnx_files import LSTM, first_output, lstm_episode, lstm_file, mlp_file, write
 from tests.support import manifest_of, names_of
 

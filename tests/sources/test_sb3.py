@@ -12,7 +12,7 @@ import torch
 from gymnasium import spaces
 
 import policyport
-from policyport.sources.sb3.vec_normalize import normalizer_candidates
+from policyport.sources.sb3.run_folder import normalizer_candidates
 from tests.policies.environments import IMAGE, TORQUES, VECTOR, Toy
 from tests.policies.sb3 import custom_extractor, make, normalized
 from tests.support import manifest_of

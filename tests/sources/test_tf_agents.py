@@ -9,7 +9,9 @@ import onnx
 import pytest
 
 import policyport
-from tests.support import AVAILABLE, manifest_of, names_of, replay_in_onnxruntime
+from policyport.sources.base import Options, Request
+from policyport.workflows.export import capture
+from tests.support import AVAILABLE, assert_as_released, manifest_of, names_of, replay_in_onnxruntime
 
 pytestmark = pytest.mark.xdist_group("tf-agents")
 
@@ -61,6 +63,7 @@ def assert_replays(bundle, case):
 def test_takes_the_live_policys_greedy_action(saved, name, tmp_path):
     report = policyport.export(saved / name / "policy", tmp_path, to=AVAILABLE)
     assert not report.warnings
+    assert_as_released(tmp_path, "tf_agents", name)
     assert (names_of(tmp_path, "inputs"), names_of(tmp_path, "outputs")) == SIGNATURES[name]
     assert manifest_of(tmp_path)["targets"]["onnx"]["batch"] is None
     assert_replays(tmp_path, saved / name)
@@ -69,6 +72,7 @@ def test_takes_the_live_policys_greedy_action(saved, name, tmp_path):
 @pytest.mark.parametrize("name", NOISE)
 def test_draws_as_the_live_policy_does(saved, name, tmp_path):
     policyport.export(saved / name / "policy", tmp_path, to=AVAILABLE, sample=True)
+    assert_as_released(tmp_path, "tf_agents", f"{name}, sampling")
     inputs = manifest_of(tmp_path)["signature"]["inputs"]
     assert [spec["name"] for spec in inputs if spec["role"] == "noise"] == NOISE[name]
     trace, theirs = np.load(saved / name / "trace.npz"), np.load(saved / name / "draws.npz")
@@ -115,10 +119,8 @@ def test_an_actor_has_logits_but_no_q_values(saved, tmp_path):
 
 
 def test_ppo_gives_its_value_and_its_normalisers_spread(saved, tmp_path):
-    from policyport import sources
-
-    options = sources.SourceOptions(outputs=("value",))
-    spread = sources.capture(saved / "ppo-batch-1" / "policy", options).original.spreads["obs"]
+    options = Options(request=Request(outputs=("value",)))
+    spread = capture(saved / "ppo-batch-1" / "policy", options, {}).original.statistics["obs"]
     np.testing.assert_allclose([spread.mean, spread.std], [[3] * 4, [2] * 4], atol=0.7)
     assert spread.clip == 5
     policyport.export(saved / "ppo-batch-1" / "policy", tmp_path, outputs=["value"])

@@ -154,7 +154,7 @@ def test_rows_that_affect_each_other_fail_verification(tmp_path):
 
 
 def test_the_reference_does_not_go_through_capture(q_policy, tmp_path, monkeypatch):
-    from policyport.sources.tensorflow.saved_model import SavedModel
+    from policyport.frontends.tensorflow.saved_model import SavedModel
 
     read = SavedModel.variable
     monkeypatch.setattr(SavedModel, "variable", lambda saved, name: read(saved, name)[::-1].copy())
@@ -164,7 +164,7 @@ def test_the_reference_does_not_go_through_capture(q_policy, tmp_path, monkeypat
 
 def test_scores_that_did_not_decide_the_action_excuse_nothing(q_policy, tmp_path, monkeypatch):
     """Were capture to take the exploring branch, its scores would all be tied."""
-    from policyport.sources.tensorflow import draws
+    from policyport.frontends.tensorflow import draws
 
     folder = exploring(tmp_path, q_policy, lambda u, best, other: tf.where(u > 0.5, best, other))
     monkeypatch.setitem(draws._TESTS, "Greater", "Less")
@@ -215,7 +215,7 @@ def test_the_command_is_quiet(q_policy, cli, tmp_path):
 
 
 def test_inspect_describes_a_policy_folder(q_policy):
-    from policyport.workflows.inspect import inspect
+    from policyport import inspect
 
     facts = inspect(str(q_policy[0]))
     assert facts["holds"] == "a TF-Agents policy"

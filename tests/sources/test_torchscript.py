@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import policyport
-from policyport import InputError
-from policyport.workflows.inspect import inspect
+from policyport import InputError, inspect
 from tests.policies.modules import call, mlp
 from tests.policies.torchscript import LstmInBuffers
 from tests.support import manifest_of, names_of

@@ -10,9 +10,9 @@ import onnx_ir as ir
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
+from policyport.contract.errors import InputError
 from policyport.graph.lower import RULES, lower
 from policyport.graph.program import Program
-from policyport.spec.errors import InputError
 from tests.targets.engines import run_in, side_by_side
 
 pytestmark = pytest.mark.xdist_group("onnx-nodes")  # one worker builds the cached cases, once

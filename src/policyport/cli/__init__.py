@@ -1,7 +1,5 @@
 """The command line: arguments in, tables out. Commands import their work only when they run."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer

@@ -1,13 +1,12 @@
 """policyport bench"""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from typing import Annotated
 
 from typer import Option
 
-from policyport.cli.options import Bundle, Json
+import policyport
+from policyport.cli.options import Bundle, Json, Verbose
 from policyport.cli.terminal import print_json, print_lines, print_table, working
 
 
@@ -17,13 +16,11 @@ def bench(
     batch: Annotated[int, Option(metavar="N", min=1, help="The rows in a batch.")] = 256,
     seconds: Annotated[float, Option(metavar="S", help="How long to take each measurement for.")] = 0.5,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Show each target's time for one step, batch throughput, size and load time."""
-    with working(as_json):
-        from policyport.workflows.bench import bench as measure
-
-        names = ",".join(target).split(",") if target else None
-        result = measure(bundle, targets=names, batch=batch, seconds=seconds)
+    with working(as_json, verbose):
+        result = policyport.bench(bundle, target=target, batch=batch, seconds=seconds)
     if as_json:
         print_json(asdict(result))
         return

@@ -1,7 +1,5 @@
 """policyport export"""
 
-from __future__ import annotations
-
 import re
 import sys
 from types import ModuleType
@@ -10,10 +8,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from policyport.cli.options import Env, Episodes, Json, TargetReturn, Tolerance
+import policyport
+from policyport.cli.options import TARGET_LIST, Env, Episodes, Json, TargetReturn, Tolerance, Verbose
 from policyport.cli.results import print_report
 from policyport.cli.terminal import working
-from policyport.spec.errors import InputError
+from policyport.contract.errors import InputError
 
 
 def export(
@@ -23,7 +22,7 @@ def export(
     ],
     out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The bundle's folder.")],
     to: Annotated[
-        list[str] | None, Option(metavar="LIST", help="Besides onnx: tflite, savedmodel, c.")
+        list[str] | None, Option(metavar="LIST", help=f"Any of {TARGET_LIST}; onnx is always written.")
     ] = None,
     env: Env = None,
     weights: Annotated[str | None, Option(metavar="FILE", help="A state dict for file.py:name.")] = None,
@@ -65,11 +64,10 @@ def export(
     target_return: TargetReturn = None,
     trust: Annotated[bool, Option("--trust", help="Let the checkpoint run the code that it names.")] = False,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Export a policy, verify it, and write the bundle."""
-    with working(as_json):
-        import policyport
-
+    with working(as_json, verbose):
         # RL frameworks import TensorBoard, which spends seconds on TensorFlow unless this module exists.
         sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
         if normalizer is not None and no_normalizer:
@@ -77,7 +75,7 @@ def export(
         report = policyport.export(
             source,
             out,
-            to=",".join(to or []).split(","),
+            to=to or (),
             env=env,
             weights=weights,
             normalizer=False if no_normalizer else normalizer,

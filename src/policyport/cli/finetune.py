@@ -1,12 +1,11 @@
 """policyport finetune"""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from typer import Option
 
-from policyport.cli.options import Bundle, Json
+import policyport
+from policyport.cli.options import TARGET_LIST, Bundle, Json, Verbose
 from policyport.cli.results import print_report
 from policyport.cli.terminal import print_json, working
 
@@ -22,21 +21,18 @@ def finetune(
         int | None,
         Option(metavar="N", min=1, help="Environment steps, 100,000. For imitation, updates: 5,000."),
     ] = None,
-    target: Annotated[
-        str, Option(metavar="NAME", help="The engine that learns: onnx, tflite, savedmodel or c.")
-    ] = "onnx",
+    target: Annotated[str, Option(metavar="NAME", help=f"The engine that learns: {TARGET_LIST}.")] = "onnx",
     seed: Annotated[int, Option(metavar="S", min=0, help="For episodes, exploration and batches.")] = 0,
     learning_rate: Annotated[
         float | None, Option(metavar="X", help="At the start, instead of the objective's own.")
     ] = None,
     discount: Annotated[float, Option(metavar="X", help="Of future rewards, per step.")] = 0.99,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Keep training a bundle that was exported with --train. Run it again to resume."""
-    with working(as_json):
-        from policyport.workflows.finetune import finetune as tune
-
-        tuned = tune(
+    with working(as_json, verbose):
+        tuned = policyport.finetune(
             bundle,
             out,
             env=env,

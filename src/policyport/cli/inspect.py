@@ -1,38 +1,35 @@
 """policyport inspect"""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
-from policyport.cli.options import Json
+import policyport
+from policyport.cli.options import Json, Verbose
 from policyport.cli.terminal import print_json, print_lines, print_table, working
-
-if TYPE_CHECKING:
-    from policyport.spec.manifest import Manifest
 
 
 def inspect(
     path: Annotated[str, typer.Argument(metavar="DIR-OR-CHECKPOINT", help="A bundle, or a checkpoint.")],
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Show what a bundle or a checkpoint holds."""
-    with working(as_json):
-        from policyport.workflows.inspect import inspect as look
-
-        found = look(path)
+    with working(as_json, verbose):
+        found = policyport.inspect(path)
     if as_json:
-        print_json(found if isinstance(found, dict) else found.to_json())
-    elif isinstance(found, dict):
-        print_table(("", ""), found.items())
-    else:
+        print_json(found)
+    elif "format_version" in found:
         _print_manifest(found)
+    else:
+        print_table(("", ""), found.items())
 
 
-def _print_manifest(manifest: Manifest) -> None:
-    from policyport.spec.spaces import describe
+def _print_manifest(data: dict[str, Any]) -> None:
+    from policyport.contract.manifest import Manifest
+    from policyport.contract.spaces import describe
 
+    manifest = Manifest.from_json(data)
     source, signature = manifest.source, manifest.signature
     facts = {
         manifest.kind: f"{source.algorithm} from {source.framework} {source.file}",

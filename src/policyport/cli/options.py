@@ -1,16 +1,17 @@
 """Options that several commands share."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer
 
+from policyport.contract.targets import TARGETS
+
+TARGET_LIST = ", ".join(TARGETS)
+
 Bundle = Annotated[str, typer.Argument(metavar="DIR", help="The folder that export wrote.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
-Target = Annotated[
-    str, typer.Option(metavar="NAME", help="Which file to run: onnx, tflite, savedmodel or c.")
-]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show each stage, with its time.")]
+Target = Annotated[str, typer.Option(metavar="NAME", help=f"Which file to run: {TARGET_LIST}.")]
 Env = Annotated[
     str | None,
     typer.Option(metavar="ID", help="A Gymnasium id or file.py:factory, in which to play episodes."),

@@ -1,12 +1,11 @@
 """policyport package"""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from typer import Option
 
-from policyport.cli.options import Bundle, Json
+import policyport
+from policyport.cli.options import Bundle, Json, Verbose
 from policyport.cli.terminal import print_json, print_lines, working
 
 
@@ -26,12 +25,11 @@ def package(
         str | None, Option(metavar="NAME", help="Android: the Java package. [default: policyport.NAME]")
     ] = None,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Package a bundle for Triton, TensorFlow Serving or an Android app."""
-    with working(as_json):
-        from policyport.deploy import packaging
-
-        written = packaging.package(bundle, kind, out, name=name, backend=backend, java_package=java_package)
+    with working(as_json, verbose):
+        written = policyport.package(bundle, kind, out, name=name, backend=backend, java_package=java_package)
     if as_json:
         print_json(
             {"kind": kind, "name": written.name, "folder": str(written.folder), "notes": written.notes}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from policyport.cli.terminal import print_json, print_lines, print_table
 
 if TYPE_CHECKING:
-    from policyport.verify.report import Report
+    from policyport.verification.report import Report
 
 
 def print_report(report: Report, as_json: bool, verdict: str) -> None:

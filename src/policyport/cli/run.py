@@ -1,12 +1,11 @@
 """policyport run"""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from typer import Option
 
-from policyport.cli.options import Bundle, Episodes, Json, Target, TargetReturn
+import policyport
+from policyport.cli.options import Bundle, Episodes, Json, Target, TargetReturn, Verbose
 from policyport.cli.terminal import print_json, print_lines, print_table, working
 
 
@@ -21,12 +20,11 @@ def run(
     ] = 100_000,
     target_return: TargetReturn = None,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Play episodes with an exported policy, and show their returns."""
-    with working(as_json):
-        from policyport.workflows.run import run as play
-
-        played = play(
+    with working(as_json, verbose):
+        played = policyport.run(
             bundle,
             env,
             episodes=episodes,
@@ -35,16 +33,18 @@ def run(
             max_steps=max_steps,
             target_return=target_return,
         )
-    returns = [episode.total_reward for episode in played]
-    mean = sum(returns) / len(returns)
+    mean = played.mean_return
     if as_json:
-        lengths = [episode.steps for episode in played]
+        lengths = [episode.steps for episode in played.episodes]
         print_json(
-            {"env": env, "target": target, "mean_return": mean, "returns": returns, "lengths": lengths}
+            {"env": env, "target": target, "mean_return": mean, "returns": played.returns, "lengths": lengths}
         )
         return
     print_table(
         ("seed", "steps", "return"),
-        ((e.seed, f"{e.steps}{'' if e.finished else ' (cut off)'}", f"{e.total_reward:.1f}") for e in played),
+        (
+            (e.seed, f"{e.steps}{'' if e.finished else ' (cut off)'}", f"{e.total_reward:.1f}")
+            for e in played.episodes
+        ),
     )
     print_lines("", [f"Mean return: {mean:.1f}"])

@@ -1,15 +1,13 @@
 """policyport serve"""
 
-from __future__ import annotations
-
 import logging
 from typing import Annotated
 
 from typer import Argument, Option
 
-from policyport.cli.options import Target
+from policyport.cli.options import Target, Verbose
 from policyport.cli.terminal import print_lines, working
-from policyport.spec.errors import InputError
+from policyport.contract.errors import InputError
 
 _DEFAULT_REPLICAS = 2
 
@@ -29,9 +27,10 @@ def serve(
         int | None,
         Option(metavar="N", min=1, help=f"How many replicas on Ray. [default: {_DEFAULT_REPLICAS}]"),
     ] = None,
+    verbose: Verbose = False,
 ) -> None:
     """Answer requests in the Open Inference Protocol and TensorFlow Serving's REST API."""
-    with working(as_json=False):
+    with working(as_json=False, verbose=verbose):
         from policyport.deploy import serving
 
         if ray or ray_address:

@@ -1,87 +1,102 @@
 """What every command does with the terminal: progress while it works, then one result or one error."""
 
-from __future__ import annotations
-
 import json
+import logging
 import os
 import sys
-import tempfile
+import time
+import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import IO, Any
 
 import typer
 
-from policyport.spec.errors import PolicyportError, VerificationError
-from policyport.spec.names import printable
-from policyport.workflows.progress import listening
+from policyport.contract.errors import PolicyportError, VerificationError, first_line
+from policyport.contract.names import printable
+from policyport.runtime.silence import dropped
 
-VERIFICATION_FAILED, BAD_INPUT = 1, 2
+VERIFICATION_FAILED, BAD_INPUT, OUR_BUG = 1, 2, 3
+_BUG = (
+    "This is a bug in policyport, not a mistake of yours ({}). Please report it, with what the same command "
+    "prints when POLICYPORT_DEBUG=1 is set."
+)
 
 
 @contextmanager
-def working(as_json: bool) -> Iterator[None]:
-    """Show progress, hold back what frameworks print, and end an expected failure with its exit status."""
+def working(as_json: bool, verbose: bool) -> Iterator[None]:
+    """Show progress, hold back what frameworks print, and end a failure with one message and its status."""
+    is_debugging = os.environ.get("POLICYPORT_DEBUG", "") not in ("", "0")
     try:
-        with _held_back() as terminal, _progress(terminal), warnings.catch_warnings():
+        with _held_back(is_debugging) as terminal, _progress(terminal, verbose), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the result shows ours
             yield
-    except PolicyportError as error:
+    except Exception as error:
+        if is_debugging:
+            typer.echo(printable(traceback.format_exc()), err=True)
+        is_bug = not isinstance(error, PolicyportError)
+        message = _BUG.format(first_line(error)) if is_bug else str(error)
         report = error.report.to_json() if isinstance(error, VerificationError) else None
         if as_json:
-            print_json({**(report or {}), "error": str(error)})
-        typer.echo(f"Error: {printable(str(error))}", err=True)
-        raise typer.Exit(VERIFICATION_FAILED if report else BAD_INPUT) from None
+            print_json({**(report or {}), "error": message})
+        typer.echo(f"Error: {printable(message)}", err=True)
+        raise typer.Exit(OUR_BUG if is_bug else VERIFICATION_FAILED if report else BAD_INPUT) from None
 
 
 @contextmanager
-def _held_back() -> Iterator[IO[str]]:
-    """Divert both output streams, also those of native code. Gives the real standard error.
+def _held_back(is_debugging: bool) -> Iterator[IO[str]]:
+    """Unless debugging, drop both output streams, also native code's. Gives the real standard error."""
+    with ExitStack() as undo:
+        terminal = sys.stderr
+        if not is_debugging:
+            terminal = undo.enter_context(os.fdopen(os.dup(2), "w", errors="replace"))
+            undo.enter_context(dropped(1, 2))
+            undo.callback(sys.stdout.flush)
+        undo.enter_context(redirect_stdout(sys.stderr))
+        yield terminal
 
-    What was diverted is shown only after an unexpected failure, or with POLICYPORT_DEBUG set.
-    """
-    if os.environ.get("POLICYPORT_DEBUG"):
-        with redirect_stdout(sys.stderr):
-            yield sys.stderr
-        return
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        try:
-            with ExitStack() as undo:
-                terminal = undo.enter_context(os.fdopen(os.dup(2), "w", errors="replace"))
-                for descriptor in (1, 2):
-                    saved = os.dup(descriptor)
-                    undo.callback(os.close, saved)
-                    undo.callback(os.dup2, saved, descriptor)
-                    os.dup2(log.fileno(), descriptor)
-                undo.callback(sys.stdout.flush)
-                undo.enter_context(redirect_stdout(sys.stderr))
-                yield terminal
-        except PolicyportError:
-            raise
-        except Exception:
-            log.seek(0)
-            typer.echo(log.read(), err=True, nl=False)
-            raise
+
+class _Stages(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(printable(record.getMessage()))
 
 
 @contextmanager
-def _progress(terminal: IO[str]) -> Iterator[None]:
-    if not terminal.isatty():
-        with listening(lambda step: print(f"{printable(step)}...", file=terminal, flush=True)):
-            yield
-        return
+def _progress(terminal: IO[str], verbose: bool) -> Iterator[None]:
+    """Show the stages that policyport logs: a line for each, or on a terminal only the latest."""
+    logger, start = logging.getLogger("policyport"), time.monotonic()
+
+    def print_line(stage: str) -> None:
+        line = f"{time.monotonic() - start:7.2f} s  {stage}" if verbose else f"{stage}..."
+        print(line, file=terminal, flush=True)
+
+    with ExitStack() as undo:
+        is_live = terminal.isatty() and not verbose
+        handler = _Stages(undo.enter_context(_spinner(terminal)) if is_live else print_line)
+        undo.callback(logger.setLevel, logger.level)
+        undo.callback(setattr, logger, "propagate", logger.propagate)
+        undo.callback(logger.removeHandler, handler)
+        logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+        logger.propagate = False
+        logger.addHandler(handler)
+        yield
+
+
+@contextmanager
+def _spinner(terminal: IO[str]) -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.live import Live
     from rich.spinner import Spinner
     from rich.text import Text
 
-    spinner = Spinner("dots", "Starting")
-    live = Live(
-        spinner, console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False
-    )
-    with live, listening(lambda step: spinner.update(text=Text(printable(step)))):
-        yield
+    spinner, console = Spinner("dots", "Starting"), Console(file=terminal)
+    with Live(spinner, console=console, transient=True, redirect_stdout=False, redirect_stderr=False):
+        yield lambda stage: spinner.update(text=Text(stage))
 
 
 def print_json(result: Any) -> None:

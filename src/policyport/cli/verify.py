@@ -1,12 +1,11 @@
 """policyport verify"""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from typer import Option
 
-from policyport.cli.options import Bundle, Env, Episodes, Json, TargetReturn, Tolerance
+import policyport
+from policyport.cli.options import Bundle, Env, Episodes, Json, TargetReturn, Tolerance, Verbose
 from policyport.cli.results import print_report
 from policyport.cli.terminal import working
 
@@ -24,16 +23,15 @@ def verify(
     episodes: Episodes = 3,
     target_return: TargetReturn = None,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Check a bundle's hashes, and replay its trace in every target."""
-    with working(as_json):
-        from policyport.workflows.reverify import reverify
-
-        report = reverify(
+    with working(as_json, verbose):
+        report = policyport.verify(
             bundle,
             trace=trace,
             env=env,
-            targets=",".join(target).split(",") if target else None,
+            target=target,
             tolerance=tolerance,
             episodes=episodes,
             target_return=target_return,

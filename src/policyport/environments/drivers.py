@@ -1,13 +1,11 @@
 """One episode at a time from each kind of environment. A vectorised one is read through its first member."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
+from policyport.environments.classes import kinds
 from policyport.environments.wrappers import first_member
-from policyport.spec.reflection import kinds
 
 Transition = tuple[Any, float, bool]  # observation, reward, and whether the episode is over
 

@@ -1,21 +1,19 @@
 """Opening an environment from an id, a factory or an object, and checking that a policy fits it."""
 
-from __future__ import annotations
-
 import importlib.util
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from policyport.contract import spaces
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.spaces import Space
 from policyport.environments.drivers import Transition, driver_for
-from policyport.environments.wrappers import frozen_statistics, is_vectorised, read_layers
-from policyport.spec import spaces
-from policyport.spec.errors import InputError, as_input_error
-from policyport.spec.spaces import Space
-from policyport.spec.user_code import load_object, names_code
+from policyport.environments.spaces import read_space
+from policyport.environments.wrappers import Layers, frozen_statistics, is_vectorised, read_layers
 
 # Packages that register their environments only when they are imported.
 _REGISTRIES = ("ale_py", "gymnasium_robotics")
@@ -24,13 +22,13 @@ _REGISTRIES = ("ale_py", "gymnasium_robotics")
 class Environment:
     """The environment as an exported policy meets it: beneath any wrappers that the export builds in."""
 
-    def __init__(self, env: Any, name: str) -> None:
+    def __init__(self, layers: Layers, name: str) -> None:
         self.name = name
         self._subject = name.replace("the ", "The ", 1)  # at the start of a sentence
-        self.layers = read_layers(env)
+        self.layers = layers
         self._driver = driver_for(self.layers.inner)
-        self.observation_space = spaces.from_gymnasium(self._driver.attribute("observation_space"))
-        self.action_space = spaces.from_gymnasium(self._driver.attribute("action_space"))
+        self.observation_space = read_space(self._driver.attribute("observation_space"))
+        self.action_space = read_space(self._driver.attribute("action_space"))
 
     def reset(self, seed: int) -> Any:
         with as_input_error(f"Resetting {self.name} failed", "It must follow Gymnasium's API."):
@@ -88,8 +86,8 @@ def _outline(space: Space) -> dict[spaces.KeyPath, object]:
 
 
 @contextmanager
-def open_environment(env: Any) -> Iterator[Environment]:
-    """`env` is a Gymnasium id, `file.py:factory`, a factory, or an environment, which stays open."""
+def open_environment(env: Any, can_build_in: Callable[[Any], bool], name: str = "") -> Iterator[Environment]:
+    """Open a Gymnasium id, a factory, or an environment, which then stays open."""
     is_ours = isinstance(env, (str, type)) or not (is_vectorised(env) or hasattr(env, "step"))
     made = _make(env) if is_ours else env
     if not is_vectorised(made) and not hasattr(made, "observation_space"):
@@ -98,7 +96,7 @@ def open_environment(env: Any) -> Iterator[Environment]:
         )
     try:
         with frozen_statistics(made):
-            yield Environment(made, env if isinstance(env, str) else _name_of(made))
+            yield Environment(read_layers(made, can_build_in), name or _name_of(made))
     finally:
         if is_ours:
             made.close()
@@ -111,7 +109,7 @@ def _name_of(env: Any) -> str:
 
 def _make(env: Any) -> Any:
     if isinstance(env, str):
-        return load_object(env) if names_code(env) else _make_registered(env)
+        return _make_registered(env)
     if not callable(env):
         return env
     with as_input_error("The environment's factory failed", "It must work with no arguments."):

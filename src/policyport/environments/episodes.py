@@ -1,13 +1,11 @@
 """Playing episodes with anything that acts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from policyport.contract.signature import Role, Signature
 from policyport.environments.environment import Environment
-from policyport.spec.signature import Role, Signature
 
 
 @dataclass(frozen=True)

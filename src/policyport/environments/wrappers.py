@@ -3,16 +3,13 @@
 Classes are known by name, so that no framework is imported here.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from policyport.spec.reflection import kinds
+from policyport.environments.classes import kinds
 
-BUILDABLE = {"VecNormalize", "VectorEnvNormObs", "NormalizeObservation", "VecFrameStack", "VecTransposeImage"}
 # These change neither observations nor actions.
 _NEUTRAL = {
     *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Autoreset", "AutoResetWrapper", "ActionMasker"),
@@ -31,10 +28,10 @@ class Layers:
     left_out: tuple[str, ...]  # the wrappers in `inner` that may change observations or actions
 
 
-def read_layers(env: Any) -> Layers:
+def read_layers(env: Any, can_build_in: Callable[[Any], bool]) -> Layers:
     inner, built_in = env, []
     for wrapper in _wrappers(env):
-        if type(wrapper).__name__ in BUILDABLE:
+        if can_build_in(wrapper):
             inner = _wrapped(wrapper)
             built_in.append(wrapper)
         elif not _is_neutral(wrapper):
@@ -57,7 +54,7 @@ def frozen_statistics(env: Any) -> Iterator[None]:
         (wrapper, name, vars(wrapper)[name])
         for wrapper in _all_wrappers(env)
         for name in _UPDATE_SWITCHES
-        if kinds(wrapper) & BUILDABLE and name in vars(wrapper)
+        if vars(wrapper).keys() & {"obs_rms", "ret_rms"} and name in vars(wrapper)
     ]
     for wrapper, name, _ in switches:
         setattr(wrapper, name, False)

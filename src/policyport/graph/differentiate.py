@@ -4,8 +4,6 @@ A rule takes `g`, the gradient of a node's result, then that result `y`, the nod
 It gives the gradient of one input. At a kink or a tie, the rules choose as PyTorch does.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator
@@ -23,7 +21,7 @@ Rule = Callable[..., Value]
 
 
 def gradients(loss: Value, variables: Sequence[Value]) -> list[Value | None]:
-    """The gradient of the sum of `loss` for each variable, or None for one that has no slope in it."""
+    """The gradient of the sum of `loss` for each variable, or None for one that does not affect it."""
     nodes, varying = Program({}, {"loss": loss}).nodes, set(variables)
     for node in nodes:
         if node.output.dtype == FLOAT and node.op not in STEPWISE and varying.intersection(node.inputs):

@@ -1,13 +1,11 @@
 """Making a graph that was written for one row serve any number of them."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
+from policyport.contract.errors import InputError
 from policyport.graph.lower import lower
 from policyport.graph.tidy import tidy
 from policyport.graph.to_onnx import to_onnx
-from policyport.spec.errors import InputError
 
 
 def free_batch(model: ir.Model) -> ir.Model | None:

@@ -1,7 +1,5 @@
 """Rewrites for engines whose kernels promise less than the primitives do."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence

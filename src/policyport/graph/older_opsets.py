@@ -4,8 +4,6 @@ Between those opsets most ops only gained types. A few changed how they take the
 rewritten here. Whatever else differs is left for the checker to refuse.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 OLDEST_OPSET = 13

@@ -3,8 +3,6 @@
 They accept negative axes and plain numbers, and add no node where nothing would change.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Which of the user's layers a node came from."""
 
-from __future__ import annotations
-
 import ast
 from contextlib import suppress
 

@@ -34,8 +34,6 @@ Linear algebra, on float32. Images are NHWC and `pads` is ((top, bottom), (left,
     avg_pool(window, strides)
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Simplifying a traced graph's shape arithmetic, from the shapes that its tracer recorded."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -8,8 +8,6 @@ To run it, a target leaves the first size of every such value free, and feeds RO
 Its gathers need no clamping.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Drops nodes that change nothing or repeat another. Every rewrite here is exact."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The steps around a network, written once for every source."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

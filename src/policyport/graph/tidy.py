@@ -1,7 +1,5 @@
 """Cleaning up a captured graph without changing any value that it computes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -9,9 +7,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
+from policyport.contract.errors import InputError
 from policyport.graph.builder import name_ends
 from policyport.graph.origins import layer_of
-from policyport.spec.errors import InputError
 
 RANDOM_OPS = (
     "RandomNormal",

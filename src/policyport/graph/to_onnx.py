@@ -1,7 +1,5 @@
 """From a program back to ONNX, at opset 18: for a training step, or to free a batch size that was fixed."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from typing import Any

@@ -7,8 +7,6 @@ The optimiser's state is all zeros at first. It holds, in order:
     the bias correction of each moment, which is that moment for a gradient of 1
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable, Mapping
 from functools import reduce

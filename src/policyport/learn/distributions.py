@@ -1,15 +1,13 @@
 """The two distributions that PPO draws from. Each method sums over the parts of an action."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from policyport.contract.training import Head
 from policyport.graph import ops
 from policyport.graph.primitives import FLOAT, INT
 from policyport.graph.program import Value
-from policyport.spec.training import Head
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 

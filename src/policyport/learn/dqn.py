@@ -1,17 +1,15 @@
 """Epsilon-greedy play into a replay buffer of n-step transitions."""
 
-from __future__ import annotations
-
 from collections import deque
 from typing import Any
 
 import numpy as np
 
+from policyport.contract.signature import Role
+from policyport.contract.spaces import leaves
+from policyport.contract.trace import Arrays
+from policyport.contract.training import FORBIDDEN, scores_name
 from policyport.learn.learner import Outcome, Player
-from policyport.spec.signature import Role
-from policyport.spec.spaces import leaves
-from policyport.spec.trace import Arrays
-from policyport.spec.training import FORBIDDEN, scores_name
 
 _LOOKAHEAD = 3
 _SMALL_NETWORK = 5000

@@ -1,12 +1,10 @@
 """Fitting the actions of a trace, with a tenth of it held out to choose the weights by."""
 
-from __future__ import annotations
-
 import numpy as np
 
+from policyport.contract.trace import Trace
 from policyport.learn.learner import Learner, Plan, Run
 from policyport.learn.trainer import Engine
-from policyport.spec.trace import Trace
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 4096
 _ENOUGH_TO_SPLIT = 500  # from fewer steps, a tenth would be too noisy a judge

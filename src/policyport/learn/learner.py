@@ -1,7 +1,5 @@
 """What every learner has: the state of its run, and for most an environment to play in."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from abc import ABC, abstractmethod
@@ -11,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from policyport.contract.signature import Role
+from policyport.contract.trace import Arrays
 from policyport.environments import Environment, play
 from policyport.learn.trainer import Engine
 from policyport.runtime.inputs import InputReader
-from policyport.spec.signature import Role
-from policyport.spec.trace import Arrays
-from policyport.verify.closed_loop import MAX_EPISODE_STEPS
+from policyport.verification.closed_loop import MAX_EPISODE_STEPS
 
 EVALUATION_EPISODES = 10
 _EVALUATION_SEEDS = 2**30  # training draws its seeds below this

@@ -1,7 +1,5 @@
 """A policy's graph as a function of its parameters, for any fixed number of rows."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,15 +7,15 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role
+from policyport.contract.training import FORBIDDEN, Head, observed
 from policyport.graph import ops
 from policyport.graph.lower import lower
 from policyport.graph.primitives import FLOAT
 from policyport.graph.program import Program, Value, constant, rebuild
 from policyport.graph.rows import Shared, repeat_rows
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import Manifest
-from policyport.spec.signature import Role
-from policyport.spec.training import FORBIDDEN, Head, observed
 
 Values = dict[str, Value]
 

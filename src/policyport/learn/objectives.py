@@ -1,21 +1,19 @@
 """The three losses. Each gives the inputs that it adds to a batch of observations, and the loss."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
 
 import numpy as np
 
+from policyport.contract.signature import Role
+from policyport.contract.spaces import Leaf, leaves
+from policyport.contract.training import action_unit
 from policyport.graph import ops
 from policyport.graph.primitives import FLOAT
 from policyport.graph.program import Value
 from policyport.learn.distributions import chosen, distribution_of
 from policyport.learn.network import Network, Values
-from policyport.spec.signature import Role
-from policyport.spec.spaces import Leaf, leaves
-from policyport.spec.training import action_unit
 
 Inputs = list[tuple[str, Value]]
 Settings = Mapping[str, float]

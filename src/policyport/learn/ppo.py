@@ -1,12 +1,10 @@
 """Rollouts, generalised advantage estimation, and some epochs over each rollout."""
 
-from __future__ import annotations
-
 import numpy as np
 
+from policyport.contract.trace import Arrays, concatenate
 from policyport.learn.learner import Player
 from policyport.runtime.noise import draw_noise
-from policyport.spec.trace import Arrays, concatenate
 
 _EPOCHS = 10
 _LAMBDA = 0.95

@@ -1,12 +1,14 @@
 """Assembling the two programs of train/ from a network and an objective."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
 
+from policyport.contract.errors import InputError
+from policyport.contract.signature import Role
+from policyport.contract.spaces import leaves
+from policyport.contract.training import SETTINGS, Port, Ports, Training, Weight, optimizer_size, scores_name
 from policyport.graph import ops
 from policyport.graph.differentiate import gradients
 from policyport.graph.lower import optimize
@@ -17,10 +19,6 @@ from policyport.learn import adam
 from policyport.learn.distributions import Gaussian, distribution_of
 from policyport.learn.network import Network, Values
 from policyport.learn.objectives import OBJECTIVES, Inputs
-from policyport.spec.errors import InputError
-from policyport.spec.signature import Role
-from policyport.spec.spaces import leaves
-from policyport.spec.training import SETTINGS, Port, Ports, Training, Weight, optimizer_size, scores_name
 
 _BATCH, _SMALL_BATCH = 64, 32
 _LARGE_OBSERVATION = 4096
@@ -28,35 +26,35 @@ Layout = tuple[Weight, ...]
 
 
 @dataclass(frozen=True)
-class Programs:
+class TrainingPrograms:
     training: Training
     act: Program
     step: Program
-    slope: Program  # from `weights`, `target` and a batch to the `loss` and its flat `gradient`
+    loss_and_gradient: Program  # from `weights`, `target` and a batch to the `loss` and its flat `gradient`
 
 
-def build_programs(network: Network, objective: str, checked_against: str) -> Programs:
+def build_programs(network: Network, objective: str, checked_against: str) -> TrainingPrograms:
     large = sum(x.size for x in network.observation(1).values()) > _LARGE_OBSERVATION
     rows = _SMALL_BATCH if large else _BATCH
-    layout, slope = _slope(network, objective, rows)
-    act, step = _act(network, objective, layout), _step(slope, objective)
+    layout, loss_and_gradient = _loss_and_gradient(network, objective, rows)
+    act, step = _act(network, objective, layout), _step(loss_and_gradient, objective)
     training = Training(
         objective, rows, SETTINGS[objective], layout, _ports(act), _ports(step), checked_against
     )
-    return Programs(training, act, step, slope)
+    return TrainingPrograms(training, act, step, loss_and_gradient)
 
 
-def _slope(network: Network, objective: str, rows: int) -> tuple[Layout, Program]:
+def _loss_and_gradient(network: Network, objective: str, rows: int) -> tuple[Layout, Program]:
     weights, target, observation = network.variables(), network.variables(), network.observation(rows)
     added, loss = OBJECTIVES[objective](network, weights, target, observation, SETTINGS[objective])
     loss = simplify(Program({}, {"loss": loss})).outputs["loss"]
     found = zip(weights, gradients(loss, list(weights.values())), strict=True)
-    slopes = {name: ops.reshape(slope, [-1]) for name, slope in found if slope is not None}
-    if not slopes:
-        raise InputError("No parameter of this policy has a slope in its action, so it cannot learn.")
-    starts = itertools.accumulate((slope.size for slope in slopes.values()), initial=0)
-    layout = tuple(Weight(name, weights[name].shape, at) for name, at in zip(slopes, starts, strict=False))
-    gradient = ops.concat(list(slopes.values()), 0)
+    by_name = {name: ops.reshape(x, [-1]) for name, x in found if x is not None}
+    if not by_name:
+        raise InputError("No parameter of this policy affects its action, so it cannot learn.")
+    starts = itertools.accumulate((x.size for x in by_name.values()), initial=0)
+    layout = tuple(Weight(name, weights[name].shape, at) for name, at in zip(by_name, starts, strict=False))
+    gradient = ops.concat(list(by_name.values()), 0)
 
     flat = {name: Value(gradient.shape, FLOAT) for name in ("weights", "target")}
     replaced = {
@@ -75,11 +73,11 @@ def _parts(network: Network, layout: Layout, vector: Value) -> Values:
     return network.frozen() | {weight.name: ops.reshape(piece, weight.shape) for weight, piece in pieces}
 
 
-def _step(slope: Program, objective: str) -> Program:
-    (_, weights), (_, target), *batch = slope.inputs.items()
+def _step(loss_and_gradient: Program, objective: str) -> Program:
+    (_, weights), (_, target), *batch = loss_and_gradient.inputs.items()
     optimizer, rate = Value((optimizer_size(objective, weights.size),), FLOAT), Value((1,), FLOAT)
     lagging = {target: adam.target_weights(weights, optimizer)} if objective == "dqn" else {}
-    loss, gradient = slope.call(lagging).values()
+    loss, gradient = loss_and_gradient.call(lagging).values()
     watched = [loss, *(x for _, x in batch)]
     *state, skipped = adam.update(weights, optimizer, gradient, rate, SETTINGS[objective], watched).items()
     inputs = [("weights", weights), ("optimizer", optimizer), *batch, ("learning_rate", rate)]

@@ -1,7 +1,5 @@
 """Driving a learner to its last step: scoring it, keeping its best weights, and saving its run on the way."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable
@@ -11,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from policyport.bundle.commit import flush
+from policyport.contract.errors import as_input_error
+from policyport.files.arrays import read_arrays, write_arrays
 from policyport.learn.learner import Learner, Run
-from policyport.spec.arrays import read_arrays, write_arrays
-from policyport.spec.commit import flush
-from policyport.spec.errors import as_input_error
 
 _SCORINGS = 20
 _SECONDS_BETWEEN_SAVES = 1.0

@@ -1,7 +1,5 @@
 """A bundle's training programs, ready to call."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Mapping
@@ -10,15 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from policyport.bundle.reading import Bundle, open_bundle, read_weights
+from policyport.contract.errors import InputError
+from policyport.contract.signature import Role
+from policyport.contract.spaces import Box, leaves, nest
+from policyport.contract.trace import Arrays
+from policyport.contract.training import ACT, STEP, TRAIN_FOLDER, Port, noise_of, training_of
+from policyport.files.reading import PathLike
 from policyport.runtime.inputs import InputReader
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.runners import Runner, open_program
-from policyport.spec.bundle import Bundle, PathLike, open_bundle
-from policyport.spec.errors import InputError
-from policyport.spec.signature import Role
-from policyport.spec.spaces import Box, leaves, nest
-from policyport.spec.trace import Arrays
-from policyport.spec.training import ACT, STEP, TRAIN_FOLDER, Port, noise_of, training_of
 
 
 class Engine:
@@ -28,7 +27,7 @@ class Engine:
         self.manifest, self.training = bundle.manifest, training_of(bundle.manifest, bundle.folder)
         bundle.require_target(target)
         bundle.check(TRAIN_FOLDER)
-        self.weights = self.training.read_weights(bundle.folder)
+        self.weights = read_weights(bundle.folder, self.training)
         self.act: Runner = open_program(target, bundle.folder / TRAIN_FOLDER, ACT)
         self.step: Runner = open_program(target, bundle.folder / TRAIN_FOLDER, STEP)
         self.noise = noise_of(self.training)
@@ -63,7 +62,7 @@ class Trainer:
         return self._training.to_json()
 
     def initial(self) -> tuple[np.ndarray, np.ndarray]:
-        """The bundle's weights, and the state of an optimiser that has taken no step."""
+        """Return the bundle's weights, and the state of an optimiser that has taken no step."""
         return self._engine.weights.copy(), self._engine.new_optimizer()
 
     def act(
@@ -74,9 +73,10 @@ class Trainer:
         action_mask: ArrayLike | None = None,
         rng: np.random.Generator | None = None,
     ) -> dict[str, Any]:
-        """`action` for one observation, beside `q_values`, or PPO's `sample`, `log_prob` and `value`.
+        """Return `action` for one observation, with `q_values` or PPO's `sample`, `log_prob` and `value`.
 
         A PPO policy draws its action with `rng`, and acts deterministically without one.
+        Raises InputError for weights or an observation that do not fit.
         """
         noise = self._engine.no_noise if rng is None else draw_noise(self._engine.noise, 1, rng)
         seen = self._reader.one(obs, {Role.ACTION_MASK: action_mask})
@@ -87,9 +87,10 @@ class Trainer:
     def train(
         self, weights: ArrayLike, optimizer: ArrayLike, batch: Mapping[str, ArrayLike], learning_rate: float
     ) -> tuple[np.ndarray, np.ndarray, float]:
-        """One step: the next weights, the optimiser's next state, and the loss before the step.
+        """Learn from `batch`. Return the next weights, the optimiser's next state, and the loss before.
 
         If the loss or its gradient is not finite, both come back unchanged, with a warning and a loss of NaN.
+        Raises InputError for an array that is missing or has another shape than `description` gives.
         """
         names = [port.name for port in self._training.batch_ports]
         if not isinstance(batch, Mapping) or batch.keys() != set(names):
@@ -132,6 +133,9 @@ def _as(port: Port, value: Any) -> np.ndarray:
 
 
 def load_trainer(path: PathLike, target: str = "onnx") -> Trainer:
-    """Load the training step of a bundle that was exported with `train`, in that target's engine."""
+    """Load the training step of the bundle at `path`, in the engine of `target`, and return its Trainer.
+
+    Raises InputError if the bundle was not exported with `train`, was changed, or lacks that target.
+    """
     with open_bundle(path) as bundle:
         return Trainer(Engine(bundle, target))

@@ -1,7 +1,5 @@
 """Serving any number of rows from a file whose batch is fixed."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

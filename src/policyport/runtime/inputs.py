@@ -1,17 +1,15 @@
 """From a caller's nested observation and keywords to a signature's named arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import Manifest
-from policyport.spec.signature import Role, TensorSpec
-from policyport.spec.spaces import Constant, KeyPath, Leaf, leaves, pick, walk
-from policyport.spec.values import as_row, as_rows
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.spaces import Constant, KeyPath, Leaf, leaves, pick, walk
+from policyport.contract.values import as_row, as_rows
 
 _HOW_TO_PASS = {
     Role.ACTION_MASK: "Pass action_mask=, with true for each action that is allowed.",

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from policyport.spec.signature import TensorSpec
+from policyport.contract.signature import TensorSpec
 
 
 def draw_noise(specs: Iterable[TensorSpec], rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:

@@ -1,25 +1,23 @@
 """Runs ONNX files in onnxruntime."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.manifest import METADATA_KEY, Manifest
+from policyport.contract.targets import ONNX
+from policyport.files.reading import check_file, parse_json
 from policyport.runtime.batching import any_rows
 from policyport.runtime.runners import Runner
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.errors import InputError, as_input_error
-from policyport.spec.limits import check_file, parse_json
-from policyport.spec.manifest import METADATA_KEY, Manifest
 
 _FATAL_ONLY = 4
 
 
 def open_policy(folder: Path, manifest: Manifest) -> Runner:
-    return any_rows(_runner(_session(folder / TARGET_PATHS["onnx"])), manifest.targets["onnx"].batch)
+    return any_rows(_runner(_session(folder / ONNX.path)), manifest.targets["onnx"].batch)
 
 
 def open_program(folder: Path, name: str) -> Runner:

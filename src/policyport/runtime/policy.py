@@ -1,22 +1,20 @@
 """An exported policy, ready to act."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from policyport.bundle.reading import open_bundle
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role
+from policyport.contract.spaces import nest
+from policyport.files.reading import PathLike, as_path
 from policyport.runtime.inputs import InputReader
 from policyport.runtime.noise import draw_noise, neutral_noise
 from policyport.runtime.runners import Runner, Shortcut, open_policy
-from policyport.spec.bundle import PathLike, open_bundle
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import Manifest
-from policyport.spec.signature import Role
-from policyport.spec.spaces import nest
 
 State = dict[str, np.ndarray]
 
@@ -52,7 +50,19 @@ class Policy:
             self._target_return = target_return
 
     def act(self, obs: Any, *, action_mask: ArrayLike | None = None, reward: float | None = None) -> Any:
-        """The action for one observation. `reward` is the previous step's, for policies that use it."""
+        """Take one step of the episode.
+
+        Args:
+            obs: One observation, as the environment returns it.
+            action_mask: True for each allowed action, for a policy that takes a separate mask.
+            reward: The previous step's, for a policy that uses it.
+
+        Returns:
+            The action, ready for `env.step`.
+
+        Raises:
+            InputError: An input is missing or impossible, such as NaN. The state stays as it was.
+        """
         if self._shortcut is not None and action_mask is None:
             action = self._shortcut.act(obs)
             if action is not None:
@@ -62,7 +72,7 @@ class Policy:
     def step(
         self, obs: Any, *, action_mask: ArrayLike | None = None, reward: float | None = None
     ) -> dict[str, Any]:
-        """Like `act`, but a dict of `action` and every extra output, such as `q_values` or a fixed string."""
+        """Take one step as `act` does, but return a dict of `action` and every extra output."""
         outputs = self._advance(obs, action_mask, reward)
         extras = {spec.name: outputs[spec.name][0] for spec in self._manifest.signature.having(Role.EXTRA)}
         return {"action": self._action(outputs, 0), **extras, **self._manifest.constant_outputs}
@@ -79,9 +89,15 @@ class Policy:
         reward: ArrayLike | None = None,
         target_return: ArrayLike | None = None,
     ) -> tuple[Any, State | None]:
-        """Actions and next state for a batch, as in Stable-Baselines3, which spells the mask `action_masks`.
+        """Act on a batch, as Stable-Baselines3's `predict` does, which spells the mask `action_masks`.
 
         `deterministic` matters only for a policy that was exported with `sample`.
+
+        Returns:
+            The actions, and the state to pass next time, which is None for a policy without one.
+
+        Raises:
+            InputError: An input is missing or impossible, or the inputs differ in their number of rows.
         """
         keywords = {
             Role.ACTION_MASK: action_masks if action_mask is None else action_mask,
@@ -137,11 +153,24 @@ def require_policy(manifest: Manifest) -> None:
 
 
 def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Policy:
-    """Load a bundle, or a policy.onnx alone. `seed` fixes the noise of a policy exported with `sample`."""
-    if target == "onnx" and Path(path).is_file() and Path(path).suffix != ".json":
+    """Load an exported policy. No training framework is needed.
+
+    Args:
+        path: A bundle's folder, or a policy.onnx alone.
+        target: Which of the bundle's files to run.
+        seed: Fixes the noise of a policy that was exported with `sample`.
+
+    Returns:
+        The policy, at the start of an episode.
+
+    Raises:
+        InputError: The bundle is missing, changed or lacks `target`, or that engine is not installed.
+    """
+    path = as_path(path)
+    if target == "onnx" and path.is_file() and path.suffix != ".json":
         from policyport.runtime.onnx import open_alone
 
-        return Policy(*open_alone(Path(path)), seed)
+        return Policy(*open_alone(path), seed)
     with open_bundle(path) as bundle:
         require_policy(bundle.manifest)
         bundle.require_target(target)

@@ -1,17 +1,15 @@
 """Which module runs which target. Each imports its engine only when it is asked for."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from policyport.spec.errors import as_input_error
-from policyport.spec.manifest import Manifest
+from policyport.contract.errors import as_input_error
+from policyport.contract.manifest import Manifest
+from policyport.contract.targets import target_named
 
 # Named arrays in, named arrays out. Inputs are contiguous and have the signature's types.
 Runner = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
@@ -27,14 +25,10 @@ class Shortcut(NamedTuple):
 def open_policy(target: str, folder: Path, manifest: Manifest) -> Runner:
     """A runner for any number of rows, which no longer needs the files in `folder`."""
     with as_input_error(f"The {target} engine cannot load this policy", "Export it again."):
-        return _module(target).open_policy(folder, manifest)
+        return importlib.import_module(target_named(target).runner).open_policy(folder, manifest)
 
 
 def open_program(target: str, folder: Path, name: str) -> Runner:
     """A runner for a static program that `targets.write_program` wrote."""
     with as_input_error(f"The {target} engine cannot load {name}", "Export it again."):
-        return _module(target).open_program(folder, name)
-
-
-def _module(target: str) -> ModuleType:
-    return importlib.import_module(f"policyport.runtime.{target}")
+        return importlib.import_module(target_named(target).runner).open_program(folder, name)

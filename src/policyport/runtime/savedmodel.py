@@ -1,22 +1,20 @@
 """Runs SavedModels in TensorFlow."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from policyport.contract.manifest import Manifest
+from policyport.contract.targets import SAVEDMODEL
+from policyport.extras import require
 from policyport.runtime.batching import any_rows
 from policyport.runtime.runners import Runner
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.extras import require
-from policyport.spec.manifest import Manifest
-from policyport.spec.quiet import native_silence
+from policyport.runtime.silence import native_silence
 
 
 def open_policy(folder: Path, manifest: Manifest) -> Runner:
-    return any_rows(_open(folder / TARGET_PATHS["savedmodel"]), manifest.targets["savedmodel"].batch)
+    return any_rows(_open(folder / SAVEDMODEL.path), manifest.targets["savedmodel"].batch)
 
 
 def open_program(folder: Path, name: str) -> Runner:
@@ -26,8 +24,8 @@ def open_program(folder: Path, name: str) -> Runner:
 def _open(folder: Path) -> Runner:
     """As TensorFlow Serving does it, in a session."""
     with native_silence():
-        tf = require("tensorflow", "tf")
-        saved = require("tensorflow.core.protobuf.saved_model_pb2", "tf").SavedModel()
+        tf = require("tensorflow", SAVEDMODEL.extra)
+        saved = require("tensorflow.core.protobuf.saved_model_pb2", SAVEDMODEL.extra).SavedModel()
         saved.ParseFromString((folder / "saved_model.pb").read_bytes())
         (meta_graph,) = (found for found in saved.meta_graphs if list(found.meta_info_def.tags) == ["serve"])
         with tf.Graph().as_default() as graph:
@@ -37,7 +35,7 @@ def _open(folder: Path) -> Runner:
         session = tf.compat.v1.Session(graph=graph, config=config)
         signature = meta_graph.signature_def["serving_default"]
         sources, results = list(signature.inputs), list(signature.outputs)
-        options = require("tensorflow.core.protobuf.config_pb2", "tf").CallableOptions(
+        options = require("tensorflow.core.protobuf.config_pb2", SAVEDMODEL.extra).CallableOptions(
             feed=[signature.inputs[name].name for name in sources],
             fetch=[signature.outputs[name].name for name in results],
         )

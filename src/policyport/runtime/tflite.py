@@ -1,23 +1,21 @@
 """Runs .tflite files in LiteRT."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from policyport.contract.manifest import Manifest
+from policyport.contract.targets import TFLITE
+from policyport.extras import require
 from policyport.runtime.batching import any_rows
 from policyport.runtime.runners import Runner
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.extras import require
-from policyport.spec.manifest import Manifest
-from policyport.spec.quiet import native_silence
+from policyport.runtime.silence import native_silence
 
 
 def open_policy(folder: Path, manifest: Manifest) -> Runner:
-    return any_rows(_open(folder / TARGET_PATHS["tflite"]), manifest.targets["tflite"].batch)
+    return any_rows(_open(folder / TFLITE.path), manifest.targets["tflite"].batch)
 
 
 def open_program(folder: Path, name: str) -> Runner:
@@ -25,7 +23,7 @@ def open_program(folder: Path, name: str) -> Runner:
 
 
 def _open(path: Path) -> Runner:
-    litert = require("ai_edge_litert.interpreter", "tflite")
+    litert = require("ai_edge_litert.interpreter", TFLITE.extra)
     with native_silence():
         interpreter = litert.Interpreter(model_content=path.read_bytes(), num_threads=1)
         interpreter.allocate_tensors()

@@ -1,14 +1,12 @@
 """Checkpoints on the Hugging Face Hub. Only data is fetched, and never a repository's code."""
 
-from __future__ import annotations
-
 import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from policyport.contract.errors import InputError, first_line
 from policyport.sources.decision_transformer.folder import CONFIG_FILE, is_pretrained, read_config
-from policyport.spec.errors import InputError, first_line
 
 _ID = re.compile(r"(?P<owner>\w[\w-]*)/(?P<name>\w[\w.-]*)(@[\w./-]+)?")
 _FILE_ENDING = re.compile(r"\.[a-z][a-z0-9]*$", re.IGNORECASE)  # but not the end of a version, as in v1.5

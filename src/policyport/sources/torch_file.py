@@ -1,23 +1,22 @@
-"""A file from torch.save. It is a source only if it holds a whole pickled policy, which needs --trust."""
-
-from __future__ import annotations
+"""A file from torch.save, which leads to a source only if it holds a whole pickled policy."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from policyport import sources
-from policyport.sources.captured import Captured, SourceOptions
-from policyport.sources.sniff import BARE_WEIGHTS, head, is_safetensors, zip_members
-from policyport.sources.tianshou.statistics import saved_beside
-from policyport.spec.errors import InputError
-from policyport.spec.extras import require
+from policyport.contract.errors import InputError
+from policyport.extras import require
+from policyport.files.reading import head, is_safetensors, zip_members
+from policyport.processing.normalizer_files import tianshou_statistics_beside
+from policyport.sources.base import Options
 
-NAME = "a PyTorch file"
-OPTIONS = ("weights", "example", "example_state", "head", "sample")
+BARE_WEIGHTS = (
+    "holds only weights (a state dict), which do not say what network or policy they belong to. "
+    "Build the policy in a function and pass both: policyport export file.py:make_policy --weights"
+)
 
 
-def recognises(source: Any) -> bool:
+def match(source: Any) -> bool:
     if not isinstance(source, Path) or not source.is_file():
         return False
     is_archive = any(name.endswith("/data.pkl") for name in zip_members(source))
@@ -26,25 +25,30 @@ def recognises(source: Any) -> bool:
 
 def describe(path: Path) -> dict[str, str]:
     loaded = _load(path, trust=False)
-    from policyport.sources.pytorch.weights import state_dicts
+    from policyport.sources.torch_weights import state_dicts
 
     shapes = {
         name: str(tuple(weight.shape)) for found in state_dicts(loaded) for name, weight in found.items()
     }
-    return {"holds": "weights only: pass it as --weights, with the policy as file.py:name", **shapes}
+    return {
+        "kind": "a PyTorch file",
+        "holds": "weights only: pass it as --weights, with the policy as file.py:name",
+        **shapes,
+    }
 
 
-def capture(path: Path, options: SourceOptions) -> Captured:
+def unpickle(path: Path, options: Options) -> tuple[Any, Options]:
+    """Return the policy in the file, and `options` with any normaliser that was saved beside it."""
     loaded = _load(path, options.trust)
     if isinstance(loaded, (dict, list, tuple)):
         raise InputError(f"{path} {BARE_WEIGHTS} {path}")
     if options.normalizer is None:
-        options = replace(options, normalizer=saved_beside(path))
-    return sources.capture(loaded, options)
+        options = replace(options, normalizer=next(iter(tianshou_statistics_beside(path).values()), None))
+    return loaded, options
 
 
 def _load(path: Path, trust: bool) -> Any:
     require("torch", "torch")
-    from policyport.sources.pytorch.weights import load_file
+    from policyport.sources.torch_weights import load_file
 
     return load_file(path, trust)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import Manifest
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Manifest, TargetInfo
 
 if TYPE_CHECKING:
     from policyport.graph.program import Program
@@ -23,6 +23,17 @@ class TargetOptions:
     def __post_init__(self) -> None:
         if self.batch < 1:
             raise InputError(f"--batch must be at least 1, not {self.batch}.")
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> TargetOptions:
+        """Recover the options that a bundle was written with."""
+        settings = {key: value for info in manifest.targets.values() for key, value in info.settings.items()}
+        opset, tflite = settings.get("opset", ""), manifest.targets.get("tflite", TargetInfo())
+        return cls(
+            int(opset) if opset.isdecimal() else cls.opset,
+            tflite.batch or cls.batch,
+            settings.get("prefix", cls.prefix),
+        )
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from policyport._version import __version__
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.limits import MAX_MODEL_BYTES
+from policyport.contract.manifest import METADATA_KEY, TargetInfo
+from policyport.contract.targets import ONNX
 from policyport.graph.builder import IR_VERSION, OPSET
 from policyport.graph.older_opsets import OLDEST_OPSET, downgrade
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.errors import InputError, as_input_error
-from policyport.spec.limits import MAX_MODEL_BYTES
-from policyport.spec.manifest import METADATA_KEY, TargetInfo
 from policyport.targets.base import PolicyGraph, TargetOptions
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
     info = TargetInfo(policy.fixed_batch, {"opset": str(options.opset)})
     proto = _at_opset(_serialize(policy.onnx), options.opset)
     onnx.helper.set_model_props(proto, {METADATA_KEY: policy.manifest.embedded("onnx", info)})
-    (folder / TARGET_PATHS["onnx"]).write_bytes(proto.SerializeToString())
+    (folder / ONNX.path).write_bytes(proto.SerializeToString())
     return info
 
 

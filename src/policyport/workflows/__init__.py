@@ -1,1 +1,1 @@
-"""The jobs that the API and the command line offer, put together from the layers below."""
+"""One function for each command, put together from the layers below."""

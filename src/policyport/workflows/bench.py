@@ -1,8 +1,7 @@
 """Timing each target of a bundle as Python calls it, on the observations of its trace."""
 
-from __future__ import annotations
-
 import itertools
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from policyport.bundle.reading import Bundle, open_bundle
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role
+from policyport.contract.spaces import nest
+from policyport.contract.targets import TARGETS, target_names
+from policyport.contract.trace import Trace
+from policyport.files.reading import PathLike
+from policyport.frontends.patches import quiet
 from policyport.runtime.policy import Policy, load, require_policy
-from policyport.spec.bundle import TARGET_PATHS, Bundle, PathLike, open_bundle
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import Manifest
-from policyport.spec.signature import Role
-from policyport.spec.spaces import nest
-from policyport.spec.trace import TRACE_FILE, Trace
-from policyport.workflows.isolation import quiet
-from policyport.workflows.progress import announce
 
+_log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 10
 _MIN_STEPS, _MAX_STEPS = 100, 1_000_000
 _MIN_BATCHES = 2
@@ -44,32 +45,46 @@ class Benchmark:
     not_run: dict[str, str]  # why, for each target whose engine this machine lacks
 
 
-def bench(path: PathLike, *, targets: Sequence[str] | None, batch: int, seconds: float) -> Benchmark:
-    """Spends about `seconds` on each target's steps, and as long on its batches."""
+def bench(
+    bundle: PathLike, *, target: str | Sequence[str] | None = None, batch: int = 256, seconds: float = 0.5
+) -> Benchmark:
+    """Time the targets of a bundle as Python calls them.
+
+    Args:
+        bundle: The folder that `export` wrote.
+        target: One target or several, instead of all that this machine can run.
+        batch: The rows in a batch.
+        seconds: How long to spend on each target's steps, and again on its batches.
+
+    Returns:
+        Each target's times and size, and why any other was not run.
+
+    Raises:
+        InputError: The bundle cannot be read, or a target that was named cannot be run.
+    """
     if not 0 < seconds < float("inf"):
         raise InputError(f"Cannot time for {seconds} seconds. Pass a positive --seconds.")
-    with open_bundle(path) as bundle:
-        require_policy(bundle.manifest)
-        names = list(dict.fromkeys(targets or bundle.manifest.targets))
+    with open_bundle(bundle) as stored:
+        require_policy(stored.manifest)
+        names = target_names(target) if target else list(stored.manifest.targets)
         for name in names:
-            bundle.require_target(name)
-        bundle.check(TRACE_FILE)
-        trace = Trace.load(bundle.folder / TRACE_FILE, bundle.manifest.signature)
-        sizes = {name: _size(bundle, name) for name in names}
-    _check_fits(bundle.manifest, batch)
+            stored.require_target(name)
+        trace = stored.trace()
+        sizes = {name: _size(stored, name) for name in names}
+    _check_fits(stored.manifest, batch)
     result = Benchmark(batch, [], {})
     for name in names:
-        announce(f"Timing {name}")
+        _log.info(f"Timing {name}")
         with quiet():
             try:
-                (_, first_load), (policy, again) = (_timed_load(path, name) for _ in range(2))
+                (_, first_load), (policy, again) = (_timed_load(bundle, name) for _ in range(2))
             except InputError as error:
-                if targets:  # asked for by name
+                if target:  # asked for by name
                     raise
                 result.not_run[name] = str(error)
                 continue
-            steps = _durations(_steps(policy, bundle.manifest, trace), seconds, _WARM_UP_STEPS, _MIN_STEPS)
-            batches = _durations(_batches(policy, bundle.manifest, trace, batch), seconds, 1, _MIN_BATCHES)
+            steps = _durations(_steps(policy, stored.manifest, trace), seconds, _WARM_UP_STEPS, _MIN_STEPS)
+            batches = _durations(_batches(policy, stored.manifest, trace, batch), seconds, 1, _MIN_BATCHES)
         p50, p99 = (1e6 * np.percentile(steps, [50, 99])).tolist()
         rate = batch / float(np.median(batches))
         result.timings.append(Timing(name, p50, p99, rate, sizes[name], 1e3 * first_load, 1e3 * again))
@@ -77,10 +92,12 @@ def bench(path: PathLike, *, targets: Sequence[str] | None, batch: int, seconds:
 
 
 def _size(bundle: Bundle, target: str) -> int:
-    return sum((bundle.folder / name).stat().st_size for name in bundle.files_under(TARGET_PATHS[target]))
+    return sum((bundle.folder / name).stat().st_size for name in bundle.files_under(TARGETS[target].path))
 
 
 def _check_fits(manifest: Manifest, batch: int) -> None:
+    if batch < 1:
+        raise InputError(f"--batch must be at least 1, not {batch}.")
     most = _MAX_BATCH_BYTES // sum(spec.zeros(1).nbytes for spec in manifest.signature.inputs)
     if batch > max(most, 1):
         raise InputError(f"The inputs of {batch:,} rows are over 1 GiB. Pass --batch {max(most, 1)} or less.")

@@ -1,31 +1,38 @@
-"""What export and verify share: setting up the checks, and failing with a report."""
+"""What the workflows share in checking: the options, the environment, and failing with a report."""
 
-from __future__ import annotations
-
+import logging
 import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from policyport.bundle.reading import read_weights
+from policyport.contract.errors import InputError, VerificationError
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role
+from policyport.contract.trace import Trace
+from policyport.contract.training import ACT, CHECKS_FILE, STEP, TRAIN_FOLDER, training_of
 from policyport.environments import Environment, open_environment
+from policyport.processing.wrappers import can_build_in
 from policyport.runtime.policy import require_policy
-from policyport.runtime.runners import open_policy
-from policyport.spec.errors import InputError, VerificationError
-from policyport.spec.manifest import Manifest
-from policyport.spec.signature import Role
-from policyport.verify.closed_loop import ClosedLoop
-from policyport.verify.compare import DEFAULT_TOLERANCE
-from policyport.verify.html import render
-from policyport.verify.models import ModelVerifier
-from policyport.verify.report import Report
-from policyport.verify.verifier import Verifier
-from policyport.workflows.progress import announce
+from policyport.runtime.runners import open_policy, open_program
+from policyport.sources.user_code import load_object, names_code
+from policyport.verification.closed_loop import ClosedLoop
+from policyport.verification.compare import DEFAULT_TOLERANCE
+from policyport.verification.html import render
+from policyport.verification.judge import Judge
+from policyport.verification.models import ModelVerifier
+from policyport.verification.report import Report
+from policyport.verification.training import TrainingChecks, check_act, check_act_outputs, check_step
+from policyport.verification.verifier import Verifier
 
 DEFAULT_EPISODES = 3
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,10 +57,10 @@ class CheckOptions:
     def verifier(self, manifest: Manifest, folder: Path, targets: Iterable[str]) -> Verifier:
         loop, runners = self.closed_loop(manifest), {}
         for target in targets:
-            announce(f"Loading {target}")
+            _log.info(f"Loading {target}")
             runners[target] = open_policy(target, folder, manifest)
         kind = ModelVerifier if manifest.kind == "model" else Verifier
-        return kind(manifest, runners, Report(self.tolerance, notes=list(manifest.notes)), loop, announce)
+        return kind(manifest, runners, Report(self.tolerance, notes=list(manifest.notes)), loop)
 
 
 def check_playable(manifest: Manifest, env: Environment, target_return: float | None) -> None:
@@ -65,13 +72,17 @@ def check_playable(manifest: Manifest, env: Environment, target_return: float | 
 
 
 @contextmanager
-def optional_environment(env: Any) -> Iterator[Environment | None]:
+def opened(env: Any) -> Iterator[Any]:
+    """Open what a user passed as `env`, to give an Environment. None stays None."""
     if env is None:
         yield None
         return
-    announce("Making the environment")
-    with open_environment(env) as environment:
-        yield environment
+    _log.info("Making the environment")
+    name = env if isinstance(env, str) else ""
+    with open_environment(
+        partial(load_object, name) if names_code(name) else env, can_build_in, name
+    ) as made:
+        yield made
 
 
 def require_passed(report: Report, manifest: Manifest) -> None:
@@ -88,3 +99,20 @@ def require_passed(report: Report, manifest: Manifest) -> None:
         page.write(render(report, manifest))
         message += f"\nThe full report is in {page.name}"
     raise VerificationError(message, report)
+
+
+def check_training(verifier: Verifier, folder: Path, trace: Trace) -> None:
+    """Replay the stored training steps of the bundle in `folder`, if it has any, in each checked target."""
+    manifest, report = verifier.manifest, verifier.report
+    if manifest.training is None:
+        return
+    training, judge = training_of(manifest), Judge(manifest, report.tolerance)
+    weights, checks = read_weights(folder, training), TrainingChecks.load(folder / CHECKS_FILE, training)
+    for target in verifier.runners:
+        _log.info("Checking the training step in %s", target)
+        act, step = (open_program(target, folder / TRAIN_FOLDER, name) for name in (ACT, STEP))
+        report.checks += [
+            check_act(judge, target, act, training, weights, trace),
+            check_act_outputs(target, act, training, checks, report.tolerance),
+            check_step(target, step, training, checks, report.tolerance),
+        ]

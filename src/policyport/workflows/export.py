@@ -1,33 +1,39 @@
 """From a trained policy to a verified bundle."""
 
-from __future__ import annotations
-
+import logging
 import operator
+import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from policyport import sources
+from policyport.bundle.reading import is_bundle
+from policyport.bundle.staging import staged
+from policyport.capture.assemble import Captured, assemble
+from policyport.capture.heads import HEADS
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.signature import STANDARD_EXTRAS
+from policyport.contract.targets import target_names
+from policyport.contract.trace import Trace
+from policyport.contract.training import ACT, SETTINGS, STEP
+from policyport.files.reading import PathLike, as_path
+from policyport.frontends.patches import own_randomness, quiet
 from policyport.graph.tidy import first_outputs
-from policyport.sources.bare_network import HEADS
-from policyport.sources.captured import SourceOptions
-from policyport.spec.bundle import PathLike, is_bundle
-from policyport.spec.errors import InputError, as_input_error
-from policyport.spec.signature import STANDARD_EXTRAS, Role
-from policyport.spec.staging import Staging, staged
-from policyport.spec.training import SETTINGS
+from policyport.sources import registry
+from policyport.sources.base import Options, Request
 from policyport.targets.base import PolicyGraph, TargetOptions
-from policyport.verify.compare import DEFAULT_TOLERANCE
-from policyport.verify.report import Report
-from policyport.verify.verifier import often_ties, takes_one_action
-from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, optional_environment
-from policyport.workflows.extend import extend
-from policyport.workflows.isolation import own_randomness, quiet
-from policyport.workflows.progress import announce
-from policyport.workflows.publish import publish, target_names, write_targets
+from policyport.verification.compare import DEFAULT_TOLERANCE
+from policyport.verification.report import Report
+from policyport.verification.verifier import Verifier, often_ties, takes_one_action
+from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, opened
+from policyport.workflows.extend import draft_from_bundle
+from policyport.workflows.publish import Draft, publish
 from policyport.workflows.scores import compare_scores
-from policyport.workflows.training import Teaching
+from policyport.workflows.training import record_gradients, start_training
+
+_log = logging.getLogger(__name__)
 
 
 def export(
@@ -57,85 +63,94 @@ def export(
     target_return: float | None = None,
     trust: bool = False,
 ) -> Report:
-    """Export the whole policy in `source` to the folder `out`, and prove that each file acts like it.
+    """Export a whole policy, and prove that each file acts like it.
 
-    `source` is a live policy or model, the path of a checkpoint or bundle, or "file.py:name". `env` is a
-    Gymnasium id, a factory or an environment. `example` is one observation without a batch axis. Every other
-    keyword is the option of that name in `policyport export --help`.
+    Args:
+        source: A live policy or model, the path of a checkpoint or a bundle, or "file.py:name".
+        out: The bundle's folder. An earlier bundle there is replaced only by one that passed.
+        to: The targets to write. ONNX is always one of them.
+        env: A Gymnasium id, a factory or an environment, which tells the spaces and wrappers, and is played.
+        normalizer: A file of statistics, or False to build none in.
+        example: One observation, without a batch axis.
+        example_state: The state that a module's forward pass takes as an episode starts.
 
-    Raises InputError for bad input, and VerificationError where a file acts differently. Either way `out`
-    stays as it was.
+    Every other keyword is the option of that name in `policyport export --help`.
+
+    Returns:
+        The report of the checks, with any notes and warnings.
+
+    Raises:
+        InputError: The source or an option is wrong. `out` stays as it was.
+        VerificationError: A file acts differently from the original. `out` stays as it was.
     """
-    names, target_options = target_names(to), TargetOptions(opset, batch, prefix)
-    with quiet(), own_randomness(), optional_environment(env) as environment:
+    names, target_options = target_names(["onnx", *target_names(to)]), TargetOptions(opset, batch, prefix)
+    request = Request(_outputs(outputs), sample, _head(head), _names(rename), _objective(train))
+    particular = {  # to some sources
+        "weights": None if weights is None else as_path(weights),
+        "example": example,
+        "example_state": example_state,
+        "task": task,
+        "context": context,
+        "return_scale": return_scale,
+    }
+    own = {name: value for name, value in particular.items() if value is not None}
+    statistics = normalizer if normalizer is None or normalizer is False else as_path(normalizer)
+    with quiet(), own_randomness(), opened(env) as environment, staged(out) as staging:
+        options = Options(environment, statistics, _shape(obs_shape), trust, request)
         checks = CheckOptions(environment, tolerance, episodes, target_return)
-        options = SourceOptions(
-            env=environment,
-            normalizer=normalizer
-            if normalizer is None or normalizer is False
-            else _path(normalizer, "normalizer"),
-            obs_shape=None if obs_shape is None else _shape(obs_shape),
-            outputs=_outputs(outputs),
-            rename=_names(rename),
-            trust=trust,
-            weights=None if weights is None else _path(weights, "weights"),
-            example=example,
-            example_state=example_state,
-            head=_head(head),
-            sample=sample,
-            task=task,
-            context=context,
-            return_scale=return_scale,
-            train=_objective(train),
-        )
-        with staged(out) as staging:
-            job = extend if is_bundle(source) else _export
-            report = job(source, staging, names, options, target_options, checks)
+        if is_bundle(source):
+            options.refuse(
+                "cannot change a bundle. Export again from the original policy.", ["env"], also=own
+            )
+            draft = draft_from_bundle(source, staging.folder, names, target_options)
+        else:
+            captured = capture(source, options, own)
+            draft = _draft(captured, request.train, staging.folder, names, target_options)
+        report = publish(draft, staging, checks)
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=2)
     return report
 
 
-def _export(
-    source: Any,
-    staging: Staging,
-    names: list[str],
-    options: SourceOptions,
-    target_options: TargetOptions,
-    checks: CheckOptions,
-) -> Report:
-    announce("Loading and tracing the policy")
-    captured = sources.capture(source, options)
-    signature = captured.manifest.signature
-    if options.sample and not signature.having(Role.NOISE):
-        raise InputError(
-            "This policy is deterministic: it has no distribution to draw from. Leave out --sample."
-        )
-    teaching = Teaching.of(captured, options.train) if options.train else None
-    policy = PolicyGraph(
-        first_outputs(captured.graph, len(signature.outputs)), captured.manifest, captured.fixed_batch
-    )
-    manifest = write_targets(policy, names, staging.folder, target_options)
-    verifier = checks.verifier(manifest, staging.folder, names)
-    report = verifier.report
-    report.notes = [note for note in report.notes if note not in captured.warnings]
-    report.warnings += captured.warnings
-    with own_randomness(seed=0):
-        trace = verifier.against_original(captured.original)
-    if report.passed and (takes_one_action(manifest, trace) or often_ties(report)):
-        compare_scores(captured, names, target_options, trace, report)
-    if report.passed and teaching:
-        manifest = teaching.write(manifest, staging.folder, trace, report)
-    publish(staging, manifest, trace, report)
-    return report
+def capture(source: Any, options: Options, own: Mapping[str, Any]) -> Captured:
+    _log.info("Loading the policy")
+    loaded = registry.load(source, options, own)
+    _log.info("Tracing the policy")
+    captured = assemble(loaded, options)
+    if not isinstance(source, (str, os.PathLike)):
+        return captured
+    provenance = replace(captured.manifest.source, file=Path(own.get("weights", source)).name)
+    return replace(captured, manifest=replace(captured.manifest, source=provenance))
 
 
-def _path(value: Any, option: str) -> Path:
-    with as_input_error(f"{option}= is no path", "Pass the file as a str or Path."):
-        return Path(value).expanduser()
+def _draft(
+    captured: Captured, objective: str | None, folder: Path, names: list[str], options: TargetOptions
+) -> Draft:
+    manifest = captured.manifest
+    programs = start_training(captured, objective, folder) if objective else None
+    if programs:
+        manifest = replace(manifest, training=programs.training.to_json())
+
+    def compare(verifier: Verifier) -> Trace:
+        report = verifier.report
+        report.notes = [note for note in report.notes if note not in captured.warnings]
+        report.warnings += captured.warnings
+        with own_randomness(seed=0):
+            trace = verifier.against_original(captured.original)
+        if report.passed and (takes_one_action(manifest, trace) or often_ties(report)):
+            compare_scores(captured, names, options, trace, report)
+        if report.passed and programs and captured.training:
+            record_gradients(captured.training, programs, verifier, trace, folder)
+        return trace
+
+    graph = first_outputs(captured.graph, len(manifest.signature.outputs))
+    by_name = {ACT: programs.act, STEP: programs.step} if programs else {}
+    return Draft(PolicyGraph(graph, manifest, captured.fixed_batch), options, names, names, compare, by_name)
 
 
-def _shape(value: Any) -> tuple[int, ...]:
+def _shape(value: Any) -> tuple[int, ...] | None:
+    if value is None:
+        return None
     with as_input_error(f"obs_shape={value!r} is no shape", "Pass a tuple of lengths, such as (84, 84, 4)."):
         return tuple(map(operator.index, [value] if isinstance(value, int) else value))
 
@@ -161,6 +176,6 @@ def _objective(train: str | None) -> str | None:
 
 
 def _head(head: str | None) -> str | None:
-    if head not in (None, *HEADS):
-        raise InputError(f"Unknown head {head!r}. Choose from: {', '.join(HEADS)}.")
+    if head not in (None, *HEADS, "none"):
+        raise InputError(f"Unknown head {head!r}. Choose from: {', '.join(HEADS)}, none.")
     return None if head == "none" else head

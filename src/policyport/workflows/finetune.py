@@ -1,8 +1,7 @@
 """From a bundle with train/ to a new bundle that has learned more, with no training framework."""
 
-from __future__ import annotations
-
 import hashlib
+import logging
 import math
 import statistics
 from collections.abc import Callable
@@ -11,27 +10,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from policyport.environments import Environment, open_environment
+from policyport.bundle.reading import Bundle, open_bundle
+from policyport.bundle.staging import staged
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import MANIFEST_FILE, Manifest
+from policyport.contract.signature import Role
+from policyport.contract.spaces import leaves
+from policyport.contract.trace import Trace
+from policyport.contract.values import as_rows
+from policyport.environments import Environment
+from policyport.files.arrays import read_trace
+from policyport.files.reading import PathLike, as_path, sha256
+from policyport.frontends.patches import own_randomness, quiet
 from policyport.learn.dqn import Dqn
 from policyport.learn.imitation import Imitation
 from policyport.learn.learner import Learner, Plan, Run
 from policyport.learn.ppo import Ppo
 from policyport.learn.schedule import Checkpoint, drive
 from policyport.learn.trainer import Engine
-from policyport.spec.bundle import Bundle, PathLike, open_bundle, sha256
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import MANIFEST_FILE, Manifest
-from policyport.spec.signature import Role
-from policyport.spec.spaces import leaves
-from policyport.spec.staging import staged
-from policyport.spec.trace import Trace
-from policyport.spec.values import as_rows
-from policyport.verify.report import Report
-from policyport.workflows.checking import check_playable
-from policyport.workflows.isolation import own_randomness, quiet
-from policyport.workflows.progress import announce
+from policyport.verification.report import Report
+from policyport.workflows.checking import check_playable, opened
 from policyport.workflows.tuned import Base
 
+_log = logging.getLogger(__name__)
 _LEARNERS: dict[str, type[Learner]] = {"dqn": Dqn, "ppo": Ppo, "imitation": Imitation}
 _DEFAULT_STEPS = {"dqn": 100_000, "ppo": 100_000, "imitation": 5_000}
 _BAR_WIDTH, _UPDATES_SHOWN = 20, 50
@@ -45,7 +46,7 @@ class Tuned:
 
 
 def finetune(
-    source: PathLike,
+    bundle: PathLike,
     out: PathLike,
     *,
     env: Any = None,
@@ -56,24 +57,41 @@ def finetune(
     learning_rate: float | None = None,
     discount: float = 0.99,
 ) -> Tuned:
-    """Learn in `env`, an id or a factory, or for imitation from `trace`. The same call resumes a run."""
+    """Keep training a bundle that was exported with `train`. The same call resumes an interrupted run.
+
+    Args:
+        bundle: The folder that `export` wrote.
+        out: The tuned bundle's folder, which may be the same.
+        env: A Gymnasium id or a factory to learn in.
+        trace: For imitation, the recorded actions to fit.
+        steps: Steps of the environment, or for imitation updates.
+        target: The engine that learns.
+
+    Returns:
+        What was learned from what, and the report on the new bundle.
+
+    Raises:
+        InputError: The bundle cannot learn, or not from what was given.
+        VerificationError: A file does not act as the learned weights do.
+    """
+    trace = None if trace is None else as_path(trace)
     with quiet(), own_randomness(seed % 2**32), ExitStack() as stack:
-        staging = stack.enter_context(staged(out))  # first: `out` may be `source`, which reading locks
-        announce(f"Loading {target}")
-        with open_bundle(source) as bundle:
-            engine = Engine(bundle, target)
+        staging = stack.enter_context(staged(out))  # first: `out` may be `bundle`, which reading locks
+        _log.info(f"Loading {target}")
+        with open_bundle(bundle) as stored:
+            engine = Engine(stored, target)
             kind, objective = _LEARNERS[engine.training.objective], engine.training.objective
             rate = kind.default_rate(engine.training.size) if learning_rate is None else learning_rate
             plan = Plan(_DEFAULT_STEPS[objective] if steps is None else steps, seed, rate, discount)
             _check_request(objective, plan, env, trace)
-            environments = [_playable(stack, env, bundle.manifest) for _ in range(2 if env else 0)]
-            material = [_demonstrations(Path(trace), bundle.manifest)] if trace else environments
-            origin = _origin(bundle, plan, environments, trace)
-            base = Base.copied(bundle, staging)
+            environments = [_playable(stack, env, stored.manifest) for _ in range(2 if env else 0)]
+            material = [_demonstrations(Path(trace), stored.manifest)] if trace else environments
+            origin = _origin(stored, plan, environments, trace)
+            base = Base.copied(stored, staging)
         checkpoint = _checkpoint(staging.destination, origin)
         run = checkpoint.load(Run(engine.weights, engine.new_optimizer(), engine.weights))
         resumed_at = run.step
-        announce(f"Resuming at step {run.step:,}" if run.step else "Scoring the policy as it is")
+        _log.info(f"Resuming at step {run.step:,}" if run.step else "Scoring the policy as it is")
         learner = kind(engine, run, plan, *material)
         drive(learner, checkpoint, _progress_bar())
         tuned_from = origin | _outcome(learner, target)
@@ -117,19 +135,19 @@ def _origin(bundle: Bundle, plan: Plan, envs: list[Environment], trace: PathLike
 
 
 def _checkpoint(folder: Path, origin: dict[str, Any]) -> Checkpoint:
-    """Named for all that shapes a run but its length and its engine, so another run never picks it up."""
+    """Name the checkpoint for all that shapes a run but its length and engine, so no other picks it up."""
     key = hashlib.sha256(repr(origin | {"bundle": None}).encode()).hexdigest()
     return Checkpoint(folder / f".policyport-finetune-{key[:16]}.npz")
 
 
 def _playable(stack: ExitStack, env: Any, manifest: Manifest) -> Environment:
-    environment = stack.enter_context(open_environment(env))
+    environment = stack.enter_context(opened(env))
     check_playable(manifest, environment, None)
     return environment
 
 
 def _demonstrations(path: Path, manifest: Manifest) -> Trace:
-    trace, spaces = Trace.load(path, manifest.signature), leaves(manifest.action_space)
+    trace, spaces = read_trace(path, manifest.signature), leaves(manifest.action_space)
     for spec in manifest.signature.having(Role.ACTION):
         as_rows(spec, trace.outputs[spec.name], spaces[spec.path])
     return trace
@@ -145,7 +163,7 @@ def _progress_bar() -> Callable[[Learner], None]:
             return
         bar = ("#" * (run.step * _BAR_WIDTH // steps)).ljust(_BAR_WIDTH, "-")
         recent = f"{statistics.fmean(learner.recent):.4g}" if learner.recent else "not known yet"
-        announce(
+        _log.info(
             f"[{bar}] step {run.step:,} of {steps:,}: {learner.SCORE} {recent}, best {run.best_score:.4g}"
         )
 
@@ -176,4 +194,4 @@ def _warnings(run: Run) -> list[str]:
         "Check the rewards, or lower --learning-rate."
     )
     unchanged = "No weights scored as well as those at the start, so those were kept. Try more --steps."
-    return [skipped] * bool(run.skipped) + [unchanged] * (run.best_step == 0)
+    return [text for text, applies in ((skipped, run.skipped), (unchanged, run.best_step == 0)) if applies]

@@ -1,27 +1,30 @@
 """Saying what a bundle or a checkpoint holds."""
 
-from __future__ import annotations
+from typing import Any
 
-from pathlib import Path
-
-from policyport.spec.bundle import is_bundle, open_bundle
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import Manifest
-from policyport.spec.user_code import names_code
-from policyport.workflows.isolation import quiet
+from policyport.bundle.reading import is_bundle, open_bundle
+from policyport.contract.errors import InputError
+from policyport.files.reading import PathLike
+from policyport.frontends.patches import quiet
+from policyport.sources.user_code import names_code
 
 
-def inspect(path: str) -> Manifest | dict[str, str]:
-    """A bundle's manifest, or facts about a checkpoint, none of whose code is run."""
+def inspect(path: PathLike) -> dict[str, Any]:
+    """Say what a bundle or a checkpoint holds, with none of its code run.
+
+    Returns:
+        For a bundle, the contents of its policy.json. For a checkpoint, a few facts as text, with its `kind`.
+
+    Raises:
+        InputError: The file is missing, damaged or of no known kind.
+    """
     if is_bundle(path):
         with open_bundle(path) as bundle:
             bundle.check()
-            return bundle.manifest
-    if names_code(path):
+            return bundle.manifest.to_json()
+    if names_code(str(path)):
         raise InputError(f"{path} is code, and inspect reads files. Export it, then inspect the bundle.")
-    from policyport import sources
+    from policyport.sources.registry import describe_checkpoint
 
     with quiet():
-        found = Path(sources.locate(path))
-        adapter = sources.adapter_for(found)
-        return {"kind": adapter.NAME, **adapter.describe(found)}
+        return describe_checkpoint(path)

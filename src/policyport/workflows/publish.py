@@ -1,38 +1,67 @@
-"""Writing a policy's files, and committing them with their evidence."""
+"""The path that exporting, adding targets and tuning share: transform, write, check and commit."""
 
-from __future__ import annotations
-
+import itertools
 import json
-from collections.abc import Iterable
-from dataclasses import replace
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from policyport import targets
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import Manifest
-from policyport.spec.staging import Staging
-from policyport.spec.trace import TRACE_FILE, Trace
+from policyport.bundle.staging import Staging
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import REPORT_FILE, Manifest
+from policyport.contract.targets import TARGETS
+from policyport.contract.trace import TRACE_FILE, Trace
+from policyport.contract.training import TRAIN_FOLDER
+from policyport.files.arrays import write_trace
+from policyport.graph.program import Program
 from policyport.targets.base import PolicyGraph, TargetOptions
-from policyport.verify.html import PAGE_FILE, render
-from policyport.verify.report import REPORT_FILE, Report
-from policyport.verify.verifier import for_storage
-from policyport.workflows.checking import require_passed
-from policyport.workflows.progress import announce
+from policyport.verification.html import PAGE_FILE, render
+from policyport.verification.report import Report
+from policyport.verification.verifier import Verifier, for_storage
+from policyport.workflows.checking import CheckOptions, check_training, require_passed
+
+_log = logging.getLogger(__name__)
 
 
-def target_names(to: str | Iterable[str]) -> list[str]:
-    """The targets to write, in a fixed order. ONNX is always one of them."""
-    names = {name.strip().lower() for name in (to.split(",") if isinstance(to, str) else to)} - {""}
-    if unknown := sorted(names - TARGET_PATHS.keys()):
-        raise InputError(f"Unknown target {', '.join(unknown)}. Choose from: {', '.join(TARGET_PATHS)}.")
-    return [name for name in TARGET_PATHS if name in names or name == "onnx"]
+@dataclass(frozen=True)
+class Draft:
+    """A bundle on its way. Any files that it takes over from another are in the staging folder already."""
+
+    policy: PolicyGraph
+    options: TargetOptions
+    written: Sequence[str]  # the targets to write
+    checked: Sequence[str]
+    compare: Callable[[Verifier], Trace]  # checks them against a witness, and returns the steps compared
+    programs: Mapping[str, Program] = field(default_factory=dict)  # for train/, in each written target
+    earlier: Report | None = None  # of the bundle that it extends
+
+
+def publish(draft: Draft, staging: Staging, checks: CheckOptions) -> Report:
+    """Write and check the draft's files, and commit them. Raises VerificationError unless all passed."""
+    folder = staging.folder
+    manifest = write_targets(draft.policy, draft.written, folder, draft.options)
+    _write_programs(draft, manifest, folder / TRAIN_FOLDER)
+    verifier = checks.verifier(manifest, folder, draft.checked)
+    trace = draft.compare(verifier)
+    if verifier.report.passed:
+        check_training(verifier, folder, trace)
+    report = _merged(draft.earlier, verifier.report, draft.written) if draft.earlier else verifier.report
+    require_passed(report, manifest)
+
+    _log.info("Saving the bundle")
+    write_trace(folder / TRACE_FILE, for_storage(trace, report.tolerance))
+    (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
+    (folder / PAGE_FILE).write_text(render(report, manifest), encoding="utf-8")
+    staging.commit(manifest)
+    return report
 
 
 def write_targets(
     policy: PolicyGraph, names: Iterable[str], folder: Path, options: TargetOptions
 ) -> Manifest:
-    """Returns the manifest with those targets added."""
+    """Write the targets `names` into `folder`. Returns the manifest with them added."""
     written = dict(policy.manifest.targets)
     for name in names:
         if name != "onnx" and policy.manifest.kind == "model":
@@ -40,16 +69,33 @@ def write_targets(
                 f"This is a model of any length, not a policy, so it goes to onnx and not to {name}. "
                 "Leave out --to, or export the policy with --task step."
             )
-        announce(f"Writing {name}")
+        _log.info(f"Writing {name}")
         written[name] = targets.write(name, policy, folder, options)
-    return replace(policy.manifest, targets={name: written[name] for name in TARGET_PATHS if name in written})
+    return replace(policy.manifest, targets={name: written[name] for name in TARGETS if name in written})
 
 
-def publish(staging: Staging, manifest: Manifest, trace: Trace, report: Report) -> None:
-    """Commit the bundle, but only if it passed."""
-    require_passed(report, manifest)
-    announce("Saving the bundle")
-    for_storage(trace, report.tolerance).save(staging.folder / TRACE_FILE)
-    (staging.folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
-    (staging.folder / PAGE_FILE).write_text(render(report, manifest), encoding="utf-8")
-    staging.commit(manifest)
+def _write_programs(draft: Draft, manifest: Manifest, folder: Path) -> None:
+    for target, (name, program) in itertools.product(draft.written, draft.programs.items()):
+        _log.info("Writing %s for %s", name, target)
+        prefix = manifest.targets[target].settings.get("prefix", TargetOptions.prefix)
+        settings = {} if prefix == TargetOptions.prefix else {"prefix": f"{prefix}_{name}"}
+        targets.write_program(target, program, folder, name, **settings)
+
+
+def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
+    """Join the new results with the earlier ones that still hold because their files are unchanged."""
+    repeated = {(check.target, check.name) for check in new.checks}
+    kept = [c for c in earlier.checks if c.target not in written and (c.target, c.name) not in repeated]
+    not_checked = list(earlier.not_checked)
+    if written:
+        not_checked.append(
+            f"{', '.join(written)}: checked against the bundle's trace, not the live original."
+        )
+    return replace(
+        earlier,
+        tolerance=new.tolerance,
+        checks=new.checks + kept,
+        env=new.env or earlier.env,
+        returns=new.returns or {name: x for name, x in earlier.returns.items() if name not in written},
+        not_checked=list(dict.fromkeys(not_checked)),
+    )

@@ -1,25 +1,35 @@
-"""Comparing scores, for a policy whose actions alone prove little."""
-
-from __future__ import annotations
+"""Comparing the scores behind discrete actions, which a bundle's files compute but do not return."""
 
 import tempfile
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from policyport.runtime.runners import open_policy
-from policyport.sources.captured import Captured
-from policyport.spec.signature import Signature
-from policyport.spec.trace import Trace
+import numpy as np
+import onnx_ir as ir
+
+from policyport.bundle.reading import Bundle
+from policyport.capture.assemble import Captured
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role, Signature, TensorSpec
+from policyport.contract.spaces import Discrete, leaves
+from policyport.contract.targets import ONNX
+from policyport.contract.trace import Trace
+from policyport.runtime.runners import Runner, open_policy
 from policyport.targets.base import PolicyGraph, TargetOptions
-from policyport.verify.report import Report
-from policyport.verify.scores import check_scores
+from policyport.targets.onnx import read_graph
+from policyport.verification.replay import play_back
+from policyport.verification.report import Report
+from policyport.verification.scores import check_scores
 from policyport.workflows.publish import write_targets
+
+_KEEP_THE_CHOICE = ("Cast", "Identity", "Reshape", "Squeeze")
 
 
 def compare_scores(
     captured: Captured, names: list[str], options: TargetOptions, trace: Trace, report: Report
 ) -> None:
-    """Write each target again with its scores as outputs, and compare those with the original's."""
+    """Check each target's scores against the original's, for a policy whose actions alone prove little."""
     scores = {action: spec for action, spec in captured.scores.items() if action in trace.scores}
     if not scores:
         report.warnings.append(
@@ -27,17 +37,54 @@ def compare_scores(
             "compare. Is it trained? With --env it is also checked on real observations."
         )
         return
-    signature = captured.manifest.signature
-    with_scores = Signature(signature.inputs, (*signature.outputs, *captured.scores.values()))
-    policy = PolicyGraph(
-        captured.graph, replace(captured.manifest, signature=with_scores), captured.fixed_batch
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        manifest = write_targets(policy, names, Path(folder), options)
-        for name in names:
-            runner = open_policy(name, Path(folder), manifest)
-            report.checks.append(check_scores(name, runner, manifest, scores, trace, report.tolerance))
+    policy = PolicyGraph(captured.graph, captured.manifest, captured.fixed_batch)
+    manifest, runners = _with_outputs(policy, captured.scores.values(), names, options)
+    for name, runner in runners.items():
+        report.checks.append(check_scores(name, runner, manifest, scores, trace, report.tolerance))
     report.notes.append(
         "The original's actions say little, since they never vary or its scores often tie, "
         "so the scores were compared as well."
     )
+
+
+def with_exported_scores(bundle: Bundle, trace: Trace) -> Trace:
+    """Give `trace` what policy.onnx takes the argmax of, to stand in for the original's scores.
+
+    That is evidence only where the bundle also passes on its own trace, which the original wrote.
+    """
+    graph, signature = read_graph(bundle.folder / ONNX.path), bundle.manifest.signature
+    found, space = {}, leaves(bundle.manifest.action_space)
+    for spec, output in zip(signature.outputs, list(graph.graph.outputs), strict=True):
+        leaf = space[spec.path] if spec.role is Role.ACTION else None
+        if isinstance(leaf, Discrete) and (scores := _argmax_input(output)) is not None:
+            found[spec.name] = TensorSpec(str(scores.name), Role.EXTRA, "float32", (leaf.n,))
+            if not scores.is_graph_output():
+                graph.graph.outputs.append(scores)
+    if not found:
+        return trace
+    policy = PolicyGraph(graph, bundle.manifest, bundle.manifest.targets["onnx"].batch)
+    manifest, runners = _with_outputs(policy, found.values(), ["onnx"], TargetOptions())
+    outputs = play_back(runners["onnx"], manifest.signature, trace, np.arange(len(trace))[:, np.newaxis])
+    return replace(trace, scores={action: outputs[spec.name] for action, spec in found.items()})
+
+
+def _with_outputs(
+    policy: PolicyGraph, more: Iterable[TensorSpec], names: list[str], options: TargetOptions
+) -> tuple[Manifest, dict[str, Runner]]:
+    """Write and load the targets again, with the outputs that follow the signature's in the graph."""
+    signature = policy.manifest.signature
+    manifest = replace(policy.manifest, signature=Signature(signature.inputs, (*signature.outputs, *more)))
+    with tempfile.TemporaryDirectory() as folder:
+        manifest = write_targets(replace(policy, manifest=manifest), names, Path(folder), options)
+        return manifest, {name: open_policy(name, Path(folder), manifest) for name in names}
+
+
+def _argmax_input(value: ir.Value | None) -> ir.Value | None:
+    while value is not None and (node := value.producer()) is not None:
+        value = node.inputs[0]
+        if node.op_type == "ArgMax":
+            is_matrix = value is not None and value.shape is not None and len(value.shape) == 2
+            return value if value is not None and is_matrix and value.dtype == ir.DataType.FLOAT else None
+        if node.op_type not in _KEEP_THE_CHOICE:
+            break
+    return None

@@ -2,42 +2,31 @@
 
 from __future__ import annotations
 
-import shutil
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from policyport.bundle.reading import Bundle, write_weights
+from policyport.bundle.staging import Staging
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role
+from policyport.contract.targets import ONNX
+from policyport.contract.trace import Trace
+from policyport.contract.training import FORBIDDEN, TEMPLATE_FILE, TRAIN_FOLDER, observed, scores_name
 from policyport.environments import Environment
 from policyport.graph.free_batch import free_batch
 from policyport.learn.trainer import Engine
 from policyport.runtime.runners import Runner, open_policy
-from policyport.spec.bundle import TARGET_PATHS, Bundle
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import Manifest
-from policyport.spec.signature import Role
-from policyport.spec.staging import Staging
-from policyport.spec.trace import TRACE_FILE, Trace
-from policyport.spec.training import (
-    FORBIDDEN,
-    TEMPLATE_FILE,
-    TRAIN_FOLDER,
-    observed,
-    scores_name,
-    write_weights,
-)
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.onnx import read_graph
-from policyport.verify.report import Report
-from policyport.verify.training import act_on
+from policyport.verification.report import Report
+from policyport.verification.training import act_on
+from policyport.verification.verifier import Verifier
 from policyport.workflows.checking import CheckOptions
-from policyport.workflows.publish import publish, write_targets
-from policyport.workflows.training_checks import check_training
-
-# Which target a program in train/ belongs to, by the suffix of its file or folder.
-_OWNERS = {".onnx": "onnx", ".tflite": "tflite", "": "savedmodel", ".c": "c", ".h": "c", ".json": "c"}
+from policyport.workflows.publish import Draft, publish
 
 
 @dataclass(frozen=True)
@@ -54,26 +43,24 @@ class Base:
     @staticmethod
     def copied(bundle: Bundle, staging: Staging) -> Base:
         bundle.check()
-        bundle.check(TARGET_PATHS["onnx"], TRACE_FILE)
+        bundle.require_target("onnx")
         manifest, left_out = bundle.manifest, {}
         for target in manifest.targets.keys() - {"onnx"}:
             try:
                 open_policy(target, bundle.folder, manifest)
             except InputError as error:
                 left_out[target] = str(error)
-        for name in bundle.files_under(TRAIN_FOLDER):
-            if _OWNERS.get(PurePosixPath(*PurePosixPath(name).parts[:2]).suffix) not in left_out:
-                (staging.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(bundle.folder / name, staging.folder / name)
+        lacking = {file for target in left_out for file in bundle.files_of(target)}
+        bundle.copy(set(bundle.files_under(TRAIN_FOLDER)) - lacking, staging.folder)
         is_template = TEMPLATE_FILE in manifest.files
         return Base(
             staging,
             replace(
                 manifest, targets={name: x for name, x in manifest.targets.items() if name not in left_out}
             ),
-            read_graph(bundle.folder / (TEMPLATE_FILE if is_template else TARGET_PATHS["onnx"])),
+            read_graph(bundle.folder / (TEMPLATE_FILE if is_template else ONNX.path)),
             is_template,
-            Trace.load(bundle.folder / TRACE_FILE, manifest.signature),
+            bundle.trace(),
             left_out,
         )
 
@@ -94,28 +81,26 @@ class Base:
         graph = free_batch(self.graph) if self.is_template else self.graph
         assert graph is not None  # it was freed at export, with other weights
         policy = PolicyGraph(graph, manifest, manifest.targets["onnx"].batch)
-        manifest = write_targets(policy, names, folder, _options(manifest))
-
-        verifier = CheckOptions(env).verifier(manifest, folder, names)
-        report, trace = verifier.report, self._retraced(engine, weights, verifier.runners["onnx"])
-        verifier.against_trace(trace)
-        check_training(manifest, folder, names, trace, report)
-        report.notes.append(f"This policy was tuned, so its original is {tuned_from['checked_against']}.")
-        if extras := [spec.name for spec in manifest.signature.having(Role.EXTRA)]:
-            report.not_checked.append(
-                f"{', '.join(extras)} in onnx, which the other targets were compared with."
-            )
         out = self.staging.destination.name
-        report.warnings += warnings + [
-            f"{target} was left out, as it cannot be checked here. {reason} Add it later with: "
-            f"policyport export {out} -o {out} --to {target}"
-            for target, reason in self.left_out.items()
-        ]
-        publish(self.staging, manifest, trace, report)
-        return report
+
+        def compare(verifier: Verifier) -> Trace:
+            report, trace = verifier.report, self._retraced(engine, weights, verifier.runners["onnx"])
+            verifier.against_trace(trace)
+            report.notes.append(f"This policy was tuned, so its original is {tuned_from['checked_against']}.")
+            if extras := ", ".join(spec.name for spec in manifest.signature.having(Role.EXTRA)):
+                report.not_checked.append(f"{extras} in onnx, which the other targets were compared with.")
+            report.warnings += warnings + [
+                f"{target} was left out, as it cannot be checked here. {reason} Add it later with: "
+                f"policyport export {out} -o {out} --to {target}"
+                for target, reason in self.left_out.items()
+            ]
+            return trace
+
+        draft = Draft(policy, TargetOptions.of(manifest), names, names, compare)
+        return publish(draft, self.staging, CheckOptions(env))
 
     def _retraced(self, engine: Engine, weights: np.ndarray, onnx: Runner) -> Trace:
-        """The old trace's inputs, with what the learned weights do on them."""
+        """Pair the old trace's inputs with what the learned weights do on them."""
         signature, inputs = self.manifest.signature, self.trace.inputs
         acted = act_on(
             engine.act, engine.training, weights, {x.name: inputs[x.name] for x in observed(signature)}
@@ -126,15 +111,3 @@ class Base:
         found = {x.name: acted.get(scores_name(engine.training.objective, x)) for x in actions}
         scores = {name: np.where(x > FORBIDDEN / 2, x, -np.inf) for name, x in found.items() if x is not None}
         return Trace(inputs, self.trace.episode_start, outputs, scores)
-
-
-def _options(manifest: Manifest) -> TargetOptions:
-    """Those that the bundle was exported with."""
-    settings = {key: value for info in manifest.targets.values() for key, value in info.settings.items()}
-    batch = manifest.targets["tflite"].batch if "tflite" in manifest.targets else None
-    opset = settings.get("opset", "")
-    return TargetOptions(
-        int(opset) if opset.isdecimal() else TargetOptions.opset,
-        batch or TargetOptions.batch,
-        settings.get("prefix", TargetOptions.prefix),
-    )

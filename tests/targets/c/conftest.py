@@ -1,7 +1,7 @@
 import pytest
 
+from policyport.contract.errors import InputError
 from policyport.runtime.c.compiler import find_compiler
-from policyport.spec.errors import InputError
 
 
 @pytest.fixture(scope="session")

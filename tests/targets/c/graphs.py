@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from policyport import targets
+from policyport.contract import spaces
+from policyport.contract.manifest import Manifest, Provenance
+from policyport.contract.signature import Role, Signature, TensorSpec, specs_of
 from policyport.graph.builder import Builder, op
 from policyport.runtime.policy import Policy
 from policyport.runtime.runners import open_policy
-from policyport.spec import spaces
-from policyport.spec.manifest import Manifest, Source
-from policyport.spec.signature import Role, Signature, TensorSpec, specs_of
 from policyport.targets.base import PolicyGraph, TargetOptions
 
 
@@ -30,7 +30,7 @@ def graph_of(observation_space, action_space, state, compute, rename=None):
     builder = Builder()
     inputs = {spec.name: builder.input(spec.name, spec.dtype, spec.shape) for spec in signature.inputs}
     outputs = dict(zip((spec.name for spec in signature.outputs), compute(*inputs.values()), strict=True))
-    source = Source("test */ #error", "trigraph ??/")
+    source = Provenance("test */ #error", "trigraph ??/")
     return PolicyGraph(
         builder.build(inputs, outputs), Manifest(source, signature, observation_space, action_space)
     )

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from policyport.spec.errors import InputError
+from policyport.contract.errors import InputError
 from tests.targets.c import graphs
 from tests.targets.c.toolchains import CORTEX_M4, Toolchain
 

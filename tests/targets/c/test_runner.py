@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from policyport import targets
+from policyport.contract import spaces
+from policyport.contract.errors import InputError
 from policyport.graph import ops
 from policyport.graph.builder import op
 from policyport.graph.primitives import BOOL, FLOAT, INT
 from policyport.graph.program import Program, Value, constant
 from policyport.runtime.c import compiler
 from policyport.runtime.runners import open_policy, open_program
-from policyport.spec import spaces
-from policyport.spec.errors import InputError
 from tests.targets.c import graphs
 
 pytestmark = pytest.mark.usefixtures("c_compiler")

@@ -1,13 +1,10 @@
 """What every kind of package takes and gives."""
 
-from __future__ import annotations
-
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from policyport.spec.bundle import Bundle
-from policyport.spec.trace import TRACE_FILE, Trace
+from policyport.bundle.reading import Bundle
 
 
 @dataclass(frozen=True)
@@ -22,11 +19,6 @@ class Package:
     name: str
     folder: Path
     notes: list[str]  # how to use it, and what remains the caller's job
-
-
-def read_trace(bundle: Bundle) -> Trace:
-    bundle.check(TRACE_FILE)
-    return Trace.load(bundle.folder / TRACE_FILE, bundle.manifest.signature)
 
 
 def write_file(path: Path, content: str | bytes) -> None:

@@ -4,8 +4,6 @@ A bundle is replaced file by file, since its readers hold a lock. A package's re
 the folder itself is renamed into place.
 """
 
-from __future__ import annotations
-
 import json
 import shutil
 import tempfile
@@ -13,10 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from policyport.spec.bundle import sha256
-from policyport.spec.commit import flush, locked
-from policyport.spec.errors import InputError
-from policyport.spec.limits import read_json
+from policyport.bundle.commit import flush, locked
+from policyport.contract.errors import InputError
+from policyport.files.reading import read_json, sha256
 
 RECORD = ".policyport-package.json"  # the sha256 of each file that we wrote
 

@@ -1,19 +1,18 @@
 """A new version of a model in TensorFlow Serving's layout, with warm-up requests from the trace."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from policyport.deploy.packaging.base import Package, PackageOptions, copy_file, read_trace, write_file
+from policyport.bundle.reading import Bundle
+from policyport.contract.signature import Role
+from policyport.contract.targets import SAVEDMODEL
+from policyport.contract.trace import Arrays
+from policyport.deploy.packaging.base import Package, PackageOptions, copy_file, write_file
 from policyport.deploy.packaging.folder import whole_folder
-from policyport.spec.bundle import TARGET_PATHS, Bundle
-from policyport.spec.extras import require
-from policyport.spec.signature import Role
-from policyport.spec.trace import Arrays
+from policyport.extras import require
 
 WARM_UP_FILE = "assets.extra/tf_serving_warmup_requests"
 
@@ -27,7 +26,7 @@ _MAP_KEY, _MAP_VALUE = 1, 2
 
 def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     bundle.require_target("savedmodel")
-    tf, root, base = require("tensorflow", "tf"), TARGET_PATHS["savedmodel"], out / options.name
+    tf, root, base = require("tensorflow", SAVEDMODEL.extra), SAVEDMODEL.path, out / options.name
     version = base / str(1 + max(_versions(base), default=0))
     with whole_folder(version) as folder:
         for name in bundle.files_under(root):
@@ -49,7 +48,7 @@ def _versions(base: Path) -> list[int]:
 
 
 def _warm_up_inputs(bundle: Bundle) -> Iterator[Arrays]:
-    trace, fixed_batch, first = read_trace(bundle), bundle.manifest.targets["savedmodel"].batch, 0
+    trace, fixed_batch, first = bundle.trace(), bundle.manifest.targets["savedmodel"].batch, 0
     for wanted in _WARM_UP_ROWS:
         rows = fixed_batch or wanted
         steps = np.arange(first, first + rows) % len(trace)

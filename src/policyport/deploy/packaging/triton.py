@@ -1,16 +1,15 @@
 """A model in a Triton model repository, for the ONNX Runtime backend."""
 
-from __future__ import annotations
-
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from textwrap import indent
 
+from policyport.bundle.reading import Bundle
+from policyport.contract.signature import Role, Signature, TensorSpec
+from policyport.contract.targets import ONNX
 from policyport.deploy.packaging.base import Package, PackageOptions, copy_file, write_file
 from policyport.deploy.packaging.folder import whole_folder
-from policyport.spec.bundle import TARGET_PATHS, Bundle
-from policyport.spec.signature import Role, Signature, TensorSpec
+from policyport.templating import render
 
 MAX_BATCH = 256
 MAX_EPISODES = 1024  # under way at once; more wait for a place
@@ -26,7 +25,7 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     own_batch = _own_batch_axis(signature, bundle.manifest.targets["onnx"].batch)
     with whole_folder(out / options.name) as folder:
         write_file(folder / "config.pbtxt", _config(options.name, signature, own_batch))
-        copy_file(bundle, TARGET_PATHS["onnx"], folder / "1" / "model.onnx")
+        copy_file(bundle, ONNX.path, folder / "1" / "model.onnx")
     notes = [f"Run: tritonserver --model-repository={shlex.quote(str(out.absolute()))}"]
     if signature.state_pairs:
         notes.append("Triton keeps the state: give each episode a sequence_id, and sequence_start at first.")
@@ -46,50 +45,15 @@ def _own_batch_axis(signature: Signature, fixed_batch: int | None) -> int | None
 
 
 def _config(name: str, signature: Signature, own_batch: int | None) -> str:
-    parts = [
-        f"name: {_quoted(name)}",
-        'platform: "onnxruntime_onnx"',
-        f"max_batch_size: {0 if own_batch else MAX_BATCH}",
-        *(_block("input", _tensor(spec, own_batch)) for spec in signature.step_inputs),
-        *(_block("output", _tensor(spec, own_batch)) for spec in signature.step_outputs),
-    ]
-    if signature.state_pairs:
-        scheduling = [
-            f"max_sequence_idle_microseconds: {IDLE_SECONDS * 10**6}",
-            _block("oldest", [f"max_candidate_sequences: {MAX_EPISODES}"]),
-            *(_block("state", _state(*pair, own_batch)) for pair in signature.state_pairs),
-        ]
-        parts.append(_block("sequence_batching", scheduling))
-    elif not own_batch:
-        parts.append("dynamic_batching { }")
-    parts.append("# The file was verified on a CPU. A GPU rounds differently.")
-    return "\n".join([*parts, _block("instance_group", ["kind: KIND_CPU"]), ""])
-
-
-def _tensor(spec: TensorSpec, own_batch: int | None) -> list[str]:
-    dims = _dims(spec, own_batch)
-    shape = [f"dims: {dims}"] if dims else ["dims: [1]", "reshape { }"]  # Triton has no empty dims
-    return [f"name: {_quoted(spec.name)}", f"data_type: {_TYPES[spec.dtype]}", *shape]
-
-
-def _state(before: TensorSpec, after: TensorSpec, own_batch: int | None) -> list[str]:
-    data_type = f"data_type: {_TYPES[before.dtype]}"
-    initial_dims = _dims(before, 1 if own_batch == _ANY else own_batch)
-    return [
-        f"input_name: {_quoted(before.name)}",
-        f"output_name: {_quoted(after.name)}",
-        data_type,
-        f"dims: {_dims(before, own_batch)}",
-        _block("initial_state", ['name: "zeros"', data_type, f"dims: {initial_dims}", "zero_data: true"]),
-    ]
+    limits = {"max_batch": MAX_BATCH, "max_episodes": MAX_EPISODES, "idle_seconds": IDLE_SECONDS}
+    helpers = {"types": _TYPES, "dims": _dims, "quoted": _quoted}
+    return render(
+        __package__, "config.pbtxt", name=name, signature=signature, own_batch=own_batch, **limits, **helpers
+    )
 
 
 def _dims(spec: TensorSpec, own_batch: int | None) -> Sequence[int]:
     return [own_batch, *spec.shape] if own_batch else list(spec.shape)
-
-
-def _block(name: str, fields: Iterable[str]) -> str:
-    return "\n".join([f"{name} {{", *(indent(field, "  ") for field in fields), "}"])
 
 
 def _quoted(text: str) -> str:

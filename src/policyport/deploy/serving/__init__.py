@@ -4,16 +4,14 @@
 arrays, and a `Model` acts on them. `local` runs the app in this process, and `on_ray` as Ray Serve replicas.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from policyport.contract.errors import InputError
 from policyport.deploy.names import bundle_folder, check_model_name
-from policyport.spec.bundle import PathLike
-from policyport.spec.errors import InputError
-from policyport.spec.extras import require
+from policyport.extras import require
+from policyport.files.reading import PathLike
 
 
 class Server(Protocol):

@@ -1,7 +1,5 @@
 """The routes of both protocols, as one ASGI application."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -14,11 +12,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from policyport.contract.errors import InputError
 from policyport.deploy.serving import open_inference, tf_serving
 from policyport.deploy.serving.bodies import length_header, read_body, to_json
 from policyport.deploy.serving.metrics import Metrics, exposition
 from policyport.deploy.serving.model import VERSION, Model, brief
-from policyport.spec.errors import InputError
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 Answer = Callable[[Request, Model], Awaitable[Response]]

@@ -1,7 +1,5 @@
 """Reading a request's body, and giving up on it as soon as it passes a limit."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import AsyncIterator
@@ -12,10 +10,10 @@ import orjson
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from policyport.contract.errors import InputError
+from policyport.contract.limits import MAX_NESTING
+from policyport.contract.signature import TensorSpec
 from policyport.deploy.serving.model import MAX_ROWS, Model, brief
-from policyport.spec.errors import InputError
-from policyport.spec.limits import MAX_NESTING
-from policyport.spec.signature import TensorSpec
 
 MAX_BODY_BYTES = 32 * 2**20
 

@@ -1,7 +1,5 @@
 """Serving from this one process."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """One served policy: a pure function of named arrays, whatever the protocol."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Collection, Mapping
@@ -9,16 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from policyport.deploy.spaces import spaces_by_name
+from policyport.bundle.reading import open_bundle
+from policyport.contract.errors import InputError, as_input_error, first_line
+from policyport.contract.manifest import MANIFEST_FILE
+from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.trace import Arrays
+from policyport.contract.values import as_rows
+from policyport.deploy.names import spaces_by_name
+from policyport.files.reading import sha256
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.policy import require_policy
 from policyport.runtime.runners import open_policy
-from policyport.spec.bundle import open_bundle, sha256
-from policyport.spec.errors import InputError, as_input_error, first_line
-from policyport.spec.manifest import MANIFEST_FILE
-from policyport.spec.signature import Role, TensorSpec
-from policyport.spec.trace import Arrays
-from policyport.spec.values import as_rows
 
 MAX_ROWS = 4096
 VERSION = "1"  # also after a reload, so that clients which name the version keep working

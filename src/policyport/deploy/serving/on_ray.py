@@ -1,18 +1,16 @@
 """Serving as Ray Serve replicas. This process reads the bundles, and sends them on when they change."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from policyport.contract.errors import as_input_error
 from policyport.deploy.serving.metrics import Metrics
 from policyport.deploy.serving.process import GRACE_SECONDS, listen, on_stop_signal, url
 from policyport.deploy.serving.ray_connection import import_ray, joined, started
 from policyport.deploy.serving.reloading import POLL_SECONDS, Reloader
-from policyport.spec.errors import as_input_error
 
 APPLICATION = "policyport"
 

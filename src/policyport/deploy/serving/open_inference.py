@@ -1,7 +1,5 @@
 """The Open Inference Protocol v2 over HTTP, with Triton's binary tensor extension."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -9,18 +7,18 @@ import numpy as np
 from starlette.responses import Response
 
 from policyport._version import __version__
+from policyport.contract.errors import InputError
+from policyport.contract.signature import TensorSpec
+from policyport.contract.targets import TARGETS
+from policyport.contract.trace import Arrays
 from policyport.deploy.serving.bodies import json_array, parse_object, to_json
 from policyport.deploy.serving.model import VERSION, Model, brief, check_rows
-from policyport.spec.errors import InputError
-from policyport.spec.signature import TensorSpec
-from policyport.spec.trace import Arrays
 
 JSON_LENGTH = "inference-header-content-length"
 SERVER_METADATA = {"name": "policyport", "version": __version__, "extensions": ["binary_tensor_data"]}
 
 _DATATYPES = {"float32": "FP32", "int32": "INT32", "uint8": "UINT8", "bool": "BOOL"}
 _ON_THE_WIRE = {"float32": "<f4", "int32": "<i4", "uint8": "u1", "bool": "u1"}
-_PLATFORMS = {"onnx": "onnx_onnxv1", "savedmodel": "tensorflow_savedmodel", "tflite": "tensorflow_lite"}
 
 
 def metadata(model: Model) -> dict[str, Any]:
@@ -30,7 +28,7 @@ def metadata(model: Model) -> dict[str, Any]:
     return {
         "name": model.name,
         "versions": [VERSION],
-        "platform": _PLATFORMS.get(model.target, f"policyport_{model.target}"),
+        "platform": TARGETS[model.target].platform,
         "inputs": list(map(describe, model.signature.inputs)),
         "outputs": list(map(describe, model.signature.outputs)),
     }

@@ -1,12 +1,10 @@
 """What every server needs from its operating system: a port, and word of when to stop."""
 
-from __future__ import annotations
-
 import signal
 import socket
 from collections.abc import Callable
 
-from policyport.spec.errors import InputError
+from policyport.contract.errors import InputError
 
 GRACE_SECONDS = 20  # for requests that are under way when the server is told to stop
 

@@ -1,7 +1,5 @@
 """Joining a Ray cluster, or starting a private one that talks to nothing outside this machine."""
 
-from __future__ import annotations
-
 import logging
 import os
 import socket
@@ -9,11 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from policyport.spec.errors import as_input_error
-from policyport.spec.extras import require
+from policyport.contract.errors import as_input_error
+from policyport.extras import require
+from policyport.frontends.patches import Patch, patched
 
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 2**28  # by default Ray takes a third of the memory; larger models spill to disk
@@ -79,7 +77,7 @@ def started(ray: ModuleType) -> Iterator[str]:
             # asks cloud metadata addresses where it is running, also when the statistics are off.
             with (
                 as_input_error("Cannot start a local Ray", "Serve without --ray, or pass --ray-address."),
-                patch("ray._private.node.Node.start_api_server"),
+                patched(Patch(ray._private.node.Node, "start_api_server", lambda *_, **__: None)),
             ):
                 context = ray.init(
                     "local",

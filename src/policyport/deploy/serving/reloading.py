@@ -1,17 +1,15 @@
 """Noticing that a bundle was replaced."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from policyport.contract.errors import InputError, first_line
+from policyport.contract.manifest import MANIFEST_FILE
+from policyport.contract.names import printable
+from policyport.contract.targets import TARGETS
 from policyport.deploy.serving.metrics import Metrics
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.errors import InputError, first_line
-from policyport.spec.manifest import MANIFEST_FILE
-from policyport.spec.names import printable
 
 POLL_SECONDS = 0.5
 
@@ -54,7 +52,7 @@ class Reloader:
         """The model's files count too: a plain copy may bring them after the manifest."""
         stamps: dict[Path, tuple[int, ...]] = {}
         with suppress(OSError, KeyError):  # loading says what is missing
-            root = folder / TARGET_PATHS[self._target]
+            root = folder / TARGETS[self._target].path
             for path in (folder / MANIFEST_FILE, root, *root.rglob("*")):
                 found = path.stat()
                 stamps[path] = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)

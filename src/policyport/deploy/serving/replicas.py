@@ -16,14 +16,15 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.applications import Starlette
 
+from policyport.bundle.reading import open_bundle
+from policyport.contract.errors import first_line
+from policyport.contract.manifest import MANIFEST_FILE
+from policyport.contract.targets import TARGETS
 from policyport.deploy.serving.app import build_app
 from policyport.deploy.serving.metrics import Metrics, merged
 from policyport.deploy.serving.model import Model
 from policyport.deploy.serving.ray_connection import is_loopback, keep_grpc_on_loopback
 from policyport.deploy.serving.reloading import POLL_SECONDS, log
-from policyport.spec.bundle import TARGET_PATHS, open_bundle
-from policyport.spec.errors import first_line
-from policyport.spec.manifest import MANIFEST_FILE
 
 _SILENT_SECONDS = 30  # after which a replica counts as gone
 _PATIENCE_SECONDS = 5
@@ -42,7 +43,7 @@ class Parcel:
         """Refuses a bundle that does not run here, before any replica sees it."""
         with open_bundle(folder) as bundle:  # held, so that what is loaded is what is read
             sha256 = Model(name, folder, target).sha256
-            paths = (MANIFEST_FILE, *bundle.files_under(TARGET_PATHS[target]))
+            paths = (MANIFEST_FILE, *bundle.files_under(TARGETS[target].path))
             return cls(target, sha256, {path: (bundle.folder / path).read_bytes() for path in paths})
 
     def load(self, name: str) -> Model:

@@ -1,17 +1,15 @@
 """TensorFlow Serving's REST API: status, metadata and predict."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
 from starlette.responses import Response
 
+from policyport.contract.errors import InputError
+from policyport.contract.signature import TensorSpec
+from policyport.contract.trace import Arrays
 from policyport.deploy.serving.bodies import json_array, parse_object, to_json
 from policyport.deploy.serving.model import VERSION, Model, brief, check_rows
-from policyport.spec.errors import InputError
-from policyport.spec.signature import TensorSpec
-from policyport.spec.trace import Arrays
 
 SIGNATURE = "serving_default"
 STATUS = {

@@ -3,14 +3,13 @@
 Every shape is known once the batch size is, so shape arithmetic folds as the graph is walked.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from policyport.contract.errors import InputError
 from policyport.graph import ops
 from policyport.graph.layout import cancel_transposes
 from policyport.graph.lower import (  # noqa: F401  (importing a module registers its rules)
@@ -31,7 +30,6 @@ from policyport.graph.program import Program, Value, narrow
 from policyport.graph.rows import repeat_rows
 from policyport.graph.scales import fold_scales
 from policyport.graph.simplify import simplify
-from policyport.spec.errors import InputError
 
 __all__ = ["RULES", "lower", "optimize"]
 

@@ -1,7 +1,5 @@
 """Arithmetic, comparisons, logic and casts."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from functools import reduce

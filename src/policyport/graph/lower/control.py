@@ -1,7 +1,5 @@
 """Branches and loops. A subgraph arrives as a function from its inputs to its outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from policyport.graph import ops

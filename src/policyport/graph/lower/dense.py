@@ -1,7 +1,5 @@
 """Matrix products and normalisation layers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

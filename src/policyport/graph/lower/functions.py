@@ -1,7 +1,5 @@
 """Activations and elementary functions, each accurate over the whole range of float32."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

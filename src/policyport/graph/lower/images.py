@@ -1,7 +1,5 @@
 """Convolution, pooling and resizing. Each goes to NHWC and back; the layout pass cancels the round trips."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

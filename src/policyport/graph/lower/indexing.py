@@ -1,7 +1,5 @@
 """Gathers, scatters and one-hot. No index, however wild, reaches outside its tensor."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

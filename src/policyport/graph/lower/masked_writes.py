@@ -5,8 +5,6 @@ is the same for all chosen elements, or is computed element by element from `y[m
 every element, and the mask picks afterwards.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 

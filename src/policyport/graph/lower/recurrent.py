@@ -1,7 +1,5 @@
 """LSTM, GRU and plain RNN: one cell each, unrolled over time by one loop."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

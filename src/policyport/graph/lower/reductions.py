@@ -1,7 +1,5 @@
 """Reductions, scans and rankings."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

@@ -6,8 +6,6 @@ that names a parameter `opset` or `outputs` gets the model's opset or the node's
 It raises Uncovered, with the reason, for a use of the op that it does not cover.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Ops that make, measure or rearrange tensors, and sequences of them."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

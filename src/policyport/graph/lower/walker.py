@@ -1,7 +1,5 @@
 """Applies the rules to a graph, going on after a failure so that all failures are reported at once."""
 
-from __future__ import annotations
-
 import inspect
 from collections import ChainMap
 from collections.abc import Sequence

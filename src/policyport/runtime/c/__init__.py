@@ -1,19 +1,17 @@
 """Runs the C target, which it compiles for this machine on first use."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role
+from policyport.contract.targets import C
+from policyport.files.reading import read_json
 from policyport.runtime.c.library import Frame, Library, Struct
 from policyport.runtime.c.shortcut import make_shortcut
 from policyport.runtime.runners import Runner, Shortcut
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.limits import read_json
-from policyport.spec.manifest import Manifest
-from policyport.spec.signature import Role
 
 
 class _PolicyRunner:
@@ -21,7 +19,7 @@ class _PolicyRunner:
         signature = manifest.signature
         sides = (signature.step_inputs, signature.having(Role.STATE), signature.step_outputs)
         structs = [Struct((spec.name, spec.dtype, spec.shape) for spec in side) for side in sides]
-        source, prefix = folder / TARGET_PATHS["c"] / "policy.c", manifest.targets["c"].settings["prefix"]
+        source, prefix = folder / C.path / "policy.c", manifest.targets["c"].settings["prefix"]
         self._library = Library(source, prefix, structs, is_policy=True)
         self._manifest, self._first_input = manifest, signature.inputs[0].name
         self._next_state = [(after.name, before.name) for before, after in signature.state_pairs]

@@ -1,7 +1,5 @@
 """Compiling C source for this machine, once: libraries are kept in the user's cache."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib
@@ -16,9 +14,9 @@ from pathlib import Path
 
 import platformdirs
 
-from policyport.spec.bundle import sha256
-from policyport.spec.errors import InputError
-from policyport.spec.names import printable
+from policyport.contract.errors import InputError
+from policyport.contract.names import printable
+from policyport.files.reading import sha256
 
 MAX_CACHE_BYTES = 2**30
 

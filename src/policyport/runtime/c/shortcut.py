@@ -1,17 +1,15 @@
 """`Policy.act` in little more than a microsecond, for the common policy that maps one array to one action."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 
 import numpy as np
 
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role
+from policyport.contract.spaces import Box, Dict, Tuple
 from policyport.runtime.c.library import Frame, Library
 from policyport.runtime.runners import Shortcut
-from policyport.spec.manifest import Manifest
-from policyport.spec.signature import Role
-from policyport.spec.spaces import Box, Dict, Tuple
 
 
 def make_shortcut(library: Library, manifest: Manifest) -> Shortcut | None:

@@ -1,12 +1,10 @@
 """The folder that save_pretrained writes."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
-from policyport.spec.errors import InputError
-from policyport.spec.limits import read_json
+from policyport.contract.errors import InputError
+from policyport.files.reading import read_json
 
 CONFIG_FILE = "config.json"
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")

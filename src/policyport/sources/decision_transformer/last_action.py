@@ -1,13 +1,11 @@
 """The action for a window's last step, without the work that only the model's other outputs need."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from transformers import DecisionTransformerModel
 
-from policyport.sources.decision_transformer.forward import returns_only_a_loss
+from policyport.sources.decision_transformer.reference import returns_only_a_loss
 
 _HIDDEN = -1e30  # finite, also when added twice, so that a padded slot's softmax is no NaN
 # The parts whose forward pass is replaced here. All others are called as they are.

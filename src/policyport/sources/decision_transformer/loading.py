@@ -1,18 +1,16 @@
 """A private Decision Transformer in float32, built by transformers' class and never a checkpoint's code."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import DecisionTransformerConfig, DecisionTransformerModel
 
-from policyport.sources.captured import SourceOptions
+from policyport.contract.errors import InputError, as_input_error
+from policyport.frontends.pytorch.copies import check_finite, private_copy
+from policyport.sources import torch_weights
 from policyport.sources.decision_transformer import folder
-from policyport.sources.pytorch import weights
-from policyport.sources.pytorch.copies import check_finite, private_copy
-from policyport.spec.errors import InputError, as_input_error
+from policyport.sources.decision_transformer.options import TransformerOptions
 
 # Only these are read. Other keys can name code to download, such as an attention kernel.
 _SETTINGS = (
@@ -23,7 +21,7 @@ _SETTINGS = (
 _SAVED_MASKS = ("attn.bias", "attention.bias", ".masked_bias")  # constants that old releases saved
 
 
-def load_model(source: Any, options: SourceOptions) -> DecisionTransformerModel:
+def load_model(source: Any, options: TransformerOptions) -> DecisionTransformerModel:
     if isinstance(source, Path):
         files = [options.weights] if options.weights else folder.weight_files(source)
         model = _from_files(folder.read_config(source), files, options.trust)
@@ -52,13 +50,15 @@ def _from_files(config: dict[str, Any], files: list[Path], trust: bool) -> Decis
     return model
 
 
-def _read(files: list[Path], trust: bool) -> list[weights.Weights]:
+def _read(files: list[Path], trust: bool) -> list[torch_weights.Weights]:
     """The state dicts that the files hold. Several files are shards of one."""
-    found = [part for file in files for part in weights.state_dicts(weights.load_file(file, trust))]
+    found = [
+        part for file in files for part in torch_weights.state_dicts(torch_weights.load_file(file, trust))
+    ]
     return found if len(files) == 1 else [{name: x for shard in found for name, x in shard.items()}]
 
 
-def _assign(model: torch.nn.Module, found: list[weights.Weights], origin: str) -> None:
+def _assign(model: torch.nn.Module, found: list[torch_weights.Weights], origin: str) -> None:
     prefix = DecisionTransformerModel.base_model_prefix
-    unused = weights.assign(model.state_dict(), found, origin, lambda name: [name, f"{prefix}.{name}"])
-    weights.refuse_unused([name for name in unused if not name.endswith(_SAVED_MASKS)], origin)
+    unused = torch_weights.assign(model.state_dict(), found, origin, lambda name: [name, f"{prefix}.{name}"])
+    torch_weights.refuse_unused([name for name in unused if not name.endswith(_SAVED_MASKS)], origin)

@@ -1,16 +1,58 @@
-"""The plain loop that one writes around the model: keep the episode, and show it the latest steps."""
+"""The model's own forward pass, and the plain loop that one writes around it, which is the reference."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import DecisionTransformerModel
 
-from policyport.sources.decision_transformer.forward import own_forward
-from policyport.spec.reference import Answer, Query, Reference
-from policyport.spec.spaces import Box
+from policyport.contract.reference import ReferenceInput
+from policyport.contract.spaces import Box
+from policyport.frontends.step import StepOutput
+
+Forward = Callable[..., Mapping[str, torch.Tensor]]
+
+
+def own_forward(model: DecisionTransformerModel) -> Forward:
+    """Choose how to call `model` or a copy of it, with inputs and outputs by name. It ignores rewards."""
+    is_inherited = returns_only_a_loss(model)
+    keywords = (
+        {"return_dict": True}
+        if is_inherited or type(model).forward is DecisionTransformerModel.forward
+        else {}
+    )
+
+    def forward(module: DecisionTransformerModel, **inputs: torch.Tensor) -> Mapping[str, torch.Tensor]:
+        call = partial(DecisionTransformerModel.forward, module) if is_inherited else module
+        return _by_name(call(**inputs, rewards=torch.zeros_like(inputs["returns_to_go"]), **keywords))
+
+    return forward
+
+
+def returns_only_a_loss(model: DecisionTransformerModel) -> bool:
+    """Whether it is a subclass for transformers' Trainer, which acts through the pass that it inherits."""
+    if type(model).forward is DecisionTransformerModel.forward:
+        return False
+    config = model.config
+    widths = {"states": config.state_dim, "actions": config.act_dim, "returns_to_go": 1, "rewards": 1}
+    inputs = {name: torch.zeros(1, 2, width) for name, width in widths.items()}
+    # What fails here fails again when it is traced, and is reported there.
+    with suppress(Exception), torch.no_grad():
+        result = model(
+            **inputs, timesteps=torch.zeros(1, 2, dtype=torch.long), attention_mask=torch.ones(1, 2)
+        )
+        if isinstance(result, Mapping):
+            return "action_preds" not in result
+        return (result[0] if isinstance(result, tuple) else result).dim() == 0
+    return False
+
+
+def _by_name(result: Any) -> Mapping[str, torch.Tensor]:
+    names = ("state_preds", "action_preds", "return_preds")
+    return result if isinstance(result, Mapping) else dict(zip(names, result, strict=False))
 
 
 class _Step(NamedTuple):
@@ -20,10 +62,12 @@ class _Step(NamedTuple):
     time: int
 
 
-def plain_loop(model: DecisionTransformerModel, context: int, return_scale: float, space: Box) -> Reference:
+def plain_loop(
+    model: DecisionTransformerModel, context: int, return_scale: float, space: Box
+) -> Callable[[ReferenceInput], StepOutput]:
     forward, config = own_forward(model), model.config
 
-    def act(query: Query) -> Answer:
+    def act(query: ReferenceInput) -> StepOutput:
         assert query.reward is not None and query.target_return is not None
         past: list[_Step] = query.state or []
         left = past[-1].return_to_go - query.reward.item() if past else query.target_return.item()
@@ -31,6 +75,7 @@ def plain_loop(model: DecisionTransformerModel, context: int, return_scale: floa
         window = [*past, now][-context:]
         with torch.no_grad():
             outputs = forward(
+                model,
                 states=_floats([step.state for step in window]),
                 actions=_floats([step.action for step in window]),
                 returns_to_go=_floats([[step.return_to_go / return_scale] for step in window]),
@@ -38,7 +83,7 @@ def plain_loop(model: DecisionTransformerModel, context: int, return_scale: floa
                 attention_mask=torch.ones(1, len(window)),
             )
         action = outputs["action_preds"][0, -1].numpy()
-        return Answer(np.clip(action, space.low, space.high), [*window[:-1], now._replace(action=action)])
+        return StepOutput(np.clip(action, space.low, space.high), [*window[:-1], now._replace(action=action)])
 
     return act
 

@@ -1,133 +1,119 @@
 """The Decision Transformer as a policy that is called once per step, with its context window as state."""
 
-from __future__ import annotations
-
-import math
-import numbers
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from transformers import DecisionTransformerModel
 
-from policyport.graph import stages
-from policyport.sources.captured import Captured, SourceOptions, versions
-from policyport.sources.decision_transformer.forward import own_forward
+from policyport.contract import spaces
+from policyport.contract.manifest import Provenance, Stage
+from policyport.contract.reference import InputStatistics
+from policyport.contract.signature import Role
+from policyport.frontends.pytorch.network import TorchNetwork
+from policyport.frontends.step import StepInput, StepOutput
+from policyport.processing.actions import Clip
+from policyport.processing.normalizer_choice import Evidence
+from policyport.processing.preprocessing import plan_preprocessing
+from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.decision_transformer.last_action import is_standard, last_action
-from policyport.sources.decision_transformer.reference import plain_loop
-from policyport.sources.pipeline import Acted, Pipeline
-from policyport.sources.preprocessing import start_pipeline
-from policyport.sources.pytorch.tracing import traced
-from policyport.spec import spaces
-from policyport.spec.errors import InputError
-from policyport.spec.manifest import Source
-from policyport.spec.reference import Spread
-from policyport.spec.signature import Role
+from policyport.sources.decision_transformer.options import (
+    DEFAULT_CONTEXT,
+    DEFAULT_RETURN_SCALE,
+    TransformerOptions,
+)
+from policyport.sources.decision_transformer.reference import own_forward, plain_loop
 
-DEFAULT_CONTEXT = 20
-DEFAULT_RETURN_SCALE = 1000.0
-_LONGEST_CONTEXT = 2048  # attention takes memory by its square
 _LONGEST_CHECKED_EPISODE = 1024
 
-Tensors = dict[str, torch.Tensor]
 
-
-def capture_step(model: DecisionTransformerModel, options: SourceOptions) -> Captured:
-    config, context, scale = model.config, _context(options), _return_scale(options)
-    pipeline = start_pipeline(options, spaces.box((config.state_dim,)))
+def describe_step(model: DecisionTransformerModel, options: TransformerOptions) -> LoadedPolicy:
+    config = model.config
+    context, scale = (
+        int(options.context or DEFAULT_CONTEXT),
+        float(options.return_scale or DEFAULT_RETURN_SCALE),
+    )
     shapes = {
         "observations": (context, config.state_dim),
         "actions": (context, config.act_dim),
         "returns_to_go": (context,),
         "timestep": (),
     }
-    state = {name: pipeline.state(name, shape) for name, shape in shapes.items()}
-    inputs = pipeline.observation[()], pipeline.scalar(Role.REWARD), pipeline.scalar(Role.TARGET_RETURN)
-    step = _Step(model, context, scale)
-    action, next_state = traced(pipeline, step, step, *inputs, state)
-    for name, x in next_state.items():
-        pipeline.carry(state[name], x)
-    pipeline.stage("return to go", f"target_return less the rewards so far, divided by {scale:g}")
-    pipeline.stage("context", f"the last {context} steps, with timesteps held at {config.max_ep_len - 1}")
-    pipeline.stage("network", type(model).__name__)
+    evidence = Evidence(
+        if_missing="No normaliser is built in. Most Decision Transformers are trained on normalised states: "
+        "pass their mean and std as --normalizer."
+    )
     reach = 1.0 if config.action_tanh else np.inf
-    space = spaces.box((config.act_dim,), low=-reach, high=reach)
-    if bounded := _narrower_bounds(space, options):
-        space, action = bounded, stages.clip(action, bounded.low, bounded.high)
-        pipeline.stage("clip", f"to {spaces.describe(space)}")
-    pipeline.spreads[Role.REWARD] = Spread(np.array(0.001 * scale), np.array(0.02 * scale))
-    pipeline.spreads[Role.TARGET_RETURN] = Spread(np.array(1.5 * scale), np.array(scale))
-    _explain(pipeline, config.max_ep_len)
+    own_space = spaces.box((config.act_dim,), low=-reach, high=reach)
+    bounded = _narrower_bounds(own_space, options)
     episode = config.max_ep_len if config.max_ep_len <= _LONGEST_CHECKED_EPISODE else context
-    return pipeline.finish(
-        Source("transformers", "DecisionTransformer", versions=versions("transformers", "torch")),
-        space,
-        Acted({(): action}, {}, {}),
-        plain_loop(model, context, scale, space),
+    return LoadedPolicy(
+        Provenance("transformers", "DecisionTransformer", versions=versions("transformers", "torch")),
+        plan_preprocessing(options, spaces.box((config.state_dim,)), evidence=evidence),
+        TorchNetwork(_Window(model), partial(_step, return_scale=scale)),
+        plain_loop(model, context, scale, bounded or own_space),
+        bounded or own_space,
+        [Clip(bounded)] if bounded else [],
+        stages=[
+            Stage("return to go", f"target_return less the rewards so far, divided by {scale:g}"),
+            Stage("context", f"the last {context} steps, with timesteps held at {config.max_ep_len - 1}"),
+            Stage("network", type(model).__name__),
+        ],
+        initial_state={name: np.zeros(shape, np.float32) for name, shape in shapes.items()},
+        scalars=(Role.REWARD, Role.TARGET_RETURN),
+        statistics={
+            Role.REWARD: InputStatistics.of(0.001 * scale, 0.02 * scale),
+            Role.TARGET_RETURN: InputStatistics.of(1.5 * scale, scale),
+        },
         episode_length=episode + context + 8,
+        notes=list(_notes(options, config.max_ep_len)),
     )
 
 
-class _Step(torch.nn.Module):
-    """The window is padded on the left, so the newest step is always its last."""
+class _Window(torch.nn.Module):
+    """Gives the action for the last step of a window."""
 
-    def __init__(self, model: DecisionTransformerModel, context: int, return_scale: float) -> None:
+    def __init__(self, model: DecisionTransformerModel) -> None:
         super().__init__()
-        self.model, self.context, self.return_scale = model, context, return_scale
-        self.own_forward = None if is_standard(model) else own_forward(model)
+        self.model, self.is_standard = model, is_standard(model)
+        self.act = own_forward(model)
 
-    def forward(
-        self, obs: torch.Tensor, reward: torch.Tensor, target_return: torch.Tensor, past: Tensors
-    ) -> tuple[torch.Tensor, Tensors]:
-        now, latest = past["timestep"], self.model.config.max_ep_len - 1
-        to_go = torch.where(now > 0, past["returns_to_go"][:, -1] - reward, target_return)
-        observations = _shifted(past["observations"], obs.float())
-        returns_to_go = _shifted(past["returns_to_go"], to_go)
-        times = now[:, None] + torch.arange(1.0 - self.context, 1.0)
-        action = self._act(
-            states=observations,
-            actions=torch.nn.functional.pad(past["actions"], (0, 0, 0, 1))[:, 1:],
-            returns_to_go=returns_to_go[:, :, None] / self.return_scale,
-            timesteps=times.clamp(0, latest).long(),
-            attention_mask=(times >= 0).float(),
-        )
-        return action, {
-            "observations": observations,
-            "actions": _shifted(past["actions"], action),
-            "returns_to_go": returns_to_go,
-            "timestep": (now + 1).clamp(max=latest + self.context),  # past this, nothing changes
-        }
-
-    def _act(self, **window: torch.Tensor) -> torch.Tensor:
-        if self.own_forward is None:
+    def forward(self, **window: torch.Tensor) -> torch.Tensor:
+        if self.is_standard:
             return last_action(self.model, **window)
-        return self.own_forward(**window)["action_preds"][:, -1]
+        return self.act(self.model, **window)["action_preds"][:, -1]
+
+
+def _step(window: _Window, inputs: StepInput, return_scale: float) -> StepOutput:
+    """The window is padded on the left, so the newest step is always its last."""
+    past, latest = inputs.state, window.model.config.max_ep_len - 1
+    now, context = past["timestep"], past["actions"].shape[1]
+    to_go = torch.where(now > 0, past["returns_to_go"][:, -1] - inputs.reward, inputs.target_return)
+    observations = _shifted(past["observations"], inputs.observation.float())
+    returns_to_go = _shifted(past["returns_to_go"], to_go)
+    times = now[:, None] + torch.arange(1.0 - context, 1.0)
+    action = window(
+        states=observations,
+        actions=torch.nn.functional.pad(past["actions"], (0, 0, 0, 1))[:, 1:],
+        returns_to_go=returns_to_go[:, :, None] / return_scale,
+        timesteps=times.clamp(0, latest).long(),
+        attention_mask=(times >= 0).float(),
+    )
+    next_state = {
+        "observations": observations,
+        "actions": _shifted(past["actions"], action),
+        "returns_to_go": returns_to_go,
+        "timestep": (now + 1).clamp(max=latest + context),  # past this, nothing changes
+    }
+    return StepOutput(action, next_state)
 
 
 def _shifted(window: torch.Tensor, newest: torch.Tensor) -> torch.Tensor:
     return newest[:, None] if window.shape[1] == 1 else torch.cat([window[:, 1:], newest[:, None]], dim=1)
 
 
-def _context(options: SourceOptions) -> int:
-    context = DEFAULT_CONTEXT if options.context is None else options.context
-    if not isinstance(context, numbers.Integral) or not 1 <= context <= _LONGEST_CONTEXT:
-        raise InputError(
-            f"--context must be a whole number from 1 to {_LONGEST_CONTEXT}, not {context!r}. "
-            "Pass the number of steps that the model saw in training."
-        )
-    return int(context)
-
-
-def _return_scale(options: SourceOptions) -> float:
-    scale = DEFAULT_RETURN_SCALE if options.return_scale is None else options.return_scale
-    if not isinstance(scale, numbers.Real) or not (math.isfinite(scale) and scale > 0):
-        raise InputError(
-            f"--return-scale must be a number above zero, not {scale!r}. "
-            "Pass what returns were divided by in training."
-        )
-    return float(scale)
-
-
-def _narrower_bounds(space: spaces.Box, options: SourceOptions) -> spaces.Box | None:
+def _narrower_bounds(space: spaces.Box, options: Options) -> spaces.Box | None:
     """The model learnt the environment's own actions, so they are only clipped, never rescaled."""
     theirs = options.env.action_space if options.env else None
     if not isinstance(theirs, spaces.Box) or theirs.shape != space.shape:
@@ -138,17 +124,9 @@ def _narrower_bounds(space: spaces.Box, options: SourceOptions) -> spaces.Box | 
     return spaces.box(space.shape, low=low, high=high)
 
 
-def _explain(pipeline: Pipeline, max_ep_len: int) -> None:
-    options = pipeline.options
+def _notes(options: TransformerOptions, max_ep_len: int) -> Iterator[str]:
     defaults = {"--context 20": options.context, "--return-scale 1000": options.return_scale}
     if assumed := [flag for flag, given in defaults.items() if given is None]:
-        pipeline.notes.append(
-            f"Assumed {' and '.join(assumed)}: a checkpoint does not record what training used."
-        )
-    if not pipeline.preprocessors and options.normalizer is None:
-        pipeline.notes.append(
-            "No normaliser is built in. Most Decision Transformers are trained on normalised states: "
-            "pass their mean and std as --normalizer."
-        )
+        yield f"Assumed {' and '.join(assumed)}: a checkpoint does not record what training used."
     if max_ep_len > _LONGEST_CHECKED_EPISODE:
-        pipeline.notes.append(f"Verification plays no made-up episode as long as max_ep_len, {max_ep_len}.")
+        yield f"Verification plays no made-up episode as long as max_ep_len, {max_ep_len}."

@@ -1,23 +1,21 @@
 """Any torch.nn.Module, or one of its methods."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 
-from policyport.sources.captured import Captured, SourceOptions
-from policyport.sources.sniff import comes_from
-
-NAME = "a torch.nn.Module"
-OPTIONS = ("weights", "example", "example_state", "head", "sample")
+from policyport.environments.classes import comes_from
+from policyport.sources.base import LoadedPolicy, ModuleOptions, Source
 
 
-def recognises(source: Any) -> bool:
-    owner = source.__self__ if inspect.ismethod(source) else source
-    return comes_from(owner, "torch") and hasattr(owner, "named_modules")
+class Module(Source):
+    name = "a torch.nn.Module"
+    options = ModuleOptions
 
+    def match(self, thing: Any) -> bool:
+        owner = thing.__self__ if inspect.ismethod(thing) else thing
+        return comes_from(owner, "torch") and hasattr(owner, "named_modules")
 
-def capture(source: Any, options: SourceOptions) -> Captured:
-    from policyport.sources.module.network import capture_module
+    def load(self, thing: Any, options: ModuleOptions) -> LoadedPolicy:
+        from policyport.sources.module.policy import describe_module
 
-    return capture_module(source, options)
+        return describe_module(thing, options)

@@ -1,42 +1,38 @@
 """Stable-Baselines3 and sb3-contrib: a live model, or what its `save` wrote."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
-from policyport.sources.captured import Captured, SourceOptions
+from policyport.environments.classes import comes_from
+from policyport.extras import require
+from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.sb3.checkpoint import Checkpoint, find_checkpoint
-from policyport.sources.sniff import comes_from
-from policyport.spec.extras import require
-
-NAME = "a Stable-Baselines3 model"
-OPTIONS = ("sample",)
+from policyport.sources.sb3.run_folder import normalizer_candidates
 
 
-def recognises(source: Any) -> bool:
-    if isinstance(source, Path):
-        return find_checkpoint(source) is not None
-    return comes_from(source, "stable_baselines3") and hasattr(source, "predict")
+class StableBaselines3(Source):
+    name = "a Stable-Baselines3 model"
 
+    def match(self, thing: Any) -> bool:
+        if isinstance(thing, Path):
+            return find_checkpoint(thing) is not None
+        return comes_from(thing, "stable_baselines3") and hasattr(thing, "predict")
 
-def describe(path: Path) -> dict[str, str]:
-    from policyport.sources.sb3.vec_normalize import normalizer_candidates
+    def describe(self, path: Path) -> dict[str, str]:
+        checkpoint = Checkpoint.open(path)
+        found = ", ".join(map(str, normalizer_candidates(checkpoint.path))) or "none found"
+        if found == "none found" and checkpoint.shows_normalizer:
+            found += ", but it was trained under VecNormalize"
+        return {**checkpoint.facts(), "normaliser": found}
 
-    checkpoint = Checkpoint.open(path)
-    found = ", ".join(map(str, normalizer_candidates(checkpoint.path)))
-    missing = (
-        "none found, but it was trained under VecNormalize" if checkpoint.shows_normalizer else "none found"
-    )
-    return {**checkpoint.facts(), "normaliser": found or missing}
+    def load(self, thing: Any, options: Options) -> LoadedPolicy:
+        checkpoint = Checkpoint.open(thing) if isinstance(thing, Path) else None
+        require("torch", "sb3")
+        require("stable_baselines3", "sb3")
+        from policyport.sources.sb3.agent import live_agent
+        from policyport.sources.sb3.policy import describe_agent
+        from policyport.sources.sb3.rebuild import rebuilt_agent
 
-
-def capture(source: Any, options: SourceOptions) -> Captured:
-    checkpoint = Checkpoint.open(source) if isinstance(source, Path) else None
-    require("torch", "sb3")
-    require("stable_baselines3", "sb3")
-    from policyport.sources.sb3.acting import capture_agent
-    from policyport.sources.sb3.agent import live_agent
-    from policyport.sources.sb3.rebuild import rebuilt_agent
-
-    return capture_agent(rebuilt_agent(checkpoint, options) if checkpoint else live_agent(source), options)
+        return describe_agent(
+            rebuilt_agent(checkpoint, options) if checkpoint else live_agent(thing), options
+        )

@@ -1,6 +1,4 @@
-"""A model, live or rebuilt, as the rest of this adapter sees it."""
-
-from __future__ import annotations
+"""A model, live or rebuilt, as the rest of this source sees it."""
 
 import copy
 from dataclasses import dataclass, field
@@ -11,8 +9,9 @@ import torch
 from stable_baselines3.common.policies import BasePolicy
 
 from policyport.environments import Layers, read_layers
-from policyport.sources.pytorch.copies import private_copy
-from policyport.sources.sb3.zoo import ZooRun
+from policyport.frontends.pytorch.copies import private_copy
+from policyport.processing.wrappers import can_build_in
+from policyport.sources.sb3.run_folder import ZooRun
 
 
 @dataclass(frozen=True)
@@ -38,5 +37,9 @@ def live_agent(source: Any) -> Agent:
     env = source.get_env()
     normalized = not hasattr(source, "buffer_size") and source._last_original_obs is not None
     return Agent(
-        policy, model, type(source).__name__, read_layers(env) if env else None, shows_normalizer=normalized
+        policy,
+        model,
+        type(source).__name__,
+        read_layers(env, can_build_in) if env else None,
+        shows_normalizer=normalized,
     )

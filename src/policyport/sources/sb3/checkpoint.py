@@ -9,14 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from policyport.sources.pickles.allowed import NotAllowed, revive
-from policyport.sources.pickles.inert import read_inert
-from policyport.sources.sb3.zoo import ZooRun, read_zoo_run
-from policyport.sources.sniff import zip_members
-from policyport.spec import spaces
-from policyport.spec.errors import InputError, as_input_error
-from policyport.spec.limits import MAX_JSON_BYTES, check_file, open_archive, parse_json
-from policyport.spec.user_code import importable
+from policyport.contract import spaces
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.limits import MAX_JSON_BYTES
+from policyport.environments.spaces import read_space
+from policyport.files.pickles import read_inert
+from policyport.files.reading import check_file, open_archive, parse_json, zip_members
+from policyport.files.unpickling import NotAllowed, revive
+from policyport.frontends.patches import importable
+from policyport.sources.sb3.run_folder import ZooRun, read_zoo_run
 
 _SETTINGS, _WEIGHTS, _VERSION = "data", "policy.pth", "_stable_baselines3_version"
 _PICKLED = ":serialized:"
@@ -86,8 +87,7 @@ class Checkpoint:
         fix = "What it names must be importable, and code saved in it needs the Python that saved it."
         with (
             as_input_error(f"{name} in {self.path} cannot be loaded", fix),
-            importable(Path.cwd()),
-            importable(self.path.resolve().parent),
+            importable(Path.cwd(), self.path.resolve().parent),
         ):
             return _for_acting(pickle.loads(data))
 
@@ -119,7 +119,7 @@ class Checkpoint:
     def facts(self) -> dict[str, str]:
         with as_input_error(f"The spaces in {self.path} cannot be read", "Copy or download the file again."):
             described = {
-                name: spaces.describe(spaces.from_gymnasium(self.field(f"{name}_space")))
+                name: spaces.describe(read_space(self.field(f"{name}_space")))
                 for name in ("observation", "action")
             }
         steps = str(self.settings.get("num_timesteps"))

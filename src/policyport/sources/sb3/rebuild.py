@@ -1,7 +1,5 @@
 """Building a saved model's policy anew, from any release since 1.0. Only what acting uses is needed."""
 
-from __future__ import annotations
-
 import inspect
 import io
 import re
@@ -10,40 +8,44 @@ from typing import Any
 import torch
 from stable_baselines3 import DQN
 
-from policyport.sources.captured import SourceOptions
-from policyport.sources.pytorch import weights
-from policyport.sources.pytorch.weights import Weights
+from policyport.contract.errors import InputError, as_input_error
+from policyport.environments.spaces import read_space
+from policyport.sources import torch_weights
+from policyport.sources.base import Options
 from policyport.sources.sb3.agent import Agent
 from policyport.sources.sb3.checkpoint import Checkpoint
-from policyport.spec import spaces
-from policyport.spec.errors import InputError, as_input_error
+from policyport.sources.torch_weights import Weights
 
 _ACTING_PARTS = ("actor.", "q_net.", "quantile_net.")  # of off-policy algorithms; the rest only trains
 _SHARED = "mlp_extractor.shared_net."
 _HIDDEN_LAYER = re.compile(r"mlp_extractor\.|\.latent_pi\.|\.(mu|q_net|quantile_net)\.[1-9]")
 
 
-def rebuilt_agent(checkpoint: Checkpoint, options: SourceOptions) -> Agent:
+def rebuilt_agent(checkpoint: Checkpoint, options: Options) -> Agent:
     origin = f"policy.pth in {checkpoint.path}"
     policy_class, settings, *policy_spaces = (
         checkpoint.field(name, options.trust)
         for name in ("policy_class", "policy_kwargs", "observation_space", "action_space")
     )
-    found = weights.state_dicts(weights.load_stream(io.BytesIO(checkpoint.weights), origin, options.trust))
-    saved = {weights.without_wrappers(name): value for name, value in (found[0] if found else {}).items()}
+    found = torch_weights.state_dicts(
+        torch_weights.load_stream(io.BytesIO(checkpoint.weights), origin, options.trust)
+    )
+    saved = {
+        torch_weights.without_wrappers(name): value for name, value in (found[0] if found else {}).items()
+    }
     with as_input_error(
         f"The policy in {checkpoint.path} cannot be built", "Check that Stable-Baselines3 loads it."
     ):
         for space in policy_spaces:
-            spaces.from_gymnasium(space)  # applies the limits before anything is allocated
+            read_space(space)  # applies the limits before anything is allocated
         settings, saved = _modernised(dict(settings or {}), saved)
         ignored = _without_noise_network(settings, saved, options)
         policy = _build(policy_class, policy_spaces, settings, checkpoint, saved)
     prefixes = tuple(part for part in _ACTING_PARTS if hasattr(policy, part[:-1])) or ""
     spare = {name: value for name, value in policy.state_dict().items() if not name.endswith(ignored)}
     needed = {name: spare.pop(name) for name in list(spare) if name.startswith(prefixes)}
-    unused = weights.assign(needed, [saved], origin, _spellings, spare)
-    weights.refuse_unused([name for name in unused if name.startswith(prefixes)], origin)
+    unused = torch_weights.assign(needed, [saved], origin, _spellings, spare)
+    torch_weights.refuse_unused([name for name in unused if name.startswith(prefixes)], origin)
     return Agent(
         policy.eval(),
         _predictor(policy, checkpoint),
@@ -130,13 +132,11 @@ def _widths(saved: Weights, prefix: str) -> list[int]:
     return [len(weight) for _, weight in layers if weight.ndim == 2]
 
 
-def _without_noise_network(
-    settings: dict[str, Any], saved: Weights, options: SourceOptions
-) -> tuple[str, ...]:
+def _without_noise_network(settings: dict[str, Any], saved: Weights, options: Options) -> tuple[str, ...]:
     """Drop `sde_net_arch`, which later releases lack. Returns the weights that then no longer fit."""
     if settings.pop("sde_net_arch", None) is None:
         return ()
-    if options.sample or "log_prob" in options.outputs:
+    if options.request.sample or "log_prob" in options.request.outputs:
         raise InputError(
             "This model shapes its noise with sde_net_arch. Only its deterministic action can be exported."
         )

@@ -1,25 +1,26 @@
-"""Acting through the model's own `predict`."""
+"""Acting through the model's own `predict`, and reading what its policy shows besides the action."""
 
-from __future__ import annotations
-
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 
-from policyport.sources.sb3 import readings
+from policyport.contract.reference import ReferenceInput
+from policyport.environments.classes import kinds
+from policyport.frontends.pytorch.distributions import describe_distribution
+from policyport.frontends.step import Categorical, StepOutput
 from policyport.sources.sb3.agent import Agent
-from policyport.spec.reference import Answer, Query, Reference
 
 
-def predicting(agent: Agent, wanted: Collection[str]) -> Reference:
+def predicting(agent: Agent, wanted: Collection[str]) -> Callable[[ReferenceInput], StepOutput]:
     policy = agent.policy
     policy.action_space.seed(0)
     actor = getattr(policy, "actor", policy)
     start = getattr(policy.action_space, "start", 0)
 
-    def act(query: Query) -> Answer:
+    def act(query: ReferenceInput) -> StepOutput:
         state, critic_state = query.state or (None, None)
         mask = {} if query.action_mask is None else {"action_masks": query.action_mask}
         if query.sample and getattr(actor, "use_sde", False):
@@ -28,13 +29,13 @@ def predicting(agent: Agent, wanted: Collection[str]) -> Reference:
             query.observation, state, np.array([query.state is None]), deterministic=not query.sample, **mask
         )
         if query.sample:
-            return Answer(action + start)
+            return StepOutput(action + start)
         obs = policy.obs_to_tensor(query.observation)[0]
         with torch.no_grad():
-            extras, scores = readings.read(policy, obs, None, wanted)
-            if "value" in wanted and readings.is_recurrent(policy):
-                extras["value",], critic_state = _recurrent_value(policy, obs, critic_state)
-        return Answer(action + start, (next_state, critic_state), extras, scores)
+            others = other_outputs(policy, obs, None, wanted)
+            if "value" in wanted and is_recurrent(policy):
+                others["value"], critic_state = _recurrent_value(policy, obs, critic_state)
+        return StepOutput(action + start, (next_state, critic_state), **others)
 
     return act
 
@@ -45,3 +46,40 @@ def _recurrent_value(policy: Any, obs: Any, states: Any) -> tuple[torch.Tensor, 
     zeros = (torch.zeros(policy.lstm_hidden_state_shape),) * 2
     _, value, _, states = policy(obs, states or RNNStates(zeros, zeros), torch.zeros(1), deterministic=True)
     return value, states
+
+
+def is_recurrent(policy: Any) -> bool:
+    return "RecurrentActorCriticPolicy" in kinds(policy)
+
+
+def is_q_learning(policy: Any) -> bool:
+    return hasattr(policy, "q_net") or hasattr(policy, "quantile_net")
+
+
+def distribution_of(policy: Any) -> Any | None:
+    """Find the policy's distribution, which keeps the parameters of its last call."""
+    return getattr(getattr(policy, "actor", policy), "action_dist", None)
+
+
+def other_outputs(
+    policy: Any, obs: Any, action: torch.Tensor | None, wanted: Collection[str]
+) -> dict[str, Any]:
+    """Give the further fields of a StepOutput. `action` is before clipping; None stands for the mode."""
+    if is_q_learning(policy):
+        is_plain = hasattr(policy, "q_net")
+        return {"q_values": policy.q_net(obs) if is_plain else policy.quantile_net(obs).mean(dim=1)}
+    if "ARSPolicy" in kinds(policy) and "Discrete" in kinds(policy.action_space):
+        features = policy.extract_features(obs, policy.features_extractor)
+        return {"distribution": Categorical(policy.action_net(features))}
+    distribution = distribution_of(policy)
+    inner = getattr(distribution, "distributions", None) or getattr(distribution, "distribution", None)
+    found: dict[str, Any] = {"distribution": describe_distribution(inner)}
+    if "value" in wanted and hasattr(policy, "predict_values") and not is_recurrent(policy):
+        found["value"] = policy.predict_values(obs).flatten()
+    if "log_prob" in wanted and distribution is not None:
+        action = distribution.mode() if action is None else action
+        # Undoing a saturated tanh would lose what the distribution still has.
+        is_squashed = isinstance(distribution, SquashedDiagGaussianDistribution)
+        unsquashed = [distribution.gaussian_actions] if is_squashed else []
+        found["log_prob"] = distribution.log_prob(action, *unsquashed)
+    return found

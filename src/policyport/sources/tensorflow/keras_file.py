@@ -1,15 +1,13 @@
 """Loading a .keras file, its unzipped folder, or an .h5 file, without running code that it holds."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any
 
-from policyport.sources.tensorflow.kinds import is_hdf5
-from policyport.spec.errors import InputError, as_input_error
-from policyport.spec.extras import require
-from policyport.spec.limits import open_archive, parse_json, read_json
+from policyport.contract.errors import InputError, as_input_error
+from policyport.extras import require
+from policyport.files.reading import open_archive, parse_json, read_json
+from policyport.sources.tensorflow.files import is_hdf5
 
 # Older releases of Keras run or load these even in safe mode.
 _RUNS_CODE = re.compile(r"'(__lambda__|TFSMLayer|TorchModuleWrapper)'|'function_type': '(lambda)'")

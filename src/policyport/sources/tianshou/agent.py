@@ -1,7 +1,5 @@
 """A private copy of a policy, with its weights loaded and set up to act, whichever release it is from."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,12 +8,14 @@ from typing import Any
 import torch
 from tianshou.utils import RunningMeanStd
 
-from policyport.sources.captured import SourceOptions
-from policyport.sources.normalizer import Normalizer, from_fields, from_tianshou
-from policyport.sources.pytorch import weights
-from policyport.sources.pytorch.copies import private_copy
-from policyport.spec.errors import InputError
-from policyport.spec.reflection import kinds
+from policyport.contract.errors import InputError
+from policyport.environments.classes import kinds
+from policyport.frontends.pytorch.copies import private_copy
+from policyport.processing.normalizer_files import from_fields
+from policyport.processing.observations import Normalize
+from policyport.processing.wrappers import from_tianshou
+from policyport.sources import torch_weights
+from policyport.sources.base import WeightsOptions
 
 _REFUSED = {
     "BCQPolicy": "continuous BCQ draws candidate actions at random, one observation at a time",
@@ -35,21 +35,21 @@ _RENAMED = (("propose_model.", "fraction_model."), ("model.", "actor."))  # betw
 class Agent:
     parts: torch.nn.ModuleDict  # "policy", and "critic" where its value is asked for
     algorithm: str
-    normalizer: Normalizer | None  # saved with the weights
+    normalizer: Normalize | None  # saved with the weights
 
 
-def load_agent(source: Any, options: SourceOptions) -> Agent:
+def load_agent(source: Any, options: WeightsOptions) -> Agent:
     owner = policy = source
     while "Algorithm" in kinds(policy) or "ICMPolicy" in kinds(policy):  # curiosity only changes rewards
         owner, policy = getattr(policy, "wrapped_algorithm", policy), policy.policy
     if reason := next((_REFUSED[kind] for kind in kinds(policy) if kind in _REFUSED), None):
         raise InputError(f"Tianshou's {type(source).__name__} cannot be exported: {reason}.")
     parts = torch.nn.ModuleDict({"policy": policy})
-    if ("value" in options.outputs or options.train == "ppo") and hasattr(policy, "dist_fn"):
+    if "value" in options.request.wanted and hasattr(policy, "dist_fn"):
         critic = getattr(policy, "critic", None) or getattr(owner, "critic", None)
         parts.update({"critic": critic} if critic is not None else {})
     parts = private_copy(parts)
-    _set_up_for_acting(parts["policy"], options.sample)
+    _set_up_for_acting(parts["policy"], options.request.sample)
     return Agent(parts, type(source).__name__, _load_weights(parts, options) if options.weights else None)
 
 
@@ -71,22 +71,22 @@ def _fixed_quantiles(module: torch.nn.Module, drawn: tuple[torch.Tensor]) -> tor
     return ((torch.arange(count) + 0.5) / count).repeat(rows, 1)
 
 
-def _load_weights(parts: torch.nn.ModuleDict, options: SourceOptions) -> Normalizer | None:
+def _load_weights(parts: torch.nn.ModuleDict, options: WeightsOptions) -> Normalize | None:
     assert options.weights is not None
     origin = str(options.weights)
     with torch.serialization.safe_globals([RunningMeanStd]):  # Tianshou's examples save it beside the weights
-        loaded = weights.load_file(options.weights, options.trust)
+        loaded = torch_weights.load_file(options.weights, options.trust)
     needed = dict(parts["policy"].state_dict())
     spare = {name: needed.pop(name) for name in list(needed) if _ONLY_TRAINS.match(name)}
     if "critic" in parts:
         needed |= parts["critic"].state_dict(prefix="critic.")
     candidates = [
-        {_OWNERS.sub("", weights.without_wrappers(name)): value for name, value in found.items()}
-        for found in weights.state_dicts(loaded)
+        {_OWNERS.sub("", torch_weights.without_wrappers(name)): value for name, value in found.items()}
+        for found in torch_weights.state_dicts(loaded)
     ]
-    unused = weights.assign(needed, candidates, origin, _spellings, spare)
+    unused = torch_weights.assign(needed, candidates, origin, _spellings, spare)
     used_parts = {name.partition(".")[0] for name in needed}
-    weights.refuse_unused([name for name in unused if name.partition(".")[0] in used_parts], origin)
+    torch_weights.refuse_unused([name for name in unused if name.partition(".")[0] in used_parts], origin)
     statistics = loaded.get("obs_rms") if isinstance(loaded, Mapping) else None
     if statistics is None or options.normalizer is not None:
         return None

@@ -1,46 +1,103 @@
 """Calling a policy's own forward pass on torch tensors, so that it can be traced."""
 
-from __future__ import annotations
-
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
-from unittest import mock
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from tianshou.data import Batch
 
-from policyport.sources.tianshou import readings
+from policyport.contract import spaces
+from policyport.contract.errors import InputError, first_line, raise_if_ours
+from policyport.contract.spaces import KeyPath
+from policyport.environments.classes import kinds
+from policyport.frontends import trees
+from policyport.frontends.patches import Patch
+from policyport.frontends.pytorch.calling import Tensors, as_tensors, repeat
+from policyport.frontends.pytorch.copies import traceable_copy
+from policyport.frontends.pytorch.network import either
+from policyport.frontends.pytorch.numpy_calls import TENSORS_AS_ARRAYS
+from policyport.frontends.pytorch.substitutes import traceable_pytorch
+from policyport.frontends.step import StepInput, StepOutput
+from policyport.processing.preprocessing import Preprocessing
 from policyport.sources.tianshou.agent import set_deterministic
-from policyport.sources.tianshou.numpy_calls import tensors_as_arrays
-from policyport.spec import spaces
-from policyport.spec.reflection import kinds
-from policyport.spec.spaces import KeyPath, Space
-
-Tensors = dict[KeyPath, torch.Tensor]
+from policyport.sources.tianshou.reference import bcq_allowed, other_outputs
 
 
 @dataclass(frozen=True)
 class Forward:
-    policy: Any
-    space: Space
+    """The step of a policy. Its `state` has the form of one that the policy returned, or is None."""
+
+    wanted: Collection[str]
     all_floats: bool  # many networks convert an observation only when it is not a tensor yet
+    state: Any = None
 
-    def batch(self, observation: Tensors) -> Batch:
-        cast = {
-            path: x.float() if self.all_floats else x.long() if x.dtype == torch.int32 else x
-            for path, x in observation.items()
-        }
-        return Batch(obs=_stacked(spaces.nest(self.space, cast)), info={})
+    @property
+    def state_names(self) -> dict[KeyPath, str]:
+        return trees.state_names(state_tensors(self.state), partial(trees.path_name, lone="hidden"))
 
-    def __call__(self, batch: Batch, state: Any) -> Any:
-        with _tensors_stay_tensors(self.policy):
-            result = self.policy(batch, state)
-        if has_bcq_fault(self.policy):
-            result.act = readings.bcq_allowed(self.policy, result).int().argmax(dim=-1)
-        return result
+    def __call__(self, parts: Any, inputs: StepInput) -> StepOutput:
+        set_deterministic(parts["policy"], not inputs.sample)
+        later = self._step(parts, inputs.observation, inputs.state)
+        if inputs.started is None:
+            return later
+        return either(inputs.started, later, self._step(parts, inputs.observation, {}))
+
+    def call(self, policy: Any, observation: Any, state: Any) -> tuple[Batch, Any]:
+        """Run the forward pass. Returns the batch that it was given, and its result."""
+        batch = Batch(obs=_stacked(trees.map_arrays(self._cast, observation)), info={})
+        result = policy(batch, state)
+        if has_bcq_fault(policy):
+            result.act = bcq_allowed(policy, result).int().argmax(dim=-1)
+        return batch, result
+
+    def _step(self, parts: Any, observation: Any, state: Mapping[str, torch.Tensor]) -> StepOutput:
+        names = self.state_names
+        held = state_like(self.state, {path: state[name] for path, name in names.items()}) if state else None
+        batch, result = self.call(parts["policy"], observation, held)
+        next_state = {names[path]: x for path, x in state_tensors(result.get("state")).items()}
+        return StepOutput(result.act, next_state, **other_outputs(parts, batch.obs, result, self.wanted))
+
+    def _cast(self, x: torch.Tensor) -> torch.Tensor:
+        if self.all_floats:
+            return x.float()
+        return x.long() if x.dtype == torch.int32 else x
+
+
+class Rehearsal(NamedTuple):
+    forward: Forward
+    output: StepOutput  # of two rows
+    starts_at_zero: bool  # whether a state of zeros stands for having none
+
+
+def rehearse(original: Any, preprocessing: Preprocessing, wanted: Collection[str]) -> Rehearsal:
+    """Find out how to call the policy, and what it returns."""
+    parts, errors = traceable_copy(original), []
+    rows = {path: repeat(x, 2) for path, x in as_tensors(preprocessing.network_row()).items()}
+    observation = spaces.nest(preprocessing.network_space, rows)
+    for forward in (Forward(wanted, all_floats=False), Forward(wanted, all_floats=True)):
+        try:
+            with traceable_pytorch(*tensor_patches(parts["policy"])):
+                _settle_action_type(forward, parts["policy"], original["policy"], observation)
+                forward = replace(
+                    forward, state=forward.call(parts["policy"], observation, None)[1].get("state")
+                )
+                first = forward(parts, StepInput(observation))
+                zeros = trees.map_arrays(torch.zeros_like, first.next_state)
+                again = forward(parts, StepInput(observation, zeros)).next_state
+        except Exception as error:
+            raise_if_ours(error)
+            errors.append(error)
+        else:
+            is_same = (torch.allclose(x, again[name], equal_nan=True) for name, x in first.next_state.items())
+            return Rehearsal(forward, first, all(is_same))
+    raise InputError(
+        f"The policy fails on observations of {spaces.describe(preprocessing.network_space)} "
+        f"({first_line(errors[0])}). Check --env or --obs-shape. Its network must run on the CPU, and also "
+        "take torch tensors where it takes numpy arrays, as it does with torch.as_tensor."
+    ) from errors[0]
 
 
 def has_bcq_fault(policy: Any) -> bool:
@@ -49,14 +106,12 @@ def has_bcq_fault(policy: Any) -> bool:
     return own is not None and not hasattr(sys.modules[own.__module__], "INF")
 
 
-def settle_action_type(forward: Forward, batch: Batch) -> None:
+def _settle_action_type(forward: Forward, policy: Any, original: Any, observation: Any) -> None:
     """Tianshou 0.5 acts deterministically only if it knows the kind of action. A draw shows it."""
-    policy = forward.policy
     if getattr(policy, "action_type", None) == "" and "PGPolicy" in kinds(policy):
-        deterministic = policy._deterministic_eval
         set_deterministic(policy, False)
-        policy.action_type = "continuous" if forward(batch, None).act.is_floating_point() else "discrete"
-        set_deterministic(policy, deterministic)
+        is_continuous = forward.call(policy, observation, None)[1].act.is_floating_point()
+        policy.action_type = original.action_type = "continuous" if is_continuous else "discrete"
 
 
 def state_tensors(state: Any, path: KeyPath = ()) -> Tensors:
@@ -66,7 +121,7 @@ def state_tensors(state: Any, path: KeyPath = ()) -> Tensors:
 
 
 def state_like(template: Any, tensors: Tensors, path: KeyPath = ()) -> Any:
-    """As a Collector hands a state back: mappings have become Batches."""
+    """Lay `tensors` out as a Collector hands a state back, with Batches for mappings."""
     if isinstance(template, (Batch, Mapping)):
         return Batch({key: state_like(part, tensors, (*path, key)) for key, part in template.items()})
     return tensors.get(path, template)
@@ -78,19 +133,16 @@ def _stacked(observation: Any) -> Any:
     return torch.stack(observation, dim=1) if isinstance(observation, tuple) else observation
 
 
-@contextmanager
-def _tensors_stay_tensors(policy: Any) -> Iterator[None]:
+def tensor_patches(policy: Any) -> list[Patch]:
+    """List what must be replaced for the forward pass to keep its tensors, and its rows apart."""
     bases = type(policy).__mro__
     modules = {sys.modules.get(base.__module__) for base in bases}
-    with tensors_as_arrays(), ExitStack() as patches:
-        for module in modules:
-            if hasattr(module, "to_numpy"):
-                patches.enter_context(mock.patch.object(module, "to_numpy", lambda x: x))
-        # Before 2.1, masking took the minimum and maximum of the whole batch, so rows affected each other.
-        if owner := next((base for base in reversed(bases) if "compute_q_value" in vars(base)), None):
-            patches.enter_context(mock.patch.object(owner, "compute_q_value", _mask_each_row))
-        yield
+    patches = [Patch(module, "to_numpy", lambda x: x) for module in modules if hasattr(module, "to_numpy")]
+    # Before 2.1, masking took the minimum and maximum of the whole batch, so rows affected each other.
+    if owner := next((base for base in reversed(bases) if "compute_q_value" in vars(base)), None):
+        patches.append(Patch(owner, "compute_q_value", _mask_each_row))
+    return [*TENSORS_AS_ARRAYS, *patches]
 
 
 def _mask_each_row(policy: Any, logits: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    return logits if mask is None else readings.masked(logits, mask)
+    return logits if mask is None else torch.where(mask != 0, logits, torch.finfo(torch.float32).min)

@@ -1,15 +1,13 @@
 """The zip file that torch.jit.save writes, read as text before any of it runs."""
 
-from __future__ import annotations
-
 import io
 import re
 import zipfile
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from policyport.spec.errors import InputError, as_input_error
-from policyport.spec.limits import open_archive
+from policyport.contract.errors import InputError, as_input_error
+from policyport.files.reading import open_archive
 
 _FILE_OPS = re.compile(rb"\b(?:torch|ops\s*\.\s*aten)\s*\.\s*(save|from_file)\b")
 # A trace on a GPU writes the device into the code, where map_location does not reach.

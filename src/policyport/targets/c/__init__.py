@@ -4,8 +4,6 @@
 them to the caller's structs, and `unit` adds the kernels that they use.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from policyport._version import __version__
+from policyport.contract.manifest import TargetInfo
+from policyport.contract.signature import Role, Signature, TensorSpec
+from policyport.contract.targets import C
 from policyport.graph.program import Program, Value
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.manifest import TargetInfo
-from policyport.spec.signature import Role, Signature, TensorSpec
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c import text
 from policyport.targets.c.functions import Interface, for_one_row, for_tile
@@ -40,14 +38,14 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
         "workspace_bytes": workspace_bytes,
         "batch_workspace_bytes": workspace_bytes,
         "step": unit.statements(lines),
+        "tile": None,
     }
     if tile := tile_rows(program, workspace_bytes):
         tile_step = for_tile(tile_program(policy, program, tile), interface, unit, tile)
         lines, tile_bytes = tile_step.finish()
         fields |= {"tile": tile, "tile_step": unit.statements(lines)}
         fields["batch_workspace_bytes"] = max(tile_bytes, workspace_bytes)
-    templates = ["policy.h", "policy.c", "tiles.c" if tile else "rows.c"]
-    unit.write(folder / TARGET_PATHS["c"] / "policy", templates, fields)
+    unit.write(folder / C.path / "policy", "policy", fields)
     return TargetInfo(settings={"prefix": unit.prefix})
 
 
@@ -65,7 +63,7 @@ def write_program(program: Program, folder: Path, name: str, prefix: str | None 
         "workspace_bytes": workspace_bytes,
         "step": unit.statements(lines),
     }
-    unit.write(folder / name, ["program.h", "program.c"], fields)
+    unit.write(folder / name, "program", fields)
     layout = {
         side: [[member.tensor, member.dtype.name, member.shape] for member in struct]
         for side, struct in (("inputs", interface.inputs), ("outputs", interface.outputs))

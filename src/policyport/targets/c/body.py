@@ -1,15 +1,13 @@
 """The body of one C function while it is being written: its statements, and where each value lies."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from policyport.contract.errors import InputError
 from policyport.graph.primitives import FLOAT, Shape
 from policyport.graph.program import Value
-from policyport.spec.errors import InputError
 from policyport.targets.c import memory, text
 from policyport.targets.c.unit import Unit
 from policyport.targets.c.views import Buffer, View, merge_axes

@@ -1,7 +1,5 @@
 """From a program's nodes to C statements."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from policyport.graph.primitives import FLOAT, PRIMITIVES

@@ -1,7 +1,5 @@
 """The constant arrays of a file. Equal arrays are written once, whichever function asks for them."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """A run of element-wise ops as one loop, whose intermediate results stay in registers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Whole function bodies: a program's statements, between reading the caller's structs and filling them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

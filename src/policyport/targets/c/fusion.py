@@ -1,7 +1,5 @@
 """Which nodes become one piece of C: a product with its bias and activation, or a run of element-wise ops."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from policyport.graph.primitives import BYTE, INT, PRIMITIVES

@@ -1,7 +1,5 @@
 """The ops that only choose and arrange elements. Most of them cost nothing."""
 
-from __future__ import annotations
-
 import math
 
 from policyport.graph.primitives import Pads

@@ -1,7 +1,5 @@
 """Placing temporary buffers in one workspace, where those that are never alive together overlap."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

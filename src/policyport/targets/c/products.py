@@ -1,7 +1,5 @@
 """Matrix products and convolutions: which kernel runs each, and how its weights are laid out."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Sums, maxima, pooling, argmax and softmax."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The structs through which a caller passes tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 

@@ -1,15 +1,13 @@
 """Pieces of C syntax, and the rules that keep names from users' files from becoming code."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from policyport.contract.errors import InputError
+from policyport.contract.names import identifiers
 from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
-from policyport.spec.errors import InputError
-from policyport.spec.names import identifiers
 
 C_TYPES = {FLOAT: "float", INT: "int32_t", BOOL: "uint8_t", BYTE: "uint8_t"}
 

@@ -1,7 +1,5 @@
 """The programs behind the entry points: for one row, and for the tile of rows that a batch is cut into."""
 
-from __future__ import annotations
-
 from policyport.graph import ops
 from policyport.graph.program import Node, Program, Value
 from policyport.graph.rows import repeat_rows

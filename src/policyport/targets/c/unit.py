@@ -1,17 +1,15 @@
 """One source file and its header, put together from templates, kernels, constants and functions."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from string import Template
 
 from policyport.targets.c import text
 from policyport.targets.c.constants import Constants
+from policyport.templating import generate
 
-# Kernels, templates and statements spell the prefix `pp_` and `PP_`. The names of members are not ours.
+# Kernels and statements spell the prefix `pp_` and `PP_`. The names of members are not ours.
 _OWN_NAME = re.compile(r"(?<![\w.>])(pp|PP)_")
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
@@ -35,23 +33,26 @@ class Unit:
             text.indent(line if line.startswith("/*") else self._prefixed(line) for line in lines)
         )
 
-    def write(self, stem: Path, templates: Sequence[str], fields: Mapping[str, object]) -> None:
-        """Write `stem`.h from the first template, and `stem`.c from all, so that it compiles alone."""
-        header, *code = (
-            Template(self._prefixed(_read("templates", t))).substitute(fields) for t in templates
-        )
+    def write(self, stem: Path, template: str, fields: Mapping[str, object]) -> None:
+        """Write `stem`.h and `stem`.c from the templates of that name. The source compiles alone."""
+        pasted: set[str] = set()
+        values = {
+            **fields,
+            "pp": self.prefix,
+            "PP": self.prefix.upper(),
+            "kernels": [
+                self._prefixed(_paste(x, pasted)) for x in sorted(self.kernels | self.constants.kernels)
+            ],
+            "constants": self.constants.definitions(self.prefix),
+            "functions": [
+                (self._prefixed(f"PP_OUTLINE void {name}({parameters})"), self.statements(lines))
+                for (parameters, *lines), name in self._functions.items()
+            ],
+        }
         stem.parent.mkdir(parents=True, exist_ok=True)
-        Path(f"{stem}.h").write_text(header, "ascii", newline="\n")
-        with Path(f"{stem}.c").open("w", encoding="ascii", newline="\n") as source:
-            source.write(header)
-            pasted: set[str] = set()
-            for kernel in sorted(self.kernels | self.constants.kernels):
-                source.write(self._prefixed(_paste(kernel, pasted)))
-            source.writelines(self.constants.definitions(self.prefix))
-            for (parameters, *lines), name in self._functions.items():
-                head = self._prefixed(f"PP_OUTLINE void {name}({parameters})")
-                source.write(f"\n{head} {{\n{self.statements(lines)}\n}}\n")
-            source.writelines(code)
+        for suffix in (".h", ".c"):
+            with Path(f"{stem}{suffix}").open("w", encoding="ascii", newline="\n") as file:
+                file.writelines(generate(__package__, template + suffix, **values))
 
     def _prefixed(self, code: str) -> str:
         return _OWN_NAME.sub(
@@ -64,9 +65,7 @@ def _paste(kernel: str, pasted: set[str]) -> str:
     if kernel in pasted:
         return ""
     pasted.add(kernel)
-    code = _read("kernels", kernel).removeprefix("#pragma once\n")
+    code = (
+        (resources.files(__package__) / "kernels" / kernel).read_text("ascii").removeprefix("#pragma once\n")
+    )
     return _INCLUDE.sub(lambda match: _paste(match[1], pasted), code)
-
-
-def _read(folder: str, name: str) -> str:
-    return (resources.files("policyport.targets.c") / folder / name).read_text("ascii")

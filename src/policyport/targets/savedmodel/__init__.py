@@ -1,20 +1,18 @@
 """Writes SavedModels: a frozen graph of plain TensorFlow ops, with one signature."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from policyport.contract.errors import InputError
+from policyport.contract.limits import MAX_MODEL_BYTES
+from policyport.contract.manifest import MANIFEST_FILE, TargetInfo
+from policyport.contract.names import identifiers
+from policyport.contract.targets import SAVEDMODEL
+from policyport.extras import require
 from policyport.graph.legalize import clamp_indices, limit_rank
 from policyport.graph.program import Program, Value
 from policyport.graph.rows import ROW, stack_rows
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.errors import InputError
-from policyport.spec.extras import require
-from policyport.spec.limits import MAX_MODEL_BYTES
-from policyport.spec.manifest import MANIFEST_FILE, TargetInfo
-from policyport.spec.names import identifiers
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.savedmodel.kernels import KERNELS, tf
 
@@ -22,7 +20,7 @@ from policyport.targets.savedmodel.kernels import KERNELS, tf
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
     rows = policy.fixed_batch or 1
     info = TargetInfo(None if rows == 1 else rows)
-    destination = folder / TARGET_PATHS["savedmodel"]
+    destination = folder / SAVEDMODEL.path
     _save(policy.program(rows), destination, dynamic_batch=rows == 1)
     (destination / "assets.extra").mkdir()
     manifest = policy.manifest.embedded("savedmodel", info)
@@ -40,7 +38,9 @@ def _save(program: Program, folder: Path, dynamic_batch: bool) -> None:
         raise InputError("The weights exceed 2 GiB, the most that a SavedModel's graph holds.")
     with tf.Graph().as_default() as graph:
         inputs, outputs = _build(program, dynamic_batch)
-    saved = require("tensorflow.core.protobuf.saved_model_pb2", "tf").SavedModel(saved_model_schema_version=1)
+    saved = require("tensorflow.core.protobuf.saved_model_pb2", SAVEDMODEL.extra).SavedModel(
+        saved_model_schema_version=1
+    )
     meta_graph = saved.meta_graphs.add()
     meta_graph.graph_def.CopyFrom(graph.as_graph_def())
     _strip_defaults(meta_graph.graph_def, graph)

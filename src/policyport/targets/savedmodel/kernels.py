@@ -1,18 +1,17 @@
 """The table from primitives to TensorFlow ops. In a `shape`, None is the free size of a dynamic batch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from policyport.contract.targets import SAVEDMODEL
+from policyport.extras import require
 from policyport.graph.primitives import NO_PADS, Pads, Shape
-from policyport.spec.extras import require
-from policyport.spec.quiet import native_silence
+from policyport.runtime.silence import native_silence
 
 with native_silence():
-    tf = require("tensorflow", "tf")
+    tf = require("tensorflow", SAVEDMODEL.extra)
 
 Tensor = Any
 FreeShape = Sequence[int | None]

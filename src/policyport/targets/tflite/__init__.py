@@ -1,13 +1,11 @@
 """Writes TFLite flatbuffers of builtin ops, with LiteRT's schema classes and no TensorFlow."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
+from policyport.contract.manifest import METADATA_KEY, TargetInfo
+from policyport.contract.targets import TFLITE
 from policyport.graph.program import Program
 from policyport.graph.rows import repeat_rows
-from policyport.spec.bundle import TARGET_PATHS
-from policyport.spec.manifest import METADATA_KEY, TargetInfo
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.tflite.flatbuffer import serialize
 from policyport.targets.tflite.kernels import to_builtins
@@ -21,7 +19,7 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
         program = policy.program(batch)
     info = TargetInfo(batch)
     metadata = {METADATA_KEY: policy.manifest.embedded("tflite", info).encode()}
-    (folder / TARGET_PATHS["tflite"]).write_bytes(serialize(to_builtins(program), metadata))
+    (folder / TFLITE.path).write_bytes(serialize(to_builtins(program), metadata))
     return info
 
 

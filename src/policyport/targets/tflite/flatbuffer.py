@@ -1,21 +1,20 @@
 """Packs a program of builtins into a .tflite file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from policyport.contract.errors import InputError
+from policyport.contract.limits import MAX_MODEL_BYTES
+from policyport.contract.targets import TFLITE
+from policyport.extras import require
 from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
 from policyport.graph.program import Node, Program, Value, constant, record
-from policyport.spec.errors import InputError
-from policyport.spec.extras import require
-from policyport.spec.limits import MAX_MODEL_BYTES
 
-schema = require("ai_edge_litert.schema_py_generated", "tflite")
-flatbuffers = require("flatbuffers", "tflite")
+schema = require("ai_edge_litert.schema_py_generated", TFLITE.extra)
+flatbuffers = require("flatbuffers", TFLITE.extra)
 
 _ALIGNMENT = 16  # the schema asks this of every buffer, and microcontrollers fault without it
 _TYPES = {FLOAT: "FLOAT32", INT: "INT32", BOOL: "BOOL", BYTE: "UINT8"}

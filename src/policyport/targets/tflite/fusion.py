@@ -1,7 +1,5 @@
 """Moves biases and activations into the builtins that have room for them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from policyport.graph import ops

@@ -4,8 +4,6 @@ The result is a program again. Its nodes are builtins, named as in the schema, w
 fields of their options. Only `reshape` is left as it is, so that the builder keeps merging it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Exact rewrites around what TFLite Micro's kernels lack: most of them take float32 and little else."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 

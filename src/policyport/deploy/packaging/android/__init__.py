@@ -1,27 +1,30 @@
 """An Android library module: typed Java classes over LiteRT, or over the C target through JNI."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
+from policyport.bundle.reading import Bundle
+from policyport.contract.errors import InputError
+from policyport.contract.training import TRAIN_FOLDER, WEIGHTS_FILE, training_of
 from policyport.deploy.packaging.android import java
 from policyport.deploy.packaging.android.module import BACKENDS, Module
-from policyport.deploy.packaging.android.policy_class import policy_parts
 from policyport.deploy.packaging.android.self_test import recorded_steps
-from policyport.deploy.packaging.android.templates import render
-from policyport.deploy.packaging.android.trainer_class import trainer_parts
+from policyport.deploy.packaging.android.tensors import policy_structs, trainer_structs
 from policyport.deploy.packaging.base import Package, PackageOptions, write_file
 from policyport.deploy.packaging.folder import whole_folder
-from policyport.spec.bundle import Bundle
-from policyport.spec.errors import InputError
-from policyport.spec.training import TRAIN_FOLDER, WEIGHTS_FILE, training_of
 
 
 def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     backends, notes = _choose_backends(bundle, options.backend)
     package = java.check_package(options.java_package or java.default_package(options.name))
     steps, recording = recorded_steps(bundle)
-    parts = policy_parts(bundle.manifest) | {"steps": str(steps)}
+    source = bundle.manifest.source
+    parts = {
+        **policy_structs(bundle.manifest),
+        "title": java.comment(f"A {source.framework} {source.algorithm} policy"),
+        "steps": steps,
+        "backends": {name: BACKENDS[name] for name in backends},
+        "training": bundle.manifest.training,
+    }
     with whole_folder(out) as folder:
         module = Module(bundle, folder, package)
         for name in ("Policy", "Backend", "Struct", "Tensor", "SelfTest"):
@@ -31,7 +34,9 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
             _add_trainer(module)
         for backend in backends:
             BACKENDS[backend].add(module)
-        _add_build_files(module, backends, parts)
+        for path in ("src/main/AndroidManifest.xml", "consumer-rules.pro", "README.md", "build.gradle.kts"):
+            module.write(path, **parts)
+        module.write_class("PolicyTest", "androidTest", **parts)
     notes.append(f"Back ends: {', '.join(backends)}. README.md there shows how an app uses {package}.Policy.")
     return Package(options.name, out, notes)
 
@@ -39,18 +44,9 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
 def _add_trainer(module: Module) -> None:
     bundle = module.bundle
     bundle.check(TRAIN_FOLDER)
-    module.write_class("Trainer", **trainer_parts(bundle.manifest, training_of(bundle.manifest)))
+    training = training_of(bundle.manifest)
+    module.write_class("Trainer", training=training, **trainer_structs(bundle.manifest, training))
     module.copy(WEIGHTS_FILE, f"resources/{module.package_path}")
-
-
-def _add_build_files(module: Module, backends: list[str], parts: dict[str, str]) -> None:
-    module.write("src/main/AndroidManifest.xml")
-    module.write("consumer-rules.pro")
-    training = render("training.md.part") if module.training_programs else ""
-    module.write("README.md", **parts, backend=BACKENDS[backends[0]].expression, training=training)
-    module.write("build.gradle.kts", backends="".join(render(f"{name}.gradle.part") for name in backends))
-    tests = (render("test.java.part", **parts, name=x, backend=BACKENDS[x].expression) for x in backends)
-    module.write_class("PolicyTest", "androidTest", tests="".join(tests))
 
 
 def _choose_backends(bundle: Bundle, wanted: str | None) -> tuple[list[str], list[str]]:

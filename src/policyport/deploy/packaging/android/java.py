@@ -1,12 +1,10 @@
 """Pieces of Java syntax, and the rules that keep names from users' files from becoming code."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 
-from policyport.spec.errors import InputError
-from policyport.spec.names import identifiers
+from policyport.contract.errors import InputError
+from policyport.contract.names import identifiers
 
 _KEYWORDS = """
     _ abstract assert boolean break byte case catch char class const continue default do double else enum

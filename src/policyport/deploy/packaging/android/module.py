@@ -1,21 +1,19 @@
 """The module's folder while it is being written, and what each back end adds to it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from policyport._version import __version__
-from policyport.deploy.packaging.android import java
-from policyport.deploy.packaging.android.templates import render
+from policyport.bundle.reading import Bundle
+from policyport.contract.errors import as_input_error
+from policyport.contract.targets import TFLITE, C
+from policyport.contract.training import ACT, STEP, TRAIN_FOLDER
 from policyport.deploy.packaging.base import copy_file, write_file
-from policyport.spec.bundle import TARGET_PATHS, Bundle
-from policyport.spec.errors import as_input_error
-from policyport.spec.limits import read_json
-from policyport.spec.training import ACT, STEP, TRAIN_FOLDER
+from policyport.files.reading import read_json
 from policyport.targets.c.text import check_prefix
+from policyport.templating import render
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Module:
     def write(self, path: str, /, **parts: object) -> None:
         """Fill in the template that is named like the last part of `path`."""
         shared = {"package": self.package, "package_path": self.package_path, "version": __version__}
-        write_file(self.folder / path, render(Path(path).name, **shared, **parts))
+        write_file(self.folder / path, render(__package__, Path(path).name, **shared, **parts))
 
     def write_class(self, name: str, source_set: str = "main", /, **parts: object) -> None:
         self.write(f"src/{source_set}/java/{self.package_path}/{name}.java", **parts)
@@ -46,19 +44,16 @@ class Module:
 
 def _add_jni(module: Module) -> None:
     library, training = module.package.replace(".", "_"), module.training_programs
-    for stem in (f"{TARGET_PATHS['c']}/policy", *(f"{TRAIN_FOLDER}/{name}" for name in training)):
+    for stem in (f"{C.path}/policy", *(f"{TRAIN_FOLDER}/{name}" for name in training)):
         module.copy(f"{stem}.c", "cpp")
         module.copy(f"{stem}.h", "cpp")
-    others = [{"name": name, **_c_names(_prefix_of(module.bundle, name))} for name in training]
     module.write(
         "src/main/cpp/policy_jni.c",
-        **_c_names(module.bundle.manifest.targets["c"].settings.get("prefix", "")),
-        functions="".join(render("function.c.part", **names) for names in others),
-        rows="".join(render("row.c.part", **names) for names in others),
+        prefix=check_prefix(module.bundle.manifest.targets["c"].settings.get("prefix", "")),
+        training_prefixes={name: check_prefix(_prefix_of(module.bundle, name)) for name in training},
     )
-    programs = ("policy", *training)
-    module.write("src/main/cpp/CMakeLists.txt", library=library, sources=" ".join(f"{x}.c" for x in programs))
-    module.write_class("NativeBackend", library=library, programs=", ".join(map(java.string, programs)))
+    module.write("src/main/cpp/CMakeLists.txt", library=library, programs=("policy", *training))
+    module.write_class("NativeBackend", library=library, programs=("policy", *training))
 
 
 def _prefix_of(bundle: Bundle, program: str) -> str:
@@ -67,12 +62,8 @@ def _prefix_of(bundle: Bundle, program: str) -> str:
         return read_json(file)["prefix"]
 
 
-def _c_names(prefix: str) -> dict[str, str]:
-    return {"prefix": check_prefix(prefix), "PREFIX": prefix.upper()}
-
-
 def _add_litert(module: Module) -> None:
-    for name in (TARGET_PATHS["tflite"], *(f"{TRAIN_FOLDER}/{x}.tflite" for x in module.training_programs)):
+    for name in (TFLITE.path, *(f"{TRAIN_FOLDER}/{x}.tflite" for x in module.training_programs)):
         module.copy(name, f"assets/{module.package_path}")
     module.write_class("LiteRtBackend")
 

@@ -1,22 +1,18 @@
 """The steps of the trace that SelfTest.java replays, with the bounds within which each output must lie."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
+from policyport.bundle.reading import Bundle
+from policyport.contract.errors import as_input_error
+from policyport.contract.manifest import REPORT_FILE
+from policyport.contract.signature import TensorSpec
+from policyport.contract.spaces import Leaf
+from policyport.contract.trace import Trace
+from policyport.deploy.names import spaces_by_name
 from policyport.deploy.packaging.android.tensors import struct_dtype
-from policyport.deploy.packaging.base import read_trace
-from policyport.deploy.spaces import spaces_by_name
-from policyport.spec.bundle import Bundle
-from policyport.spec.errors import as_input_error
-from policyport.spec.limits import read_json
-from policyport.spec.signature import TensorSpec
-from policyport.spec.spaces import Leaf
-from policyport.spec.trace import Trace
-from policyport.verify.compare import has_near_ties, scale
-from policyport.verify.report import REPORT_FILE
+from policyport.verification.compare import has_near_ties, scale
 
 _MOST_STEPS, _FEWEST_STEPS, _MOST_BYTES = 256, 8, 2**19
 _EPISODES = 4  # each gives its first steps, so that resets are tested too
@@ -24,7 +20,7 @@ _EPISODES = 4  # each gives its first steps, so that resets are tested too
 
 def recorded_steps(bundle: Bundle) -> tuple[int, bytes]:
     """The number of steps, and for each: whether it starts an episode, its inputs, and its bounds."""
-    trace, signature, tolerance = read_trace(bundle), bundle.manifest.signature, _tolerance(bundle)
+    trace, signature, tolerance = bundle.trace(), bundle.manifest.signature, _tolerance(bundle)
     spaces = spaces_by_name(bundle.manifest)
     values = sum(math.prod(spec.shape) for spec in signature.step_outputs)
     layout = np.dtype(
@@ -43,9 +39,8 @@ def recorded_steps(bundle: Bundle) -> tuple[int, bytes]:
 
 
 def _tolerance(bundle: Bundle) -> float:
-    bundle.check(REPORT_FILE)
     with as_input_error(f"{REPORT_FILE} in {bundle.folder} has no tolerance", "Export the policy again."):
-        return float(read_json(bundle.folder / REPORT_FILE)["tolerance"])
+        return float(bundle.report()["tolerance"])
 
 
 def _chosen_steps(trace: Trace, count: int) -> np.ndarray:

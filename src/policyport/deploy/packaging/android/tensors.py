@@ -1,16 +1,17 @@
 """How the generated Java declares, passes and returns tensors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.spaces import Box, Leaf
+from policyport.contract.training import Port, Training, noise_of, observed
+from policyport.deploy.names import spaces_by_name
 from policyport.deploy.packaging.android import java
-from policyport.spec.signature import TensorSpec
-from policyport.spec.spaces import Box, Leaf
 
 _PRIMITIVES = {"float32": "float", "int32": "int", "uint8": "byte", "bool": "boolean"}
 _MOST_BOUNDS = 1000  # a method's code, array literals included, may take 64 KB
@@ -23,6 +24,7 @@ class Field:
     spec: TensorSpec
     index: int
     variable: str
+    space: Leaf | None
 
     @property
     def primitive(self) -> str:
@@ -30,7 +32,7 @@ class Field:
 
     @property
     def java_type(self) -> str:
-        return self.primitive + "[]" * bool(self.spec.shape)
+        return f"{self.primitive}[]" if self.spec.shape else self.primitive
 
     @property
     def declaration(self) -> str:
@@ -39,38 +41,41 @@ class Field:
     @property
     def description(self) -> str:
         spec = self.spec
-        notes = [f"shape {list(spec.shape)}"] * bool(spec.shape) + ["row-major"] * (len(spec.shape) > 1)
-        notes += ["unsigned"] * (spec.dtype == "uint8") + ["true = allowed"] * bool(spec.mask_groups)
-        notes += [f"{spec.noise} noise"] * bool(spec.noise)
-        return java.comment(", ".join([f'"{spec.name}"', *notes]))
+        notes = {
+            f"shape {list(spec.shape)}": spec.shape,
+            "row-major": len(spec.shape) > 1,
+            "unsigned": spec.dtype == "uint8",
+            "true = allowed": spec.mask_groups,
+            f"{spec.noise} noise": spec.noise,
+        }
+        return java.comment(", ".join([f'"{spec.name}"', *(note for note in notes if notes[note])]))
+
+    @property
+    def constructor(self) -> str:
+        spec, space = self.spec, self.space
+        text = (
+            f"new Tensor({java.string(spec.name)}, Tensor.Type.{spec.dtype.upper()}, {math.prod(spec.shape)})"
+        )
+        if spec.mask_groups:
+            text += f".mask({java.ints(spec.mask_groups)})"
+        if space is not None and not isinstance(space, Box):
+            low, high = np.ravel(space.low), np.ravel(space.high)
+            if len(low) > _MOST_BOUNDS or not (np.ptp(low) or np.ptp(high)):
+                low, high = low.min(keepdims=True), high.max(keepdims=True)
+            text += f".within({java.ints(low)}, {java.ints(high)})"
+        return text
 
     def put(self, struct: str) -> str:
         return f"{struct}.tensor({self.index}).put({self.variable});"
 
     def get(self, struct: str) -> str:
-        return f"{struct}.tensor({self.index}).{self.primitive}s()" + "[0]" * (not self.spec.shape)
+        return f"{struct}.tensor({self.index}).{self.primitive}s()" + ("" if self.spec.shape else "[0]")
 
 
-def fields(specs: Sequence[TensorSpec]) -> list[Field]:
+def fields(specs: Sequence[TensorSpec], spaces: Mapping[str, Leaf] | None = None) -> list[Field]:
+    """Lay out a Struct. A tensor that has an entry in `spaces` refuses values outside it."""
     variables = java.variables(spec.name for spec in specs)
-    return [Field(spec, index, variables[index]) for index, spec in enumerate(specs)]
-
-
-def new_struct(specs: Iterable[TensorSpec], spaces: Mapping[str, Leaf] | None = None) -> str:
-    tensors = (_new_tensor(spec, (spaces or {}).get(spec.name)) for spec in specs)
-    return "new Struct(" + ",".join(f"\n            {tensor}" for tensor in tensors) + ")"
-
-
-def _new_tensor(spec: TensorSpec, space: Leaf | None) -> str:
-    text = f"new Tensor({java.string(spec.name)}, Tensor.Type.{spec.dtype.upper()}, {math.prod(spec.shape)})"
-    if spec.mask_groups:
-        text += f".mask({java.ints(spec.mask_groups)})"
-    if space is not None and not isinstance(space, Box):
-        low, high = np.ravel(space.low), np.ravel(space.high)
-        if len(low) > _MOST_BOUNDS or not (np.ptp(low) or np.ptp(high)):
-            low, high = low.min(keepdims=True), high.max(keepdims=True)
-        text += f".within({java.ints(low)}, {java.ints(high)})"
-    return text
+    return [Field(x, index, variables[index], (spaces or {}).get(x.name)) for index, x in enumerate(specs)]
 
 
 def struct_dtype(specs: Iterable[TensorSpec]) -> np.dtype:
@@ -79,10 +84,30 @@ def struct_dtype(specs: Iterable[TensorSpec]) -> np.dtype:
     return np.dtype(members, align=True)
 
 
-def lines(statements: Iterable[str], indent: str = " " * 8) -> str:
-    """For a place in a template that is already indented."""
-    return f"\n{indent}".join(statements)
+def policy_structs(manifest: Manifest) -> dict[str, list[Field]]:
+    signature = manifest.signature
+    return {
+        "inputs": fields(signature.step_inputs, spaces_by_name(manifest)),
+        "outputs": fields(signature.step_outputs),
+        "state": fields(signature.having(Role.STATE)),
+        "next_state": fields(signature.having(Role.NEXT_STATE)),
+    }
 
 
-def parameter_docs(parameters: Iterable[Field]) -> str:
-    return lines((f"* @param {field.variable} {field.description}" for field in parameters), " " * 5)
+def trainer_structs(manifest: Manifest, training: Training) -> dict[str, list[Field]]:
+    """The weights come first in both programs' inputs, and in the step's the optimiser's state follows."""
+    spaces, observation = spaces_by_name(manifest), manifest.signature.having(Role.OBSERVATION)
+    following = {f"next_{spec.name}": spaces[spec.name] for spec in observation}
+    known = {spec.name: spec for spec in (*observed(manifest.signature), *noise_of(training))}
+    weights, *given = training.act.inputs
+    *arrays, rate = _specs(training.step.inputs)
+    return {
+        "inputs": fields([*_specs([weights]), *(known[port.name] for port in given)], spaces),
+        "outputs": fields([replace(spec, shape=spec.shape[1:]) for spec in _specs(training.act.outputs)]),
+        "step_inputs": fields([*arrays, replace(rate, shape=())], following | spaces),
+        "step_outputs": fields(_specs(training.step.outputs)),
+    }
+
+
+def _specs(ports: Iterable[Port]) -> list[TensorSpec]:
+    return [TensorSpec(port.name, Role.EXTRA, port.dtype, port.shape) for port in ports]

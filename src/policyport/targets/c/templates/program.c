@@ -1,10 +1,12 @@
+{% include "program.h" %}
+{% include "shared.c" %}
 
-void pp_run_with(const pp_inputs *in, pp_outputs *out, void *workspace) {
+void {{ pp }}_run_with(const {{ pp }}_inputs *in, {{ pp }}_outputs *out, void *workspace) {
     (void)in;
-$step
+{{ step }}
 }
 
-void pp_run(const pp_inputs *in, pp_outputs *out) {
-    float workspace[PP_WORKSPACE_BYTES / sizeof(float)];
-    pp_run_with(in, out, workspace);
+void {{ pp }}_run(const {{ pp }}_inputs *in, {{ pp }}_outputs *out) {
+    float workspace[{{ PP }}_WORKSPACE_BYTES / sizeof(float)];
+    {{ pp }}_run_with(in, out, workspace);
 }

@@ -1,31 +1,31 @@
-$title
-#ifndef PP_H_INCLUDED
-#define PP_H_INCLUDED
+{{ title }}
+#ifndef {{ PP }}_H_INCLUDED
+#define {{ PP }}_H_INCLUDED
 
 #include <stdint.h>
 
 /* Flash: the constants. The code comes on top of that. */
-#define PP_WEIGHT_BYTES $weight_bytes
+#define {{ PP }}_WEIGHT_BYTES {{ weight_bytes }}
 /* RAM: the scratch space of one call. There is no heap and no mutable global. */
-#define PP_WORKSPACE_BYTES $workspace_bytes
+#define {{ PP }}_WORKSPACE_BYTES {{ workspace_bytes }}
 
 typedef struct {
-$inputs
-} pp_inputs;
+{{ inputs }}
+} {{ pp }}_inputs;
 
 typedef struct {
-$outputs
-} pp_outputs;
+{{ outputs }}
+} {{ pp }}_outputs;
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* Takes PP_WORKSPACE_BYTES of stack. `in` and `out` must not overlap. */
-void pp_run(const pp_inputs *in, pp_outputs *out);
+/* Takes {{ PP }}_WORKSPACE_BYTES of stack. `in` and `out` must not overlap. */
+void {{ pp }}_run(const {{ pp }}_inputs *in, {{ pp }}_outputs *out);
 
-/* The same in the caller's PP_WORKSPACE_BYTES, which need no alignment and no particular content. */
-void pp_run_with(const pp_inputs *in, pp_outputs *out, void *workspace);
+/* The same in the caller's {{ PP }}_WORKSPACE_BYTES, which need no alignment and no particular content. */
+void {{ pp }}_run_with(const {{ pp }}_inputs *in, {{ pp }}_outputs *out, void *workspace);
 
 #ifdef __cplusplus
 }

@@ -1,5 +1,5 @@
-// Written by policyport $version.
-package $package;
+// Written by policyport {{ version }}.
+package {{ package }};
 
 import java.io.ByteArrayOutputStream;
 import java.io.FileNotFoundException;
@@ -26,7 +26,7 @@ public abstract class Backend {
 
     /** Java resources, unlike assets, need no Context and are there on a desktop too. */
     static ByteBuffer resource(String name) {
-        String path = "/$package_path/" + name;
+        String path = "/{{ package_path }}/" + name;
         try (InputStream stream = Backend.class.getResourceAsStream(path)) {
             if (stream == null) {
                 throw new FileNotFoundException(path);

@@ -1,5 +1,5 @@
-// Written by policyport $version.
-package $package;
+// Written by policyport {{ version }}.
+package {{ package }};
 
 import android.content.Context;
 import android.content.res.AssetManager;
@@ -31,7 +31,7 @@ public final class LiteRtBackend extends Backend {
     }
 
     private Program open(String name, Map<String, Object> inputs, Map<String, Object> outputs, Runnable after) {
-        ByteBuffer model = read("$package_path/" + name + ".tflite");
+        ByteBuffer model = read("{{ package_path }}/" + name + ".tflite");
         Interpreter interpreter = new Interpreter(model, new Interpreter.Options().setNumThreads(1));
         return new Program() {
             @Override

@@ -1,5 +1,5 @@
-// Written by policyport $version.
-package $package;
+// Written by policyport {{ version }}.
+package {{ package }};
 
 import java.nio.ByteBuffer;
 import java.util.Arrays;
@@ -8,10 +8,10 @@ import java.util.List;
 /** Runs the policy as compiled C. It needs no other library, and nothing of Android's. */
 public final class NativeBackend extends Backend {
     /** In the order of the table in policy_jni.c. */
-    private static final List<String> PROGRAMS = Arrays.asList($programs);
+    private static final List<String> PROGRAMS = Arrays.asList("{{ programs | join('", "') }}");
 
     static {
-        System.loadLibrary("$library");
+        System.loadLibrary("{{ library }}");
     }
 
     @Override

@@ -1,5 +1,5 @@
-// Written by policyport $version.
-package $package;
+// Written by policyport {{ version }}.
+package {{ package }};
 
 import static org.junit.Assert.assertEquals;
 
@@ -10,4 +10,11 @@ import org.junit.Test;
 /** Runs the self-test on a phone or an emulator. */
 public final class PolicyTest {
     private final Context context = InstrumentationRegistry.getInstrumentation().getTargetContext();
-$tests}
+{% for name, backend in backends.items() %}
+
+    @Test
+    public void {{ name }}ActsLikeTheOriginal() {
+        assertEquals({{ steps }}, SelfTest.run({{ backend.expression }}));
+    }
+{% endfor %}
+}

@@ -1,11 +1,11 @@
-// Written by policyport $version.
-package $package;
+// Written by policyport {{ version }}.
+package {{ package }};
 
 import java.nio.ByteBuffer;
 
 /** Replays recorded steps on this device, and compares each action with the one that the original took. */
 public final class SelfTest {
-    private static final int STEPS = $steps;
+    private static final int STEPS = {{ steps }};
 
     private SelfTest() {}
 
@@ -26,7 +26,7 @@ public final class SelfTest {
                 }
                 recording.get(bytes);
                 recorded.fill(ByteBuffer.wrap(bytes));
-                policy.act($recorded_arguments);
+                policy.act({% for field in inputs %}{{ field.get("recorded") }}{{ ", " if not loop.last }}{% endfor %});
                 compare(step, policy.outputs, recording);
             }
         }

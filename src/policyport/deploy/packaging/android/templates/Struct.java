@@ -1,5 +1,5 @@
-// Written by policyport $version.
-package $package;
+// Written by policyport {{ version }}.
+package {{ package }};
 
 import java.nio.Buffer;
 import java.nio.ByteBuffer;

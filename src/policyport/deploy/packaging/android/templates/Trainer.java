@@ -1,8 +1,9 @@
-// Written by policyport $version.
-package $package;
+{% from "macros.jinja" import act_methods, result_class, struct %}
+// Written by policyport {{ version }}.
+package {{ package }};
 
 /**
- * The policy with weights that learn on this device, by $objective. It starts from the exported weights, and
+ * The policy with weights that learn on this device, by {{ training.objective }}. It starts from the exported weights, and
  * {@code act} uses what has been learned so far. One thread at a time may use an instance.
  *
  * <p>An input that is null, has the wrong length or holds an impossible value, such as NaN, raises
@@ -10,20 +11,20 @@ package $package;
  */
 public final class Trainer implements AutoCloseable {
     /** How many rows {@code train} takes. */
-    public static final int BATCH = $batch;
+    public static final int BATCH = {{ training.batch }};
 
     private static final int WEIGHTS = 0;
     private static final int OPTIMIZER = 1;
     private static final int LOSS = 2;
     private static final int SKIPPED = 3;
 
-    private final Struct inputs = $inputs;
-    private final Struct outputs = $outputs;
-    private final Struct stepInputs = $step_inputs;
-    private final Struct stepOutputs = $step_outputs;
+    private final Struct inputs = {{ struct(inputs) }};
+    private final Struct outputs = {{ struct(outputs) }};
+    private final Struct stepInputs = {{ struct(step_inputs) }};
+    private final Struct stepOutputs = {{ struct(step_outputs) }};
     private final Backend.Program program;
     private final Backend.Program step;
-$result_class
+{{ result_class(outputs) }}
     /** Loads the exported weights, and an optimiser that has taken no step. */
     public Trainer(Backend backend) {
         stepInputs.tensor(WEIGHTS).fill(Backend.resource("weights.bin"));
@@ -31,15 +32,19 @@ $result_class
         program = backend.openProgram("train_act", inputs, outputs);
         step = backend.openProgram("train_step", stepInputs, stepOutputs);
     }
-$act_methods
+{{ act_methods(inputs[1:], outputs) }}
     /**
      * Learns from one batch. Each array holds {@link #BATCH} rows, one after another.
      *
-     $parameter_docs
+     {% for field in step_inputs[2:] %}
+     * @param {{ field.variable }} {{ field.description }}
+     {% endfor %}
      * @return the loss before the update; or NaN, with nothing changed, if it or its gradient is not finite
      */
-    public float train($parameters) {
-        $fill_batch
+    public float train({{ step_inputs[2:] | join(", ", "declaration") }}) {
+        {% for field in step_inputs[2:] %}
+        {{ field.put("this.stepInputs") }}
+        {% endfor %}
         this.step.run();
         if (this.stepOutputs.tensor(SKIPPED).at(0) != 0) {
             return Float.NaN;

@@ -1,10 +1,10 @@
-// Written by policyport $version.
+// Written by policyport {{ version }}.
 plugins {
     id("com.android.library")
 }
 
 android {
-    namespace = "$package"
+    namespace = "{{ package }}"
     compileSdk = 35
 
     defaultConfig {
@@ -23,4 +23,19 @@ dependencies {
     androidTestImplementation("androidx.test:runner:1.6.2")
     androidTestImplementation("junit:junit:4.13.2")
 }
-$backends
+{% if "jni" in backends %}
+
+android {
+    externalNativeBuild {
+        cmake {
+            path = file("src/main/cpp/CMakeLists.txt")
+        }
+    }
+}
+{% endif %}
+{% if "litert" in backends %}
+
+dependencies {
+    implementation("com.google.ai.edge.litert:litert:1.4.1")
+}
+{% endif %}

@@ -1,18 +1,30 @@
-/* Written by policyport $version. Java's direct buffers are the C structs, so nothing is copied here. */
+/* Written by policyport {{ version }}. Java's direct buffers are the C structs, so nothing is copied here. */
 #include <jni.h>
 
 #include "policy.h"
 
 static void run_policy(void *in, void *state, void *out, void *workspace) {
-    ${prefix}_act_with(in, state, out, workspace);
+    {{ prefix }}_act_with(in, state, out, workspace);
 }
-$functions
+{% for name, prefix in training_prefixes.items() %}
+
+#include "{{ name }}.h"
+
+static void run_{{ name }}(void *in, void *state, void *out, void *workspace) {
+    (void)state;
+    {{ prefix }}_run_with(in, out, workspace);
+}
+{% endfor %}
+
 static const struct program {
     size_t input_bytes, state_bytes, output_bytes, workspace_bytes;
     void (*run)(void *in, void *state, void *out, void *workspace);
 } programs[] = {
-    {sizeof(${prefix}_inputs), sizeof(${prefix}_state), sizeof(${prefix}_outputs), ${PREFIX}_WORKSPACE_BYTES, run_policy},
-$rows};
+    {sizeof({{ prefix }}_inputs), sizeof({{ prefix }}_state), sizeof({{ prefix }}_outputs), {{ prefix | upper }}_WORKSPACE_BYTES, run_policy},
+{% for name, prefix in training_prefixes.items() %}
+    {sizeof({{ prefix }}_inputs), 1, sizeof({{ prefix }}_outputs), {{ prefix | upper }}_WORKSPACE_BYTES, run_{{ name }}},
+{% endfor %}
+};
 
 static void refuse(JNIEnv *env) {
     jclass error = (*env)->FindClass(env, "java/lang/IllegalStateException");
@@ -61,7 +73,7 @@ JNIEXPORT jint JNICALL JNI_OnLoad(JavaVM *vm, void *reserved) {
     JNIEnv *env;
     (void)reserved;
     if ((*vm)->GetEnv(vm, (void **)&env, JNI_VERSION_1_6) != JNI_OK) return JNI_ERR;
-    jclass owner = (*env)->FindClass(env, "$package_path/NativeBackend");
+    jclass owner = (*env)->FindClass(env, "{{ package_path }}/NativeBackend");
     jint count = sizeof methods / sizeof methods[0];
     return owner && (*env)->RegisterNatives(env, owner, methods, count) == JNI_OK ? JNI_VERSION_1_6 : JNI_ERR;
 }

@@ -1,0 +1,106 @@
+"""Replacing a bundle's files all at once, also when the process dies halfway.
+
+A writer puts the complete new bundle in a hidden folder, then renames that folder to PENDING. Until that
+rename the old bundle is untouched. After it only renames and removals remain, policy.json last, and
+whoever comes next can finish them.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.manifest import MANIFEST_FILE, Manifest
+from policyport.files.reading import read_json
+
+PENDING = ".policyport-pending"
+
+
+@contextmanager
+def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Hold a lock that dies with the process. Without `wait`, raise BlockingIOError if it is taken."""
+    if sys.platform == "win32":  # folders cannot be locked there; readers still check every hash
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(
+                descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+            )
+        except BlockingIOError:
+            raise
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def settled(folder: Path) -> Iterator[None]:
+    """Keep writers out of `folder`, after finishing a replacement that was cut short."""
+    while True:
+        with locked(folder, shared=True):
+            if not (folder / PENDING).exists():
+                yield
+                return
+        with locked(folder):
+            finish_pending(folder)
+
+
+def finish_pending(folder: Path) -> None:
+    """Move a pending bundle into place. Safe to repeat. The caller holds the folder's lock."""
+    pending = folder / PENDING
+    if not pending.exists():
+        return
+    problem = f"An export to {folder} was interrupted and cannot be finished"
+    with as_input_error(problem, "Make the folder writable and free some space, then try again."):
+        if (pending / MANIFEST_FILE).exists():
+            new_files = listed_files(pending)
+            for name in new_files:
+                if (pending / name).exists():
+                    inside(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                    (pending / name).replace(folder / name)
+            for name in set(listed_files(folder)) - set(new_files):
+                _remove(folder, name)
+            (pending / MANIFEST_FILE).replace(folder / MANIFEST_FILE)
+            flush(folder)
+        shutil.rmtree(pending)
+
+
+def listed_files(folder: Path) -> list[str]:
+    """The files that the manifest in `folder` lists, if there is one."""
+    file = folder / MANIFEST_FILE
+    return list(Manifest.from_json(read_json(file), str(file)).files) if file.exists() else []
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The path of a listed file, unless a link on the way leads out of the bundle."""
+    path = folder / name
+    if not path.parent.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{path.parent} is a link that leads out of {folder}. Remove the link.")
+    return path
+
+
+def _remove(folder: Path, name: str) -> None:
+    with suppress(InputError):
+        inside(folder, name).unlink(missing_ok=True)
+    with suppress(OSError):  # stops at the first folder that still holds something
+        for parent in list(Path(name).parents)[:-1]:
+            (folder / parent).rmdir()
+
+
+def flush(path: Path) -> None:
+    """Wait until a file or folder is on the disk."""
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

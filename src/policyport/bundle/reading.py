@@ -1,0 +1,116 @@
+"""Reading a bundle: its manifest, files that match the manifest's hashes, and the weights that learn."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from policyport.bundle.commit import PENDING, settled
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import MANIFEST_FILE, REPORT_FILE, Manifest
+from policyport.contract.targets import TARGETS, target_named
+from policyport.contract.trace import TRACE_FILE, Trace
+from policyport.contract.training import ACT, STEP, TRAIN_FOLDER, WEIGHTS_FILE, Training
+from policyport.files.arrays import read_trace
+from policyport.files.reading import PathLike, as_path, read_json, sha256
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    def files_under(self, *roots: str) -> list[str]:
+        """The listed files at or below `roots`; all of them without any."""
+        prefixes = tuple(f"{root}/" for root in roots) or ""
+        return [name for name in self.manifest.files if f"{name}/".startswith(prefixes)]
+
+    def damaged(self, *roots: str) -> list[str]:
+        """The files at or below `roots` that are missing or differ from what was verified."""
+        listed = self.manifest.files
+        unlisted = [root for root in roots if not self.files_under(root)]
+        return unlisted + [
+            name
+            for name in self.files_under(*roots)
+            if not (self.folder / name).is_file() or sha256(self.folder / name) != listed[name]
+        ]
+
+    def check(self, *roots: str) -> None:
+        if damaged := self.damaged(*roots):
+            raise InputError(
+                f"{', '.join(damaged)} in {self.folder} is missing or does not match its sha256 in "
+                f"{MANIFEST_FILE}, so it is not what was verified. Copy the bundle or export it again."
+            )
+
+    def require_target(self, name: str) -> None:
+        """Raise InputError unless the bundle holds the target `name`, intact."""
+        target = target_named(name)
+        if name not in self.manifest.targets:
+            raise InputError(
+                f"{self.folder} holds {', '.join(self.manifest.targets)}, but not {name}. "
+                f"Add it with: policyport export {self.folder} -o {self.folder} --to {name}"
+            )
+        self.check(target.path)
+
+    def files_of(self, name: str) -> list[str]:
+        """List the files of the target `name`, with its programs in train/."""
+        target = TARGETS[name]
+        programs = (f"{TRAIN_FOLDER}/{x}{suffix}" for x in (ACT, STEP) for suffix in target.program_suffixes)
+        return self.files_under(target.path, *programs)
+
+    def copy(self, names: Iterable[str], folder: Path) -> None:
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.folder / name, folder / name)
+
+    def report(self) -> dict[str, Any]:
+        """Read the bundle's report.json, once it has matched its hash."""
+        self.check(REPORT_FILE)
+        return read_json(self.folder / REPORT_FILE)
+
+    def trace(self) -> Trace:
+        """Read the bundle's own trace, once it has matched its hash."""
+        self.check(TRACE_FILE)
+        return read_trace(self.folder / TRACE_FILE, self.manifest.signature)
+
+
+def is_bundle(source: object) -> bool:
+    if not isinstance(source, (str, os.PathLike)):
+        return False
+    path = as_path(source)
+    return path.name == MANIFEST_FILE or any((path / name).exists() for name in (MANIFEST_FILE, PENDING))
+
+
+@contextmanager
+def open_bundle(path: PathLike) -> Iterator[Bundle]:
+    """The bundle at `path`, which no export replaces until the block ends."""
+    folder = as_path(path)
+    if folder.name == MANIFEST_FILE and folder.is_file():
+        folder = folder.parent
+    if not folder.is_dir():
+        problem = "is a file, not a bundle" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {problem}. Pass the folder that `policyport export -o` wrote.")
+    with settled(folder):
+        file = folder / MANIFEST_FILE
+        if not file.exists():
+            raise InputError(
+                f"{folder} is not a bundle: it has no {MANIFEST_FILE}. "
+                "Pass the folder that `policyport export -o` wrote."
+            )
+        yield Bundle(folder, Manifest.from_json(read_json(file), str(file)))
+
+
+def read_weights(folder: Path, training: Training) -> np.ndarray:
+    data = (folder / WEIGHTS_FILE).read_bytes()
+    if len(data) != 4 * training.size:
+        raise InputError(f"{folder / WEIGHTS_FILE} does not hold {training.size} floats. Export it again.")
+    return np.frombuffer(data, "<f4").astype(np.float32)
+
+
+def write_weights(folder: Path, weights: np.ndarray) -> None:
+    (folder / WEIGHTS_FILE).write_bytes(weights.astype("<f4").tobytes())

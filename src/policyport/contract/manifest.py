@@ -1,0 +1,145 @@
+"""policy.json: everything that a caller needs to know about an exported policy."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from policyport.contract import fields, space_json
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.signature import Role, Signature
+from policyport.contract.spaces import Space, leaves
+
+FORMAT_VERSION = 1
+MANIFEST_FILE, REPORT_FILE = "policy.json", "report.json"
+METADATA_KEY = "policyport"  # under which a model file carries its manifest
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where the policy came from."""
+
+    framework: str
+    algorithm: str
+    file: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step on the way from observation to action that is built into the files."""
+
+    name: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """What a caller must know about one written format."""
+
+    batch: int | None = None  # None where the caller chooses the number of rows
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: Provenance
+    signature: Signature
+    observation_space: Space
+    action_space: Space
+    kind: str = "policy"  # or "model": a network to call directly, which does not act
+    built_in: tuple[Stage, ...] = ()
+    notes: tuple[str, ...] = ()  # assumptions made, and what remains the caller's job
+    constant_outputs: dict[str, Any] = field(default_factory=dict)  # beside the action, and not tensors
+    training: dict[str, Any] | None = None  # describes train/, where the bundle has one
+    tuned_from: dict[str, Any] | None = None
+    targets: dict[str, TargetInfo] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # sha256 by path within the bundle
+
+    def to_json(self) -> dict[str, Any]:
+        optional = {"training": self.training, "tuned_from": self.tuned_from}
+        return {
+            "format_version": FORMAT_VERSION,
+            "kind": self.kind,
+            "source": asdict(self.source),
+            "observation_space": space_json.to_json(self.observation_space),
+            "action_space": space_json.to_json(self.action_space),
+            "signature": self.signature.to_json(),
+            "built_in": [asdict(stage) for stage in self.built_in],
+            "notes": list(self.notes),
+            "constant_outputs": self.constant_outputs,
+            **{key: value for key, value in optional.items() if value is not None},
+            "targets": {name: asdict(info) for name, info in self.targets.items()},
+            "files": self.files,
+        }
+
+    def dumps(self) -> str:
+        return json.dumps(self.to_json(), indent=2, allow_nan=False) + "\n"
+
+    def embedded(self, target: str, info: TargetInfo) -> str:
+        """The copy that one target's file carries, which cannot hold that file's own hash."""
+        return replace(self, targets={target: info}, files={}, training=None).dumps()
+
+    @classmethod
+    def from_json(cls, data: Any, origin: str = MANIFEST_FILE) -> Manifest:
+        with as_input_error(f"{origin} is not a valid policyport manifest", "Export the policy again."):
+            version = fields.number(fields.typed(data, dict)["format_version"])
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{origin} has format_version {version}, and this policyport reads up to "
+                    f"{FORMAT_VERSION}. Upgrade policyport."
+                )
+            if version < 1:
+                raise ValueError(f"there is no format_version {version}")
+            manifest = _read_version_1(data)
+            _check_consistent(manifest)
+        return manifest
+
+
+def _read_version_1(data: dict[str, Any]) -> Manifest:
+    source = data["source"]
+    return Manifest(
+        source=Provenance(
+            framework=fields.typed(source["framework"], str),
+            algorithm=fields.typed(source["algorithm"], str),
+            file=fields.typed(source["file"], str),
+            versions=fields.text_map(source["versions"]),
+        ),
+        signature=Signature.from_json(data["signature"]),
+        observation_space=space_json.from_json(data["observation_space"]),
+        action_space=space_json.from_json(data["action_space"]),
+        kind=fields.typed(data["kind"], str),
+        built_in=tuple(Stage(*fields.texts([stage["name"], stage["detail"]])) for stage in data["built_in"]),
+        notes=fields.texts(data["notes"]),
+        constant_outputs=fields.typed(data["constant_outputs"], dict),
+        training=fields.typed(data["training"], dict) if "training" in data else None,
+        tuned_from=fields.typed(data["tuned_from"], dict) if "tuned_from" in data else None,
+        targets={name: _read_target(info) for name, info in fields.typed(data["targets"], dict).items()},
+        files=fields.text_map(data["files"]),
+    )
+
+
+def _read_target(data: Any) -> TargetInfo:
+    batch = None if data["batch"] is None else fields.number(data["batch"])
+    if batch is not None and batch < 1:
+        raise ValueError(f"a batch of {batch} rows is impossible")
+    return TargetInfo(batch, fields.text_map(data["settings"]))
+
+
+def _check_consistent(manifest: Manifest) -> None:
+    for name in manifest.files:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or not path.parts or any(c in name for c in "\\:\0"):
+            raise ValueError(f"the file {name!r} is not inside the bundle")
+    if manifest.kind == "model":
+        return
+    if manifest.kind != "policy":
+        raise ValueError(f"unknown kind {manifest.kind!r}")
+    for role, space in ((Role.OBSERVATION, manifest.observation_space), (Role.ACTION, manifest.action_space)):
+        in_signature = [(spec.path, spec.shape, spec.dtype) for spec in manifest.signature.having(role)]
+        if in_signature != [(path, leaf.shape, leaf.dtype) for path, leaf in leaves(space).items()]:
+            raise ValueError(f"the {role.value} space and the signature disagree")
+    if any(min(spec.shape, default=1) < 1 for spec in manifest.signature.having(*Role)):
+        raise ValueError("a policy's tensors have fixed shapes")

@@ -1,0 +1,159 @@
+"""The named tensors that a policy takes and returns, the same in every format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from policyport.contract import fields
+from policyport.contract.errors import InputError
+from policyport.contract.limits import MAX_TENSOR_ELEMENTS
+from policyport.contract.names import identifiers
+from policyport.contract.spaces import KeyPath, Space, leaves
+
+DTYPES = ("float32", "int32", "uint8", "bool")
+STANDARD_EXTRAS = ("q_values", "logits", "value", "log_prob")
+EPISODE_START = "episode_start"
+DYNAMIC = -1  # a length that the caller chooses; only models have them, never policies
+
+
+class Role(str, Enum):
+    """What a tensor means, in the order in which tensors stand in a signature."""
+
+    OBSERVATION = "observation"
+    ACTION_MASK = "action_mask"
+    STATE = "state"
+    NOISE = "noise"
+    REWARD = "reward"
+    TARGET_RETURN = "target_return"
+    NEXT_STATE = "next_state"
+    ACTION = "action"
+    EXTRA = "extra"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    role: Role
+    dtype: str
+    shape: tuple[int, ...]  # of one row: the batch axis comes before it
+    path: KeyPath = ()  # where it stands in its space; for state, noise and extras, their own name
+    mask_groups: tuple[int, ...] = ()  # for a mask: the lengths of the runs that each need one legal action
+    noise: str = ""  # for noise: "uniform" in [0, 1), or standard "normal"
+    neutral: float = 0.0  # for noise: the value that gives the deterministic action
+
+    @property
+    def shape_text(self) -> str:
+        return f"[{', '.join(['batch', *('any' if n == DYNAMIC else str(n) for n in self.shape)])}]"
+
+    def zeros(self, rows: int) -> np.ndarray:
+        return np.zeros((rows, *self.shape), self.dtype)
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self) | {"role": self.role.value}
+        unused = ["noise", "neutral"] * (not self.noise) + ["mask_groups"] * (not self.mask_groups)
+        return {key: list(x) if isinstance(x, tuple) else x for key, x in data.items() if key not in unused}
+
+    @classmethod
+    def from_json(cls, data: Any) -> TensorSpec:
+        spec = cls(
+            name=fields.typed(data["name"], str),
+            role=Role(data["role"]),
+            dtype=data["dtype"],
+            shape=fields.numbers(data["shape"]),
+            path=tuple(map(fields.key, fields.typed(data["path"], list))),
+            mask_groups=fields.numbers(data.get("mask_groups", [])),
+            noise=data.get("noise", ""),
+            neutral=float(data.get("neutral", 0.0)),
+        )
+        size = abs(math.prod(spec.shape))
+        dtypes = (*DTYPES, "int64") if DYNAMIC in spec.shape else DTYPES  # a model keeps its own types
+        sound = (
+            spec.dtype in dtypes
+            and spec.noise in (("uniform", "normal") if spec.role is Role.NOISE else ("",))
+            and all(length > 0 or length == DYNAMIC for length in spec.shape)
+            and size <= MAX_TENSOR_ELEMENTS
+            and (not spec.mask_groups or (min(spec.mask_groups) > 0 and sum(spec.mask_groups) == size))
+        )
+        if not sound:
+            raise ValueError(f"the tensor {spec.name!r} has an impossible type or shape")
+        return spec
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    def having(self, *roles: Role) -> tuple[TensorSpec, ...]:
+        return tuple(spec for spec in (*self.inputs, *self.outputs) if spec.role in roles)
+
+    @property
+    def step_inputs(self) -> tuple[TensorSpec, ...]:
+        """Every input but the state."""
+        return tuple(spec for spec in self.inputs if spec.role is not Role.STATE)
+
+    @property
+    def step_outputs(self) -> tuple[TensorSpec, ...]:
+        """Every output but the next state."""
+        return self.having(Role.ACTION, Role.EXTRA)
+
+    @property
+    def state_pairs(self) -> tuple[tuple[TensorSpec, TensorSpec], ...]:
+        return tuple(zip(self.having(Role.STATE), self.having(Role.NEXT_STATE), strict=True))
+
+    def initial_state(self, rows: int) -> dict[str, np.ndarray]:
+        return {spec.name: spec.zeros(rows) for spec in self.having(Role.STATE)}
+
+    def renamed(self, names: Mapping[str, str]) -> Signature:
+        renamable = [spec.name for spec in (*self.step_inputs, *self.step_outputs)]
+        for old, new in names.items():
+            if old not in renamable:
+                is_state = any(spec.name == old for spec in self.having(Role.STATE, Role.NEXT_STATE))
+                reason = "state cannot be renamed" if is_state else "there is no such tensor"
+                raise InputError(f"Cannot rename {old!r}: {reason}. Choose from: {', '.join(renamable)}.")
+            if not isinstance(new, str) or not new.strip() or not new.isprintable():
+                raise InputError(f"Cannot rename {old!r} to {new!r}. Give a name of printable characters.")
+        inputs, outputs = (
+            tuple(replace(spec, name=names.get(spec.name, spec.name)) for spec in side)
+            for side in (self.inputs, self.outputs)
+        )
+        taken = [EPISODE_START, *(spec.name for spec in (*inputs, *outputs))]
+        for new in names.values():
+            if taken.count(new) > 1:
+                raise InputError(f"Cannot rename a tensor to {new!r}: that name is taken. Choose another.")
+        return Signature(inputs, outputs)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "inputs": [spec.to_json() for spec in self.inputs],
+            "outputs": [spec.to_json() for spec in self.outputs],
+        }
+
+    @classmethod
+    def from_json(cls, data: Any) -> Signature:
+        inputs, outputs = (tuple(map(TensorSpec.from_json, data[side])) for side in ("inputs", "outputs"))
+        signature = cls(inputs, outputs)
+        returned = signature.having(Role.NEXT_STATE, Role.ACTION, Role.EXTRA)
+        if not inputs or not signature.step_outputs or outputs != returned:
+            raise ValueError("the signature's inputs and outputs are missing or mixed up")
+        if len({spec.name for spec in inputs + outputs}) < len(inputs + outputs):
+            raise ValueError("two tensors share a name")
+        if any(before.shape != after.shape for before, after in signature.state_pairs):
+            raise ValueError("a state and its next state differ in shape")
+        return signature
+
+
+def specs_of(space: Space, prefix: str, role: Role) -> list[TensorSpec]:
+    """One tensor per leaf of `space`, named by its path: `obs`, `obs_0`, `obs_state_pos`."""
+    parts = leaves(space)
+    names = identifiers("_".join(map(str, (prefix, *path))) for path in parts)
+    return [
+        TensorSpec(name, role, leaf.dtype, leaf.shape, path)
+        for name, (path, leaf) in zip(names, parts.items(), strict=True)
+    ]

@@ -1,0 +1,107 @@
+"""Reading bytes, zip archives and JSON, within the limits."""
+
+import hashlib
+import json
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.limits import (
+    FREE_ARCHIVE_BYTES,
+    MAX_ARCHIVE_BYTES,
+    MAX_ARCHIVE_EXPANSION,
+    MAX_ARCHIVE_MEMBERS,
+    MAX_JSON_BYTES,
+    MAX_NESTING,
+)
+
+PathLike = str | os.PathLike[str]
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def as_path(given: PathLike) -> Path:
+    """Read a path as a user typed it, in which `~` is the home folder."""
+    with as_input_error(f"{given!r} is no path", "Pass it as a str or a Path."):
+        return Path(os.path.expanduser(os.fspath(given)))  # noqa: PTH111  (Path's own raises for ~nobody)
+
+
+def check_file(path: Path) -> None:
+    """Refuse the ways in which a file is not really there."""
+    if not path.is_file():
+        raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
+    with as_input_error(f"{path} cannot be read", "Check its permissions."), path.open("rb") as file:
+        head = file.read(len(_LFS_POINTER))
+    if not head:
+        raise InputError(f"{path} is empty. Copy or download it again.")
+    if head == _LFS_POINTER:
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` to fetch it.")
+
+
+def head(path: Path, size: int = 16) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def zip_members(source: Any) -> list[str]:
+    """The names in a zip file; none for anything else. A damaged zip is refused."""
+    if not isinstance(source, Path) or not source.is_file() or not head(source).startswith(b"PK"):
+        return []
+    with open_archive(source) as archive:
+        return archive.namelist()
+
+
+def open_archive(path: Path) -> zipfile.ZipFile:
+    """Open a zip file, unless it would expand beyond the limits."""
+    check_file(path)
+    with as_input_error(f"{path} is truncated, damaged or not a zip archive", "Copy or download it again."):
+        archive = zipfile.ZipFile(path)
+    members = archive.infolist()
+    expanded = sum(member.file_size for member in members)
+    allowed = min(MAX_ARCHIVE_BYTES, max(FREE_ARCHIVE_BYTES, MAX_ARCHIVE_EXPANSION * path.stat().st_size))
+    if len(members) > MAX_ARCHIVE_MEMBERS or expanded > allowed:
+        archive.close()
+        raise InputError(
+            f"{path} expands to {expanded:,} bytes in {len(members):,} files, over the limit of {allowed:,} "
+            f"bytes and {MAX_ARCHIVE_MEMBERS:,} files for an archive of its size. Check where it came from."
+        )
+    return archive
+
+
+def read_json(path: Path) -> Any:
+    check_file(path)
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for a JSON file.")
+    return parse_json(path.read_bytes(), str(path))
+
+
+def parse_json(data: bytes | str, origin: str) -> Any:
+    """Parse JSON. Bytes may be UTF-8, -16 or -32, with or without a byte order mark."""
+    with as_input_error(f"{origin} is not valid JSON", "Correct it, or write it again."):
+        parsed = json.loads(data)
+    level = [parsed]
+    for _ in range(4 * MAX_NESTING):  # one level of a space takes up to three levels of JSON
+        children = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
+        level = [child for group in children for child in group if _nests(child)]
+        if not level:
+            return parsed
+    raise InputError(f"{origin} is nested deeper than the limit of {4 * MAX_NESTING} levels.")
+
+
+def _nests(item: object) -> bool:
+    return isinstance(item, (dict, list))
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def is_safetensors(path: Path) -> bool:
+    """Whether the file starts with the length of a header, in eight bytes, and then its JSON."""
+    return head(path)[4:10] == b'\0\0\0\0{"'

@@ -1,0 +1,1 @@
+"""Building in a graph that another exporter wrote."""

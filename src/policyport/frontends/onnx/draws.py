@@ -1,0 +1,101 @@
+"""A file's random ops: fed by noise inputs for the export, and without randomness for the reference."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from policyport.contract.errors import InputError
+from policyport.frontends.onnx.engine import open_engine
+from policyport.frontends.onnx.ports import Layout, Port
+from policyport.frontends.step import Noise
+from policyport.graph.builder import Tensor
+from policyport.graph.tidy import RANDOM_OPS
+
+
+def draws_in(model: ir.Model) -> list[ir.Node]:
+    return [node for node in model.graph if node.op_type in RANDOM_OPS]
+
+
+def without_randomness(model: ir.Model) -> ir.Model:
+    """A copy in which each draw gives its mean, or its likeliest choice."""
+    copy = model.clone()
+    for node in draws_in(copy):
+        if node.op_type == "Multinomial":
+            _replace(node, lambda op, node=node: _as_drawn(op, node, op("ArgMax", node.inputs[0], axis=1)))
+        elif node.op_type == "Bernoulli":
+            _replace(node, lambda op, node=node: _as_drawn(op, node, op("Round", node.inputs[0])))
+        elif "Normal" in node.op_type:
+            node.attributes.add(ir.AttrFloat32("scale", 1e-30))  # onnxruntime aborts the process on zero
+        else:
+            middle = (node.attributes.get_float("low", 0.0) + node.attributes.get_float("high", 1.0)) / 2
+            node.attributes.update({end: ir.AttrFloat32(end, middle) for end in ("low", "high")})
+    return copy
+
+
+def with_noise_inputs(noise: Noise, model: ir.Model, layout: Layout) -> tuple[Layout, dict[str, Tensor]]:
+    """Change `model` to take its noise as inputs. Returns the layout with those, and what feeds them."""
+    if layout.rows > 1:
+        raise InputError(f"The file draws for a fixed batch of {layout.rows}. Export it with a batch of 1.")
+    ports, feeds = {}, {}
+    for index, (node, shape) in enumerate(zip(draws_in(model), _noise_shapes(model, layout), strict=True)):
+        name = f"action_{index + 1}" if index else "action"
+        row = shape[1:] if shape[:1] == (1,) else shape
+        given = ir.val(f"noise/{index}", ir.DataType.FLOAT, list(shape))
+        model.graph.inputs.append(given)
+        ports[str(given.name)] = Port(np.dtype("f4"), shape, None, row)
+        kind = noise.normal if "Normal" in node.op_type else noise.uniform
+        feeds[str(given.name)] = (noise.gumbel if node.op_type == "Multinomial" else kind)(name, row)
+        _replace(node, lambda op, node=node, given=given: _as_drawn(op, node, _from_noise(op, node, given)))
+    return replace(layout, inputs={**layout.inputs, **ports}, takes_any_rows=False), feeds
+
+
+def _noise_shapes(model: ir.Model, layout: Layout) -> list[tuple[int, ...]]:
+    probe = model.clone()
+    shaped = [
+        node.inputs[0] if node.op_type == "Multinomial" else node.outputs[0] for node in draws_in(probe)
+    ]
+    probe.graph.outputs.extend({value for value in shaped if value and not value.is_graph_output()})
+    row = {name: layout.inputs[name].to_file(x) for name, x in layout.draws(1).items()}
+    results = open_engine(probe)(row)
+    return [results[str(value and value.name)].shape for value in shaped]
+
+
+Op = Callable[..., ir.Value]
+
+
+def _from_noise(op: Op, node: ir.Node, noise: ir.Value) -> ir.Value:
+    setting = node.attributes.get_float
+    if node.op_type == "Multinomial":
+        return op("ArgMax", op("Add", node.inputs[0], noise), axis=1)
+    if node.op_type == "Bernoulli":
+        return op("Less", noise, node.inputs[0])
+    if "Normal" in node.op_type:
+        return op("Add", op("Mul", noise, setting("scale", 1.0)), setting("mean", 0.0))
+    return op("Add", op("Mul", noise, setting("high", 1.0) - setting("low", 0.0)), setting("low", 0.0))
+
+
+def _as_drawn(op: Op, node: ir.Node, value: ir.Value) -> ir.Value:
+    """`value` in the type that `node` gives."""
+    if node.attributes.get_int("sample_size", 1) != 1:
+        raise InputError("The file draws several samples per observation, which --sample does not cover.")
+    usual = ir.DataType.INT32 if node.op_type == "Multinomial" else ir.DataType.FLOAT
+    return op("Cast", value, to=node.attributes.get_int("dtype", usual))
+
+
+def _replace(node: ir.Node, build: Callable[..., ir.Value]) -> None:
+    def op(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        values = [
+            op("Constant", value=ir.tensor(np.float32(x))) if isinstance(x, float) else x for x in inputs
+        ]
+        node.prepend(made := ir.node(op_type, values, attributes))
+        return made.outputs[0]
+
+    assert node.graph is not None
+    result, name = build(op), node.outputs[0].name
+    result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
+    node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
+    node.graph.remove(node, safe=True)
+    result.name = name

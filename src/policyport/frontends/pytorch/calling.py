@@ -1,0 +1,158 @@
+"""Finding out how a module wants to be called: its input types, its arguments and its state's batch axis."""
+
+import inspect
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from policyport.contract.errors import InputError, first_line
+from policyport.contract.spaces import KeyPath
+from policyport.frontends import trees
+
+Tensors = dict[KeyPath, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Convention:
+    """A way to call a module. The observation and the state are given by path, with the batch axis first."""
+
+    observation: Any  # a template
+    integers: torch.dtype | None  # what integer inputs are cast to; None leaves them as they are
+    state: Any = None  # a template, or None for a module without memory
+    state_axis: int = 0
+    state_has_axis: bool = False  # whether the template already has a batch axis of length one
+
+    def initial_state(self) -> Tensors:
+        """Give one row of the state that starts an episode, without a batch axis."""
+        parts = as_tensors(self.state)
+        return {path: x.squeeze(self.state_axis) if self.state_has_axis else x for path, x in parts.items()}
+
+    def arguments(self, module: torch.nn.Module, observation: Mapping[KeyPath, torch.Tensor]) -> Any:
+        floats = _float_type(module)
+        cast = {
+            path: x.to(floats if x.is_floating_point() or self.integers is torch.float32 else _natural(x))
+            for path, x in observation.items()
+        }
+        return trees.filled(self.observation, cast)
+
+    def call(self, module: torch.nn.Module, observation: Any, state: Tensors) -> tuple[Any, Tensors]:
+        """Return the module's output and its next state. `observation` is from `arguments`."""
+        if self.state is None:
+            return _call(module, observation), {}
+        floats = _float_type(module)
+        laid_out = {
+            path: x.to(floats if x.is_floating_point() else _natural(x))
+            .movedim(0, self.state_axis)
+            .contiguous()
+            for path, x in state.items()
+        }
+        output, next_state = split_state(
+            _call(module, observation, trees.filled(self.state, laid_out)), self.state
+        )
+        returned = trees.arrays(next_state)
+        if returned.keys() != laid_out.keys() or any(
+            returned[p].shape != x.shape for p, x in laid_out.items()
+        ):
+            shapes = [tuple(part.shape) for part in returned.values()]
+            raise ValueError(
+                f"it took a state of {[tuple(x.shape) for x in laid_out.values()]} and returned {shapes}"
+            )
+        return output, {path: returned[path].movedim(self.state_axis, 0) for path in laid_out}
+
+
+def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state: Any) -> Convention:
+    """Find the first convention in which the module runs. `row` is one observation, with a batch axis."""
+    errors = []
+    # A batch as long as one of the state's axes would pass for that axis, as 3 does for three layers.
+    lengths = {length for part in trees.arrays(state).values() for length in part.shape}
+    several = next(rows for rows in itertools.count(3) if rows not in lengths)
+    for rows, convention in itertools.product((several, 1), _conventions(template, state)):
+        try:
+            with torch.no_grad():
+                start = {path: repeat(x.unsqueeze(0), rows) for path, x in convention.initial_state().items()}
+                batch = {path: repeat(x, rows) for path, x in row.items()}
+                convention.call(module, convention.arguments(module, batch), start)
+        except Exception as error:
+            errors.append(error)
+        else:
+            return convention
+    if isinstance(errors[0], NotImplementedError) and re.search(r"^$|\bforward\b", str(errors[0])):
+        raise InputError(
+            f"The module has no forward pass ({first_line(errors[0])}). Pass the part or the method that "
+            "acts, such as agent.actor or agent.act_inference."
+        ) from errors[0]
+    state_hint = (
+        "" if state is None else " With example_state=, forward(obs, state) must return (output, next_state)."
+    )
+    if state is None and len(_required(module)) > 1:
+        state_hint = " If its second argument is a state, pass example_state=."
+    raise InputError(
+        f"The module fails on a batch of {describe_tensors(row.values())} ({first_line(errors[0])}). "
+        f"Check that --obs-shape, --env or example= describes one observation, without a batch axis."
+        f"{state_hint}"
+    ) from errors[0]
+
+
+def describe_tensors(tensors: Iterable[torch.Tensor]) -> str:
+    return ", ".join(f"{x.dtype}{list(x.shape)}".removeprefix("torch.") for x in tensors)
+
+
+def as_tensors(tree: Any) -> Tensors:
+    """Copy each numpy array in `tree` to a tensor, by path."""
+    return {path: torch.from_numpy(np.array(x, order="C")) for path, x in trees.arrays(tree).items()}
+
+
+def repeat(row: torch.Tensor, rows: int) -> torch.Tensor:
+    return row.repeat_interleave(rows, dim=0)
+
+
+def _conventions(template: Any, state: Any) -> Iterator[Convention]:
+    parts = trees.arrays(state).values()
+    # PyTorch's recurrent layers keep the batch on the state's second axis.
+    layouts = [(0, False)] if state is None else [(0, False), (1, False), (0, True), (1, True)]
+    for integers, (axis, has_axis) in itertools.product((None, torch.float32), layouts):
+        if not has_axis or all(part.shape[axis : axis + 1] == (1,) for part in parts):
+            yield Convention(template, integers, state, axis, has_axis)
+
+
+def _float_type(module: torch.nn.Module) -> torch.dtype:
+    return next((weight.dtype for weight in module.parameters() if weight.is_floating_point()), torch.float32)
+
+
+def _natural(x: torch.Tensor) -> torch.dtype:
+    return torch.int64 if x.dtype == torch.int32 else x.dtype
+
+
+def _required(module: torch.nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [
+        p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+
+
+def _call(module: torch.nn.Module, observation: Any, *state: Any) -> Any:
+    """A forward pass with one argument per part of the observation gets them spread out."""
+    names = _required(module)
+    if len(names) > 1 + len(state) and isinstance(observation, tuple):
+        return module(*observation, *state)
+    if len(names) > 1 + len(state) and isinstance(observation, dict):
+        return module(**observation, **dict(zip(names[-1:], state, strict=False)))
+    return module(observation, *state)
+
+
+def split_state(result: Any, state: Any) -> tuple[Any, Any]:
+    """The state comes last in a tuple, or under `state` or `next_state` in a dict."""
+    if isinstance(result, Mapping) and (
+        key := next((k for k in ("next_state", "state") if k in result), None)
+    ):
+        return {name: part for name, part in result.items() if name != key}, result[key]
+    if not isinstance(result, (tuple, list)) or len(result) < 2:
+        raise ValueError("it returned no state")
+    spread = len(state) if isinstance(state, (tuple, list)) and trees.is_array(result[-1]) else 0
+    output, next_state = (result[:-spread], result[-spread:]) if spread else (result[:-1], result[-1])
+    return output[0] if len(output) == 1 else tuple(output), next_state

@@ -1,0 +1,106 @@
+"""Private copies of a user's networks, so that the user's own are never touched."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from types import CellType, FunctionType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from policyport.contract.errors import InputError, as_input_error
+
+T = TypeVar("T")
+
+
+class _CopyAnyTensor(torch.overrides.TorchFunctionMode):
+    """Lets deepcopy pass a lazy layer's buffers, and the results of forward passes that a module holds."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.__deepcopy__ and isinstance(args[0], torch.nn.UninitializedBuffer):
+            return torch.nn.UninitializedBuffer(dtype=args[0].dtype)
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().cpu().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def private_copy(model: T) -> T:
+    """A copy of a module on the CPU and in eval mode. Optimisers are left behind."""
+    fix = "Remove what cannot be copied, such as a lock or an open file, before exporting."
+    copies: dict[int, Any] = dict.fromkeys(_optimizer_ids(model))  # by the id of each original
+    with as_input_error("The policy cannot be copied", fix), _CopyAnyTensor():
+        duplicate: Any = copy.deepcopy(model, copies)
+    _rebind_closures(copies)
+    duplicate = getattr(duplicate, "_orig_mod", duplicate)  # beneath torch.compile
+    if isinstance(duplicate, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+        duplicate = duplicate.module
+    duplicate.to("cpu").eval()
+    for module in (*duplicate.modules(), *_modules_among(copies)):
+        module.training = False  # also where a class overrides train(), or a layer sits in a plain list
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Tensor):
+                vars(module)[name] = value.detach().cpu()
+            elif isinstance(value, torch.device) or (name in ("device", "_device") and value is not None):
+                vars(module)[name] = torch.device("cpu")
+    return duplicate
+
+
+def _modules_among(copies: dict[int, Any]) -> list[torch.nn.Module]:
+    return [part for part in copies.values() if isinstance(part, torch.nn.Module)]
+
+
+def _rebind_closures(copies: dict[int, Any]) -> None:
+    """deepcopy keeps functions as they are, so `lambda x: self.layer(x)` would go on using the original."""
+    for module in _modules_among(copies):
+        for holder in (vars(module), module._forward_pre_hooks, module._forward_hooks):
+            holder.update({key: _rebound(f, copies) for key, f in holder.items() if inspect.isfunction(f)})
+
+
+def _rebound(function: Any, copies: dict[int, Any]) -> Any:
+    def cell_for(cell: CellType) -> CellType:
+        with suppress(KeyError, ValueError):  # not part of the model, or empty
+            return CellType(copies[id(cell.cell_contents)])
+        return cell
+
+    cells = tuple(map(cell_for, function.__closure__ or ()))
+    rebound = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    vars(rebound).update(vars(function))
+    return rebound
+
+
+def _optimizer_ids(model: Any) -> list[int]:
+    unwanted = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+    return [id(x) for module in model.modules() for x in vars(module).values() if isinstance(x, unwanted)]
+
+
+def traceable_copy(model: T) -> T:
+    """Another copy, in float32, without the numpy scalars in layer settings that crash the exporter."""
+    duplicate: Any = private_copy(model)
+    for module in duplicate.float().requires_grad_(False).modules():
+        vars(module).update({name: _plain(value) for name, value in vars(module).items()})
+    return duplicate
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (tuple, list) and any(isinstance(item, np.generic) for item in value):
+        return type(value)(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def has_half_precision(model: torch.nn.Module) -> bool:
+    return any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
+
+
+def check_finite(model: torch.nn.Module) -> None:
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The module has lazy layers that never ran, so it is untrained. Pass --weights.")
+    if broken := [name for name, weight in model.named_parameters() if not torch.isfinite(weight).all()]:
+        raise InputError(
+            f"The weights hold NaN or infinity, in: {', '.join(broken[:8])}. Training has probably diverged: "
+            "export an earlier checkpoint."
+        )

@@ -1,0 +1,45 @@
+"""Reading the objects of torch.distributions."""
+
+from typing import Any
+
+import torch
+from torch import distributions
+
+from policyport.frontends import trees
+from policyport.frontends.step import Bernoulli, Categorical, Distribution, Gaussian
+
+
+def describe_distribution(distribution: Any) -> Distribution | None:
+    """Take the parameters out of a PyTorch distribution, or out of a list of categorical ones."""
+    if isinstance(distribution, list):
+        logits = [part.logits for part in distribution]
+        return Categorical(torch.cat(logits, dim=1), tuple(int(part.shape[-1]) for part in logits))
+    while isinstance(distribution, distributions.Independent):
+        distribution = distribution.base_dist
+    if isinstance(distribution, distributions.Normal):
+        return Gaussian(distribution.loc, distribution.scale)
+    if isinstance(distribution, distributions.Categorical):
+        return Categorical(distribution.logits)
+    if isinstance(distribution, distributions.Bernoulli):
+        return Bernoulli(distribution.logits, distribution.probs)
+    return None
+
+
+def with_actions(output: Any, sample: bool) -> Any:
+    """Replace each distribution in `output` by PyTorch's own mode of it, or by a draw."""
+    chosen = {
+        path: leaf.sample() if sample else _mode(leaf)
+        for path, leaf in trees.leaves(output).items()
+        if isinstance(leaf, distributions.Distribution)
+    }
+    return trees.filled(output, chosen) if chosen else output
+
+
+def _mode(distribution: Any) -> Any:
+    """A squashed Gaussian states no mode. Its deterministic action is the squashed mean."""
+    if isinstance(distribution, distributions.Independent):
+        return _mode(distribution.base_dist)
+    has_mode = type(distribution).mode is not distributions.Distribution.mode
+    if isinstance(distribution, distributions.TransformedDistribution) and not has_mode:
+        return distributions.ComposeTransform(distribution.transforms)(_mode(distribution.base_dist))
+    return distribution.mode

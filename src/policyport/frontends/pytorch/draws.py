@@ -1,0 +1,117 @@
+"""Turning random draws into functions of noise inputs.
+
+The framework's own sampling code is traced, with its squashing and its masks. Only the three distributions
+that everything else is built on are replaced, and the random ops that some code calls directly.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.distributions import Bernoulli, Categorical, Normal
+
+from policyport.contract.errors import InputError
+from policyport.frontends.patches import Patch, patched
+from policyport.frontends.step import Noise
+from policyport.graph.builder import Tensor
+
+_DRAWS = ((Normal, "sample"), (Normal, "rsample"), (Categorical, "sample"), (Bernoulli, "sample"))
+_NEUTRAL = {"gaussian": 0.0, "categorical": 0.0, "uniform": 0.5}
+
+
+class Sampler:
+    """Notes each draw in a rehearsal, and afterwards serves them, in order, from the noise inputs."""
+
+    def __init__(self) -> None:
+        self._draws: list[tuple[str, tuple[int, ...]]] = []
+        self._noise: Iterator[torch.Tensor] | None = None
+
+    def begin(self, noise: Sequence[torch.Tensor]) -> None:
+        """Start a forward pass. Without noise it is a rehearsal."""
+        self._noise = iter(noise) if noise else None
+        if not noise:
+            self._draws = []
+
+    def declare(self, noise: Noise) -> list[Tensor]:
+        """Ask for a noise input for each draw of the rehearsal."""
+        makers = {"gaussian": noise.normal, "uniform": noise.uniform, "categorical": noise.gumbel}
+        names = ["action"] if len(self._draws) == 1 else [f"action_{i}" for i in range(len(self._draws))]
+        return [makers[kind](name, shape) for name, (kind, shape) in zip(names, self._draws, strict=True)]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        def draw(distribution: Any, sample_shape: Sequence[int] = ()) -> torch.Tensor:
+            return self._draw(distribution, sample_shape)
+
+        with patched(*(Patch(kind, method, draw) for kind, method in _DRAWS)), _RandomOps(self._next):
+            yield
+
+    def _draw(self, distribution: Any, sample_shape: Sequence[int]) -> torch.Tensor:
+        _require_one(len(sample_shape) + 1)
+        if isinstance(distribution, Normal):
+            return _normal(self._next, distribution.loc, distribution.scale)
+        if isinstance(distribution, Bernoulli):
+            return _bernoulli(self._next, distribution.probs)
+        return _choice(self._next, distribution.probs, distribution.logits)
+
+    def _next(self, kind: str, like: torch.Tensor) -> torch.Tensor:
+        if self._noise is not None:
+            return next(self._noise)
+        self._draws.append((kind, tuple(like.shape[1:])))
+        return torch.full_like(like, _NEUTRAL[kind])
+
+
+_NextNoise = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+def _normal(noise: _NextNoise, mean: Any, std: Any = 1.0) -> torch.Tensor:
+    return mean + std * noise("gaussian", mean + std)
+
+
+def _bernoulli(noise: _NextNoise, probability: torch.Tensor) -> torch.Tensor:
+    return (noise("uniform", probability) < probability).to(probability.dtype)
+
+
+def _choice(noise: _NextNoise, probabilities: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    # Given as probabilities, an impossible choice has a finite logit, which noise could overcome.
+    logits = torch.where(probabilities > 0, logits, torch.finfo(logits.dtype).min)
+    return (logits + noise("categorical", logits)).argmax(dim=-1)
+
+
+def _multinomial(
+    noise: _NextNoise, weights: torch.Tensor, num_samples: int, replacement: bool = False
+) -> torch.Tensor:
+    _require_one(num_samples)
+    return _choice(noise, weights, weights.log()).unsqueeze(-1)
+
+
+def _require_one(samples: int) -> None:
+    if samples != 1:
+        raise InputError("The policy draws several samples per observation, which --sample does not cover.")
+
+
+_RANDOM_OPS: dict[str, Callable[..., torch.Tensor]] = {
+    "randn_like": lambda noise, like, **_: noise("gaussian", like),
+    "rand_like": lambda noise, like, **_: noise("uniform", like),
+    "randn": lambda noise, *size, **_: noise("gaussian", torch.empty(*size)),
+    "rand": lambda noise, *size, **_: noise("uniform", torch.empty(*size)),
+    "normal": _normal,
+    "normal_": lambda noise, x, mean=0.0, std=1.0: x.copy_(mean + std * noise("gaussian", x)),
+    "bernoulli": _bernoulli,
+    "multinomial": _multinomial,
+}
+
+
+class _RandomOps(torch.overrides.TorchFunctionMode):
+    def __init__(self, noise: _NextNoise) -> None:
+        super().__init__()
+        self._noise = noise
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        replacement = _RANDOM_OPS.get(getattr(func, "__name__", "").partition(".")[0])
+        return (
+            replacement(self._noise, *args, **(kwargs or {}))
+            if replacement
+            else func(*args, **(kwargs or {}))
+        )

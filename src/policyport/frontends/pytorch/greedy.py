@@ -1,0 +1,32 @@
+"""The deterministic action of a network that always draws, for the reference.
+
+This works beneath Python, on PyTorch's own random ops, so it shares nothing with how capture samples.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# From an op's arguments to what every element of its result becomes.
+_NEUTRAL: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("randn", "randn_like"), lambda *_: 0.0),
+    **dict.fromkeys(("rand", "rand_like"), lambda *_: 0.5),
+    "normal": lambda mean, *_: mean,
+    "normal_": lambda _, mean=0.0, *rest: mean,
+    "bernoulli": lambda probability, *_: probability > 0.5,
+    "multinomial": lambda probabilities, *_: probabilities.argmax(-1, keepdim=True),
+}
+
+
+class _Neutral(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        neutral = _NEUTRAL.get(func.overloadpacket.__name__)
+        return result.copy_(torch.as_tensor(neutral(*args))) if neutral else result
+
+
+def neutral_draws(active: bool) -> AbstractContextManager[Any]:
+    return _Neutral() if active else nullcontext()

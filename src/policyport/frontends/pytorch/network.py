@@ -1,0 +1,55 @@
+"""A PyTorch module and the step function that acts with it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from policyport.contract.training import Head
+from policyport.frontends import trees
+from policyport.frontends.patches import Patch, patched
+from policyport.frontends.pytorch.copies import traceable_copy
+from policyport.frontends.pytorch.gradients import in_traced_shapes, name_parameters, trainable_network
+from policyport.frontends.pytorch.tracing import trace_step
+from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
+from policyport.graph.builder import Builder
+
+
+@dataclass(frozen=True)
+class TorchNetwork:
+    """`step` is given a private float32 copy of `module`, and torch tensors. It may change that copy."""
+
+    module: torch.nn.Module
+    step: Callable[[Any, StepInput], StepOutput]
+    patches: Sequence[Patch] = ()  # what its framework needs replaced for the step to run on tensors
+
+    def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
+        copy = traceable_copy(self.module)
+        traced = trace_step(copy, partial(self._patched_step, copy), inputs, example, noise)
+
+        def trainable(builder: Builder, objective: str, heads_of: HeadsOf) -> TrainableNetwork:
+            eager = traceable_copy(self.module)
+
+            def heads(batch: StepInput) -> dict[Head, torch.Tensor]:
+                return heads_of(in_traced_shapes(partial(self._patched_step, eager), traced, batch), torch)
+
+            parameters = name_parameters(builder, copy, copy, self.module)
+            return trainable_network(objective, parameters, eager, heads)
+
+        return replace(traced, trainable=trainable)
+
+    def _patched_step(self, module: Any, inputs: StepInput) -> StepOutput:
+        with patched(*self.patches):
+            return self.step(module, inputs)
+
+
+def either(started: torch.Tensor, later: Any, first: Any) -> Any:
+    """Choose by row between two trees of tensors: `first` where an episode starts, and else `later`."""
+    firsts = trees.arrays(first)
+    chosen = {
+        path: torch.where(started.reshape(-1, *(1,) * (x.ndim - 1)), x, firsts[path])
+        for path, x in trees.arrays(later).items()
+    }
+    return trees.filled(later, chosen)

@@ -1,0 +1,136 @@
+"""Finding out how a TorchScript module wants one observation, and the state that it takes as an argument."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from policyport.contract.errors import InputError
+from policyport.frontends import trees
+from policyport.frontends.pytorch.calling import (
+    Convention,
+    Tensors,
+    as_tensors,
+    describe_tensors,
+    split_state,
+)
+from policyport.frontends.torchscript.loading import Saved
+
+
+@dataclass(frozen=True)
+class Call:
+    observation: Convention
+    batched: bool  # whether the observation keeps its batch axis of length one
+    arguments: tuple[str, ...]  # the names of those that the observation fills
+    state_arguments: int
+    first_state: Any  # what they are given as an episode starts; a tuple for several
+
+    def __call__(self, module: torch.jit.ScriptModule, observation: Tensors, state: Any) -> tuple[Any, Any]:
+        """The module's output and the state that it returns."""
+        rows = {path: (x if self.batched else x[0]).clone() for path, x in observation.items()}
+        given = self.observation.arguments(module, rows)
+        if len(self.arguments) > 1:
+            given = [given[name] for name in self.arguments] if isinstance(given, dict) else given
+        states = state if self.state_arguments > 1 else [state] * self.state_arguments
+        # The optimiser would fuse ops into kernels that tracing cannot see.
+        with torch.jit.optimized_execution(False):
+            result = module(*(given if len(self.arguments) > 1 else [given]), *states)
+        return split_state(result, state) if self.state_arguments else (result, None)
+
+
+def find_call(saved: Saved, template: Any, row: Tensors, example_state: Any) -> Call:
+    """The first way of calling in which the module runs on `row`."""
+    module = saved.load()
+    formal = module.forward.schema.arguments[1:]
+    names = _observation_arguments([argument.name for argument in formal], template)
+    rest = formal[len(names) :]
+    needed = [argument for argument in rest if not argument.has_default_value()]
+    if not needed and rest and (example_state is not None or _returns_its_like(module, rest[0])):
+        needed = rest[:1]
+    states = list(_first_states(module, needed, example_state))
+    errors: list[Exception] = []
+    for batched, integers, state in itertools.product((True, False), (None, torch.float32), states):
+        call = Call(Convention(template, integers), batched, names, len(needed), state)
+        try:
+            with torch.no_grad():
+                call(saved.load() if errors else module, row, copied(state))
+        except Exception as error:
+            errors.append(error)
+        else:
+            return call
+    given = describe_tensors(row.values())
+    failure = f"fails on a batch of {given} ({cause(errors[0])})" if errors else "needs more than that"
+    if not needed:
+        raise InputError(
+            f"The module {failure}. Check that --obs-shape, --env or example= describes one observation, "
+            "without a batch axis."
+        )
+    raise InputError(
+        f"The module's forward takes {', '.join(argument.name for argument in formal)}. Given an "
+        f"observation, it {failure}. In Python, pass example_state= for a state that it returns after the "
+        "action, or example= with a tuple or dict for an observation of several parts."
+    )
+
+
+def cause(error: BaseException) -> str:
+    """The interpreter puts a traceback of its own before the reason."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
+
+
+def copied(tree: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda x: x.clone(), tree)
+
+
+def _observation_arguments(names: list[str], template: Any) -> tuple[str, ...]:
+    """A forward pass with one argument per part of the observation gets them spread out."""
+    parts = template if isinstance(template, (tuple, dict)) else ()
+    first = names[: len(parts)]
+    fits = set(first) == set(parts) if isinstance(parts, dict) else len(first) == len(parts)
+    return tuple(first if len(first) > 1 and fits else names[:1])
+
+
+def _returns_its_like(module: torch.jit.ScriptModule, argument: Any) -> bool:
+    """Whether an optional argument is a state, as in forward(obs, state=None) -> (action, state)."""
+    result = module.forward.schema.returns[0].type
+    return (
+        argument.type.kind() == "OptionalType"
+        and result.kind() == "TupleType"
+        and result.elements()[-1].isSubtypeOf(argument.type)
+    )
+
+
+def _first_states(module: torch.jit.ScriptModule, formal: list[Any], example: Any) -> Iterator[Any]:
+    """What the state arguments may start as: the example, None, or zeros that fit a recurrent layer."""
+    if example is not None and not formal:
+        raise InputError(
+            "The module's forward takes no state. Leave out example_state=: buffers are found without it."
+        )
+    if example is not None:
+        example = trees.with_arrays(example)
+        parts = as_tensors(example)
+        for axis in (0, 1, None):  # where the batch axis goes, if the example lacks one
+            if axis is None or all(
+                x.dim() >= axis and x.shape[axis : axis + 1] != (1,) for x in parts.values()
+            ):
+                yield trees.filled(
+                    example, {p: x if axis is None else x.unsqueeze(axis) for p, x in parts.items()}
+                )
+    elif all(argument.type.kind() == "OptionalType" for argument in formal):
+        yield (None,) * len(formal) if len(formal) > 1 else None
+    else:
+        widths = [weight.shape[1] for name, weight in module.named_parameters() if "weight_hh" in name]
+        for width in dict.fromkeys(widths):
+            for shape in ((widths.count(width), 1, width), (1, width)):
+                zeros = tuple(_zeros(argument.type, shape) for argument in formal)
+                yield zeros if len(formal) > 1 else zeros[0]
+
+
+def _zeros(kind: Any, shape: tuple[int, ...]) -> Any:
+    return (
+        tuple(_zeros(part, shape) for part in kind.elements())
+        if kind.kind() == "TupleType"
+        else torch.zeros(shape)
+    )

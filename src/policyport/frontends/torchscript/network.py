@@ -1,0 +1,101 @@
+"""A TorchScript module as a step in the contract's terms."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from policyport.contract.spaces import KeyPath, Space
+from policyport.contract.training import Head
+from policyport.frontends import trees
+from policyport.frontends.pytorch.calling import Tensors
+from policyport.frontends.pytorch.copies import check_finite
+from policyport.frontends.pytorch.gradients import in_traced_shapes, name_parameters, trainable_network
+from policyport.frontends.pytorch.tracing import trace_step
+from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
+from policyport.frontends.torchscript.loading import Saved
+from policyport.frontends.torchscript.recording import Recording, refuse_lists
+from policyport.frontends.torchscript.stepping import ARGUMENT, Memory, Stepper
+from policyport.frontends.trees import without_batch_axis
+from policyport.graph.builder import Builder
+
+
+class TorchScriptNetwork(torch.nn.Module):
+    """The recorded ops of one row's step. Every tensor has a batch axis, and zeros start an episode."""
+
+    def __init__(self, saved: Saved, stepper: Stepper, row: Tensors) -> None:
+        super().__init__()
+        check_finite(stepper.module)
+        refuse_lists(stepper.module)
+        self._saved, self._stepper = saved, stepper
+        self._held, self._initial = trees.arrays(stepper.later), trees.arrays(stepper.first)
+        self._names = trees.state_names(self._held, spell=_spelled)
+        self.reads_started = stepper.starts_differently or any(x.any() for x in self._initial.values())
+
+        def step(observation: Tensors, memory: Memory) -> tuple[Tensors, Tensors]:
+            output, memory = stepper(observation, memory)
+            return trees.arrays(output), trees.arrays(memory)
+
+        with torch.no_grad():
+            output = stepper(row, stepper.later)[0]
+        self._output = trees.map_arrays(lambda x: _first_row(x, stepper.call.batched), output)
+        self.later = Recording(lambda x, held: step(x, trees.filled(stepper.later, held)), row, self._held)
+        self.first = Recording(lambda x: step(x, stepper.first), row) if stepper.starts_differently else None
+
+    @property
+    def output_space(self) -> Space:
+        return trees.space_of(self._output)
+
+    @property
+    def initial_state(self) -> dict[str, np.ndarray]:
+        """Zeros, since the step itself puts any other values in their place until it has started."""
+        arrays = {self._names[path]: trees.as_numpy(x) for path, x in self._held.items()}
+        return {name: np.zeros(without_batch_axis(x.shape), x.dtype) for name, x in arrays.items()}
+
+    def forward(self, inputs: StepInput) -> StepOutput:
+        observation = trees.arrays(inputs.observation)
+        held = {
+            path: inputs.state[self._names[path]].reshape(x.shape).to(x.dtype)
+            for path, x in self._held.items()
+        }
+        if self.reads_started and self.first is None:
+            held = _either(inputs.started, held, self._initial)
+        outputs, held = self.later(observation, held)
+        if self.first is not None:
+            first_outputs, first_held = self.first(observation)
+            outputs = _either(inputs.started, outputs, first_outputs)
+            held = _either(inputs.started, held, first_held)
+        rows = {path: outputs[path].reshape(1, *x.shape) for path, x in trees.arrays(self._output).items()}
+        next_state = {
+            name: held[path].reshape(inputs.state[name].shape) for path, name in self._names.items()
+        }
+        return StepOutput(trees.filled(self._output, rows), next_state)
+
+    def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
+        traced = trace_step(self, self, inputs, example, noise, one_row_only=True)
+        call, script = self._stepper.call, self._stepper.module
+
+        def trainable(builder: Builder, objective: str, heads_of: HeadsOf) -> TrainableNetwork:
+            eager = self._saved.load()
+
+            def step(row: StepInput) -> StepOutput:
+                return StepOutput(call(eager, trees.arrays(row.observation), None)[0])
+
+            def heads(batch: StepInput) -> dict[Head, torch.Tensor]:
+                return heads_of(in_traced_shapes(step, traced, batch), torch)
+
+            return trainable_network(objective, name_parameters(builder, self, script, script), eager, heads)
+
+        return replace(traced, trainable=trainable)
+
+
+def _first_row(x: torch.Tensor, may_have_batch_axis: bool) -> np.ndarray:
+    return trees.as_numpy(x[0] if may_have_batch_axis and x.shape[:1] == (1,) else x)
+
+
+def _either(started: torch.Tensor, later: Tensors, first: Tensors) -> Tensors:
+    return {path: torch.where(started[0], x, first[path].reshape(x.shape)) for path, x in later.items()}
+
+
+def _spelled(path: KeyPath) -> str:
+    return trees.path_name(tuple(key for key in path if key != ARGUMENT)).replace(".", "_")

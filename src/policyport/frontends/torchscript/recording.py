@@ -1,0 +1,84 @@
+"""Recording the ops that the TorchScript interpreter runs, since PyTorch's exporter takes no TorchScript."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from policyport.contract.errors import InputError
+from policyport.frontends.torchscript.calling import cause
+
+_DATA_DEPENDENT = (
+    "The module has data-dependent control flow: it branches on a tensor's value, or makes a Python number "
+    "or a shape of it. A graph would freeze that value. Write it with torch.where, or multiply by a mask."
+)
+# torch.jit.trace writes an internal op, whose further arguments only choose a backend.
+_PUBLIC_OPS = {
+    torch.ops.aten._convolution.default: lambda *args: torch.ops.aten.convolution.default(*args[:9])
+}
+
+
+class Recording(torch.nn.Module):
+    """`function` as plain ops, for inputs of the shapes of `examples`. Both ends are nested tensors."""
+
+    def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
+        super().__init__()
+        leaves, structure = pytree.tree_flatten(examples)
+
+        def flat(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            results, self.structure = pytree.tree_flatten(
+                function(*pytree.tree_unflatten(tensors, structure))
+            )
+            return results
+
+        try:
+            # mkldnn, and attention where no gradient is wanted, use fused kernels that ONNX lacks.
+            with torch.backends.mkldnn.flags(enabled=False), torch.enable_grad():
+                self.ops = make_fx(flat, _PUBLIC_OPS, _error_on_data_dependent_ops=False)(leaves)
+        except Exception as error:
+            raise InputError(
+                f"The module cannot be traced ({cause(error)}). Pass the nn.Module that it was made from."
+            ) from error
+        _drop_constant_reads(self.ops)
+
+    def forward(self, *inputs: Any) -> Any:
+        return pytree.tree_unflatten(self.ops(pytree.tree_leaves(inputs)), self.structure)
+
+
+def refuse_lists(module: torch.jit.ScriptModule) -> None:
+    """The interpreter copies a tensor to a list by itself, so no recording would show it."""
+    if module.inlined_graph.findAllNodes("prim::tolist"):
+        raise InputError(_DATA_DEPENDENT)
+
+
+def _drop_constant_reads(ops: torch.fx.GraphModule) -> None:
+    """A number that was read from a tensor is frozen in the recording, which is sound only for a constant."""
+    varying: set[torch.fx.Node] = set()
+    for node in list(ops.graph.nodes):
+        reads_number = torch.Tag.data_dependent_output in getattr(node.target, "tags", ())
+        if node.op == "placeholder" or any(varying.intersection(_bases(x)) for x in node.all_input_nodes):
+            if reads_number or _shape_varies(node, varying):
+                raise InputError(_DATA_DEPENDENT)
+            varying.update([node, *(_bases(node.args[0]) if _writes_in_place(node) else ())])
+        elif reads_number and not node.users:
+            ops.graph.erase_node(node)
+    ops.recompile()
+
+
+def _shape_varies(node: torch.fx.Node, varying: set[torch.fx.Node]) -> bool:
+    if node.target is torch.ops.aten.index.Tensor:
+        return any(x in varying and x.meta["val"].dtype is torch.bool for x in node.args[1])
+    return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+
+
+def _writes_in_place(node: torch.fx.Node) -> bool:
+    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
+
+
+def _bases(node: Any) -> list[torch.fx.Node]:
+    """`node`, and the tensors that it is a view of."""
+    if not isinstance(node, torch.fx.Node):
+        return []
+    return [node, *_bases(node.args[0])] if getattr(node.target, "is_view", False) else [node]

@@ -1,0 +1,127 @@
+"""A module that keeps its memory inside, as a pure function of the observation and that memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from policyport.contract.errors import InputError
+from policyport.frontends import trees
+from policyport.frontends.pytorch.calling import Tensors
+from policyport.frontends.torchscript.calling import Call, cause, copied
+from policyport.frontends.torchscript.loading import Saved, attributes, set_attribute
+
+ARGUMENT = ""  # the name, among the attributes, of the state that forward takes and returns
+Memory = dict[str, Any]
+
+_REHEARSAL_STEPS = 4
+_RESETS = ("reset", "reset_memory", "reset_state")
+
+
+@dataclass(frozen=True)
+class Stepper:
+    module: torch.jit.ScriptModule
+    call: Call
+    first: Memory  # as saved, which is how an episode starts
+    later: Memory  # laid out as it is at every other step
+
+    def __call__(self, observation: Tensors, memory: Memory) -> tuple[Any, Memory]:
+        memory = copied(memory)
+        for name in memory.keys() - {ARGUMENT}:
+            set_attribute(self.module, name, memory[name])
+        output, state = self.call(self.module, observation, memory.get(ARGUMENT))
+        return output, _among(attributes(self.module) | {ARGUMENT: state}, memory)
+
+    @property
+    def starts_differently(self) -> bool:
+        """Whether the first step runs other code, say because the memory is None until then."""
+        return _layout(self.first) != _layout(self.later)
+
+    def disagreeing_reset(self) -> str | None:
+        """The module's own way to start an episode, if the saved memory is not what that gives."""
+        for name in filter(self.module._c._has_method, _RESETS):
+            method = getattr(self.module, name)
+            if all(argument.has_default_value() for argument in method.schema.arguments[1:]):
+                saved = {key: value for key, value in self.first.items() if key != ARGUMENT}
+                for key, value in copied(saved).items():
+                    set_attribute(self.module, key, value)
+                method()
+                if not _same(_among(attributes(self.module), saved), saved):
+                    return name
+        return None
+
+
+def find_memory(saved: Saved, call: Call, row: Tensors) -> Stepper:
+    """Play a few steps, and see which attributes they write to."""
+    module, state = saved.load(), copied(call.first_state)
+    untouched = attributes(saved.load())
+    marks, generator = _marks(attributes(module)), torch.Generator().manual_seed(0)
+    written, history = set(), []
+    for step in range(_REHEARSAL_STEPS):
+        observation = {
+            path: torch.randn(x.shape, generator=generator) if x.is_floating_point() else x
+            for path, x in row.items()
+        }
+        try:
+            with torch.no_grad():
+                state = call(module, observation, state)[1]
+        except Exception as error:
+            raise InputError(
+                f"The module fails at step {step + 1} of an episode ({cause(error)}). Check --obs-shape, and "
+                "that its state is sized for one environment."
+            ) from error
+        held = attributes(module)
+        written |= {name for name, mark in _marks(held).items() if not _same_marks(mark, marks[name])}
+        history.append(copied(_among(held, written)) | {ARGUMENT: copied(state)})
+    names = [name for name in untouched if name in written] + [ARGUMENT] * bool(call.state_arguments)
+    memories = [_among(untouched | memory, names) for memory in history]
+    _check_steady(memories)
+    return Stepper(module, call, _among(untouched | {ARGUMENT: call.first_state}, names), memories[0])
+
+
+def _check_steady(memories: list[Memory]) -> None:
+    for name, value in memories[0].items():
+        if any(_layout(memory[name]) != _layout(value) for memory in memories):
+            problem = "changes its shape" if trees.arrays(value) else "is a plain value that changes"
+            raise InputError(
+                f"The module's state `{name or 'argument'}` {problem} from step to step, which a graph would "
+                "freeze. Keep it in a tensor of one shape, and save the module again."
+            )
+
+
+def _among(values: Memory, names: Any) -> Memory:
+    return {name: values[name] for name in names}
+
+
+def _marks(values: Memory) -> dict[str, list[tuple[Any, int]]]:
+    """What shows a write even where the values stay: PyTorch counts those made in place."""
+    return {
+        name: [(leaf, getattr(leaf, "_version", 0)) for leaf in pytree.tree_leaves(value)]
+        for name, value in values.items()
+    }
+
+
+def _same_marks(now: list[tuple[Any, int]], before: list[tuple[Any, int]]) -> bool:
+    return len(now) == len(before) and all(
+        (a is b and count == earlier) if isinstance(a, torch.Tensor) else _plain(a) == _plain(b)
+        for (a, count), (b, earlier) in zip(now, before, strict=True)
+    )
+
+
+def _plain(leaf: Any) -> Any:
+    """Of a tensor its shape and type, and of a number, flag or string its value."""
+    if isinstance(leaf, torch.Tensor):
+        return tuple(leaf.shape), leaf.dtype
+    return repr(leaf) if isinstance(leaf, (int, float, str)) else type(leaf)
+
+
+def _layout(tree: Any) -> tuple[list[Any], Any]:
+    leaves, structure = pytree.tree_flatten(tree)
+    return list(map(_plain, leaves)), structure
+
+
+def _same(a: Memory, b: Memory) -> bool:
+    return _layout(a) == _layout(b) and all(
+        torch.equal(x, y) for x, y in zip(trees.arrays(a).values(), trees.arrays(b).values(), strict=True)
+    )

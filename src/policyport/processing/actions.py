@@ -1,0 +1,125 @@
+"""The steps from a network's action to the environment's. Each is written as graph ops, and for arrays."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from policyport.contract import spaces
+from policyport.contract.manifest import Stage
+from policyport.contract.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space
+from policyport.graph import stages
+from policyport.graph.builder import Tensor
+
+
+class ActionStep(Protocol):
+    @property
+    def stage(self) -> Stage:
+        """How the manifest lists this step."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return []
+
+    def build(self, action: Tensor, path: KeyPath) -> Tensor:
+        """Add the step to the graph, for the part of the action at `path`."""
+
+    def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
+        """Apply the step to an array of `library`, which is numpy or a module like it, such as torch."""
+
+
+@dataclass(frozen=True)
+class Clip(ActionStep):
+    """Keeps each continuous part of the action within the bounds of `space`."""
+
+    space: Space
+    label: str = ""  # for the manifest, in the place of the space
+
+    @property
+    def stage(self) -> Stage:
+        return Stage("clip", f"to {self.label or spaces.describe(self.space)}")
+
+    def build(self, action: Tensor, path: KeyPath) -> Tensor:
+        leaf = spaces.leaves(self.space)[path]
+        return stages.clip(action, leaf.low, leaf.high) if leaf.dtype == "float32" else action
+
+    def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
+        leaf = spaces.leaves(self.space)[path]
+        return library.clip(action, *_bounds(leaf, library)) if leaf.dtype == "float32" else action
+
+
+@dataclass(frozen=True)
+class Squash(ActionStep):
+    stage = Stage("squash", "tanh")
+
+    def build(self, action: Tensor, path: KeyPath) -> Tensor:
+        return stages.squash(action.astype(np.float32))
+
+    def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
+        return library.tanh(action)
+
+
+@dataclass(frozen=True)
+class Rescale(ActionStep):
+    """Maps [-1, 1] onto the bounds of `space`."""
+
+    space: Box
+
+    @property
+    def stage(self) -> Stage:
+        return Stage("rescale", f"from [-1, 1] to {spaces.describe(self.space)}")
+
+    def build(self, action: Tensor, path: KeyPath) -> Tensor:
+        return stages.rescale(action, self.space.low, self.space.high)
+
+    def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
+        low, high = _bounds(self.space, library)
+        return low + (action + 1) * (high - low) / 2
+
+
+@dataclass(frozen=True)
+class Argmax(ActionStep):
+    """Takes the best of the scores along the last axis, and counts from the start of `space`."""
+
+    space: Discrete | MultiDiscrete
+
+    @property
+    def stage(self) -> Stage:
+        return Stage("argmax", f"the best of {int(np.max(self.space.high - self.space.low)) + 1} actions")
+
+    def build(self, action: Tensor, path: KeyPath) -> Tensor:
+        best = stages.argmax(action)
+        return best + self.space.low if self.space.low.any() else best
+
+    def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
+        return library.argmax(action, -1) + library.asarray(self.space.low)
+
+
+@dataclass(frozen=True)
+class Offset(ActionStep):
+    """Adds the start of `space`, for a framework that counts choices from zero whatever the space says."""
+
+    space: Leaf
+    framework: str
+
+    @property
+    def stage(self) -> Stage:
+        return Stage("offset", f"the start of {spaces.describe(self.space)}")
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"{self.framework} counts actions from 0 and ignores the start of {spaces.describe(self.space)}. "
+            "The export adds the start, so that its actions are in the space. If the environment relies on "
+            "the uncorrected numbers, subtract it again."
+        ]
+
+    def build(self, action: Tensor, path: KeyPath) -> Tensor:
+        return action.astype(np.int32) + self.space.low
+
+    def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
+        return action + library.asarray(self.space.low)
+
+
+def _bounds(leaf: Leaf, library: Any) -> tuple[Any, Any]:
+    return library.asarray(leaf.low.astype(np.float32)), library.asarray(leaf.high.astype(np.float32))

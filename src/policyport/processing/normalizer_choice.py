@@ -1,0 +1,95 @@
+"""The one rule that chooses a policy's normaliser."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from policyport.contract.errors import InputError
+from policyport.environments import Environment, Layers
+from policyport.processing.normalizer_files import read_normalizer
+from policyport.processing.observations import Normalize, ObservationStep
+from policyport.processing.wrappers import wrapper_steps
+
+
+@dataclass(frozen=True)
+class ObservationOptions:
+    """What the user says about the observation."""
+
+    env: Environment | None = None
+    normalizer: Path | Literal[False] | None = None
+    obs_shape: tuple[int, ...] | None = None
+    trust: bool = False
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a checkpoint shows about how its observations were prepared."""
+
+    wrapper: str = ""  # what its framework normalises with
+    saved: Normalize | None = None  # statistics inside the checkpoint
+    files: Mapping[str, Path] = field(default_factory=dict)  # statistics near it, by what to call them
+    was_normalized: bool = False
+    trained_in: Layers | None = None  # the environment that a live model holds
+    if_missing: str = ""  # a note for when no normaliser is found
+
+
+def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[ObservationStep], list[str]]:
+    """Decide on the steps ahead of the network. Returns them, and notes on the decision.
+
+    The user's choice counts first. Statistics that came with the checkpoint count before those of an
+    environment, which may have been made anew.
+
+    Raises:
+        InputError: The policy needs statistics, and there are none or several.
+    """
+    given = options.env.layers if options.env else None
+    layers = [part for part in (evidence.trained_in, given) if part]
+    steps = wrapper_steps(evidence.trained_in) or wrapper_steps(given)
+    if options.normalizer is False:
+        return _with(steps, None), ["No normaliser is built in, as asked. Any normalising remains your job."]
+    if options.normalizer:
+        return _with(steps, read_normalizer(options.normalizer, options.trust)), []
+    if evidence.wrapper and any(evidence.wrapper in name for part in layers for name in part.left_out):
+        return steps, []  # it remains the caller's job, and must not happen twice
+    if evidence.saved:
+        return _with(steps, evidence.saved), []
+    if len(evidence.files) == 1:
+        ((name, path),) = evidence.files.items()
+        if found := read_normalizer(path, options.trust):
+            return _with(steps, replace(found, origin=name)), []
+        return _with(steps, None), [f"Found {name}, which normalises only rewards."]
+    return _from_wrappers(steps, layers, evidence)
+
+
+def _from_wrappers(
+    steps: list[ObservationStep], layers: list[Layers], evidence: Evidence
+) -> tuple[list[ObservationStep], list[str]]:
+    if any(isinstance(step, Normalize) and not step.is_blank for step in steps):
+        return steps, []
+    found = [step for part in layers for step in wrapper_steps(part) if isinstance(step, Normalize)]
+    if trained := next((step for step in found if not step.is_blank), None):
+        return _with(steps, trained), []
+    if evidence.files:
+        raise InputError(
+            f"Several files could be this model's {evidence.wrapper}: {', '.join(evidence.files)}. "
+            "Choose one with --normalizer FILE, or none with --no-normalizer."
+        )
+    names = [type(wrapper).__name__ for part in layers for wrapper in part.built_in]
+    normalizes_only_rewards = evidence.wrapper in names and not found
+    if evidence.was_normalized and not normalizes_only_rewards:
+        raise InputError(
+            f"This model was trained under {evidence.wrapper}, but its statistics were not found, and it "
+            "would act wrongly without them. Pass them with --normalizer FILE. If only rewards were "
+            "normalised, or you normalise observations yourself, pass --no-normalizer."
+        )
+    if found:
+        return _with(steps, found[0]), []
+    return steps, [evidence.if_missing] if evidence.if_missing else []
+
+
+def _with(steps: Sequence[ObservationStep], chosen: Normalize | None) -> list[ObservationStep]:
+    """Put `chosen` in the place of the normaliser among `steps`, or else first."""
+    place = next((index for index, step in enumerate(steps) if isinstance(step, Normalize)), 0)
+    others = [step for step in steps if not isinstance(step, Normalize)]
+    return others if chosen is None else [*others[:place], chosen, *others[place:]]

@@ -1,0 +1,110 @@
+"""Describing an ONNX file from another exporter."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from policyport.contract import spaces
+from policyport.contract.manifest import Provenance, Stage
+from policyport.contract.reference import ReferenceInput
+from policyport.contract.spaces import KeyPath, Space
+from policyport.frontends import trees
+from policyport.frontends.onnx.network import OnnxNetwork, Run, drop_outputs
+from policyport.frontends.onnx.ports import Layout, Port
+from policyport.frontends.onnx.reading import Model
+from policyport.frontends.onnx.wiring import Wiring
+from policyport.frontends.step import StepInput, StepOutput
+from policyport.processing.preprocessing import plan_preprocessing
+from policyport.sources.base import LoadedPolicy, Options, versions
+from policyport.sources.onnx_file.roles import Roles, find_roles, state_name
+
+
+def describe_file(model: Model, origin: str, options: Options) -> LoadedPolicy:
+    request = options.request
+    roles = find_roles(Wiring(model), request.outputs, origin, request.sample)
+    drop_outputs(model, roles.left_out)
+    observed = _observation_paths(roles.observations)
+    returned: dict[KeyPath, str] = {
+        ("action",): roles.action,
+        **{(key,): x for key, x in roles.extras.items()},
+    }
+    states = {ours: theirs for theirs, ours in trees.state_names(roles.states, state_name).items()}
+
+    def step(run: Run, inputs: StepInput) -> StepOutput:
+        feeds = {name: spaces.pick(inputs.observation, path) for path, name in observed.items()}
+        feeds |= {theirs: inputs.state[ours] for ours, theirs in states.items()}
+        results = run(feeds | ({roles.mask: inputs.action_mask} if roles.mask else {}))
+        next_state = {ours: results[roles.states[theirs]] for ours, theirs in states.items()}
+        return StepOutput({key: results[name] for (key,), name in returned.items()}, next_state)
+
+    network = OnnxNetwork(
+        model, step, roles, origin=origin, observation_shape=_wanted_shape(options), sample=request.sample
+    )
+    layout = network.layout
+    initial = {ours: np.zeros(layout.inputs[x].row, layout.inputs[x].dtype) for ours, x in states.items()}
+
+    def reference(query: ReferenceInput) -> StepOutput:
+        state = query.state or {name: x[np.newaxis] for name, x in initial.items()}
+        return network.run(
+            StepInput(query.observation, state, action_mask=query.action_mask, sample=query.sample)
+        )
+
+    preprocessing = plan_preprocessing(options, _space(observed, layout.inputs))
+    stages = [Stage("sample", "the file's own draws, from noise inputs")] if network.draws else []
+    stages.append(Stage("network", f"{model.producer_name or 'ONNX'}, opset {model.opset_imports['']}"))
+    return LoadedPolicy(
+        Provenance("onnx", "network", versions=versions("onnx", "onnxruntime")),
+        preprocessing,
+        network,
+        reference,
+        _space(returned, layout.outputs),
+        is_bare=True,
+        stages=stages,
+        initial_state=initial,
+        action_mask=[math.prod(layout.inputs[roles.mask].row)] if roles.mask else (),
+        notes=list(_notes(roles)),
+        warnings=list(_warnings(roles, layout, preprocessing.network_space)),
+    )
+
+
+def _wanted_shape(options: Options) -> tuple[int, ...] | None:
+    space = options.env.observation_space if options.env else None
+    return options.obs_shape or (space.shape if isinstance(space, spaces.Box) else None)
+
+
+def _observation_paths(names: list[str]) -> dict[KeyPath, str]:
+    if len(names) == 1:
+        return {(): names[0]}
+    prefix = "obs_" if all(name.startswith("obs_") for name in names) else ""
+    return {(name.removeprefix(prefix),): name for name in names}
+
+
+def _space(names: Mapping[KeyPath, str], ports: Mapping[str, Port]) -> Space:
+    boxes = {path: spaces.box(ports[name].row, ports[name].dtype) for path, name in names.items()}
+    return boxes[()] if () in boxes else spaces.Dict({path[0]: box for path, box in boxes.items()})
+
+
+def _notes(roles: Roles) -> Iterator[str]:
+    if roles.states:
+        pairs = ", ".join(f"{name} from {output}" for name, output in roles.states.items())
+        yield f"Taken as state, which starts as zeros: {pairs}."
+    if roles.extras or roles.left_out:
+        left_out = f" Left out: {', '.join(roles.left_out)}." if roles.left_out else ""
+        yield f"The output {roles.action} is taken as the action.{left_out}"
+
+
+def _warnings(roles: Roles, layout: Layout, space: Space) -> Iterator[str]:
+    for name in roles.observations[1:]:
+        if alike := [
+            x for x in roles.extras.values() if layout.outputs[x].shape == layout.inputs[name].shape
+        ]:
+            yield (
+                f"The input {name} is taken as part of the observation. If it is state that comes back as "
+                f"{alike[0]}, name the two like h_in and h_out."
+            )
+    if layout.mixes_rows:
+        yield (
+            "In the file, the rows of a batch affect each other, or more than one fails. The export acts as "
+            f"the file does on one observation of {spaces.describe(space)}, for each row by itself."
+        )

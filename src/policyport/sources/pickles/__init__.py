@@ -1,1 +1,0 @@
-"""Reading the pickles in checkpoints as data, with none of their code run."""

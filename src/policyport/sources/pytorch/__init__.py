@@ -1,1 +1,0 @@
-"""What every PyTorch-based adapter shares: safe copies, tracing, sampling and reading weights."""

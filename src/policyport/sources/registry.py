@@ -1,0 +1,112 @@
+"""Finding the source that a user's checkpoint or object belongs to."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from policyport.contract.errors import InputError
+from policyport.files.reading import PathLike, as_path, check_file
+from policyport.sources import hub, torch_file
+from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source, flags
+from policyport.sources.decision_transformer import DecisionTransformer
+from policyport.sources.module import Module
+from policyport.sources.onnx_file import OnnxFile
+from policyport.sources.sb3 import StableBaselines3
+from policyport.sources.tensorflow import TensorFlow
+from policyport.sources.tf_agents import TfAgents
+from policyport.sources.tianshou import Tianshou
+from policyport.sources.torchscript import TorchScript
+from policyport.sources.user_code import load_object, names_code
+
+# The first that matches takes a thing, so the general ones come last.
+SOURCES: list[Source] = [
+    StableBaselines3(),
+    Tianshou(),
+    TorchScript(),
+    DecisionTransformer(),
+    TfAgents(),
+    TensorFlow(),
+    Module(),
+    OnnxFile(),
+]
+_log = logging.getLogger(__name__)
+
+
+def load(given: Any, options: Options, own: Mapping[str, Any]) -> LoadedPolicy | LoadedGraph:
+    """Load what a user passed to `export`. `own` holds the keywords that only some sources take."""
+    thing = locate(given)
+    if (source := source_for(thing)) is None:
+        thing, options = torch_file.unpickle(thing, options)
+        return load(thing, options, own)
+    _log.debug("The source is %s", source.name)
+    # An option that would be ignored in silence is a mistake.
+    if others := own.keys() - {option.name for option in dataclasses.fields(source.options)}:
+        raise InputError(f"{flags(sorted(others))} does not apply to {source.name}. Leave it out.")
+    loaded = source.load(thing, source.options(**vars(options), **own))
+    if options.request.head and isinstance(loaded, LoadedPolicy) and not loaded.is_bare:
+        raise InputError(f"--head does not apply to {source.name}. Leave it out.")
+    return loaded
+
+
+def describe_checkpoint(given: PathLike) -> dict[str, str]:
+    path = locate(given)
+    source = source_for(path)
+    return {"kind": source.name, **source.describe(path)} if source else torch_file.describe(path)
+
+
+def source_for(thing: Any) -> Source | None:
+    """Find the source of `thing`. A file from torch.save, which may hold anything, gives None."""
+    source = next((source for source in SOURCES if source.match(thing)), None)
+    if source is None and not torch_file.match(thing):
+        raise _unrecognised(thing)
+    return source
+
+
+def locate(source: Any) -> Any:
+    """Turn what a user passed into a live object, or the Path of a file or folder that exists."""
+    if not isinstance(source, (str, os.PathLike)):
+        return source
+    text = os.fspath(source)
+    if names_code(text):
+        return load_object(text)
+    path = as_path(text)
+    if not path.exists() and Path(f"{path}.zip").is_file():  # Stable-Baselines3 leaves the extension out
+        path = Path(f"{path}.zip")
+    if not path.exists() and hub.is_hub_id(source):
+        return _checkpoint_in(hub.download(text), text)
+    if path.suffix == ".py" and path.is_file():
+        raise InputError(f"Name the policy in {path}, or a function that returns it: {path}:make_policy")
+    if not path.is_dir():
+        check_file(path)
+    return path
+
+
+def _checkpoint_in(folder: Path, hub_id: str) -> Path:
+    """Take a downloaded repository itself, or else the one checkpoint in it."""
+    files = sorted(path for path in folder.rglob("*") if path.suffix in hub.CHECKPOINT_SUFFIXES)
+    for match in (*(source.match for source in SOURCES), torch_file.match):
+        if match(folder):
+            return folder
+        if len(found := list(filter(match, files))) > 1:
+            raise InputError(f"{hub_id} holds several checkpoints. Pass one: {', '.join(map(str, found))}")
+        if found:
+            return found[0]
+    raise InputError(f"{hub_id} holds no checkpoint of a kind that policyport knows. Check the id.")
+
+
+def _unrecognised(source: Any) -> InputError:
+    if isinstance(source, Mapping):
+        return InputError(f"The source {torch_file.BARE_WEIGHTS} FILE")
+    what = (
+        f"{source} is not a checkpoint"
+        if isinstance(source, Path)
+        else f"A {type(source).__name__} is no policy"
+    )
+    return InputError(
+        f"{what} of a kind that policyport knows, or it is truncated. Pass a Stable-Baselines3 model, "
+        "a Tianshou policy, a torch.nn.Module, a TF-Agents policy folder, a SavedModel or Keras model, "
+        "a Decision Transformer, a TorchScript or ONNX file, or a bundle."
+    )

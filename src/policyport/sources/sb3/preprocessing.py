@@ -1,0 +1,133 @@
+"""What stands between the environment and a model's policy: normaliser, frame stack and image layout."""
+
+from pathlib import Path
+
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+
+from policyport.contract import spaces
+from policyport.contract.spaces import Box, KeyPath, Space
+from policyport.environments.spaces import read_space
+from policyport.processing.normalizer_choice import Evidence, choose_steps
+from policyport.processing.observations import (
+    ChannelsFirst,
+    FrameStack,
+    Normalize,
+    ObservationStep,
+    move_channels,
+)
+from policyport.processing.preprocessing import Preprocessing, as_in_environment
+from policyport.processing.wrappers import left_out_warnings
+from policyport.sources.base import Options
+from policyport.sources.sb3.agent import Agent
+from policyport.sources.sb3.run_folder import normalizer_candidates
+
+
+def agent_preprocessing(agent: Agent, options: Options) -> Preprocessing:
+    own = read_space(agent.policy.observation_space)
+    steps, notes = choose_steps(options, _evidence(agent))
+    if steps and isinstance(steps[-1], ChannelsFirst):
+        steps.pop()  # decided below, since `env` may lay images out differently from the model's own
+    if frame := _single_frame(agent, options, own, steps):
+        steps.append(FrameStack.of(frame, agent.zoo.frames))
+    raw = frame or _raw_space(agent, options, own, steps, notes)
+
+    stacked = Preprocessing(raw, [step for step in steps if not isinstance(step, Normalize)]).network_space
+    shapes, wanted = spaces.leaves(stacked), spaces.leaves(own)
+    turned = tuple(
+        path
+        for path in _images(agent)
+        if (shape := shapes[path].shape) != wanted[path].shape
+        and (*shape[-1:], *shape[:-1]) == wanted[path].shape
+    )
+    if turned:
+        steps.append(ChannelsFirst(turned))
+    if options.env:
+        options.env.check_observations(move_channels(own, turned, 0, -1), stacked)
+    return Preprocessing(raw, steps, notes=notes, warnings=_warnings(agent, options, frame is not None))
+
+
+def _evidence(agent: Agent) -> Evidence:
+    folder = agent.checkpoint.parent if agent.checkpoint else Path()
+    files = normalizer_candidates(agent.checkpoint) if agent.checkpoint else []
+    missing = "No VecNormalize was found, so no normaliser is built in. If there was one, pass --normalizer."
+    return Evidence(
+        "VecNormalize",
+        files={file.relative_to(folder).as_posix(): file for file in files},
+        was_normalized=agent.shows_normalizer,
+        trained_in=agent.trained_in,
+        if_missing="" if agent.trained_in else missing,
+    )
+
+
+def _warnings(agent: Agent, options: Options, stacks_frames: bool) -> list[str]:
+    left_out = list(agent.trained_in.left_out if agent.trained_in else ())
+    left_out += options.env.layers.left_out if options.env else agent.zoo.wrappers
+    if agent.zoo.frames > 1 and not (options.env or stacks_frames):
+        left_out.append(f"VecFrameStack({agent.zoo.frames})")
+    warnings = left_out_warnings(left_out)
+    if agent.algorithm == "HER":
+        warnings.append(
+            "This release's HER joins `observation` and `desired_goal` ahead of the policy, in that order. "
+            "That remains your job: the export takes the joined array."
+        )
+    return warnings
+
+
+def _single_frame(agent: Agent, options: Options, own: Space, steps: list[ObservationStep]) -> Box | None:
+    """Find one frame of the RL Zoo's stack, where `env` or the normaliser shows that they come singly."""
+    if agent.zoo.frames == 1 or any(isinstance(step, FrameStack) for step in steps):
+        return None
+    normalized = (
+        spaces.box(x.mean.shape)
+        for step in steps
+        if isinstance(step, Normalize)
+        for x in step.statistics.values()
+    )
+    frame = options.env.observation_space if options.env else next(normalized, None)
+    if isinstance(frame, Box) and isinstance(own, Box) and frame.low.size * agent.zoo.frames == own.low.size:
+        return frame
+    return None
+
+
+def _raw_space(
+    agent: Agent, options: Options, own: Space, steps: list[ObservationStep], notes: list[str]
+) -> Space:
+    """Work out the observation as the environment returns it."""
+    if options.env:
+        return as_in_environment(own, options.env.observation_space)
+    images = _images(agent)
+    if agent.trained_in and (steps or options.obs_shape is None):
+        return as_in_environment(own, read_space(agent.trained_in.inner.observation_space))
+    if any(spaces.leaves(own)[path].shape == options.obs_shape for path in images):
+        return own
+    if images and options.obs_shape is None:
+        notes.append(
+            "Assumed that images come channels-last, as Gymnasium returns them. "
+            "If yours are channels-first, say so with --env or --obs-shape."
+        )
+    return _before_normalizing(move_channels(own, images, 0, -1), steps)
+
+
+def _before_normalizing(space: Space, steps: list[ObservationStep]) -> Space:
+    """VecNormalize replaces the space of an image by one of floats between its clip limits."""
+    statistics = {
+        path: x for step in steps if isinstance(step, Normalize) for path, x in step.statistics.items()
+    }
+
+    def restored(path: KeyPath, leaf: spaces.Leaf) -> Space:
+        was_image = path in statistics and len(leaf.shape) == 3 and (leaf.high == statistics[path].clip).all()
+        return (
+            spaces.box(leaf.shape, "uint8")
+            if was_image and statistics[path].mean.max() > leaf.high.max()
+            else leaf
+        )
+
+    return spaces.map_leaves(space, restored)
+
+
+def _images(agent: Agent) -> list[KeyPath]:
+    space = agent.policy.observation_space
+    parts = {(key,): part for key, part in space.spaces.items()} if hasattr(space, "spaces") else {(): space}
+    return [
+        path for path, part in parts.items() if is_image_space(part) and is_image_space_channels_first(part)
+    ]

@@ -1,0 +1,106 @@
+"""What lies near a checkpoint: its VecNormalize, and the RL Zoo's config, which the zip does not record."""
+
+import ast
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from policyport.contract import fields
+from policyport.contract.errors import as_input_error
+from policyport.files.reading import head
+from policyport.files.yaml_files import read_yaml
+
+_CONFIG = "config.yml"
+_FROM_CALLBACK = re.compile(r"(.*)_(\d+)_steps")  # how CheckpointCallback names its files
+
+
+@dataclass(frozen=True)
+class ZooRun:
+    frames: int = 1  # in its VecFrameStack
+    wrappers: tuple[str, ...] = ()
+    normalizes: bool = False
+
+
+def zoo_folders(folder: Path) -> list[Path]:
+    """The Zoo keeps a run's settings in a folder named after the environment, also for best_model.zip."""
+    found = (path.parent for name in (_CONFIG, "args.yml") for path in folder.glob(f"*/{name}"))
+    return [place for place in dict.fromkeys(found) if not any(place.glob("*.zip"))]
+
+
+def read_zoo_run(checkpoint: Path) -> ZooRun:
+    config = _config_of(checkpoint)
+    if config is None:
+        return ZooRun()
+    with as_input_error(f"{config} is not a config of the RL Zoo", "Correct it, or move it away."):
+        settings = _settings(read_yaml(config))
+        wrappers = _class_names([settings.get("env_wrapper"), settings.get("vec_env_wrapper")])
+        frames = fields.number(settings.get("frame_stack") or 1)
+        return ZooRun(max(frames, 1), tuple(wrappers), _normalizes(settings.get("normalize")))
+
+
+def _settings(data: Any) -> dict[str, Any]:
+    """The Zoo dumps an OrderedDict, which YAML holds as a call with one argument, the list of its pairs."""
+    if isinstance(data, dict):
+        return data.get("dictitems", data)
+    is_call = isinstance(data, list) and len(data) == 1 and not any(isinstance(x, str) for x in data[0])
+    return dict(data[0] if is_call else data) if isinstance(data, list) else {}
+
+
+def _class_names(wrappers: Any) -> list[str]:
+    """A wrapper is a dotted name, or a dict from one to its arguments. Several stand in a list."""
+    if isinstance(wrappers, (list, dict)):
+        return [name for wrapper in wrappers for name in _class_names(wrapper)]
+    return [str(wrappers).rpartition(".")[2]] if wrappers else []
+
+
+def _normalizes(setting: Any) -> bool:
+    """`normalize` is a flag, the arguments of VecNormalize, or Python text for those, which is parsed."""
+    if isinstance(setting, str):
+        parsed = ast.parse(setting.strip(), mode="eval").body
+        keywords = parsed.keywords if isinstance(parsed, ast.Call) else None
+        setting = (
+            ast.literal_eval(parsed)
+            if keywords is None
+            else {x.arg: ast.literal_eval(x.value) for x in keywords}
+        )
+    return bool(setting.get("norm_obs", True) if isinstance(setting, dict) else setting)
+
+
+def _config_of(checkpoint: Path) -> Path | None:
+    """Find the config. On the Hugging Face Hub it lies beside the zip, and counts if that is alone."""
+    folder, runs = checkpoint.parent, zoo_folders(checkpoint.parent)
+    places = [folder / checkpoint.name.removesuffix(".zip")]
+    if checkpoint.stem == "best_model" and len(runs) == 1:
+        places += runs
+    if len(list(folder.glob("*.zip"))) == 1:
+        places.append(folder)
+    return next((place / _CONFIG for place in places if (place / _CONFIG).is_file()), None)
+
+
+def normalizer_candidates(checkpoint: Path) -> list[Path]:
+    """The files near `checkpoint` that may be its normaliser."""
+    folder, stem = checkpoint.parent, checkpoint.name.removesuffix(".zip")
+    if step := _FROM_CALLBACK.fullmatch(stem):
+        own = folder / f"{step[1]}_vecnormalize_{step[2]}_steps.pkl"
+        if own.is_file():
+            return [own]
+    places = dict.fromkeys([folder, folder / stem, *zoo_folders(folder)])
+    others = [path.stem for path in folder.glob("*.zip") if not stem.startswith(path.stem)]
+    return [
+        path
+        for place in places
+        for path in sorted(place.glob("*.pkl"))
+        if path.is_file() and _looks_right(path) and not _is_anothers(path, stem, others)
+    ]
+
+
+def _looks_right(path: Path) -> bool:
+    return bool(re.search(r"vec.?norm", path.name, re.IGNORECASE)) or b"VecNormalize" in head(path, 128)
+
+
+def _is_anothers(path: Path, stem: str, others: list[str]) -> bool:
+    if _FROM_CALLBACK.fullmatch(path.stem):
+        return True
+    named_after = [name for name in (stem, *others) if re.match(rf"{re.escape(name)}[-_.]", path.name)]
+    return bool(named_after) and max(named_after, key=len) != stem

@@ -1,0 +1,262 @@
+"""Describing a policy from its PolicySaver folder."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from policyport.contract import spaces
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Stage
+from policyport.contract.reference import InputStatistics
+from policyport.contract.signature import Role
+from policyport.contract.spaces import KeyPath, Leaf, Space
+from policyport.contract.training import FORBIDDEN
+from policyport.frontends import trees
+from policyport.frontends.step import Categorical, StepInput, StepOutput
+from policyport.frontends.tensorflow import patterns
+from policyport.frontends.tensorflow.draws import Draws
+from policyport.frontends.tensorflow.functions import trace_signature
+from policyport.frontends.tensorflow.network import TensorFlowNetwork
+from policyport.frontends.tensorflow.saved_model import SavedModel
+from policyport.frontends.tensorflow.values import (
+    Value,
+    ancestors,
+    batch_sizes,
+    op,
+    probe,
+    same_numbers,
+    substitute,
+)
+from policyport.processing.actions import Clip
+from policyport.processing.preprocessing import plan_preprocessing
+from policyport.sources.base import LoadedPolicy, Options
+from policyport.sources.tensorflow.files import provenance
+from policyport.sources.tf_agents.reference import FIRST, MID, AgentReference, Inner, initial_state
+from policyport.sources.tf_agents.specs import SPECS_FILE, read_specs, specs_file
+
+_MOST_CHOICES = 2**16  # an integer with wider bounds is a quantity, not a choice
+# What a policy computes: "action", "state" or "extra", and then the path within that.
+Ends = dict[tuple[str, KeyPath], Value]
+VALUE_OUTPUT = "info/value_prediction"
+
+
+class TracedAgent:
+    def __init__(self, saved: SavedModel, with_value: bool = False) -> None:
+        self.saved, self.specs = saved, read_specs(saved)
+        self.batches = batch_sizes(self.specs.rows)
+        self.initial_state = initial_state(saved, self.specs)
+        self._rng = np.random.default_rng(0)
+        self.inputs = self._probes()
+        keys = {("action", path): key for path, key in self.specs.action.keys.items()}
+        keys |= {("state", path): key for path, key in self.specs.next_state.items()}
+        outputs = saved.outputs("action")
+        if with_value and VALUE_OUTPUT in outputs:
+            keys["extra", ("value",)] = VALUE_OUTPUT
+        ends, self.has_correlated_noise = trace_signature(
+            saved, "action", self.inputs, self.batches, list(keys.values())
+        )
+        self.ends: Ends = {place: ends[key] for place, key in keys.items()}
+        self.greedy = Draws(self.ends, self.batches, None)
+        found = {
+            path: patterns.scores_of(self.greedy.ends["action", path]) for path in self.specs.action.keys
+        }
+        self.scores = {path: scores for path, scores in found.items() if scores is not None}
+
+    @property
+    def samples(self) -> bool:
+        return bool(self.greedy.kinds) or self.has_correlated_noise
+
+    def _probes(self) -> dict[str, Value]:
+        ports, specs = self.saved.inputs("action"), self.specs
+        leaves: dict[str, Leaf] = {key: spaces.box(port.row_shape, port.dtype) for key, port in ports.items()}
+        leaves |= {
+            specs.observation.keys[path]: x for path, x in spaces.leaves(specs.observation.space).items()
+        }
+        return {
+            key: probe(key, leaf, ports[key].dtype, self.batches, self._rng) for key, leaf in leaves.items()
+        }
+
+
+def describe_agent(saved: SavedModel, options: Options) -> LoadedPolicy:
+    request, env = options.request, options.env
+    agent = TracedAgent(saved, with_value="value" in request.outputs)
+    specs, name = agent.specs, _network_name(agent)
+    if request.sample and agent.has_correlated_noise:
+        raise InputError(
+            "This policy explores with Ornstein-Uhlenbeck noise, which carries over between episodes. "
+            "--sample does not cover that: leave it out, or save the actor in a GaussianPolicy."
+        )
+    observations = spaces.map_leaves(specs.observation.space, _observation_leaf)
+    preprocessing = plan_preprocessing(options, _as_in(env.observation_space if env else None, observations))
+    space = spaces.map_leaves(specs.action.space, lambda path, x: _action_leaf(agent, path, x))
+    space = _as_in(env.action_space if env else None, space)
+    inner = _inner_outputs(agent, name)
+    inputs, output = _step(agent, inner, request.sample)
+    masks, statistics, stages = _read_observation(agent)
+
+    stages.append(Stage("network", name))
+    if request.sample:
+        stages.append(Stage("sample", agent.greedy.description))
+    elif agent.scores:
+        stages.append(Stage("argmax", "the action with the best score"))
+    notes = (
+        ["The saved policy explores, and this is its greedy action."]
+        if agent.samples and not request.sample
+        else []
+    )
+    if specs_file(saved) is None:
+        notes.append(f"The folder has no {SPECS_FILE}, so it does not give the spaces' bounds.")
+
+    extras: dict[str, Inner | str] = {key: _place(x) for key, x in inner.items() if key in request.outputs}
+    extras |= dict.fromkeys(output.extras, VALUE_OUTPUT)
+    scores = {path: _place(x) for path, x in agent.scores.items()}
+    floats = (leaf for leaf in spaces.leaves(space).values() if leaf.dtype == "float32")
+    return LoadedPolicy(
+        provenance("tf-agents", name, saved),
+        preprocessing,
+        TensorFlowNetwork(inputs, output, agent.batches, has_named_parameters=True),
+        AgentReference(saved, specs, space, agent.samples, scores, extras),
+        space,
+        # Greedy policies keep to the bounds, but PPO's draws do not.
+        [Clip(space)] if agent.samples and any(np.isfinite([x.low, x.high]).any() for x in floats) else [],
+        stages=stages,
+        initial_state={
+            key: agent.initial_state[path] for path, key in trees.state_names(specs.state.keys).items()
+        },
+        reads_started=inputs.started is not None,
+        scalars=[] if inputs.reward is None else [Role.REWARD],
+        observation_masks=masks,
+        statistics={} if preprocessing.steps else statistics,
+        notes=notes,
+    )
+
+
+def _step(agent: TracedAgent, inner: Mapping[str, Value], sample: bool) -> tuple[StepInput, StepOutput]:
+    """Supply the parts of the time step that the policy does not depend on, and name the others."""
+    specs, names = agent.specs, trees.state_names(agent.specs.state.keys)
+    ends = agent.ends if sample else agent.greedy.ends
+    scores = {path: _by_row(x, ends["action", path]) for path, x in agent.scores.items()}
+    output = StepOutput(
+        spaces.nest(specs.action.space, {path: ends["action", path] for path in specs.action.keys}),
+        {name: ends["state", path] for path, name in names.items()},
+        {path: Categorical(x) for path, x in scores.items()},
+        extras={"value": ends["extra", ("value",)]} if ("extra", ("value",)) in ends else {},
+    )
+    if "q_values" in inner:
+        ((path, masked),) = scores.items()
+        allowed = op("Greater", masked, masked.constant(FORBIDDEN / 2))
+        output = replace(output, q_values=_by_row(inner["q_values"], ends["action", path]), allowed=allowed)
+
+    (step_type,), rewards, discounts = (
+        [agent.inputs[key] for key in specs.scalars[name]] for name in ("step_type", "reward", "discount")
+    )
+    fixed = {discount: discount.filled(1) for discount in discounts}
+    if not (reads_started := _first_step_differs(agent, step_type)):
+        fixed[step_type] = step_type.filled(MID)
+    values = substitute(trees.arrays(output), fixed)
+    reads_reward = any(reward in value.origins for reward in rewards for value in values.values())
+    if reads_reward and (len(rewards) > 1 or rewards[0].sample.ndim > 1):
+        raise InputError("The action depends on a reward of several numbers. Put them in the observation.")
+    inputs = StepInput(
+        spaces.nest(
+            specs.observation.space, {at: agent.inputs[x] for at, x in specs.observation.keys.items()}
+        ),
+        {name: agent.inputs[specs.state.keys[path]] for path, name in names.items()},
+        started=step_type if reads_started else None,  # FIRST is 0 and MID is 1
+        reward=rewards[0] if reads_reward else None,
+    )
+    return inputs, trees.filled(output, values)
+
+
+def _read_observation(
+    agent: TracedAgent,
+) -> tuple[dict[KeyPath, list[int]], dict[Any, InputStatistics], list[Stage]]:
+    """Find the parts of the observation that the policy takes as masks, and those that it normalises."""
+    ends = agent.greedy.ends.values()
+    among, masks, statistics, stages = patterns.masks_among(ends), {}, {}, []
+    for path, key in agent.specs.observation.keys.items():
+        name = "_".join(map(str, ("obs", *path)))
+        if groups := among.get(agent.inputs[key]):
+            masks[path] = groups
+            stages.append(Stage("mask", f"the actions that {name} allows"))
+        elif found := patterns.statistics_of(agent.inputs[key], ends):
+            statistics[path] = found
+            stages.append(Stage("normalize", f"{name}, by the policy's own statistics"))
+    return masks, statistics, stages
+
+
+def _inner_outputs(agent: TracedAgent, network: str) -> dict[str, Value]:
+    if len(agent.specs.action.keys) > 1 or not agent.scores:
+        return {}
+    (scores,) = agent.scores.values()
+    return (
+        {"logits": scores}
+        if "Actor" in network
+        else {"logits": scores, "q_values": patterns.q_values_of(scores)}
+    )
+
+
+def _place(value: Value) -> Inner:
+    assert value.node and value.node.site
+    return value.node.site, value.index, value.dtype
+
+
+def _by_row(scores: Value, action: Value) -> Value:
+    """Sampling flattens the scores of several choices into the batch axis."""
+    if len(scores.sample) == len(action.sample):
+        return scores
+    shape = [-1, *action.sample.shape[1:], scores.sample.shape[-1]]
+    return op("Reshape", scores, scores.constant(shape, np.int32))
+
+
+def _network_name(agent: TracedAgent) -> str:
+    """The folder does not record the agent, but a network names its variables after its class."""
+    weights = (x.name for value in ancestors(agent.ends.values()) for x in value.inputs if not x.origins)
+    parts = (part for name in weights for part in name.split("/") if "Network" in part)
+    return next(parts, "policy")
+
+
+def _first_step_differs(agent: TracedAgent, step_type: Value) -> bool:
+    """Most policies use the step type only to return to their initial state, as zeroing the state does."""
+    ends = agent.greedy.ends
+    state = {agent.inputs[key]: agent.initial_state[path] for path, key in agent.specs.state.keys.items()}
+    start = {value: value.filled(initial) for value, initial in state.items()}
+    first, later = (substitute(ends, start | {step_type: step_type.filled(kind)}) for kind in (FIRST, MID))
+    return not all(same_numbers(first[key].sample, later[key].sample) for key in ends)
+
+
+def _is_choice(leaf: Leaf) -> bool:
+    return leaf.dtype == "int32" and bool((leaf.high - leaf.low < _MOST_CHOICES).all())
+
+
+def _observation_leaf(_: KeyPath, leaf: Leaf) -> Leaf:
+    return spaces.choices(leaf.high - leaf.low + 1, leaf.low) if _is_choice(leaf) and not leaf.shape else leaf
+
+
+def _action_leaf(agent: TracedAgent, path: KeyPath, leaf: Leaf) -> Leaf:
+    if _is_choice(leaf):
+        return spaces.choices(leaf.high - leaf.low + 1, leaf.low)
+    if path not in agent.scores or leaf.dtype != "int32":
+        return leaf
+    scores, action = agent.scores[path].sample, agent.greedy.ends["action", path].sample
+    low = np.asarray((action - scores.argmax(axis=-1).reshape(action.shape))[0])
+    return spaces.choices(scores.shape[-1], low)
+
+
+def _as_in(theirs: Space | None, ours: Space) -> Space:
+    """Take the environment's space where it fits: specs do not tell its kinds apart, and may lack bounds."""
+    known = spaces.leaves(theirs) if theirs else {}
+
+    def adopt(path: KeyPath, leaf: Leaf) -> Leaf:
+        other = known.get(path)
+        if other is None or leaf.low.size != other.low.size:
+            return leaf
+        unbounded = np.isinf([leaf.low, leaf.high]).all()
+        if "float32" in (leaf.dtype, other.dtype):
+            return other if unbounded and (other.dtype, other.shape) == (leaf.dtype, leaf.shape) else leaf
+        same = (np.ravel([leaf.low, leaf.high]) == np.ravel([other.low, other.high])).all()
+        return other if same or unbounded else leaf
+
+    return spaces.map_leaves(ours, adopt)

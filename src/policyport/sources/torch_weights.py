@@ -1,0 +1,154 @@
+"""Reading PyTorch files without running their code, and putting weights into a network."""
+
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from policyport.contract.errors import InputError, as_input_error, first_line
+from policyport.extras import require
+from policyport.files.reading import check_file, is_safetensors, zip_members
+from policyport.frontends.patches import importable
+
+Weights = dict[str, torch.Tensor]
+
+_WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # of torch.compile and DataParallel
+
+
+def load_file(path: Path, trust: bool) -> Any:
+    """What torch.save or safetensors wrote. Only with `trust` may it be more than plain data."""
+    check_file(path)
+    if path.suffix == ".safetensors" or is_safetensors(path):
+        read = require("safetensors.torch", "torch").load_file
+        with as_input_error(f"{path} is truncated or damaged", "Copy or download it again."):
+            return read(path)
+    zip_members(path)  # applies the limits on archives
+    with path.open("rb") as file, importable(Path.cwd(), path.resolve().parent):
+        return load_stream(file, str(path), trust)
+
+
+def load_stream(file: IO[bytes], origin: str, trust: bool) -> Any:
+    if trust:
+        with as_input_error(f"{origin} cannot be loaded", "Any class that it names must be importable."):
+            return torch.load(file, map_location="cpu", weights_only=False)
+    try:
+        with torch.serialization.safe_globals(_numpy_globals()):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:
+        wanted = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if wanted:
+            raise InputError(
+                f"{origin} is a pickle that would run code when loaded: it names {wanted[1]}. If you trust "
+                "where it came from, pass --trust. Otherwise ask for its state dict."
+            ) from None
+        reason = "it is no PyTorch file" if isinstance(error, pickle.UnpicklingError) else first_line(error)
+        raise InputError(
+            f"{origin} is truncated, damaged or not a checkpoint ({reason}). Copy or download it again."
+        ) from error
+
+
+def _numpy_globals() -> list[Any]:
+    """Checkpoints often hold arrays and numbers beside their tensors, under numpy 1's or 2's names."""
+    builders = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
+    modules = ("numpy.core.multiarray", "numpy._core.multiarray")
+    dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
+    return [np.ndarray, np.dtype, *dtypes, *((f, f"{m}.{f.__name__}") for f in builders for m in modules)]  # type: ignore[union-attr]
+
+
+def state_dicts(loaded: Any, depth: int = 0) -> list[Weights]:
+    """Every state dict in a checkpoint, which may keep them under keys such as "model"."""
+    if isinstance(loaded, torch.nn.Module):
+        return [dict(loaded.state_dict())]
+    if not isinstance(loaded, Mapping) or depth > 2:
+        return []
+    own = {
+        key: value
+        for key, value in loaded.items()
+        if isinstance(key, str) and isinstance(value, torch.Tensor)
+    }
+    return [own] * bool(own) + [found for value in loaded.values() for found in state_dicts(value, depth + 1)]
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name)
+
+
+def assign(
+    needed: Mapping[str, torch.Tensor],
+    candidates: list[Weights],
+    origin: str,
+    spellings: Callable[[str], list[str]],
+    spare: Mapping[str, torch.Tensor] | None = None,
+) -> set[str]:
+    """Fill each needed tensor from the one candidate that has them all. Returns that one's unused names.
+
+    `spellings` gives the names under which a checkpoint may hold a tensor, the likeliest first. `spare` are
+    those that, by their names, only training uses: the checkpoint need not have them.
+    """
+    plain = [{without_wrappers(name): value for name, value in found.items()} for found in candidates] or [{}]
+    matches = [
+        {name: key for name in needed for key in reversed(spellings(without_wrappers(name))) if key in found}
+        for found in plain
+    ]
+    found, keys = max(zip(plain, matches, strict=True), key=lambda pair: len(pair[1]))
+    if missing := [name for name in needed if name not in keys]:
+        raise InputError(
+            f"{origin} lacks weights that acting uses: {_some(missing)}. It holds {_some(list(found))}. "
+            "Build the policy as it was built for training."
+        )
+    rivals = [
+        pair
+        for pair in zip(plain, matches, strict=True)
+        if len(pair[1]) == len(keys) and pair[0] is not found
+    ]
+    if any(not torch.equal(found[keys[name]], other[at[name]]) for other, at in rivals for name in keys):
+        raise InputError(f"{origin} holds several state dicts that fit. Save the one to export by itself.")
+    for name, key in keys.items():
+        if is_lazy(needed[name]):
+            needed[name].materialize(found[key].shape)
+    if unfit := [
+        f"{name} is {tuple(found[key].shape)} there and {tuple(needed[name].shape)} here"
+        for name, key in keys.items()
+        if found[key].shape != needed[name].shape
+    ]:
+        raise InputError(
+            f"{origin} does not fit this network: {_some(unfit)}. Build it as it was built for training."
+        )
+    with torch.no_grad():
+        # First, since a critic may share layers with the actor.
+        _fill_spare({name: x for name, x in (spare or {}).items() if not is_lazy(x)}, found)
+        for name, key in keys.items():
+            needed[name].copy_(found[key])
+    return set(found) - set(keys.values())
+
+
+def _fill_spare(spare: Mapping[str, torch.Tensor], found: Weights) -> None:
+    """Should acting use one after all, it must be the trained one, or else NaN, which no export survives."""
+    for tensor in spare.values():
+        if tensor.is_floating_point():
+            tensor.fill_(torch.nan)
+    for name, tensor in spare.items():
+        saved = found.get(without_wrappers(name))
+        if saved is not None and saved.shape == tensor.shape:
+            tensor.copy_(saved)
+
+
+def refuse_unused(names: list[str], origin: str) -> None:
+    """Weights left over mean that the network lacks a layer that the trained one had."""
+    if names:
+        raise InputError(
+            f"{origin} holds weights that this network has no place for: {_some(sorted(names))}. "
+            "Build it as it was built for training."
+        )
+
+
+def _some(items: list[str], most: int = 6) -> str:
+    return (
+        ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+        or "no weights"
+    )

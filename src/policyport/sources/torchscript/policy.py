@@ -1,0 +1,108 @@
+"""Describing a TorchScript module, with whatever it remembers as explicit state."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from policyport.contract.errors import InputError, first_line
+from policyport.contract.manifest import Provenance, Stage
+from policyport.contract.reference import ReferenceInput
+from policyport.frontends import trees
+from policyport.frontends.pytorch.calling import Tensors, as_tensors
+from policyport.frontends.pytorch.greedy import neutral_draws
+from policyport.frontends.step import StepOutput
+from policyport.frontends.torchscript.calling import Call, copied, find_call
+from policyport.frontends.torchscript.loading import Saved
+from policyport.frontends.torchscript.network import TorchScriptNetwork
+from policyport.frontends.torchscript.stepping import ARGUMENT, find_memory
+from policyport.processing.preprocessing import plan_preprocessing
+from policyport.sources.base import LoadedPolicy, StateOptions, versions
+from policyport.sources.torchscript.archive import for_the_cpu
+
+
+def describe_script(thing: Any, options: StateOptions) -> LoadedPolicy:
+    saved = _saved(thing)
+    example = trees.with_arrays(options.example)
+    preprocessing = plan_preprocessing(options, example=example)
+    template = preprocessing.network_row() if example is None else example
+    row = as_tensors(preprocessing.network_row())
+    call = find_call(saved, template, row, options.example_state)
+    stepper = find_memory(saved, call, row)
+    network, name = TorchScriptNetwork(saved, stepper, row), stepper.module.original_name
+
+    notes, warnings = [], []
+    if inside := [attribute for attribute in stepper.later if attribute != ARGUMENT]:
+        notes.append(
+            f"What the module keeps in {', '.join(inside)} is now explicit state. An episode starts from the "
+            "values that were saved."
+        )
+    if call.first_state is not None and options.example_state is None:
+        notes.append("The state that forward takes starts as zeros, or None. Else pass example_state=.")
+    if method := stepper.disagreeing_reset():
+        warnings.append(
+            f"The module was saved with another state than its {method}() gives, perhaps in mid-episode. "
+            f"Episodes start from the saved one. If that is wrong, call {method}() before saving it."
+        )
+    return LoadedPolicy(
+        Provenance("torchscript", name, versions=versions("torch")),
+        preprocessing,
+        network,
+        Player(saved, call, remembers=bool(stepper.later), draws=options.request.sample),
+        network.output_space,
+        is_bare=True,
+        stages=[Stage("network", name)],
+        initial_state=network.initial_state,
+        reads_started=network.reads_started,
+        notes=notes,
+        warnings=warnings,
+    )
+
+
+def _saved(source: Any) -> Saved:
+    if isinstance(source, Path):
+        return Saved(for_the_cpu(source.read_bytes(), str(source)), str(source))
+    try:
+        data = source.save_to_buffer()
+    except RuntimeError as error:
+        raise InputError(
+            f"The TorchScript module calls Python, or cannot be saved ({first_line(error)}). "
+            "Pass the torch.nn.Module that it was made from."
+        ) from error
+    return Saved(for_the_cpu(data, "The module"), "The module")
+
+
+@dataclass(frozen=True, eq=False)
+class _History:
+    observations: tuple[Tensors, ...]
+
+
+class Player:
+    """Loads the file anew for each episode and sets no attribute, so any state that was missed shows."""
+
+    def __init__(self, saved: Saved, call: Call, remembers: bool, draws: bool) -> None:
+        self._draws = draws
+        self._saved, self._call, self._remembers = saved, call, remembers
+        self._restart()
+
+    def __call__(self, query: ReferenceInput) -> StepOutput:
+        earlier = query.state.observations if query.state else ()
+        if self._remembers and query.state is not self._latest:
+            self._restart()
+            with neutral_draws(self._draws):
+                for past in earlier:
+                    self._step(past)
+        observation = as_tensors(query.observation)
+        with neutral_draws(self._draws and not query.sample):
+            output = copied(self._step(observation))
+        self._latest: _History | None = _History((*earlier, observation) if self._remembers else ())
+        return StepOutput(output, self._latest)
+
+    def _restart(self) -> None:
+        self._module, self._state, self._latest = self._saved.load(), copied(self._call.first_state), None
+
+    def _step(self, observation: Tensors) -> Any:
+        with torch.no_grad():
+            output, self._state = self._call(self._module, observation, self._state)
+        return output

@@ -1,0 +1,67 @@
+"""Probes on both sides of the places where the original changes its discrete action.
+
+A small fault rarely flips an argmax on a random input, but it moves these boundaries.
+"""
+
+import numpy as np
+
+from policyport.contract.signature import Role
+from policyport.contract.trace import Arrays, Trace, concatenate
+from policyport.verification.oracle import Oracle
+
+_PAIRS = 16
+_ATTEMPTS = 96
+_HALVINGS = 11
+
+
+def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator) -> Trace | None:
+    """One-step episodes near boundaries, found by halving the line between two steps of `trace`."""
+    signature = oracle.manifest.signature
+    discrete = [spec.name for spec in signature.having(Role.ACTION) if spec.dtype != "float32"]
+    movable = [
+        spec.name
+        for spec in signature.having(Role.OBSERVATION)
+        if spec.dtype in ("float32", "uint8") and not spec.mask_groups
+    ]
+    if not discrete or not movable:
+        return None
+
+    def choice(inputs: Arrays) -> bytes:
+        outputs = oracle.step(inputs)[0].outputs
+        return b"".join(outputs[name].tobytes() for name in discrete)
+
+    found: list[Arrays] = []
+    for first, second in _pairs(trace, discrete, rng):
+        start = {name: array[first : first + 1] for name, array in trace.inputs.items()}
+        end = {name: trace.inputs[name][second : second + 1] for name in movable}
+        at_start = choice(start)
+        if choice(start | end) == at_start:
+            continue
+        near, far = 0.0, 1.0
+        for _ in range(_HALVINGS):
+            middle = (near + far) / 2
+            near, far = (middle, far) if choice(_between(start, end, middle)) == at_start else (near, middle)
+        margin = far - near  # stepping back keeps both probes clear of a tie
+        found += [_between(start, end, share) for share in (max(near - margin, 0), min(far + margin, 1))]
+        if len(found) >= 2 * _PAIRS:
+            break
+    return Trace(concatenate(found), np.ones(len(found), bool)) if found else None
+
+
+def _pairs(trace: Trace, discrete: list[str], rng: np.random.Generator) -> list[tuple[int, int]]:
+    """Pairs of steps with different actions, so that also a rare action gets its boundary."""
+    actions = np.hstack([trace.outputs[name].reshape(len(trace), -1) for name in discrete])
+    pairs = []
+    for first in rng.integers(len(trace), size=_ATTEMPTS):
+        others = np.flatnonzero((actions != actions[first]).any(axis=1))
+        if len(others):
+            pairs.append((int(first), int(rng.choice(others))))
+    return pairs
+
+
+def _between(start: Arrays, end: Arrays, share: float) -> Arrays:
+    mixed = {name: (1 - share) * start[name].astype(float) + share * end[name].astype(float) for name in end}
+    return start | {
+        name: (np.rint(values) if start[name].dtype == np.uint8 else values).astype(start[name].dtype)
+        for name, values in mixed.items()
+    }

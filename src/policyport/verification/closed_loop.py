@@ -1,0 +1,111 @@
+"""Letting the original and each export drive an environment, on the same seeds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role
+from policyport.contract.spaces import flatten, nest
+from policyport.contract.trace import Arrays, Trace, concatenate
+from policyport.environments import Environment, Episode, play
+from policyport.runtime.inputs import InputReader
+from policyport.runtime.noise import neutral_noise
+from policyport.runtime.policy import Policy
+from policyport.runtime.runners import Runner
+from policyport.verification.judge import Judge
+from policyport.verification.oracle import Oracle
+from policyport.verification.report import Check
+
+MAX_EPISODE_STEPS = 5000
+
+
+@dataclass(frozen=True)
+class ClosedLoop:
+    env: Environment
+    manifest: Manifest
+    episodes: int
+    target_return: float | None
+
+    def original(self, oracle: Oracle) -> tuple[list[Episode], Trace]:
+        """The original's episodes, and a trace of them."""
+        recorder = _Recorder(oracle, self.target_return)
+        actions = self.manifest.signature.having(Role.ACTION)
+
+        def act(observation: Any, **keywords: Any) -> Any:
+            outputs = recorder.see(observation, **keywords)
+            return nest(self.manifest.action_space, {spec.path: outputs[spec.name][0] for spec in actions})
+
+        return self._play(act, recorder.reset), recorder.trace()
+
+    def export(self, runner: Runner) -> list[Episode]:
+        policy = self._policy(runner)
+        return self._play(policy.act, lambda: policy.reset(target_return=self.target_return))
+
+    def export_against(
+        self, oracle: Oracle, judge: Judge, target: str, runner: Runner
+    ) -> tuple[list[Episode], Check]:
+        """The export drives through `Policy.act`, as in production. The original is asked at each step."""
+        recorder, policy = _Recorder(oracle, self.target_return), self._policy(runner)
+        actions = self.manifest.signature.having(Role.ACTION)
+        taken: list[Arrays] = []
+
+        def reset() -> None:
+            recorder.reset()
+            policy.reset(target_return=self.target_return)
+
+        def act(observation: Any, **keywords: Any) -> Any:
+            recorder.see(observation, **keywords)
+            action = policy.act(observation, **keywords)
+            parts = flatten(self.manifest.action_space, action)
+            taken.append({spec.name: np.array(parts[spec.path])[np.newaxis] for spec in actions})
+            return action
+
+        episodes, seen = self._play(act, reset), recorder.trace()
+        expected = Trace(
+            seen.inputs, seen.episode_start, {key: seen.outputs[key] for key in taken[0]}, seen.scores
+        )
+        return episodes, judge.check(target, "closed loop", expected, concatenate(taken))
+
+    def _policy(self, runner: Runner) -> Policy:
+        neutral = neutral_noise(self.manifest.signature.having(Role.NOISE), 1)
+        return Policy(self.manifest, (lambda inputs: runner({**inputs, **neutral})) if neutral else runner)
+
+    def _play(self, act: Callable[..., Any], reset: Callable[[], None]) -> list[Episode]:
+        played = []
+        for seed in range(self.episodes):
+            reset()
+            played.append(play(self.env, self.manifest.signature, act, seed, MAX_EPISODE_STEPS))
+        return played
+
+
+class _Recorder:
+    """Follows an episode with the original, and writes down what it would do."""
+
+    def __init__(self, oracle: Oracle, target_return: float | None) -> None:
+        self._oracle, self._target_return = oracle, target_return
+        self._reader = InputReader(oracle.manifest)
+        self._noise = neutral_noise(oracle.manifest.signature.having(Role.NOISE), 1)
+        self._steps: list[Trace] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self._state, self._starts = None, True
+
+    def see(self, observation: Any, action_mask: Any, reward: float) -> Arrays:
+        keywords = {
+            Role.ACTION_MASK: action_mask,
+            Role.REWARD: reward,
+            Role.TARGET_RETURN: self._target_return,
+        }
+        # A copy, because some environments reuse their observation's memory.
+        inputs = {name: array.copy() for name, array in self._reader.one(observation, keywords).items()}
+        step, self._state = self._oracle.step(inputs | self._noise, self._state)
+        self._steps.append(Trace(step.inputs, np.array([self._starts]), step.outputs, step.scores))
+        self._starts = False
+        return step.outputs
+
+    def trace(self) -> Trace:
+        return Trace.join(self._steps)

@@ -1,0 +1,91 @@
+"""Running a trace through a target's real engine, one row at a time and many rows at once."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from policyport.contract.errors import PolicyportError, first_line
+from policyport.contract.signature import Signature
+from policyport.contract.trace import Arrays, Trace, concatenate
+from policyport.runtime.runners import Runner
+from policyport.verification.judge import Judge
+from policyport.verification.report import Check, Mismatch
+
+MANY_ROWS = 37  # a prime, so that engines meet both whole tiles and a remainder
+_MOST_BATCH_STEPS = 32
+_ROWS_INTERFERE = (
+    "one row alone is right, so rows of a batch affect each other, or the batch size is built in."
+)
+
+
+class _EngineFault(PolicyportError):
+    """The engine failed, or broke the signature, as the Mismatch in its arguments says."""
+
+
+def replay(judge: Judge, target: str, runner: Runner, trace: Trace) -> list[Check]:
+    alone = _replay(judge, target, runner, trace, np.arange(len(trace))[:, np.newaxis])
+    together = _replay(judge, target, runner, trace, _lanes(trace, judge.manifest.signature))
+    if alone.passed and together.mismatch:
+        together = replace(together, mismatch=replace(together.mismatch, cause=_ROWS_INTERFERE))
+    return [alone, together]
+
+
+def _run_checked(runner: Runner, signature: Signature, inputs: Arrays, step: int) -> Arrays:
+    """One call, whose outputs must have the signature's names, types and shapes, and a finite state."""
+    rows = len(next(iter(inputs.values())))
+    try:
+        outputs = runner(inputs)
+    except Exception as error:
+        raise _EngineFault(Mismatch(step, "the call", "an action", "an error", first_line(error))) from error
+    for spec in signature.outputs:
+        wanted, got = f"{spec.dtype}{[rows, *spec.shape]}", outputs.get(spec.name)
+        found = "missing" if got is None else f"{got.dtype}{list(got.shape)}"
+        if found != wanted:
+            raise _EngineFault(
+                Mismatch(step, spec.name, wanted, found, "the file does not have the manifest's signature.")
+            )
+    for _, spec in signature.state_pairs:
+        if not np.isfinite(outputs[spec.name]).all():
+            raise _EngineFault(
+                Mismatch(step, spec.name, "finite values", "NaN or infinity", "the state overflows.")
+            )
+    return outputs
+
+
+def play_back(runner: Runner, signature: Signature, trace: Trace, schedule: np.ndarray) -> Arrays:
+    """The outputs, call after call. `schedule[i, row]` is the trace's step that `row` takes in call i."""
+    state, results = signature.initial_state(schedule.shape[1]), []
+    for steps in schedule:
+        for array in state.values():
+            array[trace.episode_start[steps]] = 0
+        inputs = {key: array[steps] for key, array in trace.inputs.items()}
+        outputs = _run_checked(runner, signature, inputs | state, int(steps[0]))
+        state = {before.name: outputs[after.name].copy() for before, after in signature.state_pairs}
+        results.append({spec.name: outputs[spec.name] for spec in signature.step_outputs})
+    return concatenate(results)
+
+
+def _replay(judge: Judge, target: str, runner: Runner, trace: Trace, schedule: np.ndarray) -> Check:
+    name, steps = f"replay, batch {schedule.shape[1]}", schedule.ravel()
+    try:
+        outputs = play_back(runner, judge.manifest.signature, trace, schedule)
+    except _EngineFault as fault:
+        return Check(target, name, len(steps), mismatch=fault.args[0])
+    return judge.check(target, name, trace.take(steps), outputs, steps)
+
+
+def _lanes(trace: Trace, signature: Signature) -> np.ndarray:
+    """A schedule in which neighbouring rows hold unrelated steps, and reset at different times."""
+    rng = np.random.default_rng(0)
+    if not signature.state_pairs:
+        calls = -(-len(trace) // MANY_ROWS)
+        return np.resize(rng.permutation(len(trace)), (calls, MANY_ROWS))
+    episodes = trace.episodes()
+    calls = min(max(map(len, episodes)), _MOST_BATCH_STEPS)
+    lanes = []
+    for lane in range(MANY_ROWS):
+        order = sorted(episodes, key=len, reverse=True)[:1] * (lane % 4 == 0)
+        order += [episodes[index][: rng.integers(1, calls + 1)] for index in rng.permutation(len(episodes))]
+        lanes.append(list(itertools.islice(itertools.chain.from_iterable(itertools.cycle(order)), calls)))
+    return np.array(lanes).T

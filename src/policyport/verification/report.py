@@ -1,0 +1,90 @@
+"""The result of verification, as data."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+ORIGINAL = "original"
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The first step at which an export differs."""
+
+    step: int
+    output: str
+    expected: str
+    actual: str
+    cause: str  # a guess, from the pattern of all the differences
+
+    def __str__(self) -> str:
+        return (
+            f"at step {self.step}, {self.output} is {self.actual} where the original gives {self.expected}. "
+            f"Likely cause: {self.cause}"
+        )
+
+
+@dataclass(frozen=True)
+class Check:
+    """One comparison of one target."""
+
+    target: str
+    name: str
+    steps: int
+    max_error: float | None = None  # of continuous outputs, as a share of their scale
+    differing: int = 0
+    near_ties: int = 0  # discrete actions that differ only where the original's scores tie
+    mismatch: Mismatch | None = None
+    errors: tuple[float, ...] = ()  # the worst error in each of up to 200 equal spans of steps
+
+    @property
+    def passed(self) -> bool:
+        return self.mismatch is None
+
+
+@dataclass
+class Report:
+    """What was checked and how it went, with anything that was assumed, warned of or left unchecked."""
+
+    tolerance: float
+    checks: list[Check] = field(default_factory=list)
+    env: str | None = None
+    returns: dict[str, list[float]] = field(default_factory=dict)  # by target, and "original"; one per seed
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.checks) and all(check.passed for check in self.checks)
+
+    @property
+    def mean_returns(self) -> dict[str, float]:
+        return {name: statistics.fmean(returns) for name, returns in self.returns.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self)
+        for check, entry in zip(self.checks, data["checks"], strict=True):
+            entry["passed"] = check.passed
+        complete = {"passed": self.passed, **data, "mean_returns": self.mean_returns}
+        return json.loads(json.dumps(complete), parse_constant=str)  # strict JSON has no NaN or Infinity
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Report:
+        """Read a bundle's report.json, in which every check passed."""
+        checks = [
+            Check(**{key: value for key, value in check.items() if key != "passed"})
+            for check in data["checks"]
+        ]
+        rest = {key: data[key] for key in ("env", "returns", "notes", "warnings", "not_checked")}
+        return cls(float(data["tolerance"]), checks, **rest)
+
+    def failure(self) -> str:
+        """What went wrong, in a sentence or two."""
+        failed = [check for check in self.checks if not check.passed]
+        first, others = failed[0], sorted({check.target for check in failed} - {failed[0].target})
+        also = f" Also failed: {', '.join(others)}." if others else ""
+        return f"{first.target} does not act like the original ({first.name}): {first.mismatch}{also}"

@@ -1,0 +1,43 @@
+"""Leaving out made-up inputs on which the original does not agree with itself.
+
+Far from the data a network can magnify float32 rounding past the tolerance. No correct export could pass
+there, and the original alone decides where that is: the export plays no part.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from policyport.contract.reference import InputStatistics
+from policyport.contract.signature import Role
+from policyport.contract.trace import Trace
+from policyport.verification.compare import differences
+from policyport.verification.oracle import Oracle
+
+_LAST_BIT = 2.0**-23
+_SAFETY = 5  # the original must stay this many times within the tolerance
+_MOST_LEFT_OUT = 0.5
+
+
+def stable_steps(
+    oracle: Oracle,
+    trace: Trace,
+    statistics: Mapping[str, InputStatistics],
+    tolerance: float,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """The steps whose outputs hold when the last bit of the inputs changes. All of them, if too few do."""
+    signature = oracle.manifest.signature
+    shaken = dict(trace.inputs)
+    for spec in signature.having(Role.OBSERVATION):
+        if spec.dtype == "float32" and not spec.mask_groups:
+            values = trace.inputs[spec.name]
+            # Subtracting a normaliser's mean is exact, so rounding acts on what remains.
+            size = values - statistics[spec.name].mean if spec.name in statistics else values
+            shaken[spec.name] = (values + size * _LAST_BIT * rng.choice([-1, 1], values.shape)).astype("f4")
+    again = oracle.answer(Trace(shaken, trace.episode_start))
+    found = differences(oracle.manifest, trace, again.outputs, tolerance / _SAFETY)
+    unstable = found.differs & ~found.not_finite
+    if signature.state_pairs:  # what follows an unstable step inherits its state
+        unstable = np.concatenate([np.logical_or.accumulate(unstable[steps]) for steps in trace.episodes()])
+    return np.arange(len(trace)) if unstable.mean() > _MOST_LEFT_OUT else np.flatnonzero(~unstable)

@@ -1,0 +1,50 @@
+"""Packaging a bundle for a consumer that runs its files itself."""
+
+import importlib
+
+from policyport.bundle.reading import open_bundle
+from policyport.contract.errors import InputError
+from policyport.deploy.names import bundle_folder, check_model_name
+from policyport.deploy.packaging.base import Package, PackageOptions
+from policyport.files.reading import PathLike, as_path
+from policyport.runtime.policy import require_policy
+
+KINDS = {"triton": "triton", "tf-serving": "tf_serving", "android": "android"}
+
+
+def package(
+    bundle: PathLike,
+    kind: str,
+    out: PathLike,
+    *,
+    name: str | None = None,
+    backend: str | None = None,
+    java_package: str | None = None,
+) -> Package:
+    """Write a bundle's files as a server or an app expects them.
+
+    Args:
+        bundle: The folder that `export` wrote.
+        kind: "triton", "tf-serving" or "android".
+        out: The model repository, or the Android module.
+        name: The model's name, instead of that of the bundle's folder.
+        backend: For Android, "litert" or "jni", instead of each that the bundle has.
+        java_package: For Android, instead of policyport.NAME.
+
+    Returns:
+        The model's name, the folder that was written, and notes on using it.
+
+    Raises:
+        InputError: The bundle lacks the target that `kind` needs, or `out` holds someone else's files.
+    """
+    if kind not in KINDS:
+        raise InputError(f"Cannot package for {kind!r}. Choose from: {', '.join(KINDS)}.")
+    if kind != "android" and (backend or java_package):
+        raise InputError("--backend and --java-package are only for --for android. Leave them out.")
+    with open_bundle(bundle) as stored:
+        require_policy(stored.manifest)
+        name = check_model_name(
+            bundle_folder(bundle).name if name is None else name, "Choose one with --name."
+        )
+        writer = importlib.import_module(f"policyport.deploy.packaging.{KINDS[kind]}")
+        return writer.write(stored, as_path(out), PackageOptions(name, backend, java_package))
