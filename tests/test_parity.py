@@ -11,9 +11,22 @@ from tests.support import AVAILABLE, CHOSEN, assert_as_released, assert_same_act
 
 POLICIES = all_policies()
 STEPS = 12
+# `make test` takes these to ONNX. `make test-all` takes them to the other targets, and the rest to all.
+QUICK = (
+    *("module-nested", "module-gru-with-initial-state", "module-sampling", "sb3-ppo-box", "sb3-maskable"),
+    *("sb3-live-stacked-after-normalising", "tianshou-dqn-masked", "tianshou-dqn-learned-start"),
+    *("torchscript-history-and-clock", "onnx-lstm-fixed-at-8-rows", "onnx-sampling-categorical"),
+    *("tf-policy-folder", "savedmodel-with-state", "decision-transformer-past-its-context"),
+)
 
 
-@pytest.fixture(scope="module", params=[pytest.param(x, marks=pytest.mark.xdist_group(x)) for x in POLICIES])
+def row(name):
+    return pytest.param(
+        name, marks=[pytest.mark.xdist_group(name), *([] if name in QUICK else [pytest.mark.slow])]
+    )
+
+
+@pytest.fixture(scope="module", params=map(row, POLICIES))
 def name(request):
     return request.param
 

@@ -53,6 +53,7 @@ NETWORK = mlp(3, 8, 5).requires_grad_(False)
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_modes_samples_and_log_probabilities_are_pytorchs(kind, tmp_path, monkeypatch):
     space, describe, theirs = KINDS[kind]
 

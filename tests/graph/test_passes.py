@@ -50,6 +50,7 @@ def test_repeated_rows_do_not_affect_each_other(program):
 
 
 @pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.slow
 def test_a_program_goes_back_to_onnx(program, rows):
     proto = ir.to_proto(to_onnx(program, dynamic_batch=rows > 1))
     onnx.checker.check_model(proto, full_check=True)

@@ -100,6 +100,7 @@ def test_sb3s_evaluate_policy_accepts_it(tmp_path):
         policyport.load(tmp_path).act(np.zeros(4), action_mask=[True, False])
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_the_draws(tmp_path):
     policyport.export(Sampling(), tmp_path, obs_shape=(6,), sample=True)
 

@@ -84,6 +84,7 @@ def test_a_whole_pickled_agent_needs_trust_and_brings_its_statistics(tmp_path):
 
 
 @pytest.mark.skipif(MAJOR < 2, reason="written against the high-level API of Tianshou 2")
+@pytest.mark.slow
 def test_what_the_high_level_api_saves(tmp_path):
     from tianshou.highlevel.config import OffPolicyTrainingConfig
     from tianshou.highlevel.env import EnvFactoryRegistered, VectorEnvType
