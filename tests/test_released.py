@@ -14,7 +14,18 @@ from tests.support import STORED_BUNDLE, manifest_of, steps_of
 def test_public_names():
     assert sorted(policyport.__all__) == [
         *("InputError", "Policy", "PolicyportError", "Report", "Trainer", "VerificationError", "__version__"),
-        *("bench", "export", "finetune", "inspect", "load", "load_trainer", "package", "run", "verify"),
+        *(
+            "bench",
+            "export",
+            "finetune",
+            "inspect",
+            "load",
+            "load_trainer",
+            "package",
+            "record",
+            "run",
+            "verify",
+        ),
     ]
     assert all(getattr(policyport, name) for name in policyport.__all__)
     assert {name for name in dir(policyport.Policy) if name[0] != "_"} == {

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from policyport.workflows.finetune import finetune
     from policyport.workflows.inspect import inspect
     from policyport.workflows.package import package
+    from policyport.workflows.record import record
     from policyport.workflows.run import run
     from policyport.workflows.verify import verify
 
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "load_trainer",
     "package",
+    "record",
     "run",
     "verify",
 ]

@@ -1,9 +1,10 @@
 """Reading a bundle: its manifest, files that match the manifest's hashes, and the weights that learn."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from policyport.bundle.commit import PENDING, settled
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import MANIFEST_FILE, REPORT_FILE, Manifest
-from policyport.contract.targets import TARGETS, target_named
+from policyport.contract.targets import ONNX, TARGETS, target_named
 from policyport.contract.trace import TRACE_FILE, Trace
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER, WEIGHTS_FILE, Training
 from policyport.files.arrays import read_trace
@@ -40,6 +41,14 @@ class Bundle:
             if not (self.folder / name).is_file() or sha256(self.folder / name) != listed[name]
         ]
 
+    def edited(self) -> list[str]:
+        """The files that are there, but not as they were written. That may be the manifest itself."""
+        changed = [name for name in self.damaged() if (self.folder / name).is_file()]
+        is_as_written = json.loads(self.manifest.dumps()) == read_json(self.folder / MANIFEST_FILE)
+        if is_as_written and "onnx" in self.manifest.targets and not self.damaged(ONNX.path):
+            is_as_written = self.manifest.embedded("onnx", self.manifest.targets["onnx"]) in self._carried()
+        return changed if is_as_written else [*changed, MANIFEST_FILE]
+
     def check(self, *roots: str) -> None:
         if damaged := self.damaged(*roots):
             raise InputError(
@@ -56,6 +65,23 @@ class Bundle:
                 f"Add it with: policyport export {self.folder} -o {self.folder} --to {name}"
             )
         self.check(target.path)
+        self._check_signature()
+
+    def _carried(self) -> str:
+        """Read the end of policy.onnx, where it carries the manifest as that was written."""
+        with suppress(OSError), (self.folder / ONNX.path).open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - 2 * (self.folder / MANIFEST_FILE).stat().st_size, 0))
+            return file.read().decode("latin-1")
+        return ""
+
+    def _check_signature(self) -> None:
+        signature = json.dumps({"signature": self.manifest.signature.to_json()}, indent=2).strip("{}\n")
+        if '"signature": {' in (carried := self._carried()) and signature not in carried:
+            raise InputError(
+                f"The signature in {self.folder / MANIFEST_FILE} was edited, and is not that of the files. "
+                "Undo the edit. To rename a tensor, export again with --rename."
+            )
 
     def files_of(self, name: str) -> list[str]:
         """List the files of the target `name`, with its programs in train/."""

@@ -1,5 +1,7 @@
 """Writing a bundle, so that it appears whole or not at all."""
 
+import itertools
+import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -8,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from policyport.bundle.commit import PENDING, finish_pending, flush, inside, listed_files, locked
+from policyport.bundle.reading import open_bundle
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import MANIFEST_FILE, Manifest
 from policyport.files.reading import PathLike, as_path, sha256
@@ -21,6 +24,20 @@ class Staging:
 
     folder: Path
     destination: Path
+
+    def keep_edited_files(self) -> list[str]:
+        """Copy aside the earlier bundle's files that the user has changed. Returns a warning for each."""
+        if not (self.destination / MANIFEST_FILE).exists():
+            return []
+        warnings = []
+        with open_bundle(self.destination) as earlier:
+            for name in earlier.edited():
+                path = inside(self.destination, name)
+                places = (Path(f"{path}.edited{number or ''}") for number in itertools.count())
+                kept = next(place for place in places if not os.path.lexists(place))
+                shutil.copy2(path, kept)
+                warnings.append(f"{name} had been edited since its export. Your version is kept as {kept}.")
+        return warnings
 
     def commit(self, manifest: Manifest) -> Manifest:
         """Publish everything in the folder. Returns the manifest with its files listed."""
@@ -58,6 +75,8 @@ def staged(out: PathLike) -> Iterator[Staging]:
                 held.enter_context(locked(folder))
             yield Staging(folder, destination)
     except OSError as error:
+        if isinstance(error.filename, (str, Path)) and not _is_on_the_way(Path(error.filename), destination):
+            raise InputError(f"{error.filename} cannot be used: {error.strerror}. Check the path.") from error
         raise InputError(
             f"Cannot write the bundle to {out}: {error.strerror or error}. "
             "Check the free space and permissions there. An earlier bundle is unchanged."
@@ -93,3 +112,7 @@ def _sweep(destination: Path) -> None:
     for stale in destination.glob(f"{_STAGING}*"):
         with suppress(OSError), locked(stale, wait=False):
             shutil.rmtree(stale)
+
+
+def _is_on_the_way(path: Path, destination: Path) -> bool:
+    return path.absolute().is_relative_to(destination) or destination.is_relative_to(path.absolute())

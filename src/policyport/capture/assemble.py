@@ -16,7 +16,7 @@ from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest, Stage
 from policyport.contract.names import identifiers
-from policyport.contract.reference import Original, Reference
+from policyport.contract.reference import Original, Reference, Witness
 from policyport.contract.signature import (
     EPISODE_START,
     STANDARD_EXTRAS,
@@ -57,6 +57,7 @@ class Captured:
     scores: Mapping[str, TensorSpec] = field(default_factory=dict)  # by the action that they decide
     warnings: Sequence[str] = ()
     training: TrainingGraph | None = None
+    left_to_user: Sequence[str] = ()
 
 
 def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
@@ -102,11 +103,12 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
     return Captured(
         graph,
         manifest,
-        _original(policy, signature, whole_reference(policy, head, request.outputs)),
+        _original(policy, traced, signature, whole_reference(policy, head, request.outputs)),
         fixed_batch,
         {action: spec for action, (spec, _) in scores.items()},
         warnings,
         _training_graph(whole, heads, manifest, policy, traced.one_row_only) if heads else None,
+        _left_to_user(policy, head.space, options),
     )
 
 
@@ -190,7 +192,8 @@ def _extra_outputs(extras: Mapping[KeyPath, Tensor], taken: Iterable[TensorSpec]
     rank: dict[KeyPath, int] = {(name,): position for position, name in enumerate(STANDARD_EXTRAS)}
     paths = sorted(extras, key=lambda path: rank.get(path, len(rank)))
     names = identifiers(
-        ("_".join(map(str, path)) for path in paths), [EPISODE_START, *(x.name for x in taken)]
+        ("_".join(map(str, path if isinstance(path[0], str) else ("output", *path))) for path in paths),
+        [EPISODE_START, *(x.name for x in taken)],
     )
     return {
         TensorSpec(name, Role.EXTRA, spaces.contract_dtype(x.dtype), x.shape, path): x
@@ -249,7 +252,17 @@ def _remarks(
     return notes, warnings + (options.env.other_bounds(action_space) if options.env else [])
 
 
-def _original(policy: LoadedPolicy, signature: Signature, reference: Reference) -> Original:
+def _left_to_user(policy: LoadedPolicy, action_space: Space, options: Options) -> list[str]:
+    has_other_bounds = bool(options.env and options.env.other_bounds(action_space))
+    return [
+        *policy.preprocessing.left_to_user,
+        *["fitting actions to the environment's bounds"] * has_other_bounds,
+    ]
+
+
+def _original(
+    policy: LoadedPolicy, traced: TracedStep, signature: Signature, reference: Reference
+) -> Original:
     first, statistics = next(iter(policy.preprocessing.steps), None), dict(policy.statistics)
     if isinstance(first, Normalize):
         statistics.update(first.statistics.items())
@@ -261,6 +274,8 @@ def _original(policy: LoadedPolicy, signature: Signature, reference: Reference) 
         {names[key]: found for key, found in statistics.items()},
         {names[path]: row for path, row in policy.preprocessing.example.items()},
         policy.episode_length,
+        witness=Witness.OWN if policy.is_bare else Witness.FRAMEWORK,
+        breaks_ties_arbitrarily=traced.breaks_ties_arbitrarily,
     )
 
 

@@ -1,17 +1,18 @@
 """Which part of a step's output is the action, and what --head puts on that of a bare network."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from policyport.contract import spaces
-from policyport.contract.errors import InputError
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.settings import ACTION, ACTION_BOUNDS, ACTION_BRANCHES, Settings
 from policyport.contract.spaces import Box, Constant, Discrete, KeyPath, Leaf, MultiDiscrete, Space
 from policyport.frontends import trees
 from policyport.frontends.step import Categorical, StepOutput
-from policyport.processing.actions import ActionStep, Argmax, Rescale, Squash
+from policyport.processing.actions import ActionStep, Argmax, Clip, Rescale, Squash
 from policyport.sources.base import LoadedPolicy, Options
 
 
@@ -29,8 +30,10 @@ class ActionHead:
         extras = {path: spaces.pick(output.action, path) for path in self.others} | trees.arrays(
             output.extras
         )
-        if any(isinstance(step, Argmax) for step in self.steps):
-            output = replace(output, q_values=action[()], distribution=Categorical(action[()]))
+        if argmax := next((step for step in self.steps if isinstance(step, Argmax)), None):
+            output = replace(
+                output, q_values=action[()], distribution=Categorical(action[()], argmax.branches)
+            )
         standard = {(name,): x for name, x in output.standard_outputs().items() if name in wanted}
         return replace(output, action=action, extras=standard | extras)
 
@@ -40,10 +43,7 @@ def action_head(policy: LoadedPolicy, output: StepOutput, options: Options) -> A
     whole = policy.action_space
     if not policy.is_bare:
         return ActionHead(whole, {path: path for path in spaces.leaves(whole)})
-    root: KeyPath = ()
-    space = whole
-    if isinstance(whole, spaces.Dict) and "action" in whole.spaces:
-        root, space = ("action",), whole.spaces["action"]
+    root, space = _action_in(whole, policy.action_at or ACTION.read(options.settings))
     places = {path: (*root, *path) for path in spaces.leaves(space)}
     if not places:
         raise InputError("The network returns no tensor as its action. Return one, or a dict with `action`.")
@@ -55,23 +55,71 @@ def action_head(policy: LoadedPolicy, output: StepOutput, options: Options) -> A
         constants={"_".join(map(str, at)): x.value for at, x in beside.items() if isinstance(x, Constant)},
     )
     kind, env_space = options.request.head, options.env.action_space if options.env else None
+    for setting, kinds in ((ACTION_BOUNDS, ("clip", "rescale", "tanh")), (ACTION_BRANCHES, ("argmax",))):
+        if setting.name in options.settings and kind not in kinds:
+            raise InputError(
+                f"--set {setting.name} goes with --head {' or '.join(kinds)}. Pass that, or leave it out."
+            )
     if kind is None:
+        if len(places) > 1 and isinstance(env_space, Leaf):
+            raise _several("The environment accepts", space, places.values())
         return replace(head, space=_as_the_environment_has_it(space, env_space) if env_space else space)
     if len(places) > 1:
-        raise InputError(
-            f"--head {kind} needs one tensor, but the network returns {spaces.describe(space)}. "
-            "Return a dict in which `action` is that tensor."
-        )
+        raise _several(f"--head {kind} needs", space, places.values())
     (place,) = places.values()
-    space, steps = HEADS[kind](spaces.pick(output.action, place).shape, env_space)
+    space, steps = HEADS[kind](spaces.pick(output.action, place).shape, env_space, options.settings)
     return replace(head, space=space, places={(): place}, steps=steps)
 
 
-def _argmax(shape: tuple[int, ...], env_space: Space | None) -> tuple[Space, list[ActionStep]]:
+def _action_in(whole: Space, chosen: KeyPath | str | None) -> tuple[KeyPath, Space]:
+    """Find the part of a network's output that is `chosen`, or else called `action`, or else all of it."""
+    parts = dict(_parts(whole))
+    if chosen is None:
+        chosen = ("action",) if ("action",) in parts else ()
+    by_name = {_spelled(path): path for path in parts if path}
+    path = by_name.get(chosen) if isinstance(chosen, str) else chosen
+    if path is None:
+        choices = (
+            f"Choose from: {', '.join(by_name)}." if by_name else "It returns one tensor: leave that out."
+        )
+        raise InputError(f"--set action={chosen} names nothing that the network returns. {choices}")
+    return path, parts[path]
+
+
+def _parts(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space]]:
+    yield path, space
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
+            yield from _parts(part, (*path, key))
+
+
+def _spelled(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def _several(who: str, space: Space, places: Iterable[KeyPath]) -> InputError:
+    return InputError(
+        f"{who} one tensor, but the network returns {spaces.describe(space)}. Say which is the action "
+        f"with --set action=, one of: {', '.join(map(_spelled, places))}."
+    )
+
+
+def _argmax(
+    shape: tuple[int, ...], env_space: Space | None, settings: Settings
+) -> tuple[Space, list[ActionStep]]:
     if not shape:
         raise InputError(
             "--head argmax needs one score per action, but the network returns one number. Leave it out."
         )
+    if branches := ACTION_BRANCHES.read(settings):
+        if shape != (sum(branches),):
+            raise InputError(
+                f"action_branches add up to {sum(branches)}, but the network returns {shape}. Give the "
+                "number of choices of each part of the action."
+            )
+        env_space = env_space or spaces.choices(branches)
+    if isinstance(env_space, MultiDiscrete) and shape == (env_space.nvec.sum(),):
+        return env_space, [Argmax(env_space, tuple(env_space.nvec.ravel().tolist()))]
     start = np.zeros(shape[:-1], int)
     if isinstance(env_space, (Discrete, MultiDiscrete)) and env_space.shape == start.shape:
         start = env_space.low
@@ -79,17 +127,55 @@ def _argmax(shape: tuple[int, ...], env_space: Space | None) -> tuple[Space, lis
     return space, [Argmax(space)]
 
 
-def _tanh(shape: tuple[int, ...], env_space: Space | None) -> tuple[Space, list[ActionStep]]:
-    if (
-        isinstance(env_space, Box)
-        and env_space.shape == shape
-        and np.isfinite([env_space.low, env_space.high]).all()
-    ):
-        return replace(env_space, dtype="float32"), [Squash(), Rescale(env_space)]
+def _tanh(
+    shape: tuple[int, ...], env_space: Space | None, settings: Settings
+) -> tuple[Space, list[ActionStep]]:
+    space = _bounds(shape, env_space, settings)
+    if space and np.isfinite([space.low, space.high]).all():
+        return space, [Squash(), Rescale(space)]
     return spaces.box(shape, low=-1, high=1), [Squash()]
 
 
-HEADS = {"argmax": _argmax, "tanh": _tanh}
+def _clip(
+    shape: tuple[int, ...], env_space: Space | None, settings: Settings
+) -> tuple[Space, list[ActionStep]]:
+    space = _bounds(shape, env_space, settings)
+    if space is None or not np.isfinite([space.low, space.high]).any():
+        raise _no_bounds("clip", shape, env_space)
+    return space, [Clip(space)]
+
+
+def _rescale(
+    shape: tuple[int, ...], env_space: Space | None, settings: Settings
+) -> tuple[Space, list[ActionStep]]:
+    space = _bounds(shape, env_space, settings)
+    if space is None or not np.isfinite([space.low, space.high]).all():
+        raise _no_bounds("rescale", shape, env_space)
+    return space, [Clip(spaces.box(shape, low=-1, high=1), "[-1, 1]"), Rescale(space)]
+
+
+def _bounds(shape: tuple[int, ...], env_space: Space | None, settings: Settings) -> Box | None:
+    if given := ACTION_BOUNDS.read(settings):
+        fix = "Give two numbers, or two arrays of that shape."
+        with as_input_error(f"action_bounds do not fit the action's shape, {shape}", fix):
+            return spaces.box(shape, "float32", *given)
+    if isinstance(env_space, Box) and env_space.shape == shape:
+        return replace(env_space, dtype="float32")
+    return None
+
+
+def _no_bounds(kind: str, shape: tuple[int, ...], env_space: Space | None) -> InputError:
+    found = (
+        f"the environment accepts {spaces.describe(env_space)}. Give them with"
+        if env_space
+        else "none are known. Pass --env, or"
+    )
+    return InputError(
+        f"--head {kind} needs bounds for an action of shape {shape}, but {found} {ACTION_BOUNDS}."
+    )
+
+
+HEADS = {"argmax": _argmax, "tanh": _tanh, "clip": _clip, "rescale": _rescale}
 
 
 def _as_the_environment_has_it(space: Space, env_space: Space) -> Space:

@@ -1,5 +1,8 @@
 """The command line: arguments in, tables out. Commands import their work only when they run."""
 
+import atexit
+import gc
+import sys
 from typing import Annotated
 
 import typer
@@ -44,4 +47,8 @@ def _options(
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["export"]:
+        # Importing a framework makes millions of objects that last. Scanning them costs a second or more.
+        gc.set_threshold(200_000, 50, 50)
+        atexit.register(gc.freeze)
     app(prog_name="policyport")

@@ -34,7 +34,7 @@ def export(
         str | None, Option(metavar="SHAPE", help="Of one observation: 47, or 84,84,4.")
     ] = None,
     head: Annotated[
-        str | None, Option(metavar="KIND", help="For a bare network: argmax, tanh or none.")
+        str | None, Option(metavar="KIND", help="For a bare network: argmax, tanh, clip, rescale or none.")
     ] = None,
     sample: Annotated[bool, Option("--sample", help="Draw actions from noise inputs.")] = False,
     outputs: Annotated[
@@ -56,10 +56,20 @@ def export(
     train: Annotated[
         str | None, Option(metavar="KIND", help="Add a training step: dqn, ppo or imitation.")
     ] = None,
-    opset: Annotated[int, Option(metavar="N", help="ONNX: the opset.")] = 18,
-    batch: Annotated[int, Option(metavar="N", help="TFLite: the fixed batch size.")] = 1,
-    prefix: Annotated[str, Option(metavar="NAME", help="C: the prefix of every symbol.")] = "policy",
-    tolerance: Tolerance = 1e-4,
+    opset: Annotated[int | None, Option(metavar="N", help="ONNX: the opset, 18.")] = None,
+    batch: Annotated[int | None, Option(metavar="N", help="TFLite: the fixed batch size, 1.")] = None,
+    prefix: Annotated[
+        str | None, Option(metavar="NAME", help="C: the prefix of every symbol, policy.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="A fact that the files lack. Repeatable."),
+    ] = None,
+    trace: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A recording of the real policy, which the export must match."),
+    ] = None,
+    tolerance: Tolerance = None,
     episodes: Episodes = 3,
     target_return: TargetReturn = None,
     trust: Annotated[bool, Option("--trust", help="Let the checkpoint run the code that it names.")] = False,
@@ -83,7 +93,7 @@ def export(
             head=head,
             sample=sample,
             outputs=",".join(outputs or []).split(","),
-            rename=dict(map(_pair, rename or [])),
+            rename=_pairs(rename or [], "--rename", "a new name", "obs=s_t"),
             task=task,
             context=context,
             return_scale=return_scale,
@@ -91,6 +101,8 @@ def export(
             opset=opset,
             batch=batch,
             prefix=prefix,
+            settings=_pairs(settings or [], "--set", "a value", "action=mean"),
+            trace=trace,
             tolerance=tolerance,
             episodes=episodes,
             target_return=target_return,
@@ -106,8 +118,8 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, lengths))
 
 
-def _pair(text: str) -> tuple[str, str]:
-    old, equals, new = text.partition("=")
-    if not equals:
-        raise InputError(f"--rename {text} lacks a new name. Write it like obs=s_t.")
-    return old.strip(), new
+def _pairs(texts: list[str], flag: str, second: str, example: str) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise InputError(f"{flag} {text} lacks {second}. Write it like {example}.")
+    return {name.strip(): value for name, _, value in (text.partition("=") for text in texts)}

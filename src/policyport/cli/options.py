@@ -21,5 +21,9 @@ TargetReturn = Annotated[
     float | None, typer.Option(metavar="R", help="The return that a return-conditioned policy aims for.")
 ]
 Tolerance = Annotated[
-    float, typer.Option(metavar="X", help="How far a continuous action may be off, as a share of its scale.")
+    float | None,
+    typer.Option(
+        metavar="X",
+        help="How far a continuous action may be off, as a share of its scale: 1e-4, or a bundle's own.",
+    ),
 ]

@@ -28,4 +28,4 @@ def print_report(report: Report, as_json: bool, verdict: str) -> None:
     print_lines("Note: ", report.notes)
     print_lines("Warning: ", report.warnings)
     print_lines("Not checked: ", report.not_checked)
-    print_lines("", [verdict])
+    print_lines("", [f"{verdict}. {report.coverage}"])

@@ -19,7 +19,7 @@ def verify(
     target: Annotated[
         list[str] | None, Option(metavar="NAME", help="Run only this target, where an engine is missing.")
     ] = None,
-    tolerance: Tolerance = 1e-4,
+    tolerance: Tolerance = None,
     episodes: Episodes = 3,
     target_return: TargetReturn = None,
     as_json: Json = False,

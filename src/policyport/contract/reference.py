@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from policyport.contract.spaces import KeyPath
+
+
+class Witness(str, Enum):
+    """What an export was compared with. A proof is only as good as that."""
+
+    FRAMEWORK = "the framework's own way of acting"
+    OWN = "your own module or file"
+    RECORDING = "a recording"
+    TUNING = "the training program that tuned it"
+    STORED = "the trace that was stored at export"  # for a bundle whose report names none
 
 
 @dataclass(frozen=True)
@@ -62,3 +73,5 @@ class Original:
     example: Mapping[str, np.ndarray] = field(default_factory=dict)  # one known-good row, by input name
     episode_length: int = 0  # how long one episode must be to meet all of the policy's behaviour
     cases: Sequence[dict[str, np.ndarray]] = ()  # for a model: batches of valid inputs, by name
+    witness: Witness = Witness.FRAMEWORK
+    breaks_ties_arbitrarily: bool = False  # so that no export can follow it where inputs are equal

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from enum import Enum
 from typing import Any
@@ -152,8 +152,12 @@ class Signature:
 def specs_of(space: Space, prefix: str, role: Role) -> list[TensorSpec]:
     """One tensor per leaf of `space`, named by its path: `obs`, `obs_0`, `obs_state_pos`."""
     parts = leaves(space)
-    names = identifiers("_".join(map(str, (prefix, *path))) for path in parts)
+    names = default_names(prefix, parts)
     return [
         TensorSpec(name, role, leaf.dtype, leaf.shape, path)
         for name, (path, leaf) in zip(names, parts.items(), strict=True)
     ]
+
+
+def default_names(prefix: str, paths: Iterable[KeyPath]) -> list[str]:
+    return identifiers("_".join(map(str, (prefix, *path))) for path in paths)

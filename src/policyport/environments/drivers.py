@@ -8,6 +8,7 @@ from policyport.environments.classes import kinds
 from policyport.environments.wrappers import first_member
 
 Transition = tuple[Any, float, bool]  # observation, reward, and whether the episode is over
+MASK_KEYS = ("action_mask", "action_masks", "mask")  # under which `info` may hold the mask
 
 
 class Single:
@@ -32,7 +33,7 @@ class Single:
         layer = self.env
         while not hasattr(type(layer), "action_masks") and "action_masks" not in vars(layer):
             if "env" not in vars(layer):
-                return self.info.get("action_mask")
+                return _mask_in(self.info)
             layer = layer.env
         return layer.action_masks()
 
@@ -67,7 +68,7 @@ class Tianshou(Single):
         return observations[0], float(rewards[0]), bool(terminated[0] or truncated[0])
 
     def action_mask(self) -> Any | None:
-        return self.info.get("action_mask")
+        return _mask_in(self.info)
 
 
 class GymnasiumVector(Single):
@@ -84,15 +85,50 @@ class GymnasiumVector(Single):
         return _first(observations), float(rewards[0]), bool(terminated[0] or truncated[0])
 
     def action_mask(self) -> Any | None:
-        return self.info["action_mask"][0] if "action_mask" in self.info else None
+        masks = _mask_in(self.info)
+        return None if masks is None else masks[0]
 
 
-_DRIVERS = {"VecEnv": StableBaselines, "BaseVectorEnv": Tianshou, "VectorEnv": GymnasiumVector}
+class TianshouPettingZoo(Single):
+    """One policy takes every agent's turn. The reward is the first agent's."""
+
+    def attribute(self, name: str) -> Any:
+        space = super().attribute(name)
+        return as_tianshou_hands_it(space) if name == "observation_space" else space
+
+    def step(self, action: Any) -> Transition:
+        observation, rewards, terminated, truncated, self.info = self.env.step(action)
+        return observation, float(rewards[0]), bool(terminated or truncated)
+
+
+def as_tianshou_hands_it(declared: Any) -> Any:
+    """Tianshou's PettingZooEnv declares {observation, action_mask}, and gives the policy {obs, mask}."""
+    from gymnasium import spaces
+
+    if not is_pettingzoo_space(declared):
+        return spaces.Dict(obs=declared)
+    return spaces.Dict([("obs", declared["observation"]), ("mask", declared["action_mask"])])
+
+
+def is_pettingzoo_space(space: Any) -> bool:
+    return "Dict" in kinds(space) and space.spaces.keys() == {"observation", "action_mask"}
+
+
+def _mask_in(info: Any) -> Any | None:
+    return next((info[key] for key in MASK_KEYS if key in info), None)
+
+
+_DRIVERS = {
+    "PettingZooEnv": TianshouPettingZoo,
+    "VecEnv": StableBaselines,
+    "BaseVectorEnv": Tianshou,
+    "VectorEnv": GymnasiumVector,
+}
 
 
 def driver_for(env: Any) -> Single:
     if (member := first_member(env)) is not None:
-        return Single(member)
+        return (TianshouPettingZoo if "PettingZooEnv" in kinds(member) else Single)(member)
     return next((driver for kind, driver in _DRIVERS.items() if kind in kinds(env)), Single)(env)
 
 

@@ -43,12 +43,19 @@ class Environment:
         """Whether the last step met a time limit, rather than the end of the task."""
         return self._driver.was_cut_off
 
-    def action_mask(self, shape: tuple[int, ...]) -> np.ndarray:
-        """From `action_masks()` or `info["action_mask"]`. With neither, every action is allowed."""
+    @property
+    def info(self) -> Any:
+        return self._driver.info
+
+    def stated_mask(self) -> np.ndarray | None:
+        """Read the mask from `action_masks()` or from `info`, if there is one."""
         mask = self._driver.action_mask()
-        if mask is None:
-            return np.ones(shape, bool)
-        return np.concatenate([np.ravel(part) for part in mask]).astype(bool)
+        return None if mask is None else np.concatenate([np.ravel(part) for part in mask]).astype(bool)
+
+    def action_mask(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Give the stated mask. Without one, every action is allowed."""
+        mask = self.stated_mask()
+        return np.ones(shape, bool) if mask is None else mask
 
     def check_observations(self, expected: Space, given: Space | None = None) -> None:
         """`given` is this environment's observation space after preprocessing, where there is any."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.signature import EPISODE_START, Role, Signature, TensorSpec
+from policyport.contract.signature import EPISODE_START, Role, Signature, TensorSpec, default_names
 from policyport.contract.trace import Arrays, Trace
 from policyport.contract.values import as_rows
 from policyport.files.reading import open_archive
@@ -61,6 +61,10 @@ def read_trace(path: Path, signature: Signature) -> Trace:
 
 
 def _from_arrays(arrays: Arrays, signature: Signature) -> Trace:
+    for prefix, role in (("obs", Role.OBSERVATION), ("action", Role.ACTION)):  # as before any --rename
+        specs = signature.having(role)
+        plain = dict(zip(default_names(prefix, (spec.path for spec in specs)), specs, strict=True))
+        arrays = {spec.name: arrays[name] for name, spec in plain.items() if name in arrays} | arrays
     start = TensorSpec(EPISODE_START, Role.EXTRA, "bool", ())
     needed = [start, *(spec for spec in signature.step_inputs if not spec.noise)]
     needed += signature.having(Role.ACTION) or signature.step_outputs

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import io
 import pickle
+import pickletools
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar
+
+from policyport.contract.errors import InputError
 
 MAX_PICKLE_BYTES = 256 * 2**20
 _MAX_TUPLE_WEIGHT = 10_000  # hashing a tuple visits everything in it, shared or not
@@ -63,6 +67,10 @@ class _Unpickler(pickle._Unpickler):  # the Python one: the C one allocates what
     def find_class(self, module: str, name: str) -> Inert:
         return Inert(f"{module}.{name}")
 
+    def persistent_load(self, pid: Any) -> Any:
+        """PyTorch refers to a tensor's storage so."""
+        return pid
+
     def get_extension(self, code: int) -> None:
         raise pickle.UnpicklingError("it uses the extension registry")
 
@@ -71,3 +79,19 @@ def read_inert(data: bytes) -> Any:
     if len(data) > MAX_PICKLE_BYTES:
         raise pickle.UnpicklingError(f"it is over the limit of {MAX_PICKLE_BYTES:,} bytes")
     return _Unpickler(data).load()
+
+
+def check_bytecode(data: bytes, origin: str, python: str) -> None:
+    """Refuse a pickle with code that another Python compiled, since running that can crash the process.
+
+    `python` is the release that saved it, or "" where that is not recorded.
+    """
+    ours = f"{sys.version_info.major}.{sys.version_info.minor}"
+    has_code = b"cloudpickle" in data and any(x == "CodeType" for _, x, _ in pickletools.genops(data))
+    if has_code and python != ours:
+        theirs = f"Python {python}" if python else "an unknown release of Python"
+        raise InputError(
+            f"{origin} holds code compiled by {theirs}, which Python {ours} must not run, even with --trust. "
+            "Export with that Python, and pass the loaded model if the file does not name it. Or save the "
+            "model again there, with its classes in a module that can be imported."
+        )

@@ -119,6 +119,7 @@ class TracedStep:
     one_row_only: bool = False  # whether the graph is right only for a batch of one
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()
+    breaks_ties_arbitrarily: bool = False  # the library does, so the graph cannot follow it on equal values
     # Where the library can name the parameters in the graph, and differentiate an objective of the heads.
     trainable: Callable[[Builder, str, HeadsOf], TrainableNetwork] | None = None
 

@@ -1,5 +1,6 @@
 """The steps from a network's action to the environment's. Each is written as graph ops, and for arrays."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,7 +10,7 @@ from policyport.contract import spaces
 from policyport.contract.manifest import Stage
 from policyport.contract.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space
 from policyport.graph import stages
-from policyport.graph.builder import Tensor
+from policyport.graph.builder import Tensor, op
 
 
 class ActionStep(Protocol):
@@ -82,17 +83,29 @@ class Argmax(ActionStep):
     """Takes the best of the scores along the last axis, and counts from the start of `space`."""
 
     space: Discrete | MultiDiscrete
+    branches: tuple[int, ...] = ()  # where the scores of all parts are joined: how many each one has
 
     @property
     def stage(self) -> Stage:
         return Stage("argmax", f"the best of {int(np.max(self.space.high - self.space.low)) + 1} actions")
 
     def build(self, action: Tensor, path: KeyPath) -> Tensor:
-        best = stages.argmax(action)
+        if self.branches:
+            parts = (stages.argmax(stages.window(action, 1, *span)).reshape((1,)) for span in self._spans())
+            best = op("Concat", *parts, axis=1).reshape(self.space.shape)
+        else:
+            best = stages.argmax(action)
         return best + self.space.low if self.space.low.any() else best
 
     def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
-        return library.argmax(action, -1) + library.asarray(self.space.low)
+        parts = [library.argmax(action[:, start:stop], -1) for start, stop in self._spans()]
+        best = (
+            library.stack(parts, -1).reshape(-1, *self.space.shape) if parts else library.argmax(action, -1)
+        )
+        return best + library.asarray(self.space.low)
+
+    def _spans(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise(itertools.accumulate(self.branches, initial=0)))
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 from policyport.contract.errors import InputError
+from policyport.contract.settings import Settings
 from policyport.environments import Environment, Layers
 from policyport.processing.normalizer_files import read_normalizer
 from policyport.processing.observations import Normalize, ObservationStep
-from policyport.processing.wrappers import wrapper_steps
+from policyport.processing.wrappers import NORMALIZERS, wrapper_steps
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class ObservationOptions:
     normalizer: Path | Literal[False] | None = None
     obs_shape: tuple[int, ...] | None = None
     trust: bool = False
+    trace: Path | None = None  # a recording, which holds real observations
+    settings: Settings = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Evidence:
     wrapper: str = ""  # what its framework normalises with
     saved: Normalize | None = None  # statistics inside the checkpoint
     files: Mapping[str, Path] = field(default_factory=dict)  # statistics near it, by what to call them
-    was_normalized: bool = False
+    was_normalized: bool | None = None  # None where it does not show
     trained_in: Layers | None = None  # the environment that a live model holds
     if_missing: str = ""  # a note for when no normaliser is found
 
@@ -48,10 +51,26 @@ def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[
     steps = wrapper_steps(evidence.trained_in) or wrapper_steps(given)
     if options.normalizer is False:
         return _with(steps, None), ["No normaliser is built in, as asked. Any normalising remains your job."]
+    left_out = [name for part in layers for name in part.left_out if name in NORMALIZERS]
+    beneath = evidence.wrapper if evidence.wrapper in left_out else next(iter(left_out), None)
+    is_twice = beneath and evidence.wrapper in (beneath, "")  # a framework's own may stand above another's
+    if options.normalizer and is_twice:
+        raise InputError(
+            f"The environment's {beneath} lies beneath a wrapper that cannot be built in, so with "
+            f"{options.normalizer.name} observations would be normalised twice. Leave out --normalizer, "
+            f"or pass the environment without {beneath}."
+        )
     if options.normalizer:
         return _with(steps, read_normalizer(options.normalizer, options.trust)), []
-    if evidence.wrapper and any(evidence.wrapper in name for part in layers for name in part.left_out):
-        return steps, []  # it remains the caller's job, and must not happen twice
+    if is_twice:  # it remains the caller's job
+        is_stacked = all(beneath in part.left_out for part in layers if wrapper_steps(part))
+        return steps if is_stacked else _with(steps, None), []
+    if evidence.was_normalized is False and evidence.files:
+        note = (
+            f"Did not use {', '.join(evidence.files)}: this model shows that it was trained without "
+            f"{evidence.wrapper}. To build it in regardless, pass it as --normalizer."
+        )
+        return steps, [note]
     if evidence.saved:
         return _with(steps, evidence.saved), []
     if len(evidence.files) == 1:

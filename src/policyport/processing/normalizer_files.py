@@ -1,7 +1,8 @@
 """Reading a normaliser from a file of statistics, or from a pickle with none of its code run."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,15 @@ from policyport.processing.observations import Normalize
 from policyport.processing.wrappers import from_moments, from_vec_normalize
 
 _DEFAULT_EPSILON = 1e-8
-_FIELDS = {"mean", "std", "var", "epsilon", "clip"}
-_ALIASES = {"eps": "epsilon", "clip_obs": "clip", "clip_max": "clip", "variance": "var"}
+_SPELLINGS = {
+    "mean": ("running_mean", "obs_mean"),
+    "std": ("stddev", "running_std", "obs_std"),
+    "var": ("variance", "running_var", "obs_var"),
+    "epsilon": ("eps",),
+    "clip": ("clip_obs", "clip_max", "clip_range", "clip_value"),
+}
+_ALIASES = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others)}
+_COUNTS = ("count", "n")  # how many observations were seen, which does not enter the formula
 _FORMAT = "It needs `mean`, and `std` or `var`; `epsilon` and `clip` are optional."
 _TIANSHOU = b"tianshou.utils.statistics"
 _VEC_NORMALIZE = "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"
@@ -42,36 +50,66 @@ def read_normalizer(path: Path, trust: bool) -> Normalize | None:
 
 
 def from_fields(fields: Any, origin: str) -> Normalize:
+    remarks: list[str] = []
     with as_input_error(f"{origin} is not a normaliser", _FORMAT):
-        statistics = _read_statistics(fields)
-    return Normalize(statistics, origin, lambda observation: _by_formula(observation, statistics))
+        statistics = dict(_read_statistics(fields, remarks))
+    warnings = [f"{origin} {remark}" for remark in dict.fromkeys(remarks)]
+    return Normalize(statistics, origin, partial(_by_formula, statistics=statistics), warnings=warnings)
 
 
-def _read_statistics(data: Any, path: KeyPath = ()) -> dict[KeyPath, InputStatistics]:
-    """Read the statistics, which for a dict observation stand under each of its keys."""
+def _read_statistics(
+    data: Any, remarks: list[str], path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, InputStatistics]]:
+    """Read the statistics. For a dict observation they stand under each key, and share what stands beside."""
     if not isinstance(data, dict):
         raise TypeError(f"it holds a {type(data).__name__}")
-    if data and all(isinstance(part, dict) for part in data.values()) and "mean" not in data:
-        return {
-            at: spread
-            for key, part in data.items()
-            for at, spread in _read_statistics(part, (*path, key)).items()
-        }
-    spelled = {key.strip().lower(): value for key, value in data.items() if value is not None}
-    given = {_ALIASES.get(key, key): value for key, value in spelled.items()}
-    if "mean" not in given or not {"std", "var"} & given.keys():
+    parts = {key: part for key, part in data.items() if isinstance(part, dict)}
+    if parts and "mean" not in (_ALIASES.get(key.strip().lower()) for key in data):
+        shared = {key: value for key, value in data.items() if key not in parts}
+        for key, part in parts.items():
+            yield from _read_statistics(shared | part, remarks, (*path, key))
+        return
+    numbers = _known_fields(data, remarks)
+    if "mean" not in numbers or not {"std", "var"} & numbers.keys():
         raise ValueError(f"it holds {', '.join(data) or 'nothing'}")
-    numbers = {key: _numbers(key, value) for key, value in given.items() if key in _FIELDS}
     mean, spread = numbers["mean"], numbers["std" if "std" in numbers else "var"]
     if spread.ndim and mean.ndim and spread.shape != mean.shape:
         raise ValueError(f"mean has shape {mean.shape}, and its spread {spread.shape}")
-    clip = numbers["clip"].item() if "clip" in numbers else None
+    clip = _clip(numbers["clip"]) if "clip" in numbers else None
     epsilon = numbers.get("epsilon", np.asarray(_DEFAULT_EPSILON)).item()
     if not (clip is None or clip > 0) or not epsilon >= 0 or np.any(numbers.get("var", 0) < 0):
         raise ValueError("clip must be above zero, and epsilon and var not below it")
-    if "std" in numbers:
-        return {path: InputStatistics.of(mean, numbers["std"], clip)}
-    return {path: from_moments(mean, numbers["var"], epsilon, clip)}
+    if "std" not in numbers:
+        yield path, from_moments(mean, spread, epsilon, clip)
+        return
+    if "var" in numbers and not np.allclose(np.square(spread), numbers["var"], 1e-3, 2 * epsilon + 1e-6):
+        raise ValueError("its std is not the root of its var. Keep the one that the policy divides by")
+    if "epsilon" in numbers and epsilon:
+        remarks.append(
+            "has an epsilon beside `std`, which is taken as (obs - mean) / (std + epsilon). If it belongs "
+            "under the root, give `var` instead of `std`. If `std` includes it, leave it out."
+        )
+        spread = spread + epsilon
+    yield path, InputStatistics.of(mean, spread, clip)
+
+
+def _known_fields(data: dict[str, Any], remarks: list[str]) -> dict[str, np.ndarray]:
+    """Give the fields of the formula under their usual names, and remark on any other."""
+    given = {key: value for key, value in data.items() if value is not None and key not in _COUNTS}
+    fields: dict[str, np.ndarray] = {}
+    for key, value in given.items():
+        if (name := _ALIASES.get(key.strip().lower())) is None:
+            remarks.append(f"also holds `{key}`, which is not used. {_FORMAT}")
+        elif not np.array_equal(numbers := _numbers(key, value), fields.setdefault(name, numbers), True):
+            raise ValueError(f"it gives {name} twice, once as {key}")
+    return fields
+
+
+def _clip(given: np.ndarray) -> float:
+    """A clip is one number, or a range such as [-5, 5]."""
+    if given.shape == (2,) and given[0] != -given[1]:
+        raise ValueError(f"the clip {given.tolist()} is not the same on both sides")
+    return float(given[1] if given.shape == (2,) else given.item())
 
 
 def _numbers(key: str, value: Any) -> np.ndarray:

@@ -19,6 +19,10 @@ from policyport.graph import stages
 from policyport.graph.builder import Tensor, op
 
 Tensors = dict[Any, Tensor]
+_COARSE = (
+    "A feature's mean is so far above its spread that the signature's float32 hardly resolves it. If it was "
+    "float64 in training, subtract an origin from it, in the environment and from the normaliser's mean."
+)
 
 
 class ObservationStep(Protocol):
@@ -53,6 +57,7 @@ class Normalize(ObservationStep):
     origin: str  # for messages and the manifest
     original: Callable[[Any], Any]  # normalises a nested observation, for the reference
     is_blank: bool = False  # running statistics that have seen no observation
+    warnings: Sequence[str] = ()
 
     @property
     def stage(self) -> Stage:
@@ -64,9 +69,9 @@ class Normalize(ObservationStep):
             f"The normaliser from {self.origin} has seen no observation: its mean is 0, its variance 1. "
             "A trained policy needs the statistics from its training: load them, or pass --normalizer."
         )
-        return [f"Built in the observation normaliser from {self.origin}."], [
-            warning
-        ] if self.is_blank else []
+        is_coarse = any(map(_is_beyond_float32, self.statistics.values()))
+        warnings = [warning] * self.is_blank + [_COARSE] * is_coarse + list(self.warnings)
+        return [f"Built in the observation normaliser from {self.origin}."], warnings
 
     def output_space(self, space: Space) -> Space:
         leaves = spaces.leaves(space)
@@ -93,6 +98,11 @@ class Normalize(ObservationStep):
 
     def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
         return self.original(observation), None
+
+
+def _is_beyond_float32(part: InputStatistics) -> bool:
+    """Whether float32's steps near the mean are over 1% of the spread, for a feature that varies at all."""
+    return bool(np.any((np.abs(part.mean) * 2.0**-23 > 0.01 * part.std) & (part.std > 1e-3)))
 
 
 def _fits(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:

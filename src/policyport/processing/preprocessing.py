@@ -1,20 +1,31 @@
 """What a policy observes, and the steps that take that to its network."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from policyport.contract import spaces
-from policyport.contract.errors import InputError
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.settings import OBSERVATION_BOUNDS
+from policyport.contract.signature import Role, specs_of
 from policyport.contract.spaces import KeyPath, Leaf, Space
+from policyport.contract.values import as_row
+from policyport.files.arrays import read_arrays
 from policyport.frontends import trees
 from policyport.processing.normalizer_choice import Evidence, ObservationOptions, choose_steps
 from policyport.processing.observations import Normalize, ObservationStep
-from policyport.processing.wrappers import left_out_warnings
+
+_LEFT_OUT = (
+    "Not built in: {}. What these wrappers do to observations and actions remains your job: "
+    "the export takes what they return, and gives what they accept."
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class Preprocessing:
     example: Mapping[KeyPath, np.ndarray] = field(default_factory=dict)  # one known-good row
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    left_to_user: Sequence[str] = ()
 
     @cached_property
     def network_space(self) -> Space:
@@ -32,8 +44,31 @@ class Preprocessing:
     def network_row(self) -> Any:
         """Give one observation that the network can take, nested, with a batch axis."""
         leaves = spaces.leaves(self.network_space)
-        rows = {path: self.example.get(path, _row_within(x)).astype(x.dtype) for path, x in leaves.items()}
-        return spaces.nest(self.network_space, rows)
+        rows = {path: _row_within(leaf) for path, leaf in leaves.items()}
+        if self.example.keys() == leaves.keys():
+            rows = spaces.flatten(
+                self.network_space, self.apply(spaces.nest(self.space, self.example), None)[0]
+            )
+        return spaces.nest(
+            self.network_space, {path: rows[path].astype(x.dtype) for path, x in leaves.items()}
+        )
+
+    def completed(self, options: ObservationOptions, left_out: Iterable[str] = ()) -> Preprocessing:
+        """Add what the options say: bounds, a real observation, and the wrappers that are `left_out`."""
+        space = _within(self.space, OBSERVATION_BOUNDS.read(options.settings))
+        wrappers = ", ".join(
+            dict.fromkeys([*left_out, *(options.env.layers.left_out if options.env else ())])
+        )
+        jobs = [f"the wrappers {wrappers}"] * bool(wrappers) + ["any normalising"] * (
+            options.normalizer is False
+        )
+        return replace(
+            self,
+            space=space,
+            example=self.example or _real_row(space, options),
+            warnings=[_LEFT_OUT.format(wrappers)] * bool(wrappers) + list(self.warnings),
+            left_to_user=[*jobs, *self.left_to_user],
+        )
 
     def apply(self, observation: Any, memories: Sequence[Any] | None) -> tuple[Any, list[Any]]:
         """Apply every step for the reference. `memories` is None as an episode starts."""
@@ -71,16 +106,18 @@ def plan_preprocessing(
         space = as_in_environment(own_space, env.observation_space) if env else own_space
     elif options.obs_shape is not None:
         space = spaces.box(options.obs_shape)
+    elif options.trace and (recorded := read_arrays(options.trace).get("obs")) is not None:
+        space = spaces.box(recorded.shape[1:], recorded.dtype)
     else:
         raise InputError(
             "The source does not say what observations it takes. Pass --obs-shape or --env, "
             "or in Python example=, one observation without a batch axis."
         )
     rows = {} if reshapes else {path: x[np.newaxis] for path, x in trees.arrays(example).items()}
-    planned = Preprocessing(space, steps, rows, notes, left_out_warnings(env.layers.left_out if env else ()))
+    planned = Preprocessing(space, steps, rows, notes)
     if env and own_space is not None:
         env.check_observations(own_space, planned.network_space if reshapes else None)
-    return planned
+    return planned.completed(options)
 
 
 def as_in_environment(space: Space, env_space: Space) -> Space:
@@ -93,3 +130,31 @@ def _row_within(leaf: Leaf) -> np.ndarray:
     """Avoid zeros where that is safe: they divide badly, and make a mask that allows nothing."""
     value = 0.5 if leaf.dtype == "float32" else leaf.high == 1
     return np.clip(np.full((1, *leaf.shape), value), leaf.low, leaf.high)
+
+
+def _within(space: Space, bounds: tuple[np.ndarray, np.ndarray] | None) -> Space:
+    """Narrow each Box of `space` to `bounds`."""
+    if bounds is None:
+        return space
+
+    def narrowed(path: KeyPath, leaf: Leaf) -> Space:
+        if not isinstance(leaf, spaces.Box):
+            return leaf
+        return spaces.box(leaf.shape, leaf.dtype, np.clip(leaf.low, *bounds), np.clip(leaf.high, *bounds))
+
+    problem = f"observation_bounds do not fit {spaces.describe(space)}"
+    with as_input_error(problem, "Give two numbers, or two arrays of the observation's shape."):
+        return spaces.map_leaves(space, narrowed)
+
+
+def _real_row(space: Space, options: ObservationOptions) -> dict[KeyPath, np.ndarray]:
+    """Take the first observation of the recording or the environment. Any fault in it is reported later."""
+    specs = specs_of(space, "obs", Role.OBSERVATION)
+    with suppress(LookupError, InputError):
+        if options.trace:
+            recorded = read_arrays(options.trace)
+            return {spec.path: as_row(spec, recorded[spec.name][0]) for spec in specs}
+        if options.env:
+            first = options.env.reset(0)
+            return {spec.path: as_row(spec, spaces.pick(first, spec.path)).copy() for spec in specs}
+    return {}

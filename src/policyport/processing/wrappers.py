@@ -1,6 +1,6 @@
 """The one table from an environment's wrappers to steps. Wrappers are known by name, and never imported."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,7 @@ _STEPS: dict[str, tuple[str, Callable[[Any, str], ObservationStep | None]]] = {
     "VecFrameStack": ("stacked_obs", _from_frame_stack),
     "VecTransposeImage": ("skip", _from_transpose),
 }
+NORMALIZERS = ("VecNormalize", "VectorEnvNormObs", "NormalizeObservation")
 
 
 def can_build_in(wrapper: object) -> bool:
@@ -81,13 +82,3 @@ def wrapper_steps(layers: Layers | None) -> list[ObservationStep]:
     named = [(type(wrapper).__name__, wrapper) for wrapper in layers.built_in] if layers else []
     steps = (_STEPS[name][1](wrapper, f"the environment's {name}") for name, wrapper in named)
     return [step for step in steps if step is not None]
-
-
-def left_out_warnings(names: Iterable[str]) -> list[str]:
-    """Warn of the wrappers with these names, which are not built in."""
-    listed = ", ".join(dict.fromkeys(names))
-    warning = (
-        f"Not built in: {listed}. What these wrappers do to observations and actions remains your job: "
-        "the export takes what they return, and gives what they accept."
-    )
-    return [warning] if listed else []

@@ -12,6 +12,7 @@ from policyport._version import __version__
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest, Provenance, Stage
 from policyport.contract.reference import InputStatistics, Original, ReferenceInput
+from policyport.contract.settings import Setting
 from policyport.contract.signature import Role
 from policyport.contract.spaces import KeyPath, Space
 from policyport.frontends.step import Network, StepOutput
@@ -93,6 +94,7 @@ class LoadedPolicy:
     action_space: Space
     action_steps: Sequence[ActionStep] = ()
     is_bare: bool = False  # only a network: `action_space` describes all that it returns, and --head applies
+    action_at: KeyPath | None = None  # where in that the action is, if the source has settled it
     stages: Sequence[Stage] = ()  # what the network itself does, for the manifest
 
     # What the step reads besides the observation.
@@ -128,6 +130,7 @@ class Source(Protocol):
 
     name: str  # for messages, with its article
     options: type[Options] = Options
+    settings: Sequence[Setting[Any]] = ()  # what --set can tell it, besides the observation's bounds
 
     def match(self, thing: Any) -> bool:
         """Whether `thing`, a live object or the Path of a file or folder, is of this kind."""
@@ -146,9 +149,8 @@ class Source(Protocol):
 
 def flags(options: Iterable[str]) -> str:
     """Spell keywords of `export` as a user of the command line knows them."""
-    return ", ".join(
-        f"{name}=" if name.startswith("example") else f"--{name.replace('_', '-')}" for name in options
-    )
+    unusual = {"example": "example=", "example_state": "example_state=", "settings": "--set"}
+    return ", ".join(unusual.get(name, f"--{name.replace('_', '-')}") for name in options)
 
 
 def versions(*packages: str) -> dict[str, str]:

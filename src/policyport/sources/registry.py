@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from policyport.contract.errors import InputError
+from policyport.contract.settings import OBSERVATION_BOUNDS, refuse_unknown
 from policyport.files.reading import PathLike, as_path, check_file
 from policyport.sources import hub, torch_file
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source, flags
 from policyport.sources.decision_transformer import DecisionTransformer
+from policyport.sources.exported_program import ExportedProgram
+from policyport.sources.foreign import refuse_by_suffix, refuse_foreign
 from policyport.sources.module import Module
 from policyport.sources.onnx_file import OnnxFile
 from policyport.sources.sb3 import StableBaselines3
@@ -25,6 +28,7 @@ from policyport.sources.user_code import load_object, names_code
 SOURCES: list[Source] = [
     StableBaselines3(),
     Tianshou(),
+    ExportedProgram(),
     TorchScript(),
     DecisionTransformer(),
     TfAgents(),
@@ -45,6 +49,7 @@ def load(given: Any, options: Options, own: Mapping[str, Any]) -> LoadedPolicy |
     # An option that would be ignored in silence is a mistake.
     if others := own.keys() - {option.name for option in dataclasses.fields(source.options)}:
         raise InputError(f"{flags(sorted(others))} does not apply to {source.name}. Leave it out.")
+    refuse_unknown(options.settings, (OBSERVATION_BOUNDS, *source.settings), source.name)
     loaded = source.load(thing, source.options(**vars(options), **own))
     if options.request.head and isinstance(loaded, LoadedPolicy) and not loaded.is_bare:
         raise InputError(f"--head does not apply to {source.name}. Leave it out.")
@@ -59,8 +64,12 @@ def describe_checkpoint(given: PathLike) -> dict[str, str]:
 
 def source_for(thing: Any) -> Source | None:
     """Find the source of `thing`. A file from torch.save, which may hold anything, gives None."""
+    if isinstance(thing, Path):
+        refuse_foreign(thing)
     source = next((source for source in SOURCES if source.match(thing)), None)
     if source is None and not torch_file.match(thing):
+        if isinstance(thing, Path):
+            refuse_by_suffix(thing)
         raise _unrecognised(thing)
     return source
 
@@ -106,7 +115,7 @@ def _unrecognised(source: Any) -> InputError:
         else f"A {type(source).__name__} is no policy"
     )
     return InputError(
-        f"{what} of a kind that policyport knows, or it is truncated. Pass a Stable-Baselines3 model, "
+        f"{what} of a kind that policyport knows. Pass a Stable-Baselines3 model, "
         "a Tianshou policy, a torch.nn.Module, a TF-Agents policy folder, a SavedModel or Keras model, "
-        "a Decision Transformer, a TorchScript or ONNX file, or a bundle."
+        "a Decision Transformer, a TorchScript, torch.export or ONNX file, or a bundle."
     )

@@ -3,6 +3,7 @@
 import pickle
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from policyport.contract.errors import InputError, as_input_error, first_line
 from policyport.extras import require
-from policyport.files.reading import check_file, is_safetensors, zip_members
+from policyport.files.pickles import MAX_PICKLE_BYTES, read_inert
+from policyport.files.reading import check_file, head, is_safetensors, zip_members
 from policyport.frontends.patches import importable
 
 Weights = dict[str, torch.Tensor]
@@ -27,9 +29,21 @@ def load_file(path: Path, trust: bool) -> Any:
         read = require("safetensors.torch", "torch").load_file
         with as_input_error(f"{path} is truncated or damaged", "Copy or download it again."):
             return read(path)
-    zip_members(path)  # applies the limits on archives
+    if not zip_members(path) and _is_plain_pickle(path):  # the first also applies the limits on archives
+        raise InputError(
+            f"{path} is a whole pickle, but not one from torch.save. Load it yourself in a function, and "
+            "pass that as file.py:make_policy. Statistics go to --normalizer."
+        )
     with path.open("rb") as file, importable(Path.cwd(), path.resolve().parent):
         return load_stream(file, str(path), trust)
+
+
+def _is_plain_pickle(path: Path) -> bool:
+    """The older format of torch.save is pickles too, of which the first is a magic number."""
+    if head(path).startswith(b"\x80") and path.stat().st_size <= MAX_PICKLE_BYTES:
+        with suppress(Exception):
+            return bool(read_inert(path.read_bytes()) != torch.serialization.MAGIC_NUMBER)
+    return False
 
 
 def load_stream(file: IO[bytes], origin: str, trust: bool) -> Any:

@@ -3,11 +3,13 @@
 A small fault rarely flips an argmax on a random input, but it moves these boundaries.
 """
 
+from contextlib import suppress
+
 import numpy as np
 
 from policyport.contract.signature import Role
 from policyport.contract.trace import Arrays, Trace, concatenate
-from policyport.verification.oracle import Oracle
+from policyport.verification.oracle import Oracle, OutsideDomain
 
 _PAIRS = 16
 _ATTEMPTS = 96
@@ -27,8 +29,10 @@ def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator) -> T
         return None
 
     def choice(inputs: Arrays) -> bytes:
-        outputs = oracle.step(inputs)[0].outputs
-        return b"".join(outputs[name].tobytes() for name in discrete)
+        with suppress(OutsideDomain):  # whose edge is a boundary too
+            outputs = oracle.step(inputs)[0].outputs
+            return b"".join(outputs[name].tobytes() for name in discrete)
+        return b""
 
     found: list[Arrays] = []
     for first, second in _pairs(trace, discrete, rng):

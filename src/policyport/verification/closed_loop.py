@@ -8,7 +8,7 @@ import numpy as np
 
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
-from policyport.contract.spaces import flatten, nest
+from policyport.contract.spaces import flatten, nest, pick
 from policyport.contract.trace import Arrays, Trace, concatenate
 from policyport.environments import Environment, Episode, play
 from policyport.runtime.inputs import InputReader
@@ -23,14 +23,20 @@ MAX_EPISODE_STEPS = 5000
 
 
 @dataclass(frozen=True)
+class Rollouts:
+    episodes: list[Episode]
+    trace: Trace
+    unrounded: Arrays  # the observations' floats as the environment gave them, which may be in float64
+
+
+@dataclass(frozen=True)
 class ClosedLoop:
     env: Environment
     manifest: Manifest
     episodes: int
     target_return: float | None
 
-    def original(self, oracle: Oracle) -> tuple[list[Episode], Trace]:
-        """The original's episodes, and a trace of them."""
+    def original(self, oracle: Oracle) -> Rollouts:
         recorder = _Recorder(oracle, self.target_return)
         actions = self.manifest.signature.having(Role.ACTION)
 
@@ -38,7 +44,7 @@ class ClosedLoop:
             outputs = recorder.see(observation, **keywords)
             return nest(self.manifest.action_space, {spec.path: outputs[spec.name][0] for spec in actions})
 
-        return self._play(act, recorder.reset), recorder.trace()
+        return Rollouts(self._play(act, recorder.reset), recorder.trace(), concatenate(recorder.unrounded))
 
     def export(self, runner: Runner) -> list[Episode]:
         policy = self._policy(runner)
@@ -89,6 +95,8 @@ class _Recorder:
         self._reader = InputReader(oracle.manifest)
         self._noise = neutral_noise(oracle.manifest.signature.having(Role.NOISE), 1)
         self._steps: list[Trace] = []
+        self._floats = [x for x in oracle.manifest.signature.having(Role.OBSERVATION) if x.dtype == "float32"]
+        self.unrounded: list[Arrays] = []
         self.reset()
 
     def reset(self) -> None:
@@ -104,6 +112,7 @@ class _Recorder:
         inputs = {name: array.copy() for name, array in self._reader.one(observation, keywords).items()}
         step, self._state = self._oracle.step(inputs | self._noise, self._state)
         self._steps.append(Trace(step.inputs, np.array([self._starts]), step.outputs, step.scores))
+        self.unrounded.append({x.name: np.array([pick(observation, x.path)], float) for x in self._floats})
         self._starts = False
         return step.outputs
 

@@ -40,6 +40,9 @@ def differences(manifest: Manifest, expected: Trace, actual: Arrays, tolerance: 
         wanted, got = expected.outputs[spec.name], actual[spec.name]
         leaf = spaces.get(spec.path) if spec.role is Role.ACTION else None
         if spec.dtype == "float32":
+            if spec.path == ("log_prob",) and spec.role is Role.EXTRA and not spec.shape:
+                slack = saturation_slack(manifest, expected)
+                got = np.clip(wanted, got - slack, got + slack)
             error = relative_error(wanted, got, leaf)
             errors, not_finite = np.maximum(errors, error), not_finite | np.isinf(error)
             wrong[spec.name] = error > tolerance
@@ -76,6 +79,20 @@ def scale(expected: np.ndarray, leaf: Leaf | None) -> np.ndarray:
     # Generous bounds must not excuse errors in small actions, yet float32 rounds in proportion to them.
     within = np.maximum(np.minimum(half_range, np.maximum(size, 1)), _SMALLEST_SCALE * reach)
     return np.where(bounded, within, size)
+
+
+def saturation_slack(manifest: Manifest, trace: Trace) -> np.ndarray:
+    """How far the last bits of a squashed action move its log-probability, which holds log(1 - action²)."""
+    slack = np.zeros(len(trace))
+    if any(stage.name == "clip" for stage in manifest.built_in):  # then a bound is no sign of a tanh
+        return slack
+    for spec in manifest.signature.having(Role.ACTION):
+        if spec.dtype == "float32":
+            leaf = leaves(manifest.action_space)[spec.path]
+            low, high = np.where(has_range(leaf), leaf.low, -1), np.where(has_range(leaf), leaf.high, 1)
+            room = 1 - np.square(2 * (trace.outputs[spec.name].astype(float) - low) / (high - low) - 1)
+            slack += np.log1p(2 * _LAST_BITS / (np.abs(room) + 2.0**-23)).reshape(len(trace), -1).sum(axis=1)
+    return slack
 
 
 def has_near_ties(scores: np.ndarray, tolerance: float) -> bool:

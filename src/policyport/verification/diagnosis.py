@@ -87,13 +87,28 @@ def _only_far_out(evidence: Evidence) -> bool:
     return bool(reach[evidence.wrong].min() > np.median(reach))
 
 
+def _only_large_integers(evidence: Evidence) -> bool:
+    integers = [x for x in evidence.trace.inputs.values() if x.dtype == np.int32]
+    largest = [np.abs(x.astype(float)).reshape(len(x), -1).max(axis=1) for x in integers]
+    return (
+        bool(largest)
+        and bool(np.max(largest, axis=0)[evidence.wrong].min() > 1000)
+        and not evidence.wrong.all()
+    )
+
+
 _CAUSES: tuple[tuple[Callable[[Evidence], bool], str], ...] = (
     (
         lambda evidence: not np.isfinite(evidence.expected).all(),
-        "the original itself gives NaN or infinity. Check its weights; if it cannot meet such an input, "
-        "pass its environment so that the real bounds are known.",
+        "the original itself gives NaN or infinity on a real input. Check its weights.",
     ),
     (lambda evidence: not np.isfinite(evidence.actual).all(), "the export gives NaN or infinity."),
+    (
+        _only_large_integers,
+        "only large integers differ: outside ONNX, whole numbers have 32 bits, and arithmetic on these "
+        "overflows. Take a remainder before multiplying or, if they never get so large, say so with "
+        "--set observation_bounds=LOW,HIGH.",
+    ),
     (_is_frozen, "the output is frozen into a constant: part of the forward pass left the traced tensors."),
     (_breaks_mask, "the export ignores the mask."),
     (_leaves_bounds, "the action is not clipped to its bounds."),

@@ -19,10 +19,13 @@ class ModelVerifier(Verifier):
 
     def against_original(self, original: Original) -> Trace:
         _log.info("Asking the original")
+        self.report.witness.append(original.witness.value)
         traces = [self._answer(original, inputs) for inputs in original.cases]
         self._replay(traces[0])
         for target, runner in self.runners.items():
             self.report.checks += [self._compare(target, runner, trace, len(trace)) for trace in traces[1:]]
+        if self.recording and self.report.passed:
+            self.against_recording(self.recording)
         return traces[0]
 
     def _answer(self, original: Original, inputs: Arrays) -> Trace:

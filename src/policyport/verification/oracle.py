@@ -1,10 +1,11 @@
 """Asking the original what it does, in the signature's names."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from policyport.contract.errors import InputError, calling_user_code
+from policyport.contract.errors import InputError, first_line, raise_if_ours
 from policyport.contract.manifest import Manifest
 from policyport.contract.reference import Reference, ReferenceInput
 from policyport.contract.signature import Role, TensorSpec
@@ -12,10 +13,19 @@ from policyport.contract.spaces import nest, pick
 from policyport.contract.trace import Arrays, Trace
 
 _KEYWORDS = (Role.ACTION_MASK, Role.REWARD, Role.TARGET_RETURN)
-_FIX = (
-    "If that input is not one that the policy can meet, pass env= or an example= so that verification "
-    "knows the real ones."
-)
+
+
+class OutsideDomain(InputError):
+    """The original itself raises on an input, or gives NaN for a whole number."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What the original does on those of some inputs that lie within its domain."""
+
+    steps: list[Trace]
+    kept: list[int]  # the number of each among the inputs
+    errors: list[OutsideDomain]  # what it raised on others; on the rest it gave NaN or infinity
 
 
 class Oracle:
@@ -32,12 +42,15 @@ class Oracle:
         parts = {spec.path: inputs[spec.name].copy() for spec in self._observation}
         keywords = {spec.role.value: inputs[spec.name].copy() for spec in self._keywords}
         query = ReferenceInput(nest(self.manifest.observation_space, parts), state, sample=sample, **keywords)
-        with calling_user_code("The original policy failed on an input from its own space", _FIX):
+        try:
             answer = self._reference(query)
             outputs = {spec.name: _row(spec, pick(answer.action, spec.path)) for spec in self._actions}
             outputs |= {
                 spec.name: _row(spec, answer.extras[spec.path]) for spec in self._extras if not sample
             }
+        except Exception as error:
+            raise_if_ours(error)
+            raise OutsideDomain(f"The original policy fails on an input ({first_line(error)}).") from error
         scores = {
             spec.name: np.array(answer.scores[spec.path], np.float32).reshape(1, *spec.shape, -1)
             for spec in self._actions
@@ -45,20 +58,33 @@ class Oracle:
         }
         return Trace(inputs, np.array([state is None]), outputs, scores), answer.state
 
-    def answer(self, probes: Trace) -> Trace:
-        """`probes`, with what the original does on them."""
-        steps, state = [], None
+    def answer(self, probes: Trace) -> Answers:
+        """Ask about each step. After one that is outside the domain, a new episode starts."""
+        answers, state = Answers([], [], []), None
         for index, starts in enumerate(probes.episode_start):
             inputs = {name: array[index : index + 1] for name, array in probes.inputs.items()}
-            step, state = self.step(inputs, None if starts else state)
-            steps.append(step)
-        answered = Trace.join(steps)
-        return Trace(probes.inputs, probes.episode_start, answered.outputs, answered.scores)
+            starts = starts or answers.kept[-1:] != [index - 1]
+            try:
+                step, state = self.step(inputs, None if starts else state)
+            except OutsideDomain as error:
+                answers.errors.append(error)
+                continue
+            if _is_finite(step):
+                answers.steps.append(replace(step, episode_start=np.array([starts])))
+                answers.kept.append(index)
+        return answers
 
 
 def _row(spec: TensorSpec, value: Any) -> np.ndarray:
     array = np.array(value).reshape(1, *spec.shape)
     if spec.dtype != "float32" and not np.isfinite(array).all():
-        raise InputError(f"The original policy gives NaN for {spec.name}. Check its weights and normaliser.")
+        raise OutsideDomain(
+            f"The original policy gives NaN for {spec.name}. Check its weights and normaliser."
+        )
     with np.errstate(over="ignore"):
         return array.astype(spec.dtype)
+
+
+def _is_finite(step: Trace) -> bool:
+    best_scores = (scores.max(axis=-1) for scores in step.scores.values())
+    return all(np.isfinite(array).all() for array in (*step.outputs.values(), *best_scores))

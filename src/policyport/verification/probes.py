@@ -9,7 +9,7 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.reference import InputStatistics, Original
 from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import LARGE_BOUND, Leaf, box, leaves
-from policyport.contract.trace import Trace
+from policyport.contract.trace import Arrays, Trace
 from policyport.runtime.noise import neutral_noise
 
 EDGE = math.inf
@@ -20,18 +20,90 @@ _SHORTEST_SHARE = 0.2
 _FAR = 30.0  # how many spreads away an edge lies where nothing else sets one
 
 
+_EXACT_STEPS, _LARGE_STEPS, _NEARBY_STEPS = 32, 16, 192
+_LARGEST_ID = 2**24  # where no bound is declared; beyond it float32 no longer counts
+
+
 def probe_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
-    signature = manifest.signature
-    size = sum(math.prod(spec.shape) for spec in signature.step_inputs)
-    share = np.clip(_ELEMENT_BUDGET / size / sum(length for length, _ in _EPISODES), _SHORTEST_SHARE, 1)
+    share = _affordable_share(manifest)
     episodes = [(math.ceil(length * share), width) for length, width in _EPISODES]
     episodes[0] = (max(episodes[0][0], original.episode_length), episodes[0][1])
-    parts = []
-    for length, width in episodes:
-        inputs = dict(_episode(manifest, original, length, width, rng))
-        inputs |= neutral_noise(signature.having(Role.NOISE), length)
-        parts.append(Trace(inputs, np.arange(length) == 0))
-    return Trace.join(parts)
+    return Trace.join([_drawn(manifest, original, length, width, rng) for length, width in episodes])
+
+
+def exact_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
+    """Make what random draws never hit, and grids and padding often do: zeros, whole numbers and ties."""
+    probes = _drawn(manifest, original, math.ceil(_EXACT_STEPS * _affordable_share(manifest)), 3.0, rng)
+    for name, leaf in _free_parts(manifest).items():
+        values = probes.inputs[name]
+        whole = np.rint(values) + 0.0  # which is never a negative zero
+        first = whole.reshape(len(whole), -1)[:, :1].reshape(-1, *(1,) * (whole.ndim - 1))
+        exact = np.where(_at_edge(values.shape, rng), first, whole)
+        exact[rng.random(values.shape) < 0.25] = 0
+        for axes in range(1, values.ndim):  # a whole observation, or one entity of it
+            exact[rng.random(values.shape[:axes]) < 0.1] = 0
+        exact[-1] = 0
+        is_inside = (leaf.low <= exact) & (exact <= leaf.high)
+        probes.inputs[name] = np.where(is_inside, exact, values).astype(values.dtype)
+    return probes
+
+
+def large_integers(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace | None:
+    """Make ids of every size, for integers with no near bound. Arithmetic on them may overflow."""
+    parts = _free_parts(manifest).items()
+    wide = {name: x for name, x in parts if x.dtype == "int32" and np.any(x.high >= _LARGEST_ID)}
+    if not wide:
+        return None
+    probes = _drawn(manifest, original, _LARGE_STEPS, 1.0, rng)
+    for name, leaf in wide.items():
+        usual, largest = probes.inputs[name], np.where(leaf.high < 2**31, leaf.high, _LARGEST_ID)
+        large = np.clip(np.maximum(largest, 1) ** np.sqrt(rng.random(usual.shape)), leaf.low, leaf.high)
+        probes.inputs[name] = np.where(_at_edge(usual.shape, rng), large, usual).astype(usual.dtype)
+    return probes
+
+
+def nearby_inputs(manifest: Manifest, original: Original, real: Arrays, rng: np.random.Generator) -> Trace:
+    """Vary the `real` inputs a little, for a policy that cannot take just any input.
+
+    Scaling keeps signs, zeros and, in most rows, whole numbers, which may be ids. Other rows also get a few
+    made-up elements.
+    """
+    count = math.ceil(_NEARBY_STEPS * _affordable_share(manifest))
+    inputs = _drawn(manifest, original, count, 1.0, rng).inputs
+    rows, free = rng.integers(len(next(iter(real.values()))), size=count), _free_parts(manifest)
+    for name in real:
+        values, made_up = real[name][rows], inputs[name]
+        if name in free:
+            way = np.arange(count).reshape(-1, *(1,) * (values.ndim - 1)) % 3
+            if values.dtype.kind == "f":
+                scaled = values * np.exp(0.3 * rng.standard_normal(values.shape))
+                scaled = np.clip(scaled, free[name].low, free[name].high)
+                values = np.where((values % 1 == 0) & (way < 2), values, scaled)
+            is_swapped = (way == 1) & (rng.random(values.shape) < min(1.5 / values[0].size, 0.5))
+            values = np.where(is_swapped, made_up, values)
+        inputs[name] = values.astype(made_up.dtype)
+    distinct = {b"".join(inputs[name][row].tobytes() for name in real): row for row in range(count)}
+    return Trace(inputs, np.arange(count) % 24 == 0).take(np.sort(list(distinct.values())))
+
+
+def _affordable_share(manifest: Manifest) -> float:
+    size = sum(math.prod(spec.shape) for spec in manifest.signature.step_inputs)
+    return float(np.clip(_ELEMENT_BUDGET / size / sum(length for length, _ in _EPISODES), _SHORTEST_SHARE, 1))
+
+
+def _free_parts(manifest: Manifest) -> dict[str, Leaf]:
+    """The space of each part of the observation that is no mask, by the name of its input."""
+    spaces, parts = leaves(manifest.observation_space), manifest.signature.having(Role.OBSERVATION)
+    return {spec.name: spaces[spec.path] for spec in parts if not spec.mask_groups}
+
+
+def _drawn(
+    manifest: Manifest, original: Original, length: int, width: float, rng: np.random.Generator
+) -> Trace:
+    inputs = dict(_episode(manifest, original, length, width, rng))
+    return Trace(
+        inputs | neutral_noise(manifest.signature.having(Role.NOISE), length), np.arange(length) == 0
+    )
 
 
 def _episode(
@@ -120,8 +192,8 @@ def _integers(
         return np.clip(np.rint(spread.mean + spread.std * _texture(shape, rng)), low, high)
     # Unbounded integers are often indices, so stay within what is known to work.
     seen = np.zeros(1) if example is None else example.astype(float)
-    low = np.where(low > -(2**24), low, np.minimum(min(seen.min(), 0), high))
-    high = np.where(high < 2**24, high, np.maximum(max(seen.max(), 1), low + 1))
+    low = np.where(low > -_LARGEST_ID, low, np.minimum(min(seen.min(), 0), high))
+    high = np.where(high < _LARGEST_ID, high, np.maximum(max(seen.max(), 1), low + 1))
     share = (np.tanh(_texture(shape, rng)) + 1) / 2 if len(shape) > 2 else rng.random(shape)
     usual = np.minimum(np.floor(low + share * (high - low + 1)), high)
     edge = np.where(rng.random(shape) < 0.5, low, high)

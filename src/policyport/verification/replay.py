@@ -24,11 +24,15 @@ class _EngineFault(PolicyportError):
 
 
 def replay(judge: Judge, target: str, runner: Runner, trace: Trace) -> list[Check]:
-    alone = _replay(judge, target, runner, trace, np.arange(len(trace))[:, np.newaxis])
+    alone = replay_alone(judge, target, runner, trace)
     together = _replay(judge, target, runner, trace, _lanes(trace, judge.manifest.signature))
     if alone.passed and together.mismatch:
         together = replace(together, mismatch=replace(together.mismatch, cause=_ROWS_INTERFERE))
     return [alone, together]
+
+
+def replay_alone(judge: Judge, target: str, runner: Runner, trace: Trace) -> Check:
+    return _replay(judge, target, runner, trace, np.arange(len(trace))[:, np.newaxis])
 
 
 def _run_checked(runner: Runner, signature: Signature, inputs: Arrays, step: int) -> Arrays:

@@ -7,7 +7,13 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from policyport.contract.reference import Witness
+
 ORIGINAL = "original"
+_ONLY_OWN = (
+    "Whatever it leaves out is not covered: to cover that, save the real policy's steps with "
+    "policyport.record and pass --trace."
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,18 @@ class Report:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    witness: list[str] = field(default_factory=list)  # what the files were compared with
+    left_to_user: list[str] = field(default_factory=list)  # parts of acting that the files do not do
+
+    @property
+    def coverage(self) -> str:
+        """What the verdict covers, in one line."""
+        sentences = [f"Witness: {' and '.join(self.witness)}."] if self.witness else []
+        if self.witness == [Witness.OWN]:
+            sentences.append(_ONLY_OWN)
+        if self.left_to_user:
+            sentences.append(f"Left to you: {'; '.join(self.left_to_user)}.")
+        return " ".join(sentences)
 
     @property
     def passed(self) -> bool:
@@ -69,7 +87,12 @@ class Report:
         data = asdict(self)
         for check, entry in zip(self.checks, data["checks"], strict=True):
             entry["passed"] = check.passed
-        complete = {"passed": self.passed, **data, "mean_returns": self.mean_returns}
+        complete = {
+            "passed": self.passed,
+            "coverage": self.coverage,
+            **data,
+            "mean_returns": self.mean_returns,
+        }
         return json.loads(json.dumps(complete), parse_constant=str)  # strict JSON has no NaN or Infinity
 
     @classmethod
@@ -80,7 +103,8 @@ class Report:
             for check in data["checks"]
         ]
         rest = {key: data[key] for key in ("env", "returns", "notes", "warnings", "not_checked")}
-        return cls(float(data["tolerance"]), checks, **rest)
+        rest["witness"] = data.get("witness") or [Witness.STORED.value]
+        return cls(float(data["tolerance"]), checks, left_to_user=data.get("left_to_user", []), **rest)
 
     def failure(self) -> str:
         """What went wrong, in a sentence or two."""

@@ -26,7 +26,7 @@ _ALARM_SIGMAS = 5.5  # one false alarm in fifty million, per statistic
 def check_distribution(oracle: Oracle, runner: Runner, trace: Trace, rng: np.random.Generator) -> Check:
     """A chi-squared test of the original's draws against the export's, on first steps of episodes."""
     signature = oracle.manifest.signature
-    steps = np.linspace(0, len(trace) - 1, _OBSERVATIONS).astype(int)
+    steps = _without_ties(oracle, runner, trace)
     statistics = []
     for step in steps:
         row = {name: array[step : step + 1] for name, array in trace.inputs.items()}
@@ -36,7 +36,7 @@ def check_distribution(oracle: Oracle, runner: Runner, trace: Trace, rng: np.ran
         statistics.append([_chi_squared(*pair) for pair in pairs])
     table = np.array(statistics)  # [observation, column, (statistic, bins)]
     sigmas = max(_sigmas(*total) for total in (*table.sum(axis=0), *table.reshape(-1, 2)))
-    check = Check("onnx", "distribution", _OBSERVATIONS * _ORIGINAL_DRAWS)
+    check = Check("onnx", "distribution", len(steps) * _ORIGINAL_DRAWS)
     if sigmas <= _ALARM_SIGMAS:
         return check
     step = int(steps[table[..., 0].sum(axis=1).argmax()])
@@ -50,21 +50,59 @@ def check_same_noise(
     judge: Judge, runners: dict[str, Runner], trace: Trace, rng: np.random.Generator
 ) -> list[Check]:
     """Every target must turn the same noise into the action that the ONNX file takes."""
-    signature = judge.manifest.signature
-    inputs = trace.inputs | draw_noise(signature.having(Role.NOISE), len(trace), rng)
-    results = {name: run(inputs | signature.initial_state(len(trace))) for name, run in runners.items()}
-    expected = Trace(inputs, np.ones(len(trace), bool), results.pop("onnx"))
-    return [judge.check(name, "same noise as onnx", expected, actual) for name, actual in results.items()]
+    signature, checks = judge.manifest.signature, []
+    neutral = trace.inputs | signature.initial_state(len(trace))
+    noisy = neutral | draw_noise(signature.having(Role.NOISE), len(trace), rng)
+    expected, greedy = (
+        Trace(noisy, np.ones(len(trace), bool), runners["onnx"](noisy)),
+        runners["onnx"](neutral),
+    )
+    for name, run in runners.items():
+        if name != "onnx":
+            # Where the greedy choices differ, the replay has judged that a tie, and exploring inherits it.
+            rows = np.flatnonzero(_same_choice(signature, greedy, run(neutral)))
+            rows = rows if len(rows) else np.arange(len(trace))
+            actual = {key: array[rows] for key, array in run(noisy).items()}
+            check = judge.check(name, "same noise as onnx", expected.take(rows), actual, rows)
+            checks.append(replace(check, near_ties=len(trace) - len(rows)))
+    return checks
+
+
+def _same_choice(signature: Signature, first: Arrays, second: Arrays) -> np.ndarray:
+    """For each row, whether every discrete action is the same."""
+    rows = len(next(iter(second.values())))
+    names = [spec.name for spec in signature.having(Role.ACTION) if spec.dtype != "float32"]
+    same = [(first[name] == second[name]).reshape(rows, -1).all(axis=1) for name in names]
+    return np.asarray(np.all([np.ones(rows, bool), *same], axis=0))
+
+
+def _without_ties(oracle: Oracle, runner: Runner, trace: Trace) -> np.ndarray:
+    """Spread some steps over `trace`, but none at which a tie parts the greedy choices of the two."""
+    signature, chosen = oracle.manifest.signature, []
+    for span in filter(len, np.array_split(np.arange(len(trace)), _OBSERVATIONS)):
+        for step in span:
+            row = {name: array[step : step + 1] for name, array in trace.inputs.items()}
+            theirs = oracle.answer(Trace(row, np.array([True]))).steps
+            if theirs and _same_choice(signature, theirs[0].outputs, runner(_repeated(signature, row))).all():
+                chosen.append(step)
+                break
+    return np.array(chosen or [0])
+
+
+def _repeated(signature: Signature, row: Arrays) -> Arrays:
+    """As many copies of `row` as one call should take, each at the start of an episode."""
+    size = sum(math.prod(spec.shape) for spec in signature.inputs)
+    rows = min(max(_CHUNK_ELEMENTS // size, 1), _EXPORT_DRAWS)
+    return {name: np.repeat(array, rows, axis=0) for name, array in row.items()} | signature.initial_state(
+        rows
+    )
 
 
 def _draws(signature: Signature, runner: Runner, row: Arrays, rng: np.random.Generator) -> Iterator[Arrays]:
-    size = sum(math.prod(spec.shape) for spec in signature.inputs)
-    rows = min(max(_CHUNK_ELEMENTS // size, 1), _EXPORT_DRAWS)
-    repeated = {name: np.repeat(array, rows, axis=0) for name, array in row.items()}
+    repeated = _repeated(signature, row)
+    rows = len(next(iter(repeated.values())))
     for _ in range(_EXPORT_DRAWS // rows):
-        outputs = runner(
-            repeated | signature.initial_state(rows) | draw_noise(signature.having(Role.NOISE), rows, rng)
-        )
+        outputs = runner(repeated | draw_noise(signature.having(Role.NOISE), rows, rng))
         yield {spec.name: outputs[spec.name] for spec in signature.having(Role.ACTION)}
 
 

@@ -17,6 +17,7 @@ from policyport.verification.oracle import Oracle
 _LAST_BIT = 2.0**-23
 _SAFETY = 5  # the original must stay this many times within the tolerance
 _MOST_LEFT_OUT = 0.5
+_JUMP = 0.05  # an error this large is a step in the function, not magnified rounding
 
 
 def stable_steps(
@@ -25,8 +26,13 @@ def stable_steps(
     statistics: Mapping[str, InputStatistics],
     tolerance: float,
     rng: np.random.Generator,
+    *,
+    are_exact: bool = False,
 ) -> np.ndarray:
-    """The steps whose outputs hold when the last bit of the inputs changes. All of them, if too few do."""
+    """Find the steps whose outputs hold when the last bit of the inputs changes. All of them, if too few do.
+
+    Inputs that `are_exact` may stand on a step in the function, and an export must take the same side.
+    """
     signature = oracle.manifest.signature
     shaken = dict(trace.inputs)
     for spec in signature.having(Role.OBSERVATION):
@@ -35,9 +41,13 @@ def stable_steps(
             # Subtracting a normaliser's mean is exact, so rounding acts on what remains.
             size = values - statistics[spec.name].mean if spec.name in statistics else values
             shaken[spec.name] = (values + size * _LAST_BIT * rng.choice([-1, 1], values.shape)).astype("f4")
-    again = oracle.answer(Trace(shaken, trace.episode_start))
-    found = differences(oracle.manifest, trace, again.outputs, tolerance / _SAFETY)
-    unstable = found.differs & ~found.not_finite
+    again, unstable = oracle.answer(Trace(shaken, trace.episode_start)), np.ones(len(trace), bool)
+    if again.kept:
+        before, after = trace.take(np.array(again.kept)), Trace.join(again.steps)
+        found = differences(oracle.manifest, before, after.outputs, tolerance / _SAFETY)
+        is_drift = (found.errors > tolerance / _SAFETY) & (found.errors < _JUMP)
+        unstable[again.kept] = is_drift if are_exact else found.differs
     if signature.state_pairs:  # what follows an unstable step inherits its state
         unstable = np.concatenate([np.logical_or.accumulate(unstable[steps]) for steps in trace.episodes()])
-    return np.arange(len(trace)) if unstable.mean() > _MOST_LEFT_OUT else np.flatnonzero(~unstable)
+    is_excuse = unstable.mean() > _MOST_LEFT_OUT and not are_exact
+    return np.arange(len(trace)) if is_excuse else np.flatnonzero(~unstable)

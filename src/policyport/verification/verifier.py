@@ -2,28 +2,34 @@
 
 import logging
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 import numpy as np
 
+from policyport.contract.errors import InputError, VerificationError
 from policyport.contract.manifest import Manifest
-from policyport.contract.reference import Original
+from policyport.contract.reference import Original, Witness
 from policyport.contract.signature import Role
 from policyport.contract.trace import Trace
 from policyport.environments import Episode
 from policyport.runtime.runners import Runner
-from policyport.verification.boundaries import boundary_probes
 from policyport.verification.closed_loop import MAX_EPISODE_STEPS, ClosedLoop
 from policyport.verification.compare import has_near_ties
+from policyport.verification.environment import check_bounds, check_precision
 from policyport.verification.judge import Judge
-from policyport.verification.oracle import Oracle
-from policyport.verification.probes import probe_inputs
-from policyport.verification.replay import replay
-from policyport.verification.report import ORIGINAL, Report
+from policyport.verification.oracle import Oracle, OutsideDomain
+from policyport.verification.replay import replay, replay_alone
+from policyport.verification.report import ORIGINAL, Check, Mismatch, Report
 from policyport.verification.sampling import check_distribution, check_same_noise
-from policyport.verification.stability import stable_steps
+from policyport.verification.survey import FEWEST_STEPS, Survey
 
 _log = logging.getLogger(__name__)
 _MANY_TIES = 0.02
+_FEWEST_REAL_STEPS = 64  # to keep in the trace, if there are that many
+_NOT_AS_RECORDED = (
+    "the export acts like the policy that you passed, but that is not the policy that was recorded. It lacks "
+    "a step, such as a normaliser, a clip or the scaling of actions; or the recorded one drew at random."
+)
 _NO_ENVIRONMENT = "Closed loop and returns: no environment was given (--env)."
 
 
@@ -33,6 +39,7 @@ class Verifier:
     runners: dict[str, Runner]
     report: Report
     loop: ClosedLoop | None
+    recording: Trace | None = None  # of the real policy, from --trace
     _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     @property
@@ -42,19 +49,20 @@ class Verifier:
     def against_original(self, original: Original) -> Trace:
         """Run every check. Returns the trace that was replayed, with the original's scores."""
         oracle = Oracle(self.manifest, original.reference)
-        _log.info("Asking the original")
-        trace = self._probe(oracle, original)
-        if self.loop and _is_finite(trace):
-            _log.info(f"Playing {self.loop.env.name} with the original")
-            episodes, rollouts = self.loop.original(oracle)
-            self._record(ORIGINAL, episodes)
-            first_steps = [steps[: len(trace) // len(episodes)] for steps in rollouts.episodes()]
-            trace = Trace.join([rollouts.take(np.concatenate(first_steps)), trace])
+        self.report.witness.append(original.witness.value)
+        recorded = oracle.answer(self.recording) if self.recording else None
+        real = self._rollouts(oracle) + (recorded.steps if recorded else [])
+        trace = self._with_probes(oracle, original, real)
         self._replay(trace)
+        if self.recording and recorded and self.report.passed:
+            is_whole = len(recorded.kept) == len(self.recording)
+            scores = Trace.join(recorded.steps).scores if is_whole else {}
+            self.against_recording(replace(self.recording, scores=scores))
         if self.report.passed and self.manifest.signature.having(Role.NOISE):
             _log.info("Comparing the distributions")
             self.report.checks.append(check_distribution(oracle, self.runners["onnx"], trace, self._rng))
         if self.loop and self.report.passed:
+            check_bounds(self.manifest, self.loop.env, trace, self.report)
             for target, runner in self.runners.items():
                 _log.info(f"Playing {self.loop.env.name} with {target}")
                 episodes, check = self.loop.export_against(oracle, self._judge, target, runner)
@@ -78,18 +86,52 @@ class Verifier:
                 _log.info(f"Playing {self.loop.env.name} with {target}")
                 self._record(target, self.loop.export(runner))
 
-    def _probe(self, oracle: Oracle, original: Original) -> Trace:
-        trace = oracle.answer(probe_inputs(self.manifest, original, self._rng))
-        if (near_boundaries := boundary_probes(oracle, trace, self._rng)) is not None:
-            trace = Trace.join([trace, oracle.answer(near_boundaries)])
-        kept = stable_steps(oracle, trace, original.statistics, self.report.tolerance, self._rng)
-        if len(kept) < len(trace):
-            self.report.not_checked.append(
-                f"{len(trace) - len(kept)} of {len(trace)} made-up inputs, on which the original's own "
-                "action changes with the last bit of the input."
-            )
-        trace = trace.take(kept)
-        return replace(trace, episode_start=trace.episode_start | (np.arange(len(trace)) == 0))
+    def against_recording(self, recording: Trace) -> None:
+        """Replay the real policy's steps in targets that agree with the policy as it was passed."""
+        self.report.witness.append(Witness.RECORDING.value)
+        for target, runner in self.runners.items():
+            _log.info(f"Replaying the recording in {target}")
+            check = replay_alone(self._judge, target, runner, recording)
+            cause = check.mismatch and replace(check.mismatch, cause=_NOT_AS_RECORDED)
+            self.report.checks.append(replace(check, name="recording", mismatch=cause))
+
+    def _rollouts(self, oracle: Oracle) -> list[Trace]:
+        """Let the original play. Returns its episodes."""
+        if self.loop is None:
+            return []
+        _log.info(f"Playing {self.loop.env.name} with the original")
+        rollouts = self.loop.original(oracle)
+        self._record(ORIGINAL, rollouts.episodes)
+        check_precision(oracle, rollouts, self.report)
+        return [rollouts.trace]
+
+    def _with_probes(self, oracle: Oracle, original: Original, real: list[Trace]) -> Trace:
+        """Join the first steps of the `real` episodes with the original's answers on made-up inputs."""
+        _log.info("Asking the original")
+        survey, known = Survey(oracle, original, self.report.tolerance, self._rng), real and Trace.join(real)
+        parts = survey.run(known.inputs if known else dict(original.example))
+        self.report.not_checked += survey.not_checked
+        if known:
+            episodes, room = known.episodes(), max(sum(map(len, parts)), _FEWEST_REAL_STEPS)
+            first_steps = np.concatenate([steps[: max(room // len(episodes), 1)] for steps in episodes])
+            parts.insert(0, known.take(first_steps[:room]))
+        if (usable := sum(map(len, parts))) < FEWEST_STEPS:
+            self._refuse(usable, survey.errors, has_real_inputs=bool(known))
+        return Trace.join(parts)
+
+    def _refuse(self, usable: int, errors: list[OutsideDomain], has_real_inputs: bool) -> NoReturn:
+        problem = f"{errors[0]}" if errors else "the original itself gives NaN or infinity."
+        fix = (
+            "Check its weights"
+            if has_real_inputs
+            else "Check its weights, or show it real inputs with --env or --trace"
+        )
+        cause = f"{problem} Only {usable} inputs are left, and a proof needs {FEWEST_STEPS}. {fix}."
+        if errors:
+            raise InputError(cause) from errors[0].__cause__
+        mismatch = Mismatch(0, "the action", "NaN or infinity", "not compared", cause)
+        self.report.checks.append(Check("onnx", "usable inputs", usable, mismatch=mismatch))
+        raise VerificationError(f"Verification failed: {cause}", self.report)
 
     def _replay(self, trace: Trace) -> None:
         if self.loop is None:
@@ -136,7 +178,3 @@ def _has_fixed_ranking(scores: np.ndarray) -> bool:
         if any(beaten[a][b] and beaten[b][a] for a in beaten for b in beaten if a != b):
             return False
     return True
-
-
-def _is_finite(trace: Trace) -> bool:
-    return all(np.isfinite(array).all() for array in trace.outputs.values())

@@ -11,13 +11,14 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from policyport.bundle.reading import read_weights
-from policyport.contract.errors import InputError, VerificationError
-from policyport.contract.manifest import Manifest
+from policyport.bundle.reading import Bundle, read_weights
+from policyport.contract.errors import InputError, VerificationError, as_input_error
+from policyport.contract.manifest import REPORT_FILE, Manifest
 from policyport.contract.signature import Role
 from policyport.contract.trace import Trace
 from policyport.contract.training import ACT, CHECKS_FILE, STEP, TRAIN_FOLDER, training_of
 from policyport.environments import Environment, open_environment
+from policyport.files.arrays import read_trace
 from policyport.processing.wrappers import can_build_in
 from policyport.runtime.policy import require_policy
 from policyport.runtime.runners import open_policy, open_program
@@ -41,6 +42,7 @@ class CheckOptions:
     tolerance: float = DEFAULT_TOLERANCE
     episodes: int = DEFAULT_EPISODES
     target_return: float | None = None
+    recording: Path | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.tolerance, Real) and 0 < self.tolerance < math.inf):
@@ -60,7 +62,13 @@ class CheckOptions:
             _log.info(f"Loading {target}")
             runners[target] = open_policy(target, folder, manifest)
         kind = ModelVerifier if manifest.kind == "model" else Verifier
-        return kind(manifest, runners, Report(self.tolerance, notes=list(manifest.notes)), loop)
+        recording = read_trace(self.recording, manifest.signature) if self.recording else None
+        return kind(manifest, runners, Report(self.tolerance, notes=list(manifest.notes)), loop, recording)
+
+
+def stored_report(bundle: Bundle) -> Report:
+    with as_input_error(f"{REPORT_FILE} in {bundle.folder} is not a report", "Export the policy again."):
+        return Report.from_json(bundle.report())
 
 
 def check_playable(manifest: Manifest, env: Environment, target_return: float | None) -> None:

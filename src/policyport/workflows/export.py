@@ -55,10 +55,12 @@ def export(
     context: int | None = None,
     return_scale: float | None = None,
     train: str | None = None,
-    opset: int = TargetOptions.opset,
-    batch: int = TargetOptions.batch,
-    prefix: str = TargetOptions.prefix,
-    tolerance: float = DEFAULT_TOLERANCE,
+    opset: int | None = None,
+    batch: int | None = None,
+    prefix: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trace: PathLike | None = None,
+    tolerance: float | None = None,
     episodes: int = DEFAULT_EPISODES,
     target_return: float | None = None,
     trust: bool = False,
@@ -73,8 +75,11 @@ def export(
         normalizer: A file of statistics, or False to build none in.
         example: One observation, without a batch axis.
         example_state: The state that a module's forward pass takes as an episode starts.
+        settings: Facts that the files lack, by name, as `--set` gives them.
+        trace: A recording of the real policy, as from `record`, which every file must match too.
 
-    Every other keyword is the option of that name in `policyport export --help`.
+    Every other keyword is the option of that name in `policyport export --help`. With a bundle as the
+    source, `opset`, `batch`, `prefix` and `tolerance` default to its own.
 
     Returns:
         The report of the checks, with any notes and warnings.
@@ -83,8 +88,12 @@ def export(
         InputError: The source or an option is wrong. `out` stays as it was.
         VerificationError: A file acts differently from the original. `out` stays as it was.
     """
-    names, target_options = target_names(["onnx", *target_names(to)]), TargetOptions(opset, batch, prefix)
-    request = Request(_outputs(outputs), sample, _head(head), _names(rename), _objective(train))
+    names = target_names(["onnx", *target_names(to)])
+    chosen: dict[str, Any] = {"opset": opset, "batch": batch, "prefix": prefix}
+    chosen = {name: value for name, value in chosen.items() if value is not None}
+    target_options, renamed = TargetOptions(**chosen), _dict("rename", rename, '{"obs": "s_t"}')
+    request = Request(_outputs(outputs), sample, _head(head), renamed, _objective(train))
+    facts, recording = _dict("settings", settings, '{"action": "mean"}'), as_path(trace) if trace else None
     particular = {  # to some sources
         "weights": None if weights is None else as_path(weights),
         "example": example,
@@ -96,13 +105,15 @@ def export(
     own = {name: value for name, value in particular.items() if value is not None}
     statistics = normalizer if normalizer is None or normalizer is False else as_path(normalizer)
     with quiet(), own_randomness(), opened(env) as environment, staged(out) as staging:
-        options = Options(environment, statistics, _shape(obs_shape), trust, request)
-        checks = CheckOptions(environment, tolerance, episodes, target_return)
+        options = Options(environment, statistics, _shape(obs_shape), trust, recording, facts, request)
+        limit = DEFAULT_TOLERANCE if tolerance is None else tolerance
+        checks = CheckOptions(environment, limit, episodes, target_return, recording)
         if is_bundle(source):
-            options.refuse(
-                "cannot change a bundle. Export again from the original policy.", ["env"], also=own
-            )
-            draft = draft_from_bundle(source, staging.folder, names, target_options)
+            problem = "cannot change a bundle. Export again from the original policy."
+            options.refuse(problem, ["env", "trace"], also=own)
+            draft = draft_from_bundle(source, staging.folder, names, chosen)
+            if tolerance is None and draft.earlier:
+                checks = replace(checks, tolerance=draft.earlier.tolerance)
         else:
             captured = capture(source, options, own)
             draft = _draft(captured, request.train, staging.folder, names, target_options)
@@ -135,6 +146,7 @@ def _draft(
         report = verifier.report
         report.notes = [note for note in report.notes if note not in captured.warnings]
         report.warnings += captured.warnings
+        report.left_to_user += captured.left_to_user
         with own_randomness(seed=0):
             trace = verifier.against_original(captured.original)
         if report.passed and (takes_one_action(manifest, trace) or often_ties(report)):
@@ -155,9 +167,9 @@ def _shape(value: Any) -> tuple[int, ...] | None:
         return tuple(map(operator.index, [value] if isinstance(value, int) else value))
 
 
-def _names(rename: Any) -> dict[str, str]:
-    with as_input_error(f"rename={rename!r} is no dict", 'Pass old and new names, as in {"obs": "s_t"}.'):
-        return dict(rename or {})
+def _dict(keyword: str, value: Any, example: str) -> dict[str, Any]:
+    with as_input_error(f"{keyword}={value!r} is no dict", f"Pass one such as {example}."):
+        return dict(value or {})
 
 
 def _outputs(outputs: str | Sequence[str]) -> tuple[str, ...]:

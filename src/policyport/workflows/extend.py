@@ -1,31 +1,38 @@
 """Adding targets to a bundle with no framework: its ONNX file is the source, and its trace the witness."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from policyport.bundle.reading import open_bundle
-from policyport.contract.errors import as_input_error
-from policyport.contract.manifest import REPORT_FILE
-from policyport.contract.targets import ONNX
+from policyport.bundle.reading import Bundle, open_bundle
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Manifest
+from policyport.contract.targets import ONNX, target_names
 from policyport.contract.trace import Trace
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER
 from policyport.files.reading import PathLike
 from policyport.graph.lower import lower
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.onnx import read_graph
-from policyport.verification.report import Report
 from policyport.verification.verifier import Verifier
+from policyport.workflows.checking import stored_report
 from policyport.workflows.publish import Draft
+from policyport.workflows.scores import with_exported_scores
+
+_TARGET_OF = {"opset": "onnx", "batch": "tflite", "prefix": "c"}
 
 
-def draft_from_bundle(source: PathLike, folder: Path, names: list[str], options: TargetOptions) -> Draft:
-    """Copy what stays of the bundle `source` into `folder`, and plan the targets `names`."""
-    written = [name for name in names if name != "onnx" or options.opset != TargetOptions.opset]
+def draft_from_bundle(source: PathLike, folder: Path, names: list[str], chosen: Mapping[str, Any]) -> Draft:
+    """Copy what stays of the bundle `source` into `folder`, and plan the targets `names`.
+
+    `chosen` holds the target options that the user gave. The others stay as the bundle has them.
+    """
     with open_bundle(source) as bundle:
         bundle.check()
         bundle.require_target("onnx")
-        manifest, trace = bundle.manifest, bundle.trace()
-        with as_input_error(f"{REPORT_FILE} in {source} is not a report", "Export the policy again."):
-            earlier = Report.from_json(bundle.report())
+        manifest, trace, earlier = bundle.manifest, bundle.trace(), stored_report(bundle)
+        written = _to_write(manifest, names, chosen)
         replaced = {file for name in written for file in bundle.files_of(name)}
         bundle.copy(manifest.files.keys() - replaced, folder)
         policy = PolicyGraph(read_graph(bundle.folder / ONNX.path), manifest, manifest.targets["onnx"].batch)
@@ -36,6 +43,21 @@ def draft_from_bundle(source: PathLike, folder: Path, names: list[str], options:
 
     def compare(verifier: Verifier) -> Trace:
         verifier.against_trace(trace)
+        if verifier.recording and verifier.report.passed:
+            verifier.against_recording(with_exported_scores(Bundle(folder, manifest), verifier.recording))
         return trace
 
-    return Draft(policy, options, written, names, compare, programs, earlier)
+    options = replace(TargetOptions.of(manifest), **chosen)
+    return Draft(policy, options, written, target_names([*names, *written]), compare, programs, earlier)
+
+
+def _to_write(manifest: Manifest, names: list[str], chosen: Mapping[str, Any]) -> list[str]:
+    """List the targets that were asked for, and those whose option changes."""
+    stored = vars(TargetOptions.of(manifest))
+    changed = {option: _TARGET_OF[option] for option, value in chosen.items() if value != stored[option]}
+    for option, target in changed.items():
+        if target not in (*manifest.targets, *names):
+            raise InputError(
+                f"--{option} is for {target}, which the bundle lacks. Add --to {target}, or leave it out."
+            )
+    return target_names([*(name for name in names if name != "onnx"), *changed.values()])

@@ -54,8 +54,9 @@ def publish(draft: Draft, staging: Staging, checks: CheckOptions) -> Report:
     write_trace(folder / TRACE_FILE, for_storage(trace, report.tolerance))
     (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
     (folder / PAGE_FILE).write_text(render(report, manifest), encoding="utf-8")
+    warnings = staging.keep_edited_files()
     staging.commit(manifest)
-    return report
+    return replace(report, warnings=report.warnings + warnings)
 
 
 def write_targets(
@@ -95,6 +96,7 @@ def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
         earlier,
         tolerance=new.tolerance,
         checks=new.checks + kept,
+        witness=list(dict.fromkeys(earlier.witness + new.witness)),
         env=new.env or earlier.env,
         returns=new.returns or {name: x for name, x in earlier.returns.items() if name not in written},
         not_checked=list(dict.fromkeys(not_checked)),

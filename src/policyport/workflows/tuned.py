@@ -12,6 +12,7 @@ from policyport.bundle.reading import Bundle, write_weights
 from policyport.bundle.staging import Staging
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
+from policyport.contract.reference import Witness
 from policyport.contract.signature import Role
 from policyport.contract.targets import ONNX
 from policyport.contract.trace import Trace
@@ -25,7 +26,7 @@ from policyport.targets.onnx import read_graph
 from policyport.verification.report import Report
 from policyport.verification.training import act_on
 from policyport.verification.verifier import Verifier
-from policyport.workflows.checking import CheckOptions
+from policyport.workflows.checking import CheckOptions, stored_report
 from policyport.workflows.publish import Draft, publish
 
 
@@ -38,6 +39,7 @@ class Base:
     graph: ir.Model
     is_template: bool
     trace: Trace
+    earlier: Report
     left_out: dict[str, str]  # why, for each of the others
 
     @staticmethod
@@ -61,6 +63,7 @@ class Base:
             read_graph(bundle.folder / (TEMPLATE_FILE if is_template else ONNX.path)),
             is_template,
             bundle.trace(),
+            stored_report(bundle),
             left_out,
         )
 
@@ -86,6 +89,7 @@ class Base:
         def compare(verifier: Verifier) -> Trace:
             report, trace = verifier.report, self._retraced(engine, weights, verifier.runners["onnx"])
             verifier.against_trace(trace)
+            report.witness, report.left_to_user = [Witness.TUNING.value], self.earlier.left_to_user
             report.notes.append(f"This policy was tuned, so its original is {tuned_from['checked_against']}.")
             if extras := ", ".join(spec.name for spec in manifest.signature.having(Role.EXTRA)):
                 report.not_checked.append(f"{extras} in onnx, which the other targets were compared with.")
@@ -97,7 +101,7 @@ class Base:
             return trace
 
         draft = Draft(policy, TargetOptions.of(manifest), names, names, compare)
-        return publish(draft, self.staging, CheckOptions(env))
+        return publish(draft, self.staging, CheckOptions(env, self.earlier.tolerance))
 
     def _retraced(self, engine: Engine, weights: np.ndarray, onnx: Runner) -> Trace:
         """Pair the old trace's inputs with what the learned weights do on them."""

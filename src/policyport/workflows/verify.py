@@ -6,6 +6,7 @@ from typing import Any
 
 from policyport.bundle.reading import Bundle, open_bundle
 from policyport.contract.manifest import MANIFEST_FILE
+from policyport.contract.reference import Witness
 from policyport.contract.targets import target_names
 from policyport.contract.trace import Trace
 from policyport.files.arrays import read_trace
@@ -21,6 +22,7 @@ from policyport.workflows.checking import (
     check_training,
     opened,
     require_passed,
+    stored_report,
 )
 
 
@@ -30,7 +32,7 @@ def verify(
     trace: PathLike | None = None,
     env: Any = None,
     target: str | Sequence[str] | None = None,
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float | None = None,
     episodes: int = DEFAULT_EPISODES,
     target_return: float | None = None,
 ) -> Report:
@@ -41,6 +43,7 @@ def verify(
         trace: Recorded steps to replay, instead of the bundle's own.
         env: A Gymnasium id, a factory or an environment, in which to play `episodes` with each target.
         target: One target or several, instead of all.
+        tolerance: Instead of the one that the bundle was verified with.
 
     Returns:
         The report of the checks.
@@ -50,8 +53,10 @@ def verify(
         VerificationError: A file was changed, or does not take the trace's actions.
     """
     with quiet(), opened(env) as environment, open_bundle(bundle) as stored:
-        manifest, checks = stored.manifest, CheckOptions(environment, tolerance, episodes, target_return)
-        _require_intact(stored, tolerance)
+        _require_intact(stored, tolerance or DEFAULT_TOLERANCE)
+        manifest, earlier = stored.manifest, stored_report(stored)
+        tolerance = earlier.tolerance if tolerance is None else tolerance
+        checks = CheckOptions(environment, tolerance, episodes, target_return)
         chosen = target_names(target) if target else list(manifest.targets)
         for name in dict.fromkeys(["onnx", *chosen]):
             stored.require_target(name)
@@ -61,7 +66,8 @@ def verify(
         if trace and not steps.scores and not verifier.report.passed:
             verifier = _allowing_for_ties(stored, verifier, steps)
         check_training(verifier, stored.folder, stored.trace() if trace else steps)
-    report = verifier.report
+    witness = [Witness.RECORDING.value] if trace else earlier.witness
+    report = replace(verifier.report, witness=witness, left_to_user=earlier.left_to_user)
     report.not_checked += [
         f"{name}: left out by --target." for name in manifest.targets if name not in chosen
     ]

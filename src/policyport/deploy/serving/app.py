@@ -1,7 +1,9 @@
 """The routes of both protocols, as one ASGI application."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from prometheus_client import Metric
@@ -14,15 +16,18 @@ from starlette.routing import Route
 
 from policyport.contract.errors import InputError
 from policyport.deploy.serving import open_inference, tf_serving
-from policyport.deploy.serving.bodies import length_header, read_body, to_json
+from policyport.deploy.serving.bodies import Room, length_header, read_body, to_json
 from policyport.deploy.serving.metrics import Metrics, exposition
 from policyport.deploy.serving.model import VERSION, Model, brief
 
 Endpoint = Callable[[Request], Awaitable[Response]]
-Answer = Callable[[Request, Model], Awaitable[Response]]
+Claim = Callable[[int], None]
+Answer = Callable[[Request, Model, Claim], Awaitable[Response]]
 
 # Handing work to a thread costs more than a small step takes. Longer work would hold up other connections.
 _INLINE_SECONDS, _INLINE_BYTES = 1e-3, 2**14
+# Parsed JSON takes many times the room of its text, so large bodies take turns.
+_LARGE_BYTES, _LARGE_WORK = 2**20, ThreadPoolExecutor(1, "large-bodies")
 _CLIENT_LEFT = 499
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -32,11 +37,14 @@ def build_app(
 ) -> Starlette:
     """`models` may change at any time. A request keeps the model that it started with."""
 
+    room = Room()
+
     def inference(protocol: str, answer: Answer) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             start, model = time.perf_counter(), _find(models, request)
             try:
-                response = await answer(request, model)
+                with room.share() as claim:
+                    response = await answer(request, model, claim)
             except (InputError, HTTPException, ClientDisconnect) as error:
                 response = await _refusal(request, error)
             metrics.count_request(model.name, protocol, response.status_code, time.perf_counter() - start)
@@ -84,19 +92,23 @@ def _find(models: Mapping[str, Model], request: Request) -> Model:
     return models[name]
 
 
-async def _infer(request: Request, model: Model) -> Response:
+async def _infer(request: Request, model: Model, claim: Claim) -> Response:
     json_bytes = length_header(request, open_inference.JSON_LENGTH)
-    return await _work(open_inference.infer, model, await read_body(request, model, json_bytes), json_bytes)
+    return await _work(
+        open_inference.infer, model, await read_body(request, model, claim, json_bytes), json_bytes
+    )
 
 
-async def _predict(request: Request, model: Model) -> Response:
-    return await _work(tf_serving.predict, model, await read_body(request, model))
+async def _predict(request: Request, model: Model, claim: Claim) -> Response:
+    return await _work(tf_serving.predict, model, await read_body(request, model, claim))
 
 
 async def _work(answer: Callable[..., Response], model: Model, body: bytes, *more: Any) -> Response:
     if model.step_seconds < _INLINE_SECONDS and len(body) < _INLINE_BYTES:
         return answer(model, body, *more)
-    return await run_in_threadpool(answer, model, body, *more)
+    if len(body) < _LARGE_BYTES:
+        return await run_in_threadpool(answer, model, body, *more)
+    return await asyncio.wrap_future(_LARGE_WORK.submit(answer, model, body, *more))
 
 
 def _fixed(content: Any) -> Endpoint:

@@ -1,10 +1,13 @@
 """Reading a request's body, and giving up on it as soon as it passes a limit."""
 
 import json
+import math
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import anyio
 import numpy as np
 import orjson
 from starlette.exceptions import HTTPException
@@ -16,8 +19,12 @@ from policyport.contract.signature import TensorSpec
 from policyport.deploy.serving.model import MAX_ROWS, Model, brief
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_HELD_BYTES = 128 * 2**20  # across all requests
+SMALL_BODY_BYTES = 2**16  # always has room, so that large uploads cannot lock ordinary requests out
+BODY_SECONDS = 30.0
 
 _SPARE_VALUES = 10_000  # for names, shapes and parameters
+_CLOSE = {"Connection": "close"}
 _PIECE_BYTES = 2**18
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -25,16 +32,45 @@ _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(25
 _JSON_TYPES = {str: "a string", bool: "true or false", dict: "an object", type(None): "null"}
 
 
-async def read_body(request: Request, model: Model, json_bytes: int | None = None) -> bytes:
-    """The whole body, decompressed. Its first `json_bytes` are JSON; by default, all of it."""
+class Room:
+    """Counts the bytes that all requests hold, until each is answered."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    @contextmanager
+    def share(self) -> Iterator[Callable[[int], None]]:
+        """Give one request a function with which to claim more bytes."""
+        own = 0
+
+        def claim(size: int) -> None:
+            nonlocal own
+            if own + size > SMALL_BODY_BYTES and self._held + size > MAX_HELD_BYTES:
+                detail = f"The server holds its limit of {MAX_HELD_BYTES:,} bytes of requests. Try again."
+                raise HTTPException(503, detail, {"Retry-After": "1", **_CLOSE})
+            own, self._held = own + size, self._held + size
+
+        try:
+            yield claim
+        finally:
+            self._held -= own
+
+
+async def read_body(
+    request: Request, model: Model, claim: Callable[[int], None], json_bytes: int | None = None
+) -> bytes:
+    """Read the whole body, decompressed. Its first `json_bytes` are JSON; by default, all of it."""
     _check_size(length_header(request, "content-length") or 0)
     gauge, pieces, size = _JsonGauge(model), [], 0
-    async for piece in _pieces(request):
-        gauge.feed(piece if json_bytes is None else piece[: max(json_bytes - size, 0)])
-        size += len(piece)
-        _check_size(size)
-        pieces.append(piece)
-    return b"".join(pieces)
+    with anyio.move_on_after(BODY_SECONDS):
+        async for piece in _pieces(request, claim):
+            gauge.feed(piece if json_bytes is None else piece[: max(json_bytes - size, 0)])
+            size += len(piece)
+            _check_size(size)
+            claim(len(piece))
+            pieces.append(piece)
+        return b"".join(pieces)
+    raise HTTPException(408, f"The body did not arrive within the limit of {BODY_SECONDS:g} seconds.", _CLOSE)
 
 
 def length_header(request: Request, name: str) -> int | None:
@@ -49,19 +85,23 @@ def _check_size(size: int) -> None:
         raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send fewer rows.")
 
 
-def _pieces(request: Request) -> AsyncIterator[bytes]:
+def _pieces(request: Request, claim: Callable[[int], None]) -> AsyncIterator[bytes]:
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "deflate"):
         raise HTTPException(415, f"Cannot read the Content-Encoding {brief(encoding)}. Use gzip or deflate.")
-    return request.stream() if encoding == "identity" else _inflated(request.stream())
+    return request.stream() if encoding == "identity" else _inflated(request.stream(), claim)
 
 
-async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    inflater, size = zlib.decompressobj(_GZIP_OR_ZLIB), 0
+async def _inflated(stream: AsyncIterator[bytes], claim: Callable[[int], None]) -> AsyncIterator[bytes]:
+    """Inflate only once all has arrived, so that an upload that stalls holds no more than it has sent."""
+    inflater, chunks, size = zlib.decompressobj(_GZIP_OR_ZLIB), [], 0
+    async for chunk in stream:
+        size += len(chunk)
+        _check_size(size)
+        claim(len(chunk))
+        chunks.append(chunk)
     try:
-        async for chunk in chunks:
-            size += len(chunk)
-            _check_size(size)
+        for chunk in chunks:
             yield inflater.decompress(chunk, _PIECE_BYTES)
             while inflater.unconsumed_tail and not inflater.eof:
                 yield inflater.decompress(inflater.unconsumed_tail, _PIECE_BYTES)
@@ -78,22 +118,29 @@ class _JsonGauge:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._values_left = MAX_ROWS * model.values_per_row + _SPARE_VALUES
+        self._lists_left = MAX_ROWS * (1 + sum(map(_lists_per_row, model.inputs.values()))) + _SPARE_VALUES
         self._depth, self._in_string, self._escape = 0, 0, b""
         self._unread: list[bytes] = []
         self._unread_brackets = 0
 
     def feed(self, text: bytes) -> None:
         self._values_left -= text.count(b",")
+        brackets = text.count(b"[") + text.count(b"{")
+        self._lists_left -= brackets
         if self._values_left < 0:
             raise InputError(
                 f"The request holds more values than the limit of {MAX_ROWS:,} rows of "
                 f"{', '.join(self._model.inputs)} allows. Send fewer rows."
             )
         self._unread.append(text)
-        self._unread_brackets += text.count(b"[") + text.count(b"{")
+        self._unread_brackets += brackets
         if self._depth + self._unread_brackets > MAX_NESTING:  # most requests have too few to need a look
             self._follow_nesting(b"".join([self._escape, *self._unread]))
             self._unread, self._unread_brackets = [], 0
+        if self._lists_left < 0:
+            raise InputError(
+                f"The request holds more lists than the limit of {MAX_ROWS:,} rows allows. Send fewer rows."
+            )
 
     def _follow_nesting(self, text: bytes) -> None:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -106,6 +153,10 @@ class _JsonGauge:
         if depths.max() > MAX_NESTING:
             raise InputError(f"The JSON is nested deeper than the limit of {MAX_NESTING} levels.")
         self._depth, self._in_string = int(depths[-1]), int(in_string[-1])
+
+
+def _lists_per_row(spec: TensorSpec) -> int:
+    return sum(math.prod(spec.shape[:axis]) for axis in range(len(spec.shape)))
 
 
 def parse_object(text: bytes) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,22 @@ def with_noise_inputs(noise: Noise, model: ir.Model, layout: Layout) -> tuple[La
         feeds[str(given.name)] = (noise.gumbel if node.op_type == "Multinomial" else kind)(name, row)
         _replace(node, lambda op, node=node, given=given: _as_drawn(op, node, _from_noise(op, node, given)))
     return replace(layout, inputs={**layout.inputs, **ports}, takes_any_rows=False), feeds
+
+
+def with_neutral_noise(model: ir.Model) -> None:
+    """Change `model` to act as it would with the noise inputs that give its deterministic action."""
+
+    def neutral(op: Op, node: ir.Node) -> ir.Value:
+        if node.inputs:
+            shape = op("Shape", node.inputs[0])
+        else:
+            shape = op("Constant", value=ir.tensor(np.array(node.attributes.get_ints("shape"))))
+        is_uniform = node.op_type == "Bernoulli" or "Uniform" in node.op_type
+        noise = op("ConstantOfShape", shape, value=ir.tensor(np.array([0.5 * is_uniform], np.float32)))
+        return _as_drawn(op, node, _from_noise(op, node, noise))
+
+    for node in draws_in(model):
+        _replace(node, partial(neutral, node=node))
 
 
 def _noise_shapes(model: ir.Model, layout: Layout) -> list[tuple[int, ...]]:

@@ -10,7 +10,12 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from policyport.contract.errors import as_input_error
 from policyport.frontends.onnx.converting import convert
-from policyport.frontends.onnx.draws import draws_in, with_noise_inputs, without_randomness
+from policyport.frontends.onnx.draws import (
+    draws_in,
+    with_neutral_noise,
+    with_noise_inputs,
+    without_randomness,
+)
 from policyport.frontends.onnx.engine import open_engine
 from policyport.frontends.onnx.ports import Layout, Port, Roles, find_layout
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
@@ -33,8 +38,9 @@ class OnnxNetwork:
         origin: str,
         observation_shape: tuple[int, ...] | None,
         sample: bool,
+        draws_are_exploration: bool = False,  # so that leaving them out gives the deterministic action
     ) -> None:
-        if not sample:
+        if not (sample or draws_are_exploration):
             check_exportable(model)
         self._model, self._step, self.draws = model, step, bool(draws_in(model))
         with as_input_error(f"{origin} is not a valid ONNX model", "Export it again."):
@@ -50,6 +56,8 @@ class OnnxNetwork:
 
     def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
         model = self._model.clone()
+        if self.draws and not noise:
+            with_neutral_noise(model)
         layout, draws = (
             with_noise_inputs(noise, model, self.layout) if noise and self.draws else (self.layout, {})
         )

@@ -1,5 +1,6 @@
 """What the wiring of a graph shows about its inputs and outputs, by their names."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
@@ -27,6 +28,16 @@ class Wiring:
         """List the outputs that hold the final state of a recurrent op which starts from the input `name`."""
         finals = set(_fed(self.inputs[name]))
         return [other for other, x in self.outputs.items() if finals.intersection(_gathered(x))]
+
+    def row_size(self, output_name: str) -> int | None:
+        """How many numbers an output has beside its first axis, if the file says."""
+        shape = self.outputs[output_name].shape
+        lengths = [None] if shape is None else list(shape)[1:]
+        return math.prod(lengths) if all(isinstance(length, int) for length in lengths) else None  # type: ignore[arg-type]
+
+    def is_float(self, output_name: str) -> bool:
+        dtype = self.outputs[output_name].dtype
+        return dtype is not None and dtype.is_floating_point()
 
     def may_be_alike(self, input_name: str, output_name: str) -> bool:
         """Whether an input and an output have one type, and no length in which they are known to differ."""

@@ -81,7 +81,8 @@ def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state:
             errors.append(error)
         else:
             return convention
-    if isinstance(errors[0], NotImplementedError) and re.search(r"^$|\bforward\b", str(errors[0])):
+    is_stub = isinstance(errors[0], NotImplementedError) and re.search(r"^$|\bforward\b", str(errors[0]))
+    if is_stub or not inspect.signature(module.forward).parameters:
         raise InputError(
             f"The module has no forward pass ({first_line(errors[0])}). Pass the part or the method that "
             "acts, such as agent.actor or agent.act_inference."

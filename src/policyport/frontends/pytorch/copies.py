@@ -32,7 +32,7 @@ def private_copy(model: T) -> T:
     """A copy of a module on the CPU and in eval mode. Optimisers are left behind."""
     fix = "Remove what cannot be copied, such as a lock or an open file, before exporting."
     copies: dict[int, Any] = dict.fromkeys(_optimizer_ids(model))  # by the id of each original
-    with as_input_error("The policy cannot be copied", fix), _CopyAnyTensor():
+    with as_input_error("The policy cannot be copied", fix), _CopyAnyTensor(), torch.no_grad():
         duplicate: Any = copy.deepcopy(model, copies)
     _rebind_closures(copies)
     duplicate = getattr(duplicate, "_orig_mod", duplicate)  # beneath torch.compile

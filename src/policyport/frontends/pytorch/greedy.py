@@ -19,6 +19,7 @@ _NEUTRAL: dict[str, Callable[..., Any]] = {
     "bernoulli": lambda probability, *_: probability > 0.5,
     "multinomial": lambda probabilities, *_: probabilities.argmax(-1, keepdim=True),
 }
+_CHOICES = ("argmax", "argmin", "max", "min", "topk", "sort")
 
 
 class _Neutral(TorchDispatchMode):
@@ -30,3 +31,15 @@ class _Neutral(TorchDispatchMode):
 
 def neutral_draws(active: bool) -> AbstractContextManager[Any]:
     return _Neutral() if active else nullcontext()
+
+
+class _NoChoiceAmongNan(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := func.overloadpacket.__name__) in _CHOICES and args[0].isnan().any():
+            raise FloatingPointError(f"it takes the {name} of NaN")
+        return func(*args, **(kwargs or {}))
+
+
+def refusing_nan(active: bool) -> AbstractContextManager[Any]:
+    """Raise where a choice is made among NaN, which a whole number as the action would hide."""
+    return _NoChoiceAmongNan() if active else nullcontext()

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from policyport.contract.errors import InputError
 from policyport.contract.training import Head
 from policyport.frontends import trees
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.pytorch.copies import traceable_copy
 from policyport.frontends.pytorch.gradients import in_traced_shapes, name_parameters, trainable_network
+from policyport.frontends.pytorch.recording import record_scripts
 from policyport.frontends.pytorch.tracing import trace_step
 from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
 from policyport.graph.builder import Builder
@@ -24,10 +26,21 @@ class TorchNetwork:
     module: torch.nn.Module
     step: Callable[[Any, StepInput], StepOutput]
     patches: Sequence[Patch] = ()  # what its framework needs replaced for the step to run on tensors
+    memory: Sequence[str] = ()  # the module's attributes that the step treats as state, for one row
 
     def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
         copy = traceable_copy(self.module)
-        traced = trace_step(copy, partial(self._patched_step, copy), inputs, example, noise)
+        one_row_only = record_scripts(copy) or bool(self.memory)
+        try:
+            traced = trace_step(
+                copy, partial(self._patched_step, copy), inputs, example, noise, one_row_only=one_row_only
+            )
+        except InputError as error:
+            if not self.memory:
+                raise
+            raise InputError(
+                f"The policy keeps memory in {', '.join(self.memory)}, which must become state. {error}"
+            ) from error
 
         def trainable(builder: Builder, objective: str, heads_of: HeadsOf) -> TrainableNetwork:
             eager = traceable_copy(self.module)

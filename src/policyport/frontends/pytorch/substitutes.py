@@ -49,8 +49,47 @@ def _lstm(x: torch.Tensor, state: Any, *rest: Any) -> Any:
     )
 
 
+def _solve_triangular(
+    matrix: torch.Tensor, b: torch.Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> torch.Tensor:
+    """By substitution, one row of the solution at a time."""
+    if not left:
+        return _solve_triangular(matrix.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+    size, rows = matrix.shape[-1], {}
+    for at in reversed(range(size)) if upper else range(size):
+        rows[at] = b[..., at, :] if unitriangular else b[..., at, :] / matrix[..., at, at, None]
+        b = b - matrix[..., :, at, None] * rows[at][..., None, :]
+    return torch.stack([rows[at] for at in range(size)], dim=-2)
+
+
+def _mahalanobis(factor: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """MultivariateNormal's own folds the batch into another axis."""
+    return _solve_triangular(factor, x.unsqueeze(-1), upper=False).square().sum((-2, -1))
+
+
+def _atan2(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The exporter's own has the wrong sign where y is zero. 1 / y shows the sign of a zero too."""
+    y, x = torch.broadcast_tensors(y * 1.0, x * 1.0)
+    larger = torch.maximum(x.abs(), y.abs())
+    angle = torch.atan(torch.minimum(x.abs(), y.abs()) / torch.where(larger > 0, larger, 1))
+    angle = torch.where(y.abs() > x.abs(), torch.pi / 2 - angle, angle)
+    angle = torch.where(x + 1 / x < 0, torch.pi - angle, angle)
+    return torch.where(y + 1 / y < 0, -angle, angle)
+
+
+def _log_sigmoid(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(max=0) - torch.log1p(torch.exp(-x.abs()))
+
+
 _FORMULAS: dict[Any, Callable[..., Any]] = {
     torch.linalg.cholesky: _cholesky,
+    torch.linalg.solve_triangular: _solve_triangular,
+    **dict.fromkeys(
+        (torch.atan2, torch.arctan2, torch.Tensor.atan2, torch.Tensor.arctan2, torch.ops.aten.atan2.default),
+        _atan2,
+    ),
+    **dict.fromkeys((torch.nn.functional.logsigmoid, torch.ops.aten.log_sigmoid.default), _log_sigmoid),
+    torch.ops.aten.log_sigmoid_forward.default: lambda x: (_log_sigmoid(x), x),
     torch.cdist: _distances,
     torch.lstm: _lstm,
 }
@@ -61,19 +100,48 @@ class _Formulas(torch.overrides.TorchFunctionMode):
         return _FORMULAS.get(func, func)(*args, **(kwargs or {}))
 
 
-def _attention(*arguments: Any, attn_mask: torch.Tensor | None = None, **keywords: Any) -> torch.Tensor:
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *rest: Any,
+    **keywords: Any,
+) -> torch.Tensor:
     """Fused attention gives zeros for a step that sees only padding. Its export would not."""
-    result = _FUSED_ATTENTION(*arguments, attn_mask=attn_mask, **keywords)
-    if attn_mask is None or attn_mask.is_floating_point():
+    if attn_mask is None:
+        return _FUSED_ATTENTION(query, key, value, None, *rest, **keywords)
+    allowed = attn_mask > -torch.inf if attn_mask.is_floating_point() else attn_mask
+    sees = allowed.float().amax(dim=-1, keepdim=True)
+    mask = torch.where(sees > 0, attn_mask, 0) if attn_mask.is_floating_point() else attn_mask
+    return _FUSED_ATTENTION(query, key, value, mask, *rest, **keywords) * sees
+
+
+def _encode(
+    encoder: Any, src: torch.Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+) -> torch.Tensor:
+    """In eval mode TransformerEncoder skips the padding at a sequence's end, and gives zeros for it."""
+    result, padding = _ENCODE(encoder, src, mask, src_key_padding_mask, is_causal), src_key_padding_mask
+    skips = getattr(encoder, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
+    if not skips or padding is None or mask is not None or src.ndim != 3:
         return result
-    return result * attn_mask.float().amax(dim=-1, keepdim=True)
+    is_padding = (padding != 0).float()
+    has_gaps = (is_padding[:, :-1] > is_padding[:, 1:]).float().sum(dim=1, keepdim=True) > 0
+    zeros = torch.zeros_like(result)
+    return torch.where(
+        ((is_padding > 0) & ~has_gaps).unsqueeze(-1), encoder.norm(zeros) if encoder.norm else zeros, result
+    )
 
 
+_ENCODE = transformer.TransformerEncoder.forward
 _FUSED_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 PADDED_ATTENTION = Patch(torch.nn.functional, "scaled_dot_product_attention", _attention)
 UNVALIDATED_DISTRIBUTIONS = Patch(Distribution, "_validate_args", False)
-# Each of these replaces code that branches on a tensor's values.
 _PATCHES = (
+    PADDED_ATTENTION,
+    Patch(transformer.TransformerEncoder, "forward", _encode),
+    Patch(torch.distributions.multivariate_normal, "_batch_mahalanobis", _mahalanobis),
+    # Each of these replaces code that branches on a tensor's values.
     UNVALIDATED_DISTRIBUTIONS,
     Patch(Dirichlet, "mode", property(_dirichlet_mode)),
     Patch(transformer, "_detect_is_causal_mask", _is_said_to_be_causal),

@@ -1,39 +1,31 @@
 """Tracing PyTorch with torch.export: a step on graph tensors, or a model of whole sequences."""
 
-import re
-import sys
-import sysconfig
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from io import StringIO
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import InlinePass
 
-from policyport.contract.errors import InputError, PolicyportError, first_line, raise_if_ours
+from policyport.contract.errors import InputError, first_line, raise_if_ours
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import KeyPath
 from policyport.frontends import trees
-from policyport.frontends.patches import Patch, patched
+from policyport.frontends.patches import patched
 from policyport.frontends.pytorch.calling import describe_tensors
 from policyport.frontends.pytorch.draws import Sampler
+from policyport.frontends.pytorch.exporting import to_graph, to_program, users_line
+from policyport.frontends.pytorch.hazards import arbitrary_order_op, noting_size_branches, row_mixing_op
+from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.pytorch.substitutes import PADDED_ATTENTION, traceable_pytorch
+from policyport.frontends.pytorch.watching import Watch, watching
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
-from policyport.graph.builder import BATCH, OPSET, name_ends, op
-from policyport.graph.reshapes import settle_shapes
+from policyport.graph.builder import BATCH, name_ends, op
 from policyport.graph.tidy import check_exportable, tidy
 
 _ROWS = 5  # not 1, which the exporter takes for a constant, and unlikely to be a layer's width
-_DATA_DEPENDENT = (
-    "GuardOnDataDependentSymNode",
-    "DataDependentOutputException",
-    "DynamicOutputShapeException",
-)
 
 
 def trace_step(
@@ -56,7 +48,10 @@ def trace_step(
     with traceable_pytorch(), sampler.installed() if noise else nullcontext():
         rows, results = _rehearse(flat, row, one_row_only)
         draws = sampler.declare(noise) if noise else []
-        graph, rows = _export(flat, row + [torch.full((1, *x.shape), 0.5) for x in draws], rows)
+        purity = examine(module, lambda: flat.call(_repeated(row, rows)))
+        warnings = purity.require_pure()
+        neutral = [torch.full((1, *x.shape), 0.5) for x in draws]
+        graph, rows, hazards = _export(flat, row + neutral, rows, purity.watch)
 
     # A bare squeeze() drops the batch axis from a batch of one.
     loses_batch = rows == 1 or any(_squeezes_all(node) for node in graph.graph)
@@ -64,7 +59,12 @@ def trace_step(
     for (path, result), output in zip(results.items(), feeds[0].builder.call(graph, feeds), strict=True):
         shape, dtype = result.shape[1:], result.numpy().dtype
         outputs[path] = (op("Reshape", output, [-1, *shape]) if loses_batch else output).typed(shape, dtype)
-    return TracedStep(trees.filled(flat.output, outputs), one_row_only=rows == 1)
+    return TracedStep(
+        trees.filled(flat.output, outputs),
+        rows == 1,
+        warnings + hazards.warnings,
+        breaks_ties_arbitrarily=bool(hazards.ordering),
+    )
 
 
 class _FlatStep(torch.nn.Module):
@@ -81,13 +81,13 @@ class _FlatStep(torch.nn.Module):
             copies = (x.clone() for x in tensors)  # the step may write to them
             return step(trees.filled(inputs, dict(zip(paths, copies, strict=False))))
 
-        self._call = call  # a closure, because the exporter copies and restores a module's attributes
+        self.call = call  # a closure, because the exporter copies and restores a module's attributes
 
     def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return tuple(map(_as_tensor, trees.arrays(self._call(tensors)).values()))
+        return tuple(map(_as_tensor, trees.arrays(self.call(tensors)).values()))
 
     def rehearse(self, tensors: list[torch.Tensor]) -> dict[KeyPath, torch.Tensor]:
-        self.output = self._call(tensors)
+        self.output = self.call(tensors)
         return {path: _as_tensor(x) for path, x in trees.arrays(self.output).items()}
 
 
@@ -113,38 +113,79 @@ def _rehearse(
         raise_if_ours(error)
         raise InputError(
             f"The policy fails on inputs of {describe_tensors(row)} ({first_line(error)})"
-            f"{_users_line(error)}\n"
+            f"{users_line(error)}\n"
             "Check that --env, --obs-shape or example= describes one observation, without a batch axis."
         ) from error
     return 1, {path: x if x.shape[:1] == (1,) else x.unsqueeze(0) for path, x in results.items()}
 
 
-def _export(flat: _FlatStep, row: Sequence[torch.Tensor], rows: int) -> tuple[ir.Model, int]:
-    """Trace for any number of rows, or else for one. Returns the graph, and the rows that it was given."""
+@dataclass
+class _Hazards:
+    batch: str = ""  # how the result for one row depends on the batch
+    ordering: str | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        batch = f"The policy {self.batch}. The export acts on each row as the policy does on that row alone."
+        ordering = (
+            f"The policy uses the indices of {self.ordering}, whose order PyTorch leaves open for equal "
+            "values. The export takes the first of equals, and may differ there: inputs with ties were not "
+            "tried. torch.sort(..., stable=True) settles the order."
+        )
+        return [batch] * bool(self.batch) + [ordering] * bool(self.ordering)
+
+
+def _export(
+    flat: _FlatStep, row: Sequence[torch.Tensor], rows: int, eager: Watch
+) -> tuple[ir.Model, int, _Hazards]:
+    """Trace for any number of rows, or else for one. Also returns the rows that the graph was given."""
+    batch = ""
     if rows > 1:
         with suppress(InputError):  # some ops trace only at fixed sizes; any other fault comes again below
-            model = to_graph(flat, _repeated(row, rows), [{0: torch.export.Dim.AUTO}] * len(row))
-            # A length that the code fixed, by len() or by looping over rows, is a number or a number's text.
-            if not any(value.shape and str(value.shape[0]).isdigit() for value in model.graph.inputs):
-                return model, rows
-    return to_graph(flat, _repeated(row, 1), [{0: None}] * len(row)), 1
+            with noting_size_branches() as branches:
+                program = _program(flat, _repeated(row, rows), torch.export.Dim.AUTO, eager)
+            if branches:
+                batch = f"branches on the batch size, at {branches[0]}"
+            elif mixing := row_mixing_op(program):
+                batch = f"lets the rows of a batch affect each other, in {mixing}"
+            elif _takes_any_rows(program):
+                ordering = arbitrary_order_op(program)
+                return to_graph(program), rows, _Hazards(ordering=ordering)
+        batch = batch or "acts otherwise in a larger batch" * _depends_on_batch(flat, row)
+    program = _program(flat, _repeated(row, 1), None, eager)
+    hazards = _Hazards(batch, arbitrary_order_op(program))
+    return to_graph(program), 1, hazards
 
 
-def to_graph(module: torch.nn.Module, examples: list[torch.Tensor], sizes: list[Any]) -> ir.Model:
-    """Trace `module(examples)`. `sizes` names the dynamic axes of each, as torch.export takes them."""
-    try:
-        with patched(*_exporter_patches()):
-            program = torch.export.export(module, (examples,), dynamic_shapes=(sizes,), strict=False)
-            model = torch.onnx.export(
-                program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False
-            ).model
-    except PolicyportError:
-        raise
-    except Exception as error:
-        raise _untraceable(error) from error
-    InlinePass()(model)
-    settle_shapes(model.graph)
-    return model
+def _program(flat: _FlatStep, tensors: list[torch.Tensor], size: Any, eager: Watch) -> Any:
+    """Trace, unless the policy catches an error that only tracing causes, and so takes another branch."""
+    with watching() if eager.can_swallow_errors else nullcontext(eager) as traced:
+        program = to_program(flat, tensors, [{0: size}] * len(tensors))
+    for place, error in traced.errors.items():
+        if place not in eager.errors and isinstance(error, RuntimeError):
+            raise InputError(
+                f"The policy has data-dependent control flow inside `try` or `suppress`, at {place}: it "
+                "reads a tensor's value, and hides the error that this causes in a trace. A graph would "
+                "freeze one branch. Write it with torch.where, or with masks."
+            ) from error
+    return program
+
+
+def _takes_any_rows(program: Any) -> bool:
+    """The code may have fixed the number, by len() or by looping over rows."""
+    names = program.graph_signature.user_inputs
+    lengths = (node.meta["val"].shape[0] for node in program.graph.nodes if node.name in names)
+    return not any(str(length).isdigit() for length in lengths)
+
+
+def _depends_on_batch(flat: _FlatStep, row: Sequence[torch.Tensor]) -> bool:
+    """Whether many copies of one row get another result than it gets alone."""
+    rows = min(max(2**18 // sum(x.numel() for x in row), _ROWS), 2**12 + 1)
+    with suppress(Exception):
+        alone, many = flat(_repeated(row, 1)), flat(_repeated(row, rows))
+        pairs = ((x.flatten().float(), y[0].flatten().float()) for x, y in zip(alone, many, strict=True))
+        return not all(torch.allclose(*pair, 1e-3, 1e-3, equal_nan=True) for pair in pairs)
+    return False
 
 
 def _squeezes_all(node: ir.Node) -> bool:
@@ -154,52 +195,13 @@ def _squeezes_all(node: ir.Node) -> bool:
     )
 
 
-def _exporter_patches() -> Iterator[Patch]:
-    yield Patch(sys, "stderr", StringIO())  # a failure prints the partial graph
-    config = torch.fx.experimental._config
-    if hasattr(config, "backed_size_oblivious"):  # so that a length of one is nothing special
-        yield Patch(config, "backed_size_oblivious", True)
-
-
-def _untraceable(error: BaseException) -> InputError:
-    causes = [error]
-    while (cause := causes[-1].__cause__) is not None:
-        causes.append(cause)
-    where = next(filter(None, map(_users_line, causes)), "")
-    if any(type(cause).__name__ in _DATA_DEPENDENT for cause in causes):
-        return InputError(
-            f"The policy has data-dependent control flow: it branches or loops on a tensor's value{where}\n"
-            "A graph would freeze one branch. Write it with torch.where, or with masks."
-        )
-    if lacking := re.search(r"No ONNX function found for .*?op='([\w.]+)'", str(causes[-1])):
-        return InputError(
-            f"The policy uses {lacking[1]}, which PyTorch's ONNX exporter lacks. Write it in another way."
-        )
-    return InputError(
-        f"The policy cannot be traced ({first_line(causes[-1])}){where}\n"
-        "Acting must use only PyTorch operations on its inputs: no numpy, .item() or .tolist()."
-    )
-
-
-def _users_line(error: BaseException) -> str:
-    """Quote the innermost line of the traceback that is the user's own, or else an RL framework's."""
-    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
-    libraries = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
-    ]
-    own = [frame for frame in frames if not frame.filename.startswith((*libraries, "<frozen"))]
-    own = own or [frame for frame in frames if frame.filename.startswith(libraries[1])]
-    return f", at {own[-1].filename}:{own[-1].lineno}:\n    {own[-1].line}" if own else ""
-
-
 def trace_sequence_model(
     module: torch.nn.Module, example: Sequence[np.ndarray], signature: Signature, lengths: Mapping[str, str]
 ) -> ir.Model:
     """Trace `module`, which takes a list of tensors. `lengths` names the second axis of each end."""
     sizes = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
     with torch.no_grad(), patched(PADDED_ATTENTION):
-        graph = to_graph(module, list(map(torch.from_numpy, example)), [sizes] * len(example))
+        graph = to_graph(to_program(module, list(map(torch.from_numpy, example)), [sizes] * len(example)))
     _declare_ends(graph, signature, lengths)
     check_exportable(tidy(graph))
     _declare_ends(graph, signature, lengths)  # inference has named the lengths in its own way

@@ -17,6 +17,7 @@ from policyport.frontends.pytorch.calling import (
     describe_tensors,
     split_state,
 )
+from policyport.frontends.pytorch.recording import cause
 from policyport.frontends.torchscript.loading import Saved
 
 
@@ -73,11 +74,6 @@ def find_call(saved: Saved, template: Any, row: Tensors, example_state: Any) -> 
         f"observation, it {failure}. In Python, pass example_state= for a state that it returns after the "
         "action, or example= with a tuple or dict for an observation of several parts."
     )
-
-
-def cause(error: BaseException) -> str:
-    """The interpreter puts a traceback of its own before the reason."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
 
 
 def copied(tree: Any) -> Any:

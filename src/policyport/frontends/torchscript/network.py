@@ -11,10 +11,10 @@ from policyport.frontends import trees
 from policyport.frontends.pytorch.calling import Tensors
 from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.pytorch.gradients import in_traced_shapes, name_parameters, trainable_network
+from policyport.frontends.pytorch.recording import Recording, refuse_lists
 from policyport.frontends.pytorch.tracing import trace_step
 from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
 from policyport.frontends.torchscript.loading import Saved
-from policyport.frontends.torchscript.recording import Recording, refuse_lists
 from policyport.frontends.torchscript.stepping import ARGUMENT, Memory, Stepper
 from policyport.frontends.trees import without_batch_axis
 from policyport.graph.builder import Builder

@@ -9,7 +9,8 @@ from torch.utils import _pytree as pytree
 from policyport.contract.errors import InputError
 from policyport.frontends import trees
 from policyport.frontends.pytorch.calling import Tensors
-from policyport.frontends.torchscript.calling import Call, cause, copied
+from policyport.frontends.pytorch.recording import cause
+from policyport.frontends.torchscript.calling import Call, copied
 from policyport.frontends.torchscript.loading import Saved, attributes, set_attribute
 
 ARGUMENT = ""  # the name, among the attributes, of the state that forward takes and returns

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from policyport.contract.settings import FOR_BARE_NETWORKS
 from policyport.environments.classes import comes_from
 from policyport.sources.base import LoadedPolicy, ModuleOptions, Source
 
@@ -10,6 +11,7 @@ from policyport.sources.base import LoadedPolicy, ModuleOptions, Source
 class Module(Source):
     name = "a torch.nn.Module"
     options = ModuleOptions
+    settings = FOR_BARE_NETWORKS
 
     def match(self, thing: Any) -> bool:
         owner = thing.__self__ if inspect.ismethod(thing) else thing

@@ -1,11 +1,15 @@
 """Describing a plain module, whose forward pass is both the step and the reference."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 
 from policyport.contract import spaces
-from policyport.contract.errors import InputError, first_line
+from policyport.contract.errors import InputError, first_line, raise_if_ours
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput
 from policyport.contract.spaces import Constant, Space
@@ -13,8 +17,10 @@ from policyport.frontends import trees
 from policyport.frontends.pytorch.calling import Convention, Tensors, as_tensors, find_convention, repeat
 from policyport.frontends.pytorch.copies import traceable_copy
 from policyport.frontends.pytorch.distributions import with_actions
-from policyport.frontends.pytorch.greedy import neutral_draws
+from policyport.frontends.pytorch.greedy import neutral_draws, refusing_nan
+from policyport.frontends.pytorch.memory import holding, initial_memory
 from policyport.frontends.pytorch.network import TorchNetwork
+from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.processing.observations import Normalize
 from policyport.processing.preprocessing import plan_preprocessing
@@ -22,34 +28,57 @@ from policyport.sources.base import LoadedPolicy, ModuleOptions, versions
 from policyport.sources.module.loading import load_module
 
 
-def describe_module(thing: Any, options: ModuleOptions) -> LoadedPolicy:
+def describe_module(thing: Any, options: ModuleOptions, stated_space: Space | None = None) -> LoadedPolicy:
     loaded = load_module(thing, options)
     example = trees.with_arrays(options.example)
-    preprocessing = plan_preprocessing(options, example=example)
+    preprocessing = plan_preprocessing(options, stated_space, example=example)
     template = preprocessing.network_row() if example is None else example
     module, row = traceable_copy(loaded.module), as_tensors(preprocessing.network_row())
     convention = find_convention(module, template, row, trees.with_arrays(options.example_state))
-    output_space, changed_keys = _rehearse(module, convention, row)
-    initial = convention.initial_state()
-    names = trees.state_names(initial)
+    initial, memory = convention.initial_state(), _find_memory(loaded.module, convention, row)
+    output_space, changed_keys = _rehearse(traceable_copy(loaded.module), convention, row, bool(memory))
+    names = trees.state_names([*initial, *memory], _state_name)
+    chooses = any(leaf.dtype != "float32" for leaf in spaces.leaves(output_space).values())
+
+    def act(
+        module: torch.nn.Module, inputs: StepInput, held: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        observation = convention.arguments(module, trees.arrays(inputs.observation))
+        with holding(module, held) as kept:
+            output, state = convention.call(
+                module, observation, {at: inputs.state[names[at]] for at in initial}
+            )
+        return _actions(output, inputs.sample), {names[key]: x for key, x in (*state.items(), *kept.items())}
 
     def step(module: torch.nn.Module, inputs: StepInput) -> StepOutput:
-        observation = convention.arguments(module, trees.arrays(inputs.observation))
-        output, state = convention.call(
-            module, observation, {path: inputs.state[names[path]] for path in names}
+        action, state = act(
+            module, inputs, {key: inputs.state[names[key]].reshape(x.shape) for key, x in memory.items()}
         )
-        return StepOutput(_actions(output, inputs.sample), {names[path]: x for path, x in state.items()})
+        rows = {names[key]: state[names[key]].reshape(inputs.state[names[key]].shape) for key in memory}
+        return StepOutput(action, state | rows)
 
     def reference(query: ReferenceInput) -> StepOutput:
+        """Memory stays in the module's own types here, so that a Python number counts as it does there."""
         state = query.state or {names[path]: x.unsqueeze(0) for path, x in initial.items()}
+        held = {key: state[names[key]] if query.state else attrgetter(key)(loaded.module) for key in memory}
         observation = trees.filled(query.observation, as_tensors(query.observation))
         inputs = StepInput(observation, trees.map_arrays(torch.clone, state), sample=query.sample)
-        with torch.no_grad(), neutral_draws(options.request.sample and not query.sample):
-            output = step(loaded.module, inputs)
+        with (
+            torch.no_grad(),
+            neutral_draws(options.request.sample and not query.sample),
+            refusing_nan(chooses),
+        ):
+            output = StepOutput(*act(loaded.module, inputs, held))
         _check_constants(output.action, output_space)
         return output
 
     notes, warnings = loaded.notes, loaded.warnings
+    if memory:
+        warnings.append(
+            f"The forward pass changes {', '.join(memory)}, which later actions depend on. That is state, "
+            "and each episode starts from its present value. To carry it across episodes, do not reset it. "
+            "If it should stay fixed, as a normaliser's statistics should, stop changing it in eval mode."
+        )
     if any(part.any() for part in initial.values()):
         notes.append("example_state is not all zeros, and was built in as the state that starts an episode.")
     if changed_keys:
@@ -64,18 +93,45 @@ def describe_module(thing: Any, options: ModuleOptions) -> LoadedPolicy:
             "in. If the policy was trained on normalised observations, pass the statistics with "
             "--normalizer. If not, pass --no-normalizer."
         )
+        job = f"any normalising by {', '.join(loaded.unread_statistics)}"
+        preprocessing = replace(preprocessing, left_to_user=[*preprocessing.left_to_user, job])
     return LoadedPolicy(
         Provenance("pytorch", loaded.name, versions=versions("torch")),
         preprocessing,
-        TorchNetwork(loaded.module, step),
+        TorchNetwork(loaded.module, step, memory=tuple(memory)),
         reference,
         output_space,
         is_bare=True,
         stages=[Stage("network", loaded.name)],
-        initial_state={names[path]: trees.as_numpy(x) for path, x in initial.items()},
+        initial_state={names[path]: trees.as_numpy(x) for path, x in initial.items()}
+        | {names[key]: x.reshape(trees.without_batch_axis(x.shape)) for key, x in memory.items()},
         notes=notes,
         warnings=warnings,
     )
+
+
+def _state_name(key: spaces.KeyPath | str) -> str:
+    """A part of the state that forward takes has a path, and an attribute a dotted name."""
+    return key.replace(".", "_") if isinstance(key, str) else trees.path_name(key)
+
+
+def _find_memory(original: torch.nn.Module, convention: Convention, row: Tensors) -> dict[str, np.ndarray]:
+    """Give the first value of each attribute that one call leaves for the next."""
+    module = traceable_copy(original)
+
+    def call() -> Any:
+        state = {path: x.unsqueeze(0).clone() for path, x in convention.initial_state().items()}
+        observation = convention.arguments(module, trees.map_arrays(torch.clone, row))
+        output, next_state = convention.call(module, observation, state)
+        return _actions(output, sample=False), next_state
+
+    try:
+        with torch.no_grad():
+            remembered = examine(module, call).remembered
+    except Exception as error:
+        raise_if_ours(error)
+        return {}  # the rehearsal meets the fault again, and explains it
+    return initial_memory(original, remembered)
 
 
 def _actions(output: Any, sample: bool) -> Any:
@@ -83,10 +139,13 @@ def _actions(output: Any, sample: bool) -> Any:
     return with_actions(output[0] if has_no_state else output, sample)
 
 
-def _rehearse(module: torch.nn.Module, convention: Convention, row: Tensors) -> tuple[Space, list[str]]:
+def _rehearse(
+    module: torch.nn.Module, convention: Convention, row: Tensors, one_row_only: bool
+) -> tuple[Space, list[str]]:
     """Call the module eagerly. Returns the space of its output, and the keys that it changed in its input."""
     errors, is_batched = [], False
-    for rows in (2, 1):  # two, so that a bare squeeze() keeps the batch axis; some modules take only one
+    sizes = (1,) if one_row_only else (2, 1)  # two, so that a bare squeeze() keeps the batch axis
+    for rows in sizes:
         given = convention.arguments(module, {path: repeat(x, rows) for path, x in row.items()})
         keys = _keys(given)
         state = {path: repeat(x.unsqueeze(0), rows) for path, x in convention.initial_state().items()}
@@ -98,11 +157,11 @@ def _rehearse(module: torch.nn.Module, convention: Convention, row: Tensors) -> 
             continue
         if is_batched := all(part.shape[:1] == (rows,) for part in trees.arrays(output).values()):
             break
-    if len(errors) == 2:
+    if len(errors) == len(sizes):
         raise InputError(
-            f"The module gives no action for one observation ({first_line(errors[1])}). It must work on a "
+            f"The module gives no action for one observation ({first_line(errors[-1])}). It must work on a "
             "batch of one, and a distribution that it returns must have a mode."
-        ) from errors[1]
+        ) from errors[-1]
     one_row = trees.map_arrays(lambda x: trees.as_numpy(x[0] if is_batched else x), output)
     return trees.space_of(one_row), sorted(".".join(map(str, path)) for path in keys ^ _keys(given))
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from policyport.contract.settings import FOR_BARE_NETWORKS
 from policyport.environments.classes import comes_from
 from policyport.files.reading import head
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source
@@ -13,6 +14,7 @@ _START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")  # an IR 
 
 class OnnxFile(Source):
     name = "an ONNX model"
+    settings = FOR_BARE_NETWORKS
 
     def match(self, thing: Any) -> bool:
         if not isinstance(thing, Path):

@@ -7,7 +7,7 @@ import numpy as np
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import METADATA_KEY, Manifest
-from policyport.contract.reference import Original, Reference, ReferenceInput, ReferenceOutput
+from policyport.contract.reference import Original, Reference, ReferenceInput, ReferenceOutput, Witness
 from policyport.contract.signature import Role, TensorSpec
 from policyport.files.reading import parse_json
 from policyport.frontends.onnx.converting import at_our_opset
@@ -32,14 +32,17 @@ def describe_own(model: Model, manifest: Manifest, origin: str, options: Options
     if manifest.kind != "policy":
         raise InputError(f"{origin} holds a model, not a policy. Export the original with --task step.")
     problem = f"cannot change {origin}, which policyport wrote. Export again from the original."
-    options.refuse(problem, allowed=["env"])
+    options.refuse(problem, allowed=["env", "trace"])
     with as_input_error(f"{origin} is not a valid ONNX model", "Export the policy again."):
         engine, batch = open_engine(model), manifest.targets["onnx"].batch
     note = "Checked against an earlier policy.onnx, not against the framework that it came from."
     notes = tuple(dict.fromkeys((*manifest.notes, note)))
     bare = replace(manifest, targets={}, files={}, training=None, notes=notes)
     return LoadedGraph(
-        at_our_opset(model), bare, Original(_reference(engine, bare, batch or 1)), fixed_batch=batch
+        at_our_opset(model),
+        bare,
+        Original(_reference(engine, bare, batch or 1), witness=Witness.OWN),
+        fixed_batch=batch,
     )
 
 

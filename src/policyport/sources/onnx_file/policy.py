@@ -1,13 +1,15 @@
 """Describing an ONNX file from another exporter."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput
+from policyport.contract.settings import ACTION, ACTION_BRANCHES
 from policyport.contract.spaces import KeyPath, Space
 from policyport.frontends import trees
 from policyport.frontends.onnx.network import OnnxNetwork, Run, drop_outputs
@@ -17,18 +19,17 @@ from policyport.frontends.onnx.wiring import Wiring
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, Options, versions
+from policyport.sources.onnx_file.ml_agents import MlAgents, read_ml_agents
 from policyport.sources.onnx_file.roles import Roles, find_roles, state_name
 
 
 def describe_file(model: Model, origin: str, options: Options) -> LoadedPolicy:
     request = options.request
-    roles = find_roles(Wiring(model), request.outputs, origin, request.sample)
+    unity = None if ACTION.name in options.settings else read_ml_agents(model, options, origin)
+    roles = find_roles(Wiring(model), options, origin, unity.action if unity else None)
     drop_outputs(model, roles.left_out)
     observed = _observation_paths(roles.observations)
-    returned: dict[KeyPath, str] = {
-        ("action",): roles.action,
-        **{(key,): x for key, x in roles.extras.items()},
-    }
+    returned = {"action": roles.action, **roles.extras}
     states = {ours: theirs for theirs, ours in trees.state_names(roles.states, state_name).items()}
 
     def step(run: Run, inputs: StepInput) -> StepOutput:
@@ -36,10 +37,16 @@ def describe_file(model: Model, origin: str, options: Options) -> LoadedPolicy:
         feeds |= {theirs: inputs.state[ours] for ours, theirs in states.items()}
         results = run(feeds | ({roles.mask: inputs.action_mask} if roles.mask else {}))
         next_state = {ours: results[roles.states[theirs]] for ours, theirs in states.items()}
-        return StepOutput({key: results[name] for (key,), name in returned.items()}, next_state)
+        return StepOutput(_with_values(returned, results), next_state)
 
     network = OnnxNetwork(
-        model, step, roles, origin=origin, observation_shape=_wanted_shape(options), sample=request.sample
+        model,
+        step,
+        roles,
+        origin=origin,
+        observation_shape=_wanted_shape(options),
+        sample=request.sample,
+        draws_are_exploration=unity is not None,
     )
     layout = network.layout
     initial = {ours: np.zeros(layout.inputs[x].row, layout.inputs[x].dtype) for ours, x in states.items()}
@@ -51,18 +58,23 @@ def describe_file(model: Model, origin: str, options: Options) -> LoadedPolicy:
         )
 
     preprocessing = plan_preprocessing(options, _space(observed, layout.inputs))
-    stages = [Stage("sample", "the file's own draws, from noise inputs")] if network.draws else []
+    stages = (
+        [Stage("sample", "the file's own draws, from noise inputs")]
+        if network.draws and request.sample
+        else []
+    )
     stages.append(Stage("network", f"{model.producer_name or 'ONNX'}, opset {model.opset_imports['']}"))
     return LoadedPolicy(
         Provenance("onnx", "network", versions=versions("onnx", "onnxruntime")),
         preprocessing,
         network,
         reference,
-        _space(returned, layout.outputs),
+        _output_space(returned, layout, unity),
         is_bare=True,
+        action_at=("action",),
         stages=stages,
         initial_state=initial,
-        action_mask=[math.prod(layout.inputs[roles.mask].row)] if roles.mask else (),
+        action_mask=_mask_groups(layout.inputs[roles.mask], unity, options) if roles.mask else (),
         notes=list(_notes(roles)),
         warnings=list(_warnings(roles, layout, preprocessing.network_space)),
     )
@@ -85,16 +97,49 @@ def _space(names: Mapping[KeyPath, str], ports: Mapping[str, Port]) -> Space:
     return boxes[()] if () in boxes else spaces.Dict({path[0]: box for path, box in boxes.items()})
 
 
+def _with_values(names: Any, values: Mapping[str, Any]) -> Any:
+    return trees.filled(names, {path: values[name] for path, name in trees.leaves(names).items()})
+
+
+def _output_space(returned: dict[str, Any], layout: Layout, unity: MlAgents | None) -> Space:
+    def space(names: Any) -> Space:
+        if isinstance(names, dict):
+            return spaces.Dict({key: space(part) for key, part in names.items()})
+        port = layout.outputs[names]
+        if (
+            unity
+            and names == unity.discrete
+            and port.row == (len(unity.branches),)
+            and port.dtype.kind != "f"
+        ):
+            return spaces.choices(unity.branches)
+        return spaces.box(port.row, port.dtype)
+
+    return space(returned)
+
+
+def _mask_groups(mask: Port, unity: MlAgents | None, options: Options) -> Sequence[int]:
+    """Each branch of the action needs a legal choice."""
+    size, branches = math.prod(mask.row), unity.branches if unity else ACTION_BRANCHES.read(options.settings)
+    return branches if branches and sum(branches) == size else [size]
+
+
 def _notes(roles: Roles) -> Iterator[str]:
     if roles.states:
         pairs = ", ".join(f"{name} from {output}" for name, output in roles.states.items())
         yield f"Taken as state, which starts as zeros: {pairs}."
     if roles.extras or roles.left_out:
         left_out = f" Left out: {', '.join(roles.left_out)}." if roles.left_out else ""
-        yield f"The output {roles.action} is taken as the action.{left_out}"
+        action = " with ".join(trees.leaves(roles.action).values())
+        yield f"The output {action} is taken as the action.{left_out}"
 
 
 def _warnings(roles: Roles, layout: Layout, space: Space) -> Iterator[str]:
+    if roles.is_assumed:
+        yield (
+            f"No output is named as the action. {roles.action} is taken, since it stands first and the "
+            "others are one number each, like a value. Confirm or correct that with --set action=NAME."
+        )
     for name in roles.observations[1:]:
         if alike := [
             x for x in roles.extras.values() if layout.outputs[x].shape == layout.inputs[name].shape

@@ -7,6 +7,7 @@ from policyport.environments.classes import comes_from
 from policyport.extras import require
 from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.sb3.checkpoint import Checkpoint, find_checkpoint
+from policyport.sources.sb3.policy_file import is_policy_file, policy_file_agent
 from policyport.sources.sb3.run_folder import normalizer_candidates
 
 
@@ -15,10 +16,12 @@ class StableBaselines3(Source):
 
     def match(self, thing: Any) -> bool:
         if isinstance(thing, Path):
-            return find_checkpoint(thing) is not None
+            return find_checkpoint(thing) is not None or is_policy_file(thing)
         return comes_from(thing, "stable_baselines3") and hasattr(thing, "predict")
 
     def describe(self, path: Path) -> dict[str, str]:
+        if is_policy_file(path):
+            return {"holds": "a policy from model.policy.save, with its spaces and settings"}
         checkpoint = Checkpoint.open(path)
         found = ", ".join(map(str, normalizer_candidates(checkpoint.path))) or "none found"
         if found == "none found" and checkpoint.shows_normalizer:
@@ -26,13 +29,16 @@ class StableBaselines3(Source):
         return {**checkpoint.facts(), "normaliser": found}
 
     def load(self, thing: Any, options: Options) -> LoadedPolicy:
-        checkpoint = Checkpoint.open(thing) if isinstance(thing, Path) else None
+        is_zip = isinstance(thing, Path) and not is_policy_file(thing)
+        checkpoint = Checkpoint.open(thing) if is_zip else None
         require("torch", "sb3")
         require("stable_baselines3", "sb3")
         from policyport.sources.sb3.agent import live_agent
         from policyport.sources.sb3.policy import describe_agent
         from policyport.sources.sb3.rebuild import rebuilt_agent
 
+        if checkpoint:
+            return describe_agent(rebuilt_agent(checkpoint, options), options)
         return describe_agent(
-            rebuilt_agent(checkpoint, options) if checkpoint else live_agent(thing), options
+            policy_file_agent(thing, options) if isinstance(thing, Path) else live_agent(thing), options
         )

@@ -9,6 +9,7 @@ import torch
 from stable_baselines3.common.policies import BasePolicy
 
 from policyport.environments import Layers, read_layers
+from policyport.environments.classes import kinds
 from policyport.frontends.pytorch.copies import private_copy
 from policyport.processing.wrappers import can_build_in
 from policyport.sources.sb3.run_folder import ZooRun
@@ -21,7 +22,7 @@ class Agent:
     algorithm: str
     trained_in: Layers | None = None  # the model's own environment
     checkpoint: Path | None = None
-    shows_normalizer: bool = False
+    shows_normalizer: bool | None = None
     zoo: ZooRun = field(default_factory=ZooRun)
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -33,7 +34,7 @@ def live_agent(source: Any) -> Agent:
         return Agent(policy, policy, type(policy).__name__)
     # The model's own class stays in charge, since a subclass may act differently from its policy.
     model = copy.copy(source)
-    model.policy, model.action_space, model.device = policy, policy.action_space, torch.device("cpu")
+    model.policy, model.action_space, model.device = policy, exploring_space(policy), torch.device("cpu")
     env = source.get_env()
     normalized = not hasattr(source, "buffer_size") and source._last_original_obs is not None
     return Agent(
@@ -41,5 +42,14 @@ def live_agent(source: Any) -> Agent:
         model,
         type(source).__name__,
         read_layers(env, can_build_in) if env else None,
-        shows_normalizer=normalized,
+        shows_normalizer=normalized or None,
     )
+
+
+def exploring_space(policy: Any) -> Any:
+    """Give the space that DQN explores in. It must count from zero, as the policy's greedy action does."""
+    space = copy.deepcopy(policy.action_space)
+    if "Discrete" in kinds(space):
+        space.start = type(space.n)(0)
+    space.seed(0)
+    return space

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import base64
 import pickle
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_JSON_BYTES
 from policyport.environments.spaces import read_space
-from policyport.files.pickles import read_inert
+from policyport.files.pickles import check_bytecode, read_inert
 from policyport.files.reading import check_file, open_archive, parse_json, zip_members
 from policyport.files.unpickling import NotAllowed, revive
+from policyport.frontends import trees
 from policyport.frontends.patches import importable
 from policyport.sources.sb3.run_folder import ZooRun, read_zoo_run
 
 _SETTINGS, _WEIGHTS, _VERSION = "data", "policy.pth", "_stable_baselines3_version"
+_SYSTEM = "system_info.txt"
 _PICKLED = ":serialized:"
 _UNUSED_IN_ACTING = ("optimizer_class", "optimizer_kwargs", "device")
 # A zip does not name its algorithm. Its policy's package does, or else a setting that only it has.
@@ -57,6 +63,7 @@ class Checkpoint:
     settings: dict[str, Any]
     weights: bytes
     version: str
+    python: str = ""  # the release that saved it, such as "3.11", where it says
 
     @classmethod
     def open(cls, source: Path) -> Checkpoint:
@@ -68,9 +75,9 @@ class Checkpoint:
         needed = ("policy_class", "observation_space", "action_space")
         if not isinstance(settings, dict) or not all(isinstance(settings.get(key), dict) for key in needed):
             raise InputError(f"{found[0]} lacks its policy class or spaces. Save the model again, with them.")
-        return cls(
-            found[0], settings, files[_WEIGHTS], files.get(_VERSION, b"").decode(errors="replace").strip()
-        )
+        version, system = (files.get(name, b"").decode(errors="replace") for name in (_VERSION, _SYSTEM))
+        python = re.search(r"Python: (\d+\.\d+)", system)
+        return cls(found[0], settings, files[_WEIGHTS], version.strip(), python[1] if python else "")
 
     def field(self, name: str, trust: bool = False) -> Any:
         """One setting, made only of allowed parts. With `trust`, the pickle runs where it has others."""
@@ -82,9 +89,10 @@ class Checkpoint:
             try:
                 return revive(_for_acting(read_inert(data)), f"{name} in {self.path}")
             except NotAllowed:
+                check_bytecode(data, f"{name} in {self.path}", self.python)
                 if not trust:
                     raise
-        fix = "What it names must be importable, and code saved in it needs the Python that saved it."
+        fix = "What it names must be importable."
         with (
             as_input_error(f"{name} in {self.path} cannot be loaded", fix),
             importable(Path.cwd(), self.path.resolve().parent),
@@ -107,10 +115,20 @@ class Checkpoint:
         return "buffer_size" in self.settings
 
     @property
-    def shows_normalizer(self) -> bool:
-        """Off-policy algorithms keep the raw observation whether or not there is a normaliser."""
-        kept_raw = not self.is_off_policy and self.settings.get("_last_original_obs") is not None
-        return kept_raw or self.zoo.normalizes
+    def shows_normalizer(self) -> bool | None:
+        """Whether it was trained under VecNormalize. None where neither it nor a Zoo config shows that."""
+        seen, raw = (self.settings.get(name) for name in ("_last_obs", "_last_original_obs"))
+        if self.zoo.normalizes or (raw is not None and not self.is_off_policy):
+            return True
+        if self.zoo.normalizes is False or (seen is not None and raw is None and not self.is_off_policy):
+            return False
+        if seen is None or raw is None:
+            return None
+        # Off-policy algorithms keep the latest observation both ways, whether or not there is a normaliser.
+        with suppress(InputError):
+            kept = (trees.arrays(self.field(name)).values() for name in ("_last_obs", "_last_original_obs"))
+            return not all(map(np.array_equal, *kept))
+        return None
 
     @cached_property
     def zoo(self) -> ZooRun:
@@ -138,7 +156,7 @@ def _for_acting(value: Any) -> Any:
 
 
 def _read_members(path: Path, prefix: str) -> dict[str, bytes]:
-    names = (_SETTINGS, _WEIGHTS, _VERSION)
+    names = (_SETTINGS, _WEIGHTS, _VERSION, _SYSTEM)
     if path.is_dir():
         for name in (_SETTINGS, _WEIGHTS):
             check_file(path / name)

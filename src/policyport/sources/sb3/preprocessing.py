@@ -1,10 +1,13 @@
 """What stands between the environment and a model's policy: normaliser, frame stack and image layout."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
 from policyport.contract import spaces
+from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Box, KeyPath, Space
 from policyport.environments.spaces import read_space
 from policyport.processing.normalizer_choice import Evidence, choose_steps
@@ -16,15 +19,22 @@ from policyport.processing.observations import (
     move_channels,
 )
 from policyport.processing.preprocessing import Preprocessing, as_in_environment
-from policyport.processing.wrappers import left_out_warnings
 from policyport.sources.base import Options
 from policyport.sources.sb3.agent import Agent
 from policyport.sources.sb3.run_folder import normalizer_candidates
+
+_HER_KEYS = ("observation", "desired_goal")
+_HER = (
+    "This release's HER joins `observation` and `desired_goal` ahead of the policy, in that order. "
+    "That remains your job: the export takes the joined array."
+)
 
 
 def agent_preprocessing(agent: Agent, options: Options) -> Preprocessing:
     own = read_space(agent.policy.observation_space)
     steps, notes = choose_steps(options, _evidence(agent))
+    if agent.algorithm == "HER":
+        steps = [_for_joined_goals(step) if isinstance(step, Normalize) else step for step in steps]
     if steps and isinstance(steps[-1], ChannelsFirst):
         steps.pop()  # decided below, since `env` may lay images out differently from the model's own
     if frame := _single_frame(agent, options, own, steps):
@@ -43,7 +53,10 @@ def agent_preprocessing(agent: Agent, options: Options) -> Preprocessing:
         steps.append(ChannelsFirst(turned))
     if options.env:
         options.env.check_observations(move_channels(own, turned, 0, -1), stacked)
-    return Preprocessing(raw, steps, notes=notes, warnings=_warnings(agent, options, frame is not None))
+    planned = Preprocessing(raw, steps, notes=notes)
+    if agent.algorithm == "HER":
+        planned = replace(planned, warnings=[_HER], left_to_user=["joining observation and desired_goal"])
+    return planned.completed(options, _left_out(agent, options, frame is not None))
 
 
 def _evidence(agent: Agent) -> Evidence:
@@ -59,18 +72,33 @@ def _evidence(agent: Agent) -> Evidence:
     )
 
 
-def _warnings(agent: Agent, options: Options, stacks_frames: bool) -> list[str]:
-    left_out = list(agent.trained_in.left_out if agent.trained_in else ())
-    left_out += options.env.layers.left_out if options.env else agent.zoo.wrappers
-    if agent.zoo.frames > 1 and not (options.env or stacks_frames):
+def _left_out(agent: Agent, options: Options, stacks_frames: bool) -> list[str]:
+    """Name the wrappers that the model's own environment or its files show, and that are not built in."""
+    left_out = [*(agent.trained_in.left_out if agent.trained_in else ()), *agent.zoo.wrappers]
+    if options.env:
+        built_in = {type(wrapper).__name__ for wrapper in options.env.layers.built_in}
+        left_out = [name for name in left_out if name not in built_in.intersection(agent.zoo.wrappers)]
+        stacks_frames = stacks_frames or "VecFrameStack" in built_in
+    if agent.zoo.frames > 1 and not stacks_frames:
         left_out.append(f"VecFrameStack({agent.zoo.frames})")
-    warnings = left_out_warnings(left_out)
-    if agent.algorithm == "HER":
-        warnings.append(
-            "This release's HER joins `observation` and `desired_goal` ahead of the policy, in that order. "
-            "That remains your job: the export takes the joined array."
-        )
-    return warnings
+    return left_out
+
+
+def _for_joined_goals(by_key: Normalize) -> Normalize:
+    """Release 1.0's HER normalises each key of a goal environment, and then joins two of them."""
+    if not all((key,) in by_key.statistics for key in _HER_KEYS):
+        return by_key
+    first, second = (by_key.statistics[(key,)] for key in _HER_KEYS)
+    joined = InputStatistics.of(
+        np.append(first.mean, second.mean), np.append(first.std, second.std), first.clip
+    )
+
+    def original(observation: np.ndarray) -> np.ndarray:
+        parts = {str(key): part.mean for (key,), part in by_key.statistics.items()}
+        parts |= zip(_HER_KEYS, np.split(observation, [first.mean.size], axis=-1), strict=True)
+        return np.concatenate([by_key.original(parts)[key] for key in _HER_KEYS], axis=-1)
+
+    return replace(by_key, statistics={(): joined}, original=original)
 
 
 def _single_frame(agent: Agent, options: Options, own: Space, steps: list[ObservationStep]) -> Box | None:

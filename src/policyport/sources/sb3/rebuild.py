@@ -12,7 +12,7 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.environments.spaces import read_space
 from policyport.sources import torch_weights
 from policyport.sources.base import Options
-from policyport.sources.sb3.agent import Agent
+from policyport.sources.sb3.agent import Agent, exploring_space
 from policyport.sources.sb3.checkpoint import Checkpoint
 from policyport.sources.torch_weights import Weights
 
@@ -70,7 +70,7 @@ def _build(
     elif "use_sde" not in accepted and not settings.get("use_sde"):
         settings.pop("use_sde", None)
     schedule = [lambda _: 0.0] if "lr_schedule" in accepted else []
-    _check_widths(settings, sum(weight.numel() for weight in saved.values()))
+    check_widths(settings, sum(weight.numel() for weight in saved.values()))
     # Old releases accepted squash_output without gSDE, and took it for rescaling with no tanh.
     only_rescales = settings.get("use_sde") is False and settings.pop("squash_output", False)
     policy = policy_class(*policy_spaces, *schedule, **settings)
@@ -79,11 +79,11 @@ def _build(
     return policy
 
 
-def _check_widths(settings: Any, parameters: int) -> None:
+def check_widths(settings: Any, parameters: int) -> None:
     """A few bytes of settings must not allocate more than the weights that came with them."""
     if isinstance(settings, (dict, list, tuple)):
         for part in settings.values() if isinstance(settings, dict) else settings:
-            _check_widths(part, parameters)
+            check_widths(part, parameters)
     elif isinstance(settings, int) and settings > max(parameters, 2**16):
         raise ValueError(f"a layer of size {settings} does not fit its {parameters} weights")
 
@@ -161,5 +161,5 @@ def _predictor(policy: Any, checkpoint: Checkpoint) -> Any:
     model = DQN.__new__(DQN)
     with as_input_error(f"{checkpoint.path} has no sound exploration_rate", "Save the model again."):
         model.exploration_rate = float(checkpoint.field("exploration_rate"))
-    model.policy, model.action_space = policy, policy.action_space
+    model.policy, model.action_space = policy, exploring_space(policy)
     return model

@@ -16,7 +16,6 @@ from policyport.sources.sb3.agent import Agent
 
 def predicting(agent: Agent, wanted: Collection[str]) -> Callable[[ReferenceInput], StepOutput]:
     policy = agent.policy
-    policy.action_space.seed(0)
     actor = getattr(policy, "actor", policy)
     start = getattr(policy.action_space, "start", 0)
 

@@ -19,7 +19,7 @@ _FROM_CALLBACK = re.compile(r"(.*)_(\d+)_steps")  # how CheckpointCallback names
 class ZooRun:
     frames: int = 1  # in its VecFrameStack
     wrappers: tuple[str, ...] = ()
-    normalizes: bool = False
+    normalizes: bool | None = None  # None without a config, or where only rewards are
 
 
 def zoo_folders(folder: Path) -> list[Path]:
@@ -34,7 +34,7 @@ def read_zoo_run(checkpoint: Path) -> ZooRun:
         return ZooRun()
     with as_input_error(f"{config} is not a config of the RL Zoo", "Correct it, or move it away."):
         settings = _settings(read_yaml(config))
-        wrappers = _class_names([settings.get("env_wrapper"), settings.get("vec_env_wrapper")])
+        wrappers = [x for key in ("env_wrapper", "vec_env_wrapper") for x in _class_names(settings.get(key))]
         frames = fields.number(settings.get("frame_stack") or 1)
         return ZooRun(max(frames, 1), tuple(wrappers), _normalizes(settings.get("normalize")))
 
@@ -49,22 +49,31 @@ def _settings(data: Any) -> dict[str, Any]:
 
 def _class_names(wrappers: Any) -> list[str]:
     """A wrapper is a dotted name, or a dict from one to its arguments. Several stand in a list."""
-    if isinstance(wrappers, (list, dict)):
-        return [name for wrapper in wrappers for name in _class_names(wrapper)]
-    return [str(wrappers).rpartition(".")[2]] if wrappers else []
+    listed = wrappers if isinstance(wrappers, list) else [wrappers]
+    names = (name for entry in listed for name in (entry if isinstance(entry, dict) else [entry]))
+    return [
+        name.rpartition(".")[2] if isinstance(name, str) else "an unnamed wrapper" for name in names if name
+    ]
 
 
-def _normalizes(setting: Any) -> bool:
+def _normalizes(setting: Any) -> bool | None:
     """`normalize` is a flag, the arguments of VecNormalize, or Python text for those, which is parsed."""
-    if isinstance(setting, str):
-        parsed = ast.parse(setting.strip(), mode="eval").body
-        keywords = parsed.keywords if isinstance(parsed, ast.Call) else None
-        setting = (
-            ast.literal_eval(parsed)
-            if keywords is None
-            else {x.arg: ast.literal_eval(x.value) for x in keywords}
-        )
-    return bool(setting.get("norm_obs", True) if isinstance(setting, dict) else setting)
+    if isinstance(setting, str) and setting.strip():
+        setting = _parsed(ast.parse(setting.strip(), mode="eval").body)
+    if isinstance(setting, dict):  # whose statistics file says the rest, where there is one
+        return True if setting.get("norm_obs", True) else None
+    return bool(setting)
+
+
+def _parsed(node: ast.expr) -> Any:
+    """Of a dict or a call to dict, read only `norm_obs`. The other values may be any expression."""
+    if isinstance(node, ast.Call):
+        pairs = [(x.arg, x.value) for x in node.keywords]
+    elif isinstance(node, ast.Dict):
+        pairs = [(key and ast.literal_eval(key), x) for key, x in zip(node.keys, node.values, strict=True)]
+    else:
+        return ast.literal_eval(node)
+    return {key: ast.literal_eval(value) for key, value in pairs if key == "norm_obs"}
 
 
 def _config_of(checkpoint: Path) -> Path | None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from policyport.contract.settings import FOR_BARE_NETWORKS
 from policyport.extras import require
 from policyport.runtime.silence import native_silence
 from policyport.sources.base import ExampleOptions, LoadedPolicy, Source
@@ -12,6 +13,7 @@ from policyport.sources.tensorflow import files
 class TensorFlow(Source):
     name = "a TensorFlow model"
     options = ExampleOptions
+    settings = FOR_BARE_NETWORKS
 
     def match(self, thing: Any) -> bool:
         return files.is_tensorflows(thing)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from tianshou.utils import RunningMeanStd
 
 from policyport.contract.errors import InputError
+from policyport.contract.settings import AGENT
 from policyport.environments.classes import kinds
 from policyport.frontends.pytorch.copies import private_copy
 from policyport.processing.normalizer_files import from_fields
@@ -20,12 +21,11 @@ from policyport.sources.base import WeightsOptions
 _REFUSED = {
     "BCQPolicy": "continuous BCQ draws candidate actions at random, one observation at a time",
     "PSRLPolicy": "PSRL acts from a table that it samples anew, and has no network",
-    "MultiAgentPolicy": "it dispatches between agents. Export each agent's own policy instead",
-    "MultiAgentPolicyManager": "it dispatches between agents. Export each agent's own policy instead",
     **dict.fromkeys(
         ("RandomPolicy", "RandomActionPolicy", "MARLRandomPolicy", "_Policy"), "it acts at random"
     ),
 }
+_MULTI_AGENT = {"MultiAgentPolicy", "MultiAgentPolicyManager"}
 _ONLY_TRAINS = re.compile(r"(_?actor_critic|critic\w*|\w*_old|\w*target\w*|_?(log_)?alpha|disc_net)(\.|$)")
 _OWNERS = re.compile(r"^((wrapped_algorithm|policy)\.)*")
 _RENAMED = (("propose_model.", "fraction_model."), ("model.", "actor."))  # between releases
@@ -42,6 +42,9 @@ def load_agent(source: Any, options: WeightsOptions) -> Agent:
     owner = policy = source
     while "Algorithm" in kinds(policy) or "ICMPolicy" in kinds(policy):  # curiosity only changes rewards
         owner, policy = getattr(policy, "wrapped_algorithm", policy), policy.policy
+    if kinds(policy) & _MULTI_AGENT or AGENT.name in options.settings:
+        others = {name: value for name, value in options.settings.items() if name != AGENT.name}
+        return load_agent(_one_agent(owner, policy, options), replace(options, settings=others))
     if reason := next((_REFUSED[kind] for kind in kinds(policy) if kind in _REFUSED), None):
         raise InputError(f"Tianshou's {type(source).__name__} cannot be exported: {reason}.")
     parts = torch.nn.ModuleDict({"policy": policy})
@@ -51,6 +54,18 @@ def load_agent(source: Any, options: WeightsOptions) -> Agent:
     parts = private_copy(parts)
     _set_up_for_acting(parts["policy"], options.request.sample)
     return Agent(parts, type(source).__name__, _load_weights(parts, options) if options.weights else None)
+
+
+def _one_agent(owner: Any, policy: Any, options: WeightsOptions) -> Any:
+    if not kinds(policy) & _MULTI_AGENT:
+        raise InputError(f"A {type(policy).__name__} is one agent already. Leave out --set agent.")
+    agents = {str(name): agent for name, agent in policy.policies.items()}
+    if (name := AGENT.read(options.settings)) not in agents:
+        raise InputError(
+            f"Tianshou's {type(owner).__name__} dispatches between agents. Export each agent's own policy, "
+            f"with --set agent= and one of: {', '.join(agents)}."
+        )
+    return agents[name]
 
 
 def _set_up_for_acting(policy: Any, sample: bool) -> None:

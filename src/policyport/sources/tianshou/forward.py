@@ -1,11 +1,13 @@
 """Calling a policy's own forward pass on torch tensors, so that it can be traced."""
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tianshou.data import Batch
 
@@ -13,6 +15,7 @@ from policyport.contract import spaces
 from policyport.contract.errors import InputError, first_line, raise_if_ours
 from policyport.contract.spaces import KeyPath
 from policyport.environments.classes import kinds
+from policyport.environments.spaces import read_space
 from policyport.frontends import trees
 from policyport.frontends.patches import Patch
 from policyport.frontends.pytorch.calling import Tensors, as_tensors, repeat
@@ -22,7 +25,9 @@ from policyport.frontends.pytorch.numpy_calls import TENSORS_AS_ARRAYS
 from policyport.frontends.pytorch.substitutes import traceable_pytorch
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.processing.preprocessing import Preprocessing
+from policyport.sources.base import Options
 from policyport.sources.tianshou.agent import set_deterministic
+from policyport.sources.tianshou.info import InfoSpy, InfoUse, info_use
 from policyport.sources.tianshou.reference import bcq_allowed, other_outputs
 
 
@@ -33,6 +38,7 @@ class Forward:
     wanted: Collection[str]
     all_floats: bool  # many networks convert an observation only when it is not a tensor yet
     state: Any = None
+    mask_key: str | None = None  # under which the network reads the action mask from `info`
 
     @property
     def state_names(self) -> dict[KeyPath, str]:
@@ -40,23 +46,34 @@ class Forward:
 
     def __call__(self, parts: Any, inputs: StepInput) -> StepOutput:
         set_deterministic(parts["policy"], not inputs.sample)
-        later = self._step(parts, inputs.observation, inputs.state)
+        later = self._step(parts, inputs, inputs.state)
         if inputs.started is None:
             return later
-        return either(inputs.started, later, self._step(parts, inputs.observation, {}))
+        return either(inputs.started, later, self._step(parts, inputs, {}))
 
-    def call(self, policy: Any, observation: Any, state: Any) -> tuple[Batch, Any]:
+    def call(self, policy: Any, observation: Any, state: Any, mask: Any = None) -> tuple[Batch, Any]:
         """Run the forward pass. Returns the batch that it was given, and its result."""
-        batch = Batch(obs=_stacked(trees.map_arrays(self._cast, observation)), info={})
+        batch = Batch(
+            obs=_stacked(trees.map_arrays(self._cast, observation)),
+            info={self.mask_key: mask} if self.mask_key else {},
+        )
         result = policy(batch, state)
         if has_bcq_fault(policy):
             result.act = bcq_allowed(policy, result).int().argmax(dim=-1)
         return batch, result
 
-    def _step(self, parts: Any, observation: Any, state: Mapping[str, torch.Tensor]) -> StepOutput:
+    def info_keys(self, policy: Any, observation: Any) -> list[str]:
+        """List what the forward pass looks for in `info`."""
+        batch, spy = Batch(obs=_stacked(trees.map_arrays(self._cast, observation))), InfoSpy()
+        vars(batch)["info"] = spy
+        with suppress(Exception):  # any fault comes again in the real call
+            policy(batch, None)
+        return spy.asked
+
+    def _step(self, parts: Any, inputs: StepInput, state: Mapping[str, torch.Tensor]) -> StepOutput:
         names = self.state_names
         held = state_like(self.state, {path: state[name] for path, name in names.items()}) if state else None
-        batch, result = self.call(parts["policy"], observation, held)
+        batch, result = self.call(parts["policy"], inputs.observation, held, inputs.action_mask)
         next_state = {names[path]: x for path, x in state_tensors(result.get("state")).items()}
         return StepOutput(result.act, next_state, **other_outputs(parts, batch.obs, result, self.wanted))
 
@@ -70,34 +87,51 @@ class Rehearsal(NamedTuple):
     forward: Forward
     output: StepOutput  # of two rows
     starts_at_zero: bool  # whether a state of zeros stands for having none
+    info: InfoUse
 
 
-def rehearse(original: Any, preprocessing: Preprocessing, wanted: Collection[str]) -> Rehearsal:
+def rehearse(original: Any, preprocessing: Preprocessing, options: Options) -> Rehearsal:
     """Find out how to call the policy, and what it returns."""
-    parts, errors = traceable_copy(original), []
+    parts, errors, wanted = traceable_copy(original), [], options.request.wanted
     rows = {path: repeat(x, 2) for path, x in as_tensors(preprocessing.network_row()).items()}
     observation = spaces.nest(preprocessing.network_space, rows)
     for forward in (Forward(wanted, all_floats=False), Forward(wanted, all_floats=True)):
         try:
             with traceable_pytorch(*tensor_patches(parts["policy"])):
-                _settle_action_type(forward, parts["policy"], original["policy"], observation)
-                forward = replace(
-                    forward, state=forward.call(parts["policy"], observation, None)[1].get("state")
+                policy = parts["policy"]
+                info = info_use(forward.info_keys(policy, observation), options.env)
+                mask = torch.ones(2, sum(mask_groups(policy)), dtype=torch.bool) if info.mask_key else None
+                forward = replace(forward, mask_key=info.mask_key)
+                _settle_action_type(
+                    partial(forward.call, policy, observation, None, mask), policy, original["policy"]
                 )
-                first = forward(parts, StepInput(observation))
+                forward = replace(
+                    forward, state=forward.call(policy, observation, None, mask)[1].get("state")
+                )
+                first = forward(parts, StepInput(observation, action_mask=mask))
                 zeros = trees.map_arrays(torch.zeros_like, first.next_state)
-                again = forward(parts, StepInput(observation, zeros)).next_state
+                again = forward(parts, StepInput(observation, zeros, action_mask=mask)).next_state
         except Exception as error:
             raise_if_ours(error)
             errors.append(error)
         else:
             is_same = (torch.allclose(x, again[name], equal_nan=True) for name, x in first.next_state.items())
-            return Rehearsal(forward, first, all(is_same))
+            return Rehearsal(forward, first, all(is_same), info)
     raise InputError(
         f"The policy fails on observations of {spaces.describe(preprocessing.network_space)} "
         f"({first_line(errors[0])}). Check --env or --obs-shape. Its network must run on the CPU, and also "
         "take torch tensors where it takes numpy arrays, as it does with torch.as_tensor."
     ) from errors[0]
+
+
+def mask_groups(policy: Any) -> list[int]:
+    space = policy.action_space and read_space(policy.action_space)
+    if not isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        raise InputError(
+            "The network reads a mask from `info`, but the policy has no discrete action_space to give its "
+            "size. Build the policy with one, or move the mask into the observation."
+        )
+    return list(map(int, np.ravel(space.high - space.low + 1)))
 
 
 def has_bcq_fault(policy: Any) -> bool:
@@ -106,11 +140,11 @@ def has_bcq_fault(policy: Any) -> bool:
     return own is not None and not hasattr(sys.modules[own.__module__], "INF")
 
 
-def _settle_action_type(forward: Forward, policy: Any, original: Any, observation: Any) -> None:
+def _settle_action_type(call: Callable[[], tuple[Batch, Any]], policy: Any, original: Any) -> None:
     """Tianshou 0.5 acts deterministically only if it knows the kind of action. A draw shows it."""
     if getattr(policy, "action_type", None) == "" and "PGPolicy" in kinds(policy):
         set_deterministic(policy, False)
-        is_continuous = forward.call(policy, observation, None)[1].act.is_floating_point()
+        is_continuous = call()[1].act.is_floating_point()
         policy.action_type = original.action_type = "continuous" if is_continuous else "discrete"
 
 

@@ -12,14 +12,22 @@ from policyport.contract.errors import InputError
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.spaces import Box, Leaf
 from policyport.environments.classes import kinds
+from policyport.environments.drivers import is_pettingzoo_space
 from policyport.environments.spaces import read_space
 from policyport.frontends import trees
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import Bernoulli, StepOutput
 from policyport.processing.actions import ActionStep, Clip, Offset, Rescale, Squash
+from policyport.processing.preprocessing import Preprocessing
 from policyport.sources.base import LoadedPolicy, Options, WeightsOptions, versions
 from policyport.sources.tianshou.agent import Agent
-from policyport.sources.tianshou.forward import has_bcq_fault, rehearse, tensor_patches
+from policyport.sources.tianshou.forward import (
+    Rehearsal,
+    has_bcq_fault,
+    mask_groups,
+    rehearse,
+    tensor_patches,
+)
 from policyport.sources.tianshou.preprocessing import agent_preprocessing
 from policyport.sources.tianshou.reference import collecting, honours_mask, is_q_learning
 
@@ -36,8 +44,7 @@ _BCQ_FAULT = (
 def describe_agent(agent: Agent, options: WeightsOptions) -> LoadedPolicy:
     policy, request = agent.parts["policy"], options.request
     _check_trainable(agent.parts, request.train)
-    preprocessing = agent_preprocessing(agent, options)
-    forward, output, starts_at_zero = rehearse(agent.parts, preprocessing, request.wanted)
+    preprocessing, (forward, output, starts_at_zero, info) = _rehearsed(agent, options)
     space = _action_space(policy, output, options)
     state = {name: np.zeros(x.shape[1:], np.float32) for name, x in output.next_state.items()}
     mask = spaces.leaves(preprocessing.network_space).get(("mask",)) if honours_mask(policy) else None
@@ -52,21 +59,39 @@ def describe_agent(agent: Agent, options: WeightsOptions) -> LoadedPolicy:
         stages.append(Stage("choose", "its deterministic action"))
     if mask:
         stages.append(Stage("mask", "actions that obs['mask'] forbids are never chosen"))
+    if info.mask_key:
+        stages.append(Stage("mask", f"action_mask goes to the network as info[{info.mask_key!r}]"))
     return LoadedPolicy(
         Provenance("tianshou", agent.algorithm, versions=versions("tianshou", "torch")),
         preprocessing,
         TorchNetwork(agent.parts, forward, tensor_patches(policy)),
-        collecting(agent.parts, request.wanted, 0 if isinstance(space, Box) else space.low),
+        collecting(agent.parts, request.wanted, 0 if isinstance(space, Box) else space.low, info.mask_key),
         space,
         list(_action_steps(policy, space)),
         stages=stages,
         initial_state=state,
         reads_started=not starts_at_zero,
+        action_mask=mask_groups(policy) if info.mask_key else (),
         observation_masks={("mask",): [mask.shape[-1]] * math.prod(mask.shape[:-1])} if mask else {},
         exploration_rate=_epsilon(policy) if explores else None,
         is_distributional=bool(kinds(policy) & {"C51Policy", "QRDQNPolicy"}),
         notes=[_FIXED_QUANTILES] if "IQNPolicy" in kinds(policy) else [],
-        warnings=[_BCQ_FAULT] if has_bcq_fault(policy) else [],
+        warnings=[_BCQ_FAULT] * has_bcq_fault(policy) + list(info.warnings),
+    )
+
+
+def _rehearsed(agent: Agent, options: WeightsOptions) -> tuple[Preprocessing, Rehearsal]:
+    """Rehearse on the space that the policy declares or, if that is PettingZoo's, on what it really gets."""
+    try:
+        preprocessing = agent_preprocessing(agent, options)
+        return preprocessing, rehearse(agent.parts, preprocessing, options)
+    except InputError:
+        if not is_pettingzoo_space(getattr(agent.parts["policy"], "observation_space", None)):
+            raise
+    preprocessing = agent_preprocessing(agent, options, from_pettingzoo=True)
+    note = "As in Tianshou's PettingZooEnv, `observation` is passed as obs, and `action_mask` as mask."
+    return replace(preprocessing, notes=[*preprocessing.notes, note]), rehearse(
+        agent.parts, preprocessing, options
     )
 
 

@@ -9,6 +9,7 @@ from tianshou.data import Batch
 
 from policyport.contract import spaces
 from policyport.contract.spaces import Space
+from policyport.environments.drivers import as_tianshou_hands_it
 from policyport.environments.spaces import read_space
 from policyport.frontends import trees
 from policyport.processing.normalizer_choice import Evidence
@@ -18,9 +19,11 @@ from policyport.sources.base import WeightsOptions
 from policyport.sources.tianshou.agent import Agent
 
 
-def agent_preprocessing(agent: Agent, options: WeightsOptions) -> Preprocessing:
+def agent_preprocessing(
+    agent: Agent, options: WeightsOptions, from_pettingzoo: bool = False
+) -> Preprocessing:
     policy = agent.parts["policy"]
-    space, notes = _stated_space(policy, options), []
+    space, notes = _stated_space(policy, options, from_pettingzoo), []
     if not (space or options.env or options.obs_shape is not None) and (space := _first_layers_input(policy)):
         notes.append(
             f"Took the observation to be {spaces.describe(space)}, from the first layer. "
@@ -37,12 +40,13 @@ def agent_preprocessing(agent: Agent, options: WeightsOptions) -> Preprocessing:
     return replace(planned, notes=[*planned.notes, *notes])
 
 
-def _stated_space(policy: Any, options: WeightsOptions) -> Space | None:
+def _stated_space(policy: Any, options: WeightsOptions, from_pettingzoo: bool) -> Space | None:
     if options.example is not None:
         return trees.space_of(trees.with_arrays(_as_dicts(options.example)))
     if getattr(policy, "observation_space", None) is None:
         return None
-    stated = read_space(policy.observation_space)
+    declared = policy.observation_space
+    stated = read_space(as_tianshou_hands_it(declared) if from_pettingzoo else declared)
     # A masked policy is often given only the space of what its network sees.
     given = options.env.observation_space if options.env else None
     return None if isinstance(given, spaces.Dict) and not isinstance(stated, spaces.Dict) else stated

@@ -16,13 +16,15 @@ from policyport.sources.tianshou.agent import set_deterministic
 
 
 def collecting(
-    parts: torch.nn.ModuleDict, wanted: Collection[str], start: np.ndarray | int
+    parts: torch.nn.ModuleDict, wanted: Collection[str], start: np.ndarray | int, mask_key: str | None
 ) -> Callable[[ReferenceInput], StepOutput]:
     policy = parts["policy"]
     explore = getattr(policy, "add_exploration_noise", None) or policy.exploration_noise
 
     def act(query: ReferenceInput) -> StepOutput:
-        batch = Batch(obs=_as_collected(query.observation), info={})
+        batch = Batch(
+            obs=_as_collected(query.observation), info={mask_key: query.action_mask} if mask_key else {}
+        )
         set_deterministic(policy, not query.sample)
         with torch.no_grad():
             result = policy(batch, copy.deepcopy(query.state))

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from policyport.contract.settings import FOR_BARE_NETWORKS
 from policyport.environments.classes import comes_from
 from policyport.extras import require
 from policyport.files.reading import zip_members
@@ -13,6 +14,7 @@ from policyport.sources.torchscript.archive import facts
 class TorchScript(Source):
     name = "a TorchScript module"
     options = StateOptions
+    settings = FOR_BARE_NETWORKS
 
     def match(self, thing: Any) -> bool:
         if isinstance(thing, Path):

@@ -88,15 +88,16 @@ class Player:
 
     def __call__(self, query: ReferenceInput) -> StepOutput:
         earlier = query.state.observations if query.state else ()
-        if self._remembers and query.state is not self._latest:
+        if self._remembers and (query.state is None or query.state is not self._latest):
             self._restart()
             with neutral_draws(self._draws):
                 for past in earlier:
                     self._step(past)
         observation = as_tensors(query.observation)
+        self._latest: _History | None = None  # should this step fail halfway
         with neutral_draws(self._draws and not query.sample):
             output = copied(self._step(observation))
-        self._latest: _History | None = _History((*earlier, observation) if self._remembers else ())
+        self._latest = _History((*earlier, observation) if self._remembers else ())
         return StepOutput(output, self._latest)
 
     def _restart(self) -> None:

@@ -1,6 +1,7 @@
 """Recording the ops that the TorchScript interpreter runs, since PyTorch's exporter takes no TorchScript."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from policyport.contract.errors import InputError
-from policyport.frontends.torchscript.calling import cause
 
 _DATA_DEPENDENT = (
     "The module has data-dependent control flow: it branches on a tensor's value, or makes a Python number "
@@ -82,3 +82,74 @@ def _bases(node: Any) -> list[torch.fx.Node]:
     if not isinstance(node, torch.fx.Node):
         return []
     return [node, *_bases(node.args[0])] if getattr(node.target, "is_view", False) else [node]
+
+
+def cause(error: BaseException) -> str:
+    """The interpreter puts a traceback of its own before the reason."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
+
+
+class _RecordedScript(torch.nn.Module):
+    """Stands in for a TorchScript part. Eager calls record it, and a trace then finds the recording."""
+
+    def __init__(self, script: torch.jit.ScriptModule) -> None:
+        super().__init__()
+        self._script = [script]  # in a list, where the exporter does not find it
+        self.recordings = torch.nn.ModuleDict()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            found = getattr(vars(self)["_script"][0], name) if not name.startswith("_") else None
+            if found is None:
+                raise
+        return partial(self._call, name) if isinstance(found, torch.ScriptMethod) else found
+
+    def forward(self, *inputs: Any) -> Any:
+        return self._call("forward", *inputs)
+
+    def _call(self, method: str, *inputs: Any) -> Any:
+        key = f"{method} {[tuple(x.shape) for x in pytree.tree_leaves(inputs)]}"
+        if key not in self.recordings:
+            (script,) = self._script
+            refuse_lists(script)
+            with torch.jit.optimized_execution(False):
+                self.recordings[key] = Recording(getattr(script, method), *inputs)
+        return self.recordings[key](*inputs)
+
+
+def record_scripts(module: torch.nn.Module, prefix: str = "") -> bool:
+    """Replace the TorchScript parts of `module`, which then takes one row. Returns whether it had any."""
+    found = False
+    for name, part in module.named_children():
+        if isinstance(part, torch.jit.ScriptModule):
+            _refuse_memory(part, prefix + name)
+            module._modules[name], found = _RecordedScript(part), True
+        else:
+            found |= record_scripts(part, f"{prefix}{name}.")
+    return found
+
+
+def _refuse_memory(script: torch.jit.ScriptModule, name: str) -> None:
+    graph = script.inlined_graph
+    in_place = (node for node in _all_nodes(graph) if node.kind().endswith("_"))
+    if graph.findAllNodes("prim::SetAttr") or any(_is_attribute(node.inputsAt(0)) for node in in_place):
+        raise InputError(
+            f"The TorchScript part {name} keeps memory in its attributes, which an export would freeze. "
+            "Script the whole module with torch.jit.script and pass that: its memory then becomes state."
+        )
+
+
+def _all_nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _all_nodes(inner)
+
+
+def _is_attribute(value: Any) -> bool:
+    """Whether a value of a TorchScript graph is an attribute of the module, or a view of one."""
+    node = value.node()
+    is_view = node.kind() in ("aten::slice", "aten::select", "aten::view", "prim::data")
+    return _is_attribute(node.inputsAt(0)) if is_view else bool(node.kind() == "prim::GetAttr")

@@ -1,0 +1,105 @@
+"""PyTorch's two exporters, and what their failures mean for a user."""
+
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import InlinePass
+
+from policyport.contract.errors import InputError, PolicyportError, first_line
+from policyport.frontends.patches import Patch, patched
+from policyport.graph.builder import OPSET
+from policyport.graph.reshapes import settle_shapes
+
+_DATA_DEPENDENT = (
+    "GuardOnDataDependentSymNode",
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+)
+_DRAWS_OF = {
+    "dirichlet": "a Beta or Dirichlet",
+    "gamma": "a Gamma or StudentT",
+    "poisson": "a Poisson",
+    "binomial": "a Binomial",
+    "exponential": "an Exponential",
+    "cauchy": "a Cauchy",
+}
+
+
+def to_program(module: torch.nn.Module, examples: list[torch.Tensor], sizes: list[Any]) -> Any:
+    """Trace `module(examples)`. `sizes` names the dynamic axes of each, as torch.export takes them."""
+    with _exporting():
+        return torch.export.export(module, (examples,), dynamic_shapes=(sizes,), strict=False)
+
+
+def to_graph(program: Any) -> ir.Model:
+    with _exporting():
+        model = torch.onnx.export(
+            program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False
+        ).model
+    InlinePass()(model)
+    settle_shapes(model.graph)
+    return model
+
+
+@contextmanager
+def _exporting() -> Iterator[None]:
+    try:
+        with patched(*_exporter_patches()):
+            yield
+    except PolicyportError:
+        raise
+    except Exception as error:
+        raise _untraceable(error) from error
+
+
+def _exporter_patches() -> Iterator[Patch]:
+    yield Patch(sys, "stderr", StringIO())  # a failure prints the partial graph
+    config = torch.fx.experimental._config
+    if hasattr(config, "backed_size_oblivious"):  # so that a length of one is nothing special
+        yield Patch(config, "backed_size_oblivious", True)
+
+
+def _untraceable(error: BaseException) -> InputError:
+    causes = [error]
+    while (cause := causes[-1].__cause__) is not None:
+        causes.append(cause)
+    where = next(filter(None, map(users_line, causes)), "")
+    if any(type(cause).__name__ in _DATA_DEPENDENT for cause in causes):
+        return InputError(
+            f"The policy has data-dependent control flow: it branches or loops on a tensor's value{where}\n"
+            "A graph would freeze one branch. Write it with torch.where, or with masks."
+        )
+    if lacking := re.search(r"No ONNX function found for .*?op='([\w.]+)'", str(causes[-1])):
+        if kind := next((name for word, name in _DRAWS_OF.items() if word in lacking[1]), None):
+            return InputError(
+                f"The policy draws from {kind} distribution, which no noise input can stand for. "
+                "Return the distribution itself, whose mode is then the action, or the mean."
+            )
+        return InputError(
+            f"The policy uses {lacking[1]}, which PyTorch's ONNX exporter lacks. Write it in another way."
+        )
+    return InputError(
+        f"The policy cannot be traced ({first_line(causes[-1])}){where}\n"
+        "Acting must use only PyTorch operations on its inputs: no numpy, .item() or .tolist()."
+    )
+
+
+def users_line(error: BaseException) -> str:
+    """Quote the innermost line of the traceback that is the user's own, or else an RL framework's."""
+    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
+    libraries = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
+    ]
+    own = [frame for frame in frames if not frame.filename.startswith((*libraries, "<frozen"))]
+    own = own or [frame for frame in frames if frame.filename.startswith(libraries[1])]
+    return f", at {own[-1].filename}:{own[-1].lineno}:\n    {own[-1].line}" if own else ""

@@ -1,0 +1,28 @@
+"""torch.export: a .pt2 file, or a live ExportedProgram."""
+
+from pathlib import Path
+from typing import Any
+
+from policyport.contract.settings import FOR_BARE_NETWORKS
+from policyport.environments.classes import comes_from, kinds
+from policyport.extras import require
+from policyport.files.reading import zip_members
+from policyport.sources.base import LoadedPolicy, Source, StateOptions
+
+
+class ExportedProgram(Source):
+    name = "a torch.export program"
+    options = StateOptions
+    settings = FOR_BARE_NETWORKS
+
+    def match(self, thing: Any) -> bool:
+        if isinstance(thing, Path):
+            members = {name.rpartition("/")[2] for name in zip_members(thing)}
+            return not members.isdisjoint(("archive_format", "serialized_exported_program.json"))
+        return comes_from(thing, "torch") and "ExportedProgram" in kinds(thing)
+
+    def load(self, thing: Any, options: StateOptions) -> LoadedPolicy:
+        require("torch", "torch")
+        from policyport.sources.exported_program.policy import describe_program
+
+        return describe_program(thing, options)
