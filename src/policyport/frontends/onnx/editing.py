@@ -29,10 +29,9 @@ def joined_widths(model: ir.Model, name: str) -> tuple[int, ...]:
     parts = [x for x in node.inputs if x] if node and node.op_type == "Concat" else [value]
     probe.graph.outputs.extend({part for part in parts if not part.is_graph_output()})
     row = {
-        str(x.name): np.ones(
-            [n if isinstance(n, int) else 1 for n in x.shape or ()], x.dtype and x.dtype.numpy()
-        )
+        str(x.name): np.ones([n if isinstance(n, int) else 1 for n in x.shape or ()], x.dtype.numpy())
         for x in probe.graph.inputs
+        if x.dtype is not None
     }
     results = open_engine(probe)(row)
     return tuple(results[str(part.name)].shape[-1] for part in parts)

@@ -98,6 +98,8 @@ _RANDOM_OPS: dict[str, Callable[..., torch.Tensor]] = {
     "rand": lambda noise, *size, **_: noise("uniform", torch.empty(*size)),
     "normal": _normal,
     "normal_": lambda noise, x, mean=0.0, std=1.0: x.copy_(mean + std * noise("gaussian", x)),
+    "uniform_": lambda noise, x, low=0.0, high=1.0: x.copy_(low + (high - low) * noise("uniform", x)),
+    "exponential_": lambda noise, x, lambd=1.0: x.copy_(-torch.log1p(-noise("uniform", x)) / lambd),
     "bernoulli": _bernoulli,
     "multinomial": _multinomial,
 }

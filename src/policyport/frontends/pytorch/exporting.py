@@ -26,10 +26,9 @@ _DATA_DEPENDENT = (
 )
 _DRAWS_OF = {
     "dirichlet": "a Beta or Dirichlet",
-    "gamma": "a Gamma or StudentT",
+    "standard_gamma": "a Gamma or StudentT",
     "poisson": "a Poisson",
     "binomial": "a Binomial",
-    "exponential": "an Exponential",
     "cauchy": "a Cauchy",
 }
 

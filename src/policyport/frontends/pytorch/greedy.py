@@ -3,6 +3,7 @@
 This works beneath Python, on PyTorch's own random ops, so it shares nothing with how capture samples.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,6 +17,8 @@ _NEUTRAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("rand", "rand_like"), lambda *_: 0.5),
     "normal": lambda mean, *_: mean,
     "normal_": lambda _, mean=0.0, *rest: mean,
+    "uniform_": lambda _, low=0.0, high=1.0: (low + high) / 2,
+    "exponential_": lambda _, rate=1.0: math.log(2) / rate,  # the median
     "bernoulli": lambda probability, *_: probability > 0.5,
     "multinomial": lambda probabilities, *_: probabilities.argmax(-1, keepdim=True),
 }

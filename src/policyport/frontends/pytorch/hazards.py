@@ -80,13 +80,15 @@ def row_mixing_op(program: Any) -> str | None:
 def arbitrary_order_op(program: Any) -> str | None:
     """Name an op whose indices are used, and whose order of equal values PyTorch leaves open."""
     for node in _in_use(program):
-        takes_indices = _name(node) == "getitem" and node.args[1] == 1
-        source = node.args[0] if takes_indices else node
-        if takes_indices and _name(source) == "topk":
-            return "topk"
-        if _name(source) == ("sort" if takes_indices else "argsort") and not source.kwargs.get("stable"):
+        if (
+            _name(node) == "getitem"
+            and node.args[1] == 1
+            and _name(source := node.args[0]) in ("topk", "sort")
+        ):
             length = _tensors(source.args[0])[0].shape[_argument(source, "dim")]
-            if not isinstance(length, int) or length > _ALWAYS_STABLE:
+            is_short = isinstance(length, int) and length <= _ALWAYS_STABLE
+            is_stable = is_short or all(_name(user) == "alias" for user in node.users)
+            if _name(source) == "topk" or not is_stable:
                 return _name(source)
     return None
 

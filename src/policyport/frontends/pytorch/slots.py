@@ -123,4 +123,5 @@ def with_numbers(value: Any, number: float | None = None) -> Any:
         return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
     if isinstance(value, itertools.count):
         return itertools.count(int(number or 0))
-    return type(value)(number) if number is not None and isinstance(value, (int, float, np.number)) else value
+    kind: Any = type(value)
+    return kind(number) if number is not None and isinstance(value, (int, float, np.number)) else value

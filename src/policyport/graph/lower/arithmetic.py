@@ -43,7 +43,7 @@ rules(
     Max=_arithmetic(ops.maximum),
     Min=_arithmetic(ops.minimum),
     Mean=lambda *operands: reduce(operator.add, operands) / len(operands),
-    Neg=operator.neg,
+    Neg=lambda x: x * -1,  # XNNPACK negates by subtracting from zero, which loses the sign of a zero
     Abs=lambda x: ops.absolute(x) if x.dtype in NUMBERS else x,
     Sign=_sign,
     Reciprocal=lambda x: 1 / x,

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from policyport.contract.errors import InputError, as_input_error
-from policyport.deploy.serving.model import brief
 from policyport.files.reading import open_archive, parse_json
 
 _DATA = re.compile(
@@ -26,7 +25,7 @@ _SIZE = re.compile(
 )
 _CONTAINERS = {None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict"}
 _PLAIN = re.compile(r"[\w.+]*")
-_DROPPED = {"metadata": {}, "guards_code": []}
+_DROPPED: dict[str, Any] = {"metadata": {}, "guards_code": []}
 
 
 def as_plain_data(path: Path) -> io.BytesIO:
@@ -67,7 +66,7 @@ def _checked(key: str, value: Any) -> Any:
     if key in ("in_spec", "out_spec"):
         _check_containers(json.loads(value)[1])
     elif (key == "use_pickle" and value) or (isinstance(value, str) and not _pattern(key).fullmatch(value)):
-        raise ValueError(f"{key} {brief(value)}")
+        raise ValueError(f"{key} {value!r:.80}")
     return value
 
 

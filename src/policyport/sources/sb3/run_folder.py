@@ -67,6 +67,7 @@ def _normalizes(setting: Any) -> bool | None:
 
 def _parsed(node: ast.expr) -> Any:
     """Of a dict or a call to dict, read only `norm_obs`. The other values may be any expression."""
+    pairs: list[tuple[Any, ast.expr]]
     if isinstance(node, ast.Call):
         pairs = [(x.arg, x.value) for x in node.keywords]
     elif isinstance(node, ast.Dict):

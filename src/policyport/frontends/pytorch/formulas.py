@@ -1,0 +1,158 @@
+"""Functions that PyTorch's exporter lacks or gets wrong, in terms of others. The reference uses none."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+_SHIFT = 6  # from here up, a few terms of Stirling's series are exact in float32
+
+
+def _cholesky(matrix: torch.Tensor, upper: bool = False) -> torch.Tensor:
+    """MultivariateNormal factors its covariance as it is made."""
+    size, columns = matrix.shape[-1], []
+    for at in range(size):
+        column = matrix[..., at] / matrix[..., at, at, None].sqrt() * (torch.arange(size) >= at)
+        matrix = matrix - column[..., :, None] * column[..., None, :]
+        columns.append(column)
+    return torch.stack(columns, dim=-2 if upper else -1)
+
+
+def _distances(x1: torch.Tensor, x2: torch.Tensor, p: float = 2.0, compute_mode: Any = None) -> torch.Tensor:
+    return torch.linalg.vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, dim=-1)
+
+
+def _lstm(x: torch.Tensor, state: Any, *rest: Any) -> Any:
+    if torch.is_tensor(state):  # the lengths of a packed sequence
+        return torch.lstm(x, state, *rest)
+    # ONNX's LSTM has no `proj_size`, and the exporter writes one regardless.
+    projects = state[0].shape[-1] != state[1].shape[-1]
+    y, *after = (torch._decomp.decompositions.lstm_impl if projects else torch.lstm)(x, state, *rest)
+    # Older releases trace the state with an axis that it does not have.
+    return y, *(
+        new if new.ndim == old.ndim else new.reshape(old.shape) for new, old in zip(after, state, strict=True)
+    )
+
+
+def _solve_triangular(
+    matrix: torch.Tensor, b: torch.Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> torch.Tensor:
+    """By substitution, one row of the solution at a time."""
+    if not left:
+        return _solve_triangular(matrix.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+    size, rows = matrix.shape[-1], {}
+    for at in reversed(range(size)) if upper else range(size):
+        rows[at] = b[..., at, :] if unitriangular else b[..., at, :] / matrix[..., at, at, None]
+        b = b - matrix[..., :, at, None] * rows[at][..., None, :]
+    return torch.stack([rows[at] for at in range(size)], dim=-2)
+
+
+def mahalanobis(factor: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """MultivariateNormal's own folds the batch into another axis."""
+    return _solve_triangular(factor, x.unsqueeze(-1), upper=False).square().sum((-2, -1))
+
+
+def _atan2(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The exporter's own has the wrong sign where y is zero."""
+    y, x = torch.broadcast_tensors(y * 1.0, x * 1.0)
+    larger = torch.maximum(x.abs(), y.abs())
+    angle = torch.atan(torch.minimum(x.abs(), y.abs()) / torch.where(larger > 0, larger, 1))
+    angle = torch.where(y.abs() > x.abs(), torch.pi / 2 - angle, angle)
+    angle = torch.where(_is_negative(x), torch.pi - angle, angle)
+    return torch.where(_is_negative(y), -angle, angle)
+
+
+def _log_sigmoid(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(max=0) - torch.log1p(torch.exp(-x.abs()))
+
+
+def _cross_entropy_of_logits(
+    logits: torch.Tensor, target: torch.Tensor, weight: Any = None, *, reduction: str = "mean", **options: Any
+) -> torch.Tensor:
+    """Bernoulli's log_prob and entropy. The exporter's own takes the logarithm of a rounded sigmoid."""
+    if reduction != "none" or weight is not None or options.get("pos_weight") is not None:
+        return functional.binary_cross_entropy_with_logits(
+            logits, target, weight, reduction=reduction, **options
+        )
+    return -target * _log_sigmoid(logits) - (1 - target) * _log_sigmoid(-logits)
+
+
+def _log_gamma(x: torch.Tensor) -> torch.Tensor:
+    """For x above zero, as the parameters of a distribution are."""
+    z = x + _SHIFT
+    series = (1 / 12 - (1 / 360 - 1 / (1260 * z * z)) / (z * z)) / z + math.log(2 * math.pi) / 2
+    return (x - 0.5) * z.log() - z + series - sum(((x + step) / z).log() for step in range(_SHIFT))
+
+
+def _digamma(x: torch.Tensor) -> torch.Tensor:
+    z = x + _SHIFT
+    series = z.log() - 0.5 / z - (1 / 12 - (1 / 120 - 1 / (252 * z * z)) / (z * z)) / (z * z)
+    return series - sum(1 / (x + step) for step in range(_SHIFT))
+
+
+def _sort(x: torch.Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:
+    """The exporter lacks the stable sort, but writes the other one as ONNX's TopK, which is stable."""
+    result = torch.sort(x, dim, descending)
+    if stable:  # an alias, by which `hazards` knows that the order is settled
+        return torch.return_types.sort((result[0], torch.ops.aten.alias(result[1])))
+    return result
+
+
+def _kth_value(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    picked = (part.narrow(dim, k - 1, 1) for part in torch.topk(x, k, dim, largest=False))
+    return torch.return_types.kthvalue([part if keepdim else part.squeeze(dim) for part in picked])
+
+
+def _median(x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _median(x.flatten(), 0)[0]
+    return _kth_value(x, (x.shape[dim] + 1) // 2, dim, keepdim)
+
+
+def _rrelu(
+    x: torch.Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> torch.Tensor:
+    return (
+        torch.rrelu(x, lower, upper, True)
+        if training
+        else functional.leaky_relu(x, (lower + upper) / 2, inplace)
+    )
+
+
+def _is_negative(x: torch.Tensor) -> torch.Tensor:
+    """1 / x shows the sign of a zero too."""
+    return x + 1 / x < 0
+
+
+def _copy_sign(x: torch.Tensor, sign: Any) -> torch.Tensor:
+    return torch.where(_is_negative(torch.as_tensor(sign) * 1.0), -x.abs(), x.abs())
+
+
+# By a function's name, which covers the function, the tensor's method and the op of a recording alike.
+FORMULAS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("atan2", "arctan2"), _atan2),
+    "binary_cross_entropy_with_logits": _cross_entropy_of_logits,
+    "cdist": _distances,
+    "copysign": _copy_sign,
+    "digamma": _digamma,
+    "hypot": lambda x, y: (x * x + y * y).sqrt(),
+    "kthvalue": _kth_value,
+    "lgamma": _log_gamma,
+    "linalg_cholesky": _cholesky,
+    "linalg_solve_triangular": _solve_triangular,
+    "log_sigmoid": _log_sigmoid,
+    "log_sigmoid_forward": lambda x: (_log_sigmoid(x), x),
+    "lstm": _lstm,
+    "median": _median,
+    "rrelu": _rrelu,
+    "sort": _sort,
+    "argsort": lambda *args, **kwargs: _sort(*args, **kwargs)[1],
+}
+
+
+class Formulas(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        return FORMULAS.get(name, func)(*args, **(kwargs or {}))

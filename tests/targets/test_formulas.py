@@ -1,0 +1,35 @@
+"""Parts of torch.nn and torch.distributions that PyTorch's exporter lacks, against PyTorch itself."""
+
+import numpy as np
+import pytest
+import torch
+from torch import distributions as d
+from torch.nn import functional
+
+import policyport
+from tests.policies.formulas import Formula, assert_acts_like
+from tests.support import AVAILABLE
+
+
+def _positive(x):
+    return x.sigmoid() * 6 + 0.2
+
+
+def _spread(x):
+    return torch.diag_embed(_positive(x[:, :3])) + 0.1
+
+
+FORMULAS = {
+    "layers": lambda x: torch.cat([functional.logsigmoid(x), functional.rrelu(x), x.hypot(x.flip(1))], 1),
+    "order": lambda x: torch.cat([x.argsort(stable=True), x.median(1, True)[0], x.copysign(-x.flip(1))], 1),
+    "beta": lambda x: (beta := d.Beta(_positive(x), _positive(-x))).log_prob(x * 0 + 0.3) + beta.entropy(),
+    "bernoulli": lambda x: d.Bernoulli(logits=x).log_prob(x * 0 + 1) + d.Bernoulli(logits=x).entropy(),
+    "gaussian": lambda x: d.MultivariateNormal(x[:, :3], _spread(x)).log_prob(x[:, 3:6]),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_formula_acts_like_pytorch(name, tmp_path):
+    assert not policyport.export(Formula(FORMULAS[name]), tmp_path, obs_shape=(20,), to=AVAILABLE).warnings
+    rows = np.random.default_rng(1).normal(0, 2, (5, 20)).round().astype("f4")
+    assert_acts_like(tmp_path, Formula(FORMULAS[name]), rows)
