@@ -90,17 +90,19 @@ def test_the_statistics_of_another_run_are_not_built_in(tmp_path):
     other = VecNormalize(make_vec_env("Pendulum-v1"))
     other.obs_rms.mean += 3
     other.save(tmp_path / "vecnormalize.pkl")
-    model = sb3.SAC("MlpPolicy", "Pendulum-v1", buffer_size=20, seed=0).learn(5)
+    model = sb3.A2C("MlpPolicy", "Pendulum-v1", seed=0).learn(5)
     model.save(tmp_path / "plain")
     assert "Did not use" in policyport.export(tmp_path / "plain.zip", tmp_path / "out").notes[0]
     rows = ROWS[:, :3]
     assert_same_action(
         policyport.load(tmp_path / "out").predict(rows)[0], model.predict(rows, deterministic=True)[0]
     )
-    (tmp_path / "vecnormalize.pkl").unlink()
-    sb3.SAC("MlpPolicy", other, buffer_size=20).learn(5).save(tmp_path / "normalised")
-    with pytest.raises(policyport.InputError, match="trained under VecNormalize"):
-        policyport.export(tmp_path / "normalised.zip", tmp_path / "out")
+    sb3.SAC("MlpPolicy", "Pendulum-v1", buffer_size=20, seed=0).learn(5).save(tmp_path / "plain")
+    with pytest.raises(policyport.InputError, match="may be another run's"):
+        policyport.export(tmp_path / "plain.zip", tmp_path / "out")
+    sb3.SAC("MlpPolicy", other, buffer_size=20).learn(50).save(tmp_path / "plain")
+    other.save(tmp_path / "vecnormalize.pkl")
+    assert not policyport.export(tmp_path / "plain.zip", tmp_path / "out").warnings
 
 
 def test_no_key_of_a_statistics_file_is_dropped(tmp_path):

@@ -1,16 +1,22 @@
 """The one rule that chooses a policy's normaliser."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from policyport.contract.errors import InputError
 from policyport.contract.settings import Settings
 from policyport.environments import Environment, Layers
+from policyport.frontends import trees
 from policyport.processing.normalizer_files import read_normalizer
 from policyport.processing.observations import Normalize, ObservationStep
 from policyport.processing.wrappers import NORMALIZERS, wrapper_steps
+
+_DRIFT = 0.25  # how far later statistics of the same run may move an observation, as a share of its size
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Evidence:
     saved: Normalize | None = None  # statistics inside the checkpoint
     files: Mapping[str, Path] = field(default_factory=dict)  # statistics near it, by what to call them
     was_normalized: bool | None = None  # None where it does not show
+    last_observation: tuple[Any, Any] | None = None  # raw and as the network saw it, if it was normalised
     trained_in: Layers | None = None  # the environment that a live model holds
     if_missing: str = ""  # a note for when no normaliser is found
 
@@ -76,9 +83,30 @@ def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[
     if len(evidence.files) == 1:
         ((name, path),) = evidence.files.items()
         if found := read_normalizer(path, options.trust):
-            return _with(steps, replace(found, origin=name)), []
+            return _with(steps, _checked(replace(found, origin=name), evidence)), []
         return _with(steps, None), [f"Found {name}, which normalises only rewards."]
     return _from_wrappers(steps, layers, evidence)
+
+
+def _checked(found: Normalize, evidence: Evidence) -> Normalize:
+    """Hold statistics that only lay nearby against the checkpoint's last observation."""
+    if evidence.last_observation is None:
+        return found
+    raw, seen = map(trees.arrays, evidence.last_observation)
+    paths = [
+        at for at, part in found.statistics.items() if at in raw and raw[at].shape[1:] == part.mean.shape
+    ]
+    if not paths or any(raw[at].shape != np.shape(seen.get(at)) for at in paths):
+        return found
+    normalized = trees.arrays(found.original(copy.deepcopy(evidence.last_observation[0])))
+    with_them, without, size = (
+        np.linalg.norm(np.concatenate([np.ravel(seen[at] - side[at].astype(float)) for at in paths]))
+        for side in (normalized, raw, {at: np.zeros(()) for at in paths})
+    )
+    doubt = f"{found.origin} does not fit the last observation in the checkpoint, and may be another run's."
+    if with_them > max(2 * without, _DRIFT * size) and not evidence.was_normalized:
+        raise InputError(f"{doubt} Pass it as --normalizer if it is this model's, or else --no-normalizer.")
+    return replace(found, warnings=[*found.warnings, doubt]) if with_them > _DRIFT * size + 0.1 else found
 
 
 def _from_wrappers(

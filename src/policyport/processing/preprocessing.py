@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -52,6 +52,16 @@ class Preprocessing:
         return spaces.nest(
             self.network_space, {path: rows[path].astype(x.dtype) for path, x in leaves.items()}
         )
+
+    def with_other_rows(self) -> Iterator[Preprocessing]:
+        """Offer made-up examples, for a network that fails on the usual row. None, if there is a real one."""
+        rng = np.random.default_rng(0)
+        for spread in () if self.example else (0, 1, 1, 1, 3, 3):
+            rows = {
+                path: np.clip(spread * rng.standard_normal((1, *x.shape)), x.low, x.high).astype(x.dtype)
+                for path, x in spaces.leaves(self.space).items()
+            }
+            yield replace(self, example=rows)
 
     def completed(self, options: ObservationOptions, left_out: Iterable[str] = ()) -> Preprocessing:
         """Add what the options say: bounds, a real observation, and the wrappers that are `left_out`."""

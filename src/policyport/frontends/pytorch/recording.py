@@ -1,6 +1,6 @@
 """Recording the ops that the TorchScript interpreter runs, since PyTorch's exporter takes no TorchScript."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -132,24 +132,10 @@ def record_scripts(module: torch.nn.Module, prefix: str = "") -> bool:
 
 
 def _refuse_memory(script: torch.jit.ScriptModule, name: str) -> None:
-    graph = script.inlined_graph
-    in_place = (node for node in _all_nodes(graph) if node.kind().endswith("_"))
-    if graph.findAllNodes("prim::SetAttr") or any(_is_attribute(node.inputsAt(0)) for node in in_place):
+    """Freezing makes a constant of every attribute that is never written."""
+    graph = torch.jit.freeze(script.eval(), optimize_numerics=False).graph
+    if graph.findAllNodes("prim::SetAttr") or graph.findAllNodes("prim::GetAttr"):
         raise InputError(
             f"The TorchScript part {name} keeps memory in its attributes, which an export would freeze. "
             "Script the whole module with torch.jit.script and pass that: its memory then becomes state."
         )
-
-
-def _all_nodes(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _all_nodes(inner)
-
-
-def _is_attribute(value: Any) -> bool:
-    """Whether a value of a TorchScript graph is an attribute of the module, or a view of one."""
-    node = value.node()
-    is_view = node.kind() in ("aten::slice", "aten::select", "aten::view", "prim::data")
-    return _is_attribute(node.inputsAt(0)) if is_view else bool(node.kind() == "prim::GetAttr")

@@ -1,5 +1,6 @@
 """Describing a plain module, whose forward pass is both the step and the reference."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter
@@ -23,7 +24,7 @@ from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.processing.observations import Normalize
-from policyport.processing.preprocessing import plan_preprocessing
+from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import LoadedPolicy, ModuleOptions, versions
 from policyport.sources.module.loading import load_module
 
@@ -31,10 +32,9 @@ from policyport.sources.module.loading import load_module
 def describe_module(thing: Any, options: ModuleOptions, stated_space: Space | None = None) -> LoadedPolicy:
     loaded = load_module(thing, options)
     example = trees.with_arrays(options.example)
-    preprocessing = plan_preprocessing(options, stated_space, example=example)
-    template = preprocessing.network_row() if example is None else example
-    module, row = traceable_copy(loaded.module), as_tensors(preprocessing.network_row())
-    convention = find_convention(module, template, row, trees.with_arrays(options.example_state))
+    planned = plan_preprocessing(options, stated_space, example=example)
+    preprocessing, convention = _way_to_call(loaded.module, planned, example, options.example_state)
+    row = as_tensors(preprocessing.network_row())
     initial, memory = convention.initial_state(), _find_memory(loaded.module, convention, row)
     output_space, changed_keys = _rehearse(traceable_copy(loaded.module), convention, row, bool(memory))
     names = trees.state_names([*initial, *memory], _state_name)
@@ -108,6 +108,21 @@ def describe_module(thing: Any, options: ModuleOptions, stated_space: Space | No
         notes=notes,
         warnings=warnings,
     )
+
+
+def _way_to_call(
+    original: torch.nn.Module, planned: Preprocessing, example: Any, state: Any
+) -> tuple[Preprocessing, Convention]:
+    """Find a row on which the module runs, and how it wants that. Raises what the first row met."""
+    errors, module = [], traceable_copy(original)
+    for preprocessing in itertools.chain([planned], planned.with_other_rows()):
+        row = preprocessing.network_row()
+        try:
+            template = row if example is None else example
+            return preprocessing, find_convention(module, template, as_tensors(row), trees.with_arrays(state))
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _state_name(key: spaces.KeyPath | str) -> str:

@@ -23,6 +23,7 @@ class Agent:
     trained_in: Layers | None = None  # the model's own environment
     checkpoint: Path | None = None
     shows_normalizer: bool | None = None
+    last_observation: tuple[Any, Any] | None = None
     zoo: ZooRun = field(default_factory=ZooRun)
     versions: dict[str, str] = field(default_factory=dict)
 

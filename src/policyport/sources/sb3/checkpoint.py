@@ -11,8 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_JSON_BYTES
@@ -117,17 +115,23 @@ class Checkpoint:
     @property
     def shows_normalizer(self) -> bool | None:
         """Whether it was trained under VecNormalize. None where neither it nor a Zoo config shows that."""
-        seen, raw = (self.settings.get(name) for name in ("_last_obs", "_last_original_obs"))
-        if self.zoo.normalizes or (raw is not None and not self.is_off_policy):
+        if self.zoo.normalizes:
             return True
-        if self.zoo.normalizes is False or (seen is not None and raw is None and not self.is_off_policy):
-            return False
-        if seen is None or raw is None:
-            return None
-        # Off-policy algorithms keep the latest observation both ways, whether or not there is a normaliser.
+        seen, raw = (self.settings.get(name) for name in ("_last_obs", "_last_original_obs"))
+        if not self.is_off_policy and (seen is not None or raw is not None):
+            return raw is not None
+        return self.zoo.normalizes
+
+    @property
+    def last_observation(self) -> tuple[Any, Any] | None:
+        """An off-policy model's last observation, raw and as its policy saw it.
+
+        Without a normaliser, the one that is called raw is that of the step before.
+        """
         with suppress(InputError):
-            kept = (trees.arrays(self.field(name)).values() for name in ("_last_obs", "_last_original_obs"))
-            return not all(map(np.array_equal, *kept))
+            raw, seen = self.field("_last_original_obs"), self.field("_last_obs")
+            if self.is_off_policy and trees.arrays(raw) and trees.arrays(seen):
+                return raw, seen
         return None
 
     @cached_property

@@ -67,6 +67,7 @@ def _evidence(agent: Agent) -> Evidence:
         "VecNormalize",
         files={file.relative_to(folder).as_posix(): file for file in files},
         was_normalized=agent.shows_normalizer,
+        last_observation=agent.last_observation,
         trained_in=agent.trained_in,
         if_missing="" if agent.trained_in else missing,
     )

@@ -52,6 +52,7 @@ def rebuilt_agent(checkpoint: Checkpoint, options: Options) -> Agent:
         checkpoint.algorithm,
         checkpoint=checkpoint.path,
         shows_normalizer=checkpoint.shows_normalizer,
+        last_observation=checkpoint.last_observation,
         zoo=checkpoint.zoo,
         versions={"saved by": checkpoint.version} if checkpoint.version else {},
     )
