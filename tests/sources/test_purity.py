@@ -2,6 +2,7 @@
 
 import collections
 import random
+import time
 
 import numpy as np
 import pytest
@@ -59,6 +60,13 @@ def _branch_on_clock(self, obs):
     return obs * 2 if self.clock > 50_000 else obs * 1
 
 
+def _repeat(self, obs):
+    if self.clock % 3 == 0:
+        self.held = obs * 2
+    self.clock += 1
+    return self.held
+
+
 def _history(self, obs):
     self.past.append(obs)
     return torch.stack(list(self.past)).mean(0)
@@ -81,7 +89,10 @@ def _guarded(self, obs):
     [
         (Keeping(_branch_on_clock, clock=0), "memory in clock"),
         (Keeping(_history, past=collections.deque(maxlen=3)), "memory in past"),
+        (Keeping(_repeat, clock=0, held=torch.zeros(1, 2)), "memory in clock, held"),
         (Keeping(_global), "the global CALLS"),
+        (Keeping(lambda s, x: x * (s.own.random() > 1e-6), own=random.Random(0)), "random numbers from own"),
+        (Keeping(lambda _, x: nn.functional.dropout(x, 1e-6)), "training=False"),
         (Keeping(_guarded), "inside `try`.*test_purity.py"),
         (Keeping(lambda _, x: -x if random.random() < 1e-6 else x * 1), "Python's `random`"),
         (Keeping(lambda _, x: -x if np.random.rand() > 1 - 1e-6 else x * 1), "numpy.random"),
@@ -116,3 +127,8 @@ def test_logs_and_caches_are_no_memory(tmp_path):
 def test_each_row_acts_as_it_would_alone(formula, said, tmp_path):
     assert said in policyport.export(Formula(formula), tmp_path, obs_shape=(2,)).warnings[0]
     assert_acts_like(tmp_path, Formula(formula), np.float32([[1, 2], [9000, 0]] * 60))
+
+
+def test_the_clock_is_warned_of(tmp_path):
+    module = Formula(lambda x: x * (time.time() > 0))
+    assert "clock" in policyport.export(module, tmp_path, obs_shape=(2,)).warnings[0]

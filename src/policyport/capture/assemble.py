@@ -84,6 +84,7 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
     scores = _scores(signature, output)
     ends = [*zip(signature.outputs, outputs.values(), strict=True), *scores.values()]
     whole = _finished_graph(inputs, signature, ends, heads)
+    check_exportable(whole, has_noise_inputs=request.sample)
     graph, fixed_batch = first_outputs(whole, len(ends)) if heads else whole, None
     if traced.one_row_only:
         graph, fixed_batch = _for_any_batch(graph)
@@ -224,9 +225,7 @@ def _finished_graph(
     outputs = {spec.name: x.astype(spec.dtype).reshape(spec.shape) for spec, x in ends}
     outputs |= {f"head {index}": x for index, x in enumerate(heads.tensors.values() if heads else ())}
     named = dict(zip((spec.name for spec in signature.inputs), inputs.by_spec.values(), strict=True))
-    graph = tidy(inputs.builder.build(named, outputs), heads.parameters if heads else ())
-    check_exportable(graph)
-    return graph
+    return tidy(inputs.builder.build(named, outputs), heads.parameters if heads else ())
 
 
 def _for_any_batch(graph: ir.Model) -> tuple[ir.Model, int | None]:

@@ -64,12 +64,22 @@ def first_outputs(model: ir.Model, count: int) -> ir.Model:
     return copy
 
 
-def check_exportable(model: ir.Model) -> None:
+def check_exportable(model: ir.Model, has_noise_inputs: bool = False) -> None:
     """Refuse a graph that is not a pure function of sound weights."""
+    if dropping := sorted({layer_of(node) for node in _nodes(model) if _drops_at_random(node)}):
+        raise InputError(
+            f"The policy applies dropout while acting, in: {', '.join(dropping)}. Call it with "
+            "training=False, or with training=self.training."
+        )
     if random := sorted({layer_of(node) for node in _nodes(model) if node.op_type in RANDOM_OPS}):
+        fix = (
+            "No noise input can stand for this kind of draw. Draw from a Normal or a Categorical"
+            if has_noise_inputs
+            else "Pass --sample, which turns the draws into noise inputs"
+        )
         raise InputError(
             f"The policy draws random numbers while acting, in: {', '.join(random)}. No exported file may. "
-            "Pass --sample, which turns the draws into noise inputs, or return the mean or the argmax."
+            f"{fix}, or return the mean or the argmax."
         )
     broken = [
         name
@@ -81,6 +91,12 @@ def check_exportable(model: ir.Model) -> None:
             f"The weights hold NaN, in: {', '.join(broken[:8])}. Training has probably diverged: "
             "export an earlier checkpoint."
         )
+
+
+def _drops_at_random(node: ir.Node) -> bool:
+    """Whether it is a Dropout whose ratio and training mode are both set."""
+    settings = [x and x.const_value for x in node.inputs[1:]] if node.op_type == "Dropout" else []
+    return len(settings) == 2 and all(x is not None and bool(x.numpy().all()) for x in settings)
 
 
 def _is_broken(array: np.ndarray) -> bool:

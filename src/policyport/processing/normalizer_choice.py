@@ -72,6 +72,11 @@ def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[
     if is_twice:  # it remains the caller's job
         is_stacked = all(beneath in part.left_out for part in layers if wrapper_steps(part))
         return steps if is_stacked else _with(steps, None), []
+    if evidence.was_normalized is False and any(
+        isinstance(step, Normalize) and not step.is_blank for step in steps
+    ):
+        doubt = f"The environment normalises, but this model was trained without {evidence.wrapper}."
+        return [replace(x, warnings=[doubt]) if isinstance(x, Normalize) else x for x in steps], []
     if evidence.was_normalized is False and evidence.files:
         note = (
             f"Did not use {', '.join(evidence.files)}: this model shows that it was trained without "

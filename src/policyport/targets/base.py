@@ -50,5 +50,11 @@ class PolicyGraph:
         from policyport.graph.lower import lower
 
         if batch not in self._programs:
-            self._programs[batch] = lower(self.onnx, batch)
+            program = self._programs[batch] = lower(self.onnx, batch)
+            for spec in self.manifest.signature.outputs:  # C would write past the end of its struct
+                if (shape := program.outputs[spec.name].shape) != (batch, *spec.shape):
+                    raise InputError(
+                        f"The graph gives {spec.name} the shape {shape} for {batch} rows, but the signature "
+                        f"has {spec.shape_text}. Each output must follow from the inputs, row by row."
+                    )
         return self._programs[batch]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from policyport.contract.manifest import Manifest
+from policyport.contract.reference import Witness
 from policyport.contract.signature import Role
 from policyport.contract.spaces import describe, has_range, leaves
 from policyport.contract.trace import Trace
@@ -15,6 +16,7 @@ from policyport.verification.oracle import Oracle
 from policyport.verification.report import Report
 
 _GROSS_ERROR, _GROSS_SHARE = 0.01, 0.02  # of an action's scale, and of the steps
+_USE_A_HEAD = " If training clipped, squashed or rescaled it, add that with --head clip, tanh or rescale."
 _ROUNDED = (
     "the environment gives float64 observations, and rounding them to the signature's float32 changes the "
     "original's own action. Subtract an origin from large values, such as map coordinates, in the "
@@ -50,6 +52,7 @@ def check_precision(oracle: Oracle, rollouts: Rollouts, report: Report) -> None:
 def check_bounds(manifest: Manifest, env: Environment, trace: Trace, report: Report) -> None:
     """Warn where a policy that states no bounds leaves those of the environment."""
     ours, theirs = leaves(manifest.action_space), leaves(env.action_space)
+    advice = _USE_A_HEAD if Witness.OWN in report.witness else ""
     for spec in manifest.signature.having(Role.ACTION):
         space, actions = theirs[spec.path], trace.outputs[spec.name]
         slack = report.tolerance * np.maximum(np.abs(actions), 1)
@@ -57,7 +60,6 @@ def check_bounds(manifest: Manifest, env: Environment, trace: Trace, report: Rep
         if is_outside.any() and not has_range(ours[spec.path]).all():
             report.warnings.append(
                 f"{spec.name} runs from {actions.min():.3g} to {actions.max():.3g}, outside the bounds of "
-                f"{env.name}, {describe(space)}. If training clipped, squashed or rescaled it, build that "
-                "in with --head clip, tanh or rescale."
+                f"{env.name}, {describe(space)}.{advice}"
             )
             report.left_to_user.append(f"keeping {spec.name} within its bounds")

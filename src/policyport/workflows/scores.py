@@ -34,7 +34,9 @@ def compare_scores(
     if not scores:
         report.warnings.append(
             "The check was weak: the original took the same action on every input, and has no scores to "
-            "compare. Is it trained? With --env it is also checked on real observations."
+            "compare. Is it trained?"
+            + " With --env it is also checked on real observations."
+            * (not report.env)
         )
         return
     policy = PolicyGraph(captured.graph, captured.manifest, captured.fixed_batch)

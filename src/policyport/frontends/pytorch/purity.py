@@ -5,7 +5,7 @@ other values in its place, so a counter shows without being played up to its thr
 """
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,7 +29,7 @@ _TRIAL_NUMBERS = (
     0.37,
     *(10**power - less for power in (1, 2, 3, 4, 6, 9) for less in (0, 1)),
 )
-_UNIFORM = ((random, "random"), *((np.random, name) for name in ("rand", "random", "random_sample")))
+_UNIT_DRAWS = ("random", "rand", "random_sample")
 _REPEATS = 16
 
 
@@ -46,6 +46,7 @@ class Purity:
             raise memory_error(self.remembered)
         findings = [f"changes and reads {', '.join(self.suspects)}"] * bool(self.suspects)
         findings += [f"draws from {', '.join(self.generators)}"] * bool(self.generators)
+        findings += ["uses the clock"] * self.watch.reads_clock
         return [
             f"The forward pass {finding}. That changed no action in any trial, so the export leaves it out. "
             "If it can change one, the export is wrong then."
@@ -74,14 +75,12 @@ def examine(module: torch.nn.Module, call: Callable[[], Any]) -> Purity:
         with watching() as again:
             _result(call)
         after = slots_of(module, watch.ran)
-        changed = {
-            name: slot for name, slot in after.items() if name in before and before[name].mark != slot.mark
-        }
+        changed = _changed(before, after)
         generators = [name for name, state in _shared_generators().items() if state != shared[name]]
         generators += [name for name, slot in changed.items() if isinstance(slot.value, GENERATORS)]
         generators += ["a generator without a seed"] * again.draws_from_system
         trials = _Trials(call, {name: slot for name, slot in changed.items() if name not in generators})
-        if generators and trials.depends_on_chance():
+        if generators and trials.depends_on_chance([changed[name] for name in generators if name in changed]):
             raise InputError(
                 f"The policy's action depends on random numbers from {', '.join(generators)}, and an export "
                 "would freeze one draw. Turn exploration off, or draw with PyTorch and pass --sample."
@@ -89,9 +88,21 @@ def examine(module: torch.nn.Module, call: Callable[[], Any]) -> Purity:
         read = list(filter(trials.is_read, trials.slots))
         remembered = {name: changed[name].value for name in read if trials.has_effect(name)}
         suspects = [name for name in read if name not in remembered and not trials.is_overwritten(name)]
+        if suspects and (rarely := _changed(after, slots_of(module, watch.ran), but=changed)):
+            # Some value of a suspect led to these writes, as when an action is renewed every few steps.
+            later = _Trials(call, {**trials.slots, **rarely})
+            if kept := list(filter(later.has_effect, rarely)):
+                remembered |= {name: later.slots[name].value for name in (*suspects, *kept)}
         for slot in trials.slots.values():
             slot.set(slot.value)
     return Purity(watch, remembered, suspects, generators)
+
+
+def _changed(
+    before: Mapping[str, Slot], after: Mapping[str, Slot], but: Container[str] = ()
+) -> dict[str, Slot]:
+    names = (name for name in after if name in before and name not in but)
+    return {name: after[name] for name in names if before[name].mark != after[name].mark}
 
 
 def _shared_generators() -> dict[str, bytes]:
@@ -143,15 +154,24 @@ class _Trials:
             self._outcome({name: array})
         return bool((first == second).all())
 
-    def depends_on_chance(self) -> bool:
-        """Try some draws as they come, and then the rarest ones."""
-        if any(self._outcome({}) != self._usual for _ in range(_REPEATS)):
-            return True
-        for extreme in (1e-12, 1 - 1e-12):
-            with patched(*_always(extreme)):
-                if self._outcome({}) != self._usual:
-                    return True
-        return False
+    def depends_on_chance(self, generators: list[Slot]) -> bool:
+        """Try some draws as they come, and then the rarest ones, also of the module's own `generators`."""
+        outcomes = [self._outcome({}) for _ in range(_REPEATS)]
+        for share in (1e-12, 1 - 1e-12):
+            shared = [(owner, _Extreme(owner, share)) for owner in (random, np.random)]
+            patches = [
+                Patch(owner, name, draw)
+                for owner, x in shared
+                for name, draw in vars(x).items()
+                if name[0] != "_"
+            ]
+            for slot in generators:
+                slot.set(_Extreme(slot.value, share))
+            with patched(*patches):
+                outcomes.append(self._outcome({}))
+        for slot in generators:
+            slot.set(slot.value)
+        return any(outcome != self._usual for outcome in outcomes)
 
     def _outcome(self, changes: Mapping[str, Any]) -> list[bytes] | None:
         for name, slot in self.slots.items():
@@ -161,14 +181,20 @@ class _Trials:
         return None
 
 
-def _always(share: float) -> Iterator[Patch]:
-    """Make every uniform draw give `share` of its range."""
+class _Extreme:
+    """A generator whose uniform draws all give `share` of their range."""
 
-    def constant(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return draw(*args, **kwargs) * 0 + share
+    def __init__(self, generator: Any, share: float) -> None:
+        self._generator, self._share = generator, share
+        for name in filter(partial(hasattr, generator), _UNIT_DRAWS):
+            setattr(self, name, partial(self._constant, getattr(generator, name)))
+        self.uniform = self._between
 
-    def between(low: Any = 0, high: Any = 1, size: Any = ()) -> Any:
-        return low + np.full(size, share)[()] * (high - low)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
 
-    yield from (Patch(owner, name, partial(constant, getattr(owner, name))) for owner, name in _UNIFORM)
-    yield from (Patch(owner, "uniform", between) for owner in (random, np.random))
+    def _constant(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return draw(*args, **kwargs) * 0 + self._share
+
+    def _between(self, low: Any = 0, high: Any = 1, size: Any = ()) -> Any:
+        return low + np.full(size, self._share)[()] * (high - low)

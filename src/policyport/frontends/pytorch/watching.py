@@ -1,8 +1,10 @@
 """Watching the Python that a forward pass runs, for what a trace of its tensors cannot show."""
 
+import datetime
 import dis
 import sys
 import sysconfig
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ _NOT_THE_POLICY = {
     *sys.stdlib_module_names,
 }
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+_CLOCKS = (time, time.time, time.monotonic, time.perf_counter, datetime, datetime.datetime)
 _HANDLERS = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
 
 
@@ -34,6 +37,11 @@ class Watch:
     @property
     def can_swallow_errors(self) -> bool:
         return any(step.opname in _HANDLERS for code in self.ran for step in dis.get_instructions(code))
+
+    @property
+    def reads_clock(self) -> bool:
+        named = (names.get(name) for code, names in self.ran.items() for name in code.co_names)
+        return any(any(value is clock for clock in _CLOCKS) for value in named)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if frame.f_code.co_name == "getrandbits" and frame.f_globals.get("__name__") == "random":

@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_JSON_BYTES
@@ -120,7 +122,7 @@ class Checkpoint:
         seen, raw = (self.settings.get(name) for name in ("_last_obs", "_last_original_obs"))
         if not self.is_off_policy and (seen is not None or raw is not None):
             return raw is not None
-        return self.zoo.normalizes
+        return True if self._saw_outside_its_space() else self.zoo.normalizes
 
     @property
     def last_observation(self) -> tuple[Any, Any] | None:
@@ -133,6 +135,16 @@ class Checkpoint:
             if self.is_off_policy and trees.arrays(raw) and trees.arrays(seen):
                 return raw, seen
         return None
+
+    def _saw_outside_its_space(self) -> bool:
+        """Whether the raw observation is within the space's bounds, and the one the policy saw is not."""
+        with suppress(InputError, AttributeError, TypeError, ValueError):  # no such pair, or no Box
+            space = self.field("observation_space")
+            raw, seen = (
+                np.any((x < space.low - 0.1) | (x > space.high + 0.1)) for x in self.last_observation or ()
+            )
+            return bool(seen and not raw)
+        return False
 
     @cached_property
     def zoo(self) -> ZooRun:

@@ -19,7 +19,7 @@ _FROM_CALLBACK = re.compile(r"(.*)_(\d+)_steps")  # how CheckpointCallback names
 class ZooRun:
     frames: int = 1  # in its VecFrameStack
     wrappers: tuple[str, ...] = ()
-    normalizes: bool | None = None  # None without a config, or where only rewards are
+    normalizes: bool | None = None  # None where the config is silent, or normalises only rewards
 
 
 def zoo_folders(folder: Path) -> list[Path]:
@@ -62,7 +62,7 @@ def _normalizes(setting: Any) -> bool | None:
         setting = _parsed(ast.parse(setting.strip(), mode="eval").body)
     if isinstance(setting, dict):  # whose statistics file says the rest, where there is one
         return True if setting.get("norm_obs", True) else None
-    return bool(setting)
+    return None if setting is None else bool(setting)
 
 
 def _parsed(node: ast.expr) -> Any:
