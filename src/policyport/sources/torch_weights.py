@@ -29,13 +29,17 @@ def load_file(path: Path, trust: bool) -> Any:
         read = require("safetensors.torch", "torch").load_file
         with as_input_error(f"{path} is truncated or damaged", "Copy or download it again."):
             return read(path)
-    if not zip_members(path) and _is_plain_pickle(path):  # the first also applies the limits on archives
+    is_plain = not zip_members(path) and _is_plain_pickle(path)  # which applies the limits on archives
+    if is_plain and not trust:
         raise InputError(
-            f"{path} is a whole pickle, but not one from torch.save. Load it yourself in a function, and "
-            "pass that as file.py:make_policy. Statistics go to --normalizer."
+            f"{path} is a whole pickle that torch.save did not write, and could run code when loaded. If it "
+            "holds a policy or its weights, and you trust where it came from, pass --trust."
         )
     with path.open("rb") as file, importable(Path.cwd(), path.resolve().parent):
-        return load_stream(file, str(path), trust)
+        if not is_plain:
+            return load_stream(file, str(path), trust)
+        with as_input_error(f"{path} cannot be loaded", "Any class that it names must be importable."):
+            return pickle.load(file)
 
 
 def _is_plain_pickle(path: Path) -> bool:

@@ -59,18 +59,27 @@ class Room:
 async def read_body(
     request: Request, model: Model, claim: Callable[[int], None], json_bytes: int | None = None
 ) -> bytes:
-    """Read the whole body, decompressed. Its first `json_bytes` are JSON; by default, all of it."""
+    """Read the whole body, decompressed. Its first `json_bytes` are JSON; by default, all of it.
+
+    What arrives compressed is measured, but kept as it is. A stalled upload then holds only what it sent.
+    """
     _check_size(length_header(request, "content-length") or 0)
-    gauge, pieces, size = _JsonGauge(model), [], 0
-    with anyio.move_on_after(BODY_SECONDS):
-        async for piece in _pieces(request, claim):
+    is_compressed, gauge, size = _is_compressed(request), _JsonGauge(model), 0
+    received: list[bytes] = []
+    chunks = _kept(request.stream(), received, claim)
+    with anyio.move_on_after(BODY_SECONDS) as waiting:
+        async for piece in _inflated(chunks) if is_compressed else chunks:
             gauge.feed(piece if json_bytes is None else piece[: max(json_bytes - size, 0)])
             size += len(piece)
             _check_size(size)
-            claim(len(piece))
-            pieces.append(piece)
-        return b"".join(pieces)
-    raise HTTPException(408, f"The body did not arrive within the limit of {BODY_SECONDS:g} seconds.", _CLOSE)
+    if waiting.cancelled_caught:
+        raise HTTPException(
+            408, f"The body did not arrive within the limit of {BODY_SECONDS:g} seconds.", _CLOSE
+        )
+    if not is_compressed:
+        return b"".join(received)
+    claim(size)
+    return zlib.decompressobj(_GZIP_OR_ZLIB).decompress(b"".join(received))
 
 
 def length_header(request: Request, name: str) -> int | None:
@@ -85,23 +94,29 @@ def _check_size(size: int) -> None:
         raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send fewer rows.")
 
 
-def _pieces(request: Request, claim: Callable[[int], None]) -> AsyncIterator[bytes]:
+def _is_compressed(request: Request) -> bool:
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "deflate"):
         raise HTTPException(415, f"Cannot read the Content-Encoding {brief(encoding)}. Use gzip or deflate.")
-    return request.stream() if encoding == "identity" else _inflated(request.stream(), claim)
+    return encoding != "identity"
 
 
-async def _inflated(stream: AsyncIterator[bytes], claim: Callable[[int], None]) -> AsyncIterator[bytes]:
-    """Inflate only once all has arrived, so that an upload that stalls holds no more than it has sent."""
-    inflater, chunks, size = zlib.decompressobj(_GZIP_OR_ZLIB), [], 0
+async def _kept(
+    stream: AsyncIterator[bytes], kept: list[bytes], claim: Callable[[int], None]
+) -> AsyncIterator[bytes]:
+    size = 0
     async for chunk in stream:
         size += len(chunk)
         _check_size(size)
         claim(len(chunk))
-        chunks.append(chunk)
+        kept.append(chunk)
+        yield chunk
+
+
+async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:
-        for chunk in chunks:
+        async for chunk in chunks:
             yield inflater.decompress(chunk, _PIECE_BYTES)
             while inflater.unconsumed_tail and not inflater.eof:
                 yield inflater.decompress(inflater.unconsumed_tail, _PIECE_BYTES)
@@ -134,7 +149,12 @@ class _JsonGauge:
             )
         self._unread.append(text)
         self._unread_brackets += brackets
-        if self._depth + self._unread_brackets > MAX_NESTING:  # most requests have too few to need a look
+        # Most requests have too few brackets to need a look. Text that waits for one must stay short.
+        if (
+            self._depth + self._unread_brackets > MAX_NESTING
+            or len(text) > SMALL_BODY_BYTES
+            or len(self._unread) > 2
+        ):
             self._follow_nesting(b"".join([self._escape, *self._unread]))
             self._unread, self._unread_brackets = [], 0
         if self._lists_left < 0:
