@@ -18,7 +18,7 @@ SLOW_PATHS = (
     *("deploy", "learn", "test_fuzz.py", "test_random_policies.py", "targets/test_onnx_nodes.py"),
     *("targets/test_layers.py", "targets/c/test_instruction_sets.py", "targets/c/test_policies.py"),
     *("targets/test_savedmodel.py", "sources/test_decision_transformer.py", "cli/test_commands.py"),
-    "targets/test_formulas.py",
+    *("targets/test_formulas.py", "sources/test_other_files.py", "verification/test_inputs.py"),
 )
 SLOW_FIXTURES = {"corpus", "side_python"}
 

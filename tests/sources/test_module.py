@@ -68,9 +68,9 @@ class Noisy(nn.Module):
         return obs + torch.randn_like(obs)
 
 
-class Median(nn.Module):
+class RunningBest(nn.Module):
     def forward(self, obs):
-        return obs.median(dim=1).values
+        return obs.cummax(dim=1).values
 
 
 class Agent(nn.Module):
@@ -102,7 +102,7 @@ def diverged():
         (Branching, {}, r"data-dependent control flow(.|\n)*test_module.py:\d+:\n +if obs.sum\(\) > 0"),
         (ThroughNumpy, {}, r"cannot be traced(.|\n)*obs.numpy\(\)"),
         (Noisy, {}, "draws random numbers"),
-        (Median, {}, "uses aten.median, which PyTorch's ONNX exporter lacks"),
+        (RunningBest, {}, "uses aten.cummax, which PyTorch's ONNX exporter lacks"),
         (trained_agent, {}, "no forward pass .* Pass the part or the method that acts"),
         (lambda: Agent().act, {}, "lazy layers that never ran"),
         (diverged, {}, r"NaN or infinity, in: 2\.weight"),
