@@ -33,3 +33,17 @@ def test_a_formula_acts_like_pytorch(name, tmp_path):
     assert not policyport.export(Formula(FORMULAS[name]), tmp_path, obs_shape=(20,), to=AVAILABLE).warnings
     rows = np.random.default_rng(1).normal(0, 2, (5, 20)).round().astype("f4")
     assert_acts_like(tmp_path, Formula(FORMULAS[name]), rows)
+
+
+def test_further_draws_become_noise_inputs(tmp_path):
+    def draws(x):
+        return (
+            functional.gumbel_softmax(x, hard=True),
+            d.Laplace(x, 1.0).sample(),
+            d.Exponential(_positive(x)).sample(),
+        )
+
+    report = policyport.export(Formula(draws), tmp_path, obs_shape=(3,), sample=True, to=["tflite"])
+    assert "distribution" in [check.name for check in report.checks]
+    choice, centre, _ = policyport.load(tmp_path).predict(np.float32([1, 3, 2]), deterministic=True)[0]
+    assert (choice.tolist(), centre.round(3).tolist()) == ([0, 1, 0], [1, 3, 2])

@@ -95,7 +95,7 @@ def check_exportable(model: ir.Model, has_noise_inputs: bool = False) -> None:
 
 def _drops_at_random(node: ir.Node) -> bool:
     """Whether it is a Dropout whose ratio and training mode are both set."""
-    settings = [x and x.const_value for x in node.inputs[1:]] if node.op_type == "Dropout" else []
+    settings = [x.const_value if x else None for x in node.inputs[1:]] if node.op_type == "Dropout" else []
     return len(settings) == 2 and all(x is not None and bool(x.numpy().all()) for x in settings)
 
 

@@ -101,7 +101,7 @@ def _checked(found: Normalize, evidence: Evidence) -> Normalize:
     paths = [
         at for at, part in found.statistics.items() if at in raw and raw[at].shape[1:] == part.mean.shape
     ]
-    if not paths or any(raw[at].shape != np.shape(seen.get(at)) for at in paths):
+    if not paths or any(raw[at].shape != np.shape(seen.get(at, ())) for at in paths):
         return found
     normalized = trees.arrays(found.original(copy.deepcopy(evidence.last_observation[0])))
     with_them, without, size = (

@@ -86,6 +86,14 @@ def _multinomial(
     return _choice(noise, weights, weights.log()).unsqueeze(-1)
 
 
+def _gumbel_softmax(
+    noise: _NextNoise, logits: torch.Tensor, tau: float = 1, hard: bool = False, dim: int = -1, **_: Any
+) -> torch.Tensor:
+    scores = ((logits + noise("categorical", logits)) / tau).movedim(dim, -1)
+    is_best = scores.argmax(-1, keepdim=True) == torch.arange(scores.shape[-1])
+    return (is_best.to(scores.dtype) if hard else scores.softmax(-1)).movedim(-1, dim)
+
+
 def _require_one(samples: int) -> None:
     if samples != 1:
         raise InputError("The policy draws several samples per observation, which --sample does not cover.")
@@ -100,6 +108,7 @@ _RANDOM_OPS: dict[str, Callable[..., torch.Tensor]] = {
     "normal_": lambda noise, x, mean=0.0, std=1.0: x.copy_(mean + std * noise("gaussian", x)),
     "uniform_": lambda noise, x, low=0.0, high=1.0: x.copy_(low + (high - low) * noise("uniform", x)),
     "exponential_": lambda noise, x, lambd=1.0: x.copy_(-torch.log1p(-noise("uniform", x)) / lambd),
+    "gumbel_softmax": _gumbel_softmax,
     "bernoulli": _bernoulli,
     "multinomial": _multinomial,
 }
