@@ -1,6 +1,7 @@
 """What a trace would freeze becomes state, is refused by name, or provably does not matter."""
 
 import collections
+import gc
 import random
 import time
 
@@ -104,8 +105,12 @@ def test_what_cannot_be_state_is_refused_by_name(module, named, tmp_path):
         policyport.export(module, tmp_path, obs_shape=(2,))
 
 
-def test_logs_and_caches_are_no_memory(tmp_path):
+def test_logs_and_caches_are_no_memory(tmp_path, request):
+    gc.callbacks.append(lambda *_: time.time())  # as a profiler's, which is no part of the policy
+    request.addfinalizer(gc.callbacks.pop)
+
     def step(self, obs):
+        assert len([[] for _ in range(5000)])  # enough new objects to set off a collection
         self.calls += 1
         self.log.append(1)
         self.latest = obs * 2

@@ -2,6 +2,7 @@
 
 import datetime
 import dis
+import gc
 import sys
 import sysconfig
 import time
@@ -59,12 +60,15 @@ class Watch:
 
 @contextmanager
 def watching() -> Iterator[Watch]:
-    watch, earlier = Watch(), sys.gettrace()
+    watch, earlier, collects = Watch(), sys.gettrace(), gc.isenabled()
+    gc.disable()  # other libraries' finalisers and callbacks would pass for the policy's code
     sys.settrace(watch._on_call)
     try:
         yield watch
     finally:
         sys.settrace(earlier)
+        if collects:
+            gc.enable()
 
 
 def is_the_policys(frame: FrameType) -> bool:
