@@ -16,12 +16,11 @@ from starlette.routing import Route
 
 from policyport.contract.errors import InputError
 from policyport.deploy.serving import open_inference, tf_serving
-from policyport.deploy.serving.bodies import Room, length_header, read_body, to_json
+from policyport.deploy.serving.bodies import Claim, Room, length_header, read_body, to_json
 from policyport.deploy.serving.metrics import Metrics, exposition
 from policyport.deploy.serving.model import VERSION, Model, brief
 
 Endpoint = Callable[[Request], Awaitable[Response]]
-Claim = Callable[[int], None]
 Answer = Callable[[Request, Model, Claim], Awaitable[Response]]
 
 # Handing work to a thread costs more than a small step takes. Longer work would hold up other connections.

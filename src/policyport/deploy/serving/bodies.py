@@ -30,6 +30,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _JSON_TYPES = {str: "a string", bool: "true or false", dict: "an object", type(None): "null"}
+Claim = Callable[[int], None]  # asks for room for so many more bytes
 
 
 class Room:
@@ -39,7 +40,7 @@ class Room:
         self._held = 0
 
     @contextmanager
-    def share(self) -> Iterator[Callable[[int], None]]:
+    def share(self) -> Iterator[Claim]:
         """Give one request a function with which to claim more bytes."""
         own = 0
 
@@ -56,9 +57,7 @@ class Room:
             self._held -= own
 
 
-async def read_body(
-    request: Request, model: Model, claim: Callable[[int], None], json_bytes: int | None = None
-) -> bytes:
+async def read_body(request: Request, model: Model, claim: Claim, json_bytes: int | None = None) -> bytes:
     """Read the whole body, decompressed. Its first `json_bytes` are JSON; by default, all of it.
 
     What arrives compressed is measured, but kept as it is. A stalled upload then holds only what it sent.
@@ -101,9 +100,7 @@ def _is_compressed(request: Request) -> bool:
     return encoding != "identity"
 
 
-async def _kept(
-    stream: AsyncIterator[bytes], kept: list[bytes], claim: Callable[[int], None]
-) -> AsyncIterator[bytes]:
+async def _kept(stream: AsyncIterator[bytes], kept: list[bytes], claim: Claim) -> AsyncIterator[bytes]:
     size = 0
     async for chunk in stream:
         size += len(chunk)

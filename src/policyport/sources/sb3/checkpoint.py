@@ -124,15 +124,17 @@ class Checkpoint:
             return raw is not None
         return True if self._saw_outside_its_space() else self.zoo.normalizes
 
-    @property
+    @cached_property
     def last_observation(self) -> tuple[Any, Any] | None:
         """An off-policy model's last observation, raw and as its policy saw it.
 
         Without a normaliser, the one that is called raw is that of the step before.
         """
+        if not self.is_off_policy:
+            return None
         with suppress(InputError):
             raw, seen = self.field("_last_original_obs"), self.field("_last_obs")
-            if self.is_off_policy and trees.arrays(raw) and trees.arrays(seen):
+            if trees.arrays(raw) and trees.arrays(seen):
                 return raw, seen
         return None
 
