@@ -87,6 +87,12 @@ ML_AGENTS = {
         "float[B, 5] action, float[1] is_continuous_control",
         "action = Concat<axis = 1>(p, q) is_continuous_control = Identity(no)",
     ),
+    "version 2, whose newer output lacks a branch": (
+        2,
+        "float[B, 5] action, float[B, 3] discrete_actions, float[1, 2] discrete_action_output_shape",
+        """action = Concat<axis = 1>(p, q) discrete_actions = Identity(q)
+        discrete_action_output_shape = Identity(sizes)""",
+    ),
     "version 2, hybrid": (
         2,
         "float[B, 5] continuous_actions, float[B, 5] discrete_actions",

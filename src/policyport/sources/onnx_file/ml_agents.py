@@ -50,7 +50,9 @@ def read_ml_agents(model: Model, options: Options, origin: str) -> MlAgents | No
         if version >= _FIRST_WITH_INDICES or not wiring.is_float(discrete):
             _refuse_head(options, origin)
             return MlAgents(action, discrete, stated)
-        branches = joined_widths(model, discrete)
+        discrete, branches = _whole_scores(model, wiring, discrete, sum(stated))
+        outputs["discrete"] = discrete
+        action = outputs if len(outputs) > 1 else discrete
         if options.request.head == "argmax" and len(outputs) == len(branches) == 1:
             return MlAgents(action, None, ())  # which chooses just as well
         _refuse_head(options, origin)
@@ -68,3 +70,11 @@ def _refuse_head(options: Options, origin: str) -> None:
         raise InputError(
             f"{origin} is from ML-Agents, whose discrete actions are read as such. Leave out --head."
         )
+
+
+def _whole_scores(model: Model, wiring: Wiring, name: str, size: int) -> tuple[str, tuple[int, ...]]:
+    """Find the output that has every branch. In some files of version 2, only the older one does."""
+    for output in (name, _OLD_ACTION):
+        if output in wiring.outputs and size in (0, sum(branches := joined_widths(model, output))):
+            return output, branches
+    raise ValueError(f"it states {size} choices, and no output holds as many scores")

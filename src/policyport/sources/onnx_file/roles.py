@@ -25,7 +25,7 @@ _ALIASES = {"values": "value", "log_probs": "log_prob"}
 # The plainest first.
 _ACTION_NAMES = (("action", "actions"), ("action_mean", "mu", "mean", "logits", "q_values"))
 _ACTIONS = tuple(name for names in _ACTION_NAMES for name in names)
-_SUPERSEDED = ("action",)  # where a convention names the action otherwise, this one repeats it
+_SUPERSEDED = ("action", "discrete_actions")  # where a convention names the action, the other repeats it
 
 
 @dataclass(frozen=True)
