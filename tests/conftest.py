@@ -19,8 +19,9 @@ SLOW_PATHS = (
     *("targets/test_layers.py", "targets/c/test_instruction_sets.py", "targets/c/test_policies.py"),
     *("targets/test_savedmodel.py", "sources/test_decision_transformer.py", "cli/test_commands.py"),
     *("targets/test_formulas.py", "sources/test_other_files.py", "verification/test_inputs.py"),
+    *("robots/test_brax.py", "robots/test_jax.py"),
 )
-SLOW_FIXTURES = {"corpus", "side_python"}
+SLOW_FIXTURES = {"corpus", "side_python", "release"}
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +43,23 @@ def side_python():
         return python
 
     return find
+
+
+@pytest.fixture
+def release(monkeypatch):
+    """Makes one release of a package importable, for the length of a test."""
+    packages = set()
+
+    def use(package, name):
+        folder = ROOT / ".releases" / name
+        if not folder.exists():
+            pytest.skip(f"needs `make .releases/{name}`")
+        monkeypatch.syspath_prepend(folder)
+        packages.add(package)
+
+    yield use
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

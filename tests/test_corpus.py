@@ -21,7 +21,8 @@ from tests.support import (
 )
 
 _FOLDER = os.environ.get("POLICYPORT_CORPUS")
-CASES = sorted(path.parent.name for path in Path(_FOLDER).glob("*/case.json")) if _FOLDER else ["none"]
+_FILES = [path for group in ("", "robots/") for path in Path(_FOLDER or "none").glob(f"{group}*/case.json")]
+CASES = sorted(path.parent.relative_to(_FOLDER).as_posix() for path in _FILES) or ["none"]
 
 
 @pytest.fixture(
@@ -30,7 +31,10 @@ CASES = sorted(path.parent.name for path in Path(_FOLDER).glob("*/case.json")) i
 def exported(request, corpus, tmp_path_factory):
     folder, bundle = corpus / request.param, tmp_path_factory.mktemp("corpus") / "bundle"
     case = json.loads((folder / "case.json").read_text())
-    source, options = folder / case["checkpoint"], {"obs_shape": case.get("obs_shape")}
+    source, options = (
+        folder / case["checkpoint"],
+        {"obs_shape": case.get("obs_shape"), **case.get("options", {})},
+    )
     trace = {**np.load(folder / "trace.npz"), "file": folder / "trace.npz"}
     trace["tie"] = np.zeros(len(trace["action"]), bool)
     if request.param.startswith("tianshou"):

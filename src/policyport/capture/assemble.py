@@ -98,6 +98,7 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
         built_in=(*stages, *later_stages),
         notes=(*notes, *warnings),
         constant_outputs=dict(head.constants),
+        metadata=dict(policy.metadata),
     )
     for stage in manifest.built_in:
         _log.debug("Built in %s: %s", stage.name, stage.detail)
@@ -273,7 +274,8 @@ def _original(
         {names[key]: found for key, found in statistics.items()},
         {names[path]: row for path, row in policy.preprocessing.example.items()},
         policy.episode_length,
-        witness=Witness.OWN if policy.is_bare else Witness.FRAMEWORK,
+        witness=policy.witness or (Witness.OWN if policy.is_bare else Witness.FRAMEWORK),
+        recordings=policy.recordings,
         breaks_ties_arbitrarily=traced.breaks_ties_arbitrarily,
     )
 

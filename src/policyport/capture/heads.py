@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from policyport.contract import spaces
-from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.settings import ACTION, ACTION_BOUNDS, ACTION_BRANCHES, Settings
+from policyport.contract.errors import InputError
+from policyport.contract.settings import ACTION, ACTION_BOUNDS, ACTION_BRANCHES, Settings, action_box
 from policyport.contract.spaces import Box, Constant, Discrete, KeyPath, Leaf, MultiDiscrete, Space
 from policyport.frontends import trees
 from policyport.frontends.step import Categorical, StepOutput
@@ -156,9 +156,7 @@ def _rescale(
 
 def _bounds(shape: tuple[int, ...], env_space: Space | None, settings: Settings) -> Box | None:
     if given := ACTION_BOUNDS.read(settings):
-        fix = "Give two numbers, or two arrays of that shape."
-        with as_input_error(f"action_bounds do not fit the action's shape, {shape}", fix):
-            return spaces.box(shape, "float32", *given)
+        return action_box(shape, given)
     if isinstance(env_space, Box) and env_space.shape == shape:
         return replace(env_space, dtype="float32")
     return None

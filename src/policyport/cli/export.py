@@ -18,7 +18,9 @@ from policyport.contract.errors import InputError
 def export(
     source: Annotated[
         str,
-        typer.Argument(metavar="SOURCE", help="A checkpoint, file.py:name, a Hugging Face id, or a bundle."),
+        typer.Argument(
+            metavar="SOURCE", help="A checkpoint or run folder, file.py:name, a Hugging Face id, or a bundle."
+        ),
     ],
     out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The bundle's folder.")],
     to: Annotated[
@@ -27,7 +29,8 @@ def export(
     env: Env = None,
     weights: Annotated[str | None, Option(metavar="FILE", help="A state dict for file.py:name.")] = None,
     normalizer: Annotated[
-        str | None, Option(metavar="FILE", help="A saved VecNormalize, or .npz or .json statistics.")
+        str | None,
+        Option(metavar="FILE", help="A saved VecNormalize, a robot checkpoint, or .npz or .json statistics."),
     ] = None,
     no_normalizer: Annotated[bool, Option("--no-normalizer", help="Build no normaliser in.")] = False,
     obs_shape: Annotated[
@@ -60,6 +63,9 @@ def export(
     batch: Annotated[int | None, Option(metavar="N", help="TFLite: the fixed batch size, 1.")] = None,
     prefix: Annotated[
         str | None, Option(metavar="NAME", help="C: the prefix of every symbol, policy.")
+    ] = None,
+    config: Annotated[
+        str | None, Option(metavar="FILE", help="The run's config, if it is not beside the checkpoint.")
     ] = None,
     settings: Annotated[
         list[str] | None,
@@ -101,6 +107,7 @@ def export(
             opset=opset,
             batch=batch,
             prefix=prefix,
+            config=config,
             settings=_pairs(settings or [], "--set", "a value", "action=mean"),
             trace=trace,
             tolerance=tolerance,

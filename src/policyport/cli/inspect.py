@@ -46,4 +46,6 @@ def _print_manifest(data: dict[str, Any]) -> None:
         ((side, spec.name, spec.dtype, spec.shape_text) for side, specs in sides for spec in specs),
     )
     print_table(("built in", ""), ((stage.name, stage.detail) for stage in manifest.built_in))
+    if manifest.metadata:
+        print_table(("metadata", ""), manifest.metadata.items())
     print_lines("Note: ", manifest.notes)

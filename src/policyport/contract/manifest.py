@@ -53,13 +53,18 @@ class Manifest:
     built_in: tuple[Stage, ...] = ()
     notes: tuple[str, ...] = ()  # assumptions made, and what remains the caller's job
     constant_outputs: dict[str, Any] = field(default_factory=dict)  # beside the action, and not tensors
+    metadata: dict[str, str] = field(default_factory=dict)  # what an ONNX source said about itself
     training: dict[str, Any] | None = None  # describes train/, where the bundle has one
     tuned_from: dict[str, Any] | None = None
     targets: dict[str, TargetInfo] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # sha256 by path within the bundle
 
     def to_json(self) -> dict[str, Any]:
-        optional = {"training": self.training, "tuned_from": self.tuned_from}
+        optional = {
+            "metadata": self.metadata or None,
+            "training": self.training,
+            "tuned_from": self.tuned_from,
+        }
         return {
             "format_version": FORMAT_VERSION,
             "kind": self.kind,
@@ -114,6 +119,7 @@ def _read_version_1(data: dict[str, Any]) -> Manifest:
         built_in=tuple(Stage(*fields.texts([stage["name"], stage["detail"]])) for stage in data["built_in"]),
         notes=fields.texts(data["notes"]),
         constant_outputs=fields.typed(data["constant_outputs"], dict),
+        metadata=fields.text_map(data.get("metadata", {})),
         training=fields.typed(data["training"], dict) if "training" in data else None,
         tuned_from=fields.typed(data["tuned_from"], dict) if "tuned_from" in data else None,
         targets={name: _read_target(info) for name, info in fields.typed(data["targets"], dict).items()},

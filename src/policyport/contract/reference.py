@@ -12,12 +12,15 @@ from numpy.typing import ArrayLike
 
 from policyport.contract.spaces import KeyPath
 
+DEFAULT_TOLERANCE = 1e-4
+
 
 class Witness(str, Enum):
     """What an export was compared with. A proof is only as good as that."""
 
     FRAMEWORK = "the framework's own way of acting"
     OWN = "your own module or file"
+    READING = "policyport's reading of the files"
     RECORDING = "a recording"
     TUNING = "the training program that tuned it"
     STORED = "the trace that was stored at export"  # for a bundle whose report names none
@@ -74,4 +77,5 @@ class Original:
     episode_length: int = 0  # how long one episode must be to meet all of the policy's behaviour
     cases: Sequence[dict[str, np.ndarray]] = ()  # for a model: batches of valid inputs, by name
     witness: Witness = Witness.FRAMEWORK
+    recordings: Sequence[str] = ()  # the run's own exported files, with which the reference agreed
     breaks_ties_arbitrarily: bool = False  # so that no export can follow it where inputs are equal

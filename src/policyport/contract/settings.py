@@ -8,7 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.spaces import Box
 
 T = TypeVar("T")
 Settings = Mapping[str, Any]
@@ -32,10 +34,10 @@ class Setting(Generic[T]):
 
 
 def refuse_unknown(settings: Settings, known: Iterable[Setting[Any]], subject: str) -> None:
-    names = sorted(setting.name for setting in known)
-    if unknown := [str(name) for name in settings if name not in names]:
+    taken = sorted(setting.name for setting in known)
+    if unknown := [str(name) for name in settings if name not in taken]:
         raise InputError(
-            f"Unknown setting {', '.join(unknown)}. For {subject}, --set takes: {', '.join(names)}."
+            f"Unknown setting {', '.join(unknown)}. For {subject}, --set takes: {', '.join(taken)}."
         )
 
 
@@ -63,9 +65,64 @@ def lengths(value: Any) -> tuple[int, ...]:
     return tuple(map(int, given))
 
 
+def names(value: Any) -> tuple[str, ...]:
+    """One name, or several with commas between. Of a class or a function, only its own name counts."""
+    parts = value.strip(" []").split(",") if isinstance(value, str) else value
+    return tuple(part.strip(" '\"()").rpartition(".")[2].lower() for part in (x or "" for x in parts)) or (
+        "",
+    )
+
+
+def flag(value: Any) -> bool:
+    spelled = str(value).strip().lower()
+    if spelled not in ("true", "yes", "1", "false", "no", "0"):
+        raise ValueError(f"{value!r} is neither true nor false")
+    return spelled in ("true", "yes", "1")
+
+
+def positive(value: Any) -> float:
+    if not float(value) > 0:
+        raise ValueError("it must be above zero")
+    return float(value)
+
+
+def class_name(value: str) -> str:
+    return re.split(r"[.:]", value)[-1]
+
+
+def one_of(*choices: str, suffix: str = "") -> Callable[[Any], str]:
+    """A choice may also be written as its class, with the module before it and `suffix` after."""
+
+    def parse(value: Any) -> str:
+        if (choice := class_name(text(value)).removesuffix(suffix).lower()) not in choices:
+            raise ValueError(f"{value!r} is none of {', '.join(choices)}")
+        return choice
+
+    return parse
+
+
+def shapes(value: Any) -> dict[str, tuple[int, ...]]:
+    """Shapes by name, as in `joints:17,camera:3x32x32`."""
+    if isinstance(value, str):
+        entries = re.split(r",\s*(?=[^,]*[:=])", re.sub(r"[\"']", "", value).strip(" {}"))
+        value = {name: shape.replace("x", ",") for name, shape in (re.split("[:=]", x) for x in entries)}
+    return {text(name): lengths(shape) for name, shape in value.items()}
+
+
+def action_box(shape: tuple[int, ...], given: tuple[Any, Any]) -> Box:
+    fix = "Give two numbers, or two arrays of that shape."
+    with as_input_error(f"action_bounds do not fit the action's shape, {shape}", fix):
+        return spaces.box(shape, "float32", *given)
+
+
 OBSERVATION_BOUNDS = Setting("observation_bounds", "0,1000", bounds)
 ACTION = Setting("action", "NAME", text)
 ACTION_BOUNDS = Setting("action_bounds", "-2,2", bounds)
 ACTION_BRANCHES = Setting("action_branches", "3,2", lengths)
 AGENT = Setting("agent", "player_1", text)
+ACTIVATION = Setting("activation", "elu", names)
+OBSERVATION_GROUPS = Setting("observation_groups", "joints:17,camera:3x32x32", shapes)
+CLIP_OBSERVATIONS = Setting("clip_observations", "5", positive)
+STD_TYPE = Setting("noise_std_type", "log", one_of("scalar", "log"))
+FOR_ROBOTS = (ACTIVATION, ACTION_BOUNDS, CLIP_OBSERVATIONS)
 FOR_BARE_NETWORKS = (ACTION, ACTION_BOUNDS, ACTION_BRANCHES)

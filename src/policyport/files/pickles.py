@@ -75,10 +75,12 @@ class _Unpickler(pickle._Unpickler):  # the Python one: the C one allocates what
         raise pickle.UnpicklingError("it uses the extension registry")
 
 
-def read_inert(data: bytes) -> Any:
+def read_inert(data: bytes, skipped: int = 0) -> Any:
+    """`skipped` is how many pickles stand before the one to read."""
     if len(data) > MAX_PICKLE_BYTES:
         raise pickle.UnpicklingError(f"it is over the limit of {MAX_PICKLE_BYTES:,} bytes")
-    return _Unpickler(data).load()
+    unpickler = _Unpickler(data)
+    return [unpickler.load() for _ in range(skipped + 1)][-1]
 
 
 def check_bytecode(data: bytes, origin: str, python: str) -> None:

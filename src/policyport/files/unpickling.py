@@ -1,7 +1,7 @@
 """The exact list of what an inert pickle may be turned back into."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from policyport.contract.limits import MAX_NESTING
 from policyport.extras import require
 from policyport.files.pickles import Inert
 
+Build = Callable[[Any, Callable[[Any], Any]], Any]  # from an inert call, and what revives its parts
 _MAX_VALUES = 1_000_000
 _ACTOR_CRITICS = ("ActorCriticPolicy", "ActorCriticCnnPolicy", "MultiInputActorCriticPolicy")
 _VARIANTS = ("CnnPolicy", "MultiInputPolicy")
@@ -46,21 +47,29 @@ _SPACES = {
 class NotAllowed(InputError):
     """A pickle names something that is not on the list."""
 
+    names = ""
 
-def revive(value: Any, what: str) -> Any:
-    """`value` with real arrays, spaces and classes for its inert parts. `what` names it in a refusal."""
-    reviver = _Reviver()
+
+def revive(value: Any, what: str, more: Mapping[str, Build] | None = None) -> Any:
+    """`value` with real arrays, spaces and classes for its inert parts.
+
+    `what` names it in a refusal. `more` turns a framework's own records into plain data, by their names.
+    """
+    reviver = _Reviver({**_DATA, **(more or {})})
     result = reviver(value, 0)
-    if reviver.refused:
-        raise NotAllowed(
-            f"{what} needs code that policyport does not run on its own: {', '.join(reviver.refused)}. "
+    if names := ", ".join(reviver.refused):
+        error = NotAllowed(
+            f"{what} needs code that policyport does not run on its own: {names}. "
             "If you trust where this file came from, pass --trust."
         )
+        error.names = names
+        raise error
     return result
 
 
 class _Reviver:
-    def __init__(self) -> None:
+    def __init__(self, data: Mapping[str, Build]) -> None:
+        self._data = data
         self.refused: dict[str, None] = {}
         self._count = 0
 
@@ -82,7 +91,7 @@ class _Reviver:
         if value.arguments is not None and package in ("gym", "gymnasium") and space in _SPACES:
             fields = {"start": 0, **value.state}  # only those that are asked for get revived
             return _SPACES[space](importlib.import_module("gymnasium.spaces"), lambda key: inner(fields[key]))
-        build = _DATA.get(value.name.replace("numpy._core.", "numpy.core."))
+        build = self._data.get(value.name.replace("numpy._core.", "numpy.core."))
         if build and value.arguments is not None:
             return build(value, inner)
         self.refused[_label(value)] = None
@@ -122,7 +131,7 @@ def _reconstructed(value: Any, inner: Callable[[Any], Any]) -> np.ndarray:
     return _array(data, dtype, shape, "F" if fortran else "C")
 
 
-_DATA: dict[str, Callable[[Any, Callable[[Any], Any]], Any]] = {
+_DATA: dict[str, Build] = {
     "numpy.dtype": _dtype,
     "numpy.core.multiarray._reconstruct": _reconstructed,
     "numpy.core.numeric._frombuffer": lambda value, inner: _array(*inner(value.arguments)),

@@ -30,4 +30,17 @@ def read_yaml(path: Path) -> Any:
     if path.stat().st_size > MAX_YAML_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_YAML_BYTES:,} bytes for a YAML file.")
     with as_input_error(f"{path} is not valid YAML", "Correct it, or write it again."):
-        return yaml.load(path.read_bytes(), _PlainLoader)
+        parsed = yaml.load(path.read_bytes(), _PlainLoader)
+        if _expanded_size(parsed, {}) > MAX_YAML_BYTES:
+            raise ValueError(f"its aliases expand to over the limit of {MAX_YAML_BYTES:,} values")
+    return parsed
+
+
+def _expanded_size(value: Any, known: dict[int, int]) -> int:
+    if not isinstance(value, (dict, list)):
+        return 1
+    if id(value) not in known:
+        known[id(value)] = 0  # for one that holds itself
+        parts = value.values() if isinstance(value, dict) else value
+        known[id(value)] = 1 + sum(_expanded_size(part, known) for part in parts)
+    return known[id(value)]

@@ -24,7 +24,7 @@ class ObservationOptions:
     """What the user says about the observation."""
 
     env: Environment | None = None
-    normalizer: Path | Literal[False] | None = None
+    normalizer: Path | Normalize | Literal[False] | None = None
     obs_shape: tuple[int, ...] | None = None
     trust: bool = False
     trace: Path | None = None  # a recording, which holds real observations
@@ -64,11 +64,13 @@ def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[
     if options.normalizer and is_twice:
         raise InputError(
             f"The environment's {beneath} lies beneath a wrapper that cannot be built in, so with "
-            f"{options.normalizer.name} observations would be normalised twice. Leave out --normalizer, "
+            f"another one observations would be normalised twice. Leave out --normalizer, "
             f"or pass the environment without {beneath}."
         )
-    if options.normalizer:
-        return _with(steps, read_normalizer(options.normalizer, options.trust)), []
+    if chosen := options.normalizer:
+        return _with(
+            steps, read_normalizer(chosen, options.trust) if isinstance(chosen, Path) else chosen
+        ), []
     if is_twice:  # it remains the caller's job
         is_stacked = all(beneath in part.left_out for part in layers if wrapper_steps(part))
         return steps if is_stacked else _with(steps, None), []

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,12 @@ def from_fields(fields: Any, origin: str) -> Normalize:
     with as_input_error(f"{origin} is not a normaliser", _FORMAT):
         statistics = dict(_read_statistics(fields, remarks))
     warnings = [f"{origin} {remark}" for remark in dict.fromkeys(remarks)]
-    return Normalize(statistics, origin, partial(_by_formula, statistics=statistics), warnings=warnings)
+    return replace(by_formula(statistics, origin), warnings=warnings)
+
+
+def by_formula(statistics: Mapping[KeyPath, InputStatistics], origin: str) -> Normalize:
+    """Make the step for statistics that come without their framework's code."""
+    return Normalize(statistics, origin, partial(_by_formula, statistics=statistics))
 
 
 def _read_statistics(

@@ -15,6 +15,7 @@ from policyport.contract.manifest import Stage
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Box, KeyPath, Leaf, Space
 from policyport.environments.spaces import read_space
+from policyport.frontends import trees
 from policyport.graph import stages
 from policyport.graph.builder import Tensor, op
 
@@ -204,3 +205,22 @@ class FrameStack(ObservationStep):
 
 def _order(stack: Any) -> str:
     return "first" if stack.channels_first else "last"
+
+
+@dataclass(frozen=True)
+class ClipObservation(ObservationStep):
+    limit: float
+
+    @property
+    def stage(self) -> Stage:
+        return Stage("clip observation", f"to ±{self.limit:g}")
+
+    def output_space(self, space: Space) -> Space:
+        return spaces.map_leaves(space, lambda path, leaf: spaces.box(leaf.shape))
+
+    def build(self, observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        floats = {path: x.astype(np.float32) for path, x in observation.items()}
+        return {path: stages.clip(x, -self.limit, self.limit) for path, x in floats.items()}, {}
+
+    def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
+        return trees.map_arrays(lambda x: np.clip(x, -self.limit, self.limit), observation), None

@@ -11,7 +11,7 @@ import numpy as np
 from policyport._version import __version__
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest, Provenance, Stage
-from policyport.contract.reference import InputStatistics, Original, ReferenceInput
+from policyport.contract.reference import InputStatistics, Original, ReferenceInput, Witness
 from policyport.contract.settings import Setting
 from policyport.contract.signature import Role
 from policyport.contract.spaces import KeyPath, Space
@@ -110,7 +110,10 @@ class LoadedPolicy:
     # What helps to verify it: where inputs lie, and how long an episode must be to meet all its behaviour.
     statistics: Mapping[KeyPath | Role, InputStatistics] = field(default_factory=dict)
     episode_length: int = 0
+    witness: Witness | None = None  # of `reference`; by default the framework, or a bare network itself
+    recordings: Sequence[str] = ()  # the run's own exported files, with which `reference` agreed
 
+    metadata: Mapping[str, str] = field(default_factory=dict)  # what its file says about itself, to keep
     notes: Sequence[str] = ()  # what was assumed, because its files did not say
     warnings: Sequence[str] = ()
 

@@ -12,8 +12,8 @@ _SB2 = (
     "Load it there, save its graph as a SavedModel with tf.saved_model.simple_save, and pass that folder.",
 )
 _JAX = (
-    "a checkpoint of JAX, such as Flax's, Haiku's or Brax's",
-    "Convert its inference function with jax2tf, save that as a SavedModel, and pass the folder.",
+    "a checkpoint of JAX, such as Flax's or Haiku's",
+    "Load it in a function that returns its inference function, and pass file.py:function with --obs-shape.",
 )
 _SBX = ("a checkpoint of SBX (Stable Baselines Jax)", _JAX[1])
 _RLLIB = ("a checkpoint of Ray RLlib", "Load it with RLlib, and pass its torch.nn.Module.")
@@ -25,8 +25,10 @@ _SIGNS: tuple[tuple[tuple[bytes, ...], tuple[str, str]], ...] = (
     ((b'"sbx.',), _SBX),
     ((b"\nrllib_checkpoint.json\n",), _RLLIB),
     ((b"ray.rllib",), _RLLIB),
-    *(((sign,), _JAX) for sign in (b"jax._src", b"jaxlib.", b"flax.", b"haiku.", b"brax.")),
-    *(((sign,), _JAX) for sign in (b"\n_CHECKPOINT_METADATA\n", b"\nmanifest.ocdbt\n", b"\xa6kernel\xc7")),
+)
+_JAX_SIGNS = (
+    *(b"jax._src", b"jaxlib.", b"flax.", b"haiku.", b"brax."),
+    *(b"\n_CHECKPOINT_METADATA\n", b"\nmanifest.ocdbt\n", b"\xa6kernel\xc7"),
 )
 _BY_SUFFIX = {
     ".tflite": ("a TFLite file, which is a target and not a source", "Pass the model that it was made from."),
@@ -47,6 +49,13 @@ def refuse_foreign(path: Path) -> None:
     content = _content(path)
     if found := next((kind for signs, kind in _SIGNS if all(sign in content for sign in signs)), None):
         raise _named(path, *found)
+
+
+def refuse_other_jax(path: Path) -> None:
+    """Raise InputError for a checkpoint of JAX that no source has taken."""
+    content = _content(path)
+    if any(sign in content for sign in _JAX_SIGNS):
+        raise _named(path, *_JAX)
 
 
 def refuse_by_suffix(path: Path) -> None:

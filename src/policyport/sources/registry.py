@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from policyport.sources import hub, torch_file
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source, flags
 from policyport.sources.decision_transformer import DecisionTransformer
 from policyport.sources.exported_program import ExportedProgram
-from policyport.sources.foreign import refuse_by_suffix, refuse_foreign
+from policyport.sources.foreign import refuse_by_suffix, refuse_foreign, refuse_other_jax
+from policyport.sources.jax_function import JaxFunction
 from policyport.sources.module import Module
 from policyport.sources.onnx_file import OnnxFile
+from policyport.sources.robot_checkpoints import ROBOT_SOURCES, saved_normalizer
 from policyport.sources.sb3 import StableBaselines3
 from policyport.sources.tensorflow import TensorFlow
 from policyport.sources.tf_agents import TfAgents
@@ -33,8 +36,10 @@ SOURCES: list[Source] = [
     DecisionTransformer(),
     TfAgents(),
     TensorFlow(),
+    *ROBOT_SOURCES,
     Module(),
     OnnxFile(),
+    JaxFunction(),
 ]
 _log = logging.getLogger(__name__)
 
@@ -45,6 +50,13 @@ def load(given: Any, options: Options, own: Mapping[str, Any]) -> LoadedPolicy |
     if (source := source_for(thing)) is None:
         thing, options = torch_file.unpickle(thing, options)
         return load(thing, options, own)
+    # A module that the user tells how to call, or gives a head, is taken as the plain module that it is.
+    if (options.request.head or {"example", "example_state"} & own.keys()) and source in ROBOT_SOURCES:
+        source = Module() if Module().match(thing) else source
+    if isinstance(options.normalizer, Path):
+        options = replace(
+            options, normalizer=saved_normalizer(options.normalizer, options.trust) or options.normalizer
+        )
     _log.debug("The source is %s", source.name)
     # An option that would be ignored in silence is a mistake.
     if others := own.keys() - {option.name for option in dataclasses.fields(source.options)}:
@@ -67,6 +79,8 @@ def source_for(thing: Any) -> Source | None:
     if isinstance(thing, Path):
         refuse_foreign(thing)
     source = next((source for source in SOURCES if source.match(thing)), None)
+    if source is None and isinstance(thing, Path):
+        refuse_other_jax(thing)
     if source is None and not torch_file.match(thing):
         if isinstance(thing, Path):
             refuse_by_suffix(thing)
@@ -80,7 +94,7 @@ def locate(source: Any) -> Any:
         return source
     text = os.fspath(source)
     if names_code(text):
-        return load_object(text)
+        return load_object(text, may_act=True)
     path = as_path(text)
     if not path.exists() and Path(f"{path}.zip").is_file():  # Stable-Baselines3 leaves the extension out
         path = Path(f"{path}.zip")
@@ -117,5 +131,6 @@ def _unrecognised(source: Any) -> InputError:
     return InputError(
         f"{what} of a kind that policyport knows. Pass a Stable-Baselines3 model, "
         "a Tianshou policy, a torch.nn.Module, a TF-Agents policy folder, a SavedModel or Keras model, "
+        "a checkpoint or run folder of rsl_rl, skrl, rl_games or Brax, a JAX function, "
         "a Decision Transformer, a TorchScript, torch.export or ONNX file, or a bundle."
     )

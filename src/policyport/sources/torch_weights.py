@@ -116,7 +116,7 @@ def assign(
     found, keys = max(zip(plain, matches, strict=True), key=lambda pair: len(pair[1]))
     if missing := [name for name in needed if name not in keys]:
         raise InputError(
-            f"{origin} lacks weights that acting uses: {_some(missing)}. It holds {_some(list(found))}. "
+            f"{origin} lacks weights that acting uses: {some(missing)}. It holds {some(list(found))}. "
             "Build the policy as it was built for training."
         )
     rivals = [
@@ -135,7 +135,7 @@ def assign(
         if found[key].shape != needed[name].shape
     ]:
         raise InputError(
-            f"{origin} does not fit this network: {_some(unfit)}. Build it as it was built for training."
+            f"{origin} does not fit this network: {some(unfit)}. Build it as it was built for training."
         )
     with torch.no_grad():
         # First, since a critic may share layers with the actor.
@@ -160,12 +160,12 @@ def refuse_unused(names: list[str], origin: str) -> None:
     """Weights left over mean that the network lacks a layer that the trained one had."""
     if names:
         raise InputError(
-            f"{origin} holds weights that this network has no place for: {_some(sorted(names))}. "
+            f"{origin} holds weights that this network has no place for: {some(sorted(names))}. "
             "Build it as it was built for training."
         )
 
 
-def _some(items: list[str], most: int = 6) -> str:
+def some(items: list[str], most: int = 6) -> str:
     return (
         ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
         or "no weights"

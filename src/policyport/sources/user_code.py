@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,8 +22,11 @@ def names_code(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None and not Path(text).exists()
 
 
-def load_object(reference: str) -> Any:
-    """The named object or, if that is a function or class, what calling it returns."""
+def load_object(reference: str, may_act: bool = False) -> Any:
+    """The named object or, if that is a function or class, what calling it returns.
+
+    With `may_act`, a function that needs arguments is itself the policy, where JAX is in use.
+    """
     location, _, name = reference.rpartition(":")
     is_file = location.endswith(".py")
     if is_file and not as_path(location).is_file():
@@ -36,8 +40,16 @@ def load_object(reference: str) -> Any:
             raise InputError(f"{location} defines no {name}. Check the name after the colon.") from None
         if not (inspect.isroutine(found) or inspect.isclass(found) or isinstance(found, functools.partial)):
             return found
+        if may_act and "jax" in sys.modules and not inspect.isclass(found) and needed_arguments(found):
+            return found
         with as_input_error(f"Calling {reference} failed", "It must work with no arguments."):
             return found()
+
+
+def needed_arguments(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    positional = (x for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD))
+    return [x.name for x in positional if x.default is x.empty]
 
 
 def _import_file(path: Path) -> ModuleType:

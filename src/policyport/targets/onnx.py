@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
     info = TargetInfo(policy.fixed_batch, {"opset": str(options.opset)})
     proto = _at_opset(_serialize(policy.onnx), options.opset)
-    onnx.helper.set_model_props(proto, {METADATA_KEY: policy.manifest.embedded("onnx", info)})
+    onnx.helper.set_model_props(
+        proto, {**policy.manifest.metadata, METADATA_KEY: policy.manifest.embedded("onnx", info)}
+    )
     (folder / ONNX.path).write_bytes(proto.SerializeToString())
     return info
 

@@ -9,7 +9,6 @@ from policyport.contract.signature import Role
 from policyport.contract.spaces import Leaf, has_range, leaves
 from policyport.contract.trace import Arrays, Trace
 
-DEFAULT_TOLERANCE = 1e-4
 _LAST_BITS = 2.0**-21  # scores this close differ by rounding alone, however often that happens
 _TIE = 0.1  # scores within this share of the tolerance tie too, but a fault could hide there, so only rarely
 _MOST_TIES = 0.05

@@ -10,10 +10,11 @@ from typing import Any
 from policyport.contract.reference import Witness
 
 ORIGINAL = "original"
-_ONLY_OWN = (
-    "Whatever it leaves out is not covered: to cover that, save the real policy's steps with "
-    "policyport.record and pass --trace."
-)
+_RECORD = "save the real policy's steps with policyport.record and pass --trace."
+_IF_ALONE = {
+    Witness.OWN: f"Whatever it leaves out is not covered: to cover that, {_RECORD}",
+    Witness.READING: f"The framework itself did not run: to hold that reading against it, {_RECORD}",
+}
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,7 @@ class Report:
     def coverage(self) -> str:
         """What the verdict covers, in one line."""
         sentences = [f"Witness: {' and '.join(self.witness)}."] if self.witness else []
-        if self.witness == [Witness.OWN]:
-            sentences.append(_ONLY_OWN)
+        sentences += [advice for witness, advice in _IF_ALONE.items() if self.witness == [witness]]
         if self.left_to_user:
             sentences.append(f"Left to you: {'; '.join(self.left_to_user)}.")
         return " ".join(sentences)

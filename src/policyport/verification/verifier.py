@@ -50,6 +50,9 @@ class Verifier:
         """Run every check. Returns the trace that was replayed, with the original's scores."""
         oracle = Oracle(self.manifest, original.reference)
         self.report.witness.append(original.witness.value)
+        if original.recordings:
+            files = ", ".join(original.recordings)
+            self.report.witness.append(f"{Witness.RECORDING.value} of the run's own {files}")
         recorded = oracle.answer(self.recording) if self.recording else None
         real = self._rollouts(oracle) + (recorded.steps if recorded else [])
         trace = self._with_probes(oracle, original, real)

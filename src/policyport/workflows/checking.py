@@ -14,6 +14,7 @@ from typing import Any
 from policyport.bundle.reading import Bundle, read_weights
 from policyport.contract.errors import InputError, VerificationError, as_input_error
 from policyport.contract.manifest import REPORT_FILE, Manifest
+from policyport.contract.reference import DEFAULT_TOLERANCE
 from policyport.contract.signature import Role
 from policyport.contract.trace import Trace
 from policyport.contract.training import ACT, CHECKS_FILE, STEP, TRAIN_FOLDER, training_of
@@ -24,7 +25,6 @@ from policyport.runtime.policy import require_policy
 from policyport.runtime.runners import open_policy, open_program
 from policyport.sources.user_code import load_object, names_code
 from policyport.verification.closed_loop import ClosedLoop
-from policyport.verification.compare import DEFAULT_TOLERANCE
 from policyport.verification.html import render
 from policyport.verification.judge import Judge
 from policyport.verification.models import ModelVerifier

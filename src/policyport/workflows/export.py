@@ -14,6 +14,7 @@ from policyport.bundle.staging import staged
 from policyport.capture.assemble import Captured, assemble
 from policyport.capture.heads import HEADS
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.reference import DEFAULT_TOLERANCE
 from policyport.contract.signature import STANDARD_EXTRAS
 from policyport.contract.targets import target_names
 from policyport.contract.trace import Trace
@@ -24,7 +25,6 @@ from policyport.graph.tidy import first_outputs
 from policyport.sources import registry
 from policyport.sources.base import Options, Request
 from policyport.targets.base import PolicyGraph, TargetOptions
-from policyport.verification.compare import DEFAULT_TOLERANCE
 from policyport.verification.report import Report
 from policyport.verification.verifier import Verifier, often_ties, takes_one_action
 from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, opened
@@ -58,6 +58,7 @@ def export(
     opset: int | None = None,
     batch: int | None = None,
     prefix: str | None = None,
+    config: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     trace: PathLike | None = None,
     tolerance: float | None = None,
@@ -96,6 +97,7 @@ def export(
     facts, recording = _dict("settings", settings, '{"action": "mean"}'), as_path(trace) if trace else None
     particular = {  # to some sources
         "weights": None if weights is None else as_path(weights),
+        "config": None if config is None else as_path(config),
         "example": example,
         "example_state": example_state,
         "task": task,
@@ -128,7 +130,7 @@ def capture(source: Any, options: Options, own: Mapping[str, Any]) -> Captured:
     loaded = registry.load(source, options, own)
     _log.info("Tracing the policy")
     captured = assemble(loaded, options)
-    if not isinstance(source, (str, os.PathLike)):
+    if captured.manifest.source.file or not isinstance(source, (str, os.PathLike)):
         return captured
     provenance = replace(captured.manifest.source, file=Path(own.get("weights", source)).name)
     return replace(captured, manifest=replace(captured.manifest, source=provenance))

@@ -6,14 +6,13 @@ from typing import Any
 
 from policyport.bundle.reading import Bundle, open_bundle
 from policyport.contract.manifest import MANIFEST_FILE
-from policyport.contract.reference import Witness
+from policyport.contract.reference import DEFAULT_TOLERANCE, Witness
 from policyport.contract.targets import target_names
 from policyport.contract.trace import Trace
 from policyport.files.arrays import read_trace
 from policyport.files.reading import PathLike, as_path
 from policyport.frontends.patches import quiet
 from policyport.verification.closed_loop import ClosedLoop
-from policyport.verification.compare import DEFAULT_TOLERANCE
 from policyport.verification.report import Check, Mismatch, Report
 from policyport.verification.verifier import Verifier
 from policyport.workflows.checking import (

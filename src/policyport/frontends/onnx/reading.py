@@ -33,6 +33,7 @@ def facts(path: Path) -> dict[str, str]:
             for side, values in ends.items()
             for x in values
         },
+        **{f"metadata {x.key}": x.value for x in proto.metadata_props if x.key != METADATA_KEY},
     }
 
 

@@ -3,15 +3,19 @@
 import inspect
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from policyport.contract.errors import InputError
 from policyport.frontends.pytorch.copies import check_finite, has_half_precision, private_copy
 from policyport.sources import torch_weights
 from policyport.sources.base import ModuleOptions
+from policyport.sources.module.robot_weights import load_by_order, unused_parts
+from policyport.sources.robot_checkpoints import saved_policy
 
 _STATISTICS = re.compile(r"obs\w*(rms|norm|mean|std|var)|normali[sz]er|running_mean_std", re.IGNORECASE)
 
@@ -36,8 +40,10 @@ class LoadedModule:
 def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
     """`thing` is a module, or a method of one."""
     module: Any = private_copy(thing.__self__ if inspect.ismethod(thing) else thing)
-    name, notes, warnings = type(module).__name__, [], []
-    lacking, beside = _load_weights(module, options.weights, options.trust) if options.weights else ([], [])
+    name, notes, warnings = type(module).__name__, [], list[str]()
+    lacking, beside = (
+        _load_weights(module, options.weights, options.trust, warnings) if options.weights else ([], [])
+    )
     if lacking and options.weights:
         notes.append(
             f"The module has no place for these parts of {options.weights.name}: {', '.join(lacking)}."
@@ -55,9 +61,35 @@ def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
     return LoadedModule(module, name, notes, warnings, statistics)
 
 
-def _load_weights(module: torch.nn.Module, path: Path, trust: bool) -> tuple[list[str], list[str]]:
+def _load_weights(
+    module: torch.nn.Module, path: Path, trust: bool, warnings: list[str]
+) -> tuple[list[str], list[str]]:
     """Returns the parts of the state dict that the module lacks, and what else the file holds."""
-    loaded = torch_weights.load_file(path, trust)
+    saved = None
+    with suppress(InputError):  # weights that fit by name need no config, and damage is reported below
+        saved = saved_policy(path, trust)
+    if saved is None:
+        return _load_by_name(module, torch_weights.load_file(path, trust), path)
+    own = saved.normalizer.name.rpartition(".")[2] if saved.normalizer else ""
+    names = {torch_weights.without_wrappers(name) for name in module.state_dict()}
+    beside = ["its normaliser"] * bool(saved.statistics and not any(own in name for name in names))
+    # The actor's own state dict comes first, since a critic's or a teacher's has the same names.
+    found = [x.state_dict() for x in (saved.policy, *map(saved.tensors.__getitem__, saved.tensors))]
+    if not (fitting := [weights for weights in found if names <= weights.keys()]) and load_by_order(
+        module, saved
+    ):
+        warnings.append(
+            f"The module names its layers otherwise than {path.name}, so they were matched by shape and "
+            f"order. Its activations are your own. To have those read too, export {path.name} itself."
+        )
+        return [], beside
+    lacking, _ = _load_by_name(module, (fitting or found)[0], path)
+    if unused := unused_parts(module, saved):
+        warnings.append(f"The module has no place for {unused}, so it may be only a part of the policy.")
+    return [part for part in lacking if not _STATISTICS.search(part)], beside
+
+
+def _load_by_name(module: torch.nn.Module, loaded: Any, path: Path) -> tuple[list[str], list[str]]:
     found = torch_weights.state_dicts(loaded)
     unused = torch_weights.assign(module.state_dict(), found, str(path), lambda name: [name])
     # The module may lack a whole part, such as a critic, but not a layer within a part.

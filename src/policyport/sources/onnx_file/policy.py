@@ -75,6 +75,7 @@ def describe_file(model: Model, origin: str, options: Options) -> LoadedPolicy:
         stages=stages,
         initial_state=initial,
         action_mask=_mask_groups(layout.inputs[roles.mask], unity, options) if roles.mask else (),
+        metadata=dict(model.metadata_props),
         notes=list(_notes(roles)),
         warnings=list(_warnings(roles, layout, preprocessing.network_space)),
     )

@@ -1,0 +1,1 @@
+"""JAX functions, converted by jax2onnx."""

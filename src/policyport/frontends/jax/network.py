@@ -1,0 +1,102 @@
+"""A step function in JAX: run for the reference, and converted for the graph."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax2onnx
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from policyport.contract.errors import InputError, calling_user_code
+from policyport.frontends import trees
+from policyport.frontends.jax.draws import drawing_from, neutral
+from policyport.frontends.onnx.network import OnnxNetwork
+from policyport.frontends.onnx.reading import read_model
+from policyport.frontends.patches import patched
+from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
+
+_CONVERTED = "The converted function"
+_CANNOT_TRACE = "It must work under jax.jit, and use only operations that jax2onnx converts."
+
+
+@dataclass(frozen=True)
+class _Ends:
+    observations: list[str]
+    states: Mapping[str, str] = field(default_factory=dict)
+
+
+class JaxNetwork:
+    """`step` is given one row with no batch axis, as JAX's functions usually are, and a random key."""
+
+    def __init__(self, step: Callable[[StepInput, Any], StepOutput], example: StepInput) -> None:
+        self._step, self._key = step, jax.random.PRNGKey(0)
+        self._draws: list[tuple[str, tuple[int, ...]]] = []
+        self._has_randomness = self._is_random(example)
+
+        def note(kind: str, shape: tuple[int, ...]) -> Any:
+            self._draws.append((kind, shape))
+            return neutral(kind, shape)
+
+        with self._drawing_from(note):
+            if self._has_randomness and self._is_random(example):
+                raise InputError(
+                    "The function draws at random in a way that cannot become a noise input. Those that can "
+                    "are jax.random.normal, uniform, gumbel, categorical and bernoulli, called by that name."
+                )
+
+    @property
+    def draws(self) -> bool:
+        return bool(self._draws)
+
+    def run(self, inputs: StepInput) -> StepOutput:
+        """Take one step on one row of numpy arrays. Without `inputs.sample`, each draw is its centre."""
+        key = jax.random.PRNGKey(np.random.randint(2**31)) if inputs.sample else self._key
+        draws = nullcontext() if inputs.sample else self._drawing_from(neutral)
+        with draws, jax.default_matmul_precision("highest"):  # an accelerator would round its products
+            return trees.map_arrays(np.asarray, self._batched(inputs, key))
+
+    def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
+        tensors, output = trees.arrays(inputs), self.run(replace(example, sample=False))
+        names = ["action"] if len(self._draws) == 1 else [f"action_{i}" for i in range(len(self._draws))]
+        drawn = zip(names, self._draws, strict=True) if noise else ()
+        feeds = [*tensors.values(), *(getattr(noise, kind)(name, shape) for name, (kind, shape) in drawn)]
+
+        def step_of_row(*arrays: Any) -> list[Any]:
+            given, rest = dict(zip(tensors, arrays, strict=False)), iter(arrays[len(tensors) :])
+            with self._drawing_from((lambda kind, shape: next(rest)) if noise else neutral):
+                return list(trees.arrays(self._step(trees.filled(inputs, given), self._key)).values())
+
+        with patched(), calling_user_code("The function cannot be converted", _CANNOT_TRACE):
+            specs = [jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for x in feeds]
+            # Traced first, so that jax2onnx meets JAX's primitives, not its own versions of layers.
+            program = jax.make_jaxpr(jax.vmap(step_of_row))(*specs)
+            model = read_model(jax2onnx.to_onnx(jaxpr_as_fun(program), specs), _CONVERTED)
+        given = dict(zip((str(x.name) for x in model.graph.inputs), feeds, strict=True))
+
+        def step(run: Any, _: StepInput) -> StepOutput:
+            results = run(given)
+            ends = zip(trees.arrays(output).items(), model.graph.outputs, strict=True)
+            return trees.filled(output, {at: results[x.name].reshape(row.shape[1:]) for (at, row), x in ends})
+
+        converted = OnnxNetwork(
+            model, step, _Ends(list(given)), origin=_CONVERTED, observation_shape=None, sample=False
+        )
+        return converted.trace(inputs, example, None)
+
+    def _batched(self, inputs: StepInput, key: Any) -> StepOutput:
+        output = self._step(trees.map_arrays(lambda x: jax.numpy.asarray(x)[0], inputs), key)
+        return trees.map_arrays(lambda x: jax.numpy.asarray(x)[np.newaxis], output)
+
+    def _drawing_from(self, noise: Callable[..., Any]) -> AbstractContextManager[None]:
+        return drawing_from(noise) if self._has_randomness else nullcontext()
+
+    def _is_random(self, example: StepInput) -> bool:
+        def act(arrays: list[Any], key: Any) -> Any:
+            given = dict(zip(trees.arrays(example), arrays, strict=True))
+            return list(trees.arrays(self._batched(trees.filled(example, given), key)).values())
+
+        with calling_user_code("The function cannot be traced", _CANNOT_TRACE):
+            return "random_" in str(jax.make_jaxpr(act)(list(trees.arrays(example).values()), self._key))

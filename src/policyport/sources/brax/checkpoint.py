@@ -1,0 +1,121 @@
+"""Where Brax keeps its policy and normaliser, and what its two heads compute."""
+
+from collections.abc import Sequence
+
+from torch import nn
+from torch.nn.functional import softplus, softsign
+
+from policyport.contract import spaces
+from policyport.contract.errors import InputError
+from policyport.contract.settings import ACTIVATION, text
+from policyport.sources.brax import ALGORITHM, MEAN_CLIP, NORMALIZE, OBSERVATION_KEY
+from policyport.sources.brax.parameters import as_tensors, read_parameters
+from policyport.sources.rebuilding import heads, networks
+from policyport.sources.rebuilding.actions import Actions
+from policyport.sources.rebuilding.actor import Actor
+from policyport.sources.rebuilding.layers import (
+    Lambda,
+    Vector,
+    input_width,
+    linear,
+    mlp,
+    norm,
+    widths,
+)
+from policyport.sources.rebuilding.normalizers import read_statistics
+from policyport.sources.rebuilding.run import Run
+from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.tensors import SavedTensors
+
+_USUAL_ACTIVATIONS = {"ppo": "swish", "sac": "relu"}
+_LEAST_STD = 0.001
+
+
+def read(run: Run) -> Saved:
+    normalizer, policy, value = read_parameters(run.checkpoint)
+    is_dict = isinstance(normalizer["mean"], dict)
+    if is_dict:
+        normalizer = {key: {x: normalizer[x][key] for x in normalizer} for key in normalizer["mean"]}
+    content = {"by_key" if is_dict else "normalizer": normalizer, "policy": policy, "value": value}
+    tensors = SavedTensors.of(as_tensors(content), str(run.checkpoint))
+    own = tensors["by_key"][_observation_key(run, tensors)] if is_dict else tensors["normalizer"]
+    # Brax gathers the statistics even where it does not use them.
+    is_used = run.fact(NORMALIZE, run.config["normalize_observations"], "true")
+    statistics = read_statistics(own) if is_used else None
+    return Saved(tensors, tensors["policy.params"], own, statistics, "value|normalizer|by_key")
+
+
+def _observation_key(run: Run, tensors: SavedTensors) -> str:
+    keys = list(tensors["by_key"])
+    stated = run.config["network_factory_kwargs.policy_obs_key"]
+    key = (
+        run.fact(OBSERVATION_KEY, stated, "state")
+        if len(keys) > 1
+        else run.known(OBSERVATION_KEY, stated) or keys[0]
+    )
+    return run.with_settings(policy_obs_key=key).choose(OBSERVATION_KEY, keys)
+
+
+def rebuild(run: Run, saved: Saved) -> Actor:
+    options, policy = run.config["network_factory_kwargs"], saved.policy
+    is_normal, names = bool(policy["MLP_0"]), _activations(run, saved)
+    body = _mlp(policy["MLP_0"] if is_normal else policy, names, activate_last=is_normal)
+    hidden = widths(body)[: None if is_normal else -1]
+    run.expect(options.first("policy_hidden_layer_sizes", "hidden_layer_sizes"), list, hidden)
+    run.expect(options["distribution_type"], text, "normal" if is_normal else "tanh_normal")
+    head = _normal_head(run, policy) if is_normal else heads.SquashedHead(lambda x: softplus(x) + _LEAST_STD)
+    actions = Actions.within(widths(head)[0]) if is_normal else Actions.within(widths(body)[-1] // 2, 1)
+    run.expect(run.config["action_size"], int, actions.space.shape[0])
+    key, critic, vector = saved.normalizer.name.partition(".")[2], None, spaces.box((input_width(body),))
+    if run.wants("value"):
+        run.need_critic(saved.tensors["value"] and key in ("", options["value_obs_key"].value("state")))
+        critic = networks.Trunk(networks.Joined(), after=_mlp(saved.tensors["value.params"], names))
+    whole = networks.ActorCritic(networks.Trunk(networks.Joined(), after=body), head, critic)
+    return Actor(
+        _algorithm(run, saved) or "policy", whole, spaces.Dict({key: vector}) if key else vector, actions
+    )
+
+
+def _algorithm(run: Run, saved: Saved) -> str | None:
+    """SAC saves no critic, and neither did PPO in older releases."""
+    options = run.config["network_factory_kwargs"]
+    is_ppo = saved.tensors["value"] or "policy_hidden_layer_sizes" in options
+    return run.known(ALGORITHM) or ("ppo" if is_ppo else "sac" if "hidden_layer_sizes" in options else None)
+
+
+def _activations(run: Run, saved: Saved) -> list[str]:
+    stated = run.config["network_factory_kwargs.activation"]
+    if (names := run.known(ACTIVATION, stated)) is None:
+        if (algorithm := _algorithm(run, saved)) is None:
+            raise InputError(
+                f"{run.checkpoint} says neither its activation nor its algorithm, whose usual one would be "
+                "swish for PPO and relu for SAC. Pass --set activation=NAME, or --set algorithm=ppo or sac."
+            )
+        names = run.fact(ACTIVATION, stated, _USUAL_ACTIVATIONS[algorithm])
+    return ["gelu_tanh" if name == "gelu" else name for name in names]  # as JAX computes it
+
+
+def _mlp(tensors: SavedTensors, names: Sequence[str], activate_last: bool = False) -> nn.Module:
+    count = max(sum(name.startswith("hidden_") for name in tensors), 1)
+    norms = [norm(tensors[f"LayerNorm_{index}"], epsilon=1e-6) for index in range(count)]
+    return mlp(
+        [tensors[f"hidden_{index}"] for index in range(count)],
+        names,
+        activate_last=activate_last,
+        norms=norms,
+    )
+
+
+def _normal_head(run: Run, policy: SavedTensors) -> heads.Head:
+    options, mean = run.config["network_factory_kwargs"], [linear(policy["Dense_0"])]
+    if (
+        scale := run.known(MEAN_CLIP, options["mean_clip_scale"])
+        if options
+        else run.fact(MEAN_CLIP, None, "0")
+    ):
+        mean.append(Lambda(lambda x: scale * softsign(x)))
+    if policy["Dense_1"]:
+        is_log = run.is_log_std(options["noise_std_type"])
+        return heads.GaussianHead(*mean, spread=linear(policy["Dense_1"]), is_log=is_log)
+    std = policy.first("std_param.value", "std_logparam.log_value")
+    return heads.GaussianHead(*mean, spread=Vector(std), is_log="log" in std.name)

@@ -1,0 +1,59 @@
+"""The space of a continuous action, and the steps that take a network's numbers into it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from policyport.contract import spaces
+from policyport.contract.errors import InputError
+from policyport.contract.settings import ACTION_BOUNDS, action_box
+from policyport.frontends import trees
+from policyport.processing.actions import ActionStep, Clip, Rescale
+
+Bounds = tuple[ArrayLike, ArrayLike]
+
+
+@dataclass(frozen=True)
+class Actions:
+    space: Any
+    steps: tuple[ActionStep, ...] = ()
+
+    @classmethod
+    def within(cls, size: int, limit: float = math.inf) -> Actions:
+        return cls(spaces.box((size,), low=-limit, high=limit))
+
+    def clipped(self, bounds: Bounds | float | None) -> Actions:
+        """Add a clip to `bounds`, or to ± one number, unless that changes nothing."""
+        if bounds is None:
+            return self
+        given = action_box(self.space.shape, bounds if isinstance(bounds, tuple) else (-bounds, bounds))
+        ends = [np.clip(end, given.low, given.high) for end in (self.space.low, self.space.high)]
+        if np.array_equal(ends, [self.space.low, self.space.high]):
+            return self
+        space = spaces.box(given.shape, "float32", *ends)
+        return Actions(space, (*self.steps, Clip(space)))
+
+    def rescaled(self, bounds: Bounds) -> Actions:
+        """Map [-1, 1] onto `bounds`, with a clip to that range where it is not kept already."""
+        space = action_box(self.space.shape, bounds)
+        if not np.isfinite([space.low, space.high]).all():
+            raise InputError(
+                f"This policy scales actions to their bounds. Give finite ones: {ACTION_BOUNDS}."
+            )
+        return Actions(space, (*self.clipped(1).steps, Rescale(space)))
+
+    @property
+    def log_scale(self) -> float:
+        """What rescaling from [-1, 1] takes from a log-probability."""
+        return float(np.log((self.space.high - self.space.low) / 2).sum())
+
+    def apply(self, action: Any, library: Any = np) -> Any:
+        action = trees.as_numpy(action) if library is np else action
+        for step in self.steps:
+            action = step.apply(action, (), library)
+        return action

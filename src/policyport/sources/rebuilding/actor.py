@@ -1,0 +1,65 @@
+"""A policy as a source rebuilds it from its files, or takes it from a live object."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from policyport.contract import spaces
+from policyport.contract.reference import ReferenceInput
+from policyport.contract.spaces import Space
+from policyport.frontends import trees
+from policyport.frontends.step import StepInput, StepOutput
+from policyport.sources.rebuilding.actions import Actions
+from policyport.sources.rebuilding.config import Config
+from policyport.sources.rebuilding.heads import chosen
+from policyport.sources.rebuilding.recurrent import initial_state
+
+
+@dataclass(frozen=True)
+class Live:
+    """How a framework's own modules act."""
+
+    step: Callable[[Any, StepInput], StepOutput]  # is given those modules, or a copy
+    # The framework's own call: from an observation, its own state or None, and whether to draw, to the
+    # action that the environment takes and the next state.
+    inference: Callable[[Any, Any, bool], tuple[Any, Any]]
+    normalizers: Sequence[Any] = ()  # the modules in which it may keep statistics
+    memory: Mapping[str, np.ndarray] = field(default_factory=dict)  # as an episode starts
+
+
+@dataclass(frozen=True)
+class Actor:
+    algorithm: str
+    layers: torch.nn.Module  # takes a StepInput, unless it is `live`
+    observation_space: Space
+    actions: Actions
+    live: Live | None = None
+    observation_clip: Config | None = None  # where the config may have one, which comes before the normaliser
+    action_mask: Sequence[int] = ()
+
+    @property
+    def initial_state(self) -> dict[str, np.ndarray]:
+        return dict(self.live.memory) if self.live else initial_state(self.layers)
+
+    def step(self, layers: Any, inputs: StepInput) -> StepOutput:
+        inputs = replace(inputs, observation=as_floats(inputs.observation))
+        return self.live.step(layers, inputs) if self.live else layers(inputs)
+
+    def act(self, query: ReferenceInput) -> StepOutput:
+        """Run the step eagerly on one row, up to the action steps."""
+        state = query.state or {name: torch.tensor(x[np.newaxis]) for name, x in self.initial_state.items()}
+        mask = None if query.action_mask is None else torch.tensor(query.action_mask)
+        with torch.no_grad():
+            inputs = StepInput(query.observation, state, action_mask=mask, sample=query.sample)
+            return chosen(self.step(self.layers, inputs), query.sample)
+
+
+def as_floats(observation: Any) -> Any:
+    return trees.map_arrays(lambda x: torch.as_tensor(x).float(), observation)
+
+
+def zero_row(space: Space) -> Any:
+    return spaces.nest(space, {path: torch.zeros(1, *x.shape) for path, x in spaces.leaves(space).items()})

@@ -1,0 +1,104 @@
+"""A training run's config, as plain data. Hydra's references are followed, and nothing is evaluated."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from policyport.contract import settings
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.limits import MAX_NESTING
+from policyport.files.reading import read_json
+from policyport.files.yaml_files import read_yaml
+
+T = TypeVar("T")
+D = TypeVar("D")
+_REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
+
+
+@dataclass(frozen=True)
+class Config:
+    """One place in a config, which need not exist: `config["policy.activation"]`."""
+
+    origin: str = ""  # empty where the run has no config
+    root: Any = None
+    path: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, path: Path) -> Config:
+        return cls(str(path), read_json(path) if path.suffix.lower() == ".json" else read_yaml(path))
+
+    def __getitem__(self, keys: str) -> Config:
+        return replace(self, path=(*self.path, *keys.split(".")))
+
+    def __bool__(self) -> bool:
+        """Whether the config has a value here, even one that is false."""
+        return self._find(self.path)[1] not in (None, {})
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.parts()
+
+    def __str__(self) -> str:
+        return f"{'.'.join(self.path)} in {self.origin}"
+
+    def parts(self) -> dict[str, Config]:
+        """Give each entry of a mapping or a list."""
+        keys = _entries(self._find(self.path)[1])
+        return {key: replace(self, path=(*self.path, key)) for key in keys}
+
+    @property
+    def top(self) -> Config:
+        """The whole file, of which this may be one section."""
+        return replace(self, path=())
+
+    def first(self, *keys: str) -> Config:
+        """Take the first of several spellings that has a value."""
+        return next(filter(None, map(self.__getitem__, keys)), self[keys[0]])
+
+    def flag(self, default: bool = False) -> bool:
+        return self.get(settings.flag, default)
+
+    def value(self, default: Any = None) -> Any:
+        return self.get(lambda value: value, default)
+
+    def get(self, parse: Callable[[Any], T], default: D) -> T | D:
+        if not self:
+            return default
+        with as_input_error(f"{self} cannot be read", "Correct it."):
+            return parse(self._plain())
+
+    def _plain(self) -> Any:
+        value = self._find(self.path)[1]
+        if len(self.path) > MAX_NESTING:
+            raise ValueError("it holds itself")
+        parts = {key: part._plain() for key, part in self.parts().items()}
+        return list(parts.values()) if isinstance(value, list) else parts or value
+
+    def _find(self, path: tuple[str, ...], depth: int = 0) -> tuple[tuple[str, ...], Any]:
+        """Follow `path`. Returns the place that it leads to through any references, and the value there."""
+        place: tuple[str, ...] = ()
+        value = self.root
+        for key in path:
+            place, value = (*place, key), _entries(value).get(key)
+            if isinstance(value, str) and ("${" in value or value == "???"):
+                place, value = self._follow(place, value, depth)
+        return place, value
+
+    def _follow(self, place: tuple[str, ...], text: str, depth: int) -> tuple[tuple[str, ...], Any]:
+        if (reference := _REFERENCE.fullmatch(text.strip())) and depth < MAX_NESTING:
+            start = place[: -len(reference[1])] if reference[1] else ()
+            found = self._find((*start, *reference[2].split(".")), depth + 1)
+            if found[1] is not None:
+                return found
+        raise InputError(
+            f"{'.'.join(place)} in {self.origin} is {text}, which the file does not resolve, and the action "
+            "depends on it. Write its value there, or pass the resolved config with --config."
+        )
+
+
+def _entries(value: Any) -> dict[str, Any]:
+    pairs = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return {str(key): part for key, part in pairs}

@@ -1,0 +1,151 @@
+"""A second witness: the TorchScript or ONNX file that a run exported for itself."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from policyport.contract import spaces
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.reference import DEFAULT_TOLERANCE, InputStatistics, ReferenceInput
+from policyport.contract.settings import ACTIVATION
+from policyport.files.reading import check_file
+from policyport.frontends import trees
+from policyport.processing.observations import Normalize
+from policyport.sources.base import LoadedPolicy, Source
+from policyport.sources.onnx_file import OnnxFile
+from policyport.sources.rebuilding.actor import Actor
+from policyport.sources.rebuilding.layers import ACTIVATIONS, linear_layers
+from policyport.sources.rebuilding.run import Run
+from policyport.sources.torchscript import TorchScript
+
+# Where Isaac Lab, mjlab and legged_gym put it.
+_PLACES = ("exported/*.pt", "exported/*.onnx", "*.onnx", "../exported/policies/*.pt")
+_STEPS = 32
+
+
+@dataclass(frozen=True)
+class _Recording:
+    name: str
+    observations: list[Any]  # of one episode, as the network meets them after its normaliser
+    actions: np.ndarray
+
+    def error_of(self, actor: Actor) -> float:
+        """The file may end with the network, or take its action through the action steps."""
+        raw, state = [], None
+        for observation in self.observations:
+            output = actor.act(ReferenceInput(observation, state))
+            raw.append(trees.as_numpy(output.action))
+            state = output.next_state
+        ours = (
+            x.reshape(_STEPS, -1) for x in (np.concatenate(raw), actor.actions.apply(np.concatenate(raw)))
+        )
+        errors = [np.abs(x - self.actions).max() for x in ours if x.shape == self.actions.shape]
+        return float(min(errors, default=math.inf) / max(1, np.abs(self.actions).max()))
+
+
+def held_against_exported(
+    actor: Actor, normalizer: Normalize | None, run: Run, rebuild: Callable[[Run], Actor]
+) -> tuple[Actor, list[str]]:
+    """Compare `actor` with the run's own files of the same weights, which settle an unknown activation.
+
+    Returns:
+        The actor that acts like them, and their names.
+
+    Raises:
+        InputError: No reading of the checkpoint does.
+    """
+    files = [path for pattern in _PLACES for path in sorted(run.folder.glob(pattern))]
+    recordings = [found for path in files if (found := _record(path, actor, normalizer, run))]
+    for recording in recordings:
+        if not (error := recording.error_of(actor)) <= DEFAULT_TOLERANCE:
+            actor = _with_fitting_activation(recording, error, run, rebuild)
+        run.notes.append(
+            f"The run's own {recording.name} has the same weights. On {_STEPS} steps it acts as the "
+            f"checkpoint was read, to within {recording.error_of(actor):.0e}."
+        )
+        for settled in (ACTIVATION.name, "class"):
+            run.warnings.pop(settled, None)
+    return actor, [recording.name for recording in recordings]
+
+
+def _with_fitting_activation(
+    recording: _Recording, error: float, run: Run, rebuild: Callable[[Run], Actor]
+) -> Actor:
+    is_assumed = ACTIVATION.name in run.warnings and ACTIVATION.name not in run.options.settings
+    fix = "If that file does more than the checkpoint holds, export it instead. If it is wrong, move it away."
+    for name in ACTIVATIONS:
+        actor = rebuild(replace(run.with_settings(activation=name), notes=[], warnings={}))
+        actor.layers.eval()
+        if recording.error_of(actor) <= DEFAULT_TOLERANCE:
+            if is_assumed:
+                run.notes.append(f"The activation is {name}, as {recording.name} shows.")
+                return actor
+            fix = f"It agrees with another activation: pass --set activation={name}, and check the config."
+            break
+    raise InputError(
+        f"The run's own {recording.name} has the weights of {run.checkpoint.name}, but acts differently from "
+        f"policyport's reading of it, by {error:.2g}. {fix}"
+    )
+
+
+def _record(path: Path, actor: Actor, normalizer: Normalize | None, run: Run) -> _Recording | None:
+    name = Path(os.path.relpath(path, run.folder)).as_posix()
+    leaves = spaces.leaves(actor.observation_space)
+    try:
+        check_file(path)
+        if not any(_holds(path, layer.weight.detach().numpy()) for layer in _acting_layers(actor)):
+            raise InputError("It has other weights, as from another iteration.")
+        if any(len(leaf.shape) != 1 for leaf in leaves.values()):
+            raise InputError("Files that take images are not compared.")
+        raw = _observations(actor, normalizer)
+        seen = [normalizer.original(x) for x in raw] if normalizer else raw
+        given = raw
+        if normalizer and not _holds(path, np.hstack([x.mean for x in normalizer.statistics.values()])):
+            given = seen
+            run.warnings[name] = f"{name} lacks the checkpoint's normaliser, so do not deploy that file."
+        joined = [np.hstack(list(spaces.flatten(actor.observation_space, x).values())) for x in given]
+        return _Recording(name, seen, _actions_of(path, joined))
+    except InputError as error:
+        run.notes.append(f"Did not use the run's own {name}. {error}")
+        return None
+
+
+def _acting_layers(actor: Actor) -> list[torch.nn.Linear]:
+    """The last layer of each part. An earlier one may have been frozen, and so be in every iteration."""
+    return [layers[-1] for layers in map(linear_layers, actor.layers.children()) if layers]
+
+
+def _holds(path: Path, values: np.ndarray) -> bool:
+    """Both formats store tensors as they are. An ONNX file may transpose them, or keep them beside it."""
+    files = [file for file in (path, path.with_name(f"{path.name}.data")) if file.is_file()]
+    stored = b"".join(file.read_bytes() for file in files)
+    return any(x.astype("<f4").tobytes() in stored for x in (values, values.T))
+
+
+def _observations(actor: Actor, normalizer: Normalize | None) -> list[Any]:
+    rng, rows = np.random.default_rng(0), {}
+    for path, leaf in spaces.leaves(actor.observation_space).items():
+        spread = normalizer.statistics[path] if normalizer else InputStatistics.of(0, 1)
+        draws = rng.standard_normal((_STEPS, 1, *leaf.shape)) * rng.uniform(0.2, 3, (_STEPS, 1, 1))
+        rows[path] = (spread.mean + spread.std * draws).astype(np.float32)
+    return [spaces.nest(actor.observation_space, {at: x[i] for at, x in rows.items()}) for i in range(_STEPS)]
+
+
+def _actions_of(path: Path, observations: list[np.ndarray]) -> np.ndarray:
+    source: Source = OnnxFile() if path.suffix == ".onnx" else TorchScript()
+    policy = source.load(path, source.options(obs_shape=observations[0].shape[1:]))
+    if not isinstance(policy, LoadedPolicy):
+        raise InputError("policyport wrote it.")
+    actions, state = [], None
+    with as_input_error("It does not act on the policy's observations", ""):
+        for observation in observations:
+            output = policy.reference(ReferenceInput(observation, state))
+            actions.append(trees.as_numpy(spaces.pick(output.action, policy.action_at or ())).ravel())
+            state = output.next_state
+        return np.stack(actions)

@@ -1,0 +1,33 @@
+"""rl_games, alone or under IsaacGymEnvs and Isaac Lab: a checkpoint or a player."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from policyport.contract.settings import FOR_ROBOTS
+from policyport.environments.classes import comes_from, kinds
+from policyport.files.torch_outline import torch_outline
+from policyport.sources.rebuilding.source import RebuiltSource
+
+
+class RlGames(RebuiltSource):
+    name, framework = "an rl_games policy", "rl_games"
+    settings = FOR_ROBOTS
+    checkpoints = ("nn/*.pth", "*.pth")
+    configs = ("params/agent.yaml", "config.yaml", "agent.yaml", ".hydra/config.yaml")
+    config_sections, config_signs = ("params", "train.params", "agent.params"), ("network",)
+
+    def is_checkpoint(self, path: Path) -> bool:
+        entries = torch_outline(path)
+        is_sac = "critic_target" in entries and "trunk.0.weight" in entries.get("actor", ())
+        return is_sac or any("a2c_network." in str(name) for name in entries.get("model", ()))
+
+    def is_live(self, thing: Any) -> bool:
+        return comes_from(thing, "rl_games") and "BasePlayer" in kinds(thing)
+
+    def rank(self, checkpoint: Path) -> tuple[bool, int]:
+        """The best has the run's plain name, and the others add their epoch or frame and their reward."""
+        count = re.search(r"_(?:ep|frame)_(\d+)|_(\d+)$", checkpoint.stem)
+        return count is None and not checkpoint.name.startswith("last_"), int(
+            count[1] or count[2]
+        ) if count else 0

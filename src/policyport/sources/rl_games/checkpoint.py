@@ -1,0 +1,131 @@
+"""Where rl_games keeps its actor and normaliser, and where each config keeps the environment's clips."""
+
+import math
+
+import numpy as np
+from torch import nn
+
+from policyport.contract import settings, spaces
+from policyport.contract.errors import InputError
+from policyport.sources.rebuilding import heads, layers, networks
+from policyport.sources.rebuilding.actions import Actions
+from policyport.sources.rebuilding.actor import Actor
+from policyport.sources.rebuilding.config import Config
+from policyport.sources.rebuilding.normalizers import read_statistics
+from policyport.sources.rebuilding.recurrent import Recurrent
+from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, Run
+from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.tensors import SavedTensors
+
+_TRAINING_ONLY = (
+    r"\w*optimizer|scaler|critic|assymetric_vf|central_val|reward_mean_std|amp_|env_state|last_mean|log_alpha"
+    r"|model\.(value_mean_std|a2c_network\.(value\.|critic_|c_rnn|c_layer_norm|_disc_))"
+)
+_LOG_STD = ("continuous_a2c_logstd", "continuous_amp")  # the second is IsaacGymEnvs', and acts as the first
+_MODELS = (*_LOG_STD, "continuous_a2c", "discrete_a2c", "multi_discrete_a2c", "soft_actor_critic")
+
+
+def read(run: Run) -> Saved:
+    tensors = SavedTensors.load(run.checkpoint, run.options.trust)
+    normalizer = tensors.first("running_mean_std", "model.running_mean_std")  # up to 1.1, beside the model
+    if tensors["running_mean_std"]:
+        tensors["model.running_mean_std"].set_aside()
+    return Saved.of(tensors, tensors.first("model", "actor"), normalizer, _TRAINING_ONLY)
+
+
+def rebuild(run: Run, saved: Saved) -> Actor:
+    network, config = saved.policy["a2c_network"], run.config
+    if unread := network.first("actor_cnn", "actor_mlp.linears"):
+        raise InputError(f"{run.checkpoint} has {unread.name}, which is not read. {AS_LIVE_OBJECT}")
+    run.expect(config["config.normalize_input"], settings.flag, saved.statistics is not None)
+    run.doubt_class(config["network.name"], ("actor_critic", "soft_actor_critic", "amp"))
+    model = config["model.name"].get(settings.one_of(*_MODELS), _MODELS[0])
+    if network:
+        trunk = _trunk(run, network, "actor")
+        head, actions = _gaussian(run, network, model) if network["mu"] else _categorical(run, network)
+    else:
+        trunk = networks.Trunk(_mlp(run, saved.policy["trunk"], activate_last=False))
+        head, actions = _squashed(run, layers.widths(trunk)[-1] // 2)
+    whole = networks.ActorCritic(trunk, head, *_critic(run, saved) if run.wants("value") else ())
+    if not config.origin:
+        run.fact(settings.CLIP_OBSERVATIONS, None, "inf")
+    clip = config["env.clip_observations"] or config.top["task.env.clipObservations"]
+    masks = layers.widths(head) if config["config.use_action_masks"].flag() else []
+    return Actor(model, whole, spaces.box((layers.input_width(whole),)), actions, None, clip, masks)
+
+
+def _trunk(run: Run, tensors: SavedTensors, role: str) -> networks.Trunk:
+    is_separate, rnn = bool(tensors.first("critic_mlp", "c_rnn")), run.config["network.rnn"]
+    run.expect(run.config["network.separate"], settings.flag, is_separate)
+    own, mlp = f"{role[0]}_" * is_separate, _mlp(run, tensors[f"{role}_mlp"])
+    memory = Recurrent(tensors.first(f"{own}rnn.rnn", f"{own}rnn"), "critic_" * (role == "critic"))
+    if memory.rnn:
+        run.need_config("a recurrent layer")
+    if run.config.origin and rnn["name"].value("none") != memory.kind:
+        raise run.mismatch(f"its rnn is {rnn['name'].value('none')}, but the weights show {memory.kind}")
+    is_first = rnn["before_mlp"].flag()
+    return networks.Trunk(
+        *(nn.Identity(), memory, mlp) if is_first else (mlp, memory, None),
+        norm=layers.norm(tensors[f"{own}layer_norm"]),
+        skips_to_memory=rnn["concat_input"].flag() and not is_first,
+        skips_past_memory=rnn["concat_output"].flag(),
+    )
+
+
+def _mlp(run: Run, tensors: SavedTensors, activate_last: bool = True) -> nn.Module:
+    options, mlp = run.config["network.mlp"], nn.Sequential()
+    if tensors:
+        names = run.fact(settings.ACTIVATION, options["activation"])
+        mlp = layers.mlp(layers.numbered(tensors), names, activate_last=activate_last)
+    run.expect(options["units"], list, layers.widths(mlp)[: None if activate_last else -1])
+    return mlp
+
+
+def _activation(stated: Config) -> nn.Module:
+    return layers.activation(stated.get(settings.text, "none"))
+
+
+def _categorical(run: Run, network: SavedTensors) -> tuple[heads.Head, Actions]:
+    if run.config["network.space.continuous"]:
+        raise run.mismatch("its actions are continuous, but the weights show discrete ones")
+    logits = network["logits"]
+    joined = layers.Branches(map(layers.linear, [logits[i] for i in logits] if logits[0] else [logits]))
+    branches = layers.widths(joined) if logits[0] else []
+    actions = Actions(spaces.choices(branches or layers.widths(joined)[0]))
+    return heads.CategoricalHead(joined, branches=branches), actions
+
+
+def _gaussian(run: Run, network: SavedTensors, model: str) -> tuple[heads.Head, Actions]:
+    options, mean = run.config["network.space.continuous"], layers.linear(network["mu"])
+    if run.config.origin and not options:
+        raise run.mismatch("its actions are discrete, but the weights show continuous ones")
+    sigma = layers.linear(network["sigma"]) if network["sigma.weight"] else layers.Vector(network["sigma"])
+    spread = nn.Sequential(sigma, _activation(options["sigma_activation"]))
+    head = heads.GaussianHead(
+        mean, _activation(options["mu_activation"]), spread=spread, is_log=model in _LOG_STD
+    )
+    # Isaac Lab makes its clip the action's bounds. IsaacGymEnvs has bounds of ±1, and clips afterwards.
+    limit = run.config["env.clip_actions"].get(settings.positive, math.inf)
+    actions = Actions.within(mean.out_features)
+    if run.config["config.clip_actions"].flag(True):
+        stated = (-limit, limit) if math.isfinite(limit) else None
+        actions, limit = actions.rescaled(run.bounds(mean.out_features, stated, "-1,1")), math.inf
+    return head, actions.clipped(run.config.top["task.env.clipActions"].get(settings.positive, limit))
+
+
+def _squashed(run: Run, size: int) -> tuple[heads.Head, Actions]:
+    std = heads.log_std_between(*run.config["network.log_std_bounds"].value((-5, 2)))
+    low, high = run.bounds(size, None, "-1,1")
+    return heads.SquashedHead(std), Actions.within(size, 1).clipped((np.min(low), np.max(high)))
+
+
+def _critic(run: Run, saved: Saved) -> tuple[networks.Trunk | None, nn.Module]:
+    network = saved.policy["a2c_network"]
+    run.need_critic(network["value"] and not run.config["config.central_value_config"])
+    last = layers.linear(network["value"])
+    run.need_critic(last.out_features == 1)
+    scale = layers.Denormalize(
+        read_statistics(saved.tensors.first("model.value_mean_std", "reward_mean_std"))
+    )
+    trunk = _trunk(run, network, "critic") if network.first("critic_mlp", "c_rnn") else None
+    return trunk, nn.Sequential(last, _activation(run.config["network.value_activation"]), scale)

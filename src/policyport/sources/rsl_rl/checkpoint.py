@@ -1,0 +1,134 @@
+"""Where each release of rsl_rl keeps its actor, its normaliser and its head."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from torch import nn
+
+from policyport.contract import settings, spaces
+from policyport.contract.errors import InputError
+from policyport.sources.rebuilding import convolutions, heads, layers, networks
+from policyport.sources.rebuilding.actions import Actions
+from policyport.sources.rebuilding.actor import Actor
+from policyport.sources.rebuilding.recurrent import Recurrent
+from policyport.sources.rebuilding.run import Run
+from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.tensors import SavedTensors
+from policyport.sources.rsl_rl import DISTRIBUTION
+
+_TRAINING_ONLY = r"\w*(optimizer|critic|teacher|rnd_|discriminator|amp_|privileged_obs|alpha|return|infos)"
+_STOCK = ("ActorCritic", "ActorCriticRecurrent", "ActorCriticCNN", "MLPModel", "RNNModel", "CNNModel")
+_STUDENTS = ("StudentTeacher", "StudentTeacherRecurrent")
+_STDS = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
+
+
+class _Part:
+    """The actor, student or critic: from 4.0 a model, and before that members of one policy."""
+
+    def __init__(self, run: Run, tensors: SavedTensors, role: str = "") -> None:
+        role = role or (
+            "student" if tensors.first("student_state_dict", "model_state_dict.student") else "actor"
+        )
+        is_old = bool(tensors["model_state_dict"])
+        self.run, self.role, self.prefix = run, role, f"{role}_" * is_old
+        self.tensors = tensors.first("model_state_dict", f"{role}_state_dict")
+        self.config = run.config["policy" if is_old else role]
+        self.mlp, self.cnns = self.tensors.first(role, "mlp"), self.tensors[f"{self.prefix}cnns"]
+        self.rnn = self.tensors[f"memory_{role[0]}.rnn" if is_old else "rnn.rnn"]
+        outside = ("critic_", "privileged_") if role == "critic" else ("",)
+        self.outside = tensors.first(*(f"{name}obs_norm_state_dict" for name in outside))  # in 2.x
+        self.normalizer = self.outside or self.tensors[f"{self.prefix}obs_normalizer"]
+        self.groups = run.config["obs_groups"]["policy" if is_old and role != "critic" else role].value([])
+
+    def trunk(self) -> tuple[networks.Trunk, spaces.Space]:
+        memory = Recurrent(self.rnn, "critic_" * (self.role == "critic"))
+        body = layers.residual_mlp(self.mlp) if self.mlp["input_norm"] else self._mlp()
+        if (kind := self.config["class_name"].get(settings.class_name, "")) in (*_STOCK, *_STUDENTS):
+            self.run.expect(self.config["rnn_type"] if memory.rnn else None, str.lower, memory.kind)
+            if bool(re.search("RNN|Recurrent", kind)) != bool(memory.rnn):
+                raise self.run.mismatch(f"it names {kind}, but the weights' recurrent layer is {memory.kind}")
+        space = self.run.observation_groups(
+            self.groups, None if self.cnns else layers.input_width(memory, body)
+        )
+        return networks.Trunk(networks.Joined(dict(self._encoders(space))), memory, body), space
+
+    def _mlp(self) -> nn.Module:
+        names = self.run.fact(settings.ACTIVATION, self.config["activation"], "elu")
+        if "crelu" in names and not self.run.config.origin:
+            raise InputError(
+                "crelu is ReLU in rsl_rl 1.0, and CELU later. Pass --set activation=relu, or celu."
+            )
+        mlp = layers.mlp(layers.numbered(self.mlp), names)
+        first, stated = layers.input_width(mlp), self.config[f"{self.prefix}hidden_dims"]
+        self.run.expect(
+            stated, lambda sizes: [first if x == -1 else x for x in sizes], layers.widths(mlp)[:-1]
+        )
+        return mlp
+
+    def _encoders(self, space: spaces.Space) -> Iterator[tuple[spaces.KeyPath, nn.Module]]:
+        for group in self.cnns:
+            self.run.need_config("a CNN")
+            config = self.config.first(f"{self.prefix}cnn_cfg.{group}", f"{self.prefix}cnn_cfg")
+            path = (group,) if isinstance(space, spaces.Dict) else ()
+            yield path, convolutions.encoder(self.cnns[group], config, space, path)
+
+
+def read(run: Run) -> Saved:
+    tensors = SavedTensors.load(run.checkpoint, run.options.trust)
+    part = _Part(run, tensors)
+    others = r"critic|memory_c\." + r"|teacher|memory_t\." * (part.role == "student")
+    return Saved.of(tensors, part.tensors, part.normalizer, rf"{_TRAINING_ONLY}|model_state_dict\.({others})")
+
+
+def rebuild(run: Run, saved: Saved) -> Actor:
+    part = _Part(run, saved.tensors)
+    sizes = [key for key in part.config.parts() if key.endswith("hidden_dims")]
+    if run.config.origin and not (part.config and (not sizes or f"{part.prefix}hidden_dims" in sizes)):
+        raise run.mismatch(f"it does not describe the {part.role} of this release")
+    run.doubt_class(part.config["class_name"], (*_STOCK, *_STUDENTS))
+    switch = None if part.outside else part.config[f"{part.prefix}obs_normalization"]
+    run.expect(switch or run.config["empirical_normalization"], settings.flag, bool(part.normalizer))
+    (trunk, space), critic = part.trunk(), None
+    if run.wants("value"):
+        other = _Part(run, saved.tensors, "critic")
+        is_idle = other.outside and not other.outside["_mean"].take().any()  # 2.x then gives it the actor's
+        run.need_critic(other.mlp and other.groups == part.groups)
+        run.need_critic(is_idle or saved.normalizes_like(other.normalizer))
+        critic = other.trunk()[0]
+    head, actions = _head(run, part, layers.widths(trunk)[-1])
+    actions = actions.clipped(run.config["clip_actions"].get(settings.positive, None))
+    return Actor(part.role, networks.ActorCritic(trunk, head, critic), space, actions)
+
+
+def _distribution(run: Run, part: _Part) -> str:
+    stated, is_doubled = part.config["distribution_cfg.class_name"], part.config["state_dependent_std"]
+    if part.tensors.first("distribution.range_scale", *_STDS):
+        shown = "gaussian" if part.tensors.first(*_STDS) else "squashedgaussian"
+        run.expect(stated, DISTRIBUTION.parse, shown)
+        run.expect(is_doubled, settings.flag, False)
+        return shown
+    if not part.config or part.config["distribution_cfg"] or run.is_set(DISTRIBUTION):
+        return run.fact(DISTRIBUTION, stated)  # the last layer may be the mean, or twice as wide
+    return "heteroscedasticgaussian" if is_doubled.flag() else "none"
+
+
+def _head(run: Run, part: _Part, width: int) -> tuple[heads.Head, Actions]:
+    kind, options = _distribution(run, part), part.config["distribution_cfg"]
+    std_range, unit = options["std_range"].get(settings.numbers, None), Actions.within(width // 2, 1)
+    if kind == "beta":
+        actions = unit.rescaled(run.fact(settings.ACTION_BOUNDS, options["action_range"], "-1,1"))
+        return heads.BetaHead(actions.log_scale), actions
+    if kind == "squashedgaussian":
+        middle, half = (part.tensors[f"distribution.range_{x}"].take().numpy() for x in ("offset", "scale"))
+        actions = unit.rescaled((middle - half, middle + half))
+        logs = (-5, 2) if std_range is None else np.log(std_range.clip(1e-6)).tolist()
+        return heads.SquashedHead(heads.log_std_between(*logs), actions.log_scale), actions
+    std, stated = part.tensors.first(*_STDS), options["std_type"] or part.config["noise_std_type"]
+    is_log = "log" in std.name if kind == "gaussian" else kind != "none" and run.is_log_std(stated)
+    limits = (1e-6, 1e6) if std_range is None else std_range.clip(1e-6).tolist()
+    spread = layers.Vector(std) if kind == "gaussian" else None
+    head = (
+        heads.Head() if kind == "none" else heads.GaussianHead(spread=spread, is_log=is_log, std_range=limits)
+    )
+    return head, Actions.within(width // head.parts).clipped(run.known(settings.ACTION_BOUNDS))

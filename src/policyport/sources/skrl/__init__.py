@@ -1,0 +1,41 @@
+"""skrl 1.x and 2.x, on PyTorch: a checkpoint or an agent."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from policyport.contract import settings as known
+from policyport.environments.classes import comes_from
+from policyport.files.torch_outline import torch_outline
+from policyport.sources.rebuilding.source import RebuiltSource
+
+ROLES = ("policy", "q_network")
+_MIXINS = ("gaussian", "multivariategaussian", "deterministic", "categorical", "multicategorical")
+DISTRIBUTION = known.Setting("distribution", "categorical", known.one_of(*_MIXINS, suffix="Mixin"))
+OUTPUT = known.Setting("output", "'tanh(ACTIONS)'", lambda text: text.replace("Shape.", ""))
+
+
+class Skrl(RebuiltSource):
+    name, framework = "a skrl agent", "skrl"
+    settings = (
+        *known.FOR_ROBOTS,
+        known.ACTION_BRANCHES,
+        known.AGENT,
+        known.OBSERVATION_GROUPS,
+        DISTRIBUTION,
+        OUTPUT,
+    )
+    checkpoints = ("checkpoints/*agent*.pt", "*agent*.pt")
+    configs = ("params/agent.yaml", "agent.yaml", "config.yaml")
+    config_sections, config_signs = ("agent",), ("models",)
+
+    def is_checkpoint(self, path: Path) -> bool:
+        saved = torch_outline(path)
+        agents = [agent for agent in (saved, *saved.values()) if agent.keys() & set(ROLES)]  # one, or several
+        names = str([path.stem, *map(list, agents), *(list(saved.get(role, ())) for role in ROLES)])
+        return bool(
+            agents and re.search(r"best_agent|agent_\d|_preprocessor|_container|log_std_parameter", names)
+        )
+
+    def is_live(self, thing: Any) -> bool:
+        return comes_from(thing, "skrl") and hasattr(thing, "checkpoint_modules")

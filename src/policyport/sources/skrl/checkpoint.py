@@ -1,0 +1,121 @@
+"""Where skrl keeps a policy and its preprocessor, and how it builds a model from a config."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from policyport.contract import settings, spaces
+from policyport.contract.errors import InputError
+from policyport.sources.rebuilding import heads, layers, networks
+from policyport.sources.rebuilding.actions import Actions
+from policyport.sources.rebuilding.actor import Actor, zero_row
+from policyport.sources.rebuilding.config import Config
+from policyport.sources.rebuilding.listed import listed_layers
+from policyport.sources.rebuilding.normalizers import read_statistics
+from policyport.sources.rebuilding.run import Run
+from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.tensors import SavedTensors
+from policyport.sources.skrl import DISTRIBUTION, OUTPUT, ROLES
+
+_TRAINING_ONLY = r"value|critic|target|discriminator|amp_|\w*(optimizer|preprocessor)|policy\.value_"
+_ACTIVATIONS = {"elu", "leaky_relu", "relu", "selu", "sigmoid", "softmax", "softplus", "softsign", "tanh"}
+_NEW, _OLD = "observation_preprocessor", "state_preprocessor"
+
+
+def read(run: Run) -> Saved:
+    tensors, agent = SavedTensors.load(run.checkpoint, run.options.trust), run.config["agent"]
+    if not tensors.first(*ROLES):  # each of several agents has an entry
+        tensors = SavedTensors.of(
+            tensors[run.choose(settings.AGENT, list(tensors))].state_dict(), tensors.origin
+        )
+    # From 2.0 the state is the critic's, with a preprocessor of its own, unless the policy reads it.
+    reads_state = "STATES" in str(run.config["models"].first(*ROLES)["network"].value())
+    name = _OLD if tensors[_OLD] and (reads_state or not (tensors[_NEW] or _NEW in agent)) else _NEW
+    stated = name if name in agent else _OLD
+    options = (agent[f"{stated}_kwargs.{key}"].get(float, None) for key in ("epsilon", "clip_threshold"))
+    statistics = read_statistics(tensors[name], *options)
+    if agent and bool(agent[stated]) != bool(statistics):
+        raise run.mismatch(f"only one of the two has a RunningStandardScaler as its {name}")
+    rule = _TRAINING_ONLY if statistics else rf"(?!{name})({_TRAINING_ONLY})"
+    return Saved(tensors, tensors.first(*ROLES), tensors[name], statistics, rule)
+
+
+def rebuild(run: Run, saved: Saved) -> Actor:
+    role, critic, value = saved.policy.name, None, None
+    policy = _model(run, saved.policy, role)
+    has_own_state = saved.tensors[_NEW] and _OLD in run.config["agent"]
+    if len(policy.reads) > 1 and saved.tensors[_NEW]:
+        raise InputError("This policy reads both observations and states. An export takes only one of them.")
+    space = run.observation(policy.width, saved.statistics)
+    with run.checking_sizes(space):
+        size = policy(zero_row(space)).shape[-1]
+    if run.wants("value"):
+        run.need_critic(saved.tensors["value"] and run.config["models.value.network"])
+        critic = networks.Trunk(_model(run, saved.tensors["value"], "value"))
+        run.need_critic(critic.before.reads == policy.reads or not has_own_state)
+        value = layers.Denormalize(read_statistics(saved.tensors["value_preprocessor"]))
+    head, actions = _head(run, saved.policy, size)
+    whole = networks.ActorCritic(networks.Trunk(policy), head, critic, value)
+    return Actor(run.config["agent.class"].get(str, "agent"), whole, space, actions)
+
+
+def _model(run: Run, tensors: SavedTensors, role: str) -> networks.Containers:
+    """A shared model has the containers of its first role, and a last layer for each."""
+    models, last = run.config["models"], tensors.first(f"{role}_layer", "mean_layer", "mean_net.0")
+    config = models[role]
+    if models and not config:
+        raise run.mismatch(f"it has no model of a {role}")
+    built = networks.Containers(("OBSERVATIONS", "STATES"), ("ACTIONS", "ONE"), run.config.origin or "--set")
+    shared = models.first(*(f"{name}.network" for name in (*models.parts(), role))) if last else None
+    for container in (shared or config["network"]).parts().values():
+        place = tensors[f"{container['name'].value()}_container"]
+        stack = listed_layers(run, place, container["layers"], _activations(run, container["activations"]))
+        built.add(container["name"].value(), container["input"].get(OUTPUT.parse, "STATES"), stack)
+    if built.inputs:
+        output = (
+            run.fact(OUTPUT, config["output"]) if role in ROLES else config["output"].get(OUTPUT.parse, "ONE")
+        )
+        return built.end(last or place[len(stack)], output)
+    # One plain stack: as skrl built it up to 1.2, or as most hand-written models are.
+    *hidden, last = *layers.numbered(tensors.first("net_container", "net")), *filter(None, [last])
+    names = run.fact(settings.ACTIVATION, config["hidden_activation"])
+    built.add("net", "STATES", layers.mlp(hidden, names, activate_last=True))
+    run.expect(config["hiddens"], list, layers.widths(built))
+    stated = (
+        f"{config['output_scale'].value(1)} * {config['output_activation'].value() or 'identity'}(ACTIONS)"
+    )
+    return built.end(
+        last, run.known(OUTPUT) or (stated if config["hiddens"] else run.fact(OUTPUT, None, "ACTIONS"))
+    )
+
+
+def _activations(run: Run, stated: Config) -> Sequence[str]:
+    names = run.known(settings.ACTIVATION, stated) or [""]
+    if not run.is_set(settings.ACTIVATION) and (unknown := set(names) - _ACTIVATIONS - {"", "none"}):
+        fix = "skrl applies none for a name that it lacks: if it did so, pass --set activation=none."
+        raise InputError(f"Unknown activation {min(unknown)!r} at {stated}. {fix} Else name the right one.")
+    return names
+
+
+def _head(run: Run, tensors: SavedTensors, size: int) -> tuple[heads.Head, Actions]:
+    config, log_std = run.config["models"][tensors.name], tensors["log_std_parameter"]
+    if tensors.name == "q_network":
+        return heads.QHead(), Actions(spaces.choices(size))
+    kind = run.known(DISTRIBUTION, config["class"]) or ("gaussian" if log_std else run.fact(DISTRIBUTION))
+    if "categorical" in kind:
+        branches, are_logits = run.branches(size) if "multi" in kind else (), config["unnormalized_log_prob"]
+        head = heads.CategoricalHead(branches=branches, are_logits=are_logits.flag(True))
+        return head, Actions(spaces.choices(branches or size))
+    # `clip_actions` clips a Gaussian's draws, and only `clip_mean_actions` its mean.
+    draws = run.options.request.sample
+    clips = config["clip_actions"].flag() and (draws or kind == "deterministic")
+    clips_mean = config["clip_mean_actions"].flag(not config and run.is_set(settings.ACTION_BOUNDS))
+    bounded = Actions.within(size).clipped(run.bounds(size) if clips or clips_mean else None)
+    actions = bounded if clips or not draws else Actions.within(size)
+    if kind == "deterministic":
+        return heads.Head(), actions
+    logs = [config["min_log_std"].get(float, -20), config["max_log_std"].get(float, 2)]
+    limits = np.exp(logs).tolist() if config["clip_log_std"].flag(True) else None
+    mean = [layers.Lambda(lambda x: bounded.apply(x, torch))] * clips_mean
+    return heads.GaussianHead(*mean, spread=layers.Vector(log_std), is_log=True, std_range=limits), actions

@@ -1,0 +1,252 @@
+"""Runs as users really keep them, wrong ones too. PyTorch alone writes their layouts."""
+
+import os
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import yaml
+from torch import nn
+
+import policyport
+from tests.support import assert_same_action, manifest_of, snapshot
+
+OBS = np.float32([0.5, -7, 3, 20])
+MEAN, STD = torch.tensor([[1.0, -2, 0, 4]]), torch.tensor([[2.0, 0.5, 0.02, 3]])
+STATISTICS = {"_mean": MEAN, "_var": STD**2, "_std": STD, "count": torch.tensor(9)}
+POLICY = {"class_name": "ActorCritic", "actor_hidden_dims": [8, 8], "activation": "tanh"}
+
+
+def mlp(activation=nn.Tanh, outputs=2):
+    return nn.Sequential(nn.Linear(4, 8), activation(), nn.Linear(8, 8), activation(), nn.Linear(8, outputs))
+
+
+class Run:
+    """A run folder of rsl_rl 2 under Isaac Lab."""
+
+    def __init__(self, folder):
+        torch.manual_seed(0)
+        self.folder, self.file, self.config = folder, folder / "model_50.pt", folder / "params/agent.yaml"
+        self.policy = nn.ModuleDict({"actor": mlp(), "critic": mlp(outputs=1)})
+        self.config.parent.mkdir(parents=True)
+        self.configure()
+        self.save()
+
+    def configure(self, **changed):
+        self.config.write_text(yaml.dump({"empirical_normalization": True, "policy": POLICY | changed}))
+
+    def save(self, more=(), **beside):
+        model = {"std": torch.ones(2), **self.policy.state_dict(), **dict(more)}
+        saved = {"model_state_dict": model, "obs_norm_state_dict": STATISTICS, "iter": 50, "infos": None}
+        torch.save(saved | beside, self.file)
+
+    def assert_exported(self, out):
+        with torch.no_grad():
+            expected = self.policy["actor"]((torch.tensor(OBS) - MEAN) / (STD + 0.01))[0]
+        assert_same_action(policyport.load(out).act(OBS), expected.numpy())
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(tmp_path / "run")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_a_folder_gives_its_latest_checkpoint(run, out):
+    torch.save(
+        {"model_state_dict": {"actor.0.weight": torch.ones(1)}, "iter": 9, "infos": None},
+        run.folder / "model_9.pt",
+    )
+    report = policyport.export(run.folder, out)
+    run.assert_exported(out)
+    assert manifest_of(out)["source"]["file"] == "model_50.pt"
+    assert report.coverage.startswith("Witness: policyport's reading of the files.")
+    facts = policyport.inspect(run.folder)
+    assert (facts["kind"], facts["model_state_dict.actor.4.weight"]) == ("an rsl_rl policy", "(2, 8)")
+
+
+def test_a_config_as_editors_and_isaac_lab_write_it(run, out):
+    text = """# a comment
+empirical_normalization: yes
+seed: ${unresolved}
+range: !!python/object/apply:builtins.slice [1]
+policy: !!python/object:cfg.Policy
+  actor_hidden_dims: !!python/tuple [8, 8]
+  activation: Tanh  # was elu
+"""
+    run.config.unlink()
+    (run.folder / "elsewhere.yml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert not policyport.export(run.file, out, config=run.folder / "elsewhere.yml").warnings
+    run.assert_exported(out)
+
+
+def test_a_default_is_warned_of_until_it_is_set(run, out):
+    run.config.unlink()
+    assert "--set activation=elu" in policyport.export(run.file, out).warnings[0]
+    assert not policyport.export(run.file, out, settings={"activation": "tanh"}).warnings
+    run.assert_exported(out)
+
+
+def test_the_old_format_of_torch_save(run, out):
+    torch.save(torch.load(run.file), run.file, _use_new_zipfile_serialization=False)
+    policyport.export(run.file, out)
+    run.assert_exported(out)
+
+
+def test_an_exported_file_without_the_normaliser(run, out):
+    (run.folder / "exported").mkdir()
+    torch.jit.script(run.policy["actor"]).save(run.folder / "exported/policy.pt")
+    (run.folder / "exported/policy.onnx").write_bytes(b"version https://git-lfs.github.com/spec/v1")
+    report = policyport.export(run.file, out)
+    run.assert_exported(out)
+    assert "exported/policy.pt lacks the checkpoint's normaliser" in report.warnings[0]
+    assert any("Did not use the run's own exported/policy.onnx" in note for note in report.notes)
+
+
+class Exploit:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+def _brax_pickle(run):
+    run.file.write_bytes(pickle.dumps(({"summed_variance": Exploit(run.folder / "ran")}, {})))
+
+
+FAULTS = {
+    "other widths": (lambda run: run.configure(actor_hidden_dims=[8, 16]), "another run's"),
+    "a recurrent config": (lambda run: run.configure(class_name="ActorCriticRecurrent"), "another run's"),
+    "a student's config": (
+        lambda run: run.config.write_text("policy: {student_hidden_dims: [8, 8]}"),
+        "another run's",
+    ),
+    "no normaliser": (lambda run: run.save(obs_norm_state_dict=None), "empirical_normalization is True"),
+    "another framework": (
+        lambda run: run.config.write_text("params: {network: {name: x}}"),
+        "no config of rsl_rl",
+    ),
+    "broken yaml": (lambda run: run.config.write_text("policy: [a"), "not valid YAML"),
+    "unresolved": (
+        lambda run: run.configure(activation="${..usual}"),
+        r"policy.activation .* does not resolve",
+    ),
+    "a circle": (lambda run: run.configure(activation="${.activation}"), "does not resolve"),
+    "unknown activation": (lambda run: run.configure(activation="snake"), "Unknown activation 'snake'"),
+    "a pointer": (lambda run: run.file.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
+    "truncated": (lambda run: run.file.write_bytes(run.file.read_bytes()[:900]), "truncated"),
+    "code": (lambda run: run.save(infos=Exploit(run.folder / "ran")), "would run code"),
+    "code for Brax": (lambda run: (_brax_pickle(run), run.config.unlink()), "would run code"),
+    "an encoder": (
+        lambda run: run.save({"encoder.0.weight": torch.ones(3, 3)}),
+        r"encoder\.0\.weight.*live object",
+    ),
+    "an estimator": (
+        lambda run: run.save(estimator_state_dict={"w": torch.ones(3)}),
+        r"estimator_state_dict\.w",
+    ),
+    "a layer norm": (lambda run: run.save({"actor.1.weight": torch.ones(8)}), r"actor\.1\.weight"),
+    "layers that do not chain": (
+        lambda run: run.save({"actor.2.weight": torch.ones(8, 5)}),
+        "sizes .* disagree",
+    ),
+    "a short bias": (lambda run: run.save({"actor.2.bias": torch.ones(5)}), "sizes .* disagree"),
+    "a short normaliser": (
+        lambda run: run.save(obs_norm_state_dict={k: torch.ones(1, 3) for k in STATISTICS}),
+        "is for 3 numbers",
+    ),
+    "NaN": (lambda run: run.save({"actor.2.bias": torch.full((8,), torch.nan)}), "NaN"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_bad_input_is_named_and_nothing_is_lost(fault, run, out):
+    out.mkdir()
+    spoil, named = FAULTS[fault]
+    spoil(run)
+    with pytest.raises(policyport.InputError, match=named):
+        policyport.export(run.file if "Brax" in fault else run.folder, out)
+    assert not snapshot(out)
+    assert not (run.folder / "ran").exists()
+
+
+def test_groups_come_in_the_configs_order_and_need_their_sizes(run, out):
+    run.config.write_text(yaml.dump({"policy": POLICY, "obs_groups": {"policy": ["joints", "command"]}}))
+    for sizes, named in ((None, "observation_groups=joints"), ("joints:3,command:2", r"3 \+ 2")):
+        with pytest.raises(policyport.InputError, match=named):
+            policyport.export(run.file, out, settings=sizes and {"observation_groups": sizes})
+    policyport.export(run.file, out, settings={"observation_groups": "command:1, joints:3, critic:9"})
+    joined = policyport.load(out).act({"joints": OBS[:3], "command": OBS[3:]})
+    assert_same_action(
+        joined, run.policy["actor"]((torch.tensor(OBS) - MEAN) / (STD + 0.01))[0].detach().numpy()
+    )
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "__import__('os').mkdir('ran')",
+        "ACTIONS.__class__",
+        "[ACTIONS] * 10**9",
+        "9**9**9 * ACTIONS",
+        "tanh(ACTIONS",
+    ],
+)
+def test_an_expression_is_never_run(output, tmp_path, out, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights = {f"net_container.{name}": x for name, x in mlp().state_dict().items()}
+    torch.save({"policy": weights}, "best_agent.pt")
+    network = [{"name": "net", "input": "STATES", "layers": [8, 8], "activations": "tanh"}]
+    policy = {"class": "DeterministicMixin", "network": network, "output": output}
+    (tmp_path / "agent.yaml").write_text(yaml.dump({"models": {"policy": policy}}))
+    with pytest.raises(policyport.InputError):
+        policyport.export("best_agent.pt", out)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_retyped_module_takes_weights_and_normaliser_from_the_checkpoint(run, out):
+    report = policyport.export(mlp(), out, weights=run.file, obs_shape=4)
+    assert "by shape and order" in report.warnings[0]
+    assert "also holds its normaliser" in report.warnings[1]
+    policyport.export(mlp(), out, weights=run.file, normalizer=run.file, obs_shape=4)
+    run.assert_exported(out)
+    with pytest.raises(policyport.InputError, match="lacks weights"):
+        policyport.export(mlp()[:3], out, weights=run.file, obs_shape=4)
+
+
+def test_weights_are_the_students_and_not_the_teachers(tmp_path, out):
+    student, teacher = (nn.ModuleDict({"mlp": mlp()}) for _ in range(2))
+    torch.save(
+        {"teacher_state_dict": teacher.state_dict(), "student_state_dict": student.state_dict()},
+        tmp_path / "m.pt",
+    )
+    torch.save(STATISTICS, tmp_path / "statistics.pt")
+    retyped = nn.Sequential()
+    retyped.add_module("mlp", mlp())
+    policyport.export(
+        retyped, out, weights=tmp_path / "m.pt", normalizer=tmp_path / "statistics.pt", obs_shape=4
+    )
+    expected = student["mlp"]((torch.tensor(OBS) - MEAN) / (STD + 0.01))[0]
+    assert_same_action(policyport.load(out).act(OBS), expected.detach().numpy())
+
+
+def test_the_metadata_of_an_onnx_source_is_kept(out, tmp_path):
+    graph = "g (float[B, 4] obs) => (float[B, 4] actions) {actions = Tanh(obs)}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 18]> {graph}')
+    metadata = {"joint_names": "hip,knee", "run_path": "<b>a</b>\n"}
+    onnx.helper.set_model_props(model, metadata)
+    policyport.export(model, out)
+    policyport.export(out, tmp_path / "more", to=["tflite"], opset=15)
+    for bundle in (out, tmp_path / "more"):
+        assert manifest_of(bundle)["metadata"] == metadata
+        assert (
+            metadata.items()
+            < {x.key: x.value for x in onnx.load(bundle / "policy.onnx").metadata_props}.items()
+        )
