@@ -11,6 +11,7 @@ from policyport.capture.choosing import choose, explore, scores_of
 from policyport.capture.heads import ActionHead, action_head
 from policyport.capture.inputs import PolicyInputs
 from policyport.capture.reference import whole_reference
+from policyport.capture.surroundings import Controlled, Surroundings
 from policyport.capture.training import TrainingHeads, autodiff_of, training_heads, with_inner_choices
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
@@ -69,16 +70,20 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
     if isinstance(policy, LoadedGraph):
         return Captured(policy.graph, policy.manifest, policy.original, policy.fixed_batch)
     request, inputs = options.request, PolicyInputs()
-    traced, stages = _trace(policy, inputs, request.sample)
+    around = (
+        Controlled(policy, inputs, options.controller) if options.controller else Surroundings(policy, inputs)
+    )
+    traced, stages = _trace(policy, inputs, around, request.sample)
     head = action_head(policy, traced.output, options)
     if request.train and policy.is_bare:
         head = with_inner_choices(head, traced.output)
     output = head.read(traced.output, request.outputs)
     action, later_stages = _final_action(policy, head, output, inputs, request.sample)
     _check_against_options(policy, head.space, output, inputs, options)
+    action, action_space, last_stages = around.action(action, head.space)
     heads = training_heads(request.train, policy, head, traced, inputs) if request.train else None
 
-    outputs = inputs.next_state | {x: action[x.path] for x in specs_of(head.space, "action", Role.ACTION)}
+    outputs = inputs.next_state | {x: action[x.path] for x in specs_of(action_space, "action", Role.ACTION)}
     outputs |= _extra_outputs(output.extras, taken=[*inputs.by_spec, *outputs])
     signature = Signature(tuple(inputs.by_spec), tuple(outputs)).renamed(request.rename)
     scores = _scores(signature, output)
@@ -90,12 +95,14 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
         graph, fixed_batch = _for_any_batch(graph)
 
     notes, warnings = _remarks(policy, traced, head.space, options, fixed_batch)
+    notes, warnings = around.notes + notes, around.warnings + warnings
     manifest = Manifest(
         policy.provenance,
         signature,
-        policy.preprocessing.space,
-        head.space,
-        built_in=(*stages, *later_stages),
+        around.observation_space,
+        action_space,
+        built_in=(*stages, *later_stages, *last_stages),
+        controller=around.controller,
         notes=(*notes, *warnings),
         constant_outputs=dict(head.constants),
         metadata=dict(policy.metadata),
@@ -105,20 +112,24 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
     return Captured(
         graph,
         manifest,
-        _original(policy, traced, signature, whole_reference(policy, head, request.outputs)),
+        around.original(
+            _original(policy, traced, signature, whole_reference(policy, head, request.outputs)), signature
+        ),
         fixed_batch,
         {action: spec for action, (spec, _) in scores.items()},
         warnings,
         _training_graph(whole, heads, manifest, policy, traced.one_row_only) if heads else None,
-        _left_to_user(policy, head.space, options),
+        around.left_to_user + _left_to_user(policy, head.space, options),
     )
 
 
-def _trace(policy: LoadedPolicy, inputs: PolicyInputs, sample: bool) -> tuple[TracedStep, list[Stage]]:
+def _trace(
+    policy: LoadedPolicy, inputs: PolicyInputs, around: Surroundings, sample: bool
+) -> tuple[TracedStep, list[Stage]]:
     """Build everything from the inputs to the network's own action."""
     preprocessing = policy.preprocessing
     space = preprocessing.space
-    observation = inputs.observation(space, policy.observation_masks)
+    observation, stages = around.observation()
     for step in preprocessing.steps:
         state, carry = inputs.state(step.initial_state(space))
         space = step.output_space(space)
@@ -143,7 +154,7 @@ def _trace(policy: LoadedPolicy, inputs: PolicyInputs, sample: bool) -> tuple[Tr
     traced = policy.network.trace(given, example, noise)
     carry(traced.output.next_state)
 
-    stages = [*(step.stage for step in preprocessing.steps), *policy.stages]
+    stages += [*(step.stage for step in preprocessing.steps), *policy.stages]
     if traced.output.action is None:
         output, choice = choose(traced.output, noise)
         return replace(traced, output=output), stages + choice
@@ -271,11 +282,11 @@ def _original(
     }
     return Original(
         reference,
-        {names[key]: found for key, found in statistics.items()},
-        {names[path]: row for path, row in policy.preprocessing.example.items()},
+        {names[key]: found for key, found in statistics.items() if key in names},
+        {names[path]: row for path, row in policy.preprocessing.example.items() if path in names},
         policy.episode_length,
         witness=policy.witness or (Witness.OWN if policy.is_bare else Witness.FRAMEWORK),
-        recordings=policy.recordings,
+        more_witnesses=[f"{Witness.RECORDING.value} of the run's own {name}" for name in policy.recordings],
         breaks_ties_arbitrarily=traced.breaks_ties_arbitrarily,
     )
 

@@ -67,6 +67,9 @@ def export(
     config: Annotated[
         str | None, Option(metavar="FILE", help="The run's config, if it is not beside the checkpoint.")
     ] = None,
+    controller: Annotated[
+        str | None, Option(metavar="FILE", help="A robot's deployment settings, to build in around it.")
+    ] = None,
     settings: Annotated[
         list[str] | None,
         Option("--set", metavar="NAME=VALUE", help="A fact that the files lack. Repeatable."),
@@ -108,6 +111,7 @@ def export(
             batch=batch,
             prefix=prefix,
             config=config,
+            controller=controller,
             settings=_pairs(settings or [], "--set", "a value", "action=mean"),
             trace=trace,
             tolerance=tolerance,

@@ -21,6 +21,8 @@ def inspect(
         print_json(found)
     elif "format_version" in found:
         _print_manifest(found)
+    elif "controller" in found:
+        _print_controller(found["controller"], [found["kind"], *found["notes"]])
     else:
         print_table(("", ""), found.items())
 
@@ -49,3 +51,14 @@ def _print_manifest(data: dict[str, Any]) -> None:
     if manifest.metadata:
         print_table(("metadata", ""), manifest.metadata.items())
     print_lines("Note: ", manifest.notes)
+    if manifest.controller:
+        _print_controller(data["controller"], ["its controller"])
+
+
+def _print_controller(controller: dict[str, Any], comments: list[str]) -> None:
+    """Print a file that --controller takes. YAML's escapes keep any name from acting on the terminal."""
+    import yaml
+
+    given = {key: value for key, value in controller.items() if value not in (None, [])}
+    heading = "".join(f"# {comment.encode('unicode_escape').decode()}\n" for comment in comments)
+    typer.echo(heading + yaml.safe_dump(given, default_flow_style=None, sort_keys=False, width=100), nl=False)

@@ -14,7 +14,9 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show each stage,
 Target = Annotated[str, typer.Option(metavar="NAME", help=f"Which file to run: {TARGET_LIST}.")]
 Env = Annotated[
     str | None,
-    typer.Option(metavar="ID", help="A Gymnasium id or file.py:factory, in which to play episodes."),
+    typer.Option(
+        metavar="ID", help="A Gymnasium id, file.py:factory or MuJoCo scene, in which to play episodes."
+    ),
 ]
 Episodes = Annotated[int, typer.Option(metavar="N", min=1, help="How many episodes to play.")]
 TargetReturn = Annotated[

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import statistics
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from policyport.cli.terminal import print_json, print_lines, print_table
 
@@ -14,7 +16,7 @@ def print_report(report: Report, as_json: bool, verdict: str) -> None:
     if as_json:
         print_json(report.to_json())
         return
-    returns = {name: f"{mean:.1f}" for name, mean in report.mean_returns.items()}
+    returns = {name: f"{mean:.1f}" for name, mean in report.mean_returns.items() if not report.walks}
     rows = [("original", "", "", "", "", returns["original"])] if "original" in returns else []
     for target in dict.fromkeys(check.target for check in report.checks):
         checks = [check for check in report.checks if check.target == target]
@@ -25,7 +27,26 @@ def print_report(report: Report, as_json: bool, verdict: str) -> None:
     headings = ("target", "result", "steps", "max error", "near-ties", "mean return")
     shown = len(headings) if returns else -1
     print_table(headings[:shown], (row[:shown] for row in rows))
+    if report.walks:
+        print_walks(report.walks, "walk")
     print_lines("Note: ", report.notes)
     print_lines("Warning: ", report.warnings)
     print_lines("Not checked: ", report.not_checked)
     print_lines("", [f"{verdict}. {report.coverage}"])
+
+
+def print_walks(summaries: Mapping[str, Mapping[str, Any]], heading: str) -> None:
+    """Show each summary of walks as a row, with the mean over its episodes."""
+    columns = {
+        "seconds": "seconds",
+        "forward": "forward (m)",
+        "sideways": "sideways (m)",
+        "tracking_error": "tracking error (m/s)",
+    }
+    print_table(
+        (heading, "falls", *columns.values()),
+        (
+            (name, str(walks["falls"]), *(f"{statistics.fmean(walks[key]):.2f}" for key in columns))
+            for name, walks in summaries.items()
+        ),
+    )

@@ -6,12 +6,14 @@ from typer import Option
 
 import policyport
 from policyport.cli.options import Bundle, Episodes, Json, Target, TargetReturn, Verbose
+from policyport.cli.results import print_walks
 from policyport.cli.terminal import print_json, print_lines, print_table, working
+from policyport.contract.walks import summary
 
 
 def run(
     bundle: Bundle,
-    env: Annotated[str, Option(metavar="ID", help="A Gymnasium id, or file.py:factory.")],
+    env: Annotated[str, Option(metavar="ID", help="A Gymnasium id, file.py:factory, or a MuJoCo scene.")],
     episodes: Episodes = 10,
     target: Target = "onnx",
     seed: Annotated[int, Option(metavar="S", min=0, help="The first episode's seed.")] = 0,
@@ -19,6 +21,11 @@ def run(
         int, Option(metavar="N", min=1, help="Cut an episode off after this many.")
     ] = 100_000,
     target_return: TargetReturn = None,
+    command: Annotated[
+        str | None, Option(metavar="X,Y,TURN", help="In a scene: the speeds to follow, 0.5,0,0.")
+    ] = None,
+    seconds: Annotated[float | None, Option(metavar="S", help="In a scene: an episode's length, 10.")] = None,
+    video: Annotated[str | None, Option(metavar="FILE", help="Record the first episode.")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -32,19 +39,37 @@ def run(
             seed=seed,
             max_steps=max_steps,
             target_return=target_return,
+            command=command,
+            seconds=seconds,
+            video=video,
         )
     mean = played.mean_return
     if as_json:
         lengths = [episode.steps for episode in played.episodes]
         print_json(
-            {"env": env, "target": target, "mean_return": mean, "returns": played.returns, "lengths": lengths}
+            {
+                "env": env,
+                "target": target,
+                "mean_return": mean,
+                "returns": played.returns,
+                "lengths": lengths,
+                **played.walk,
+                "warnings": list(played.warnings),
+            }
         )
         return
-    print_table(
-        ("seed", "steps", "return"),
-        (
-            (e.seed, f"{e.steps}{'' if e.finished else ' (cut off)'}", f"{e.total_reward:.1f}")
-            for e in played.episodes
-        ),
-    )
-    print_lines("", [f"Mean return: {mean:.1f}"])
+    if played.walk:
+        print_walks(
+            {str(seed + number): summary([x.walk]) for number, x in enumerate(played.episodes) if x.walk},
+            "seed",
+        )
+    else:
+        print_table(
+            ("seed", "steps", "return"),
+            (
+                (e.seed, f"{e.steps}{'' if e.finished else ' (cut off)'}", f"{e.total_reward:.1f}")
+                for e in played.episodes
+            ),
+        )
+        print_lines("", [f"Mean return: {mean:.1f}"])
+    print_lines("Warning: ", played.warnings)

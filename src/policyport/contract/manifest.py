@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from policyport.contract import fields, space_json
+from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Space, leaves
@@ -54,6 +55,7 @@ class Manifest:
     notes: tuple[str, ...] = ()  # assumptions made, and what remains the caller's job
     constant_outputs: dict[str, Any] = field(default_factory=dict)  # beside the action, and not tensors
     metadata: dict[str, str] = field(default_factory=dict)  # what an ONNX source said about itself
+    controller: Controller | None = None  # of a robot, where the policy is built into one
     training: dict[str, Any] | None = None  # describes train/, where the bundle has one
     tuned_from: dict[str, Any] | None = None
     targets: dict[str, TargetInfo] = field(default_factory=dict)
@@ -62,6 +64,7 @@ class Manifest:
     def to_json(self) -> dict[str, Any]:
         optional = {
             "metadata": self.metadata or None,
+            "controller": self.controller and self.controller.to_json(),
             "training": self.training,
             "tuned_from": self.tuned_from,
         }
@@ -120,6 +123,7 @@ def _read_version_1(data: dict[str, Any]) -> Manifest:
         notes=fields.texts(data["notes"]),
         constant_outputs=fields.typed(data["constant_outputs"], dict),
         metadata=fields.text_map(data.get("metadata", {})),
+        controller=Controller.from_json(data["controller"], "the manifest") if "controller" in data else None,
         training=fields.typed(data["training"], dict) if "training" in data else None,
         tuned_from=fields.typed(data["tuned_from"], dict) if "tuned_from" in data else None,
         targets={name: _read_target(info) for name, info in fields.typed(data["targets"], dict).items()},
@@ -147,5 +151,18 @@ def _check_consistent(manifest: Manifest) -> None:
         in_signature = [(spec.path, spec.shape, spec.dtype) for spec in manifest.signature.having(role)]
         if in_signature != [(path, leaf.shape, leaf.dtype) for path, leaf in leaves(space).items()]:
             raise ValueError(f"the {role.value} space and the signature disagree")
+    if (controller := manifest.controller) and not _fits(controller, manifest):
+        raise ValueError("the controller and the signature disagree")
     if any(min(spec.shape, default=1) < 1 for spec in manifest.signature.having(*Role)):
         raise ValueError("a policy's tensors have fixed shapes")
+
+
+def _fits(controller: Controller, manifest: Manifest) -> bool:
+    ours, theirs = (
+        [
+            {path: leaf.shape for path, leaf in leaves(space).items()}
+            for space in (x.observation_space, x.action_space)
+        ]
+        for x in (controller, manifest)
+    )
+    return ours == theirs

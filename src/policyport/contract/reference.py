@@ -77,5 +77,5 @@ class Original:
     episode_length: int = 0  # how long one episode must be to meet all of the policy's behaviour
     cases: Sequence[dict[str, np.ndarray]] = ()  # for a model: batches of valid inputs, by name
     witness: Witness = Witness.FRAMEWORK
-    recordings: Sequence[str] = ()  # the run's own exported files, with which the reference agreed
+    more_witnesses: Sequence[str] = ()  # what else the reference rests on, or has agreed with
     breaks_ties_arbitrarily: bool = False  # so that no export can follow it where inputs are equal

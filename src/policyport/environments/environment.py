@@ -11,6 +11,7 @@ import numpy as np
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.spaces import Space
+from policyport.environments.classes import kinds
 from policyport.environments.drivers import Transition, driver_for
 from policyport.environments.spaces import read_space
 from policyport.environments.wrappers import Layers, frozen_statistics, is_vectorised, read_layers
@@ -46,6 +47,19 @@ class Environment:
     @property
     def info(self) -> Any:
         return self._driver.info
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.layers.inner.warnings) if "Scene" in kinds(self.layers.inner) else []
+
+    @property
+    def frames_per_second(self) -> float:
+        return float(getattr(self._driver.env, "metadata", {}).get("render_fps") or 30)
+
+    def render(self) -> np.ndarray:
+        if not isinstance(picture := self._driver.env.render(), np.ndarray):
+            raise TypeError(f"render() returns {type(picture).__name__}")
+        return picture
 
     def stated_mask(self) -> np.ndarray | None:
         """Read the mask from `action_masks()` or from `info`, if there is one."""
@@ -93,10 +107,12 @@ def _outline(space: Space) -> dict[spaces.KeyPath, object]:
 
 
 @contextmanager
-def open_environment(env: Any, can_build_in: Callable[[Any], bool], name: str = "") -> Iterator[Environment]:
+def open_environment(
+    env: Any, can_build_in: Callable[[Any], bool], name: str = "", renders: bool = False
+) -> Iterator[Environment]:
     """Open a Gymnasium id, a factory, or an environment, which then stays open."""
     is_ours = isinstance(env, (str, type)) or not (is_vectorised(env) or hasattr(env, "step"))
-    made = _make(env) if is_ours else env
+    made = _make(env, renders) if is_ours else env
     if not is_vectorised(made) and not hasattr(made, "observation_space"):
         raise InputError(
             f"env gave a {type(made).__name__}. Pass a Gymnasium id, a factory or an environment."
@@ -114,16 +130,16 @@ def _name_of(env: Any) -> str:
     return getattr(spec, "id", None) or "the environment"
 
 
-def _make(env: Any) -> Any:
+def _make(env: Any, renders: bool) -> Any:
     if isinstance(env, str):
-        return _make_registered(env)
+        return _make_registered(env, {"render_mode": "rgb_array"} if renders else {})
     if not callable(env):
         return env
     with as_input_error("The environment's factory failed", "It must work with no arguments."):
         return env()
 
 
-def _make_registered(env_id: str) -> Any:
+def _make_registered(env_id: str, options: dict[str, Any]) -> Any:
     import gymnasium
 
     if env_id not in gymnasium.registry:
@@ -132,4 +148,4 @@ def _make_registered(env_id: str) -> Any:
     fix = "Check the id and install what it needs; module:Id imports the module that registers it."
     with as_input_error(f"Gymnasium cannot make {env_id}", fix), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # such as that a newer version exists
-        return gymnasium.make(env_id)
+        return gymnasium.make(env_id, **options)

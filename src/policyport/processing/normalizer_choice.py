@@ -12,6 +12,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.settings import Settings
 from policyport.environments import Environment, Layers
 from policyport.frontends import trees
+from policyport.processing.controller_fit import ControllerFile
 from policyport.processing.normalizer_files import read_normalizer
 from policyport.processing.observations import Normalize, ObservationStep
 from policyport.processing.wrappers import NORMALIZERS, wrapper_steps
@@ -29,6 +30,7 @@ class ObservationOptions:
     trust: bool = False
     trace: Path | None = None  # a recording, which holds real observations
     settings: Settings = field(default_factory=dict)
+    controller: ControllerFile | None = None  # whose terms are the observation
 
 
 @dataclass(frozen=True)

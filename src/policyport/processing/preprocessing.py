@@ -19,6 +19,7 @@ from policyport.contract.spaces import KeyPath, Leaf, Space
 from policyport.contract.values import as_row
 from policyport.files.arrays import read_arrays
 from policyport.frontends import trees
+from policyport.processing.controller_fit import unknown_sizes
 from policyport.processing.normalizer_choice import Evidence, ObservationOptions, choose_steps
 from policyport.processing.observations import Normalize, ObservationStep
 
@@ -116,6 +117,10 @@ def plan_preprocessing(
         space = as_in_environment(own_space, env.observation_space) if env else own_space
     elif options.obs_shape is not None:
         space = spaces.box(options.obs_shape)
+    elif options.controller:
+        if (width := options.controller.controller.width) is None:
+            raise unknown_sizes(options.controller.controller)
+        space = spaces.box((width,))
     elif options.trace and (recorded := read_arrays(options.trace).get("obs")) is not None:
         space = spaces.box(recorded.shape[1:], recorded.dtype)
     else:

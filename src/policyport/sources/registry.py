@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from policyport.contract.errors import InputError
-from policyport.contract.settings import OBSERVATION_BOUNDS, refuse_unknown
+from policyport.contract.settings import FOR_CONTROLLERS, OBSERVATION_BOUNDS, refuse_unknown
 from policyport.files.reading import PathLike, as_path, check_file
 from policyport.sources import hub, torch_file
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source, flags
+from policyport.sources.controllers.reading import describe_controller
 from policyport.sources.decision_transformer import DecisionTransformer
 from policyport.sources.exported_program import ExportedProgram
 from policyport.sources.foreign import refuse_by_suffix, refuse_foreign, refuse_other_jax
@@ -61,15 +62,21 @@ def load(given: Any, options: Options, own: Mapping[str, Any]) -> LoadedPolicy |
     # An option that would be ignored in silence is a mistake.
     if others := own.keys() - {option.name for option in dataclasses.fields(source.options)}:
         raise InputError(f"{flags(sorted(others))} does not apply to {source.name}. Leave it out.")
-    refuse_unknown(options.settings, (OBSERVATION_BOUNDS, *source.settings), source.name)
+    refuse_unknown(
+        options.settings,
+        (OBSERVATION_BOUNDS, *source.settings, *(FOR_CONTROLLERS if options.controller else ())),
+        source.name,
+    )
     loaded = source.load(thing, source.options(**vars(options), **own))
     if options.request.head and isinstance(loaded, LoadedPolicy) and not loaded.is_bare:
         raise InputError(f"--head does not apply to {source.name}. Leave it out.")
     return loaded
 
 
-def describe_checkpoint(given: PathLike) -> dict[str, str]:
+def describe_checkpoint(given: PathLike) -> dict[str, Any]:
     path = locate(given)
+    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
+        return describe_controller(path)
     source = source_for(path)
     return {"kind": source.name, **source.describe(path)} if source else torch_file.describe(path)
 

@@ -1,6 +1,7 @@
 """report.html: one self-contained page, with no script and nothing to fetch."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 from policyport import templating
@@ -11,6 +12,7 @@ from policyport.verification.report import Report
 
 PAGE_FILE = "report.html"
 _CHARTED = ("replay, batch 1", "closed loop")
+_MAP = (720, 240)
 _SMALLEST, _LARGEST, _HEIGHT = -9, 1, 196  # the chart's decades, and their height
 
 
@@ -26,6 +28,7 @@ def render(report: Report, manifest: Manifest) -> str:
         charts=list(filter(None, charts)),
         describe=describe,
         y=_y,
+        map=_Map([place for x in report.walks.values() for path in x["paths"] for place in path]),
         usage=partial(_usage, manifest),
     )
 
@@ -43,3 +46,21 @@ def _shape_of(spec: TensorSpec, rows: int) -> tuple[int, ...]:
 def _y(error: float) -> int:
     decade = min(math.log10(max(error, 10.0**_SMALLEST)), _LARGEST)
     return round(_HEIGHT * (_LARGEST - decade) / (_LARGEST - _SMALLEST))
+
+
+class _Map:
+    """Lays a robot's paths on the plot, at one scale for both axes, with forward to the right."""
+
+    def __init__(self, places: Sequence[Sequence[float]]) -> None:
+        self._back = min((forward for forward, _ in places), default=0)
+        length = max((max(x - self._back, 2 * abs(y) * _MAP[0] / _MAP[1]) for x, y in places), default=0)
+        self._pixels = 0.9 * _MAP[0] / max(length, 1)  # for a metre
+        self.spacing = 10 ** math.floor(math.log10(max(length, 1)))
+        marks = range(math.ceil(self._back / self.spacing), int((self._back + length) / self.spacing) + 2)
+        self.lines = [self._x(mark * self.spacing) for mark in marks]
+
+    def points(self, path: Sequence[Sequence[float]]) -> str:
+        return " ".join(f"{self._x(x)},{_MAP[1] / 2 - self._pixels * y:.1f}" for x, y in path)
+
+    def _x(self, forward: float) -> float:
+        return round(0.05 * _MAP[0] + self._pixels * (forward - self._back), 1)

@@ -66,6 +66,8 @@ class Report:
     witness: list[str] = field(default_factory=list)  # what the files were compared with
     left_to_user: list[str] = field(default_factory=list)  # parts of acting that the files do not do
 
+    walks: dict[str, dict[str, Any]] = field(default_factory=dict)  # in a scene: as `returns`, with `paths`
+
     @property
     def coverage(self) -> str:
         """What the verdict covers, in one line."""
@@ -103,6 +105,7 @@ class Report:
             for check in data["checks"]
         ]
         rest = {key: data[key] for key in ("env", "returns", "notes", "warnings", "not_checked")}
+        rest["walks"] = data.get("walks", {})
         rest["witness"] = data.get("witness") or [Witness.STORED.value]
         return cls(float(data["tolerance"]), checks, left_to_user=data.get("left_to_user", []), **rest)
 

@@ -11,6 +11,7 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.reference import Original, Witness
 from policyport.contract.signature import Role
 from policyport.contract.trace import Trace
+from policyport.contract.walks import summary, walk_warnings
 from policyport.environments import Episode
 from policyport.runtime.runners import Runner
 from policyport.verification.closed_loop import MAX_EPISODE_STEPS, ClosedLoop
@@ -49,10 +50,7 @@ class Verifier:
     def against_original(self, original: Original) -> Trace:
         """Run every check. Returns the trace that was replayed, with the original's scores."""
         oracle = Oracle(self.manifest, original.reference)
-        self.report.witness.append(original.witness.value)
-        if original.recordings:
-            files = ", ".join(original.recordings)
-            self.report.witness.append(f"{Witness.RECORDING.value} of the run's own {files}")
+        self.report.witness += [original.witness.value, *original.more_witnesses]
         recorded = oracle.answer(self.recording) if self.recording else None
         real = self._rollouts(oracle) + (recorded.steps if recorded else [])
         trace = self._with_probes(oracle, original, real)
@@ -149,6 +147,10 @@ class Verifier:
         assert self.loop is not None
         self.report.env = self.loop.env.name
         self.report.returns[name] = [episode.total_reward for episode in episodes]
+        if walks := [episode.walk for episode in episodes if episode.walk]:
+            if not self.report.walks:  # the others walk alike
+                self.report.warnings += self.loop.env.warnings + walk_warnings(walks, self.loop.env.name)
+            self.report.walks[name] = summary(walks) | {"paths": [walk.path for walk in walks]}
         if not all(episode.finished for episode in episodes):
             self.report.notes.append(f"Episodes of {name} were cut off at {MAX_EPISODE_STEPS} steps.")
 

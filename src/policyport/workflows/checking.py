@@ -2,8 +2,9 @@
 
 import logging
 import math
+import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,14 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from policyport.bundle.reading import Bundle, read_weights
+from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError, VerificationError, as_input_error
 from policyport.contract.manifest import REPORT_FILE, Manifest
 from policyport.contract.reference import DEFAULT_TOLERANCE
 from policyport.contract.signature import Role
 from policyport.contract.trace import Trace
 from policyport.contract.training import ACT, CHECKS_FILE, STEP, TRAIN_FOLDER, training_of
+from policyport.contract.walks import DEFAULT_COMMAND, DEFAULT_SECONDS
 from policyport.environments import Environment, open_environment
+from policyport.extras import require
 from policyport.files.arrays import read_trace
+from policyport.files.reading import as_path
 from policyport.processing.wrappers import can_build_in
 from policyport.runtime.policy import require_policy
 from policyport.runtime.runners import open_policy, open_program
@@ -80,17 +85,40 @@ def check_playable(manifest: Manifest, env: Environment, target_return: float | 
 
 
 @contextmanager
-def opened(env: Any) -> Iterator[Any]:
-    """Open what a user passed as `env`, to give an Environment. None stays None."""
+def opened(
+    env: Any,
+    controller: Controller | None = None,
+    *,
+    command: Sequence[float] = DEFAULT_COMMAND,
+    seconds: float = DEFAULT_SECONDS,
+    renders: bool = False,
+) -> Iterator[Any]:
+    """Open what a user passed as `env`, to give an Environment. None stays None.
+
+    A MuJoCo scene is driven by `controller`, which follows `command` for `seconds`.
+    """
     if env is None:
         yield None
         return
     _log.info("Making the environment")
     name = env if isinstance(env, str) else ""
-    with open_environment(
-        partial(load_object, name) if names_code(name) else env, can_build_in, name
-    ) as made:
+    if is_scene(env):
+        if controller is None:
+            raise InputError(
+                f"{env} is a MuJoCo scene, which needs a robot's controller. Export with --controller."
+            )
+        require("mujoco", "mujoco")
+        from policyport.environments.scene import Scene
+
+        name, env = as_path(env).name, partial(Scene, as_path(env), controller, command, seconds)
+    elif names_code(name):
+        env = partial(load_object, name)
+    with open_environment(env, can_build_in, name, renders) as made:
         yield made
+
+
+def is_scene(env: Any) -> bool:
+    return isinstance(env, (str, os.PathLike)) and Path(env).suffix.lower() in (".xml", ".mjcf", ".mjb")
 
 
 def require_passed(report: Report, manifest: Manifest) -> None:

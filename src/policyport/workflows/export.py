@@ -5,6 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -24,10 +25,11 @@ from policyport.frontends.patches import own_randomness, quiet
 from policyport.graph.tidy import first_outputs
 from policyport.sources import registry
 from policyport.sources.base import Options, Request
+from policyport.sources.controllers.reading import read_controller
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.verification.report import Report
 from policyport.verification.verifier import Verifier, often_ties, takes_one_action
-from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, opened
+from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, is_scene, opened
 from policyport.workflows.extend import draft_from_bundle
 from policyport.workflows.publish import Draft, publish
 from policyport.workflows.scores import compare_scores
@@ -59,6 +61,7 @@ def export(
     batch: int | None = None,
     prefix: str | None = None,
     config: PathLike | None = None,
+    controller: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     trace: PathLike | None = None,
     tolerance: float | None = None,
@@ -74,6 +77,7 @@ def export(
         to: The targets to write. ONNX is always one of them.
         env: A Gymnasium id, a factory or an environment, which tells the spaces and wrappers, and is played.
         normalizer: A file of statistics, or False to build none in.
+        controller: A robot's deployment settings, to build in. `env` may then be a MuJoCo scene.
         example: One observation, without a batch axis.
         example_state: The state that a module's forward pass takes as an episode starts.
         settings: Facts that the files lack, by name, as `--set` gives them.
@@ -106,8 +110,16 @@ def export(
     }
     own = {name: value for name, value in particular.items() if value is not None}
     statistics = normalizer if normalizer is None or normalizer is False else as_path(normalizer)
-    with quiet(), own_randomness(), opened(env) as environment, staged(out) as staging:
-        options = Options(environment, statistics, _shape(obs_shape), trust, recording, facts, request)
+    with quiet(), own_randomness(), ExitStack() as stack:
+        robot = read_controller(as_path(controller), facts) if controller else None
+        # A scene needs the controller, and the environment of a controller tells nothing about its network.
+        is_later = robot is not None or is_scene(env)
+        environment = None if is_later else stack.enter_context(opened(env))
+        staging = stack.enter_context(staged(out))
+        real_inputs = None if robot else recording
+        options = Options(
+            environment, statistics, _shape(obs_shape), trust, real_inputs, facts, robot, request
+        )
         limit = DEFAULT_TOLERANCE if tolerance is None else tolerance
         checks = CheckOptions(environment, limit, episodes, target_return, recording)
         if is_bundle(source):
@@ -119,6 +131,8 @@ def export(
         else:
             captured = capture(source, options, own)
             draft = _draft(captured, request.train, staging.folder, names, target_options)
+        if is_later:
+            checks = replace(checks, env=stack.enter_context(opened(env, draft.policy.manifest.controller)))
         report = publish(draft, staging, checks)
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=2)
@@ -127,7 +141,16 @@ def export(
 
 def capture(source: Any, options: Options, own: Mapping[str, Any]) -> Captured:
     _log.info("Loading the policy")
-    loaded = registry.load(source, options, own)
+    if options.controller and options.request.train:
+        raise InputError("--train needs a policy with no state, and a controller has some. Leave one out.")
+    try:
+        loaded = registry.load(source, options, own)
+    except InputError as error:
+        # A network that does not say what it takes was tried on the controller's terms.
+        if (robot := options.controller) and (width := robot.controller.width) and f"{width}" in str(error):
+            terms = f"The controller's terms add up to {width}: {robot.controller.list_widths()}."
+            raise InputError(f"{error}\n{terms} Check that its settings belong to this network.") from error
+        raise
     _log.info("Tracing the policy")
     captured = assemble(loaded, options)
     if captured.manifest.source.file or not isinstance(source, (str, os.PathLike)):

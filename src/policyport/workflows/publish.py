@@ -99,5 +99,7 @@ def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
         witness=list(dict.fromkeys(earlier.witness + new.witness)),
         env=new.env or earlier.env,
         returns=new.returns or {name: x for name, x in earlier.returns.items() if name not in written},
+        walks=new.walks or {name: x for name, x in earlier.walks.items() if name not in written},
+        warnings=list(dict.fromkeys(earlier.warnings + new.warnings)),
         not_checked=list(dict.fromkeys(not_checked)),
     )

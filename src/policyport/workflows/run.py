@@ -2,16 +2,22 @@
 
 import logging
 import statistics
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from policyport.contract.errors import InputError
+from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import Manifest
+from policyport.contract.sections import duration, finite
+from policyport.contract.settings import numbers
+from policyport.contract.walks import DEFAULT_SECONDS, summary, walk_warnings
 from policyport.environments import Episode, play
-from policyport.files.reading import PathLike
+from policyport.environments.video import recording, render_without_display
+from policyport.files.reading import PathLike, as_path
 from policyport.frontends.patches import quiet
 from policyport.runtime.policy import load
-from policyport.workflows.checking import check_playable, opened
+from policyport.workflows.checking import check_playable, is_scene, opened
 
 _log = logging.getLogger(__name__)
 
@@ -19,6 +25,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Rollouts:
     episodes: list[Episode]
+    warnings: Sequence[str] = ()
 
     @property
     def returns(self) -> list[float]:
@@ -27,6 +34,12 @@ class Rollouts:
     @property
     def mean_return(self) -> float:
         return statistics.fmean(self.returns)
+
+    @property
+    def walk(self) -> dict[str, Any]:
+        """For a robot in a scene: its `falls`, and by episode `forward`, `sideways` and `tracking_error`."""
+        walks = [episode.walk for episode in self.episodes if episode.walk]
+        return summary(walks) if walks else {}
 
 
 def run(
@@ -38,15 +51,21 @@ def run(
     seed: int = 0,
     max_steps: int = 100_000,
     target_return: float | None = None,
+    command: Sequence[float] | str | None = None,
+    seconds: float | None = None,
+    video: PathLike | None = None,
 ) -> Rollouts:
     """Play episodes with an exported policy, on the seeds from `seed` upwards.
 
     Args:
         bundle: The folder that `export` wrote.
-        env: A Gymnasium id, a factory or an environment.
+        env: A Gymnasium id, a factory or an environment; or for a robot's controller a MuJoCo scene.
         target: Which of the bundle's files acts.
         max_steps: Where an episode is cut off.
         target_return: What a return-conditioned policy aims for.
+        command: In a scene, the forward, sideways and turning speed: 0.5 m/s forward.
+        seconds: In a scene, how long an episode lasts: 10.
+        video: A file in which to record the first episode.
 
     Returns:
         Each episode's seed, return and length.
@@ -56,13 +75,41 @@ def run(
     """
     if env is None or min(episodes, max_steps) < 1 or seed < 0:
         raise InputError("Running needs an env, at least 1 episode and step, and a seed of at least 0.")
+    walking = _walking(env, command, seconds)
+    if video:
+        render_without_display()
     with quiet():
         policy = load(bundle, target, seed=seed)
         manifest, played = Manifest.from_json(policy.manifest), []
-        with opened(env) as environment:
+        if manifest.controller and is_scene(env):  # the scene ends its episodes, and reports on them then
+            walking["seconds"] = min(
+                walking.get("seconds", DEFAULT_SECONDS), max_steps * manifest.controller.period
+            )
+        with opened(env, manifest.controller, renders=bool(video), **walking) as environment:
             check_playable(manifest, environment, target_return)
             for number in range(episodes):
                 _log.info("Playing episode %d of %d", number + 1, episodes)
                 policy.reset(target_return=target_return)
-                played.append(play(environment, manifest.signature, policy.act, seed + number, max_steps))
-    return Rollouts(played)
+                with (
+                    recording(environment, as_path(video)) if video and not number else nullcontext() as film
+                ):
+                    played.append(
+                        play(environment, manifest.signature, policy.act, seed + number, max_steps, film)
+                    )
+            walks = [episode.walk for episode in played if episode.walk]
+            return Rollouts(played, environment.warnings + walk_warnings(walks, environment.name))
+
+
+def _walking(env: Any, command: Any, seconds: Any) -> dict[str, Any]:
+    given = {name: x for name, x in (("command", command), ("seconds", seconds)) if x is not None}
+    if given and not is_scene(env):
+        raise InputError(
+            f"--{next(iter(given))} is for a MuJoCo scene, such as --env scene.xml. Leave it out."
+        )
+    with as_input_error(f"--command {command} cannot be read", "Write three speeds, like 0.5,0,0."):
+        if command is not None:
+            given["command"] = finite(numbers(command)).reshape(3).tolist()
+    with as_input_error(f"--seconds {seconds} cannot be read", "Give a time above zero."):
+        if seconds is not None:
+            given["seconds"] = duration(seconds)
+    return given

@@ -37,6 +37,10 @@ def facts(path: Path) -> dict[str, str]:
     }
 
 
+def metadata_of(path: Path) -> dict[str, str]:
+    return {entry.key: entry.value for entry in _parse(path).metadata_props if entry.key != METADATA_KEY}
+
+
 def read_model(source: Path | onnx.ModelProto, origin: str) -> ir.Model:
     """A private model of standard ops, with no functions, whose inputs are those that need feeding."""
     proto = _parse(source) if isinstance(source, Path) else onnx.load_from_string(source.SerializeToString())

@@ -17,6 +17,7 @@ from policyport.contract.targets import C
 from policyport.graph.program import Program, Value
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c import text
+from policyport.targets.c.controller import controller_constants
 from policyport.targets.c.functions import Interface, for_one_row, for_tile
 from policyport.targets.c.structs import Member, declarations, members
 from policyport.targets.c.tiling import one_row_program, tile_program, tile_rows
@@ -39,6 +40,7 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
         "batch_workspace_bytes": workspace_bytes,
         "step": unit.statements(lines),
         "tile": None,
+        "controller": controller_constants(policy.manifest.controller, unit.prefix),
     }
     if tile := tile_rows(program, workspace_bytes):
         tile_step = for_tile(tile_program(policy, program, tile), interface, unit, tile)

@@ -55,6 +55,12 @@ def comment(text: str) -> str:
     return "/* " + re.sub(r"[^ -~]|[*?\\]", "_", text) + " */"
 
 
+def string(text: str) -> str:
+    """A string literal that no text can close, or break at a space."""
+    escaped = re.sub(rb"[^\w./-]", lambda found: b"\\%03o" % found[0][0], text.encode(errors="replace"))
+    return f'"{escaped.decode()}"'
+
+
 def literal(value: float | np.generic, dtype: np.dtype = FLOAT) -> str:
     if dtype != FLOAT:
         return "INT32_MIN" if int(value) == -(2**31) else str(int(value))

@@ -12,6 +12,10 @@
 #define {{ PP }}_WORKSPACE_BYTES {{ workspace_bytes }}
 #define {{ PP }}_BATCH_WORKSPACE_BYTES {{ batch_workspace_bytes }}
 
+{% if controller %}
+{{ controller }}
+
+{% endif %}
 typedef struct {
 {{ inputs }}
 } {{ pp }}_inputs;

@@ -1,0 +1,115 @@
+"""What stands around a policy in its graph: nothing, or a robot's controller."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from policyport.capture.inputs import PolicyInputs
+from policyport.contract import spaces
+from policyport.contract.controller import KNOWN_TERMS, Controller
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Stage
+from policyport.contract.reference import Original, Witness
+from policyport.contract.settings import TERM_SIZES
+from policyport.contract.signature import Role, Signature
+from policyport.contract.spaces import Box, KeyPath, Space
+from policyport.graph import stages
+from policyport.graph.builder import Tensor
+from policyport.processing.controller_fit import ControllerFile, fitted
+from policyport.processing.controller_steps import History, JointTargets, Terms
+from policyport.sources.base import LoadedPolicy
+from policyport.verification.plain_controller import usual_readings, with_controller
+
+Parts = dict[KeyPath, Tensor]
+
+
+class Surroundings:
+    """Declares the observation, and has the last word on the action. This one adds nothing to either."""
+
+    controller: Controller | None = None
+
+    def __init__(self, policy: LoadedPolicy, inputs: PolicyInputs) -> None:
+        self._policy, self._inputs = policy, inputs
+        self.observation_space: Space = policy.preprocessing.space
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.left_to_user: list[str] = []
+
+    def observation(self) -> tuple[Parts, list[Stage]]:
+        """Give what the policy observes."""
+        return self._inputs.observation(self.observation_space, self._policy.observation_masks), []
+
+    def action(self, action: Parts, space: Space) -> tuple[Parts, Space, list[Stage]]:
+        """Take the policy's action of `space`. Returns the exported one, with its space."""
+        return action, space, []
+
+    def original(self, inner: Original, signature: Signature) -> Original:
+        return inner
+
+
+class Controlled(Surroundings):
+    controller: Controller
+
+    def __init__(self, policy: LoadedPolicy, inputs: PolicyInputs, file: ControllerFile) -> None:
+        super().__init__(policy, inputs)
+        if policy.action_mask or policy.scalars:
+            raise InputError(
+                "This policy takes more than an observation, so no controller fits it. Leave it out."
+            )
+        self.controller = fitted(file.controller, policy.preprocessing.space)
+        self.observation_space = self.controller.observation_space
+        self.notes = [f"Built in the controller from {file.name}, in the format of {file.kind}.", *file.notes]
+        self.warnings, self.left_to_user = list(file.warnings), list(file.left_to_user)
+        if names := list(
+            dict.fromkeys(x.name for x in self.controller.observation if x.name not in KNOWN_TERMS)
+        ):
+            self.left_to_user.append(f"computing the terms {', '.join(names)}, which are inputs")
+        if open_names := [term.name for term in file.controller.observation if not term.size]:
+            self.warnings.append(
+                f"The size of {open_names[0]} is taken from what the network's width leaves over, so the "
+                f"widths could not be checked: {self.controller.list_widths()}. Confirm it like {TERM_SIZES}."
+            )
+
+    def observation(self) -> tuple[Parts, list[Stage]]:
+        controller, inputs = self.controller, self._inputs
+        sensors = inputs.observation(self.observation_space, {})
+        is_remembered = any(term.name == "last_action" for term in controller.observation)
+        start = {"last_action": np.zeros(len(controller.action.joints), np.float32)}
+        last, self._remember = inputs.state(start if is_remembered else {})
+        seen: Any = sensors | {(name,): x for name, x in last.items()}
+        terms, history = Terms(controller), History(controller)
+        for step in (terms, history):
+            state, carry = inputs.state(step.initial_state())
+            seen, next_state = step.build(seen, state)
+            carry(next_state)
+        parts, start_at = {}, 0
+        for path, leaf in spaces.leaves(self._policy.preprocessing.space).items():
+            size = math.prod(leaf.shape)
+            part = seen if size == seen.shape[0] else stages.window(seen, 1, start_at, start_at + size)
+            parts[path], start_at = part.reshape(leaf.shape).astype(leaf.dtype), start_at + size
+        return parts, [terms.stage, *[history.stage] * bool(history.depth)]
+
+    def action(self, action: Parts, space: Space) -> tuple[Parts, Space, list[Stage]]:
+        count, targets = len(self.controller.action.joints), JointTargets(self.controller)
+        if not isinstance(space, Box) or space.dtype != "float32" or math.prod(space.shape) != count:
+            raise InputError(
+                f"The controller drives {count} joints, but the network gives {spaces.describe(space)}. Pass "
+                "the settings that belong to this network. Of several outputs, choose one with --set action=."
+            )
+        clipped = targets.clipped(action[()].reshape((count,)))
+        self._remember({"last_action": clipped})
+        return {(): targets.build(clipped)}, self.controller.action_space, [targets.stage]
+
+    def original(self, inner: Original, signature: Signature) -> Original:
+        usual, sensors = usual_readings(self.controller), signature.having(Role.OBSERVATION)
+        reading = [Witness.READING.value] * (inner.witness is not Witness.READING)
+        return replace(
+            inner,
+            reference=with_controller(self.controller, inner.reference, self._policy.preprocessing.space),
+            statistics={spec.name: usual[str(spec.path[0])] for spec in sensors if spec.path[0] in usual},
+            example={},
+            episode_length=max(inner.episode_length, History(self.controller).depth + 2),
+            more_witnesses=[*reading, *inner.more_witnesses],
+        )

@@ -1,0 +1,56 @@
+"""Matching a controller's joints to those of a MuJoCo scene."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from policyport.contract.controller import Controller
+from policyport.contract.errors import InputError
+
+_FIX = "Pass the scene of the robot that the settings are for."
+
+
+def find_joints(model: Any, controller: Controller, scene: str) -> tuple[int, np.ndarray, list[str]]:
+    """Give the base's free joint, the scene's joint for each of the controller's, and any warnings."""
+    is_free, roots = model.jnt_type == mujoco.mjtJoint.mjJNT_FREE, model.body_rootid[model.jnt_bodyid]
+    driven = np.isin(model.jnt_type, [mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE])
+    # Other free bodies, such as a ball, have fewer joints than the robot.
+    base = max(
+        np.flatnonzero(is_free).tolist(), key=lambda joint: np.sum(roots == roots[joint]), default=None
+    )
+    if base is None:
+        raise InputError(f"{scene} has no body with a free joint, so nothing in it can walk. {_FIX}")
+    joints = np.flatnonzero(driven & (roots == roots[base]))
+    if controller.joint_names:
+        return base, *_by_name(model, joints, controller.joint_names, scene)
+    if len(joints) != controller.joint_count:
+        raise InputError(
+            f"The robot in {scene} has {len(joints)} joints, but the controller has "
+            f"{controller.joint_count}. {_FIX}"
+        )
+    actuated = model.actuator_trnid[:, 0].tolist()
+    warning = (
+        f"The settings name no joints, so they are taken in the order of {scene}, whose actuators stand in "
+        "another. If that one is the robot's, give joint_names in policyport's own format."
+    )
+    return base, joints, [warning] * (sorted(actuated) == joints.tolist() != actuated)
+
+
+def _by_name(
+    model: Any, joints: np.ndarray, names: Sequence[str], scene: str
+) -> tuple[np.ndarray, list[str]]:
+    """Either side may put the robot's name and a slash before a joint's."""
+    by_name = {model.joint(joint).name.rpartition("/")[2]: joint for joint in joints}
+    wanted = [name.rpartition("/")[2] for name in names]
+    if missing := [name for name in wanted if name not in by_name]:
+        raise InputError(f"{scene} has no joint {', '.join(missing)}. It has {', '.join(by_name)}. {_FIX}")
+    loose = ", ".join(name for name in by_name if name not in wanted)
+    warnings = [f"The controller does not drive {loose} in {scene}, which hang loose."] * bool(loose)
+    return np.array([by_name[name] for name in wanted]), warnings
+
+
+def torque_limits(model: Any, joints: np.ndarray) -> np.ndarray:
+    """Read the most that the scene lets actuators apply to each joint."""
+    return np.where(model.jnt_actfrclimited[joints], np.abs(model.jnt_actfrcrange[joints]).max(1), np.inf)

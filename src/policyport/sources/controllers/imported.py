@@ -1,0 +1,57 @@
+"""What the readers of controllers share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from policyport.contract.controller import KNOWN_TERMS
+from policyport.contract.names import identifiers
+from policyport.contract.sections import Section
+
+T = TypeVar("T")
+JOINT_ACTIONS = ("JointPositionAction", "JointVelocityAction")
+
+
+@dataclass
+class Imported:
+    """A file's controller in policyport's own format, with what the user should know about it."""
+
+    data: dict[str, Any]
+    width: int | None = None  # of one step's terms, where the file states it
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    left_to_user: list[str] = field(default_factory=list)
+
+
+def in_robot_order(values: Sequence[T] | None, joints: Sequence[int]) -> list[T] | None:
+    """Reorder `values`, whose i-th belongs to the robot's joint `joints[i]`."""
+    return None if values is None else [values[index] for index in np.argsort(joints)]
+
+
+def input_term(name: str, size: int = 0) -> dict[str, Any]:
+    """Make a term that the caller supplies. Its name must not read as one that policyport computes."""
+    name = identifiers([name])[0]
+    return {"name": f"own_{name}" if name in (*KNOWN_TERMS, "orientation") else name, "size": size}
+
+
+def bounds(low: Sequence[float], high: Sequence[float]) -> list[list[float]]:
+    return [list(pair) for pair in zip(low, high, strict=True)]
+
+
+class JoinedActions:
+    """Isaac Lab's terms of joint positions and velocities, which take the network's output in turn."""
+
+    def __init__(self) -> None:
+        action: dict[str, list[Any]] = {"joints": [], "scale": [], "offset": [], "target_limits": []}
+        self.data: dict[str, Any] = {"action": action, "wheels": []}
+
+    def add(self, given: Section, joints: Sequence[int], are_wheels: bool) -> None:
+        action, count = self.data["action"], len(joints)
+        action["joints"] += joints
+        action["scale"] += given.numbers("scale", count, 1)
+        action["offset"] += given.numbers("offset", count, 0)
+        action["target_limits"] += given.ranges("clip", count) or [(-math.inf, math.inf)] * count
+        self.data["wheels"] += joints if are_wheels else []
