@@ -21,7 +21,11 @@ from tests.support import (
 )
 
 _FOLDER = os.environ.get("POLICYPORT_CORPUS")
-_FILES = [path for group in ("", "robots/") for path in Path(_FOLDER or "none").glob(f"{group}*/case.json")]
+_FILES = [
+    path
+    for group in ("", "robots/", "controllers/")
+    for path in Path(_FOLDER or "none").glob(f"{group}*/case.json")
+]
 CASES = sorted(path.parent.relative_to(_FOLDER).as_posix() for path in _FILES) or ["none"]
 
 
@@ -35,6 +39,7 @@ def exported(request, corpus, tmp_path_factory):
         folder / case["checkpoint"],
         {"obs_shape": case.get("obs_shape"), **case.get("options", {})},
     )
+    options |= {key: folder / options[key] for key in options.keys() & {"controller", "config", "normalizer"}}
     trace = {**np.load(folder / "trace.npz"), "file": folder / "trace.npz"}
     trace["tie"] = np.zeros(len(trace["action"]), bool)
     if request.param.startswith("tianshou"):

@@ -146,7 +146,8 @@ def test_files_and_live_players_act_as_the_framework_does(name, train, tmp_path)
     player, folder, settings = train(name)
     rows = observations(ONE)
     answers = answers_of(player, rows)
-    assert not assert_exports(folder, tmp_path / "files", rows, answers, settings=settings).warnings
+    report = assert_exports(folder, tmp_path / "files", rows, answers, settings=settings)
+    assert ["is not used" in warning for warning in report.warnings] == [True] * (name == "no clamp")
     assert_exports(player, tmp_path / "live", rows, answers)
 
 
@@ -200,10 +201,10 @@ def test_isaac_labs_clip_is_the_bounds(train, tmp_path):
 
 def test_the_best_checkpoint_and_else_the_latest(train, tmp_path):
     _, folder, _ = train("shared")
-    for name in ("last_toy_ep_9_rew_900.5.pth", "last_toy_ep_100_rew__-2.1_.pth"):
+    for name in ("last_toy_ep_9_rew_900.5.pth", "last_toyep100rew[-2.1].pth"):
         (folder / "nn" / name).write_bytes((folder / "nn/toy.pth").read_bytes())
     assert policyport.inspect(folder)["checkpoint"].endswith("toy.pth")
     (folder / "nn/toy.pth").unlink()
     report = policyport.export(folder, tmp_path / "out")
-    assert "ep_100" in str(report.notes)
+    assert "ep100" in str(report.notes)
     assert "--set action_bounds=-1,1" in str(report.warnings)

@@ -86,6 +86,22 @@ policy: !!python/object:cfg.Policy
     run.assert_exported(out)
 
 
+def test_the_pickled_configs_of_genesis(run, out):
+    run.config.unlink()
+    training = {"policy": POLICY | {"actor_hidden_dims": (8, 8)}, "hook": Exploit(run.folder / "ran")}
+    (run.folder / "cfgs.pkl").write_bytes(pickle.dumps([{}, {}, {}, {}, training]))
+    assert not policyport.export(run.folder, out).warnings
+    run.assert_exported(out)
+    assert not (run.folder / "ran").exists()
+
+
+def test_isaac_labs_unset_switch_counts_before_the_older_one(run, out):
+    run.configure(actor_obs_normalization={})
+    run.save(obs_norm_state_dict=None)
+    policyport.export(run.folder, out)
+    assert_same_action(policyport.load(out).act(OBS), run.policy["actor"](torch.tensor(OBS)).detach().numpy())
+
+
 def test_a_default_is_warned_of_until_it_is_set(run, out):
     run.config.unlink()
     assert "--set activation=elu" in policyport.export(run.file, out).warnings[0]
@@ -103,9 +119,11 @@ def test_an_exported_file_without_the_normaliser(run, out):
     (run.folder / "exported").mkdir()
     torch.jit.script(run.policy["actor"]).save(run.folder / "exported/policy.pt")
     (run.folder / "exported/policy.onnx").write_bytes(b"version https://git-lfs.github.com/spec/v1")
+    run.configure(class_name="MyActorCritic")
     report = policyport.export(run.file, out)
     run.assert_exported(out)
-    assert "exported/policy.pt lacks the checkpoint's normaliser" in report.warnings[0]
+    assert "MyActorCritic, which is not rsl_rl's own" in report.warnings[0]
+    assert "exported/policy.pt lacks the checkpoint's normaliser" in report.warnings[1]
     assert any("Did not use the run's own exported/policy.onnx" in note for note in report.notes)
 
 

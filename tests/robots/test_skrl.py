@@ -217,7 +217,7 @@ def test_files_and_live_agents_act_as_the_framework_does(name, train, tmp_path):
         answers = play(rows, lambda row: greedy(agent, row))
     report = assert_exports(folder, tmp_path / "files", rows, answers, settings=settings)
     assert "Took checkpoints/best_agent.pt, the run's best checkpoint." in report.notes
-    assert not report.warnings
+    assert all("is not used" in warning for warning in report.warnings)
     assert_exports(agent, tmp_path / "live", rows, answers)
 
 
@@ -261,6 +261,22 @@ def test_the_latest_checkpoint_without_its_config(train, tmp_path):
     assert "agent_100.pt" in str(
         assert_exports(folder, tmp_path / "out", rows, answers, settings=settings).notes
     )
+
+
+def test_modules_that_were_stored_separately(train, tmp_path):
+    agent, folder, _ = train("shared")
+    for file in folder.glob("checkpoints/*"):
+        file.unlink()
+    is_new = hasattr(agent, "_observation_preprocessor")
+    setattr(
+        *(agent.cfg.experiment, "store_separately") if is_new else (agent, "checkpoint_store_separately"),
+        True,
+    )
+    agent.write_checkpoint(timestep=50, timesteps=50)
+    rows = observations(ONE)
+    with torch.no_grad():
+        answers = play(rows, lambda row: greedy(agent, row))
+    assert "policy_50.pt" in str(assert_exports(folder, tmp_path / "out", rows, answers).notes)
 
 
 def test_a_hand_written_recurrent_model(train, tmp_path):

@@ -93,6 +93,11 @@ class Controller:
     def action_space(self) -> spaces.Box:
         return spaces.box((self.joint_count,))
 
+    def action_behind(self, change: np.ndarray) -> np.ndarray:
+        """Say how much the network's action differs where the joint targets differ by a small `change`."""
+        scale = np.array(self.action.scale)
+        return change[..., list(self.action.joints)] / np.where(scale == 0, np.inf, scale)
+
     def with_sizes(self, sizes: Mapping[str, int]) -> Controller:
         """Settle the sizes of the terms that `sizes` names."""
         terms = tuple(replace(term, size=sizes.get(term.name, term.size)) for term in self.observation)

@@ -35,6 +35,7 @@ class ReferenceInput:
     action_mask: np.ndarray | None = None
     reward: np.ndarray | None = None
     target_return: np.ndarray | None = None
+    taken: Any = None  # in closed loop, the export's previous action, which is the one that had an effect
     sample: bool = False  # draw with the framework's own randomness, rather than act deterministically
 
 

@@ -65,7 +65,7 @@ def with_width(controller: Controller, width: int, whose: str, by_step: bool = F
             f"The controller's terms add up to {known}{' and an unknown one' * bool(unknown)}, but {whose} "
             f"{width}: {controller.list_widths()}. Pass the settings that belong to this network."
         )
-    return controller.with_sizes({name: (width - known) // share for name in unknown})
+    return controller.with_sizes(dict.fromkeys(unknown, (width - known) // max(share, 1)))
 
 
 def unknown_sizes(controller: Controller) -> InputError:

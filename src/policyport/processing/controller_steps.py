@@ -187,7 +187,7 @@ def _gravity(quaternion: Tensor) -> Tensor:
     """A quaternion of any length stands for its rotation. Zeros, as from an idle sensor, give zeros."""
     left, right = (_picked(quaternion, np.array(places)) for places in _FACTORS)
     sums = op("MatMul", left * right, _GRAVITY.T)
-    return stages.window(sums, 1, 0, 3) / op("Max", stages.window(sums, 1, 3, 4), np.float32(1e-12))
+    return stages.window(sums, 1, 0, 3) / op("Max", stages.window(sums, 1, 3, 4), np.float32(1e-6))
 
 
 def _picked(x: Tensor, places: np.ndarray) -> Tensor:

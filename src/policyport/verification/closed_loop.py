@@ -64,7 +64,7 @@ class ClosedLoop:
 
         def act(observation: Any, **keywords: Any) -> Any:
             recorder.see(observation, **keywords)
-            action = policy.act(observation, **keywords)
+            action = recorder.taken = policy.act(observation, **keywords)
             parts = flatten(self.manifest.action_space, action)
             taken.append({spec.name: np.array(parts[spec.path])[np.newaxis] for spec in actions})
             return action
@@ -101,6 +101,7 @@ class _Recorder:
 
     def reset(self) -> None:
         self._state, self._starts = None, True
+        self.taken: Any = None  # the last action, where another than the original took it
 
     def see(self, observation: Any, action_mask: Any, reward: float) -> Arrays:
         keywords = {
@@ -110,7 +111,7 @@ class _Recorder:
         }
         # A copy, because some environments reuse their observation's memory.
         inputs = {name: array.copy() for name, array in self._reader.one(observation, keywords).items()}
-        step, self._state = self._oracle.step(inputs | self._noise, self._state)
+        step, self._state = self._oracle.step(inputs | self._noise, self._state, taken=self.taken)
         self._steps.append(Trace(step.inputs, np.array([self._starts]), step.outputs, step.scores))
         self.unrounded.append({x.name: np.array([pick(observation, x.path)], float) for x in self._floats})
         self._starts = False

@@ -36,12 +36,16 @@ class Oracle:
         self._actions = manifest.signature.having(Role.ACTION)
         self._extras = manifest.signature.having(Role.EXTRA)
 
-    def step(self, inputs: Arrays, state: Any = None, *, sample: bool = False) -> tuple[Trace, Any]:
+    def step(
+        self, inputs: Arrays, state: Any = None, *, sample: bool = False, taken: Any = None
+    ) -> tuple[Trace, Any]:
         """A trace of one step, and the state after it. `inputs` has one row; no state starts an episode."""
         # Copies, because a forward pass may write to its inputs.
         parts = {spec.path: inputs[spec.name].copy() for spec in self._observation}
         keywords = {spec.role.value: inputs[spec.name].copy() for spec in self._keywords}
-        query = ReferenceInput(nest(self.manifest.observation_space, parts), state, sample=sample, **keywords)
+        query = ReferenceInput(
+            nest(self.manifest.observation_space, parts), state, taken=taken, sample=sample, **keywords
+        )
         try:
             answer = self._reference(query)
             outputs = {spec.name: _row(spec, pick(answer.action, spec.path)) for spec in self._actions}

@@ -20,6 +20,7 @@ class _Memory:
     last_action: np.ndarray
     readings: list[list[np.ndarray]]  # of each term, at each earlier step, the newest first
     network: Any
+    targets: Any = None
 
 
 def with_controller(controller: Controller, network: Reference, space: Space) -> Reference:
@@ -28,6 +29,11 @@ def with_controller(controller: Controller, network: Reference, space: Space) ->
 
     def act(query: ReferenceInput) -> ReferenceOutput:
         memory = query.state or _Memory(0, np.zeros(len(controller.action.joints)), [], None)
+        if (
+            query.taken is not None
+        ):  # else rounding would grow through the last action, with no robot to damp it
+            rounding = controller.action_behind(query.taken - memory.targets)
+            memory = replace(memory, last_action=memory.last_action + rounding)
         sensors = {name: row[0].astype(float) for name, row in query.observation.items()}
         now = [
             _conditioned(term, _value(term, controller, sensors, memory)) for term in controller.observation
@@ -37,8 +43,9 @@ def with_controller(controller: Controller, network: Reference, space: Space) ->
         seen = _network_input(controller, readings, space)
         output = network(replace(query, observation=seen, state=memory.network))
         action = _within(np.ravel(output.action).astype(float), controller.action.clip)
-        after = _Memory(memory.steps + 1, action, readings[:depth], output.state)
-        return replace(output, action=_targets(controller, action)[np.newaxis], state=after)
+        targets = _targets(controller, action)
+        after = _Memory(memory.steps + 1, action, readings[:depth], output.state, targets)
+        return replace(output, action=targets[np.newaxis], state=after)
 
     return act
 
@@ -68,7 +75,7 @@ def _value(term: Term, controller: Controller, sensors: dict[str, np.ndarray], m
 
 
 def _in_base_frame(vector: np.ndarray, quaternion: np.ndarray) -> np.ndarray:
-    unit = quaternion / max(np.linalg.norm(quaternion), 1e-6)
+    unit = quaternion / max(np.linalg.norm(quaternion), 1e-3)
     w, axis = unit[0], unit[1:]
     return (w * w - axis @ axis) * vector + 2 * (axis @ vector) * axis - 2 * w * np.cross(axis, vector)
 

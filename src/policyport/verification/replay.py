@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from policyport.contract.errors import PolicyportError, first_line
-from policyport.contract.signature import Signature
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role, Signature
 from policyport.contract.trace import Arrays, Trace, concatenate
 from policyport.runtime.runners import Runner
 from policyport.verification.judge import Judge
@@ -57,8 +58,9 @@ def _run_checked(runner: Runner, signature: Signature, inputs: Arrays, step: int
     return outputs
 
 
-def play_back(runner: Runner, signature: Signature, trace: Trace, schedule: np.ndarray) -> Arrays:
+def play_back(runner: Runner, manifest: Manifest, trace: Trace, schedule: np.ndarray) -> Arrays:
     """The outputs, call after call. `schedule[i, row]` is the trace's step that `row` takes in call i."""
+    signature = manifest.signature
     state, results = signature.initial_state(schedule.shape[1]), []
     for steps in schedule:
         for array in state.values():
@@ -66,14 +68,31 @@ def play_back(runner: Runner, signature: Signature, trace: Trace, schedule: np.n
         inputs = {key: array[steps] for key, array in trace.inputs.items()}
         outputs = _run_checked(runner, signature, inputs | state, int(steps[0]))
         state = {before.name: outputs[after.name].copy() for before, after in signature.state_pairs}
+        if manifest.controller:
+            _align_last_action(state, manifest, outputs, trace.take(steps).outputs)
         results.append({spec.name: outputs[spec.name] for spec in signature.step_outputs})
     return concatenate(results)
+
+
+def _align_last_action(state: Arrays, manifest: Manifest, actual: Arrays, expected: Arrays) -> None:
+    """Move a controller's last action by this step's error, which is judged where it arises.
+
+    No robot answers in a replay, so rounding could otherwise grow without bound as the action is fed back.
+    """
+    assert manifest.controller is not None
+    (action,) = (spec.name for spec in manifest.signature.having(Role.ACTION))
+    remembered = (x.name for x in manifest.signature.having(Role.STATE) if x.path == ("last_action",))
+    is_fed_back = any(term.name == "last_action" for term in manifest.controller.observation)
+    if is_fed_back and action in expected:
+        state[next(remembered)] += np.nan_to_num(
+            manifest.controller.action_behind(expected[action] - actual[action])
+        )
 
 
 def _replay(judge: Judge, target: str, runner: Runner, trace: Trace, schedule: np.ndarray) -> Check:
     name, steps = f"replay, batch {schedule.shape[1]}", schedule.ravel()
     try:
-        outputs = play_back(runner, judge.manifest.signature, trace, schedule)
+        outputs = play_back(runner, judge.manifest, trace, schedule)
     except _EngineFault as fault:
         return Check(target, name, len(steps), mismatch=fault.args[0])
     return judge.check(target, name, trace.take(steps), outputs, steps)

@@ -25,7 +25,7 @@ def check_scores(
     tolerance: float,
 ) -> Check:
     """`runner` has the outputs `scores`, each for the action that it is listed under."""
-    outputs = play_back(runner, manifest.signature, trace, np.arange(len(trace))[:, np.newaxis])
+    outputs = play_back(runner, manifest, trace, np.arange(len(trace))[:, np.newaxis])
     expected, actual = {}, {}
     for action, spec in scores.items():
         forbidden = trace.scores[action] < _MASKED

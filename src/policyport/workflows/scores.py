@@ -66,7 +66,7 @@ def with_exported_scores(bundle: Bundle, trace: Trace) -> Trace:
         return trace
     policy = PolicyGraph(graph, bundle.manifest, bundle.manifest.targets["onnx"].batch)
     manifest, runners = _with_outputs(policy, found.values(), ["onnx"], TargetOptions())
-    outputs = play_back(runners["onnx"], manifest.signature, trace, np.arange(len(trace))[:, np.newaxis])
+    outputs = play_back(runners["onnx"], manifest, trace, np.arange(len(trace))[:, np.newaxis])
     return replace(trace, scores={action: outputs[spec.name] for action, spec in found.items()})
 
 

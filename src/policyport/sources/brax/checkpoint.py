@@ -33,6 +33,10 @@ _LEAST_STD = 0.001
 
 def read(run: Run) -> Saved:
     normalizer, policy, value = read_parameters(run.checkpoint)
+    if not isinstance(policy, dict) or "params" not in policy:
+        raise InputError(
+            f"{run.checkpoint} is no policy of Brax's PPO or SAC. Export its inference function."
+        )
     is_dict = isinstance(normalizer["mean"], dict)
     if is_dict:
         normalizer = {key: {x: normalizer[x][key] for x in normalizer} for key in normalizer["mean"]}

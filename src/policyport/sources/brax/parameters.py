@@ -42,7 +42,9 @@ def read_parameters(path: Path) -> tuple[Any, Any, Any]:
     with as_input_error(f"{path} is truncated, damaged or not Brax's parameters", "Copy or save it again."):
         normalizer, policy, *others = orbax.read_tree(path).values() if path.is_dir() else _unpickled(path)
         policy, value = (
-            (policy["policy"], policy.get("value")) if "policy" in policy else (policy, *others, None)[:2]
+            (policy["policy"], policy.get("value"))
+            if isinstance(policy, dict) and "policy" in policy
+            else (policy, *others, None)[:2]
         )
         return {name: normalizer[name] for name in ("mean", "std")}, policy, value
 

@@ -62,7 +62,7 @@ def _motors(top: Section) -> tuple[tuple[int, ...], dict[str, Any]]:
     """
     given, slots = top.get("joint_ids_map", list), len(top.numbers("stiffness"))
     count = len(top.numbers("default_joint_pos"))
-    only_map_skips = slots == count and top.get("joint_ids_map", sorted) == given
+    only_map_skips = slots == count and top.get("joint_ids_map", lambda ids: sorted(set(ids))) == given
     among = 2 * count if only_map_skips else max(slots, count)
     motors = top.indices("joint_ids_map", among, are_all=among == count)
     if len(motors) != count:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from policyport.contract import settings
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_NESTING
-from policyport.files.reading import read_json
+from policyport.files.pickles import read_inert
+from policyport.files.reading import check_file, read_json
 from policyport.files.yaml_files import read_yaml
 
 T = TypeVar("T")
@@ -29,7 +30,11 @@ class Config:
 
     @classmethod
     def read(cls, path: Path) -> Config:
-        return cls(str(path), read_json(path) if path.suffix.lower() == ".json" else read_yaml(path))
+        if path.suffix.lower() not in (".pkl", ".pickle"):
+            return cls(str(path), read_json(path) if path.suffix.lower() == ".json" else read_yaml(path))
+        check_file(path)
+        with as_input_error(f"{path} is damaged, or no pickle", "Pass the config as YAML."):
+            return cls(str(path), read_inert(path.read_bytes()))  # in which an object stays inert
 
     def __getitem__(self, keys: str) -> Config:
         return replace(self, path=(*self.path, *keys.split(".")))
@@ -75,7 +80,7 @@ class Config:
         if len(self.path) > MAX_NESTING:
             raise ValueError("it holds itself")
         parts = {key: part._plain() for key, part in self.parts().items()}
-        return list(parts.values()) if isinstance(value, list) else parts or value
+        return list(parts.values()) if isinstance(value, (list, tuple)) else parts or value
 
     def _find(self, path: tuple[str, ...], depth: int = 0) -> tuple[tuple[str, ...], Any]:
         """Follow `path`. Returns the place that it leads to through any references, and the value there."""
@@ -100,5 +105,11 @@ class Config:
 
 
 def _entries(value: Any) -> dict[str, Any]:
-    pairs = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    pairs = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, (list, tuple))
+        else ()
+    )
     return {str(key): part for key, part in pairs}

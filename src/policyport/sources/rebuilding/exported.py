@@ -69,8 +69,9 @@ def held_against_exported(
             f"The run's own {recording.name} has the same weights. On {_STEPS} steps it acts as the "
             f"checkpoint was read, to within {recording.error_of(actor):.0e}."
         )
-        for settled in (ACTIVATION.name, "class"):
-            run.warnings.pop(settled, None)
+        run.warnings.pop(
+            ACTIVATION.name, None
+        )  # but not one about a class, whose code exporters leave out too
     return actor, [recording.name for recording in recordings]
 
 

@@ -42,6 +42,11 @@ _FIX = "Copy or save it again."
 
 def as_step(statistics: InputStatistics, space: Space, origin: str) -> Normalize:
     """Divide the statistics of a joined observation among its parts. Images may have been left out."""
+    if not np.isfinite([statistics.mean, statistics.std]).all():
+        raise InputError(
+            f"The normaliser in {origin} holds NaN or infinity, as after training has diverged. Export an "
+            "earlier checkpoint."
+        )
     parts = spaces.leaves(space)
     if statistics.mean.size < sum(math.prod(leaf.shape) for leaf in parts.values()):
         parts = {path: leaf for path, leaf in parts.items() if len(leaf.shape) < 2} or parts

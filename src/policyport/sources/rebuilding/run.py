@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
@@ -74,10 +77,16 @@ class Run:
         if default is None:
             raise self.lacks(setting)
         self.warnings[setting.name] = (
-            f"The files do not say the {setting.name}, so {self.framework}'s usual one is taken: {default}. "
+            f"The files do not say the {setting.name}, so the usual one is taken: {default}. "
             f"With another, the export is wrong. Confirm or correct it with --set {setting.name}={default}."
         )
         return setting.parse(default)
+
+    def leave_unused(self, setting: Setting[Any], why: str) -> None:
+        if self.is_set(setting):
+            self.warnings[setting.name] = (
+                f"--set {setting.name} is not used: {why}, so neither does the export."
+            )
 
     def lacks(self, setting: Setting[Any]) -> InputError:
         also = "" if self.config.origin else " No config was found either: --config FILE names one."
@@ -119,7 +128,8 @@ class Run:
         )
         return as_input_error(
             f"The sizes in {self.checkpoint} disagree, for an observation of {spaces.describe(space)}",
-            f"Check the config, and any sizes that you gave.{critic} {AS_LIVE_OBJECT}",
+            f"Check the config, or give the observation with --obs-shape or {OBSERVATION_GROUPS}.{critic} "
+            + AS_LIVE_OBJECT,
         )
 
     def need_critic(self, is_usable: object) -> None:
@@ -189,11 +199,13 @@ class Run:
         """Find the action's bounds: in --set, else as `stated`, else in --env, else by `default`."""
         space = self.options.env.action_space if self.options.env else None
         in_env = (space.low, space.high) if isinstance(space, Box) and space.shape == (size,) else None
-        return self.known(ACTION_BOUNDS) or stated or in_env or self.fact(ACTION_BOUNDS, None, default)
+        if (given := self.known(ACTION_BOUNDS)) and stated and not all(map(np.allclose, given, stated)):
+            self.warnings[ACTION_BOUNDS.name] = f"--set action_bounds overrides the config's, {stated}."
+        return given or stated or in_env or self.fact(ACTION_BOUNDS, None, default)
 
 
 def run_folder(checkpoint: Path) -> Path:
-    folder = checkpoint.absolute().parent
+    folder = Path(os.path.normpath(checkpoint.absolute())).parent
     return folder.parent if folder.name in ("checkpoints", "nn") else folder
 
 

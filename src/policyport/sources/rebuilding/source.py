@@ -76,6 +76,7 @@ class RebuiltSource(Source):
     def open(self, path: Path, options: RunOptions) -> Run:
         """Find the checkpoint that `path` is or holds, and its config."""
         require("torch", "torch")
+        path = path if path.name not in ("", "..") else path.resolve()
         if (checkpoint := self._checkpoint_at(path)) is None:
             raise InputError(f"{path} is no checkpoint of {self.framework}. Pass one that it saved.")
         run = Run(self.framework, checkpoint, self._config(checkpoint, options.config), options)
@@ -100,7 +101,7 @@ class RebuiltSource(Source):
         return chosen if chosen and self.is_checkpoint(chosen) else None
 
     def _config(self, checkpoint: Path, given: Path | None) -> Config:
-        folders = (checkpoint, checkpoint.parent, run_folder(checkpoint))
+        folders = (checkpoint, checkpoint.parent, run_folder(checkpoint), run_folder(checkpoint.resolve()))
         nearby = [(folder / name, name == self.configs[0]) for name in self.configs for folder in folders]
         for path, must_fit in [(given, True)] if given else [x for x in nearby if x[0].is_file()]:
             whole = Config.read(path)

@@ -1,6 +1,7 @@
 """rl_games, alone or under IsaacGymEnvs and Isaac Lab: a checkpoint or a player."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,8 @@ class RlGames(RebuiltSource):
         return comes_from(thing, "rl_games") and "BasePlayer" in kinds(thing)
 
     def rank(self, checkpoint: Path) -> tuple[bool, int]:
-        """The best has the run's plain name, and the others add their epoch or frame and their reward."""
-        count = re.search(r"_(?:ep|frame)_(\d+)|_(\d+)$", checkpoint.stem)
-        return count is None and not checkpoint.name.startswith("last_"), int(
-            count[1] or count[2]
-        ) if count else 0
+        """The best has the run's plain name. Others add their epoch or frame, and most their reward."""
+        if count := re.search(r"(?:ep|frame)_?(\d+)", checkpoint.stem):
+            return False, int(count[1])
+        number = re.search(r"_(\d+)$", checkpoint.stem)
+        return not checkpoint.name.startswith("last_"), int(number[1]) if number else sys.maxsize

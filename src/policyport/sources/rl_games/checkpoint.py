@@ -39,7 +39,8 @@ def rebuild(run: Run, saved: Saved) -> Actor:
         raise InputError(f"{run.checkpoint} has {unread.name}, which is not read. {AS_LIVE_OBJECT}")
     run.expect(config["config.normalize_input"], settings.flag, saved.statistics is not None)
     run.doubt_class(config["network.name"], ("actor_critic", "soft_actor_critic", "amp"))
-    model = config["model.name"].get(settings.one_of(*_MODELS), _MODELS[0])
+    if (model := config["model.name"].get(settings.text, _MODELS[0])) not in _MODELS:
+        raise InputError(f"{config['model.name']} is {model}, which is not read. {AS_LIVE_OBJECT}")
     if network:
         trunk = _trunk(run, network, "actor")
         head, actions = _gaussian(run, network, model) if network["mu"] else _categorical(run, network)
@@ -49,6 +50,7 @@ def rebuild(run: Run, saved: Saved) -> Actor:
     whole = networks.ActorCritic(trunk, head, *_critic(run, saved) if run.wants("value") else ())
     if not config.origin:
         run.fact(settings.CLIP_OBSERVATIONS, None, "inf")
+        run.warnings["config"] = "No config was found, so no mu_activation is assumed. --config names one."
     clip = config["env.clip_observations"] or config.top["task.env.clipObservations"]
     masks = layers.widths(head) if config["config.use_action_masks"].flag() else []
     return Actor(model, whole, spaces.box((layers.input_width(whole),)), actions, None, clip, masks)
@@ -108,8 +110,11 @@ def _gaussian(run: Run, network: SavedTensors, model: str) -> tuple[heads.Head, 
     limit = run.config["env.clip_actions"].get(settings.positive, math.inf)
     actions = Actions.within(mean.out_features)
     if run.config["config.clip_actions"].flag(True):
-        stated = (-limit, limit) if math.isfinite(limit) else None
-        actions, limit = actions.rescaled(run.bounds(mean.out_features, stated, "-1,1")), math.inf
+        bounds = run.bounds(mean.out_features, (-limit, limit) if math.isfinite(limit) else None, "-1,1")
+        is_free = run.is_set(settings.ACTION_BOUNDS) and np.isinf(bounds[1]).all()
+        actions, limit = actions if is_free else actions.rescaled(bounds), math.inf
+    else:
+        run.leave_unused(settings.ACTION_BOUNDS, "the config does not clamp and rescale")
     return head, actions.clipped(run.config.top["task.env.clipActions"].get(settings.positive, limit))
 
 

@@ -17,8 +17,9 @@ class RslRl(RebuiltSource):
     name, framework = "an rsl_rl policy", "rsl_rl"
     settings = (*known.FOR_ROBOTS, known.OBSERVATION_GROUPS, known.STD_TYPE, DISTRIBUTION)
     checkpoints = ("*model*.pt", "checkpoints/*model*.pt")
-    configs = ("params/agent.yaml", "agent.yaml", "train_cfg.yaml", "config.yaml", "config.json")
-    config_sections, config_signs = ("agent",), ("policy", "actor", "student")
+    configs = ("params/agent.yaml", "agent.yaml", "train_cfg.yaml", "config.yaml", "config.json", "cfgs.pkl")
+    config_sections = ("agent", "4")  # Hydra's, and the last of the five that Genesis pickles
+    config_signs = ("policy", "actor", "student")
 
     def is_checkpoint(self, path: Path) -> bool:
         saved = torch_outline(path)

@@ -87,8 +87,10 @@ def rebuild(run: Run, saved: Saved) -> Actor:
     if run.config.origin and not (part.config and (not sizes or f"{part.prefix}hidden_dims" in sizes)):
         raise run.mismatch(f"it does not describe the {part.role} of this release")
     run.doubt_class(part.config["class_name"], (*_STOCK, *_STUDENTS))
-    switch = None if part.outside else part.config[f"{part.prefix}obs_normalization"]
-    run.expect(switch or run.config["empirical_normalization"], settings.flag, bool(part.normalizer))
+    # The newer switch counts where it stands at all, even as the `{}` that Isaac Lab writes for none.
+    is_new = not part.outside and (key := f"{part.prefix}obs_normalization") in part.config
+    switch = part.config[key] if is_new else run.config["empirical_normalization"]
+    run.expect(switch, settings.flag, bool(part.normalizer))
     (trunk, space), critic = part.trunk(), None
     if run.wants("value"):
         other = _Part(run, saved.tensors, "critic")

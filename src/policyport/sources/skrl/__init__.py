@@ -25,7 +25,12 @@ class Skrl(RebuiltSource):
         DISTRIBUTION,
         OUTPUT,
     )
-    checkpoints = ("checkpoints/*agent*.pt", "*agent*.pt")
+    checkpoints = (
+        "checkpoints/*agent*.pt",
+        "*agent*.pt",
+        "checkpoints/best_policy.pt",
+        "checkpoints/policy_[0-9]*.pt",
+    )
     configs = ("params/agent.yaml", "agent.yaml", "config.yaml")
     config_sections, config_signs = ("agent",), ("models",)
 
@@ -33,7 +38,10 @@ class Skrl(RebuiltSource):
         saved = torch_outline(path)
         agents = [agent for agent in (saved, *saved.values()) if agent.keys() & set(ROLES)]  # one, or several
         names = str([path.stem, *map(list, agents), *(list(saved.get(role, ())) for role in ROLES)])
-        return bool(
+        is_apart = re.search(
+            r"'(\w+_container\.0\.weight|log_std_parameter)'", str(list(saved))
+        )  # store_separately
+        return bool(is_apart) or bool(
             agents and re.search(r"best_agent|agent_\d|_preprocessor|_container|log_std_parameter", names)
         )
 

@@ -24,21 +24,42 @@ _NEW, _OLD = "observation_preprocessor", "state_preprocessor"
 
 
 def read(run: Run) -> Saved:
-    tensors, agent = SavedTensors.load(run.checkpoint, run.options.trust), run.config["agent"]
-    if not tensors.first(*ROLES):  # each of several agents has an entry
-        tensors = SavedTensors.of(
-            tensors[run.choose(settings.AGENT, list(tensors))].state_dict(), tensors.origin
-        )
+    tensors, agent = _modules(run), run.config["agent"]
     # From 2.0 the state is the critic's, with a preprocessor of its own, unless the policy reads it.
+    is_new = tensors[_NEW] or _NEW in agent
     reads_state = "STATES" in str(run.config["models"].first(*ROLES)["network"].value())
-    name = _OLD if tensors[_OLD] and (reads_state or not (tensors[_NEW] or _NEW in agent)) else _NEW
-    stated = name if name in agent else _OLD
+    name = _NEW if is_new and not reads_state else _OLD
+    stated = name if _NEW in agent or (is_new and reads_state) else _OLD  # 2.x renames a lone older key
     options = (agent[f"{stated}_kwargs.{key}"].get(float, None) for key in ("epsilon", "clip_threshold"))
     statistics = read_statistics(tensors[name], *options)
-    if agent and bool(agent[stated]) != bool(statistics):
+    if is_new and reads_state:
+        run.warnings["states"] = "The policy reads STATES, so `obs` is the environment's state in skrl 2."
+    elif agent and bool(agent[stated]) != bool(statistics):
         raise run.mismatch(f"only one of the two has a RunningStandardScaler as its {name}")
+    elif statistics and not (agent or is_new) and run.options.normalizer is None:
+        run.warnings["states"] = f"If skrl 2 saved it, the {_OLD} is the critic's: then pass --no-normalizer."
     rule = _TRAINING_ONLY if statistics else rf"(?!{name})({_TRAINING_ONLY})"
     return Saved(tensors, tensors.first(*ROLES), tensors[name], statistics, rule)
+
+
+def _modules(run: Run) -> SavedTensors:
+    """Find one agent's modules: in the file, among several agents' there, or stored in files side by side."""
+    path, trust = run.checkpoint, run.options.trust
+    tensors = SavedTensors.load(path, trust)
+    if "log_std_parameter" in tensors or any("_container" in name for name in tensors):
+        role = "q_network" if "q_network" in path.name else "policy"
+        files = {
+            x: path.with_name(path.name.replace(role, x)) for x in (_NEW, _OLD, "value", "value_preprocessor")
+        }
+        beside = {
+            x: SavedTensors.load(file, trust).by_name
+            for x, file in files.items()
+            if path != file and file.exists()
+        }
+        return SavedTensors.of({role: tensors.by_name, **beside}, tensors.origin)
+    if tensors.first(*ROLES):
+        return tensors
+    return SavedTensors.of(tensors[run.choose(settings.AGENT, list(tensors))].state_dict(), tensors.origin)
 
 
 def rebuild(run: Run, saved: Saved) -> Actor:
@@ -112,6 +133,8 @@ def _head(run: Run, tensors: SavedTensors, size: int) -> tuple[heads.Head, Actio
     clips = config["clip_actions"].flag() and (draws or kind == "deterministic")
     clips_mean = config["clip_mean_actions"].flag(not config and run.is_set(settings.ACTION_BOUNDS))
     bounded = Actions.within(size).clipped(run.bounds(size) if clips or clips_mean else None)
+    if not (clips or clips_mean):
+        run.leave_unused(settings.ACTION_BOUNDS, "the config does not clip this action")
     actions = bounded if clips or not draws else Actions.within(size)
     if kind == "deterministic":
         return heads.Head(), actions

@@ -1,4 +1,6 @@
+{% with controller = "" %}
 {% include "policy.h" %}
+{% endwith %}
 {% include "shared.c" %}
 
 void {{ pp }}_reset({{ pp }}_state *state) {

@@ -12,10 +12,6 @@
 #define {{ PP }}_WORKSPACE_BYTES {{ workspace_bytes }}
 #define {{ PP }}_BATCH_WORKSPACE_BYTES {{ batch_workspace_bytes }}
 
-{% if controller %}
-{{ controller }}
-
-{% endif %}
 typedef struct {
 {{ inputs }}
 } {{ pp }}_inputs;
@@ -50,3 +46,12 @@ void {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp 
 #endif
 
 #endif
+{% if controller %}
+
+#ifndef {{ PP }}_ROBOT_H_INCLUDED
+#define {{ PP }}_ROBOT_H_INCLUDED
+
+{{ controller }}
+
+#endif
+{% endif %}
