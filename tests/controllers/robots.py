@@ -326,7 +326,9 @@ class Mjlab:
             "joint_stiffness": "10.000,20.000,30.000",
             "joint_damping": "1.000,2.000,3.000",
             "default_joint_pos": "0.100,-0.400,0.700",
-            "observation_names": "base_ang_vel,projected_gravity,joint_pos,joint_vel,actions,command,height_scan",
+            "observation_names": (
+                "base_ang_vel,projected_gravity,joint_pos,joint_vel,actions,command,height_scan"
+            ),
             "observation_terms_scale": "1.000,1.000,1.000;2.000;3.000,0.050,1.000,1.000,0.200",
             "observation_terms_flatten_history_dim": ",".join(["1.000"] * 7),
             "observation_terms_history_length": "0.000,0.000,0.000,2.000,0.000,0.000,0.000",
