@@ -13,6 +13,7 @@ from policyport.capture.inputs import PolicyInputs
 from policyport.capture.reference import whole_reference
 from policyport.capture.surroundings import Controlled, Surroundings
 from policyport.capture.training import TrainingHeads, autodiff_of, training_heads, with_inner_choices
+from policyport.capture.wrapped import Wrapped
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest, Stage
@@ -68,11 +69,11 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
         InputError: The policy cannot be traced, or does not fit the options.
     """
     if isinstance(policy, LoadedGraph):
+        if options.wrappers and options.wrappers.built_in:
+            raise InputError("This file is whole as it is. To build wrappers in, export the original policy.")
         return Captured(policy.graph, policy.manifest, policy.original, policy.fixed_batch)
     request, inputs = options.request, PolicyInputs()
-    around = (
-        Controlled(policy, inputs, options.controller) if options.controller else Surroundings(policy, inputs)
-    )
+    around = _surroundings(policy, inputs, options)
     traced, stages = _trace(policy, inputs, around, request.sample)
     head = action_head(policy, traced.output, options)
     if request.train and policy.is_bare:
@@ -86,7 +87,7 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
     outputs = inputs.next_state | {x: action[x.path] for x in specs_of(action_space, "action", Role.ACTION)}
     outputs |= _extra_outputs(output.extras, taken=[*inputs.by_spec, *outputs])
     signature = Signature(tuple(inputs.by_spec), tuple(outputs)).renamed(request.rename)
-    scores = _scores(signature, output)
+    scores = _scores(signature, output) if around.keeps_choices else {}
     ends = [*zip(signature.outputs, outputs.values(), strict=True), *scores.values()]
     whole = _finished_graph(inputs, signature, ends, heads)
     check_exportable(whole, has_noise_inputs=request.sample)
@@ -103,6 +104,7 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
         action_space,
         built_in=(*stages, *later_stages, *last_stages),
         controller=around.controller,
+        wrappers=around.wrappers,
         notes=(*notes, *warnings),
         constant_outputs=dict(head.constants),
         metadata=dict(policy.metadata),
@@ -121,6 +123,12 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
         _training_graph(whole, heads, manifest, policy, traced.one_row_only) if heads else None,
         around.left_to_user + _left_to_user(policy, head.space, options),
     )
+
+
+def _surroundings(policy: LoadedPolicy, inputs: PolicyInputs, options: Options) -> Surroundings:
+    if options.controller:
+        return Controlled(policy, inputs, options.controller)
+    return Wrapped(policy, inputs, options.wrappers) if options.wrappers else Surroundings(policy, inputs)
 
 
 def _trace(

@@ -1,4 +1,4 @@
-"""What stands around a policy in its graph: nothing, or a robot's controller."""
+"""What stands around a policy in its graph: nothing, a robot's controller, or wrappers."""
 
 import math
 from dataclasses import replace
@@ -29,6 +29,8 @@ class Surroundings:
     """Declares the observation, and has the last word on the action. This one adds nothing to either."""
 
     controller: Controller | None = None
+    wrappers: tuple[str, ...] = ()
+    keeps_choices = True  # whether a discrete action is still the best of the policy's scores
 
     def __init__(self, policy: LoadedPolicy, inputs: PolicyInputs) -> None:
         self._policy, self._inputs = policy, inputs

@@ -70,6 +70,9 @@ def export(
     controller: Annotated[
         str | None, Option(metavar="FILE", help="A robot's deployment settings, to build in around it.")
     ] = None,
+    wrappers: Annotated[
+        str | None, Option(metavar="all", help="Build in every wrapper of the environment, or refuse.")
+    ] = None,
     settings: Annotated[
         list[str] | None,
         Option("--set", metavar="NAME=VALUE", help="A fact that the files lack. Repeatable."),
@@ -112,6 +115,7 @@ def export(
             prefix=prefix,
             config=config,
             controller=controller,
+            wrappers=wrappers,
             settings=_pairs(settings or [], "--set", "a value", "action=mean"),
             trace=trace,
             tolerance=tolerance,

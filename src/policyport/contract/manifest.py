@@ -56,6 +56,7 @@ class Manifest:
     constant_outputs: dict[str, Any] = field(default_factory=dict)  # beside the action, and not tensors
     metadata: dict[str, str] = field(default_factory=dict)  # what an ONNX source said about itself
     controller: Controller | None = None  # of a robot, where the policy is built into one
+    wrappers: tuple[str, ...] = ()  # the classes that --wrappers all built in
     training: dict[str, Any] | None = None  # describes train/, where the bundle has one
     tuned_from: dict[str, Any] | None = None
     targets: dict[str, TargetInfo] = field(default_factory=dict)
@@ -64,6 +65,7 @@ class Manifest:
     def to_json(self) -> dict[str, Any]:
         optional = {
             "metadata": self.metadata or None,
+            "wrappers": list(self.wrappers) or None,
             "controller": self.controller and self.controller.to_json(),
             "training": self.training,
             "tuned_from": self.tuned_from,
@@ -122,6 +124,7 @@ def _read_version_1(data: dict[str, Any]) -> Manifest:
         built_in=tuple(Stage(*fields.texts([stage["name"], stage["detail"]])) for stage in data["built_in"]),
         notes=fields.texts(data["notes"]),
         constant_outputs=fields.typed(data["constant_outputs"], dict),
+        wrappers=tuple(fields.typed(name, str) for name in fields.typed(data.get("wrappers", []), list)),
         metadata=fields.text_map(data.get("metadata", {})),
         controller=Controller.from_json(data["controller"], "the manifest") if "controller" in data else None,
         training=fields.typed(data["training"], dict) if "training" in data else None,

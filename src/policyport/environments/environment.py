@@ -1,8 +1,9 @@
 """Opening an environment from an id, a factory or an object, and checking that a policy fits it."""
 
+import copy
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,8 +13,9 @@ from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.spaces import Space
 from policyport.environments.classes import kinds
-from policyport.environments.drivers import Transition, driver_for
+from policyport.environments.drivers import Single, Transition, driver_for
 from policyport.environments.spaces import read_space
+from policyport.environments.unwrapping import observation_space_of, without
 from policyport.environments.wrappers import Layers, frozen_statistics, is_vectorised, read_layers
 
 # Packages that register their environments only when they are imported.
@@ -23,13 +25,25 @@ _REGISTRIES = ("ale_py", "gymnasium_robotics")
 class Environment:
     """The environment as an exported policy meets it: beneath any wrappers that the export builds in."""
 
-    def __init__(self, layers: Layers, name: str) -> None:
+    def __init__(self, layers: Layers, name: str, observation_space: Any = None) -> None:
         self.name = name
         self._subject = name.replace("the ", "The ", 1)  # at the start of a sentence
         self.layers = layers
         self._driver = driver_for(self.layers.inner)
-        self.observation_space = read_space(self._driver.attribute("observation_space"))
+        self.observation_space = read_space(observation_space or self._driver.attribute("observation_space"))
         self.action_space = read_space(self._driver.attribute("action_space"))
+
+    def unwrapped(self, names: Collection[str]) -> "Environment":
+        """Give the environment as an export meets it that has also built in the wrappers of these classes."""
+        bare = without(self.layers.inner, names)
+        space = None if is_vectorised(bare) else observation_space_of(bare, self.layers.inner)
+        return Environment(Layers(bare, (), ()), self.name, space)
+
+    def unplayed(self) -> "Environment":
+        """Give a copy that only describes this environment, which may be in the middle of a training."""
+        described = copy.copy(self)
+        described._driver = Single(None)
+        return described
 
     def reset(self, seed: int) -> Any:
         with as_input_error(f"Resetting {self.name} failed", "It must follow Gymnasium's API."):
@@ -84,7 +98,7 @@ class Environment:
         return [
             f"{self._subject} accepts {spaces.describe(theirs[path])}, but the policy gives "
             f"{spaces.describe(ours)}. If it was trained under a wrapper such as RescaleAction, "
-            "that remains your job."
+            "pass an environment with that wrapper, and --wrappers all."
             for path, ours in spaces.leaves(actions).items()
             if np.isfinite(bounds := [[x.low, x.high] for x in (ours, theirs[path])]).all()
             and not np.allclose(bounds[0], bounds[1])
@@ -132,14 +146,14 @@ def _name_of(env: Any) -> str:
 
 def _make(env: Any, renders: bool) -> Any:
     if isinstance(env, str):
-        return _make_registered(env, {"render_mode": "rgb_array"} if renders else {})
+        return make_registered(env, {"render_mode": "rgb_array"} if renders else {})
     if not callable(env):
         return env
     with as_input_error("The environment's factory failed", "It must work with no arguments."):
         return env()
 
 
-def _make_registered(env_id: str, options: dict[str, Any]) -> Any:
+def make_registered(env_id: str, options: dict[str, Any]) -> Any:
     import gymnasium
 
     if env_id not in gymnasium.registry:

@@ -11,7 +11,7 @@ from typing import Any
 from policyport.environments.classes import kinds
 
 # These change neither observations nor actions.
-_NEUTRAL = {
+NEUTRAL = {
     *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Autoreset", "AutoResetWrapper", "ActionMasker"),
     *("Monitor", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering"),
     *("VecMonitor", "VecCheckNan", "VecVideoRecorder", "TruncatedAsTerminated", "DictInfoToList"),
@@ -32,12 +32,12 @@ def read_layers(env: Any, can_build_in: Callable[[Any], bool]) -> Layers:
     inner, built_in = env, []
     for wrapper in _wrappers(env):
         if can_build_in(wrapper):
-            inner = _wrapped(wrapper)
+            inner = wrapped(wrapper)
             built_in.append(wrapper)
-        elif not _is_neutral(wrapper):
+        elif not is_neutral(wrapper):
             break
-    left_out = [type(wrapper).__name__ for wrapper in _all_wrappers(inner) if not _is_neutral(wrapper)]
-    return Layers(inner, tuple(reversed(built_in)), tuple(reversed(left_out + _remote_wrappers(inner))))
+    left_out = [type(wrapper).__name__ for wrapper in all_wrappers(inner) if not is_neutral(wrapper)]
+    return Layers(inner, tuple(reversed(built_in)), tuple(reversed(left_out + remote_wrappers(inner))))
 
 
 def first_member(env: Any) -> Any | None:
@@ -52,7 +52,7 @@ def frozen_statistics(env: Any) -> Iterator[None]:
     """Keep the normalisers in `env` from learning from our episodes."""
     switches = [
         (wrapper, name, vars(wrapper)[name])
-        for wrapper in _all_wrappers(env)
+        for wrapper in all_wrappers(env)
         for name in _UPDATE_SWITCHES
         if vars(wrapper).keys() & {"obs_rms", "ret_rms"} and name in vars(wrapper)
     ]
@@ -65,27 +65,27 @@ def frozen_statistics(env: Any) -> Iterator[None]:
             setattr(wrapper, name, value)
 
 
-def _is_neutral(wrapper: object) -> bool:
-    return type(wrapper).__name__ in _NEUTRAL or bool(
+def is_neutral(wrapper: object) -> bool:
+    return type(wrapper).__name__ in NEUTRAL or bool(
         kinds(wrapper) & {"RewardWrapper", "VectorRewardWrapper"}
     )
 
 
-def _wrapped(env: Any) -> Any | None:
+def wrapped(env: Any) -> Any | None:
     return next((getattr(env, name) for kind, name in _WRAPPERS.items() if kind in kinds(env)), None)
 
 
 def _wrappers(env: Any) -> Iterator[Any]:
-    while (inner := _wrapped(env)) is not None:
+    while (inner := wrapped(env)) is not None:
         yield env
         env = inner
 
 
 def _core(env: Any) -> Any:
-    return next((_wrapped(wrapper) for wrapper in reversed(list(_wrappers(env)))), env)
+    return next((wrapped(wrapper) for wrapper in reversed(list(_wrappers(env)))), env)
 
 
-def _all_wrappers(env: Any) -> list[Any]:
+def all_wrappers(env: Any) -> list[Any]:
     member = first_member(_core(env))
     return [*_wrappers(env), *(_wrappers(member) if member is not None else ())]
 
@@ -94,8 +94,13 @@ def is_vectorised(env: object) -> bool:
     return bool(kinds(env) & {"VecEnv", "BaseVectorEnv", "VectorEnv"})
 
 
-def _remote_wrappers(env: Any) -> list[str]:
+def remote_wrappers(env: Any) -> list[str]:
     core = _core(env)
     if not is_vectorised(core) or first_member(core) is not None:
         return []
     return [f"any wrapper inside the workers of {type(core).__name__}"]
+
+
+def is_from_library(wrapper: object) -> bool:
+    """Whether its own class is one of a library whose wrappers we know, and not a namesake or a subclass."""
+    return type(wrapper).__module__.partition(".")[0] in ("gymnasium", "stable_baselines3", "sb3_contrib")

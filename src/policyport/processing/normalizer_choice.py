@@ -15,6 +15,7 @@ from policyport.frontends import trees
 from policyport.processing.controller_fit import ControllerFile
 from policyport.processing.normalizer_files import read_normalizer
 from policyport.processing.observations import Normalize, ObservationStep
+from policyport.processing.stack.reading import Stack
 from policyport.processing.wrappers import NORMALIZERS, wrapper_steps
 
 _DRIFT = 0.25  # how far later statistics of the same run may move an observation, as a share of its size
@@ -31,6 +32,7 @@ class ObservationOptions:
     trace: Path | None = None  # a recording, which holds real observations
     settings: Settings = field(default_factory=dict)
     controller: ControllerFile | None = None  # whose terms are the observation
+    wrappers: Stack | None = None  # with --wrappers all, those beneath `env`
 
 
 @dataclass(frozen=True)

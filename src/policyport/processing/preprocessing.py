@@ -25,7 +25,7 @@ from policyport.processing.observations import Normalize, ObservationStep
 
 _LEFT_OUT = (
     "Not built in: {}. What these wrappers do to observations and actions remains your job: "
-    "the export takes what they return, and gives what they accept."
+    "the export takes what they return, and gives what they accept. To build them in, pass --wrappers all."
 )
 
 
@@ -67,9 +67,15 @@ class Preprocessing:
     def completed(self, options: ObservationOptions, left_out: Iterable[str] = ()) -> Preprocessing:
         """Add what the options say: bounds, a real observation, and the wrappers that are `left_out`."""
         space = _within(self.space, OBSERVATION_BOUNDS.read(options.settings))
+        named = dict.fromkeys([*left_out, *(options.env.layers.left_out if options.env else ())])
         wrappers = ", ".join(
-            dict.fromkeys([*left_out, *(options.env.layers.left_out if options.env else ())])
+            name for name in named if not options.wrappers or name not in options.wrappers.seen
         )
+        if wrappers and options.wrappers:
+            raise InputError(
+                f"The policy was trained under {wrappers}, which the environment lacks, so --wrappers all "
+                "cannot build that in. Pass an environment with the wrappers of the training."
+            )
         jobs = [f"the wrappers {wrappers}"] * bool(wrappers) + ["any normalising"] * (
             options.normalizer is False
         )

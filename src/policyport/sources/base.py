@@ -44,10 +44,10 @@ class Options(ObservationOptions):
     request: Request = field(default_factory=Request)
 
     def refuse(self, problem: str, allowed: Collection[str] = (), also: Iterable[str] = ()) -> None:
-        """Raise InputError with `problem` for each option that was given, but `trust` and those `allowed`."""
+        """Raise InputError with `problem` for each option that was given, but those `allowed` or for all."""
         values = {**vars(self.request), **vars(self)}
         defaults = {**vars(Request()), **vars(type(self)())}
-        names = (name for name in values if name not in ("request", "trust", *allowed))
+        names = (name for name in values if name not in ("request", "trust", "wrappers", *allowed))
         if given := [*also, *(name for name in names if _differs(values[name], defaults[name]))]:
             raise InputError(f"{flags(given)} {problem}")
 
@@ -141,6 +141,14 @@ class Source(Protocol):
     def describe(self, path: Path) -> dict[str, str]:
         """Give a few facts about a checkpoint for `inspect`, without running any of it."""
         return {}
+
+    def environment(self, thing: Any, given: Any, trust: bool) -> tuple[Any, bool] | None:
+        """For --wrappers all, find the wrapped environment that `thing` was trained in, if it tells.
+
+        `given` is the user's environment, which has no wrappers that matter, or None. Returns the wrapped
+        one or a factory for it, and whether it may be played.
+        """
+        return None
 
     def load(self, thing: Any, options: Any) -> LoadedPolicy | LoadedGraph:
         """Load `thing` safely and describe it. `options` is an instance of this source's own class.

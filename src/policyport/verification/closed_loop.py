@@ -1,5 +1,6 @@
 """Letting the original and each export drive an environment, on the same seeds."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from policyport.verification.oracle import Oracle
 from policyport.verification.report import Check
 
 MAX_EPISODE_STEPS = 5000
+_MAX_EPISODE_VALUES = 150_000_000  # since every observation of an episode is kept
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class ClosedLoop:
     manifest: Manifest
     episodes: int
     target_return: float | None
+
+    @property
+    def max_steps(self) -> int:
+        size = sum(math.prod(spec.shape) for spec in self.manifest.signature.having(Role.OBSERVATION))
+        return min(MAX_EPISODE_STEPS, math.ceil(_MAX_EPISODE_VALUES / size))
 
     def original(self, oracle: Oracle) -> Rollouts:
         recorder = _Recorder(oracle, self.target_return)
@@ -83,7 +90,7 @@ class ClosedLoop:
         played = []
         for seed in range(self.episodes):
             reset()
-            played.append(play(self.env, self.manifest.signature, act, seed, MAX_EPISODE_STEPS))
+            played.append(play(self.env, self.manifest.signature, act, seed, self.max_steps))
         return played
 
 

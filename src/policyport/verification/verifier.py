@@ -14,7 +14,7 @@ from policyport.contract.trace import Trace
 from policyport.contract.walks import summary, walk_warnings
 from policyport.environments import Episode
 from policyport.runtime.runners import Runner
-from policyport.verification.closed_loop import MAX_EPISODE_STEPS, ClosedLoop
+from policyport.verification.closed_loop import ClosedLoop
 from policyport.verification.compare import has_near_ties
 from policyport.verification.environment import check_bounds, check_precision
 from policyport.verification.judge import Judge
@@ -152,7 +152,7 @@ class Verifier:
                 self.report.warnings += self.loop.env.warnings + walk_warnings(walks, self.loop.env.name)
             self.report.walks[name] = summary(walks) | {"paths": [walk.path for walk in walks]}
         if not all(episode.finished for episode in episodes):
-            self.report.notes.append(f"Episodes of {name} were cut off at {MAX_EPISODE_STEPS} steps.")
+            self.report.notes.append(f"Episodes of {name} were cut off at {self.loop.max_steps} steps.")
 
 
 def takes_one_action(manifest: Manifest, trace: Trace) -> bool:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from policyport.bundle.reading import Bundle, read_weights
-from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError, VerificationError, as_input_error
 from policyport.contract.manifest import REPORT_FILE, Manifest
 from policyport.contract.reference import DEFAULT_TOLERANCE
@@ -87,7 +86,7 @@ def check_playable(manifest: Manifest, env: Environment, target_return: float | 
 @contextmanager
 def opened(
     env: Any,
-    controller: Controller | None = None,
+    manifest: Manifest | None = None,
     *,
     command: Sequence[float] = DEFAULT_COMMAND,
     seconds: float = DEFAULT_SECONDS,
@@ -95,7 +94,8 @@ def opened(
 ) -> Iterator[Any]:
     """Open what a user passed as `env`, to give an Environment. None stays None.
 
-    A MuJoCo scene is driven by `controller`, which follows `command` for `seconds`.
+    It lacks the wrappers that the policy of `manifest` has built in. A MuJoCo scene is driven by that
+    policy's controller, which follows `command` for `seconds`.
     """
     if env is None:
         yield None
@@ -103,7 +103,7 @@ def opened(
     _log.info("Making the environment")
     name = env if isinstance(env, str) else ""
     if is_scene(env):
-        if controller is None:
+        if manifest is None or (controller := manifest.controller) is None:
             raise InputError(
                 f"{env} is a MuJoCo scene, which needs a robot's controller. Export with --controller."
             )
@@ -114,7 +114,7 @@ def opened(
     elif names_code(name):
         env = partial(load_object, name)
     with open_environment(env, can_build_in, name, renders) as made:
-        yield made
+        yield made.unwrapped(manifest.wrappers) if manifest and manifest.wrappers else made
 
 
 def is_scene(env: Any) -> bool:

@@ -20,6 +20,7 @@ from policyport.contract.signature import STANDARD_EXTRAS
 from policyport.contract.targets import target_names
 from policyport.contract.trace import Trace
 from policyport.contract.training import ACT, SETTINGS, STEP
+from policyport.environments import Environment
 from policyport.files.reading import PathLike, as_path
 from policyport.frontends.patches import own_randomness, quiet
 from policyport.graph.tidy import first_outputs
@@ -34,6 +35,7 @@ from policyport.workflows.extend import draft_from_bundle
 from policyport.workflows.publish import Draft, publish
 from policyport.workflows.scores import compare_scores
 from policyport.workflows.training import record_gradients, start_training
+from policyport.workflows.wrapping import NO_WRAPPERS_KNOWN, wants_all, with_all_wrappers
 
 _log = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ def export(
     prefix: str | None = None,
     config: PathLike | None = None,
     controller: PathLike | None = None,
+    wrappers: str | None = None,
     settings: Mapping[str, Any] | None = None,
     trace: PathLike | None = None,
     tolerance: float | None = None,
@@ -78,6 +81,7 @@ def export(
         env: A Gymnasium id, a factory or an environment, which tells the spaces and wrappers, and is played.
         normalizer: A file of statistics, or False to build none in.
         controller: A robot's deployment settings, to build in. `env` may then be a MuJoCo scene.
+        wrappers: "all" builds in every wrapper of the environment, or refuses.
         example: One observation, without a batch axis.
         example_state: The state that a module's forward pass takes as an episode starts.
         settings: Facts that the files lack, by name, as `--set` gives them.
@@ -112,31 +116,52 @@ def export(
     statistics = normalizer if normalizer is None or normalizer is False else as_path(normalizer)
     with quiet(), own_randomness(), ExitStack() as stack:
         robot = read_controller(as_path(controller), facts) if controller else None
-        # A scene needs the controller, and the environment of a controller tells nothing about its network.
-        is_later = robot is not None or is_scene(env)
+        # A scene needs the controller, the environment of a controller tells nothing about its network,
+        # and a bundle says which wrappers it has built in.
+        is_later = robot is not None or is_scene(env) or is_bundle(source)
         environment = None if is_later else stack.enter_context(opened(env))
         staging = stack.enter_context(staged(out))
         real_inputs = None if robot else recording
         options = Options(
-            environment, statistics, _shape(obs_shape), trust, real_inputs, facts, robot, request
+            environment, statistics, _shape(obs_shape), trust, real_inputs, facts, robot, request=request
         )
         limit = DEFAULT_TOLERANCE if tolerance is None else tolerance
         checks = CheckOptions(environment, limit, episodes, target_return, recording)
         if is_bundle(source):
             problem = "cannot change a bundle. Export again from the original policy."
-            options.refuse(problem, ["env", "trace"], also=own)
+            options.refuse(problem, ["env", "trace"], also=[*own, *["wrappers"] * wants_all(wrappers)])
             draft = draft_from_bundle(source, staging.folder, names, chosen)
             if tolerance is None and draft.earlier:
                 checks = replace(checks, tolerance=draft.earlier.tolerance)
+        elif wants_all(wrappers):
+            captured, played = _capture_wrapped(source, options, own, stack)
+            draft, checks = (
+                _draft(captured, request.train, staging.folder, names, target_options),
+                replace(checks, env=played),
+            )
         else:
-            captured = capture(source, options, own)
-            draft = _draft(captured, request.train, staging.folder, names, target_options)
+            draft = _draft(
+                capture(source, options, own), request.train, staging.folder, names, target_options
+            )
         if is_later:
-            checks = replace(checks, env=stack.enter_context(opened(env, draft.policy.manifest.controller)))
+            checks = replace(checks, env=stack.enter_context(opened(env, draft.policy.manifest)))
         report = publish(draft, staging, checks)
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=2)
     return report
+
+
+def _capture_wrapped(
+    source: Any, options: Options, own: Mapping[str, Any], closing: ExitStack
+) -> tuple[Captured, Environment | None]:
+    if options.controller:
+        raise InputError("--controller and --wrappers all both say what the policy observes. Leave one out.")
+    thing = registry.locate(source)
+    options, played = with_all_wrappers(thing, options, closing)
+    captured = _with_file_name(capture(thing, options, own), source, own)
+    if options.wrappers is None:
+        captured = replace(captured, warnings=[*captured.warnings, NO_WRAPPERS_KNOWN])
+    return captured, played
 
 
 def capture(source: Any, options: Options, own: Mapping[str, Any]) -> Captured:
@@ -152,7 +177,10 @@ def capture(source: Any, options: Options, own: Mapping[str, Any]) -> Captured:
             raise InputError(f"{error}\n{terms} Check that its settings belong to this network.") from error
         raise
     _log.info("Tracing the policy")
-    captured = assemble(loaded, options)
+    return _with_file_name(assemble(loaded, options), source, own)
+
+
+def _with_file_name(captured: Captured, source: Any, own: Mapping[str, Any]) -> Captured:
     if captured.manifest.source.file or not isinstance(source, (str, os.PathLike)):
         return captured
     provenance = replace(captured.manifest.source, file=Path(own.get("weights", source)).name)

@@ -85,7 +85,7 @@ def run(
             walking["seconds"] = min(
                 walking.get("seconds", DEFAULT_SECONDS), max_steps * manifest.controller.period
             )
-        with opened(env, manifest.controller, renders=bool(video), **walking) as environment:
+        with opened(env, manifest, renders=bool(video), **walking) as environment:
             check_playable(manifest, environment, target_return)
             for number in range(episodes):
                 _log.info("Playing episode %d of %d", number + 1, episodes)

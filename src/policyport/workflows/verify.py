@@ -51,7 +51,7 @@ def verify(
         InputError: The bundle or the trace cannot be read, or an engine is not installed.
         VerificationError: A file was changed, or does not take the trace's actions.
     """
-    with quiet(), open_bundle(bundle) as stored, opened(env, stored.manifest.controller) as environment:
+    with quiet(), open_bundle(bundle) as stored, opened(env, stored.manifest) as environment:
         _require_intact(stored, tolerance or DEFAULT_TOLERANCE)
         manifest, earlier = stored.manifest, stored_report(stored)
         tolerance = earlier.tolerance if tolerance is None else tolerance

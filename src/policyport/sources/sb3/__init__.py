@@ -1,5 +1,6 @@
 """Stable-Baselines3 and sb3-contrib: a live model, or what its `save` wrote."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from policyport.extras import require
 from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.sb3.checkpoint import Checkpoint, find_checkpoint
 from policyport.sources.sb3.policy_file import is_policy_file, policy_file_agent
-from policyport.sources.sb3.run_folder import normalizer_candidates
+from policyport.sources.sb3.run_folder import normalizer_candidates, read_zoo_run
 
 
 class StableBaselines3(Source):
@@ -27,6 +28,19 @@ class StableBaselines3(Source):
         if found == "none found" and checkpoint.shows_normalizer:
             found += ", but it was trained under VecNormalize"
         return {**checkpoint.facts(), "normaliser": found}
+
+    def environment(self, thing: Any, given: Any, trust: bool) -> tuple[Any, bool] | None:
+        if not isinstance(thing, Path):
+            own = thing.get_env() if hasattr(thing, "get_env") else None
+            return None if own is None else (own, False)
+        path, _ = find_checkpoint(thing) or (thing, "")
+        run = read_zoo_run(path)
+        if not run.wrappers and run.frames == 1:
+            return None
+        require("stable_baselines3", "sb3")
+        from policyport.sources.sb3.zoo_wrappers import zoo_environment
+
+        return partial(zoo_environment, run, given, trust), True
 
     def load(self, thing: Any, options: Options) -> LoadedPolicy:
         is_zip = isinstance(thing, Path) and not is_policy_file(thing)

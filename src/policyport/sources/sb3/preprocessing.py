@@ -10,6 +10,7 @@ from policyport.contract import spaces
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Box, KeyPath, Space
 from policyport.environments.spaces import read_space
+from policyport.environments.wrappers import NEUTRAL
 from policyport.processing.normalizer_choice import Evidence, choose_steps
 from policyport.processing.observations import (
     ChannelsFirst,
@@ -80,6 +81,9 @@ def _left_out(agent: Agent, options: Options, stacks_frames: bool) -> list[str]:
         built_in = {type(wrapper).__name__ for wrapper in options.env.layers.built_in}
         left_out = [name for name in left_out if name not in built_in.intersection(agent.zoo.wrappers)]
         stacks_frames = stacks_frames or "VecFrameStack" in built_in
+    if options.wrappers:  # the config may name a wrapper as an earlier release did, or one that is left off
+        seen = {name.lower(): name for name in options.wrappers.seen}
+        left_out = [seen.get(name.lower(), name) for name in left_out if name not in NEUTRAL]
     if agent.zoo.frames > 1 and not stacks_frames:
         left_out.append(f"VecFrameStack({agent.zoo.frames})")
     return left_out

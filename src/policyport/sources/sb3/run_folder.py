@@ -15,11 +15,20 @@ _CONFIG = "config.yml"
 _FROM_CALLBACK = re.compile(r"(.*)_(\d+)_steps")  # how CheckpointCallback names its files
 
 
+Named = tuple[str, Any]  # a class's dotted name, and its arguments
+
+
 @dataclass(frozen=True)
 class ZooRun:
     frames: int = 1  # in its VecFrameStack
-    wrappers: tuple[str, ...] = ()
+    env_wrappers: tuple[Named, ...] = ()
+    vec_env_wrappers: tuple[Named, ...] = ()
     normalizes: bool | None = None  # None where the config is silent, or normalises only rewards
+    config: Path | None = None
+
+    @property
+    def wrappers(self) -> list[str]:
+        return [name.rpartition(".")[2] for name, _ in (*self.env_wrappers, *self.vec_env_wrappers)]
 
 
 def zoo_folders(folder: Path) -> list[Path]:
@@ -34,9 +43,9 @@ def read_zoo_run(checkpoint: Path) -> ZooRun:
         return ZooRun()
     with as_input_error(f"{config} is not a config of the RL Zoo", "Correct it, or move it away."):
         settings = _settings(read_yaml(config))
-        wrappers = [x for key in ("env_wrapper", "vec_env_wrapper") for x in _class_names(settings.get(key))]
+        single, vector = (_named(settings.get(key)) for key in ("env_wrapper", "vec_env_wrapper"))
         frames = fields.number(settings.get("frame_stack") or 1)
-        return ZooRun(max(frames, 1), tuple(wrappers), _normalizes(settings.get("normalize")))
+        return ZooRun(max(frames, 1), single, vector, _normalizes(settings.get("normalize")), config)
 
 
 def _settings(data: Any) -> dict[str, Any]:
@@ -47,13 +56,22 @@ def _settings(data: Any) -> dict[str, Any]:
     return dict(data[0] if is_call else data) if isinstance(data, list) else {}
 
 
-def _class_names(wrappers: Any) -> list[str]:
+def _named(wrappers: Any) -> tuple[Named, ...]:
     """A wrapper is a dotted name, or a dict from one to its arguments. Several stand in a list."""
     listed = wrappers if isinstance(wrappers, list) else [wrappers]
-    names = (name for entry in listed for name in (entry if isinstance(entry, dict) else [entry]))
-    return [
-        name.rpartition(".")[2] if isinstance(name, str) else "an unnamed wrapper" for name in names if name
-    ]
+    pairs = (
+        pair for entry in listed for pair in (entry.items() if isinstance(entry, dict) else [(entry, {})])
+    )
+    return tuple(
+        (name if isinstance(name, str) else "an unnamed wrapper", given) for name, given in pairs if name
+    )
+
+
+def zoo_arguments(config: Path) -> dict[str, Any]:
+    """Read what the run was started with, such as its `env`, from the file beside its config."""
+    path = config.with_name("args.yml")
+    with as_input_error(f"{path} does not hold the arguments of an RL Zoo run", "Correct it, or pass --env."):
+        return _settings(read_yaml(path)) if path.is_file() else {}
 
 
 def _normalizes(setting: Any) -> bool | None:

@@ -1,0 +1,81 @@
+"""The wrappers that drive the environment itself, as Atari's do. That stays the user's job."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from policyport.environments.wrappers import is_from_library
+
+
+def _repeating(count: int) -> str:
+    return f"repeating each action for {count} frames"
+
+
+def _pooling(count: int) -> str:
+    return f"{_repeating(count)}, and passing the maximum of the last two, byte by byte"
+
+
+def _no_ops(most: int) -> str:
+    return f"taking 1 to {most} no-op actions after each reset"
+
+
+_LIFE = "starting a new episode, with zeroed state, when a life is lost"
+
+
+def _atari_preprocessing(wrapper: Any) -> list[str]:
+    count, jobs = wrapper.frame_skip, []
+    if count > 1 and wrapper.grayscale_obs and len(wrapper.env.observation_space.shape) == 3:
+        jobs.append(f"{_repeating(count)}, and passing for each pixel the brighter of the last two")
+    elif count > 1:
+        jobs.append(_pooling(count))
+    return (
+        jobs + [_no_ops(wrapper.noop_max)] * bool(wrapper.noop_max) + [_LIFE] * wrapper.terminal_on_life_loss
+    )
+
+
+_JOBS: dict[str, Callable[[Any], list[str]]] = {
+    "AtariPreprocessing": _atari_preprocessing,
+    "MaxAndSkipEnv": lambda wrapper: [_pooling(wrapper._skip)],
+    "MaxAndSkipObservation": lambda wrapper: [_pooling(wrapper._skip)],
+    "NoopResetEnv": lambda wrapper: [_no_ops(wrapper.noop_max)],
+    "FireResetEnv": lambda wrapper: ["taking the actions 1 (fire) and 2 after each reset"],
+    "EpisodicLifeEnv": lambda wrapper: [_LIFE],
+    "StickyActionEnv": lambda wrapper: [
+        f"repeating the previous action with probability {wrapper.action_repeat_probability:g}"
+    ],
+}
+POOLING = ("AtariPreprocessing", "MaxAndSkipEnv", "MaxAndSkipObservation")
+
+
+def emulator_jobs(wrapper: Any) -> list[str] | None:
+    """List what `wrapper` does to the environment. One that does not drive it gives None."""
+    is_known = is_from_library(wrapper)
+    jobs = _JOBS.get(type(wrapper).__name__) if is_known else None
+    return jobs(wrapper) if jobs else None
+
+
+def with_raw_frames(preprocessing: Any) -> Any:
+    """Copy Gymnasium's AtariPreprocessing, so that it drives the emulator as before but leaves frames raw."""
+    raw = copy.copy(preprocessing)
+    space = raw.observation_space = raw.env.observation_space
+    raw.grayscale_obs = len(space.shape) == 2
+    raw.obs_buffer = [np.zeros(space.shape, np.uint8) for _ in range(2)]
+
+    def pooled() -> np.ndarray:
+        last, earlier = raw.obs_buffer
+        if raw.frame_skip > 1 and preprocessing.grayscale_obs and not raw.grayscale_obs:
+            np.copyto(last, earlier, where=(emulator_gray(earlier) > emulator_gray(last))[..., np.newaxis])
+        elif raw.frame_skip > 1:
+            np.maximum(last, earlier, out=last)
+        return last.copy()
+
+    raw._get_obs = pooled
+    return raw
+
+
+def emulator_gray(frame: Any) -> Any:
+    """The gray that the Arcade Learning Environment gives each colour of its palette."""
+    red, green, blue = (np.take(frame, channel, -1).astype(np.int32) for channel in range(3))
+    return ((2989 * red + 5870 * green + 1140 * blue + 5000) // 10_000).astype(np.uint8)

@@ -1,0 +1,290 @@
+"""numpy's functions for traced arrays: as a graph op, as a move of elements, or in terms of one another."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from policyport.frontends.numpy.array import (
+    Traced,
+    UntraceableError,
+    all_traced,
+    find_traced,
+    graph_type,
+    moved,
+    wrapping_around,
+)
+from policyport.graph.builder import Tensor, op
+
+_ARITHMETIC = {
+    **{name: name.title() for name in ("add", "exp", "log", "sqrt", "sign", "floor", "ceil", "reciprocal")},
+    **{name: name.title() for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{f"arc{name}": f"A{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "true_divide": "Div",
+    "power": "Pow",
+    "negative": "Neg",
+    "absolute": "Abs",
+    "fabs": "Abs",
+    "rint": "Round",
+    "positive": "Identity",
+    "maximum": "Max",
+    "minimum": "Min",
+    "isnan": "IsNaN",
+    "isinf": "IsInf",
+    "equal": "Equal",
+    "less": "Less",
+    "less_equal": "LessOrEqual",
+    "greater": "Greater",
+    "greater_equal": "GreaterOrEqual",
+}
+_LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor", "logical_not": "Not"}
+_BITWISE = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "invert": "Not"}
+_MOVE_ONE = (
+    *("ravel", "squeeze", "expand_dims", "flip", "fliplr", "flipud", "roll", "rot90", "tile", "repeat"),
+    *("delete", "broadcast_to", "atleast_1d", "atleast_2d", "atleast_3d", "diagonal", "reshape"),
+)
+_MOVE_SEVERAL = ("concatenate", "stack", "hstack", "vstack", "dstack", "column_stack")
+
+
+def _type_stand_in(value: Any) -> Any:
+    """Python's numbers stay, since numpy lets them take the type of the array that they meet."""
+    return value if isinstance(value, (int, float)) else np.ones(1, value.dtype)
+
+
+def _arrays(values: tuple[Any, ...]) -> list[Any]:
+    def as_array(value: Any) -> Any:
+        if isinstance(value, (int, float)):
+            return value
+        return np.asarray(value) if find_traced(value) is None else all_traced([value])[0]
+
+    return [as_array(value) for value in values]
+
+
+def _aligned(values: list[Any], dtypes: list[Any]) -> list[Any]:
+    """Give each operand its type, and the traced ones one rank, so that their batch axes meet."""
+    rank = max(len(getattr(value, "shape", ())) for value in values)
+    return [
+        value.tensor.astype(graph_type(dtype)).reshape((1,) * (rank - value.ndim) + value.shape)
+        if isinstance(value, Traced)
+        else np.asarray(value).astype(graph_type(dtype))
+        for value, dtype in zip(values, dtypes, strict=True)
+    ]
+
+
+def _arithmetic(name: str, op_type: str, *operands: Any, dtype: Any = None) -> Traced:
+    values = _arrays(operands)
+    stand_ins = list(map(_type_stand_in, values))
+    result = getattr(np, name)(*stand_ins, dtype=dtype).dtype
+    common = np.result_type(*stand_ins) if result.kind == "b" else result
+    if op_type in ("Floor", "Ceil") and common.kind != "f":
+        return values[0].copy()
+    tensor = op(op_type, *_aligned(values, [np.int32 if common.kind == "b" else common] * len(values)))
+    return Traced(tensor, result) if op_type in ("Max", "Min") else wrapping_around(tensor, result)
+
+
+def _logic(op_type: str, *operands: Any) -> Traced:
+    return Traced(op(op_type, *_aligned(_arrays(operands), [bool] * len(operands))), bool)
+
+
+def _bitwise(op_type: str, *operands: Any) -> Traced:
+    if np.result_type(*map(_type_stand_in, _arrays(operands))).kind != "b":
+        raise UntraceableError("a graph has no operations on the bits of integers")
+    return _logic(op_type, *operands)
+
+
+def _where(condition: Any, chosen: Any, other: Any) -> Traced:
+    values = _arrays((condition, chosen, other))
+    dtype = np.result_type(*map(_type_stand_in, values[1:]))
+    held = np.int32 if dtype.kind == "b" else dtype  # onnxruntime selects no booleans
+    return Traced(op("Where", *_aligned(values, [bool, held, held])), dtype)
+
+
+def _floor_divide(dividend: Any, divisor: Any) -> Any:
+    values = _arrays((dividend, divisor))
+    dtype = np.result_type(*map(_type_stand_in, values))
+    if dtype.kind == "f":
+        return np.floor(np.divide(*values))
+    top, bottom = _aligned(values, [dtype, dtype])
+    return Traced(op("Div", op("Sub", top, op("Mod", top, bottom)), bottom), dtype)
+
+
+def _arctan2(y: Any, x: Any) -> Any:
+    angle = np.arctan(np.divide(y, np.where(np.equal(x, 0), 1, x)))
+    turned = np.where(np.less(x, 0), angle + np.where(np.less(y, 0), -np.pi, np.pi), angle)
+    return np.where(np.equal(x, 0), np.sign(y) * np.pi / 2, turned)
+
+
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any) -> Any:
+    low, high = bounds.pop("min", a_min), bounds.pop("max", a_max)
+    raised = x if low is None else np.maximum(x, low, **bounds)
+    return np.minimum(raised, raised if high is None else high, out=out)
+
+
+def _nan_to_num(
+    x: Traced, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    if x.dtype.kind != "f":
+        return x
+    largest, result = float(np.finfo(np.float32).max), np.where(np.isnan(x), nan, x)
+    result = np.where(x > largest, largest if posinf is None else posinf, result)
+    result = np.where(x < -largest, -largest if neginf is None else neginf, result)
+    return result if copy else np.positive(result, out=x)  # type: ignore[call-overload]
+
+
+def _axes(x: Traced, axis: Any) -> list[int]:
+    return list(range(x.ndim)) if axis is None else [int(one) % x.ndim for one in np.atleast_1d(axis)]
+
+
+def _reduce(
+    name: str, op_type: str, x: Traced, axis: Any = None, *, keepdims: bool = False, **more: Any
+) -> Any:
+    dtype = getattr(np, name)(np.ones(1, x.dtype), **more).dtype
+    tensor: Tensor = x.tensor.astype(np.int32 if dtype.kind == "b" else graph_type(dtype))
+    if axes := [one + 1 for one in _axes(x, axis)]:
+        tensor = op(op_type, tensor, axes, keepdims=int(keepdims))
+    return Traced(tensor, dtype)
+
+
+def _variance(x: Traced, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    count = math.prod(x.shape[one] for one in _axes(x, axis))
+    return ((x - x.mean(axis, keepdims=True)) ** 2).sum(axis, keepdims=keepdims) / (count - ddof)
+
+
+def _norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord is not None and (ord not in (1, 2) or len(_axes(x, axis)) != 1):
+        raise UntraceableError(f"the norm of order {ord} cannot be traced")
+    sizes = abs(x.astype(np.result_type(x.dtype, np.float32)))
+    return (
+        sizes.sum(axis, keepdims=keepdims)
+        if ord == 1
+        else np.sqrt((sizes * sizes).sum(axis, keepdims=keepdims))
+    )
+
+
+def _position(op_type: str, x: Traced, axis: int | None = None) -> Traced:
+    tensor = (x.ravel() if axis is None else x).tensor.astype(np.float32)
+    return Traced(op(op_type, tensor, axis=1 if axis is None else 1 + axis % x.ndim, keepdims=0), np.int64)
+
+
+def _cumsum(x: Traced, axis: int | None = None) -> Traced:
+    dtype, along = np.cumsum(np.ones(1, x.dtype)).dtype, 1 if axis is None else 1 + axis % x.ndim
+    return Traced(op("CumSum", (x.ravel() if axis is None else x).astype(dtype).tensor, along), dtype)
+
+
+def _matmul(left: Any, right: Any) -> Any:
+    left, right = _arrays((left, right))
+    if right.ndim > 2:
+        raise UntraceableError("a product with a stack of matrices cannot be traced")
+    if right.ndim == 1:
+        return (left * right).sum(-1)
+    return (left[..., np.newaxis] * right).sum(-2)
+
+
+def _transpose(x: Traced, axes: Any = None) -> Traced:
+    order = range(x.ndim)[::-1] if axes is None else _axes(x, axes)
+    return Traced(op("Transpose", x.tensor, perm=[0, *(one + 1 for one in order)]), x.dtype)
+
+
+def _reordered(name: str, x: Traced, *args: Any, **kwargs: Any) -> Traced:
+    # Each length of this empty array names its axis.
+    return _transpose(x, getattr(np, name)(np.empty(range(x.ndim)), *args, **kwargs).shape)
+
+
+def take(x: Any, indices: Any, axis: int | None = None) -> Traced:
+    if isinstance(x, Traced):
+        x, along = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
+        places = np.arange(x.shape[along])[indices].astype(np.int32)
+        return Traced(op("Gather", x.tensor, places, axis=along + 1), x.dtype)
+    if axis not in (None, 0):
+        raise UntraceableError("a table can be looked up only along its first axis")
+    table = np.ravel(x) if axis is None else np.asarray(x)
+    held = table if table.dtype == np.uint8 else table.astype(graph_type(table.dtype))
+    return Traced(op("Gather", held, indices.tensor, axis=0), table.dtype)
+
+
+def _move_one(name: str, x: Traced, *args: Any, **kwargs: Any) -> Traced:
+    return moved(lambda parts: getattr(np, name)(parts[0], *args, **kwargs), [x])
+
+
+def _move_several(name: str, arrays: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> Traced:
+    joined = moved(lambda parts: getattr(np, name)(parts, *args, **kwargs), list(arrays))
+    return joined if dtype is None else joined.astype(dtype)
+
+
+def _split(name: str, x: Traced, sections: Any, axis: int = 0) -> list[Traced]:
+    return [take(x, part, axis) for part in getattr(np, name)(np.arange(x.shape[axis]), sections)]
+
+
+def _filled(x: Traced, fill_value: Any, dtype: Any = None) -> Traced:
+    return x.like(np.full(x.shape, fill_value, dtype or x.dtype))
+
+
+def _inexact(x: Traced) -> Traced:
+    return x if x.dtype.kind == "f" else x.astype(float)
+
+
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "not_equal": lambda a, b: ~np.equal(a, b),
+    "square": lambda x: x * x,
+    "trunc": lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
+    "remainder": lambda a, b: a - np.floor_divide(a, b) * b,
+    "log1p": lambda x: np.log(_inexact(x) + 1),
+    "expm1": lambda x: np.exp(x) - 1,
+    "log2": lambda x: np.log(x) / math.log(2),
+    "log10": lambda x: np.log(x) / math.log(10),
+    "hypot": lambda a, b: np.sqrt(np.square(a * 1.0) + np.square(b * 1.0)),
+    "isfinite": lambda x: abs(_inexact(x)) <= float(np.finfo(np.float32).max),
+    **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
+    **dict.fromkeys(("round", "around"), lambda x, decimals=0: np.rint(x * 10.0**decimals) / 10.0**decimals),
+    "std": lambda x, *args, **kwargs: np.sqrt(_variance(x, *args, **kwargs)),
+    "any": lambda x, *args, **kwargs: x.astype(bool).max(*args, **kwargs),
+    "all": lambda x, *args, **kwargs: x.astype(bool).min(*args, **kwargs),
+    "diff": lambda x: x[..., 1:] - x[..., :-1],
+    "digitize": lambda x, bins: (x[..., np.newaxis] >= np.asarray(bins)).sum(-1),
+    "append": lambda arr, values, axis=None: moved(lambda parts: np.append(*parts, axis=axis), [arr, values]),
+    "zeros_like": lambda x, dtype=None: _filled(x, 0, dtype),
+    "empty_like": lambda x, dtype=None: _filled(x, 0, dtype),
+    "ones_like": lambda x, dtype=None: _filled(x, 1, dtype),
+    **{name: lambda x, name=name: getattr(x, name) for name in ("shape", "ndim", "size")},
+}
+
+Traced.functions.update(
+    {
+        **_COMPOSED,
+        **{name: partial(_arithmetic, name, op_type) for name, op_type in _ARITHMETIC.items()},
+        **{name: partial(_logic, op_type) for name, op_type in _LOGIC.items()},
+        **{name: partial(_bitwise, op_type) for name, op_type in _BITWISE.items()},
+        **{name: partial(_move_one, name) for name in _MOVE_ONE},
+        **{name: partial(_move_several, name) for name in _MOVE_SEVERAL},
+        **{name: partial(_reordered, name) for name in ("moveaxis", "swapaxes", "rollaxis")},
+        **{name: partial(_split, name) for name in ("split", "array_split")},
+        **{
+            name: partial(_reduce, name, f"Reduce{name.title()}")
+            for name in ("sum", "prod", "mean", "max", "min")
+        },
+        "amax": partial(_reduce, "max", "ReduceMax"),
+        "amin": partial(_reduce, "min", "ReduceMin"),
+        "argmax": partial(_position, "ArgMax"),
+        "argmin": partial(_position, "ArgMin"),
+        "where": _where,
+        "floor_divide": _floor_divide,
+        "arctan2": _arctan2,
+        "clip": _clip,
+        "take": take,
+        "nan_to_num": _nan_to_num,
+        "var": _variance,
+        "norm": _norm,
+        "cumsum": _cumsum,
+        "copy": Traced.copy,
+        "matmul": _matmul,
+        "dot": _matmul,
+        "transpose": _transpose,
+        "full_like": _filled,
+    }
+)

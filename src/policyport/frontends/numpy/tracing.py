@@ -1,0 +1,107 @@
+"""Running a function of numpy arrays on the tensors of a graph."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import policyport.frontends.numpy.functions  # noqa: F401  (it gives Traced its functions)
+from policyport.contract import spaces
+from policyport.contract.errors import first_line
+from policyport.frontends import trees
+from policyport.frontends.numpy import opencv
+from policyport.frontends.numpy.array import Traced, UntraceableError, all_traced
+from policyport.frontends.patches import Patch, patched
+
+_LIBRARIES = ("numpy", "policyport", "onnx", "onnx_ir", "google", "ml_dtypes", "typing", "functools")
+
+
+def trace_numpy(function: Callable[[Any], Any], tensors: Any, patches: Sequence[Patch] = ()) -> Any:
+    """Call `function` with one row of the nested `tensors`. Returns its nested result, as tensors.
+
+    Raises:
+        UntraceableError: It names the line that a graph cannot follow.
+    """
+    given = trees.map_arrays(lambda tensor: Traced(tensor, tensor.dtype), tensors)
+    anchor = next(iter(trees.arrays(given).values()))
+
+    def as_tensors(result: Any) -> Any:
+        if isinstance(result, (dict, tuple)):
+            parts = {key: as_tensors(part) for key, part in (trees.children(result) or {}).items()}
+            return parts if isinstance(result, dict) else tuple(parts.values())
+        array = anchor.like(result)
+        return array.tensor.astype(spaces.contract_dtype(array.dtype))
+
+    try:
+        with patched(*_numpy_patches(anchor), *_opencv_patches(), *patches), np.errstate(all="ignore"):
+            result = function(given)
+        return as_tensors(result)
+    except Exception as error:
+        raise UntraceableError(located(error)) from error
+
+
+def located(error: Exception) -> str:
+    """Say what went wrong, and in which line of the user's code."""
+    cause = error.__cause__ if isinstance(error.__cause__, UntraceableError) else error
+    problem = str(cause) if isinstance(cause, UntraceableError) else first_line(cause)
+    steps = [step for step in traceback.walk_tb(error.__traceback__) if not _is_library(step[0])]
+    if not steps:
+        return problem
+    (frame,) = traceback.StackSummary.extract(steps[-1:])
+    return f"{problem}, at {frame.filename}:{frame.lineno}" + (f": {frame.line}" if frame.line else "")
+
+
+def if_traced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Patch:
+    """Replace a library's function for those calls that pass it a traced array."""
+    original = getattr(owner, name)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        is_traced = any(isinstance(leaf, Traced) for leaf in _leaves([*args, *kwargs.values()]))
+        return (stand_in if is_traced else original)(*args, **kwargs)
+
+    return Patch(owner, name, either)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (dict, list, tuple)):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(part)
+    else:
+        yield value
+
+
+def _is_library(frame: Any) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
+def _numpy_patches(anchor: Traced) -> Iterator[Patch]:
+    """These functions make arrays without asking their arguments how."""
+
+    def converted(value: Any, dtype: Any = None, copy: bool | None = None) -> Traced:
+        (array,) = all_traced([value])
+        return (
+            array.astype(dtype or array.dtype)
+            if copy or np.dtype(dtype or array.dtype) != array.dtype
+            else array
+        )
+
+    def fillable(make: Callable[..., np.ndarray]) -> Callable[..., Any]:
+        def made(*args: Any, **kwargs: Any) -> Any:
+            array = make(*args, **kwargs)
+            return array if _is_library(sys._getframe(1)) or not array.size else anchor.like(array)
+
+        return made
+
+    yield if_traced(np, "array", lambda value, dtype=None, copy=True: converted(value, dtype, copy))
+    for name in ("asarray", "asanyarray", "ascontiguousarray"):
+        yield if_traced(np, name, converted)
+    for name, make in (("zeros", np.zeros), ("empty", np.zeros), ("ones", np.ones), ("full", np.full)):
+        yield Patch(np, name, fillable(make))
+
+
+def _opencv_patches() -> Iterator[Patch]:
+    if cv2 := sys.modules.get("cv2"):
+        yield if_traced(cv2, "resize", opencv.resize)
+        yield if_traced(cv2, "cvtColor", opencv.cvt_color)

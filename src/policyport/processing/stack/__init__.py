@@ -1,0 +1,1 @@
+"""`--wrappers all`: every wrapper between the innermost environment and the policy."""

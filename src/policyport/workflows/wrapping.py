@@ -1,0 +1,59 @@
+"""`--wrappers all`: finding the wrapped environment, and reading its wrappers."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from policyport.contract.errors import InputError
+from policyport.environments import Environment
+from policyport.environments.wrappers import first_member
+from policyport.processing.normalizer_files import read_normalizer
+from policyport.processing.stack.reading import Stack, read_stack, with_normalizer
+from policyport.processing.wrappers import NORMALIZERS
+from policyport.sources import registry
+from policyport.sources.base import Options
+from policyport.workflows.checking import opened
+
+NO_WRAPPERS_KNOWN = (
+    "--wrappers all found no wrappers, since the source names none and there is no environment. "
+    "If the policy was trained under any, pass the wrapped environment with --env."
+)
+
+
+def wants_all(wrappers: str | None) -> bool:
+    if wrappers not in (None, "default", "all"):
+        raise InputError(f"Unknown choice {wrappers!r} for --wrappers. Choose from: default, all.")
+    return wrappers == "all"
+
+
+def with_all_wrappers(thing: Any, options: Options, closing: ExitStack) -> tuple[Options, Environment | None]:
+    """Give the options for the source `thing`, and the bare environment in which to play the export."""
+    given, may_play = options.env, True
+    env = given
+    if given is None or not (given.layers.left_out or given.layers.built_in):
+        source, inner = registry.source_for(thing), given and given.layers.inner
+        single = inner and (first_member(inner) or inner)
+        if source and (found := source.environment(thing, single, options.trust)):
+            env, may_play = closing.enter_context(opened(found[0])), found[1]
+    if env is None:
+        return options, None
+    stack = read_stack(env, may_play)
+    options = replace(options, env=env if may_play else env.unplayed(), wrappers=stack, trace=None)
+    if stack.built_in and options.request.train:
+        raise InputError("--train does not go through the wrappers of --wrappers all. Leave one out.")
+    return _with_chosen_normalizer(options, stack, env), stack.bare if may_play else given
+
+
+def _with_chosen_normalizer(options: Options, stack: Stack, env: Environment) -> Options:
+    """--normalizer stands for the outermost normaliser, which may be one of the stack."""
+    chosen = options.normalizer
+    if not stack.normalizer_places or any(type(x).__name__ in NORMALIZERS for x in env.layers.built_in):
+        return options
+    if chosen is False:
+        return replace(options, wrappers=with_normalizer(stack, None))
+    # A VecNormalize's pickle belongs above the wrappers of a single environment.
+    if isinstance(chosen, Path) and (chosen.suffix != ".pkl" or "NormalizeObservation" not in stack.built_in):
+        statistics = read_normalizer(chosen, options.trust)
+        return replace(options, normalizer=None, wrappers=with_normalizer(stack, statistics))
+    return options
