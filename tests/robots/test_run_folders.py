@@ -151,7 +151,7 @@ FAULTS = {
         lambda run: run.config.write_text("params: {network: {name: x}}"),
         "no config of rsl_rl",
     ),
-    "broken yaml": (lambda run: run.config.write_text("policy: [a"), "not valid YAML"),
+    "broken yaml": (lambda run: run.config.write_text("a: 1\n\tb: 2"), "not valid YAML, in line 2"),
     "unresolved": (
         lambda run: run.configure(activation="${..usual}"),
         r"policy.activation .* does not resolve",

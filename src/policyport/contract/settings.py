@@ -68,9 +68,8 @@ def lengths(value: Any) -> tuple[int, ...]:
 def names(value: Any) -> tuple[str, ...]:
     """One name, or several with commas between. Of a class or a function, only its own name counts."""
     parts = value.strip(" []").split(",") if isinstance(value, str) else value
-    return tuple(part.strip(" '\"()").rpartition(".")[2].lower() for part in (x or "" for x in parts)) or (
-        "",
-    )
+    bare = ((part or "").strip(" '\"()").lower() for part in parts)
+    return tuple(name.rpartition(".")[2] or name for name in bare) or ("",)
 
 
 def flag(value: Any) -> bool:

@@ -58,20 +58,20 @@ def emulator_jobs(wrapper: Any) -> list[str] | None:
 
 def with_raw_frames(preprocessing: Any) -> Any:
     """Copy Gymnasium's AtariPreprocessing, so that it drives the emulator as before but leaves frames raw."""
-    raw = copy.copy(preprocessing)
-    space = raw.observation_space = raw.env.observation_space
-    raw.grayscale_obs = len(space.shape) == 2
-    raw.obs_buffer = [np.zeros(space.shape, np.uint8) for _ in range(2)]
+    space, compares_gray = preprocessing.env.observation_space, preprocessing.grayscale_obs
 
-    def pooled() -> np.ndarray:
-        last, earlier = raw.obs_buffer
-        if raw.frame_skip > 1 and preprocessing.grayscale_obs and not raw.grayscale_obs:
+    def pooled(self: Any) -> np.ndarray:
+        last, earlier = self.obs_buffer
+        if self.frame_skip > 1 and compares_gray and last.ndim == 3:
             np.copyto(last, earlier, where=(emulator_gray(earlier) > emulator_gray(last))[..., np.newaxis])
-        elif raw.frame_skip > 1:
+        elif self.frame_skip > 1:
             np.maximum(last, earlier, out=last)
         return last.copy()
 
-    raw._get_obs = pooled
+    raw = copy.copy(preprocessing)
+    raw.__class__ = type("RawFrames", (type(preprocessing),), {"_get_obs": pooled})
+    raw.observation_space, raw.grayscale_obs = space, len(space.shape) == 2
+    raw.obs_buffer = [np.zeros(space.shape, np.uint8) for _ in range(2)]
     return raw
 
 

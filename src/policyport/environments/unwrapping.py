@@ -60,7 +60,11 @@ class Feed:
 
     def __init__(self, env: Any) -> None:
         vars(self).update({name: getattr(env, name) for name in _SPACES if hasattr(env, name)})
-        self.unwrapped, self.num_envs, self.observation = self, 1, None
+        self.num_envs, self.observation = 1, None
+
+    @property
+    def unwrapped(self) -> "Feed":
+        return self
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         return self.observation, {}

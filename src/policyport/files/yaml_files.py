@@ -30,7 +30,11 @@ def read_yaml(path: Path) -> Any:
     if path.stat().st_size > MAX_YAML_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_YAML_BYTES:,} bytes for a YAML file.")
     with as_input_error(f"{path} is not valid YAML", "Correct it, or write it again."):
-        parsed = yaml.load(path.read_bytes(), _PlainLoader)
+        try:
+            parsed = yaml.load(path.read_bytes(), _PlainLoader)
+        except yaml.MarkedYAMLError as error:
+            line = f", in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise InputError(f"{path} is not valid YAML{line}: {error.problem}. Correct it.") from error
         if _expanded_size(parsed, {}) > MAX_YAML_BYTES:
             raise ValueError(f"its aliases expand to over the limit of {MAX_YAML_BYTES:,} values")
     return parsed

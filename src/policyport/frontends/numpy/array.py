@@ -166,7 +166,7 @@ def wrapping_around(tensor: Tensor, dtype: DTypeLike) -> Traced:
     """Give a result the type `dtype`. Integers narrower than the graph's overflow as numpy's do."""
     kind = np.dtype(dtype)
     if kind.kind in "iu" and kind.itemsize < 4:
-        least = int(np.iinfo(kind).min)
+        least = int(np.iinfo(kind.name).min)
         wrapped = op("Mod", tensor - least if least else tensor, np.int32(256**kind.itemsize))
         tensor = wrapped + least if least else wrapped
     return Traced(tensor, dtype)

@@ -247,7 +247,9 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "all": lambda x, *args, **kwargs: x.astype(bool).min(*args, **kwargs),
     "diff": lambda x: x[..., 1:] - x[..., :-1],
     "digitize": lambda x, bins: (x[..., np.newaxis] >= np.asarray(bins)).sum(-1),
-    "append": lambda arr, values, axis=None: moved(lambda parts: np.append(*parts, axis=axis), [arr, values]),
+    "append": lambda arr, values, axis=None: moved(
+        lambda parts: np.append(parts[0], parts[1], axis), [arr, values]
+    ),
     "zeros_like": lambda x, dtype=None: _filled(x, 0, dtype),
     "empty_like": lambda x, dtype=None: _filled(x, 0, dtype),
     "ones_like": lambda x, dtype=None: _filled(x, 1, dtype),

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def _settings(data: Any) -> dict[str, Any]:
 def _named(wrappers: Any) -> tuple[Named, ...]:
     """A wrapper is a dotted name, or a dict from one to its arguments. Several stand in a list."""
     listed = wrappers if isinstance(wrappers, list) else [wrappers]
-    pairs = (
+    pairs: Iterator[tuple[Any, Any]] = (
         pair for entry in listed for pair in (entry.items() if isinstance(entry, dict) else [(entry, {})])
     )
     return tuple(
