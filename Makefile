@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := .venvs/demo/bin
 SIDE_ENVIRONMENTS := onnxruntime-1.15 tflite-runtime-2.14 tensorflow-2.15 tensorflow-serving tianshou-0.5 tianshou-1.2 transformers-4
-ROBOT_RELEASES := rsl_rl_lib-2.3.3 rsl_rl_lib-3.3.0 rsl_rl_lib-4.0.1 rsl_rl_lib-6.1.0 skrl-1.4.3 skrl-2.1.1 rl_games-1.6.5
+RELEASES := d3rlpy-2.8.1 gym-0.26.2 rsl_rl_lib-2.3.3 rsl_rl_lib-3.3.0 rsl_rl_lib-4.0.1 rsl_rl_lib-6.1.0 skrl-1.4.3 skrl-2.1.1 rl_games-1.6.5
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: test test-all demo lint test-old-tianshou side-environments
@@ -29,7 +29,7 @@ test-old-tianshou: .venvs/tianshou-0.5 .venvs/tianshou-1.2
 	POLICYPORT_TEST_TARGETS=onnx .venvs/tianshou-1.2/bin/python $(PYTEST) $(TIANSHOU_TESTS)
 
 # Old engines and frameworks. Tests that need one skip without it.
-side-environments: $(addprefix .venvs/,$(SIDE_ENVIRONMENTS)) $(addprefix .releases/,$(ROBOT_RELEASES))
+side-environments: $(addprefix .venvs/,$(SIDE_ENVIRONMENTS)) $(addprefix .releases/,$(RELEASES))
 
 COMMA := ,
 TIANSHOU_TESTS := tests/test_parity.py tests/test_corpus.py tests/sources/test_tianshou.py -k tianshou

@@ -23,7 +23,7 @@ from tests.support import (
 _FOLDER = os.environ.get("POLICYPORT_CORPUS")
 _FILES = [
     path
-    for group in ("", "robots/", "controllers/")
+    for group in ("", "robots/", "controllers/", "frameworks/")
     for path in Path(_FOLDER or "none").glob(f"{group}*/case.json")
 ]
 CASES = sorted(path.parent.relative_to(_FOLDER).as_posix() for path in _FILES) or ["none"]

@@ -16,15 +16,12 @@ _JAX = (
     "Load it in a function that returns its inference function, and pass file.py:function with --obs-shape.",
 )
 _SBX = ("a checkpoint of SBX (Stable Baselines Jax)", _JAX[1])
-_RLLIB = ("a checkpoint of Ray RLlib", "Load it with RLlib, and pass its torch.nn.Module.")
 # By what the names in a folder or archive, or the first bytes of a file, all include.
 _SIGNS: tuple[tuple[tuple[bytes, ...], tuple[str, str]], ...] = (
     ((b"\nparameter_list\n", b"\nparameters\n"), _SB2),
     ((b"_vectorize_action",), _SB2),
     ((b"stable_baselines.",), _SB2),
     ((b'"sbx.',), _SBX),
-    ((b"\nrllib_checkpoint.json\n",), _RLLIB),
-    ((b"ray.rllib",), _RLLIB),
 )
 _JAX_SIGNS = (
     *(b"jax._src", b"jaxlib.", b"flax.", b"haiku.", b"brax."),

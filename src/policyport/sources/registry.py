@@ -13,18 +13,22 @@ from policyport.contract.settings import FOR_CONTROLLERS, OBSERVATION_BOUNDS, re
 from policyport.files.reading import PathLike, as_path, check_file
 from policyport.sources import hub, torch_file
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source, flags
+from policyport.sources.cleanrl import CleanRL
 from policyport.sources.controllers.reading import describe_controller
+from policyport.sources.d3rlpy import D3rlpy
 from policyport.sources.decision_transformer import DecisionTransformer
 from policyport.sources.exported_program import ExportedProgram
 from policyport.sources.foreign import refuse_by_suffix, refuse_foreign, refuse_other_jax
 from policyport.sources.jax_function import JaxFunction
 from policyport.sources.module import Module
 from policyport.sources.onnx_file import OnnxFile
+from policyport.sources.rllib import RLlib
 from policyport.sources.robot_checkpoints import ROBOT_SOURCES, saved_normalizer
 from policyport.sources.sb3 import StableBaselines3
 from policyport.sources.tensorflow import TensorFlow
 from policyport.sources.tf_agents import TfAgents
 from policyport.sources.tianshou import Tianshou
+from policyport.sources.torchrl import TorchRL
 from policyport.sources.torchscript import TorchScript
 from policyport.sources.user_code import load_object, names_code
 
@@ -32,12 +36,16 @@ from policyport.sources.user_code import load_object, names_code
 SOURCES: list[Source] = [
     StableBaselines3(),
     Tianshou(),
+    RLlib(),
+    D3rlpy(),
+    TorchRL(),
     ExportedProgram(),
     TorchScript(),
     DecisionTransformer(),
     TfAgents(),
     TensorFlow(),
     *ROBOT_SOURCES,
+    CleanRL(),
     Module(),
     OnnxFile(),
     JaxFunction(),
@@ -138,6 +146,7 @@ def _unrecognised(source: Any) -> InputError:
     return InputError(
         f"{what} of a kind that policyport knows. Pass a Stable-Baselines3 model, "
         "a Tianshou policy, a torch.nn.Module, a TF-Agents policy folder, a SavedModel or Keras model, "
+        "a checkpoint of RLlib, d3rlpy or CleanRL, a TorchRL module, "
         "a checkpoint or run folder of rsl_rl, skrl, rl_games or Brax, a JAX function, "
         "a Decision Transformer, a TorchScript, torch.export or ONNX file, or a bundle."
     )
