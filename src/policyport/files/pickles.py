@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import io
 import pickle
 import pickletools
@@ -63,6 +64,15 @@ class _Unpickler(pickle._Unpickler):  # the Python one: the C one allocates what
     def __init__(self, data: bytes) -> None:
         super().__init__(io.BytesIO(data))
         self.weights: dict[int, tuple[int, Any]] = {}
+        self.bytecode: list[Any] = []
+
+    def _load_call(self: Any) -> None:
+        self.load_reduce()
+        made = self.stack[-1]
+        if isinstance(made, Inert) and made.name.endswith("._builtin_type()"):
+            self.bytecode += [x for x in made.arguments or () if isinstance(x, bytes)][:1]
+
+    dispatch[pickle.REDUCE[0]] = _load_call
 
     def find_class(self, module: str, name: str) -> Inert:
         return Inert(f"{module}.{name}")
@@ -83,17 +93,30 @@ def read_inert(data: bytes, skipped: int = 0) -> Any:
     return [unpickler.load() for _ in range(skipped + 1)][-1]
 
 
-def check_bytecode(data: bytes, origin: str, python: str) -> None:
+def check_bytecode(data: bytes, origin: str, python: str | None) -> None:
     """Refuse a pickle with code that another Python compiled, since running that can crash the process.
 
-    `python` is the release that saved it, or "" where that is not recorded.
+    `python` is the release that saved it, or "" where that is not recorded. With None, which is for formats
+    that never record it, the code itself must show that it is this Python's.
     """
     ours = f"{sys.version_info.major}.{sys.version_info.minor}"
     has_code = b"cloudpickle" in data and any(x == "CodeType" for _, x, _ in pickletools.genops(data))
-    if has_code and python != ours:
+    if has_code and python != ours and not (python is None and _has_our_layout(data)):
         theirs = f"Python {python}" if python else "an unknown release of Python"
         raise InputError(
             f"{origin} holds code compiled by {theirs}, which Python {ours} must not run, even with --trust. "
             "Export with that Python, and pass the loaded model if the file does not name it. Or save the "
             "model again there, with its classes in a module that can be imported."
         )
+
+
+def _has_our_layout(data: bytes) -> bool:
+    """Since Python 3.11 blank caches follow some instructions, and each release has its own pattern of them."""
+    unpickler = _Unpickler(data)
+    unpickler.load()
+    return sys.version_info >= (3, 11) and all(
+        dis.opmap["RESUME"] in code[::2]
+        and [found[0] for found in dis._unpack_opargs(code)]  # type: ignore[attr-defined]
+        == [offset for offset in range(0, len(code), 2) if code[offset]]
+        for code in unpickler.bytecode
+    )

@@ -39,6 +39,7 @@ _SPACES = {
     "discrete.Discrete": lambda s, f: s.Discrete(int(f("n")), start=int(f("start"))),
     "multi_discrete.MultiDiscrete": lambda s, f: _multi_discrete(s, f("nvec"), f("start")),
     "multi_binary.MultiBinary": lambda s, f: s.MultiBinary(f("n")),
+    "tuple.Tuple": lambda s, f: s.Tuple(f("spaces")),
     # As pairs, which keeps the order in which the network met the keys. A dict would be sorted.
     "dict.Dict": lambda s, f: s.Dict(list(f("spaces").items())),
 }
@@ -106,7 +107,7 @@ def _label(value: Inert) -> str:
         and isinstance(value.arguments[1], str)
     ):
         return f"the class {value.arguments[1]}"
-    return "a function" if value.name.startswith("cloudpickle.") else value.name
+    return "a function" if "cloudpickle" in value.name.split(".") else value.name
 
 
 def _multi_discrete(spaces: Any, nvec: np.ndarray, start: Any) -> Any:

@@ -1,0 +1,242 @@
+"""What RLlib's connectors do around a network, as steps. Both API stacks have the same few."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from ray.rllib.utils.filter import MeanStdFilter
+from ray.rllib.utils.numpy import SMALL_NUMBER, flatten_inputs_to_1d_tensor
+from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
+
+from policyport.contract import spaces
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Stage
+from policyport.contract.reference import InputStatistics
+from policyport.contract.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space
+from policyport.environments.spaces import read_space
+from policyport.frontends import trees
+from policyport.graph import stages
+from policyport.graph.builder import Tensor, op
+from policyport.processing.actions import ActionStep, Clip, Offset, Rescale
+from policyport.processing.normalizer_files import read_normalizer
+from policyport.processing.observations import Normalize, ObservationStep, Tensors
+from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
+from policyport.sources.base import Options
+from policyport.sources.rllib.checkpoint import array, reading
+
+
+@dataclass(frozen=True)
+class Flattening:
+    dropped: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A MeanStdFilter, as it is saved."""
+
+    running_stats: Sequence[Mapping[str, Any]] = ()  # one for each leaf, in the order of their sorted paths
+    demean: bool = True
+    destd: bool = True
+    clip: float | None = None
+
+
+@dataclass(frozen=True)
+class Connectors:
+    observation_space: Any  # the environment's, as Gymnasium has them
+    action_space: Any
+    observing: Sequence[Flattening | Filter]
+    normalize_actions: bool
+    clip_actions: bool
+    warnings: Sequence[str] = ()
+
+    def preprocessing(self, options: Options) -> Preprocessing:
+        """The environment's wrappers come first. --normalizer takes the place of the filter."""
+        chosen, has_filter = options.normalizer, any(isinstance(x, Filter) for x in self.observing)
+        outer = replace(options, normalizer=None) if has_filter and chosen else options
+        planned = plan_preprocessing(outer, read_space(self.observation_space))
+        for part in self.observing:
+            step: ObservationStep | None
+            if isinstance(part, Flattening):
+                step = Flatten(planned.network_space, part.dropped)
+            elif chosen is None:
+                step = _normalizer(part, planned.network_space)
+            else:
+                step = read_normalizer(chosen, options.trust) if isinstance(chosen, Path) else chosen or None
+            planned = replace(planned, steps=[*planned.steps, step]) if step else planned
+        return planned
+
+    def action_steps(self) -> Iterator[ActionStep]:
+        for path, leaf in spaces.leaves(read_space(self.action_space)).items():
+            yield from (_Part(path, step) if path else step for step in self._steps_of(leaf))
+
+    def _steps_of(self, leaf: Leaf) -> Iterator[ActionStep]:
+        if not isinstance(leaf, Box):
+            yield from [Offset(leaf, "RLlib")] if leaf.low.any() else []
+        elif leaf.dtype != "float32":
+            raise InputError(
+                f"Actions of {spaces.describe(leaf)} are not exported. Train with a MultiDiscrete space."
+            )
+        elif self.normalize_actions and np.isfinite([leaf.low, leaf.high]).all():
+            yield from (Rescale(leaf), Clip(leaf))
+        elif self.clip_actions:
+            yield Clip(leaf)
+
+    def for_the_environment(self, action: Any) -> Any:
+        """Finish one action, which has no batch axis, by RLlib's own functions."""
+        space, struct = read_space(self.action_space), get_base_struct_from_space(self.action_space)
+        leaves = spaces.leaves(space)
+        shaped = {at: np.reshape(spaces.pick(action, at), x.shape) for at, x in leaves.items()}
+        action = spaces.nest(space, shaped)
+        action = unsquash_action(action, struct) if self.normalize_actions else action
+        action = clip_action(action, struct) if self.clip_actions else action
+        starts = {at: 0 if isinstance(x, Box) else x.low for at, x in leaves.items()}
+        return spaces.nest(
+            space, {at: np.asarray(spaces.pick(action, at) + starts[at])[None] for at in leaves}
+        )
+
+
+def unknown_connector(name: str) -> InputError:
+    return InputError(
+        f"The connector {name} cannot be built in, and the policy would act wrongly without it. Those that "
+        "can are MeanStdFilter, flattening, and unsquashing or clipping actions. To do its work yourself, "
+        "export the network alone: pass the live RLModule, or a policy without that connector."
+    )
+
+
+def _normalizer(saved: Filter, space: Space) -> Normalize:
+    leaves = spaces.leaves(space)
+    with reading("The state of the MeanStdFilter"):
+        if not any(stats["num_pushes"] > 1 for stats in saved.running_stats):
+            raise InputError(
+                "This policy was trained under MeanStdFilter, but no statistics were saved, and it would act "
+                "wrongly without them. Pass them with --normalizer FILE, or normalise observations yourself "
+                "and pass --no-normalizer."
+            )
+        filters = {
+            path: _restored(saved, stats, leaves[path])
+            for path, stats in zip(sorted(leaves), saved.running_stats, strict=True)
+            if not isinstance(leaves[path], (Discrete, MultiDiscrete))
+        }
+    statistics = {
+        path: InputStatistics.of(
+            x.running_stats.mean * saved.demean,
+            x.running_stats.std + SMALL_NUMBER if saved.destd else 1,
+            saved.clip or None,
+        )
+        for path, x in filters.items()
+    }
+
+    def original(observation: Any) -> Any:
+        done = {path: run(spaces.pick(observation, path), update=False) for path, run in filters.items()}
+        return trees.filled(observation, done)
+
+    return Normalize(statistics, "RLlib's MeanStdFilter", original)
+
+
+def _restored(saved: Filter, stats: Mapping[str, Any], leaf: Leaf) -> Any:
+    if leaf.dtype != "float32":
+        raise InputError(
+            f"MeanStdFilter casts its result back to the integers of {spaces.describe(leaf)}, which is not "
+            "built in. Train on floats, or normalise observations yourself and pass --no-normalizer."
+        )
+    restored = MeanStdFilter(np.array(leaf.shape, int), saved.demean, saved.destd, saved.clip)
+    restored.running_stats.num_pushes = stats["num_pushes"]
+    restored.running_stats.mean_array = array(stats["mean_array"])
+    # The sum of squares was renamed, and so both of its names are set.
+    squares = array(stats["std_array" if "std_array" in stats else "sum_sq_diff_array"])
+    restored.running_stats.sum_sq_diff_array = restored.running_stats.std_array = squares
+    return restored
+
+
+@dataclass(frozen=True)
+class Flatten(ObservationStep):
+    """Joins the parts of `space` in the order of their sorted keys, with choices as one-hot."""
+
+    space: Space
+    dropped: Collection[str]
+    stage = Stage("flatten", "the parts of the observation joined, with choices as one-hot")
+
+    def spans(self) -> dict[KeyPath, slice]:
+        found, end, leaves = {}, 0, spaces.leaves(self.space)
+        for path in sorted(at for at in leaves if not at or at[0] not in self.dropped):
+            leaf = leaves[path]
+            if _is_choice(leaf) and leaf.low.any():
+                raise InputError(
+                    f"Flattening {spaces.describe(leaf)} is not built in. Train with choices that start at 0."
+                )
+            size = int(np.sum(leaf.high + 1)) if _is_choice(leaf) else math.prod(leaf.shape)
+            found[path], end = slice(end, end + size), end + size
+        return found
+
+    def output_space(self, space: Space) -> Space:
+        return spaces.box((max(span.stop for span in self.spans().values()),))
+
+    def build(self, observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        parts, leaves = [], spaces.leaves(self.space)
+        for path in self.spans():
+            flat = observation[path].reshape((math.prod(leaves[path].shape),)).astype(np.float32)
+            for index, high in enumerate(leaves[path].high.flat if _is_choice(leaves[path]) else ()):
+                choice = stages.window(flat, 1, index, index + 1)
+                parts.append(op("Equal", choice, np.arange(high + 1, dtype=np.float32)).astype(np.float32))
+            parts += [] if _is_choice(leaves[path]) else [flat]
+        return {(): op("Concat", *parts, axis=1)}, {}
+
+    def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
+        kinds = spaces.nest(self.space, {at: _gymnasium(x) for at, x in spaces.leaves(self.space).items()})
+        if self.dropped:
+            observation, kinds = (
+                {key: x for key, x in tree.items() if key not in self.dropped}
+                for tree in (observation, kinds)
+            )
+        return flatten_inputs_to_1d_tensor(observation, [kinds]), None
+
+
+def statistics_before_flattening(preprocessing: Preprocessing) -> dict[Any, InputStatistics]:
+    """Tell verification where the inputs lie, if the filter comes after they are joined."""
+    match preprocessing.steps:
+        case [Flatten() as flatten, Normalize() as normalize] if normalize.statistics[()].mean.ndim:
+            whole, leaves = normalize.statistics[()], spaces.leaves(flatten.space)
+            return {
+                at: InputStatistics.of(
+                    *(x[span].reshape(leaf.shape) for x in (whole.mean, whole.std)), whole.clip
+                )
+                for at, span in flatten.spans().items()
+                if (leaf := leaves[at]).dtype == "float32"
+            }
+    return {}
+
+
+def _is_choice(leaf: Leaf) -> bool:
+    return isinstance(leaf, (Discrete, MultiDiscrete))
+
+
+def _gymnasium(leaf: Leaf) -> Any:
+    if isinstance(leaf, MultiDiscrete):
+        return gymnasium.spaces.MultiDiscrete(leaf.nvec)
+    return gymnasium.spaces.Discrete(leaf.n) if isinstance(leaf, Discrete) else None
+
+
+@dataclass(frozen=True)
+class _Part(ActionStep):
+    """A step for one part of a nested action."""
+
+    path: KeyPath
+    step: ActionStep
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(self.step.stage.name, f"{'.'.join(map(str, self.path))}: {self.step.stage.detail}")
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.step.warnings
+
+    def build(self, action: Tensor, path: KeyPath) -> Tensor:
+        return self.step.build(action, ()) if path == self.path else action
+
+    def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
+        return self.step.apply(action, (), library) if path == self.path else action

@@ -1,0 +1,146 @@
+"""Reading the connectors of the new API stack, which are saved apart from the modules."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from policyport.contract.errors import InputError
+from policyport.contract.settings import AGENT
+from policyport.files.pickles import Inert
+from policyport.files.unpickling import revive
+from policyport.sources.base import Options
+from policyport.sources.rllib.checkpoint import (
+    CLIP_ACTIONS,
+    CONSTRUCTOR,
+    NORMALIZE_ACTIONS,
+    fields,
+    read,
+    reading,
+)
+from policyport.sources.rllib.connectors import Connectors, Filter, Flattening, unknown_connector
+
+_INWARD, _OUTWARD = "env_to_module_connector", "module_to_env_connector"
+_BATCHING = "AddObservationsFromEpisodesToBatch"  # what changes an episode after this is not seen
+_ONLY_MOVE_DATA = {
+    *(_BATCHING, "AddTimeDimToBatchAndZeroPad", "AddStatesFromEpisodesToBatch", "AgentToModuleMapping"),
+    *("BatchIndividualItems", "NumpyToTensor", "GetActions", "TensorToNumpy", "UnBatchToIndividualItems"),
+    *("ModuleToAgentUnmapping", "RemoveSingleTsTimeRankFromBatch", "ListifyDataForVectorEnv"),
+}
+_ALONE = (
+    "This RLModule comes without its connectors, so no MeanStdFilter or flattening is built in. If it was "
+    "trained with one, pass the Algorithm or its whole checkpoint."
+)
+_ASSUMED = (
+    "Took normalize_actions to be true, as it is by default: actions are mapped from [-1, 1] to their bounds. "
+    f"If it was false in training, pass {NORMALIZE_ACTIONS}, and {CLIP_ACTIONS} if that was set."
+)
+
+
+def read_connectors(top: Path | None, module: Any, module_id: str, options: Options) -> Connectors:
+    """`top` is the checkpoint that the module was found in."""
+    places = [top / name for name in ("env_runner", "", "eval_env_runner")] if top else []
+    runner = next((x for x in places if (x / _INWARD).exists() or (x / _OUTWARD).exists()), None)
+    with reading(runner or top or "The config"):
+        config = {} if runner or not top else _algorithm_config(top)
+        if runner or config:
+            refuse_settings(options, NORMALIZE_ACTIONS.name, CLIP_ACTIONS.name)
+        if runner:
+            return _from_pipelines(runner, module, module_id, options)
+        refuse_settings(options, AGENT.name)
+        if config.get("_env_to_module_connector") or config.get("_module_to_env_connector"):
+            raise InputError(
+                f"{top} was trained with connectors of its own, but they were not saved. Pass a checkpoint "
+                "with its env_runner folder. To do their work yourself, pass the live RLModule."
+            )
+    normalizes = config.get("normalize_actions", NORMALIZE_ACTIONS.read(options.settings))
+    clips = config.get("clip_actions", CLIP_ACTIONS.read(options.settings)) and normalizes is False
+    is_assumed = normalizes is None and "Box" in repr(module.action_space)
+    warnings = [_ALONE] * (not config and options.normalizer is None) + [_ASSUMED] * is_assumed
+    spaces = module.observation_space, module.action_space
+    return Connectors(*spaces, (), normalizes is not False, bool(clips), warnings)
+
+
+def refuse_settings(options: Options, *names: str) -> None:
+    if given := [name for name in names if name in options.settings]:
+        raise InputError(f"--set {given[0]} does not apply: this policy's own data settles it. Leave it out.")
+
+
+def _algorithm_config(top: Path) -> dict[str, Any]:
+    if not (top / "learner_group").is_dir() or not (top / CONSTRUCTOR).is_file():
+        return {}
+    arguments, keywords = read(top / CONSTRUCTOR)["ctor_args_and_kwargs"]
+    return fields(arguments[0] if arguments else keywords["config"])
+
+
+def _pipeline(folder: Path) -> tuple[Any, list[tuple[str, dict[str, Any]]]]:
+    """Give a pipeline's two spaces, and the name and keywords of each connector."""
+    spaces, keywords = read(folder / CONSTRUCTOR)["ctor_args_and_kwargs"]
+    return spaces, [(_name(kind), given) for kind, _, given in keywords["connectors"]]
+
+
+def _name(kind: Inert) -> str:
+    if kind.arguments:  # a class from the training script, stored by its code
+        return f"{kind.arguments[1]} of your own"
+    return kind.name.rpartition(".")[2] if kind.name.startswith("ray.rllib.connectors.") else kind.name
+
+
+def _from_pipelines(runner: Path, module: Any, module_id: str, options: Options) -> Connectors:
+    (spaces, inward), (_, outward) = _pipeline(runner / _INWARD), _pipeline(runner / _OUTWARD)
+    observations, actions = revive(spaces, str(runner / _INWARD))
+    names, agent, warnings = [name for name, _ in inward], None, list[str]()
+    if "AgentToModuleMapping" in names:
+        agent, warnings = _agent(observations, actions, module, module_id, "MeanStdFilter" in names, options)
+        observations, actions = observations[agent], actions[agent]
+    else:
+        refuse_settings(options, AGENT.name)
+    fitting = [given for name, given in outward if name == "NormalizeAndClipActions"]
+    for name, _ in outward:
+        if name not in (*_ONLY_MOVE_DATA, "NormalizeAndClipActions"):
+            raise unknown_connector(name)
+    # Each of these starts again from the module's own action, and so the last that acts counts.
+    normalizes, clips = False, False
+    for given in fitting:
+        if given["normalize_actions"] or given["clip_actions"]:
+            normalizes, clips = bool(given["normalize_actions"]), not given["normalize_actions"]
+    observing = list(_observing(runner / _INWARD, inward, agent))
+    return Connectors(observations, actions, observing, normalizes, clips, warnings)
+
+
+def _observing(folder: Path, connectors: list[Any], agent: Any) -> Iterator[Flattening | Filter]:
+    seen: set[str] = set()
+    for name, given in connectors:
+        is_in_time = not seen & {_BATCHING, name}
+        if name == "FlattenObservations" and is_in_time:
+            if agent is None or given.get("agent_ids") is None or agent in given["agent_ids"]:
+                yield Flattening(given.get("keys_to_remove") or ())
+        elif name == "MeanStdFilter" and is_in_time:
+            saved = revive(read(folder / name / "state.pkl"), str(folder / name))[agent]
+            keys = ("running_stats", "de_mean_to_zero", "de_std_to_one", "clip_by_value")
+            yield Filter(*(saved[key] for key in keys))
+        elif name not in _ONLY_MOVE_DATA:
+            raise unknown_connector(f"{name}, at its place in the pipeline," if not is_in_time else name)
+        seen.add(name)
+
+
+def _agent(
+    observations: Any, actions: Any, module: Any, module_id: str, has_filter: bool, options: Options
+) -> tuple[Any, list[str]]:
+    """Connectors work by agent. Which agents a module serves is told only by code, which is not run."""
+    agents = {str(agent): agent for agent in observations.spaces}
+    fitting = {name: x for name, x in agents.items() if actions[x] == module.action_space} or agents
+    fitting = {
+        n: x for n, x in fitting.items() if observations[x] == module.observation_space and not has_filter
+    } or fitting
+    first = next(iter(fitting.values()))
+    are_alike = all(space[x] == space[first] for x in fitting.values() for space in (observations, actions))
+    if (name := AGENT.read(options.settings)) in agents:
+        return agents[name], []
+    if name is None and (len(fitting) == 1 or (are_alike and not has_filter)):
+        return first, []
+    if name is None and module_id in fitting:
+        doubt = f"Took the connectors of the agent {module_id}, by its name. For another's, pass --set agent."
+        return fitting[module_id], [doubt]
+    raise InputError(
+        f"Each agent has its own {'MeanStdFilter' if has_filter else 'spaces'}. Say which one the module "
+        f"{module_id} acts for, with --set agent= and one of: {', '.join(agents)}."
+    )
