@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,7 @@ _OWN_CLASS = re.compile(
 )
 _TARGET_NETWORKS = ("target_", "_target_", "_old_")
 _LONG_AFTER_TRAINING = 10**15  # in steps, at which a schedule has its last value
-_NO_TANH = (
-    "When it does not explore, RLlib takes the mean of this squashed Gaussian without the tanh that training "
-    "applied. The export does the same. With --sample it has the tanh."
-)
+_NO_TANH = "When it does not explore, RLlib takes this policy's mean without the tanh that training applied."
 
 
 def load(folder: Path, options: Options) -> LoadedPolicy:
@@ -98,13 +95,16 @@ def _described(module: Any, module_id: str, top: Path | None, options: Options) 
     if hasattr(module, "epsilon_schedule"):
         module.epsilon_schedule.update(_LONG_AFTER_TRAINING)
         epsilon = float(module.epsilon_schedule.get_current_value())
-    actor = _Module(
-        module, type(module).__name__, module.get_initial_state(), options.request.wanted, epsilon
-    )
+    request, forgets = options.request, _forgets_tanh(module.action_dist_cls)
+    name, start = type(module).__name__, module.get_initial_state()
+    actor = _Module(module, name, start, request.wanted, epsilon, forgets and request.sample)
     loaded = describe_actor(actor, read_connectors(top, module, module_id, options), options)
-    if not options.request.sample and _forgets_tanh(module.action_dist_cls):
-        return replace(loaded, warnings=[*loaded.warnings, _NO_TANH])
-    return loaded
+    ours = (
+        "This export draws, and so has the tanh even without noise."
+        if request.sample
+        else "So does the export."
+    )
+    return replace(loaded, warnings=[*loaded.warnings, *[f"{_NO_TANH} {ours}"] * forgets])
 
 
 def _forgets_tanh(kind: Any) -> bool:
@@ -112,7 +112,10 @@ def _forgets_tanh(kind: Any) -> bool:
     return is_squashed and bool(kind.from_logits(torch.full((1, 2), 2.0)).to_deterministic().sample() > 1)
 
 
+@dataclass(frozen=True)
 class _Module(Actor):
+    squashes_mean: bool  # an export that draws is compared, at zero noise, with the draw that has none
+
     def step(self, network: Any, observation: Any, state: Any, sample: bool) -> StepOutput:
         batch = self._batch(observation, state)
         result = (network.forward_exploration if sample else network.forward_inference)(dict(batch))
@@ -142,7 +145,9 @@ class _Module(Actor):
                 module.get_exploration_action_dist_cls() if sample else module.get_inference_action_dist_cls()
             )
             distribution = kind.from_logits(without_time(result["action_dist_inputs"]))
-            if action is None:
+            if self.squashes_mean and not sample:
+                action = distribution._squash(distribution.loc)
+            elif action is None:
                 action = (distribution if sample else distribution.to_deterministic()).sample()
             found = self.outputs(distribution, action)
         elif self.epsilon is not None:

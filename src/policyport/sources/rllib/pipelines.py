@@ -89,7 +89,7 @@ def _from_pipelines(runner: Path, module: Any, module_id: str, options: Options)
     observations, actions = revive(spaces, str(runner / _INWARD))
     names, agent, warnings = [name for name, _ in inward], None, list[str]()
     if "AgentToModuleMapping" in names:
-        agent, warnings = _agent(observations, actions, module, module_id, "MeanStdFilter" in names, options)
+        agent, warnings = _agent(observations, actions, module, module_id, names, options)
         observations, actions = observations[agent], actions[agent]
     else:
         refuse_settings(options, AGENT.name)
@@ -123,14 +123,16 @@ def _observing(folder: Path, connectors: list[Any], agent: Any) -> Iterator[Flat
 
 
 def _agent(
-    observations: Any, actions: Any, module: Any, module_id: str, has_filter: bool, options: Options
+    observations: Any, actions: Any, module: Any, module_id: str, names: list[str], options: Options
 ) -> tuple[Any, list[str]]:
     """Connectors work by agent. Which agents a module serves is told only by code, which is not run."""
     agents = {str(agent): agent for agent in observations.spaces}
     fitting = {name: x for name, x in agents.items() if actions[x] == module.action_space} or agents
-    fitting = {
-        n: x for n, x in fitting.items() if observations[x] == module.observation_space and not has_filter
-    } or fitting
+    has_filter = "MeanStdFilter" in names
+    if not has_filter and "FlattenObservations" not in names:
+        fitting = {
+            name: x for name, x in fitting.items() if observations[x] == module.observation_space
+        } or fitting
     first = next(iter(fitting.values()))
     are_alike = all(space[x] == space[first] for x in fitting.values() for space in (observations, actions))
     if (name := AGENT.read(options.settings)) in agents:

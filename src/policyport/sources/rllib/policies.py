@@ -1,7 +1,7 @@
 """The old API stack: a Policy, built anew from its state."""
 
 import copy
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.algorithms.registry import POLICIES, get_policy_class
+from ray.rllib.algorithms.registry import ALGORITHMS, POLICIES, get_policy_class
 from ray.rllib.models.catalog import MODEL_DEFAULTS
 from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.utils.serialization import space_from_dict
@@ -69,7 +69,7 @@ def _as_data(saved: Any, origin: str, trust: bool) -> dict[str, Any]:
     given = checkpoint.fields(spec.pop("config"))
     _check_framework(given.get("framework", given.get("framework_str")))
     for key, value in given.items():
-        with suppress(NotAllowed):
+        with nullcontext() if key in ("observation_filter", "exploration_config") else suppress(Exception):
             config[key] = revive(value, origin) if key not in _MODELS else None
     for key in given.keys() & _MODELS:
         config[key] = checkpoint.model_config(given[key], origin)
@@ -98,7 +98,7 @@ def _described(state: dict[str, Any], origin: str, options: Options) -> LoadedPo
     refuse_settings(options, AGENT.name, NORMALIZE_ACTIONS.name, CLIP_ACTIONS.name)
     with reading(origin):
         spec = state["policy_spec"]
-        config, epsilon = _config(spec["config"], state.get("_exploration_state") or {}, options)
+        config, epsilon = _config(spec, state.get("_exploration_state") or {}, options)
         observations, actions = (space_from_dict(spec[key]) for key in ("observation_space", "action_space"))
         connectors = _connectors(state.get("connector_configs") or {}, config, observations, actions)
         kind = spec["policy_class"]
@@ -118,9 +118,11 @@ def _described(state: dict[str, Any], origin: str, options: Options) -> LoadedPo
     return describe_actor(actor, connectors, options)
 
 
-def _config(saved: Any, exploration: Any, options: Options) -> tuple[dict[str, Any], float | None]:
+def _config(spec: Any, exploration: Any, options: Options) -> tuple[dict[str, Any], float | None]:
     """Set a config up for acting on the CPU. Returns it, and the epsilon of Q-learning."""
-    config = AlgorithmConfig().to_dict() | dict(saved)
+    algorithm = POLICIES.get(spec["policy_class"], "").partition(".")[0].upper()
+    defaults = ALGORITHMS[algorithm]()[1] if algorithm else AlgorithmConfig()  # for what later releases added
+    config = defaults.to_dict() | dict(spec["config"])
     config |= {key: copy.deepcopy(config[key]) for key in config.keys() & _MODELS}
     config["model"] = MODEL_DEFAULTS | config["model"]
     parts = (config, config["model"], config.get("policy_model_config") or {})
@@ -167,9 +169,7 @@ def _check_preprocessors(space: Any) -> None:
         )
     if (name := get_preprocessor(space).__name__) in ("AtariRamPreprocessor", "GenericPixelPreprocessor"):
         raise unknown_connector(f"ObsPreprocessorConnector with {name}")
-    for part in trees.leaves(getattr(space, "spaces", ())).values() if "Tuple" in kinds(space) else ():
-        _check_preprocessors(part)
-    for part in space.spaces.values() if "Dict" in kinds(space) else ():
+    for part in (trees.children(getattr(space, "spaces", ())) or {}).values():
         _check_preprocessors(part)
 
 
