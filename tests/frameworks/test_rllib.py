@@ -35,6 +35,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner  # noqa: 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 slow = pytest.mark.slow
 EPISODE = 6
+STEPS, TEAM_STEPS = [], collections.defaultdict(list)  # what the environments below have noted
 VECTOR = Box(-4, 9, (3,))
 BOUNDED = Box(np.float32([-3, 0]), np.float32([1, 10]))
 NESTED = Dict({"b": Tuple([VECTOR, Discrete(3)]), "a": MultiDiscrete([2, 3]), "c": MultiBinary(2)})
@@ -60,8 +61,6 @@ def no_cluster(tmp_path_factory):
 class Recorder(gymnasium.Env):
     """Notes whether each step starts an episode, its observation, and the action that came for it."""
 
-    steps = collections.deque()
-
     def __init__(self, config):
         self.observation_space, self.action_space = config["spaces"]
         self.observation_space.seed(0)
@@ -71,14 +70,12 @@ class Recorder(gymnasium.Env):
         return self.obs, {}
 
     def step(self, action):
-        self.steps.append((self.time == 0, self.obs, action))
+        STEPS.append((self.time == 0, self.obs, action))
         self.time, self.obs = self.time + 1, self.observation_space.sample()
         return self.obs, 0.0, self.time == EPISODE, False, {}
 
 
 class Team(MultiAgentEnv):
-    steps = collections.defaultdict(list)
-
     def __init__(self, config=None):
         super().__init__()
         self.agents = self.possible_agents = ["left", "right", "judge"]
@@ -95,7 +92,7 @@ class Team(MultiAgentEnv):
 
     def step(self, actions):
         for agent, action in actions.items():
-            self.steps[agent].append((self.time == 0, self.obs[agent], action))
+            TEAM_STEPS[agent].append((self.time == 0, self.obs[agent], action))
         self.time += 1
         ends = {"__all__": self.time == EPISODE}
         return self.observe(), dict.fromkeys(self.agents, 0.0), ends, {"__all__": False}, {}
@@ -114,7 +111,7 @@ def configured(kind, observations=VECTOR, actions=BOUNDED, connectors=(), model=
 def perturb(network):
     torch.manual_seed(0)
     for weight in network.parameters():
-        weight.data.normal_(0, 1.2 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.2)
+        weight.data.normal_(0, 1.2 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.05)
 
 
 def played(runner):
@@ -122,10 +119,10 @@ def played(runner):
     runner.sample(num_episodes=3, explore=False)
     for connector in runner._env_to_module.connectors:
         connector._update_stats = False
-    Recorder.steps.clear()
-    Team.steps.clear()
+    STEPS.clear()
+    TEAM_STEPS.clear()
     runner.sample(num_episodes=3, explore=False)
-    return list(Recorder.steps)
+    return list(STEPS)
 
 
 def trained(config, folder):
@@ -151,11 +148,11 @@ def old(kind, folder, observations=VECTOR, actions=BOUNDED, model=None, **settin
     perturb(policy.model)
     algorithm.env_runner.sample()
     policy.agent_connectors.in_eval()
-    Recorder.steps.clear()
+    STEPS.clear()
     algorithm.env_runner.sample()
     folder.mkdir()
     algorithm.save_checkpoint(str(folder))
-    return algorithm, list(itertools.dropwhile(lambda step: not step[0], Recorder.steps))
+    return algorithm, list(itertools.dropwhile(lambda step: not step[0], STEPS))
 
 
 def assert_exports(source, steps, out, **options):
@@ -215,7 +212,7 @@ NEW = {
             "connectors": [FlattenObservations, MeanStdFilter],
         },
     ),
-    "dueling dqn": (dqn.DQNConfig, {"actions": Discrete(5), "connectors": [MeanStdFilter]}),
+    "dueling dqn": (dqn.DQNConfig, {"actions": Discrete(7), "observations": Box(-3, 3, (5,))}),
     "distributional dqn": (dqn.DQNConfig, {"actions": Discrete(5), "dueling": False, "num_atoms": 4}),
     "sac": (sac.SACConfig, {"connectors": [lambda: MeanStdFilter(de_mean_to_zero=False, clip_by_value=1.0)]}),
     "nested actions": (
@@ -300,7 +297,7 @@ def test_one_module_of_several(tmp_path):
         ("judge", {"module": "referee"}),
         ("right", {"module": "player", "agent": "right"}),
     ):
-        assert_exports(tmp_path / "run", Team.steps[agent], tmp_path / agent, settings=settings)
+        assert_exports(tmp_path / "run", TEAM_STEPS[agent], tmp_path / agent, settings=settings)
 
 
 @slow

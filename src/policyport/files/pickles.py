@@ -111,7 +111,7 @@ def check_bytecode(data: bytes, origin: str, python: str | None) -> None:
 
 
 def _has_our_layout(data: bytes) -> bool:
-    """Since Python 3.11 blank caches follow some instructions, and each release has its own pattern of them."""
+    """Since Python 3.11 blank caches follow some instructions, in a pattern that each release changes."""
     unpickler = _Unpickler(data)
     unpickler.load()
     return sys.version_info >= (3, 11) and all(

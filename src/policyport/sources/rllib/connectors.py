@@ -1,6 +1,5 @@
 """What RLlib's connectors do around a network, as steps. Both API stacks have the same few."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,16 +13,14 @@ from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
-from policyport.contract.manifest import Stage
 from policyport.contract.reference import InputStatistics
-from policyport.contract.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space
+from policyport.contract.spaces import Box, Discrete, Leaf, MultiDiscrete, Space
 from policyport.environments.spaces import read_space
 from policyport.frontends import trees
-from policyport.graph import stages
-from policyport.graph.builder import Tensor, op
 from policyport.processing.actions import ActionStep, Clip, Offset, Rescale
 from policyport.processing.normalizer_files import read_normalizer
-from policyport.processing.observations import Normalize, ObservationStep, Tensors
+from policyport.processing.observations import Normalize, ObservationStep
+from policyport.processing.parts import ForPart, Join
 from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import Options
 from policyport.sources.rllib.checkpoint import array, reading
@@ -61,7 +58,7 @@ class Connectors:
         for part in self.observing:
             step: ObservationStep | None
             if isinstance(part, Flattening):
-                step = Flatten(planned.network_space, part.dropped)
+                step = _join(planned.network_space, part.dropped)
             elif chosen is None:
                 step = _normalizer(part, planned.network_space)
             else:
@@ -71,7 +68,7 @@ class Connectors:
 
     def action_steps(self) -> Iterator[ActionStep]:
         for path, leaf in spaces.leaves(read_space(self.action_space)).items():
-            yield from (_Part(path, step) if path else step for step in self._steps_of(leaf))
+            yield from (ForPart(path, step) if path else step for step in self._steps_of(leaf))
 
     def _steps_of(self, leaf: Leaf) -> Iterator[ActionStep]:
         if not isinstance(leaf, Box):
@@ -152,57 +149,29 @@ def _restored(saved: Filter, stats: Mapping[str, Any], leaf: Leaf) -> Any:
     return restored
 
 
-@dataclass(frozen=True)
-class Flatten(ObservationStep):
-    """Joins the parts of `space` in the order of their sorted keys, with choices as one-hot."""
+def _join(space: Space, dropped: Collection[str]) -> Join:
+    """RLlib takes the parts in the order of their sorted keys."""
+    leaves = {at: x for at, x in spaces.leaves(space).items() if not at or at[0] not in dropped}
+    if shifted := [x for x in leaves.values() if isinstance(x, (Discrete, MultiDiscrete)) and x.low.any()]:
+        raise InputError(
+            f"Flattening {spaces.describe(shifted[0])} is not built in. Train with choices that start at 0."
+        )
 
-    space: Space
-    dropped: Collection[str]
-    stage = Stage("flatten", "the parts of the observation joined, with choices as one-hot")
+    def kept(tree: Any) -> Any:
+        return {key: x for key, x in tree.items() if key not in dropped} if dropped else tree
 
-    def spans(self) -> dict[KeyPath, slice]:
-        found, end, leaves = {}, 0, spaces.leaves(self.space)
-        for path in sorted(at for at in leaves if not at or at[0] not in self.dropped):
-            leaf = leaves[path]
-            if _is_choice(leaf) and leaf.low.any():
-                raise InputError(
-                    f"Flattening {spaces.describe(leaf)} is not built in. Train with choices that start at 0."
-                )
-            size = int(np.sum(leaf.high + 1)) if _is_choice(leaf) else math.prod(leaf.shape)
-            found[path], end = slice(end, end + size), end + size
-        return found
-
-    def output_space(self, space: Space) -> Space:
-        return spaces.box((max(span.stop for span in self.spans().values()),))
-
-    def build(self, observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        parts, leaves = [], spaces.leaves(self.space)
-        for path in self.spans():
-            flat = observation[path].reshape((math.prod(leaves[path].shape),)).astype(np.float32)
-            for index, high in enumerate(leaves[path].high.flat if _is_choice(leaves[path]) else ()):
-                choice = stages.window(flat, 1, index, index + 1)
-                parts.append(op("Equal", choice, np.arange(high + 1, dtype=np.float32)).astype(np.float32))
-            parts += [] if _is_choice(leaves[path]) else [flat]
-        return {(): op("Concat", *parts, axis=1)}, {}
-
-    def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
-        kinds = spaces.nest(self.space, {at: _gymnasium(x) for at, x in spaces.leaves(self.space).items()})
-        if self.dropped:
-            observation, kinds = (
-                {key: x for key, x in tree.items() if key not in self.dropped}
-                for tree in (observation, kinds)
-            )
-        return flatten_inputs_to_1d_tensor(observation, [kinds]), None
+    kinds = kept(spaces.nest(space, {at: _gymnasium(x) for at, x in spaces.leaves(space).items()}))
+    return Join(space, sorted(leaves), lambda obs: flatten_inputs_to_1d_tensor(kept(obs), [kinds]))
 
 
 def statistics_before_flattening(preprocessing: Preprocessing) -> dict[Any, InputStatistics]:
     """Tell verification where the inputs lie, if the filter comes after they are joined."""
     match preprocessing.steps:
-        case [Flatten() as flatten, Normalize() as normalize] if normalize.statistics[()].mean.ndim:
+        case [Join() as flatten, Normalize() as normalize] if normalize.statistics[()].mean.ndim:
             whole, leaves = normalize.statistics[()], spaces.leaves(flatten.space)
             return {
                 at: InputStatistics.of(
-                    *(x[span].reshape(leaf.shape) for x in (whole.mean, whole.std)), whole.clip
+                    whole.mean[span].reshape(leaf.shape), whole.std[span].reshape(leaf.shape), whole.clip
                 )
                 for at, span in flatten.spans().items()
                 if (leaf := leaves[at]).dtype == "float32"
@@ -210,33 +179,7 @@ def statistics_before_flattening(preprocessing: Preprocessing) -> dict[Any, Inpu
     return {}
 
 
-def _is_choice(leaf: Leaf) -> bool:
-    return isinstance(leaf, (Discrete, MultiDiscrete))
-
-
 def _gymnasium(leaf: Leaf) -> Any:
     if isinstance(leaf, MultiDiscrete):
         return gymnasium.spaces.MultiDiscrete(leaf.nvec)
     return gymnasium.spaces.Discrete(leaf.n) if isinstance(leaf, Discrete) else None
-
-
-@dataclass(frozen=True)
-class _Part(ActionStep):
-    """A step for one part of a nested action."""
-
-    path: KeyPath
-    step: ActionStep
-
-    @property
-    def stage(self) -> Stage:
-        return Stage(self.step.stage.name, f"{'.'.join(map(str, self.path))}: {self.step.stage.detail}")
-
-    @property
-    def warnings(self) -> list[str]:
-        return self.step.warnings
-
-    def build(self, action: Tensor, path: KeyPath) -> Tensor:
-        return self.step.build(action, ()) if path == self.path else action
-
-    def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
-        return self.step.apply(action, (), library) if path == self.path else action

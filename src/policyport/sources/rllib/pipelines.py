@@ -31,7 +31,7 @@ _ALONE = (
     "trained with one, pass the Algorithm or its whole checkpoint."
 )
 _ASSUMED = (
-    "Took normalize_actions to be true, as it is by default: actions are mapped from [-1, 1] to their bounds. "
+    "Took normalize_actions to be true, its default: actions are mapped from [-1, 1] to their bounds. "
     f"If it was false in training, pass {NORMALIZE_ACTIONS}, and {CLIP_ACTIONS} if that was set."
 )
 

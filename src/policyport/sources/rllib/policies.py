@@ -64,8 +64,8 @@ def _check_framework(framework: Any) -> None:
 
 
 def _as_data(saved: Any, origin: str, trust: bool) -> dict[str, Any]:
-    """Keep what acting needs. The rest of a config has functions, and some connectors hold further pickles."""
-    spec, config = dict(saved["policy_spec"]), {}
+    """Keep what acting needs. A config also has functions, and some connectors hold further pickles."""
+    spec, config = dict(saved["policy_spec"]), dict[str, Any]()
     given = checkpoint.fields(spec.pop("config"))
     _check_framework(given.get("framework", given.get("framework_str")))
     for key, value in given.items():
@@ -106,7 +106,7 @@ def _described(state: dict[str, Any], origin: str, options: Options) -> LoadedPo
             raise InputError(
                 f"{origin} is a {kind}, which the installed RLlib lacks. Use the one that saved it."
             )
-    fix = "If it has a custom model, register that in a function that returns the policy, and pass file.py:function."
+    fix = "If it has a custom model, register that, load the policy in RLlib, and pass the live object."
     with as_input_error(f"{origin} cannot be built by the installed RLlib", fix):
         policy = (get_policy_class(kind) if isinstance(kind, str) else kind)(observations, actions, config)
     with reading(origin):
@@ -136,8 +136,11 @@ def _config(spec: Any, exploration: Any, options: Options) -> tuple[dict[str, An
     explores = {"type": "EpsilonGreedy", "initial_epsilon": epsilon, "final_epsilon": epsilon}
     config |= {
         "exploration_config": {"type": "StochasticSampling"} if epsilon is None else explores,
-        **{"callbacks": None, "num_gpus": 0, "_fake_gpus": False, "worker_index": 0},
-        **{"enable_rl_module_and_learner": False, "enable_env_runner_and_connector_v2": False},
+        "callbacks": None,
+        **dict.fromkeys(("num_gpus", "worker_index"), 0),
+        **dict.fromkeys(
+            ("_fake_gpus", "enable_rl_module_and_learner", "enable_env_runner_and_connector_v2"), False
+        ),
     }
     return config, epsilon
 
