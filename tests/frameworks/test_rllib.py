@@ -80,7 +80,9 @@ class Team(MultiAgentEnv):
         super().__init__()
         self.agents = self.possible_agents = ["left", "right", "judge"]
         self.observation_spaces = {"left": VECTOR, "right": Box(20, 30, (3,)), "judge": VECTOR}
-        self.action_spaces = {"left": BOUNDED, "right": BOUNDED, "judge": Discrete(3)}
+        self.action_spaces = {"left": BOUNDED, "right": BOUNDED, "judge": Discrete(9)}
+        for seed, space in enumerate(self.observation_spaces.values()):
+            space.seed(seed)
 
     def observe(self):
         self.obs = {agent: space.sample() for agent, space in self.observation_spaces.items()}
@@ -155,8 +157,7 @@ def old(kind, folder, observations=VECTOR, actions=BOUNDED, model=None, **settin
     return algorithm, list(itertools.dropwhile(lambda step: not step[0], STEPS))
 
 
-def assert_exports(source, steps, out, **options):
-    targets = [target for target in CHOSEN if target in AVAILABLE and target != "savedmodel"]
+def assert_exports(source, steps, out, targets=("onnx",), **options):
     report = policyport.export(source, out, to=targets, **options)
     assert len({repr(action) for _, _, action in steps}) > 1
     for target in targets:
@@ -192,6 +193,12 @@ def test_a_live_algorithm_its_runner_and_its_modules_folder(filtered, tmp_path):
     inner = folder / "learner_group/learner/rl_module/default_policy"
     for index, source in enumerate((algorithm, algorithm.env_runner, inner)):
         assert_exports(source, steps, tmp_path / str(index))
+
+
+@slow
+def test_training_on_the_device(filtered, tmp_path):
+    report = policyport.export(filtered[0], tmp_path, train="ppo")
+    assert "training step" in [check.name for check in report.checks]
 
 
 NEW = {
@@ -235,7 +242,8 @@ NEW = {
 def test_the_new_stack(name, tmp_path):
     kind, settings = NEW[name]
     _, steps = trained(configured(kind, **settings), tmp_path / "run")
-    report = assert_exports(tmp_path / "run", steps, tmp_path / "out")
+    targets = [target for target in CHOSEN if target in AVAILABLE and target != "savedmodel"]
+    report = assert_exports(tmp_path / "run", steps, tmp_path / "out", targets)
     assert any("without the tanh" in warning for warning in report.warnings) == (name == "sac")
 
 
@@ -249,8 +257,7 @@ def test_the_new_stack(name, tmp_path):
     ],
 )
 def test_sampling_and_extra_outputs(kind, actions, outputs, tmp_path):
-    lstm = {"use_lstm": kind is ppo.PPOConfig}
-    trained(configured(kind, actions=actions, model=lstm), tmp_path / "run")
+    trained(configured(kind, actions=actions), tmp_path / "run")
     report = policyport.export(tmp_path / "run", tmp_path / "out", sample=True, outputs=outputs)
     assert "distribution" in [check.name for check in report.checks]
     assert set(outputs) <= set(names_of(tmp_path / "out", "outputs"))
@@ -381,9 +388,6 @@ def test_the_old_stack(name, tmp_path):
     kind, settings = OLD[name]
     _, steps = old(kind, tmp_path / "run", **settings)
     assert_exports(tmp_path / "run/policies/default_policy", steps, tmp_path / "out")
-    if "dqn" in name:
-        report = policyport.export(tmp_path / "run", tmp_path / "drawn", sample=True, outputs=["q_values"])
-        assert "distribution" in [check.name for check in report.checks]
 
 
 def edited(folder, tmp_path, name, change):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from ray.rllib.connectors.module_to_env import GetActions
+from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
@@ -118,7 +119,10 @@ class _Module(Actor):
 
     def step(self, network: Any, observation: Any, state: Any, sample: bool) -> StepOutput:
         batch = self._batch(observation, state)
-        result = (network.forward_exploration if sample else network.forward_inference)(dict(batch))
+        names = [f"{x}forward_{'exploration' if sample else 'inference'}" for x in ("", "_")]
+        # Unless they are overridden, these only turn gradients off, which --train needs.
+        is_plain = all(getattr(type(network), name) is getattr(TorchRLModule, name) for name in names)
+        result = getattr(network, "_forward" if is_plain else names[0])(dict(batch))
         return self._output(network, batch, result, sample)
 
     def act(self, observation: Any, state: Any, sample: bool) -> StepOutput:
