@@ -24,7 +24,7 @@ from policyport.sources.rllib.acting import Actor, describe_actor, load_weights
 from policyport.sources.rllib.checkpoint import CONSTRUCTOR, MODULE_STATE, choose, read, reading
 from policyport.sources.rllib.pipelines import read_connectors
 
-# Before Ray 2.41 the names of these modules had no "Default".
+# In earlier releases the names of these modules had no "Default".
 _OWN_CLASS = re.compile(
     r"ray\.rllib\.algorithms\.[\w.]+\.(?:Default)?(PPO|APPO|DQN|SAC|BC|CQL|IQL|TQC)(TorchRLModule|Catalog)"
 )
