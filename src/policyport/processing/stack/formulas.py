@@ -13,10 +13,12 @@ import numpy as np
 from policyport.contract import spaces
 from policyport.environments.classes import kinds
 from policyport.environments.emulator import emulator_gray
+from policyport.environments.spaces import read_space
 from policyport.frontends import trees
 from policyport.frontends.numpy.array import UntraceableError
 from policyport.frontends.numpy.functions import take
 from policyport.frontends.numpy.opencv import channels, weighted
+from policyport.processing.parts import flattened
 
 Remember = Callable[[str, tuple[int, ...], Any], Any]
 _GRAY_WEIGHTS, _GRAY_UNIT = (2125, 7154, 721), 10_000
@@ -28,12 +30,7 @@ def flatten(space: Any, value: Any) -> Any:
     if kind & {"Dict", "Tuple"}:
         parts = space.spaces.items() if "Dict" in kind else enumerate(space.spaces)
         return np.concatenate([flatten(part, value[key]) for key, part in parts])
-    if not kind & {"Discrete", "MultiDiscrete"}:
-        return np.ravel(np.asarray(value, space.dtype))
-    counts = np.ravel(space.n if "Discrete" in kind else space.nvec)
-    starts = np.broadcast_to(np.ravel(getattr(space, "start", 0)), counts.shape)
-    choices = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
-    return (np.repeat(np.ravel(value), counts) == choices).astype(space.dtype)
+    return flattened(read_space(space), np.asarray(value, space.dtype)).astype(space.dtype)
 
 
 def _grayscale(wrapper: Any, image: Any, remember: Remember) -> Any:
