@@ -3,11 +3,12 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces, wrappers
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
 
 import policyport
-from tests.support import manifest_of, names_of
+from tests.support import AVAILABLE, manifest_of, names_of
 from tests.wrappers.stacks import (
     TORQUES,
     VECTOR,
@@ -246,3 +247,21 @@ def test_a_function_that_reads_the_environment_behind_our_back_fails_the_proof(t
 def test_options_that_do_not_fit_are_refused(options, cause, tmp_path):
     with pytest.raises(policyport.InputError, match=cause):
         export_wrapped(Polar(drawing()), tmp_path, **options)
+
+
+@pytest.mark.slow
+def test_text_that_a_wrapper_drops_is_no_input(tmp_path):
+    env = drawing(spaces.Dict(image=VECTOR, mission=spaces.Text(9)))
+    check_stack(wrappers.TransformObservation(env, lambda obs: obs["image"], VECTOR), tmp_path)
+    assert names_of(tmp_path, "inputs") == ["obs_image"]
+
+
+@pytest.mark.slow
+def test_a_file_of_any_source_takes_wrappers(tmp_path):
+    env = _deep()
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(24, 3))
+    torch.onnx.export(network.eval(), (torch.ones(1, 3, 8),), tmp_path / "bare.onnx")
+    policyport.export(tmp_path / "bare.onnx", tmp_path / "out", env=env, wrappers="all", to=AVAILABLE)
+    assert_plays_alike(
+        env, lambda obs: network(as_batch(obs))[0].detach().numpy(), tmp_path / "out", AVAILABLE
+    )

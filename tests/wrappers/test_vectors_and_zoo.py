@@ -7,7 +7,8 @@ import torch
 import yaml
 from gymnasium import wrappers
 from gymnasium.wrappers import vector
-from sb3_contrib.common.wrappers import TimeFeatureWrapper
+from sb3_contrib import MaskablePPO
+from sb3_contrib.common.wrappers import ActionMasker, TimeFeatureWrapper
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecExtractDictObs, VecFrameStack, VecNormalize
 
@@ -45,6 +46,39 @@ def test_a_live_model_brings_its_own_wrappers(is_given, tmp_path):
     bare.given.clear(), bare.taken.clear()
     play(model, env)
     assert_replays(bare, tmp_path, ["onnx"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "actions", [lambda env: wrappers.DiscretizeAction(env, 2), lambda env: wrappers.RescaleAction(env, -1, 1)]
+)
+def test_draws_pass_through_action_wrappers(actions, tmp_path):
+    env = actions(wrappers.FrameStackObservation(drawing(), 2))
+    report = policyport.export(
+        model_in(env), tmp_path, env=env, wrappers="all", sample=True, outputs=["value"]
+    )
+    assert "distribution" in [check.name for check in report.checks]
+    policy, observation = policyport.load(tmp_path, seed=0), VECTOR.sample()
+    draws = np.array([policy.predict(observation)[0] for _ in range(50)])
+    assert all(map(env.unwrapped.action_space.contains, draws))
+    assert len(np.unique(draws, axis=0)) > 2
+
+
+@pytest.mark.slow
+def test_a_mask_still_comes_from_the_environment(tmp_path):
+    single = wrappers.FlattenObservation(drawing(gym.spaces.Dict(a=VECTOR), gym.spaces.Discrete(4)))
+    env = ActionMasker(single, lambda _: np.array([False, False, True, False]))
+    policyport.export(MaskablePPO("MlpPolicy", env), tmp_path, env=env, wrappers="all")
+    assert names_of(tmp_path, "inputs") == ["obs_a", "action_mask"]
+    assert {int(action) for action in env.unwrapped.taken} == {2}
+
+
+def test_a_zoo_config_leaves_the_environment_that_it_wraps_as_it_was(tmp_path):
+    env = gym.make("Pendulum-v1")
+    policyport.export(
+        zoo_run(tmp_path, {"env_wrapper": ZOO})[0], tmp_path / "out", env=env, wrappers="all", episodes=1
+    )
+    assert env.observation_space.shape == (3,)
 
 
 def test_gymnasiums_vector_wrappers(tmp_path):

@@ -67,7 +67,8 @@ class Wrapped(Surroundings):
             memories, state = query.state or (None, None)
             row, kept = stack.observe(trees.map_arrays(lambda x: x[0], query.observation), memories)
             seen = _as_batch(row, space) if stack.observations else query.observation
-            output = inner.reference(replace(query, observation=seen, state=state))
+            taken = None if stack.actions else query.taken
+            output = inner.reference(replace(query, observation=seen, state=state, taken=taken))
             if not stack.actions:
                 return replace(output, state=(kept, output.state))
             action = stack.act(trees.map_arrays(lambda x: x[0], output.action))

@@ -52,6 +52,14 @@ def observation_space_of(bare: Any, env: Any) -> Any:
                 space = shortened(space)
             else:
                 space = spaces.Dict(list({**space, "observation": shortened(space["observation"])}.items()))
+    if "Dict" in kinds(space):  # a wrapper may drop text, such as MiniGrid's mission
+        return spaces.Dict(
+            [
+                (key, part)
+                for key, part in space.spaces.items()
+                if hasattr(part, "spaces") or part.shape is not None
+            ]
+        )
     return space
 
 

@@ -18,6 +18,7 @@ NEUTRAL = {
     *("NormalizeReward", "TransformReward", "ClipReward", "ClipRewardEnv"),
 }
 _WRAPPERS = {"Wrapper": "env", "VectorWrapper": "env", "VecEnvWrapper": "venv", "VectorEnvWrapper": "venv"}
+_LIBRARIES = ("gymnasium", "stable_baselines3", "sb3_contrib", "cleanrl_utils")  # the last copies the second
 _UPDATE_SWITCHES = ("training", "update_obs_rms", "_update_running_mean")
 
 
@@ -103,4 +104,4 @@ def remote_wrappers(env: Any) -> list[str]:
 
 def is_from_library(wrapper: object) -> bool:
     """Whether its own class is one of a library whose wrappers we know, and not a namesake or a subclass."""
-    return type(wrapper).__module__.partition(".")[0] in ("gymnasium", "stable_baselines3", "sb3_contrib")
+    return type(wrapper).__module__.partition(".")[0] in _LIBRARIES

@@ -1,9 +1,11 @@
 """Making the environment of an RL Zoo run, with the wrappers that its config names."""
 
+import copy
 import importlib
 import re
 from typing import Any
 
+import gymnasium
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from policyport.contract.errors import InputError, as_input_error
@@ -31,9 +33,20 @@ _PACKAGES = ("gymnasium", "gym", "stable_baselines3", "sb3_contrib", "rl_zoo3", 
 _RENAMED = {"GrayScaleObservation": "GrayscaleObservation"}
 
 
+class _Borrowed(gymnasium.Wrapper):
+    """Keeps the user's environment open, and its space from a wrapper that would overwrite it."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.observation_space = copy.deepcopy(env.observation_space)
+
+    def close(self) -> None:
+        pass
+
+
 def zoo_environment(run: ZooRun, given: Any, trust: bool) -> Any:
     """Wrap `given`, or else the environment that the run names, as the Zoo does."""
-    env = _named_environment(run) if given is None else given
+    env = _named_environment(run) if given is None else _Borrowed(given)
     for wrapper in run.env_wrappers:
         env = _wrapped(env, wrapper, run, trust)
     if not run.vec_env_wrappers and run.frames == 1:
