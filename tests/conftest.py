@@ -3,6 +3,7 @@ import gc
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 # Test workers share few cores, and these policies are too small for threads to help.
@@ -45,21 +46,44 @@ def side_python():
     return find
 
 
-@pytest.fixture
-def release(monkeypatch):
-    """Makes one release of a package importable, for the length of a test."""
+@contextmanager
+def _releases():
     packages = set()
+    with pytest.MonkeyPatch.context() as patch:
 
-    def use(package, name):
-        folder = ROOT / ".releases" / name
-        if not folder.exists():
-            pytest.skip(f"needs `make .releases/{name}`")
-        monkeypatch.syspath_prepend(folder)
-        packages.add(package)
+        def use(package, name):
+            folder = ROOT / ".releases" / name
+            if not folder.exists():
+                pytest.skip(f"needs `make .releases/{name}`")
+            patch.syspath_prepend(folder)
+            packages.add(package)
 
-    yield use
-    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
-        del sys.modules[name]
+        try:
+            yield use
+        finally:
+            for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+                del sys.modules[name]
+
+
+@pytest.fixture
+def release():
+    """Makes one release of a package importable, for the length of a test."""
+    with _releases() as use:
+        yield use
+
+
+@pytest.fixture(scope="session")
+def with_d3rlpy():
+    """Gives a context in which d3rlpy is importable. It pins Gymnasium, so it is not in `.venv`."""
+
+    @contextmanager
+    def context():
+        with _releases() as use:
+            use("gym", "gym-0.26.2")
+            use("d3rlpy", "d3rlpy-2.8.1")
+            yield
+
+    return context
 
 
 @pytest.fixture(scope="session")

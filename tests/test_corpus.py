@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ CASES = sorted(path.parent.relative_to(_FOLDER).as_posix() for path in _FILES) o
 @pytest.fixture(
     scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES]
 )
-def exported(request, corpus, tmp_path_factory):
+def exported(request, corpus, tmp_path_factory, with_d3rlpy):
     folder, bundle = corpus / request.param, tmp_path_factory.mktemp("corpus") / "bundle"
     case = json.loads((folder / "case.json").read_text())
     source, options = (
@@ -48,7 +49,8 @@ def exported(request, corpus, tmp_path_factory):
         if case["kind"] == "rainbow":
             trace["tie"] = rounding_ties(corpus_policy("rainbow"), source, trace["obs"])
         source, options = corpus_policy(case["kind"]), {"weights": source, "env": case["env"], "episodes": 1}
-    policyport.export(source, bundle, to=[target for target in CHOSEN if target in AVAILABLE], **options)
+    with with_d3rlpy() if folder.name.startswith("d3rlpy") else nullcontext():
+        policyport.export(source, bundle, to=[target for target in CHOSEN if target in AVAILABLE], **options)
     return bundle, trace
 
 
@@ -70,9 +72,9 @@ def test_trace_replays_in_every_target(exported, target):
         pytest.skip("needs a C compiler")
     bundle, trace = exported
     policy, actions = policyport.load(bundle, target), []
-    for step, starts in zip(steps_of(manifest_of(bundle), trace), trace["episode_start"], strict=True):
-        if starts:
-            policy.reset()
+    for index, step in enumerate(steps_of(manifest_of(bundle), trace)):
+        if trace["episode_start"][index]:
+            policy.reset(**{key: trace[key][index] for key in trace.keys() & {"target_return"}})
         actions.append(policy.act(**step))
     assert_replays(actions, trace)
 

@@ -9,8 +9,6 @@ from transformers import DecisionTransformerModel
 
 from policyport.contract import spaces
 from policyport.contract.manifest import Provenance, Stage
-from policyport.contract.reference import InputStatistics
-from policyport.contract.signature import Role
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.processing.actions import Clip
@@ -24,8 +22,13 @@ from policyport.sources.decision_transformer.options import (
     TransformerOptions,
 )
 from policyport.sources.decision_transformer.reference import own_forward, plain_loop
-
-_LONGEST_CHECKED_EPISODE = 1024
+from policyport.sources.decision_transformer.window import (
+    LONGEST_CHECKED_EPISODE,
+    SCALARS,
+    Steps,
+    Window,
+    return_statistics,
+)
 
 
 def describe_step(model: DecisionTransformerModel, options: TransformerOptions) -> LoadedPolicy:
@@ -34,12 +37,7 @@ def describe_step(model: DecisionTransformerModel, options: TransformerOptions) 
         int(options.context or DEFAULT_CONTEXT),
         float(options.return_scale or DEFAULT_RETURN_SCALE),
     )
-    shapes = {
-        "observations": (context, config.state_dim),
-        "actions": (context, config.act_dim),
-        "returns_to_go": (context,),
-        "timestep": (),
-    }
+    window = Window(context, config.max_ep_len)
     evidence = Evidence(
         if_missing="No normaliser is built in. Most Decision Transformers are trained on normalised states: "
         "pass their mean and std as --normalizer."
@@ -47,11 +45,10 @@ def describe_step(model: DecisionTransformerModel, options: TransformerOptions) 
     reach = 1.0 if config.action_tanh else np.inf
     own_space = spaces.box((config.act_dim,), low=-reach, high=reach)
     bounded = _narrower_bounds(own_space, options)
-    episode = config.max_ep_len if config.max_ep_len <= _LONGEST_CHECKED_EPISODE else context
     return LoadedPolicy(
         Provenance("transformers", "DecisionTransformer", versions=versions("transformers", "torch")),
         plan_preprocessing(options, spaces.box((config.state_dim,)), evidence=evidence),
-        TorchNetwork(_Window(model), partial(_step, return_scale=scale)),
+        TorchNetwork(_LastAction(model), partial(_step, window=window, return_scale=scale)),
         plain_loop(model, context, scale, bounded or own_space),
         bounded or own_space,
         [Clip(bounded)] if bounded else [],
@@ -60,18 +57,15 @@ def describe_step(model: DecisionTransformerModel, options: TransformerOptions) 
             Stage("context", f"the last {context} steps, with timesteps held at {config.max_ep_len - 1}"),
             Stage("network", type(model).__name__),
         ],
-        initial_state={name: np.zeros(shape, np.float32) for name, shape in shapes.items()},
-        scalars=(Role.REWARD, Role.TARGET_RETURN),
-        statistics={
-            Role.REWARD: InputStatistics.of(0.001 * scale, 0.02 * scale),
-            Role.TARGET_RETURN: InputStatistics.of(1.5 * scale, scale),
-        },
-        episode_length=episode + context + 8,
+        initial_state=window.initial_state([(config.state_dim,)], (config.act_dim,)),
+        scalars=SCALARS,
+        statistics=return_statistics(scale),
+        episode_length=window.episode_length,
         notes=list(_notes(options, config.max_ep_len)),
     )
 
 
-class _Window(torch.nn.Module):
+class _LastAction(torch.nn.Module):
     """Gives the action for the last step of a window."""
 
     def __init__(self, model: DecisionTransformerModel) -> None:
@@ -85,32 +79,18 @@ class _Window(torch.nn.Module):
         return self.act(self.model, **window)["action_preds"][:, -1]
 
 
-def _step(window: _Window, inputs: StepInput, return_scale: float) -> StepOutput:
-    """The window is padded on the left, so the newest step is always its last."""
-    past, latest = inputs.state, window.model.config.max_ep_len - 1
-    now, context = past["timestep"], past["actions"].shape[1]
-    to_go = torch.where(now > 0, past["returns_to_go"][:, -1] - inputs.reward, inputs.target_return)
-    observations = _shifted(past["observations"], inputs.observation.float())
-    returns_to_go = _shifted(past["returns_to_go"], to_go)
-    times = now[:, None] + torch.arange(1.0 - context, 1.0)
-    action = window(
-        states=observations,
-        actions=torch.nn.functional.pad(past["actions"], (0, 0, 0, 1))[:, 1:],
-        returns_to_go=returns_to_go[:, :, None] / return_scale,
-        timesteps=times.clamp(0, latest).long(),
-        attention_mask=(times >= 0).float(),
-    )
-    next_state = {
-        "observations": observations,
-        "actions": _shifted(past["actions"], action),
-        "returns_to_go": returns_to_go,
-        "timestep": (now + 1).clamp(max=latest + context),  # past this, nothing changes
-    }
-    return StepOutput(action, next_state)
+def _step(network: _LastAction, inputs: StepInput, window: Window, return_scale: float) -> StepOutput:
+    def act(steps: Steps) -> StepOutput:
+        action = network(
+            states=steps.observations[0],
+            actions=steps.actions,
+            returns_to_go=steps.returns_to_go / return_scale,
+            timesteps=steps.times.clamp(0, window.timesteps - 1).long(),
+            attention_mask=(steps.times >= 0).float(),
+        )
+        return StepOutput(action)
 
-
-def _shifted(window: torch.Tensor, newest: torch.Tensor) -> torch.Tensor:
-    return newest[:, None] if window.shape[1] == 1 else torch.cat([window[:, 1:], newest[:, None]], dim=1)
+    return window.step(inputs, act)
 
 
 def _narrower_bounds(space: spaces.Box, options: Options) -> spaces.Box | None:
@@ -128,5 +108,5 @@ def _notes(options: TransformerOptions, max_ep_len: int) -> Iterator[str]:
     defaults = {"--context 20": options.context, "--return-scale 1000": options.return_scale}
     if assumed := [flag for flag, given in defaults.items() if given is None]:
         yield f"Assumed {' and '.join(assumed)}: a checkpoint does not record what training used."
-    if max_ep_len > _LONGEST_CHECKED_EPISODE:
+    if max_ep_len > LONGEST_CHECKED_EPISODE:
         yield f"Verification plays no made-up episode as long as max_ep_len, {max_ep_len}."

@@ -1,0 +1,168 @@
+"""A private d3rlpy algorithm on the CPU, from a live one or from files."""
+
+import copy
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import d3rlpy
+import torch
+
+from policyport.contract.errors import InputError, as_input_error
+from policyport.environments.classes import kinds
+from policyport.files.reading import check_file, read_json
+from policyport.frontends.pytorch.copies import check_finite, private_copy
+from policyport.sources.d3rlpy import checkpoint
+from policyport.sources.d3rlpy.inferring import WITH_CONFIG, any_optimizers, infer_config
+from policyport.sources.d3rlpy.options import FOR_BARE_WEIGHTS, D3rlpyOptions
+from policyport.sources.torch_weights import some
+
+_ONLY_TRAINING = ("targ_", "log_")  # target networks, temperatures and multipliers
+_EVALUATOR = "FQE only estimates the value of another algorithm's policy. Export that algorithm."
+
+
+class Agent(torch.nn.Module):
+    """An algorithm is no module. This one holds its networks, so that they are copied along with it."""
+
+    def __init__(self, algo: Any) -> None:
+        super().__init__()
+        # Without optimisers and compiled training steps, which may hold CUDA streams.
+        self.algo, impl = copy.copy(algo), copy.copy(algo.impl)
+        optimizers = {name: None for name in vars(impl.modules) if name.endswith("optim")}
+        vars(impl).update(
+            {name: None for name in vars(impl) if name.startswith(("_compute_", "_checkpointer"))}
+        )
+        impl._modules = dataclasses.replace(impl.modules, **optimizers)
+        self.algo._impl, self.algo._device, impl._device = impl, "cpu:0", "cpu:0"
+        self.networks = torch.nn.ModuleDict(impl.modules.get_torch_modules())
+        self.sampler: Any = None  # of a transformer's stateful wrapper
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+
+
+def load_agent(thing: Any, options: D3rlpyOptions) -> Agent:
+    agent = _from_file(thing, options) if isinstance(thing, Path) else _from_live(thing, options)
+    check_finite(agent)
+    config = agent.algo.config
+    scalers = [config.observation_scaler, config.action_scaler, config.reward_scaler]
+    for scaler in filter(None, [*scalers, *getattr(config.observation_scaler, "observation_scalers", ())]):
+        vars(scaler).update({name: x.cpu() for name, x in vars(scaler).items() if torch.is_tensor(x)})
+    used = scalers if "TransformerAlgoBase" in kinds(agent.algo) else scalers[:2]
+    if blank := [type(scaler).__name__ for scaler in used if scaler and not scaler.built]:
+        raise InputError(
+            f"The algorithm's {' and '.join(blank)} has no statistics, and `load_model` restores none. "
+            "Build the scaler with those of training, or pass a file from `save`."
+        )
+    return agent.eval()
+
+
+def _from_live(thing: Any, options: D3rlpyOptions) -> Agent:
+    _refuse_settings(options, "a live algorithm", also=["--config"] * bool(options.config))
+    algo = thing.algo if "StatefulTransformerWrapper" in kinds(thing) else thing
+    if "_FQEBase" in kinds(algo):
+        raise InputError(_EVALUATOR)
+    if algo.impl is None:
+        raise InputError(
+            f"This {type(algo).__name__} has no networks. Pass an algorithm that was fitted or loaded, or "
+            "call its `build_with_env` and pass --weights."
+        )
+    agent = private_copy(Agent(algo))
+    agent.sampler = getattr(thing, "_action_sampler", None)
+    if options.weights:
+        check_file(options.weights)
+        saved = checkpoint.read(options.weights, options.trust)
+        if saved.config:
+            raise InputError(
+                f"{saved.file} is a whole algorithm, with its own scalers. Pass it as the source, or "
+                "have your function return `d3rlpy.load_learnable` of it."
+            )
+        _fill(agent, saved, "Build the algorithm as it was built for training.")
+    return agent
+
+
+def _from_file(path: Path, options: D3rlpyOptions) -> Agent:
+    if options.weights:
+        raise InputError("--weights goes with a live algorithm, and a file has its own. Leave it out.")
+    saved = checkpoint.read(path, options.trust)
+    beside, is_set = saved.file.with_name(checkpoint.CONFIG_FILE), _settings_given(options)
+    notes, warnings = [f"Took the run's latest file, {saved.file.name}."] * path.is_dir(), []
+    if saved.config:
+        _refuse_settings(options, "a file that holds its config", also=["--config"] * bool(options.config))
+        config, fix = saved.config, f"Export it where d3rlpy {saved.version} is installed."
+        if saved.version != d3rlpy.__version__:
+            warnings.append(f"Saved by d3rlpy {saved.version}. The export acts as {d3rlpy.__version__} does.")
+    elif options.config or (beside.is_file() and not is_set):
+        file = options.config or beside
+        _refuse_settings(options, f"weights whose config is {file}")
+        config, fix = read_json(file), f"Check that {file} is the config of this run."
+        notes.append(f"Took the algorithm and its scalers from {file.name}.")
+    else:
+        fix = f"Check --set algorithm. {WITH_CONFIG}"
+        with as_input_error(
+            f"The tensors in {saved.file} are not those of that algorithm's usual networks", fix
+        ):
+            config, assumed = infer_config(saved, options)
+        warnings.append(assumed)
+        if options.normalizer is None and beside.is_file():
+            warnings.append(
+                f"Did not use the {beside.name} beside it. To do so, leave out {', '.join(is_set)}."
+            )
+    agent = Agent(_create(config, saved.file))
+    agent.notes, agent.warnings = notes, warnings
+    _fill(agent, saved, fix)
+    return agent
+
+
+def _settings_given(options: D3rlpyOptions) -> list[str]:
+    return [f"--set {setting.name}" for setting in FOR_BARE_WEIGHTS if setting.name in options.settings]
+
+
+def _refuse_settings(options: D3rlpyOptions, subject: str, also: list[str] | None = None) -> None:
+    if given := _settings_given(options) + (also or []):
+        raise InputError(f"{', '.join(given)} does not apply to {subject}. Leave it out.")
+
+
+def _create(config: Any, file: Path) -> Any:
+    fix = (
+        "If it names an encoder, scaler or algorithm of your own, register that in a function that returns "
+        "the loaded algorithm, and pass file.py:function."
+    )
+    with as_input_error(f"d3rlpy {d3rlpy.__version__} cannot build the config of {file}", fix):
+        inner = config["config"]
+        if inner["type"] == "fqe":
+            raise InputError(_EVALUATOR)
+        params = inner["params"] | any_optimizers(inner["params"])
+        text = json.dumps(config | {"config": inner | {"params": params}})
+        return d3rlpy.base.LearnableConfigWithShape.deserialize(text).create("cpu:0")
+
+
+def _fill(agent: Agent, saved: checkpoint.Checkpoint, fix: str) -> None:
+    """Load every tensor. Unlike `load_model`, this minds networks that are left over, and no optimiser."""
+    ours, theirs = (
+        {
+            f"{name}.{key}": x
+            for name, tensors in networks.items()
+            for key, x in tensors.items()
+            if not name.startswith(_ONLY_TRAINING)
+        }
+        for networks in ({name: x.state_dict() for name, x in agent.networks.items()}, saved.networks)
+    )
+    unfit = [f"it lacks {name}" for name in ours if name not in theirs]
+    unfit += [f"{name} is left over" for name in theirs if name not in ours]
+    unfit = unfit or [
+        f"{name} is not of the shape {tuple(x.shape)}"
+        for name, x in ours.items()
+        if getattr(theirs[name], "shape", None) != x.shape
+    ]
+    if not unfit:
+        agent.networks.load_state_dict(theirs, strict=False)
+        unfit = [
+            f"{name} differs from the layer that shares it"
+            for name, x in ours.items()
+            if not torch.allclose(x, theirs[name].to(x.dtype), 0, 0, equal_nan=True)
+        ]
+    if unfit:
+        raise InputError(
+            f"{saved.file} does not fit this {type(agent.algo).__name__}: {some(unfit, 3)}. {fix}"
+        )

@@ -1,0 +1,107 @@
+"""d3rlpy's transformers as step policies. The reference is its stateful wrapper."""
+
+import copy
+from collections import deque
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from d3rlpy.algos import GreedyTransformerActionSampler, SoftmaxTransformerActionSampler
+
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Stage
+from policyport.contract.reference import ReferenceInput
+from policyport.contract.spaces import Discrete, Leaf
+from policyport.frontends import trees
+from policyport.frontends.pytorch.network import TorchNetwork
+from policyport.frontends.step import StepInput, StepOutput
+from policyport.sources.base import Request
+from policyport.sources.d3rlpy.loading import Agent
+from policyport.sources.d3rlpy.q_learning import choice_outputs, scaled
+from policyport.sources.decision_transformer import window as windows
+
+_SAMPLERS = [f"{kind}TransformerActionSampler" for kind in ("Identity", "Greedy", "Softmax")]
+_USUAL_RETURN = 100.0
+
+
+def describe(agent: Agent, request: Request, shapes: Any, space: Leaf) -> dict[str, Any]:
+    """Give the fields of a LoadedPolicy that say how it acts."""
+    algo, config = agent.algo, agent.algo.config
+    if agent.sampler is not None and type(agent.sampler).__name__ not in _SAMPLERS:
+        raise InputError(
+            f"The wrapper chooses actions with a {type(agent.sampler).__name__}, which cannot be built in. "
+            "Pass its `algo`, and apply the sampler to what the export gives."
+        )
+    temperature = getattr(agent.sampler, "_temperature", 1.0) if isinstance(space, Discrete) else None
+    window = windows.Window(config.context_size, config.max_timestep)
+    scaling = f", through {type(config.reward_scaler).__name__}" if config.reward_scaler else ""
+    choice = Stage("sample" if request.sample else "mode", "Categorical")
+    is_long = config.max_timestep > windows.LONGEST_CHECKED_EPISODE
+    return {
+        "network": TorchNetwork(agent, partial(_step, window=window, temperature=temperature)),
+        "reference": partial(_predict, algo, temperature),
+        "stages": [
+            Stage("return to go", f"target_return less the rewards so far{scaling}"),
+            Stage("context", f"the last {window.context} steps, with timesteps from 1 to {window.timesteps}"),
+            Stage("network", type(algo).__name__),
+            *[choice] * isinstance(space, Discrete),
+        ],
+        "initial_state": window.initial_state(shapes, space.shape),
+        "scalars": windows.SCALARS,
+        "statistics": windows.return_statistics(_return_scale(config.reward_scaler)),
+        "episode_length": window.episode_length,
+        "notes": [f"Verification plays no made-up episode as long as max_timestep, {window.timesteps}."]
+        * is_long,
+    }
+
+
+def _return_scale(scaler: Any) -> float:
+    slope = abs(float(scaler.transform(torch.tensor([0.0, 1.0])).diff())) if scaler else 0.0
+    return 1 / slope if 0 < slope < np.inf else _USUAL_RETURN
+
+
+def _step(agent: Agent, inputs: StepInput, window: windows.Window, temperature: float | None) -> StepOutput:
+    """`temperature` is None for continuous actions. As in d3rlpy, the padding is scaled too."""
+    algo, actions, rewards = agent.algo, agent.algo.action_scaler, agent.algo.reward_scaler
+
+    def act(steps: windows.Steps) -> StepOutput:
+        is_tuple = isinstance(inputs.observation, (list, tuple))
+        predicted = algo.impl.modules.transformer(
+            scaled(algo, steps.observations if is_tuple else steps.observations[0]),
+            actions.transform(steps.actions) if actions else steps.actions,
+            rewards.transform(steps.returns_to_go) if rewards else steps.returns_to_go,
+            (steps.times + 1).clamp(0, window.timesteps).long(),
+            (steps.times < 0).float(),
+        )
+        if temperature is None:
+            return StepOutput(actions.reverse_transform(predicted[:, -1]) if actions else predicted[:, -1])
+        logits = predicted[1][:, -1] / temperature
+        action = (
+            torch.distributions.Categorical(logits=logits).sample() if inputs.sample else logits.argmax(1)
+        )
+        return StepOutput(action, **choice_outputs(logits, action))
+
+    return window.step(inputs, act)
+
+
+def _predict(algo: Any, temperature: float | None, query: ReferenceInput) -> StepOutput:
+    assert query.reward is not None and query.target_return is not None
+    wrapper = copy.copy(query.state or algo.as_stateful_wrapper(query.target_return.item()))
+    vars(wrapper).update({name: x.copy() for name, x in vars(wrapper).items() if isinstance(x, deque)})
+    logits = []
+
+    def choose(output: np.ndarray) -> Any:
+        logits.append(torch.from_numpy(output)[None] / temperature)
+        sampler = (
+            SoftmaxTransformerActionSampler(temperature) if query.sample else GreedyTransformerActionSampler()
+        )
+        return sampler(output)
+
+    if temperature is not None:
+        wrapper._action_sampler = choose
+    observation = trees.map_arrays(lambda x: np.array(x[0]), query.observation)
+    action = np.array([wrapper.predict(observation, query.reward.item() if query.state else 0.0)])
+    return StepOutput(
+        action, wrapper, **(choice_outputs(logits[0], torch.from_numpy(action)) if logits else {})
+    )
