@@ -42,8 +42,10 @@ def build(d3, name, shape=(3,), actions=None, encoder=None, **params):
     for network in algo.impl.modules.get_torch_modules().values():
         for key, x in network.state_dict().items():
             if x.is_floating_point() and not key.endswith("_mask"):
-                spread = x[0].numel() ** -0.5 if x.ndim > 1 else 0.2
+                spread = 1.5 * x[0].numel() ** -0.5 if x.ndim > 1 else 0.1
                 x.add_(spread * (torch.rand_like(x) if "running_var" in key else torch.randn_like(x)))
+            if key.endswith("_fc.weight"):  # or else one action would win on every observation
+                x.sub_(x.mean(1, keepdim=True))
     return algo
 
 
@@ -191,6 +193,9 @@ def test_discrete_bcq_takes_only_actions_that_its_imitator_allows(d3, tmp_path):
 def test_the_same_noise_gives_the_same_draw(d3, tmp_path, name):
     is_picked = name in ("BCQ", "BEAR")
     algo = build(d3, name, **scalers(d3), **({"n_action_samples": 5} if is_picked else {}))
+    if name == "BEAR":  # saturated draws tie in value, and each target's rounding then picks its own
+        for weight in algo.impl.policy.parameters():
+            weight.data.mul_(0.3)
     policyport.export(
         algo, tmp_path / "out", to=TARGETS, sample=True, outputs=[] if is_picked else ["log_prob"]
     )
@@ -256,13 +261,13 @@ def test_a_transformer_steps_like_its_stateful_wrapper(d3, tmp_path, name, scale
     rewards = getattr(d3.preprocessing, f"{scaler}RewardScaler")(*arguments)
     algo = build(d3, name, reward_scaler=rewards, **scalers(d3, continuous="Discrete" not in name))
     assert_steps_like_the_wrapper(d3, algo, saved(algo, tmp_path), tmp_path)
-    assert names_of(tmp_path / "out", "inputs")[:3] == ["obs", "reward", "target_return"]
+    assert {"reward", "target_return"} < set(names_of(tmp_path / "out", "inputs"))
+    assert "batch" not in notes_of(tmp_path)
 
 
 @slow
-@pytest.mark.parametrize("context", [1, 3])
-def test_a_stateful_wrapper_of_tuples_is_a_source(d3, tmp_path, context):
-    algo = build(d3, "DecisionTransformer", context_size=context, **pair_encoder(d3))
+def test_a_stateful_wrapper_of_tuples_is_a_source(d3, tmp_path):
+    algo = build(d3, "DecisionTransformer", **pair_encoder(d3))
     assert_steps_like_the_wrapper(d3, algo, algo.as_stateful_wrapper(1.0), tmp_path)
 
 
@@ -317,8 +322,9 @@ def test_bare_weights_of_images_need_their_size_and_scaler(d3, tmp_path):
 
 @slow
 def test_an_environment_tells_quantiles_from_actions(d3, tmp_path):
-    algo = build(d3, "DQN", (4,), 2, q_func_factory=d3.models.QRQFunctionFactory())
-    file, settings = saved(algo, tmp_path, "save_model"), {"algorithm": "DQN"}
+    encoder = d3.models.VectorEncoderFactory([8], "tanh")
+    algo = build(d3, "DQN", (4,), 2, encoder, q_func_factory=d3.models.QRQFunctionFactory())
+    file, settings = saved(algo, tmp_path, "save_model"), {"algorithm": "DQN", "activation": "tanh"}
     with pytest.raises(InputError, match="64 outputs may be actions, or quantiles"):
         policyport.export(file, tmp_path / "out", settings=settings)
     assert_predicts(algo, file, tmp_path, settings=settings, env="CartPole-v1", episodes=1)

@@ -66,6 +66,8 @@ def _step(agent: Agent, inputs: StepInput, window: windows.Window, temperature: 
     algo, actions, rewards = agent.algo, agent.algo.action_scaler, agent.algo.reward_scaler
 
     def act(steps: windows.Steps) -> StepOutput:
+        for part in steps.observations:  # else the exporter takes d3rlpy's reshapes for a mixing of rows
+            torch._check(part.shape[0] == steps.returns_to_go.shape[0])
         is_tuple = isinstance(inputs.observation, (list, tuple))
         predicted = algo.impl.modules.transformer(
             scaled(algo, steps.observations if is_tuple else steps.observations[0]),
