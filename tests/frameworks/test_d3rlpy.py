@@ -340,7 +340,7 @@ def test_bare_weights_take_their_config_from_elsewhere(d3, tmp_path, way):
     if way == "live":
         assert_predicts(algo, d3.algos.TD3.from_json(str(config)), tmp_path, weights=file)
     else:
-        assert_predicts(algo, file, tmp_path, config=config if way == "config" else None)
+        assert_predicts(algo, file, tmp_path, config=config if way == "config" else None, **as_("td3"))
 
 
 @slow
@@ -404,7 +404,8 @@ REFUSED = {
     "Check --set algorithm": lambda d3, at: (bare(d3, at, "DQN"), as_("SAC")),
     "transformer's heads": lambda d3, at: (bare(d3, at, "DecisionTransformer"), as_("DecisionTransformer")),
     "does not apply to discrete": lambda d3, at: (bare(d3, at, "DQN"), as_("DQN", action_bounds="-1,1")),
-    "holds its config": lambda d3, at: (saved(build(d3, "DQN"), at), as_("DQN")),
+    "holds its config": lambda d3, at: (saved(build(d3, "DQN"), at), as_("DQN", activation="tanh")),
+    "the config says DQN": lambda d3, at: (saved(build(d3, "DQN"), at), as_("SAC")),
     "'pair'.*register that": lambda d3, at: (saved(build(d3, "DQN", **pair_encoder(d3)), at), {}),
     "differs from the layer that shares it": lambda d3, at: (
         rewritten(

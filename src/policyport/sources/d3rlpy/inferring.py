@@ -86,20 +86,26 @@ def any_optimizers(fields: Iterable[str]) -> dict[str, Any]:
     return {name: _typed("adam") for name in fields if name.endswith("optim_factory")}
 
 
+def names_config(given: str, kind: Any) -> bool:
+    """Whether `given` is the algorithm's class, its config's, or its type in a saved config."""
+    spellings = (kind.__name__.lower().removesuffix("config"), kind.get_type())
+    return given.lower().removesuffix("config") in spellings
+
+
 def _config_class(saved: Checkpoint, options: Options) -> Any:
     if "transformer" in saved.networks:
         raise InputError(
             f"{saved.file} holds only weights, which do not show a transformer's heads. {WITH_CONFIG}"
         )
-    known = {
+    known: dict[str, Any] = {
         name.removesuffix("Config"): kind
         for name, kind in vars(d3rlpy.algos).items()
         if name.endswith("Config") and isinstance(kind, type) and "Random" not in name
         if not issubclass(kind, d3rlpy.algos.TransformerConfig)
     }
     given = ALGORITHM.read(options.settings) or ""
-    for name, kind in known.items():
-        if given.lower().removesuffix("config") in (name.lower(), kind.get_type()):
+    for kind in known.values():
+        if names_config(given, kind):
             return kind
     problem = (
         f"d3rlpy has no algorithm {given}" if given else f"{saved.file} holds only weights, from `save_model`"

@@ -14,8 +14,8 @@ from policyport.environments.classes import kinds
 from policyport.files.reading import check_file, read_json
 from policyport.frontends.pytorch.copies import check_finite, private_copy
 from policyport.sources.d3rlpy import checkpoint
-from policyport.sources.d3rlpy.inferring import WITH_CONFIG, any_optimizers, infer_config
-from policyport.sources.d3rlpy.options import FOR_BARE_WEIGHTS, D3rlpyOptions
+from policyport.sources.d3rlpy.inferring import WITH_CONFIG, any_optimizers, infer_config, names_config
+from policyport.sources.d3rlpy.options import ALGORITHM, FOR_BARE_WEIGHTS, D3rlpyOptions
 from policyport.sources.torch_weights import some
 
 _ONLY_TRAINING = ("targ_", "log_")  # target networks, temperatures and multipliers
@@ -43,8 +43,13 @@ class Agent(torch.nn.Module):
 
 def load_agent(thing: Any, options: D3rlpyOptions) -> Agent:
     agent = _from_file(thing, options) if isinstance(thing, Path) else _from_live(thing, options)
+    config, named = agent.algo.config, ALGORITHM.read(options.settings)
+    if named and not names_config(named, type(config)):
+        raise InputError(
+            f"--set algorithm is {named}, but the config says {type(agent.algo).__name__}. Leave it out, "
+            f"or move away a {checkpoint.CONFIG_FILE} of another run."
+        )
     check_finite(agent)
-    config = agent.algo.config
     scalers = [config.observation_scaler, config.action_scaler, config.reward_scaler]
     for scaler in filter(None, [*scalers, *getattr(config.observation_scaler, "observation_scalers", ())]):
         vars(scaler).update({name: x.cpu() for name, x in vars(scaler).items() if torch.is_tensor(x)})
@@ -104,7 +109,7 @@ def _from_file(path: Path, options: D3rlpyOptions) -> Agent:
         ):
             config, assumed = infer_config(saved, options)
         warnings.append(assumed)
-        if options.normalizer is None and beside.is_file():
+        if beside.is_file():
             warnings.append(
                 f"Did not use the {beside.name} beside it. To do so, leave out {', '.join(is_set)}."
             )
@@ -115,7 +120,8 @@ def _from_file(path: Path, options: D3rlpyOptions) -> Agent:
 
 
 def _settings_given(options: D3rlpyOptions) -> list[str]:
-    return [f"--set {setting.name}" for setting in FOR_BARE_WEIGHTS if setting.name in options.settings]
+    """Those that stand in for a config. The algorithm may be named beside one, if they agree."""
+    return [f"--set {x.name}" for x in FOR_BARE_WEIGHTS if x.name in options.settings and x is not ALGORITHM]
 
 
 def _refuse_settings(options: D3rlpyOptions, subject: str, also: list[str] | None = None) -> None:
