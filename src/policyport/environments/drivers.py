@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from policyport.environments.classes import kinds
+from policyport.environments.torchrl import BaseEnv, is_torchrl
 from policyport.environments.wrappers import first_member
 
 Transition = tuple[Any, float, bool]  # observation, reward, and whether the episode is over
@@ -127,6 +128,8 @@ _DRIVERS = {
 
 
 def driver_for(env: Any) -> Single:
+    if is_torchrl(env):
+        return Single(BaseEnv(env))
     if (member := first_member(env)) is not None:
         return (TianshouPettingZoo if "PettingZooEnv" in kinds(member) else Single)(member)
     return next((driver for kind, driver in _DRIVERS.items() if kind in kinds(env)), Single)(env)

@@ -23,6 +23,8 @@ def read_space(space: Any, depth: int = 0) -> Space:
     """Convert a Gymnasium space. Raises InputError for one that has no fixed shape."""
     if depth > MAX_NESTING:
         raise InputError(f"A space is nested deeper than the limit of {MAX_NESTING} levels.")
+    if isinstance(space, Space):
+        return space
     kind = kinds(space)
     if "Box" in kind:
         return box(np.shape(space.low), space.dtype, space.low, space.high)

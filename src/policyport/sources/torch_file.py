@@ -14,6 +14,7 @@ BARE_WEIGHTS = (
     "holds only weights (a state dict), which do not say what network or policy they belong to. "
     "Build the policy in a function and pass both: policyport export file.py:make_policy --weights"
 )
+_IF_CLEANRL = "If one of CleanRL's scripts saved it, end its name with .cleanrl_model instead."
 
 
 def match(source: Any) -> bool:
@@ -24,7 +25,7 @@ def match(source: Any) -> bool:
 
 
 def describe(path: Path) -> dict[str, str]:
-    loaded = _load(path, trust=False)
+    loaded = load(path, trust=False)
     from policyport.sources.torch_weights import state_dicts
 
     shapes = {
@@ -39,15 +40,15 @@ def describe(path: Path) -> dict[str, str]:
 
 def unpickle(path: Path, options: Options) -> tuple[Any, Options]:
     """Return the policy in the file, and `options` with any normaliser that was saved beside it."""
-    loaded = _load(path, options.trust)
+    loaded = load(path, options.trust)
     if isinstance(loaded, (dict, list, tuple)):
-        raise InputError(f"{path} {BARE_WEIGHTS} {path}")
+        raise InputError(f"{path} {BARE_WEIGHTS} {path}\n{_IF_CLEANRL}")
     if options.normalizer is None:
         options = replace(options, normalizer=next(iter(tianshou_statistics_beside(path).values()), None))
     return loaded, options
 
 
-def _load(path: Path, trust: bool) -> Any:
+def load(path: Path, trust: bool) -> Any:
     require("torch", "torch")
     from policyport.sources.torch_weights import load_file
 

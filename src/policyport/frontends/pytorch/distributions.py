@@ -1,11 +1,14 @@
 """Reading the objects of torch.distributions."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import distributions
 
 from policyport.frontends import trees
+from policyport.frontends.patches import Patch, patched
 from policyport.frontends.step import Bernoulli, Categorical, Distribution, Gaussian
 
 
@@ -33,6 +36,24 @@ def with_actions(output: Any, sample: bool) -> Any:
         if isinstance(leaf, distributions.Distribution)
     }
     return trees.filled(output, chosen) if chosen else output
+
+
+@contextmanager
+def noting_draws(sample: bool) -> Iterator[list[Any]]:
+    """List each Normal and Categorical that code draws from. Unless `sample`, it gets the mode instead."""
+    drawn = []
+
+    def noting(kind: Any) -> Patch:
+        original = kind.sample
+
+        def draw(distribution: Any, *shape: Any) -> Any:
+            drawn.append(distribution)
+            return original(distribution, *shape) if sample else distribution.mode
+
+        return Patch(kind, "sample", draw)
+
+    with patched(noting(distributions.Normal), noting(distributions.Categorical)):
+        yield drawn
 
 
 def _mode(distribution: Any) -> Any:

@@ -24,8 +24,8 @@ class Live:
 
     step: Callable[[Any, StepInput], StepOutput]  # is given those modules, or a copy
     # The framework's own call: from an observation, its own state or None, and whether to draw, to the
-    # action that the environment takes and the next state.
-    inference: Callable[[Any, Any, bool], tuple[Any, Any]]
+    # action that the environment takes and the next state. None where `step` is that call.
+    inference: Callable[[Any, Any, bool], tuple[Any, Any]] | None = None
     normalizers: Sequence[Any] = ()  # the modules in which it may keep statistics
     memory: Mapping[str, np.ndarray] = field(default_factory=dict)  # as an episode starts
 

@@ -47,7 +47,8 @@ def describe_rebuilt(
         output = actor.act(query)
         return replace(output, action=actor.actions.apply(output.action))
 
-    policy = _described(actor, run, plan_preprocessing(options, space, evidence=evidence), reference, own)
+    planned = _with_clip(actor, run, plan_preprocessing(options, space, evidence=evidence))
+    policy = described(actor, run, planned, reference, own)
     provenance = replace(policy.provenance, file=run.checkpoint.name)
     return replace(policy, provenance=provenance, witness=Witness.READING, recordings=recordings)
 
@@ -70,26 +71,32 @@ def describe_live(actor: Actor, run: Run) -> LoadedPolicy:
         """The action is the framework's. Only what its call does not return comes from the step."""
         ours, theirs = query.state or (None, None)
         output = actor.act(replace(query, state=ours))
+        assert live.inference is not None
         with torch.no_grad():
             action, theirs = live.inference(as_floats(query.observation), theirs, query.sample)
         return replace(output, action=action, next_state=(output.next_state, theirs))
 
-    return _described(actor, run, plan_preprocessing(run.options, space), reference, own)
+    return described(
+        actor, run, _with_clip(actor, run, plan_preprocessing(run.options, space)), reference, own
+    )
 
 
-def _described(
-    actor: Actor,
-    run: Run,
-    preprocessing: Preprocessing,
-    reference: Callable[[ReferenceInput], StepOutput],
-    normalizer: Normalize | None,
-) -> LoadedPolicy:
+def _with_clip(actor: Actor, run: Run, preprocessing: Preprocessing) -> Preprocessing:
     if math.isfinite(limit := run.known(CLIP_OBSERVATIONS, actor.observation_clip) or math.inf):
         steps = list(preprocessing.steps)
         place = next((index for index, x in enumerate(steps) if isinstance(x, Normalize)), len(steps))
         steps.insert(place, ClipObservation(limit))
-        preprocessing = replace(preprocessing, steps=steps)
+        return replace(preprocessing, steps=steps)
+    return preprocessing
 
+
+def described(
+    actor: Actor,
+    run: Run,
+    preprocessing: Preprocessing,
+    reference: Callable[[ReferenceInput], StepOutput],
+    normalizer: Normalize | None = None,
+) -> LoadedPolicy:
     def step(layers: Any, inputs: StepInput) -> StepOutput:
         output = actor.step(layers, inputs)
         return output if run.wants("log_prob") else replace(output, log_prob=None)

@@ -1,0 +1,149 @@
+"""Describing a module, together with its environment's transforms."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from policyport.contract import spaces
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.manifest import Provenance, Stage
+from policyport.contract.reference import InputStatistics
+from policyport.contract.settings import ACTION
+from policyport.environments import read_layers
+from policyport.environments.classes import kinds
+from policyport.environments.torchrl import BaseEnv, Key, as_key, is_torchrl, space_of, transforms_of
+from policyport.frontends import trees
+from policyport.frontends.pytorch.copies import check_finite, private_copy, traceable_copy
+from policyport.frontends.pytorch.network import TorchNetwork
+from policyport.frontends.step import StepInput
+from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
+from policyport.sources import torch_weights
+from policyport.sources.base import LoadedPolicy, WeightsOptions, versions
+from policyport.sources.torchrl import reading
+from policyport.sources.torchrl.acting import PATCHES, Acting
+from policyport.sources.torchrl.transforms import CONTROLLING, Transforms, private_env
+
+_NO_TRANSFORMS = (
+    "A TorchRL module does not hold its environment's transforms, so none are built in. If it was trained "
+    "under any, such as ObservationNorm, pass that TransformedEnv as env."
+)
+
+
+def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
+    policy, given = _loaded(thing, options), options.env.layers.inner if options.env else None
+    memory = reading.memory_of(policy)
+    kept = {reading.IS_INIT, *(key for key, _, _ in memory.values())}
+    reads = [key for key in dict.fromkeys(map(as_key, policy.in_keys)) if key not in kept]
+    base, env = (BaseEnv(given), private_env(given)) if is_torchrl(given) else (None, None)
+    if base:
+        planned, observed = _planned(base, given, options), base.observed
+    else:
+        planned, observed = reading.observed_alone(policy, reads, options)
+    transforms = Transforms(env, reads)
+    parts = torch.nn.ModuleDict({"policy": policy, "transforms": transforms})
+    state = transforms.initial_state | {name: start for name, (_, _, start) in memory.items()}
+    has_frames = any(name.startswith("frames") for name in state)
+    starts = has_frames or (not memory and reading.IS_INIT in map(as_key, policy.in_keys))
+
+    acting = Acting(observed, memory, options.request.wanted)
+    row = trees.map_arrays(torch.tensor, planned.network_row())
+    inputs = StepInput(row, {name: x[None] for name, x in state.items()}, torch.zeros(1, dtype=torch.bool))
+    problem = f"The policy, which reads {reading.spelled(reads)}, fails on {spaces.describe(planned.space)}"
+    fix = (
+        "Pass the environment that it was trained in, or --obs-shape. It cannot read rewards or past actions."
+    )
+    with as_input_error(problem, fix), torch.no_grad():
+        data = acting.run(traceable_copy(parts), inputs)[0]
+    acted = base.acted if base else reading.acted_alone(policy, data, options)
+    keys = list(map(as_key, env.action_keys)) if base else [entry.key for entry in acted.values()]
+    if missing := [key for key in keys if data.get(key, None) is None]:
+        raise InputError(
+            f"The environment takes {reading.spelled(missing)}, which the policy does not write."
+        )
+    is_direct = () in acted and (not base or _passes_choices(env, base, keys[0]))
+    epsilon = _epsilon(policy, keys[0], is_direct) if options.request.sample else None
+    acting = replace(acting, acted=acted, chosen_at=keys[0] * is_direct, explores_by_epsilon=bool(epsilon))
+
+    head = reading.head_of(policy, keys[0])
+    masks = {path: x.leaf.shape for path, x in observed.items() if x.key == reading.mask_key(head)}
+    names = ", ".join(type(x).__name__ for x in transforms_of(env))
+    return LoadedPolicy(
+        Provenance("torchrl", type(policy).__name__, versions=versions("torchrl", "tensordict", "torch")),
+        planned,
+        TorchNetwork(parts, acting.step, PATCHES),
+        partial(acting.roll, policy, env),
+        space_of(acted),
+        stages=[*[Stage("transforms", names)] * bool(names), Stage("network", type(policy).__name__)],
+        initial_state={name: start.numpy() for name, start in state.items()},
+        reads_started=starts,
+        observation_masks={
+            path: [shape[-1]] * torch.Size(shape[:-1]).numel() for path, shape in masks.items()
+        },
+        exploration_rate=epsilon,
+        is_distributional=hasattr(head, "support"),
+        statistics={path: found for path, x in observed.items() if (found := _statistics(transforms, x))},
+        episode_length=max((getattr(step, "count", 0) + 2 for step in transforms.steps), default=0),
+        notes=[f"Built in the transforms {names}."] * bool(names) if base else [_NO_TRANSFORMS],
+    )
+
+
+def _loaded(thing: Any, options: WeightsOptions) -> Any:
+    policy = private_copy(thing)
+    if path := options.weights:
+        found = torch_weights.state_dicts(torch_weights.load_file(path, options.trust))
+        needed = {name: x for name, x in policy.state_dict().items() if torch.is_tensor(x)}
+        unused = torch_weights.assign(needed, found, str(path), lambda name: [name])
+        torch_weights.refuse_unused(list(unused), str(path))
+    check_finite(policy)
+    return policy
+
+
+def _planned(base: BaseEnv, env: Any, options: WeightsOptions) -> Preprocessing:
+    if options.example is not None or ACTION.name in options.settings:
+        raise InputError(
+            "The environment says what is observed and acted. Leave out example= and --set action."
+        )
+    names = {name for transform in transforms_of(env) for name in kinds(transform)}
+    if options.normalizer is not None and names & {"ObservationNorm", "VecNorm", "VecNormV2"}:
+        raise InputError(
+            "The environment's transforms normalise. Leave out --normalizer and --no-normalizer."
+        )
+    left_out = [*read_layers(base.gymnasium_env, lambda _: False).left_out, *sorted(names & CONTROLLING)]
+    if (skip := getattr(base.base, "frame_skip", 1)) > 1:
+        left_out.append(f"frame_skip={skip}")
+    planned = plan_preprocessing(options)
+    return planned.completed(options, left_out) if left_out else planned
+
+
+def _passes_choices(env: Any, base: BaseEnv, key: Key) -> bool:
+    """Whether the policy's scores, if it has any, are those of the action that the environment takes."""
+    changed = {as_key(x) for transform in transforms_of(env) for x in transform.out_keys_inv or ()}
+    return key not in changed or not kinds(env.full_action_spec[key]) & {"OneHot", "Categorical"}
+
+
+def _epsilon(policy: Any, key: Key, is_direct: bool) -> float | None:
+    if reading.parts(policy, "OrnsteinUhlenbeckProcessModule"):
+        raise InputError("--sample does not cover Ornstein-Uhlenbeck noise. Leave it out.")
+    if not (found := reading.parts(policy, "EGreedyModule")):
+        return None
+    if not is_direct or getattr(reading.head_of(policy, key), "action_space", "") not in (
+        "one_hot",
+        "categorical",
+    ):
+        raise InputError(
+            "--sample covers EGreedyModule only after Q-values of a single choice. Leave it out."
+        )
+    return float(found[0].eps) or None
+
+
+def _statistics(transforms: Transforms, entry: Any) -> InputStatistics | None:
+    """Say where an observation lies, if the first transform that reads it is a normaliser."""
+    readers = (x for x in transforms.steps if entry.key in map(as_key, getattr(x, "in_keys", None) or ()))
+    if "ObservationNorm" not in kinds(norm := next(readers, None)) or entry.leaf.dtype != "float32":
+        return None
+    loc, scale = norm.loc.double(), norm.scale.double()
+    mean, std = (loc, scale) if norm.standard_normal else (-loc / scale, 1 / scale)
+    fits = mean.shape in ((), entry.leaf.shape) and bool(torch.isfinite(mean + std).all())
+    return InputStatistics.of(mean.numpy(), std.abs().numpy()) if fits else None

@@ -1,0 +1,132 @@
+"""What a module reads and writes in a TensorDict: its observation, its memory, its scores and its action."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from policyport.contract import spaces
+from policyport.contract.errors import InputError
+from policyport.contract.settings import ACTION
+from policyport.contract.spaces import KeyPath
+from policyport.contract.training import FORBIDDEN
+from policyport.environments.classes import kinds
+from policyport.environments.torchrl import Entry, Key, as_key, by_path
+from policyport.frontends import trees
+from policyport.frontends.pytorch.distributions import describe_distribution
+from policyport.frontends.step import Categorical, StepOutput
+from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
+from policyport.sources.base import Options, WeightsOptions
+
+IS_INIT = ("is_init",)
+
+
+def parts(policy: Any, *names: str) -> list[Any]:
+    return [module for module in policy.modules() if kinds(module) & set(names)]
+
+
+def spelled(keys: Collection[Key]) -> str:
+    return ", ".join(".".join(key) for key in keys)
+
+
+def memory_of(policy: Any) -> dict[str, tuple[Key, Key, torch.Tensor]]:
+    """Give each recurrent state by name: where it is read, where it is written, and its first value."""
+    found = []
+    for module in parts(policy, "LSTMModule", "GRUModule"):
+        rnn = module.lstm if "LSTMModule" in kinds(module) else module.gru
+        sizes = {"h": rnn.proj_size or rnn.hidden_size, "c": rnn.hidden_size}
+        for name, key, to in zip(sizes, module.in_keys[1:], module.out_keys[1:], strict=False):
+            found.append((name, (as_key(key), as_key(to), torch.zeros(rnn.num_layers, sizes[name]))))
+    names = trees.state_names(range(len(found)), lambda index: found[index][0])
+    return {name: found[index][1] for index, name in names.items()}
+
+
+def observed_alone(
+    policy: Any, keys: list[Key], options: WeightsOptions
+) -> tuple[Preprocessing, dict[KeyPath, Entry]]:
+    """Without an environment of TorchRL, match the `keys` that the policy reads with what the user gives."""
+    first = next((x for x in policy.parameters() if x.ndim > 1), torch.zeros(()))
+    is_said = options.env or options.obs_shape or options.trace or options.controller
+    own = spaces.box(first.shape[1:]) if first.ndim == 2 and not is_said else None
+    example = options.example.to_dict() if "TensorDictBase" in kinds(options.example) else options.example
+    planned = plan_preprocessing(options, own, example=trees.with_arrays(example))
+    leaves = spaces.leaves(planned.network_space)
+    paths: dict[KeyPath, Key] = {(): keys[0]} if () in leaves and keys else {key: key for key in keys}
+    if len(paths) < len(keys) or not paths.keys() <= leaves.keys():
+        raise InputError(
+            f"The policy reads {spelled(keys)}, but the observation is {spaces.describe(planned.network_space)}. "
+            "Pass its TransformedEnv as env, or example= with one array under each of those keys."
+        )
+    entries = {}
+    for path, key in paths.items():
+        entry = Entry(
+            key, leaves[path], {"float32": first.dtype, "int32": torch.long}.get(leaves[path].dtype)
+        )
+        # GymEnv hands a choice on as one-hot, unless it is told otherwise.
+        is_choice = isinstance(entry.leaf, (spaces.Discrete, spaces.MultiDiscrete))
+        entries[path] = replace(entry, is_one_hot=is_choice and first.shape[1:] == (sum(entry.counts),))
+    return planned, entries
+
+
+def action_keys(policy: Any, options: Options) -> list[Key]:
+    written = list(dict.fromkeys(map(as_key, policy.out_keys)))
+    chosen = ACTION.read(options.settings)
+    keys = [key for key in written if (spelled([key]) == chosen if chosen else "action" in (key[0], key[-1]))]
+    if not keys and (chosen or len(written) > 1):
+        raise InputError(f"The policy writes {spelled(written)}. Say which is the action, like {ACTION}.")
+    return keys or written
+
+
+def acted_alone(policy: Any, data: Any, options: Options) -> dict[KeyPath, Entry]:
+    """Without an environment of TorchRL, describe the actions in `data`, by the policy's spec if it has one."""
+    entries, specs = [], getattr(policy, "spec", None)
+    for key in action_keys(policy, options):
+        row, spec = trees.as_numpy(data[key][0]), specs.get(key, None) if specs is not None else None
+        choice = scored(policy, data, key).choices().get(())
+        leaf = Entry.of(key, spec).leaf if spec is not None else spaces.box(row.shape, row.dtype)
+        if isinstance(choice, Categorical) and isinstance(leaf, spaces.Box):
+            leaf = spaces.choices(
+                choice.groups or np.full(choice.logits.shape[1:-1], choice.logits.shape[-1])
+            )
+        elif options.env and isinstance(options.env.action_space, (spaces.Discrete, spaces.MultiDiscrete)):
+            leaf = options.env.action_space if isinstance(leaf, spaces.Box) else leaf
+        entries.append(
+            Entry(key, leaf, is_one_hot=not isinstance(leaf, spaces.Box) and row.size > leaf.low.size)
+        )
+    return by_path(entries)
+
+
+def head_of(policy: Any, key: Key) -> Any:
+    """Find the module that chooses the action at `key`, if there is one."""
+    heads = parts(policy, "QValueModule", "ProbabilisticTensorDictModule")
+    return next((x for x in reversed(heads) if key in map(as_key, x.out_keys)), None)
+
+
+def mask_key(head: Any) -> Key | None:
+    given = dict(zip(getattr(head, "dist_keys", ()), getattr(head, "in_keys", ()), strict=False))
+    key = getattr(head, "action_mask_key", None) or given.get("mask")
+    return as_key(key) if key else None
+
+
+def scored(policy: Any, data: Any, key: Key, wanted: Collection[str] = ()) -> StepOutput:
+    """Read what the action at `key` was chosen by, from `data` as the policy has left it."""
+    head, value = head_of(policy, key), data.get("state_value", None)
+    output = StepOutput(value=None if value is None else value[..., 0])
+    if head is None or any(data.get(name, None) is None for name in head.in_keys):
+        return output
+    output = replace(output, allowed=data[mask].bool() if (mask := mask_key(head)) else None)
+    if "QValueModule" in kinds(head):
+        values = data[head.action_value_key]
+        values = head._support_expected(values) if hasattr(head, "support") else values.clamp(min=FORBIDDEN)
+        if head.action_space == "mult_one_hot":
+            return replace(output, distribution=Categorical(values, tuple(head.var_nums)))
+        return replace(output, q_values=values)
+    distribution = head.get_dist(data)
+    if "log_prob" in wanted:
+        log_prob = data[head.log_prob_key] if head.return_log_prob else distribution.log_prob(data[key])
+        output = replace(output, log_prob=log_prob.flatten(1).sum(1) if log_prob.ndim > 1 else log_prob)
+    if isinstance(given := describe_distribution(distribution), Categorical):
+        given = Categorical(given.logits.clamp(min=FORBIDDEN))
+    return replace(output, distribution=given)
