@@ -87,9 +87,8 @@ class Entry:
         import torch
 
         if self.is_one_hot:
-            runs = rows.float().reshape(-1, *self.leaf.shape[:-1], sum(self.counts)).split(self.counts, -1)
-            rows = torch.stack([run.argmax(-1) for run in runs], -1)
-        return rows.reshape(-1, *self.leaf.shape)
+            rows = torch.stack([run.argmax(-1) for run in rows.float().split(self.counts, -1)], -1)
+        return rows.reshape(rows.shape[0], *self.leaf.shape)
 
 
 def by_path(entries: list[Entry]) -> dict[KeyPath, Entry]:
@@ -119,12 +118,14 @@ class BaseEnv:
             for spec in (self.base.full_observation_spec, self.base.full_action_spec)
         )
         self.observation_space, self.action_space = space_of(self.observed), space_of(self.acted)
+        limits = (x.max_steps for x in transforms_of(env) if "StepCounter" in kinds(x) and x.max_steps)
+        self._limit = min(limits, default=np.inf)
         self.gymnasium_env = vars(self.base).get("_env") if "GymWrapper" in kinds(self.base) else None
 
     def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
         with self._frozen():
             self.base.set_seed(seed)
-            self._data = self.base.reset()
+            self._data, self._steps = self.base.reset(), 0
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -138,8 +139,8 @@ class BaseEnv:
             result = self.base.step(self._data)
         reward = sum(float(result["next"][key].sum()) for key in self.base.reward_keys)
         ends = {as_key(key)[-1] for key in self.base.done_keys if result["next"][key].all()}
-        self._data = step_mdp(result)
-        return self._observation(), reward, "terminated" in ends, bool(ends), {}
+        self._data, self._steps = step_mdp(result), self._steps + 1
+        return self._observation(), reward, "terminated" in ends, bool(ends) or self._steps >= self._limit, {}
 
     def render(self) -> Any:
         return self.base.render()

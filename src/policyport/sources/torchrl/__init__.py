@@ -20,7 +20,9 @@ class TorchRL(Source):
 
     def match(self, thing: Any) -> bool:
         return (
-            bool(_pickled_class(thing)) if isinstance(thing, Path) else "TensorDictModuleBase" in kinds(thing)
+            bool(_pickled_class(thing))
+            if isinstance(thing, Path)
+            else "TensorDictModuleBase" in kinds(getattr(thing, "_orig_mod", thing))
         )
 
     def describe(self, path: Path) -> dict[str, str]:

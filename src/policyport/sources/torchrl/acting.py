@@ -52,7 +52,6 @@ class Acting:
             row = entry.encoded(spaces.pick(inputs.observation, path))
             rows[entry.key] = row.float() if row.is_floating_point() else row
         data = parts["transforms"].observe(TensorDict(rows, row.shape[:1]), state, inputs.started)
-        # Without `started`, the only memory is a recurrent layer's, which starts from zeros anyway.
         never = torch.zeros(row.shape[0], 1, dtype=torch.bool)
         data[IS_INIT] = never if inputs.started is None else ~inputs.started.reshape(-1, 1)
         data.update({key: state[name] for name, (key, _, _) in self.memory.items()})

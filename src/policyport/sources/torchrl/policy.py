@@ -29,14 +29,18 @@ _NO_TRANSFORMS = (
     "A TorchRL module does not hold its environment's transforms, so none are built in. If it was trained "
     "under any, such as ObservationNorm, pass that TransformedEnv as env."
 )
+_NO_PRIMER = (
+    "The environment has no primer for the recurrent state, so its rollout() forgets that at each step. "
+    "The export carries the state, as TorchRL does with make_tensordict_primer()."
+)
 
 
 def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
     policy, given = _loaded(thing, options), options.env.layers.inner if options.env else None
-    memory = reading.memory_of(policy)
-    kept = {reading.IS_INIT, *(key for key, _, _ in memory.values())}
-    reads = [key for key in dict.fromkeys(map(as_key, policy.in_keys)) if key not in kept]
     base, env = (BaseEnv(given), private_env(given)) if is_torchrl(given) else (None, None)
+    memory = reading.memory_of(policy, env)
+    kept = {key for key, _, _ in memory.values()}
+    reads = [key for key in reading.keys_of(policy.in_keys) if key not in (reading.IS_INIT, *kept)]
     if base:
         planned, observed = _planned(base, given, options), base.observed
     else:
@@ -44,28 +48,24 @@ def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
     transforms = Transforms(env, reads)
     parts = torch.nn.ModuleDict({"policy": policy, "transforms": transforms})
     state = transforms.initial_state | {name: start for name, (_, _, start) in memory.items()}
-    has_frames = any(name.startswith("frames") for name in state)
-    starts = has_frames or (not memory and reading.IS_INIT in map(as_key, policy.in_keys))
 
-    acting = Acting(observed, memory, options.request.wanted)
+    acting, trial = Acting(observed, memory, options.request.wanted), traceable_copy(parts)
     row = trees.map_arrays(torch.tensor, planned.network_row())
     inputs = StepInput(row, {name: x[None] for name, x in state.items()}, torch.zeros(1, dtype=torch.bool))
     problem = f"The policy, which reads {reading.spelled(reads)}, fails on {spaces.describe(planned.space)}"
-    fix = (
-        "Pass the environment that it was trained in, or --obs-shape. It cannot read rewards or past actions."
-    )
+    fix = "Pass the environment that it was trained in, or --obs-shape. It cannot read rewards or actions."
     with as_input_error(problem, fix), torch.no_grad():
-        data = acting.run(traceable_copy(parts), inputs)[0]
+        data = acting.run(trial, inputs)[0]
     acted = base.acted if base else reading.acted_alone(policy, data, options)
-    keys = list(map(as_key, env.action_keys)) if base else [entry.key for entry in acted.values()]
-    if missing := [key for key in keys if data.get(key, None) is None]:
-        raise InputError(
-            f"The environment takes {reading.spelled(missing)}, which the policy does not write."
-        )
-    is_direct = () in acted and (not base or _passes_choices(env, base, keys[0]))
+    keys = reading.keys_of(env.action_keys) if base else [entry.key for entry in acted.values()]
+    is_direct = () in acted and (not base or _passes_choices(env, keys[0]))
     epsilon = _epsilon(policy, keys[0], is_direct) if options.request.sample else None
     acting = replace(acting, acted=acted, chosen_at=keys[0] * is_direct, explores_by_epsilon=bool(epsilon))
+    problem = f"The policy does not write {reading.spelled(keys)} as {spaces.describe(space_of(acted))}"
+    with as_input_error(problem, "Pass the environment that it was trained in."), torch.no_grad():
+        acting.step(trial, inputs)
 
+    unprimed = kept - set(reading.keys_of(env.observation_spec.keys(True, True))) if base else ()
     head = reading.head_of(policy, keys[0])
     masks = {path: x.leaf.shape for path, x in observed.items() if x.key == reading.mask_key(head)}
     names = ", ".join(type(x).__name__ for x in transforms_of(env))
@@ -77,7 +77,7 @@ def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
         space_of(acted),
         stages=[*[Stage("transforms", names)] * bool(names), Stage("network", type(policy).__name__)],
         initial_state={name: start.numpy() for name, start in state.items()},
-        reads_started=starts,
+        reads_started=any(name.startswith("frames") for name in state) or reading.reads_is_init(policy),
         observation_masks={
             path: [shape[-1]] * torch.Size(shape[:-1]).numel() for path, shape in masks.items()
         },
@@ -86,6 +86,7 @@ def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
         statistics={path: found for path, x in observed.items() if (found := _statistics(transforms, x))},
         episode_length=max((getattr(step, "count", 0) + 2 for step in transforms.steps), default=0),
         notes=[f"Built in the transforms {names}."] * bool(names) if base else [_NO_TRANSFORMS],
+        warnings=[_NO_PRIMER] * bool(unprimed),
     )
 
 
@@ -117,7 +118,7 @@ def _planned(base: BaseEnv, env: Any, options: WeightsOptions) -> Preprocessing:
     return planned.completed(options, left_out) if left_out else planned
 
 
-def _passes_choices(env: Any, base: BaseEnv, key: Key) -> bool:
+def _passes_choices(env: Any, key: Key) -> bool:
     """Whether the policy's scores, if it has any, are those of the action that the environment takes."""
     changed = {as_key(x) for transform in transforms_of(env) for x in transform.out_keys_inv or ()}
     return key not in changed or not kinds(env.full_action_spec[key]) & {"OneHot", "Categorical"}

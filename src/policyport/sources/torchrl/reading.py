@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
@@ -13,7 +14,7 @@ from policyport.contract.settings import ACTION
 from policyport.contract.spaces import KeyPath
 from policyport.contract.training import FORBIDDEN
 from policyport.environments.classes import kinds
-from policyport.environments.torchrl import Entry, Key, as_key, by_path
+from policyport.environments.torchrl import Entry, Key, as_key, by_path, transforms_of
 from policyport.frontends import trees
 from policyport.frontends.pytorch.distributions import describe_distribution
 from policyport.frontends.step import Categorical, StepOutput
@@ -21,26 +22,50 @@ from policyport.processing.preprocessing import Preprocessing, plan_preprocessin
 from policyport.sources.base import Options, WeightsOptions
 
 IS_INIT = ("is_init",)
+_RECURRENT = ("LSTMModule", "GRUModule")
 
 
 def parts(policy: Any, *names: str) -> list[Any]:
     return [module for module in policy.modules() if kinds(module) & set(names)]
 
 
+def keys_of(keys: Any) -> list[Key]:
+    return list(dict.fromkeys(map(as_key, keys)))
+
+
 def spelled(keys: Collection[Key]) -> str:
     return ", ".join(".".join(key) for key in keys)
 
 
-def memory_of(policy: Any) -> dict[str, tuple[Key, Key, torch.Tensor]]:
+def memory_of(policy: Any, env: Any) -> dict[str, tuple[Key, Key, torch.Tensor]]:
     """Give each recurrent state by name: where it is read, where it is written, and its first value."""
     found = []
-    for module in parts(policy, "LSTMModule", "GRUModule"):
+    for module in parts(policy, *_RECURRENT):
         rnn = module.lstm if "LSTMModule" in kinds(module) else module.gru
         sizes = {"h": rnn.proj_size or rnn.hidden_size, "c": rnn.hidden_size}
         for name, key, to in zip(sizes, module.in_keys[1:], module.out_keys[1:], strict=False):
             found.append((name, (as_key(key), as_key(to), torch.zeros(rnn.num_layers, sizes[name]))))
+    known, reads, writes = {x[0] for _, x in found}, keys_of(policy.in_keys), keys_of(policy.out_keys)
+    for primer in (x for x in transforms_of(env) if "TensorDictPrimer" in kinds(x)):
+        for key, start in primer._reset(TensorDict(), TensorDict()).items(True, True):
+            if (key := as_key(key)) in reads and key not in known:
+                found.append((key[-1], (key, ("next", *key) if ("next", *key) in writes else key, start)))
+    if lost := [key for key in reads if ("next", *key) in writes and key not in {x[0] for _, x in found}]:
+        raise InputError(
+            f"The policy remembers {spelled(lost)}. Pass the env whose TensorDictPrimer starts that."
+        )
     names = trees.state_names(range(len(found)), lambda index: found[index][0])
     return {name: found[index][1] for index, name in names.items()}
+
+
+def reads_is_init(policy: Any) -> bool:
+    """Whether anything reads it but recurrent layers, whose state starts from zeros anyway."""
+    others = (
+        x
+        for x in parts(policy, "TensorDictModuleBase")
+        if not kinds(x) & {*_RECURRENT, "TensorDictSequential"}
+    )
+    return any(IS_INIT in keys_of(module.in_keys) for module in others)
 
 
 def observed_alone(
@@ -66,12 +91,13 @@ def observed_alone(
         )
         # GymEnv hands a choice on as one-hot, unless it is told otherwise.
         is_choice = isinstance(entry.leaf, (spaces.Discrete, spaces.MultiDiscrete))
-        entries[path] = replace(entry, is_one_hot=is_choice and first.shape[1:] == (sum(entry.counts),))
+        is_one_hot = is_choice and first.shape[1:] == (sum(entry.counts),)
+        entries[path] = replace(entry, dtype=first.dtype, is_one_hot=True) if is_one_hot else entry
     return planned, entries
 
 
 def action_keys(policy: Any, options: Options) -> list[Key]:
-    written = list(dict.fromkeys(map(as_key, policy.out_keys)))
+    written = keys_of(policy.out_keys)
     chosen = ACTION.read(options.settings)
     keys = [key for key in written if (spelled([key]) == chosen if chosen else "action" in (key[0], key[-1]))]
     if not keys and (chosen or len(written) > 1):
@@ -82,6 +108,7 @@ def action_keys(policy: Any, options: Options) -> list[Key]:
 def acted_alone(policy: Any, data: Any, options: Options) -> dict[KeyPath, Entry]:
     """Without an environment of TorchRL, describe the actions in `data`, by the policy's spec if it has one."""
     entries, specs = [], getattr(policy, "spec", None)
+    taken = options.env.action_space if options.env else None
     for key in action_keys(policy, options):
         row, spec = trees.as_numpy(data[key][0]), specs.get(key, None) if specs is not None else None
         choice = scored(policy, data, key).choices().get(())
@@ -90,8 +117,8 @@ def acted_alone(policy: Any, data: Any, options: Options) -> dict[KeyPath, Entry
             leaf = spaces.choices(
                 choice.groups or np.full(choice.logits.shape[1:-1], choice.logits.shape[-1])
             )
-        elif options.env and isinstance(options.env.action_space, (spaces.Discrete, spaces.MultiDiscrete)):
-            leaf = options.env.action_space if isinstance(leaf, spaces.Box) else leaf
+        elif isinstance(taken, (spaces.Discrete, spaces.MultiDiscrete)) and isinstance(leaf, spaces.Box):
+            leaf = spaces.choices(taken.high - taken.low + 1)
         entries.append(
             Entry(key, leaf, is_one_hot=not isinstance(leaf, spaces.Box) and row.size > leaf.low.size)
         )

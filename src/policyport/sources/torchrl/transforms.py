@@ -1,6 +1,5 @@
 """An environment's transforms as part of a step. Most are traced as they are."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from torchrl import envs
 from policyport.contract.errors import InputError, as_input_error
 from policyport.environments.classes import kinds
 from policyport.environments.torchrl import Key, as_key, base_of, transforms_of
+from policyport.frontends.pytorch.copies import private_copy
 from policyport.frontends.pytorch.network import either
 
 # These drive the environment itself, which an export cannot do.
@@ -35,7 +35,8 @@ class _Specs(envs.EnvBase):
 
     def __init__(self, env: Any) -> None:
         super().__init__(device=env.device and "cpu")
-        self.input_spec, self.output_spec = env.input_spec.clone().cpu(), env.output_spec.clone().cpu()
+        for part in ("observation", "action", "state", "reward", "done"):
+            setattr(self, f"full_{part}_spec", getattr(env, f"full_{part}_spec").clone().cpu())
 
     def _reset(self, *arguments: Any, **keywords: Any) -> Any:
         raise RuntimeError("it drives the environment")
@@ -45,14 +46,13 @@ class _Specs(envs.EnvBase):
 
 def private_env(env: Any) -> Any:
     """Give copies of the transforms, with their statistics frozen, on a stand-in for the environment."""
-    copies = []
+    private = envs.TransformedEnv(_Specs(base_of(env)), envs.Compose()).eval()
     for transform in (x for x in transforms_of(env) if not kinds(x) & (CONTROLLING | _ASIDE)):
         with _blaming(transform):
             if hasattr(transform, "frozen_copy"):
                 transform = transform.frozen_copy()
-            copies.append(copy.deepcopy(transform.clone()).to("cpu"))
-    private = envs.TransformedEnv(_Specs(base_of(env)), envs.Compose(*copies)).eval()
-    private.fake_tensordict()  # from which transforms learn their keys and bounds
+            private.append_transform(private_copy(transform.clone()))
+            private.fake_tensordict()  # from which it learns its keys and bounds
     return private
 
 
@@ -76,6 +76,8 @@ class Transforms(torch.nn.Module):
         if kind in ("VecNorm", "VecNormV2"):
             for key, to in observed:
                 scale = transform.scale[key].clamp_min(transform.eps)
+                if not scale.isfinite().all():
+                    raise ValueError("it has seen no observation")
                 yield envs.ObservationNorm(transform.loc[key], scale, [key], [to], standard_normal=True)
         elif kind == "CatFrames":
             for key, to in observed:
@@ -111,7 +113,7 @@ def _applied(transform: Any, data: Any) -> Any:
 
 def _check_stateless(transform: Any) -> None:
     """An observation must come out the same at a reset, after other ones, and without the environment."""
-    parent, alone = transform.parent, copy.deepcopy(transform.clone())
+    parent, alone = transform.parent, private_copy(transform.clone())
     first, *others = (parent.full_observation_spec.rand() for _ in range(4))
     expected = transform._reset(TensorDict(), first.clone())
     for data in (*others, first):
