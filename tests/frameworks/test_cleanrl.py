@@ -1,4 +1,4 @@
-"""CleanRL is scripts and no package. These networks have the names and the arithmetic of its own, but are small."""
+"""CleanRL is scripts and no package. These small networks have the names and arithmetic of its own."""
 
 import gymnasium
 import numpy as np
@@ -252,7 +252,7 @@ def dqn_with(**more):
         (lambda: dqn_with(atoms=torch.ones(3)), {}, "sizes in .* disagree"),
         (lambda: dqn_with(**{"network.0.bias": torch.full((12,), torch.nan)}), {}, "NaN"),
         (lambda: {"encoder.weight": torch.ones(2, 2)}, {}, "Not understood: encoder.weight"),
-        (lambda: [], {}, "no DQN, C51, PPO, DDPG or TD3"),
+        (list, {}, "no DQN, C51, PPO, DDPG or TD3"),
         (dqn_with, {"env": "CartPole-v1"}, "but the policy takes"),
         (dqn_with, {"settings": {"action_bounds": "-1,1"}}, "only to CleanRL's continuous PPO"),
         (dqn_with, {"weights": "other.pt"}, "only for a live agent"),

@@ -1,4 +1,4 @@
-"""TorchRL's modules and transforms, against what a Gymnasium environment receives in TorchRL's own rollout."""
+"""TorchRL's modules and transforms, against what a Gymnasium environment receives in a rollout."""
 
 import sys
 
@@ -141,6 +141,11 @@ class Halve(envs.Transform):
 class ForgetsReset(Halve):
     def _reset(self, tensordict, tensordict_reset):
         return tensordict_reset
+
+
+class AddsReward(Halve):
+    def _call(self, data):
+        return data.set("observation", data["observation"] + data.get("reward", 0))
 
 
 def norm(**options):
@@ -342,6 +347,7 @@ def test_running_statistics_stay_as_they_were_and_frame_skipping_is_left_to_the_
     ("options", "message"),
     [
         (lambda: {"env": environment(envs.TimeMaxPool(OBS, T=3))}, "TimeMaxPool cannot be built in"),
+        (lambda: {"env": environment(AddsReward())}, "AddsReward cannot be built in"),
         (lambda: {"env": environment(ForgetsReset())}, "ForgetsReset cannot be built in"),
         (
             lambda: {"env": environment(envs.ObservationNorm(in_keys=OBS))},

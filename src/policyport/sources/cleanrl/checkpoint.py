@@ -1,4 +1,4 @@
-"""Rebuilding the networks of CleanRL's scripts. Every size comes from the tensors, since forks change them."""
+"""Rebuilding the networks of CleanRL's scripts. Sizes come from the tensors, since forks change them."""
 
 import itertools
 from pathlib import Path
@@ -90,10 +90,8 @@ def _stack(
         return layers.mlp(places, names, activate_last=activate_last)
     shapes = [place["weight"].take(4).shape for place in places]
     is_atari = [shape[-1] for shape in shapes] == [8, 4, 3] and shapes[0][1] == 4
-    strides, top = (
-        (run.known(x) or x.parse(x.example)) if is_atari else run.fact(x, default=x.example)
-        for x in (STRIDES, PIXEL_RANGE)
-    )
+    strides = (run.known(STRIDES) or (4, 2, 1)) if is_atari else run.fact(STRIDES, default="4,2,1")
+    top = (run.known(PIXEL_RANGE) or 255) if is_atari else run.fact(PIXEL_RANGE, default="255")
     if len(strides) != len(places):
         raise InputError(f"{run.checkpoint} has {len(places)} convolutions. Give each one's like {STRIDES}.")
     later = itertools.takewhile(bool, (tensors[index] for index in itertools.count(2 * len(places) + 1, 2)))
@@ -108,6 +106,6 @@ def observed(run: Run, network: nn.Module) -> spaces.Space:
     if isinstance(first, nn.Linear):
         return spaces.box((first.in_features,))
     channels, given = getattr(first, "in_channels", 4), run.given_observation()
-    is_given = isinstance(given, spaces.Box) and (run.options.obs_shape or given.shape[:1] == (channels,))
-    is_bytes = run.known(PIXEL_RANGE) in (None, 255)
-    return spaces.box(given.shape if is_given else (channels, 84, 84), "uint8" if is_bytes else "float32")
+    shape = given.shape if isinstance(given, spaces.Box) and given.shape[:1] == (channels,) else None
+    dtype = "uint8" if run.known(PIXEL_RANGE) in (None, 255) else "float32"
+    return spaces.box(shape or (channels, 84, 84), dtype)

@@ -31,9 +31,9 @@ PATCHES = (
 
 
 def _call(policy: Any, data: Any, sample: bool) -> Any:
-    with set_exploration_type(ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC):
-        with set_recurrent_mode(False):
-            return data.update(policy(data))
+    mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
+    with set_exploration_type(mode), set_recurrent_mode(False):
+        return data.update(policy(data))
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ class Acting:
                 env.transform.get_buffer(name).copy_(frame)
             if last is None:
                 data = env.transform._reset(TensorDict(), data)
-            else:
-                data = env.transform._step(last, data.update(env.base_env.full_reward_spec.zero()))
+            else:  # the export gets no reward, so any reward must give the same action
+                data = env.transform._step(last, data.update(env.base_env.full_reward_spec.rand()))
             frames = {name: x.clone() for name, x in env.transform.named_buffers() if "_cat_buffers" in name}
         data[IS_INIT] = torch.tensor([last is None])
         with torch.no_grad():

@@ -37,7 +37,8 @@ _NO_PRIMER = (
 
 def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
     policy, given = _loaded(thing, options), options.env.layers.inner if options.env else None
-    base, env = (BaseEnv(given), private_env(given)) if is_torchrl(given) else (None, None)
+    base = BaseEnv(given) if is_torchrl(given) else None
+    env: Any = private_env(given) if base else None
     memory = reading.memory_of(policy, env)
     kept = {key for key, _, _ in memory.values()}
     reads = [key for key in reading.keys_of(policy.in_keys) if key not in (reading.IS_INIT, *kept)]
@@ -142,7 +143,8 @@ def _epsilon(policy: Any, key: Key, is_direct: bool) -> float | None:
 def _statistics(transforms: Transforms, entry: Any) -> InputStatistics | None:
     """Say where an observation lies, if the first transform that reads it is a normaliser."""
     readers = (x for x in transforms.steps if entry.key in map(as_key, getattr(x, "in_keys", None) or ()))
-    if "ObservationNorm" not in kinds(norm := next(readers, None)) or entry.leaf.dtype != "float32":
+    norm: Any = next(readers, None)
+    if "ObservationNorm" not in kinds(norm) or entry.leaf.dtype != "float32":
         return None
     loc, scale = norm.loc.double(), norm.scale.double()
     mean, std = (loc, scale) if norm.standard_normal else (-loc / scale, 1 / scale)

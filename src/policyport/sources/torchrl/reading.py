@@ -81,7 +81,7 @@ def observed_alone(
     paths: dict[KeyPath, Key] = {(): keys[0]} if () in leaves and keys else {key: key for key in keys}
     if len(paths) < len(keys) or not paths.keys() <= leaves.keys():
         raise InputError(
-            f"The policy reads {spelled(keys)}, but the observation is {spaces.describe(planned.network_space)}. "
+            f"The policy reads {spelled(keys)}, but the observation is {spaces.describe(planned.space)}. "
             "Pass its TransformedEnv as env, or example= with one array under each of those keys."
         )
     entries = {}
@@ -106,7 +106,7 @@ def action_keys(policy: Any, options: Options) -> list[Key]:
 
 
 def acted_alone(policy: Any, data: Any, options: Options) -> dict[KeyPath, Entry]:
-    """Without an environment of TorchRL, describe the actions in `data`, by the policy's spec if it has one."""
+    """Without an environment of TorchRL, describe the actions in `data`, by any spec of the policy."""
     entries, specs = [], getattr(policy, "spec", None)
     taken = options.env.action_space if options.env else None
     for key in action_keys(policy, options):

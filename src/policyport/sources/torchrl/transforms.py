@@ -117,12 +117,13 @@ def _check_stateless(transform: Any) -> None:
     first, *others = (parent.full_observation_spec.rand() for _ in range(4))
     expected = transform._reset(TensorDict(), first.clone())
     for data in (*others, first):
-        actual = _applied(alone, data.clone())
-    pairs = ((x.double(), expected[key].double()) for key, x in actual.items(True, True))
+        actual = _applied(alone, data.clone().update(parent.full_reward_spec.rand()))
+    pairs = ((x.double(), actual[key].double()) for key, x in expected.items(True, True))
     if not all(x.shape == y.shape and x.allclose(y, equal_nan=True) for x, y in pairs):
         raise InputError(
-            f"The transform {type(transform).__name__} cannot be built in: it remembers earlier steps, draws "
-            "at random, or acts otherwise at a reset. Pass the environment without it, and apply it yourself."
+            f"The transform {type(transform).__name__} cannot be built in: it remembers earlier steps, reads "
+            "rewards, draws at random, or acts otherwise at a reset. Pass the environment without it, and "
+            "apply it yourself."
         )
 
 
