@@ -193,6 +193,18 @@ CASES = {
         ),
     ),
     "standard-normal": lambda: (gaussian(modules.IndependentNormal), environment(norm(standard_normal=True))),
+    "truncated-normal": lambda: (
+        gaussian(modules.TruncatedNormal, distribution_kwargs={"tanh_loc": True, "upscale": 0.9}),
+        environment(),
+    ),
+    "agents": lambda: (
+        Module(
+            modules.MultiAgentMLP(4, 2, 3, centralized=False, share_params=False, num_cells=[8]),
+            OBS,
+            ["action"],
+        ),
+        environment(observes=spaces.Box(-3, 3, (3, 4)), takes=spaces.Box(-1, 1, (3, 2))),
+    ),
     "safe": lambda: (modules.Actor(net(4, 2), spec=Bounded(-1, 0.5, (2,)), safe=True), environment()),
     "tanh-module": lambda: (
         Sequence(plain(4), modules.TanhModule(["action"], low=-2, high=1)),
@@ -282,7 +294,6 @@ def test_the_export_acts_as_a_rollout_does(name, tmp_path):
 @pytest.mark.parametrize(
     ("policy", "outputs"),
     [
-        (squashed, ["log_prob"]),
         (lambda: categorical(return_log_prob=True), ["logits", "log_prob"]),
         (lambda: Sequence(q_actor(), modules.EGreedyModule(OneHot(3), eps_init=0.4)), ["q_values"]),
         (
@@ -292,7 +303,7 @@ def test_the_export_acts_as_a_rollout_does(name, tmp_path):
             ),
             [],
         ),
-        (lambda: Sequence(squashed(), modules.ValueOperator(net(4, 1), OBS)), ["value"]),
+        (lambda: Sequence(squashed(), modules.ValueOperator(net(4, 1), OBS)), ["value", "log_prob"]),
     ],
 )
 def test_sampling_and_extra_outputs(policy, outputs, tmp_path):
@@ -306,7 +317,9 @@ def test_weights_go_into_a_copy_and_a_gymnasium_id_serves_as_env(tmp_path):
     trained, fresh = (modules.QValueActor(net(4, 2), in_keys=OBS, spec=OneHot(2)) for _ in range(2))
     before = fresh.module[0].module[0].weight.clone()
     torch.save({"model": trained.state_dict()}, tmp_path / "weights.pt")
-    policyport.export(fresh, tmp_path / "out", weights=tmp_path / "weights.pt", env="CartPole-v1", episodes=1)
+    policyport.export(
+        fresh, tmp_path / "out", weights=tmp_path / "weights.pt", env="CartPole-v1", episodes=1, to=TARGETS
+    )
     assert_acts_like(tmp_path / "out", trained, environment(takes=spaces.Discrete(2)))
     assert torch.equal(fresh.module[0].module[0].weight, before)
 

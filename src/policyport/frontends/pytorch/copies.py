@@ -42,7 +42,7 @@ def private_copy(model: T) -> T:
     for module in (*duplicate.modules(), *_modules_among(copies)):
         module.training = False  # also where a class overrides train(), or a layer sits in a plain list
         for name, value in vars(module).items():
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor) and not value.is_meta:  # which only marks a place
                 vars(module)[name] = value.detach().cpu()
             elif isinstance(value, torch.device) or (name in ("device", "_device") and value is not None):
                 vars(module)[name] = torch.device("cpu")

@@ -89,7 +89,7 @@ def _mark(value: Any, depth: int = 0) -> Any:
         return (
             id(value),
             is_plain and value._version,
-            is_small and value.detach().cpu().double().numpy().tobytes(),
+            is_small and not value.is_meta and value.detach().cpu().double().numpy().tobytes(),
         )
     if isinstance(value, np.ndarray):
         return id(value), value.size <= _MOST_ELEMENTS and value.tobytes()

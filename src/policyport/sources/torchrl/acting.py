@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torchrl.data import TensorSpec
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import DistributionalQValueModule, set_recurrent_mode
+from torchrl.modules.distributions import truncated_normal
 
 from policyport.contract import spaces
 from policyport.contract.reference import ReferenceInput
@@ -26,6 +27,7 @@ def _expected_return(head: Any, log_probabilities: torch.Tensor, support: Any = 
 # Each replaces code that branches on a tensor's values.
 PATCHES = (
     Patch(DistributionalQValueModule, "_support_expected", _expected_return),
+    Patch(truncated_normal, "any", lambda _: False),
     Patch(TensorSpec, "project", lambda spec, x: spec._project(x) if x.is_floating_point() else x),
 )
 

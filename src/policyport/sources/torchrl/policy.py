@@ -99,6 +99,9 @@ def _loaded(thing: Any, options: WeightsOptions) -> Any:
         unused = torch_weights.assign(needed, found, str(path), lambda name: [name])
         torch_weights.refuse_unused(list(unused), str(path))
     check_finite(policy)
+    if "log_prob" in options.request.wanted:
+        for head in reading.parts(policy, "ProbabilisticTensorDictModule"):
+            head.return_log_prob = True  # which spares a squashed draw the rounding of an inverse tanh
     return policy
 
 

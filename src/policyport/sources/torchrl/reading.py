@@ -152,7 +152,8 @@ def scored(policy: Any, data: Any, key: Key, wanted: Collection[str] = ()) -> St
         return replace(output, q_values=values)
     distribution = head.get_dist(data)
     if "log_prob" in wanted:
-        log_prob = data[head.log_prob_key] if head.return_log_prob else distribution.log_prob(data[key])
+        log_prob = data.get(head.log_prob_key, None)
+        log_prob = distribution.log_prob(data[key]) if log_prob is None else log_prob
         output = replace(output, log_prob=log_prob.flatten(1).sum(1) if log_prob.ndim > 1 else log_prob)
     if isinstance(given := describe_distribution(distribution), Categorical):
         given = Categorical(given.logits.clamp(min=FORBIDDEN))
