@@ -12,6 +12,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.spaces import KeyPath, Leaf, Space
 from policyport.environments.classes import comes_from, kinds
 from policyport.environments.wrappers import frozen_statistics
+from policyport.extras import require
 
 Key = tuple[str, ...]  # of an entry in a TensorDict
 
@@ -75,8 +76,7 @@ class Entry:
 
     def encoded(self, rows: Any) -> Any:
         """Turn a batch of the space's values into TorchRL's."""
-        import torch
-
+        torch = require("torch", "torchrl")
         if self.is_one_hot:
             parts = rows.reshape(-1, *self.leaf.shape[:-1], len(self.counts))
             runs = [parts[..., i, None] == torch.arange(count) for i, count in enumerate(self.counts)]
@@ -84,8 +84,7 @@ class Entry:
         return rows if self.dtype is None else rows.to(self.dtype)
 
     def decoded(self, rows: Any) -> Any:
-        import torch
-
+        torch = require("torch", "torchrl")
         if self.is_one_hot:
             rows = torch.stack([run.argmax(-1) for run in rows.float().split(self.counts, -1)], -1)
         return rows.reshape(rows.shape[0], *self.leaf.shape)
@@ -129,9 +128,7 @@ class BaseEnv:
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        import torch
-        from torchrl.envs import step_mdp
-
+        torch, envs = require("torch", "torchrl"), require("torchrl.envs", "torchrl")
         for path, entry in self.acted.items():
             rows = torch.tensor(np.asarray(spaces.pick(action, path))[np.newaxis])
             self._data[entry.key] = entry.encoded(rows).reshape(self.base.full_action_spec[entry.key].shape)
@@ -139,7 +136,7 @@ class BaseEnv:
             result = self.base.step(self._data)
         reward = sum(float(result["next"][key].sum()) for key in self.base.reward_keys)
         ends = {as_key(key)[-1] for key in self.base.done_keys if result["next"][key].all()}
-        self._data, self._steps = step_mdp(result), self._steps + 1
+        self._data, self._steps = envs.step_mdp(result), self._steps + 1
         return self._observation(), reward, "terminated" in ends, bool(ends) or self._steps >= self._limit, {}
 
     def render(self) -> Any:
