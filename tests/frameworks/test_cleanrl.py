@@ -4,12 +4,14 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch import nn
 from torch.distributions import Categorical, Normal
 
 import policyport
 from policyport import InputError
 from tests.support import AVAILABLE, CHOSEN, assert_same_action, names_of, replay_in_onnxruntime
+from tests.wrappers.stacks import assert_plays_alike, drawing
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 slow = pytest.mark.slow
@@ -277,3 +279,25 @@ def test_a_plain_state_dict_is_not_taken_for_cleanrl(tmp_path):
         policyport.export(save(dqn_with(), tmp_path, "mine.pt"), tmp_path / "out")
     for file in (save(dqn_with(), tmp_path), save(AGENTS["c51"]().saved(), tmp_path, "c51.pt")):
         assert policyport.inspect(file)["kind"] == "a CleanRL agent"
+
+
+@slow
+def test_continuous_ppo_in_its_own_wrappers_is_normalised_once(tmp_path):
+    def make():
+        env = gymnasium.wrappers.NormalizeObservation(
+            gymnasium.wrappers.ClipAction(drawing(Box(-2, 2, (3,)), Box(-0.5, 0.5, (1,))))
+        )
+        env.update_running_mean = False
+        return gymnasium.wrappers.TransformObservation(env, lambda obs: np.clip(obs, -10, 10), None)
+
+    agent, real = trained(ContinuousPpo), make()
+    real.env.obs_rms.mean, real.env.obs_rms.var = np.float32([1, 0, -1]), np.float32([0.01, 4, 1])
+    np.savez(tmp_path / "rms.npz", mean=real.env.obs_rms.mean, var=real.env.obs_rms.var)
+    file = save(agent.saved(), tmp_path)
+    with pytest.raises(InputError, match="saves no statistics"):
+        policyport.export(file, tmp_path / "out", env=make, wrappers="all")
+    for options in ({"env": real}, {"env": make, "normalizer": tmp_path / "rms.npz"}):
+        policyport.export(file, tmp_path / "out", wrappers="all", **options)
+        assert_plays_alike(
+            real, lambda obs: agent.actor_mean(torch.tensor(obs)).numpy(), tmp_path / "out", ["onnx"]
+        )

@@ -410,3 +410,14 @@ def test_a_pickle_names_the_extra_that_it_needs(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchrl", None)
     with pytest.raises(InputError, match=r"\[torchrl\]"):
         policyport.export(tmp_path / "policy.pt", tmp_path / "out", trust=True)
+
+
+@slow
+def test_all_wrappers_lists_what_drives_the_environment_and_refuses_hidden_ones(tmp_path):
+    report = policyport.export(
+        plain(4), tmp_path, env=environment(envs.FrameSkipTransform(2)), wrappers="all"
+    )
+    assert report.left_to_user == ["FrameSkipTransform"]
+    hidden = envs.GymWrapper(gymnasium.wrappers.RescaleObservation(Recorder(VECTOR, TORQUE), 0, 1))
+    with pytest.raises(InputError, match="RescaleObservation, which the environment lacks or hides"):
+        policyport.export(plain(4), tmp_path, env=hidden, wrappers="all")

@@ -15,6 +15,7 @@ from policyport.contract.spaces import Space
 from policyport.environments.classes import kinds
 from policyport.environments.drivers import Single, Transition, driver_for
 from policyport.environments.spaces import read_space
+from policyport.environments.torchrl import is_torchrl
 from policyport.environments.unwrapping import observation_space_of, without
 from policyport.environments.wrappers import Layers, frozen_statistics, is_vectorised, read_layers
 
@@ -35,6 +36,8 @@ class Environment:
 
     def unwrapped(self, names: Collection[str]) -> "Environment":
         """Give the environment as an export meets it that has also built in the wrappers of these classes."""
+        if not names:
+            return self
         bare = without(self.layers.inner, names)
         space = None if is_vectorised(bare) else observation_space_of(bare, self.layers.inner)
         return Environment(Layers(bare, (), ()), self.name, space)
@@ -127,7 +130,7 @@ def open_environment(
     """Open a Gymnasium id, a factory, or an environment, which then stays open."""
     is_ours = isinstance(env, (str, type)) or not (is_vectorised(env) or hasattr(env, "step"))
     made = _make(env, renders) if is_ours else env
-    if not is_vectorised(made) and not hasattr(made, "observation_space"):
+    if not (is_vectorised(made) or is_torchrl(made) or hasattr(made, "observation_space")):
         raise InputError(
             f"env gave a {type(made).__name__}. Pass a Gymnasium id, a factory or an environment."
         )
@@ -140,7 +143,7 @@ def open_environment(
 
 
 def _name_of(env: Any) -> str:
-    spec = None if is_vectorised(env) else getattr(env, "spec", None)
+    spec = None if is_vectorised(env) or is_torchrl(env) else getattr(env, "spec", None)
     return getattr(spec, "id", None) or "the environment"
 
 

@@ -73,8 +73,9 @@ class Preprocessing:
         )
         if wrappers and options.wrappers:
             raise InputError(
-                f"The policy was trained under {wrappers}, which the environment lacks, so --wrappers all "
-                "cannot build that in. Pass an environment with the wrappers of the training."
+                f"The policy was trained under {wrappers}, which the environment lacks or hides, so "
+                "--wrappers all cannot build that in. Pass a Gymnasium environment with the wrappers of the "
+                "training, or leave the option out."
             )
         jobs = [f"the wrappers {wrappers}"] * bool(wrappers) + ["any normalising"] * (
             options.normalizer is False

@@ -10,7 +10,7 @@ from policyport.sources.decision_transformer.folder import CONFIG_FILE, is_pretr
 
 _ID = re.compile(r"(?P<owner>\w[\w-]*)/(?P<name>\w[\w.-]*)(@[\w./-]+)?")
 _FILE_ENDING = re.compile(r"\.[a-z][a-z0-9]*$", re.IGNORECASE)  # but not the end of a version, as in v1.5
-CHECKPOINT_SUFFIXES = (".zip", ".pt", ".pth", ".onnx", ".keras", ".h5", ".d3")
+CHECKPOINT_SUFFIXES = (".zip", ".pt", ".pth", ".onnx", ".keras", ".h5", ".d3", ".cleanrl_model")
 # SavedModels, and what goes with a checkpoint: external data, and a VecNormalize with its settings.
 _COMPANIONS = ("*.pb", "*.pbtxt", "*variables/*", "*.onnx[._]data", "*.pkl", "*.yml")
 

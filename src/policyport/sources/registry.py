@@ -10,6 +10,7 @@ from typing import Any
 
 from policyport.contract.errors import InputError
 from policyport.contract.settings import FOR_CONTROLLERS, OBSERVATION_BOUNDS, refuse_unknown
+from policyport.environments.torchrl import transforms_of
 from policyport.files.reading import PathLike, as_path, check_file
 from policyport.sources import hub, torch_file
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source, flags
@@ -65,6 +66,11 @@ def load(given: Any, options: Options, own: Mapping[str, Any]) -> LoadedPolicy |
     if isinstance(options.normalizer, Path):
         options = replace(
             options, normalizer=saved_normalizer(options.normalizer, options.trust) or options.normalizer
+        )
+    if options.env and transforms_of(options.env.layers.inner) and not isinstance(source, TorchRL):
+        raise InputError(
+            f"A TransformedEnv's transforms are built in only for a TensorDictModule, not {source.name}. "
+            "Wrap the network in one, or pass another environment."
         )
     _log.debug("The source is %s", source.name)
     # An option that would be ignored in silence is a mistake.

@@ -48,7 +48,7 @@ def with_all_wrappers(thing: Any, options: Options, closing: ExitStack) -> tuple
 def _with_chosen_normalizer(options: Options, stack: Stack, env: Environment) -> Options:
     """--normalizer stands for the outermost normaliser, which may be one of the stack."""
     chosen = options.normalizer
-    if not stack.normalizer_places or any(type(x).__name__ in NORMALIZERS for x in env.layers.built_in):
+    if not stack.normalizers or any(type(x).__name__ in NORMALIZERS for x in env.layers.built_in):
         return options
     if chosen is False:
         return replace(options, wrappers=with_normalizer(stack, None))

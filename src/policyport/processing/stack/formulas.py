@@ -30,7 +30,8 @@ def flatten(space: Any, value: Any) -> Any:
     if kind & {"Dict", "Tuple"}:
         parts = space.spaces.items() if "Dict" in kind else enumerate(space.spaces)
         return np.concatenate([flatten(part, value[key]) for key, part in parts])
-    return flattened(read_space(space), np.asarray(value, space.dtype)).astype(space.dtype)
+    (leaf,) = spaces.leaves(read_space(space)).values()
+    return flattened(leaf, np.asarray(value, space.dtype)).astype(space.dtype)
 
 
 def _grayscale(wrapper: Any, image: Any, remember: Remember) -> Any:

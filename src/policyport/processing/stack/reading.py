@@ -40,9 +40,10 @@ class Stack:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def normalizer_places(self) -> list[int]:
+    def normalizers(self) -> dict[int, Normalize]:
+        """By their place among `observations`."""
         steps = (layer.step if isinstance(layer, StepLayer) else None for layer in self.observations)
-        return [place for place, step in enumerate(steps) if isinstance(step, Normalize)]
+        return {place: step for place, step in enumerate(steps) if isinstance(step, Normalize)}
 
     @property
     def has_memory(self) -> bool:
@@ -135,7 +136,7 @@ def _require_plain_stepping(wrapper: Any, stack: Stack, may_play: bool) -> None:
 
 def with_normalizer(stack: Stack, chosen: Normalize | None) -> Stack:
     """Put `chosen` in the place of the outermost normaliser."""
-    layers, place = stack.observations, stack.normalizer_places[-1]
+    layers, place = stack.observations, max(stack.normalizers)
     return replace(
         stack, observations=[*layers[:place], *([StepLayer(chosen)] if chosen else []), *layers[place + 1 :]]
     )

@@ -60,7 +60,8 @@ def describe_agent(thing: Any, options: WeightsOptions) -> LoadedPolicy:
 def _within_ppo_wrappers(run: Run, actor: Actor, planned: Preprocessing) -> tuple[Actor, Preprocessing]:
     """Continuous PPO normalises observations, clips them to ±10, and clips actions."""
     options, found = run.options, [step for step in planned.steps if isinstance(step, Normalize)]
-    if options.normalizer is None and all(step.is_blank for step in found):
+    deeper = options.wrappers.normalizers.values() if options.wrappers else ()
+    if options.normalizer is None and all(step.is_blank for step in (*found, *deeper)):
         raise InputError(
             "CleanRL's continuous PPO trains on normalised observations, but saves no statistics: they stay "
             "in the environment's NormalizeObservation, and the policy acts wrongly without them. Pass its "

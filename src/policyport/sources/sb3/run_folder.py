@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,10 +58,9 @@ def _settings(data: Any) -> dict[str, Any]:
 
 def _named(wrappers: Any) -> tuple[Named, ...]:
     """A wrapper is a dotted name, or a dict from one to its arguments. Several stand in a list."""
-    listed = wrappers if isinstance(wrappers, list) else [wrappers]
-    pairs: Iterator[tuple[Any, Any]] = (
-        pair for entry in listed for pair in (entry.items() if isinstance(entry, dict) else [(entry, {})])
-    )
+    pairs: list[tuple[Any, Any]] = []
+    for entry in wrappers if isinstance(wrappers, list) else [wrappers]:
+        pairs += entry.items() if isinstance(entry, dict) else [(entry, None)]
     return tuple(
         (name if isinstance(name, str) else "an unnamed wrapper", given) for name, given in pairs if name
     )

@@ -115,10 +115,17 @@ def _planned(base: BaseEnv, env: Any, options: WeightsOptions) -> Preprocessing:
         raise InputError(
             "The environment's transforms normalise. Leave out --normalizer and --no-normalizer."
         )
-    left_out = [*read_layers(base.gymnasium_env, lambda _: False).left_out, *sorted(names & CONTROLLING)]
+    left_out, driving = (
+        list(read_layers(base.gymnasium_env, lambda _: False).left_out),
+        sorted(names & CONTROLLING),
+    )
     if (skip := getattr(base.base, "frame_skip", 1)) > 1:
-        left_out.append(f"frame_skip={skip}")
+        driving.append(f"frame_skip={skip}")
     planned = plan_preprocessing(options)
+    if options.wrappers:  # what drives the environment is listed, and is no reason to refuse
+        planned = replace(planned, left_to_user=[*planned.left_to_user, *driving])
+    else:
+        left_out += driving
     return planned.completed(options, left_out) if left_out else planned
 
 
