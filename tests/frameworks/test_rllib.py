@@ -19,6 +19,7 @@ from policyport import InputError
 from tests.support import AVAILABLE, CHOSEN, assert_same_action, names_of
 
 ray = pytest.importorskip("ray")
+pytest.importorskip("tensorflow")  # first, or RLlib turns its eager execution off for every other test
 pytest.importorskip("ray.rllib")
 
 from ray.rllib.algorithms import appo, bc, dqn, impala, ppo, sac  # noqa: E402

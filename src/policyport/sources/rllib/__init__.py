@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ class RLlib(Source):
         return checkpoint.describe(path)
 
     def load(self, thing: Any, options: Options) -> LoadedPolicy:
+        if find_spec("tensorflow"):  # were RLlib the first to import it, eager execution would end for good
+            require("tensorflow", "tf")
         require("ray.rllib", "rllib")
         require("torch", "rllib")
         from policyport.sources.rllib import modules, policies
