@@ -123,7 +123,7 @@ SLOW = {
     "other choices": lambda: wrappers.TransformAction(
         drawing(actions=spaces.Discrete(9)), lambda choice: 8 - 2 * choice, spaces.Discrete(4)
     ),
-    "own step": lambda: Polar(Shaped(wrappers.RescaleObservation(drawing(), 0, 1))),
+    "own step": lambda: Polar(Shaped(wrappers.FlattenObservation(drawing(GOALS)))),
 }
 
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from policyport.contract.errors import as_input_error
 from policyport.environments.classes import kinds
-from policyport.environments.emulator import with_raw_frames
-from policyport.environments.wrappers import all_wrappers, is_neutral, is_vectorised, wrapped
+from policyport.environments.emulator import emulator_jobs, with_raw_frames
+from policyport.environments.wrappers import all_wrappers, is_vectorised, wrapped
 
 _SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
-_SHAPING_EPISODES = ("TimeLimit", "ActionMasker")  # of the neutral wrappers, those that playing needs
 
 
 def without(env: Any, names: Collection[str]) -> Any:
@@ -23,13 +22,19 @@ def without(env: Any, names: Collection[str]) -> Any:
             left = wrapped(wrapper) if left is None else left
             if name == "AtariPreprocessing":
                 left = with_raw_frames(wrapper)
-        elif left is not None and (name in _SHAPING_EPISODES or not is_neutral(wrapper)):
+        elif left is not None and _shapes_episodes(wrapper):
             left = _around(left, wrapper)
     if left is None:
         return singles[-1]
     while is_vectorised(left) and wrapped(left) is not None:
         left = wrapped(left)
     return left
+
+
+def _shapes_episodes(wrapper: Any) -> bool:
+    """Playing needs these. Others, as for rewards, expect what the wrappers beneath them returned."""
+    has_masks = hasattr(type(wrapper), "action_masks")
+    return has_masks or "TimeLimit" in kinds(wrapper) or emulator_jobs(wrapper) is not None
 
 
 def _around(env: Any, wrapper: Any) -> Any:
