@@ -14,7 +14,7 @@ BARE_WEIGHTS = (
     "holds only weights (a state dict), which do not say what network or policy they belong to. "
     "Build the policy in a function and pass both: policyport export file.py:make_policy --weights"
 )
-_IF_CLEANRL = "If one of CleanRL's scripts saved it, end its name with .cleanrl_model instead."
+_IF_CLEANRL = "(if one of CleanRL's scripts saved it, end its name with .cleanrl_model instead)"
 
 
 def match(source: Any) -> bool:
@@ -42,7 +42,7 @@ def unpickle(path: Path, options: Options) -> tuple[Any, Options]:
     """Return the policy in the file, and `options` with any normaliser that was saved beside it."""
     loaded = load(path, options.trust)
     if isinstance(loaded, (dict, list, tuple)):
-        raise InputError(f"{path} {BARE_WEIGHTS} {path}\n{_IF_CLEANRL}")
+        raise InputError(f"{path} {BARE_WEIGHTS} {path} {_IF_CLEANRL}")
     if options.normalizer is None:
         options = replace(options, normalizer=next(iter(tianshou_statistics_beside(path).values()), None))
     return loaded, options
