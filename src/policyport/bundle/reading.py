@@ -14,6 +14,7 @@ import numpy as np
 from policyport.bundle.commit import PENDING, settled
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import MANIFEST_FILE, REPORT_FILE, Manifest
+from policyport.contract.precision import steps_file
 from policyport.contract.targets import ONNX, TARGETS, target_named
 from policyport.contract.trace import TRACE_FILE, Trace
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER, WEIGHTS_FILE, Training
@@ -84,10 +85,10 @@ class Bundle:
             )
 
     def files_of(self, name: str) -> list[str]:
-        """List the files of the target `name`, with its programs in train/."""
+        """List the files of the target `name`, with its programs in train/ and the steps of its rule."""
         target = TARGETS[name]
         programs = (f"{TRAIN_FOLDER}/{x}{suffix}" for x in (ACT, STEP) for suffix in target.program_suffixes)
-        return self.files_under(target.path, *programs)
+        return self.files_under(target.path, *programs, steps_file(name))
 
     def copy(self, names: Iterable[str], folder: Path) -> None:
         for name in names:
@@ -99,10 +100,10 @@ class Bundle:
         self.check(REPORT_FILE)
         return read_json(self.folder / REPORT_FILE)
 
-    def trace(self) -> Trace:
-        """Read the bundle's own trace, once it has matched its hash."""
-        self.check(TRACE_FILE)
-        return read_trace(self.folder / TRACE_FILE, self.manifest.signature)
+    def trace(self, file: str = TRACE_FILE) -> Trace:
+        """Read a trace of the bundle, once it has matched its hash."""
+        self.check(file)
+        return read_trace(self.folder / file, self.manifest.signature)
 
 
 def is_bundle(source: object) -> bool:

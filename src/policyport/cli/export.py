@@ -64,6 +64,20 @@ def export(
     prefix: Annotated[
         str | None, Option(metavar="NAME", help="C: the prefix of every symbol, policy.")
     ] = None,
+    precision: Annotated[
+        str | None, Option(metavar="TYPE", help="Store weights in float16 or int8. Needs --env or --trace.")
+    ] = None,
+    max_loss: Annotated[
+        float | None,
+        Option(metavar="X", help="--precision: the share of the return's gain that may be lost, 0.03."),
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        Option(
+            metavar="X",
+            help="--precision: the actions' error, or the share that may differ; 0.03 with no --env.",
+        ),
+    ] = None,
     config: Annotated[
         str | None, Option(metavar="FILE", help="The run's config, if it is not beside the checkpoint.")
     ] = None,
@@ -122,6 +136,9 @@ def export(
             episodes=episodes,
             target_return=target_return,
             trust=trust,
+            precision=precision,
+            max_loss=max_loss,
+            max_error=max_error,
         )
     print_report(report, as_json, f"Verified, and written to {out}")
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from policyport.cli.terminal import print_json, print_lines, print_table
+from policyport.verification.precision_table import precision_table
 
 if TYPE_CHECKING:
     from policyport.verification.report import Report
@@ -24,11 +25,14 @@ def print_report(report: Report, as_json: bool, verdict: str) -> None:
         steps, ties = sum(check.steps for check in checks), sum(check.near_ties for check in checks)
         error = f"{max(errors):.1e}" if errors else "equal"
         rows.append((target, "passed", str(steps), error, str(ties), returns.get(target, "")))
-    headings = ("target", "result", "steps", "max error", "near-ties", "mean return")
+    headings = ["target", "result", "steps", "max error", "near-ties", "mean return"]
     shown = len(headings) if returns else -1
     print_table(headings[:shown], (row[:shown] for row in rows))
     if report.walks:
         print_walks(report.walks, "walk")
+    if report.precision:
+        headings, *cells = precision_table(report.precision)
+        print_table(headings, cells)
     print_lines("Note: ", report.notes)
     print_lines("Warning: ", report.warnings)
     print_lines("Not checked: ", report.not_checked)

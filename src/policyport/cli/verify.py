@@ -17,7 +17,7 @@ def verify(
     ] = None,
     env: Env = None,
     target: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Run only this target, where an engine is missing.")
+        list[str] | None, Option(metavar="NAME", help="Run only this target, and fail if it cannot run.")
     ] = None,
     tolerance: Tolerance = None,
     episodes: Episodes = 3,
@@ -36,4 +36,6 @@ def verify(
             episodes=episodes,
             target_return=target_return,
         )
-    print_report(report, as_json, f"Verified {bundle}")
+    print_report(
+        report, as_json, f"Verified {bundle} in {', '.join(dict.fromkeys(x.target for x in report.checks))}"
+    )

@@ -10,10 +10,11 @@ from typing import Any
 from policyport.contract import fields, space_json
 from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.precision import Precision
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Space, leaves
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which only a bundle with a file in lower precision needs
 MANIFEST_FILE, REPORT_FILE = "policy.json", "report.json"
 METADATA_KEY = "policyport"  # under which a model file carries its manifest
 
@@ -42,6 +43,10 @@ class TargetInfo:
 
     batch: int | None = None  # None where the caller chooses the number of rows
     settings: dict[str, str] = field(default_factory=dict)
+    precision: Precision | None = None  # None for float32
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value or key != "precision"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,11 @@ class Manifest:
     targets: dict[str, TargetInfo] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # sha256 by path within the bundle
 
+    @property
+    def reduced(self) -> dict[str, Precision]:
+        """The targets that are in lower precision."""
+        return {name: info.precision for name, info in self.targets.items() if info.precision}
+
     def to_json(self) -> dict[str, Any]:
         optional = {
             "metadata": self.metadata or None,
@@ -71,7 +81,7 @@ class Manifest:
             "tuned_from": self.tuned_from,
         }
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": 2 if self.reduced else 1,
             "kind": self.kind,
             "source": asdict(self.source),
             "observation_space": space_json.to_json(self.observation_space),
@@ -81,7 +91,7 @@ class Manifest:
             "notes": list(self.notes),
             "constant_outputs": self.constant_outputs,
             **{key: value for key, value in optional.items() if value is not None},
-            "targets": {name: asdict(info) for name, info in self.targets.items()},
+            "targets": {name: info.to_json() for name, info in self.targets.items()},
             "files": self.files,
         }
 
@@ -103,12 +113,12 @@ class Manifest:
                 )
             if version < 1:
                 raise ValueError(f"there is no format_version {version}")
-            manifest = _read_version_1(data)
+            manifest = _read(data)
             _check_consistent(manifest)
         return manifest
 
 
-def _read_version_1(data: dict[str, Any]) -> Manifest:
+def _read(data: dict[str, Any]) -> Manifest:
     source = data["source"]
     return Manifest(
         source=Provenance(
@@ -138,7 +148,8 @@ def _read_target(data: Any) -> TargetInfo:
     batch = None if data["batch"] is None else fields.number(data["batch"])
     if batch is not None and batch < 1:
         raise ValueError(f"a batch of {batch} rows is impossible")
-    return TargetInfo(batch, fields.text_map(data["settings"]))
+    precision = Precision.from_json(data["precision"]) if "precision" in data else None
+    return TargetInfo(batch, fields.text_map(data["settings"]), precision)
 
 
 def _check_consistent(manifest: Manifest) -> None:

@@ -15,6 +15,7 @@ class Target:
     runner: str  # the module with `open_policy` and `open_program`
     extra: str  # the extra that installs what those need, if they need any
     platform: str  # what a server's metadata calls it
+    takes_precision: bool = False  # then its writer also has `size`
 
 
 ONNX = Target(
@@ -34,6 +35,7 @@ TFLITE = Target(
     runner="policyport.runtime.tflite",
     extra="tflite",
     platform="tensorflow_lite",
+    takes_precision=True,
 )
 SAVEDMODEL = Target(
     name="savedmodel",
@@ -52,6 +54,7 @@ C = Target(
     runner="policyport.runtime.c",
     extra="",
     platform="policyport_c",
+    takes_precision=True,
 )
 TARGETS = {target.name: target for target in (ONNX, TFLITE, SAVEDMODEL, C)}
 

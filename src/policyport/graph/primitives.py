@@ -165,7 +165,7 @@ def _conv_type(x: Typed, filters: Typed, groups: int, **geometry: Any) -> Type:
     return (*shape[:3], count), _dtype((FLOAT,), x, filters)
 
 
-def _windows(
+def windows(
     x: np.ndarray, window: Shape, strides: Shape, pads: Pads, fill: float, dilations: Shape = (1, 1)
 ) -> np.ndarray:
     """A view [N, OH, OW, C, KH, KW] of every window."""
@@ -176,8 +176,8 @@ def _windows(
 
 
 def _conv(x: np.ndarray, filters: np.ndarray, groups: int, **geometry: Any) -> np.ndarray:
-    windows = _windows(x, filters.shape[1:3], fill=0, **geometry)
-    pairs = zip(np.split(windows, groups, axis=3), np.split(filters, groups), strict=True)
+    every = windows(x, filters.shape[1:3], fill=0, **geometry)
+    pairs = zip(np.split(every, groups, axis=3), np.split(filters, groups), strict=True)
     return np.concatenate([np.tensordot(w, f, axes=((4, 5, 3), (1, 2, 3))) for w, f in pairs], axis=3)
 
 
@@ -237,6 +237,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "softmax": Primitive(lambda x: (x.shape, _dtype((FLOAT,), x)), _softmax),
     "matmul": Primitive(_matmul_type, np.matmul),
     "conv2d": Primitive(_conv_type, _conv),
-    "max_pool": Primitive(_pool_type, lambda x, **at: _windows(x, fill=-np.inf, **at).max(axis=(4, 5))),
-    "avg_pool": Primitive(_pool_type, lambda x, **at: _windows(x, pads=NO_PADS, fill=0, **at).mean((4, 5))),
+    "max_pool": Primitive(_pool_type, lambda x, **at: windows(x, fill=-np.inf, **at).max(axis=(4, 5))),
+    "avg_pool": Primitive(_pool_type, lambda x, **at: windows(x, pads=NO_PADS, fill=0, **at).mean((4, 5))),
 }

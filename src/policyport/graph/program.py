@@ -26,6 +26,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, PRIMITIVES, Shape
 
+PRODUCTS = ("matmul", "conv2d")
+
 _layer: ContextVar[str] = ContextVar("layer", default="")
 _serials = itertools.count()
 _rearranged: WeakKeyDictionary[Value, dict[Any, Value]] = WeakKeyDictionary()
@@ -80,6 +82,11 @@ class Node:
     layer: str  # the source's layer that it came from, for messages and comments; may be empty
     serial: int  # creation order, which is a topological order
     output: Value = field(init=False)
+
+
+def multiplications(product: Node) -> int:
+    b = product.inputs[1]
+    return product.output.size * (b.shape[-2] if product.op == "matmul" else b.size // b.shape[0])
 
 
 def narrow(dtype: DTypeLike) -> np.dtype:

@@ -165,3 +165,10 @@ def repeat_rows(program: Program, times: int) -> Program:
     inputs = {name: Value(scaled(x.shape), x.dtype, name=x.name) for name, x in program.inputs.items()}
     replaced = {x: inputs[name] for name, x in program.inputs.items()} | {ROW: constant(np.arange(times))}
     return Program(inputs, stack_rows(program).call(replaced, rule))
+
+
+def from_copies_of_one_row(program: Program) -> Program:
+    """The program for one row, where `program` works only for several."""
+    rows = {name: Value((1, *x.shape[1:]), x.dtype, name=name) for name, x in program.inputs.items()}
+    outputs = program.call({x: ops.broadcast_to(rows[name], x.shape) for name, x in program.inputs.items()})
+    return Program(rows, {name: ops.slice_axis(y, 0, 0, 1) for name, y in outputs.items()})

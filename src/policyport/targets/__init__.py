@@ -19,6 +19,11 @@ def write(target: str, policy: PolicyGraph, folder: Path, options: TargetOptions
     return importlib.import_module(TARGETS[target].writer).write(policy, folder, options)
 
 
+def size(target: str, folder: Path) -> int:
+    """The bytes that a device stores, for a target that takes --precision."""
+    return importlib.import_module(TARGETS[target].writer).size(folder)
+
+
 def write_program(target: str, program: Program, folder: Path, name: str, **settings: str) -> None:
     """Write any static program, for `runtime.runners.open_program` to run."""
     importlib.import_module(TARGETS[target].writer).write_program(program, folder, name, **settings)

@@ -43,7 +43,28 @@ class PolicyGraph:
     onnx: ir.Model  # shared by all targets, so none may change it
     manifest: Manifest
     fixed_batch: int | None = None  # where the graph works for only this many rows
+    reduced: Program | None = None  # `one_row` with weights of lower precision, to write in its place
     _programs: dict[int, Program] = field(default_factory=dict, repr=False)
+
+    def one_row(self) -> Program:
+        """A graph that works only for some larger batch gets copies of the row."""
+        from policyport.graph.rows import from_copies_of_one_row
+
+        if self.reduced:
+            return self.reduced
+        program = self.program(self.fixed_batch or 1)
+        return from_copies_of_one_row(program) if (self.fixed_batch or 1) > 1 else program
+
+    def rows(self, count: int) -> Program:
+        """The program for any number of rows."""
+        from policyport.graph.rows import repeat_rows
+        from policyport.graph.simplify import simplify
+
+        if count == 1:
+            return self.one_row()
+        if self.reduced or self.fixed_batch not in (None, count):
+            return simplify(repeat_rows(self.one_row(), count))
+        return self.program(count)
 
     def program(self, batch: int) -> Program:
         """The graph as static primitives for `batch` rows, lowered once for all targets."""

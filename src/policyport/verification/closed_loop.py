@@ -57,6 +57,12 @@ class ClosedLoop:
         policy = self._policy(runner)
         return self._play(policy.act, lambda: policy.reset(target_return=self.target_return))
 
+    def episode(self, runner: Runner, seed: int, max_steps: int = MAX_EPISODE_STEPS) -> Episode:
+        """One episode as in production, where a sampling policy draws. `seed` fixes its noise too."""
+        policy = Policy(self.manifest, runner, seed)
+        policy.reset(target_return=self.target_return)
+        return play(self.env, self.manifest.signature, policy.act, seed, max_steps)
+
     def export_against(
         self, oracle: Oracle, judge: Judge, target: str, runner: Runner
     ) -> tuple[list[Episode], Check]:

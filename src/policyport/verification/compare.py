@@ -56,6 +56,20 @@ def differences(manifest: Manifest, expected: Trace, actual: Arrays, tolerance: 
     return Differences(errors, wrong, near_ties, not_finite)
 
 
+def action_errors(manifest: Manifest, expected: Arrays, actual: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    """For each step, the largest error of a continuous action, and whether a discrete one differs."""
+    specs, spaces = manifest.signature.having(Role.ACTION), leaves(manifest.action_space)
+    steps = len(expected[specs[0].name])
+    errors, differs = np.zeros(steps), np.zeros(steps, bool)
+    for spec in specs:
+        wanted, got = expected[spec.name], actual[spec.name]
+        if spec.dtype == "float32":
+            errors = np.maximum(errors, relative_error(wanted, got, spaces[spec.path]))
+        else:
+            differs |= _any_per_step(wanted != got)
+    return errors, differs
+
+
 def relative_error(expected: np.ndarray, actual: np.ndarray, leaf: Leaf | None = None) -> np.ndarray:
     """Each step's largest error as a share of the scale. NaN or infinity on either side is infinite error."""
     expected, actual = expected.astype(float), actual.astype(float)

@@ -26,14 +26,22 @@ class _EngineFault(PolicyportError):
 
 def replay(judge: Judge, target: str, runner: Runner, trace: Trace) -> list[Check]:
     alone = replay_alone(judge, target, runner, trace)
+    return [alone, replay_together(judge, target, runner, trace, alone)]
+
+
+def replay_together(judge: Judge, target: str, runner: Runner, trace: Trace, alone: Check) -> Check:
     together = _replay(judge, target, runner, trace, _lanes(trace, judge.manifest.signature))
     if alone.passed and together.mismatch:
-        together = replace(together, mismatch=replace(together.mismatch, cause=_ROWS_INTERFERE))
-    return [alone, together]
+        return replace(together, mismatch=replace(together.mismatch, cause=_ROWS_INTERFERE))
+    return together
 
 
 def replay_alone(judge: Judge, target: str, runner: Runner, trace: Trace) -> Check:
-    return _replay(judge, target, runner, trace, np.arange(len(trace))[:, np.newaxis])
+    return _replay(judge, target, runner, trace, one_by_one(trace))
+
+
+def one_by_one(trace: Trace) -> np.ndarray:
+    return np.arange(len(trace))[:, np.newaxis]
 
 
 def _run_checked(runner: Runner, signature: Signature, inputs: Arrays, step: int) -> Arrays:

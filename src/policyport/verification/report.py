@@ -21,15 +21,16 @@ _IF_ALONE = {
 class Mismatch:
     """The first step at which an export differs."""
 
-    step: int
+    step: int | None  # None where it is a matter of whole episodes
     output: str
     expected: str
     actual: str
     cause: str  # a guess, from the pattern of all the differences
 
     def __str__(self) -> str:
+        where = "" if self.step is None else f"at step {self.step}, "
         return (
-            f"at step {self.step}, {self.output} is {self.actual} where the original gives {self.expected}. "
+            f"{where}{self.output} is {self.actual} where the original gives {self.expected}. "
             f"Likely cause: {self.cause}"
         )
 
@@ -67,12 +68,16 @@ class Report:
     left_to_user: list[str] = field(default_factory=list)  # parts of acting that the files do not do
 
     walks: dict[str, dict[str, Any]] = field(default_factory=dict)  # in a scene: as `returns`, with `paths`
+    precision: dict[str, dict[str, Any]] = field(default_factory=dict)  # by target: its rule and figures
 
     @property
     def coverage(self) -> str:
         """What the verdict covers, in one line."""
         sentences = [f"Witness: {' and '.join(self.witness)}."] if self.witness else []
         sentences += [advice for witness, advice in _IF_ALONE.items() if self.witness == [witness]]
+        for target, figures in self.precision.items():
+            rule = "its return" if figures["max_loss"] else "the error of its actions"
+            sentences.append(f"{target} is in {figures['name']}, accepted by {rule}.")
         if self.left_to_user:
             sentences.append(f"Left to you: {'; '.join(self.left_to_user)}.")
         return " ".join(sentences)
@@ -105,7 +110,7 @@ class Report:
             for check in data["checks"]
         ]
         rest = {key: data[key] for key in ("env", "returns", "notes", "warnings", "not_checked")}
-        rest["walks"] = data.get("walks", {})
+        rest |= {key: data.get(key, {}) for key in ("walks", "precision")}
         rest["witness"] = data.get("witness") or [Witness.STORED.value]
         return cls(float(data["tolerance"]), checks, left_to_user=data.get("left_to_user", []), **rest)
 

@@ -10,7 +10,7 @@ from policyport.contract.signature import TensorSpec
 from policyport.contract.trace import Trace
 from policyport.runtime.runners import Runner
 from policyport.verification.judge import Judge
-from policyport.verification.replay import play_back
+from policyport.verification.replay import one_by_one, play_back
 from policyport.verification.report import Check
 
 _MASKED = -1e7  # frameworks give a forbidden choice a score of -1e8 or less
@@ -25,7 +25,7 @@ def check_scores(
     tolerance: float,
 ) -> Check:
     """`runner` has the outputs `scores`, each for the action that it is listed under."""
-    outputs = play_back(runner, manifest, trace, np.arange(len(trace))[:, np.newaxis])
+    outputs = play_back(runner, manifest, trace, one_by_one(trace))
     expected, actual = {}, {}
     for action, spec in scores.items():
         forbidden = trace.scores[action] < _MASKED

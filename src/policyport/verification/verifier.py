@@ -67,7 +67,7 @@ class Verifier:
             for target, runner in self.runners.items():
                 _log.info(f"Playing {self.loop.env.name} with {target}")
                 episodes, check = self.loop.export_against(oracle, self._judge, target, runner)
-                self._record(target, episodes)
+                self.record(target, episodes)
                 self.report.checks.append(check)
         return trace
 
@@ -85,7 +85,7 @@ class Verifier:
             )
             for target, runner in self.runners.items():
                 _log.info(f"Playing {self.loop.env.name} with {target}")
-                self._record(target, self.loop.export(runner))
+                self.record(target, self.loop.export(runner))
 
     def against_recording(self, recording: Trace) -> None:
         """Replay the real policy's steps in targets that agree with the policy as it was passed."""
@@ -102,7 +102,7 @@ class Verifier:
             return []
         _log.info(f"Playing {self.loop.env.name} with the original")
         rollouts = self.loop.original(oracle)
-        self._record(ORIGINAL, rollouts.episodes)
+        self.record(ORIGINAL, rollouts.episodes)
         check_precision(oracle, rollouts, self.report)
         return [rollouts.trace]
 
@@ -143,7 +143,7 @@ class Verifier:
         if self.report.passed and self.manifest.signature.having(Role.NOISE):
             self.report.checks += check_same_noise(self._judge, self.runners, trace, self._rng)
 
-    def _record(self, name: str, episodes: list[Episode]) -> None:
+    def record(self, name: str, episodes: list[Episode]) -> None:
         assert self.loop is not None
         self.report.env = self.loop.env.name
         self.report.returns[name] = [episode.total_reward for episode in episodes]

@@ -83,12 +83,16 @@ def bench(
                     raise
                 result.not_run[name] = str(error)
                 continue
-            steps = _durations(_steps(policy, stored.manifest, trace), seconds, _WARM_UP_STEPS, _MIN_STEPS)
+            steps = step_durations(policy, stored.manifest, trace, seconds)
             batches = _durations(_batches(policy, stored.manifest, trace, batch), seconds, 1, _MIN_BATCHES)
         p50, p99 = (1e6 * np.percentile(steps, [50, 99])).tolist()
         rate = batch / float(np.median(batches))
         result.timings.append(Timing(name, p50, p99, rate, sizes[name], 1e3 * first_load, 1e3 * again))
     return result
+
+
+def step_durations(policy: Policy, manifest: Manifest, trace: Trace, seconds: float) -> list[float]:
+    return _durations(_steps(policy, manifest, trace), seconds, _WARM_UP_STEPS, _MIN_STEPS)
 
 
 def _size(bundle: Bundle, target: str) -> int:

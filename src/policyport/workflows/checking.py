@@ -26,7 +26,7 @@ from policyport.files.arrays import read_trace
 from policyport.files.reading import as_path
 from policyport.processing.wrappers import can_build_in
 from policyport.runtime.policy import require_policy
-from policyport.runtime.runners import open_policy, open_program
+from policyport.runtime.runners import Runner, open_policy, open_program
 from policyport.sources.user_code import load_object, names_code
 from policyport.verification.closed_loop import ClosedLoop
 from policyport.verification.html import render
@@ -60,14 +60,16 @@ class CheckOptions:
         check_playable(manifest, self.env, self.target_return)
         return ClosedLoop(self.env, manifest, self.episodes, self.target_return)
 
-    def verifier(self, manifest: Manifest, folder: Path, targets: Iterable[str]) -> Verifier:
-        loop, runners = self.closed_loop(manifest), {}
-        for target in targets:
-            _log.info(f"Loading {target}")
-            runners[target] = open_policy(target, folder, manifest)
+    def verifier(self, manifest: Manifest, runners: dict[str, Runner]) -> Verifier:
+        loop = self.closed_loop(manifest)
         kind = ModelVerifier if manifest.kind == "model" else Verifier
         recording = read_trace(self.recording, manifest.signature) if self.recording else None
         return kind(manifest, runners, Report(self.tolerance, notes=list(manifest.notes)), loop, recording)
+
+
+def open_target(target: str, folder: Path, manifest: Manifest) -> Runner:
+    _log.info(f"Loading {target}")
+    return open_policy(target, folder, manifest)
 
 
 def stored_report(bundle: Bundle) -> Report:
@@ -122,10 +124,13 @@ def is_scene(env: Any) -> bool:
 
 
 def require_passed(report: Report, manifest: Manifest) -> None:
-    """Raise unless every check passed. There is no bundle for the page that says why, so it is temporary."""
-    if report.passed:
-        return
-    message = f"Verification failed: {report.failure()}"
+    if not report.passed:
+        raise failure(report.failure(), report, manifest)
+
+
+def failure(reason: str, report: Report, manifest: Manifest) -> VerificationError:
+    """There is no bundle for the page that says why, so it is temporary."""
+    message = f"Verification failed: {reason}"
     with (
         suppress(OSError),
         tempfile.NamedTemporaryFile(
@@ -134,17 +139,17 @@ def require_passed(report: Report, manifest: Manifest) -> None:
     ):
         page.write(render(report, manifest))
         message += f"\nThe full report is in {page.name}"
-    raise VerificationError(message, report)
+    return VerificationError(message, report)
 
 
-def check_training(verifier: Verifier, folder: Path, trace: Trace) -> None:
-    """Replay the stored training steps of the bundle in `folder`, if it has any, in each checked target."""
+def check_training(verifier: Verifier, targets: Iterable[str], folder: Path, trace: Trace) -> None:
+    """Replay the stored training steps of the bundle in `folder`, if it has any, in each of `targets`."""
     manifest, report = verifier.manifest, verifier.report
     if manifest.training is None:
         return
     training, judge = training_of(manifest), Judge(manifest, report.tolerance)
     weights, checks = read_weights(folder, training), TrainingChecks.load(folder / CHECKS_FILE, training)
-    for target in verifier.runners:
+    for target in targets:
         _log.info("Checking the training step in %s", target)
         act, step = (open_program(target, folder / TRAIN_FOLDER, name) for name in (ACT, STEP))
         report.checks += [

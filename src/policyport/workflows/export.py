@@ -32,6 +32,7 @@ from policyport.verification.report import Report
 from policyport.verification.verifier import Verifier, often_ties, takes_one_action
 from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, is_scene, opened
 from policyport.workflows.extend import draft_from_bundle
+from policyport.workflows.precision import PrecisionOptions, taking_precision
 from policyport.workflows.publish import Draft, publish
 from policyport.workflows.scores import compare_scores
 from policyport.workflows.training import record_gradients, start_training
@@ -71,6 +72,9 @@ def export(
     episodes: int = DEFAULT_EPISODES,
     target_return: float | None = None,
     trust: bool = False,
+    precision: str | None = None,
+    max_loss: float | None = None,
+    max_error: float | None = None,
 ) -> Report:
     """Export a whole policy, and prove that each file acts like it.
 
@@ -86,6 +90,8 @@ def export(
         example_state: The state that a module's forward pass takes as an episode starts.
         settings: Facts that the files lack, by name, as `--set` gives them.
         trace: A recording of the real policy, as from `record`, which every file must match too.
+        precision: "float16" or "int8", for the targets that take it. They are then accepted by their return
+            in `env`, within `max_loss`, or else by their actions on `trace`, within `max_error`.
 
     Every other keyword is the option of that name in `policyport export --help`. With a bundle as the
     source, `opset`, `batch`, `prefix` and `tolerance` default to its own.
@@ -103,6 +109,10 @@ def export(
     target_options, renamed = TargetOptions(**chosen), _dict("rename", rename, '{"obs": "s_t"}')
     request = Request(_outputs(outputs), sample, _head(head), renamed, _objective(train))
     facts, recording = _dict("settings", settings, '{"action": "mean"}'), as_path(trace) if trace else None
+    reduction = PrecisionOptions.of(precision, max_loss, max_error, env is not None, bool(trace))
+    from_bundle = is_bundle(source)
+    if reduction and not from_bundle:
+        taking_precision(names)
     particular = {  # to some sources
         "weights": None if weights is None else as_path(weights),
         "config": None if config is None else as_path(config),
@@ -118,7 +128,7 @@ def export(
         robot = read_controller(as_path(controller), facts) if controller else None
         # A scene needs the controller, the environment of a controller tells nothing about its network,
         # and a bundle says which wrappers it has built in.
-        is_later = robot is not None or is_scene(env) or is_bundle(source)
+        is_later = robot is not None or is_scene(env) or from_bundle
         environment = None if is_later else stack.enter_context(opened(env))
         staging = stack.enter_context(staged(out))
         real_inputs = None if robot else recording
@@ -127,25 +137,22 @@ def export(
         )
         limit = DEFAULT_TOLERANCE if tolerance is None else tolerance
         checks = CheckOptions(environment, limit, episodes, target_return, recording)
-        if is_bundle(source):
+        if from_bundle:
             problem = "cannot change a bundle. Export again from the original policy."
             options.refuse(problem, ["env", "trace"], also=[*own, *["wrappers"] * wants_all(wrappers)])
-            draft = draft_from_bundle(source, staging.folder, names, chosen)
+            draft = draft_from_bundle(source, staging.folder, names, chosen, reduces=bool(reduction))
             if tolerance is None and draft.earlier:
                 checks = replace(checks, tolerance=draft.earlier.tolerance)
-        elif wants_all(wrappers):
-            captured, played = _capture_wrapped(source, options, own, stack)
-            draft, checks = (
-                _draft(captured, request.train, staging.folder, names, target_options),
-                replace(checks, env=played),
-            )
         else:
-            draft = _draft(
-                capture(source, options, own), request.train, staging.folder, names, target_options
-            )
+            if wants_all(wrappers):
+                captured, played = _capture_wrapped(source, options, own, stack)
+                checks = replace(checks, env=played)
+            else:
+                captured = capture(source, options, own)
+            draft = _draft(captured, request.train, staging.folder, names, target_options)
         if is_later:
             checks = replace(checks, env=stack.enter_context(opened(env, draft.policy.manifest)))
-        report = publish(draft, staging, checks)
+        report = publish(draft, staging, checks, reduction)
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=2)
     return report

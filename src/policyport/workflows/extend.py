@@ -8,7 +8,7 @@ from typing import Any
 from policyport.bundle.reading import Bundle, open_bundle
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
-from policyport.contract.targets import ONNX, target_names
+from policyport.contract.targets import ONNX, TARGETS, target_names
 from policyport.contract.trace import Trace
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER
 from policyport.files.reading import PathLike
@@ -23,15 +23,23 @@ from policyport.workflows.scores import with_exported_scores
 _TARGET_OF = {"opset": "onnx", "batch": "tflite", "prefix": "c"}
 
 
-def draft_from_bundle(source: PathLike, folder: Path, names: list[str], chosen: Mapping[str, Any]) -> Draft:
+def draft_from_bundle(
+    source: PathLike, folder: Path, names: list[str], chosen: Mapping[str, Any], reduces: bool
+) -> Draft:
     """Copy what stays of the bundle `source` into `folder`, and plan the targets `names`.
 
-    `chosen` holds the target options that the user gave. The others stay as the bundle has them.
+    `chosen` holds the target options that the user gave. The others stay as the bundle has them. A lower
+    precision that none of `names` takes is meant for the targets that the bundle has.
     """
     with open_bundle(source) as bundle:
         bundle.check()
         bundle.require_target("onnx")
         manifest, trace, earlier = bundle.manifest, bundle.trace(), stored_report(bundle)
+        if reduces and not any(TARGETS[name].takes_precision for name in names):
+            names = [
+                *names,
+                *(name for name in target_names(manifest.targets) if TARGETS[name].takes_precision),
+            ]
         written = _to_write(manifest, names, chosen)
         replaced = {file for name in written for file in bundle.files_of(name)}
         bundle.copy(manifest.files.keys() - replaced, folder)

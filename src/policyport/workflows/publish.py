@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from policyport import targets
 from policyport.bundle.staging import Staging
@@ -20,7 +21,8 @@ from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.verification.html import PAGE_FILE, render
 from policyport.verification.report import Report
 from policyport.verification.verifier import Verifier, for_storage
-from policyport.workflows.checking import CheckOptions, check_training, require_passed
+from policyport.workflows.checking import CheckOptions, check_training, open_target, require_passed
+from policyport.workflows.precision import PrecisionOptions, Reduction, taking_precision
 
 _log = logging.getLogger(__name__)
 
@@ -38,15 +40,29 @@ class Draft:
     earlier: Report | None = None  # of the bundle that it extends
 
 
-def publish(draft: Draft, staging: Staging, checks: CheckOptions) -> Report:
-    """Write and check the draft's files, and commit them. Raises VerificationError unless all passed."""
-    folder = staging.folder
+def publish(
+    draft: Draft, staging: Staging, checks: CheckOptions, precision: PrecisionOptions | None = None
+) -> Report:
+    """Write and check the draft's files, and commit them. Raises VerificationError unless all passed.
+
+    A target in lower precision is first proved in float32, so that only its rounding is left to judge.
+    """
+    folder, reduced = staging.folder, taking_precision(draft.written) if precision else []
     manifest = write_targets(draft.policy, draft.written, folder, draft.options)
     _write_programs(draft, manifest, folder / TRAIN_FOLDER)
-    verifier = checks.verifier(manifest, folder, draft.checked)
+    verifier = checks.verifier(
+        manifest, {name: open_target(name, folder, manifest) for name in draft.checked}
+    )
     trace = draft.compare(verifier)
+    if precision and verifier.report.passed:
+        manifest = Reduction(precision, verifier, folder).write(draft.policy, reduced, draft.options)
     if verifier.report.passed:
-        check_training(verifier, folder, trace)
+        check_training(verifier, draft.checked, folder, trace)
+    verifier.report.warnings += [
+        f"{name}: it was in {rule.name}, and is now in float32. To reduce it again, export with --precision."
+        for name, rule in draft.policy.manifest.reduced.items()
+        if name not in manifest.reduced
+    ]
     report = _merged(draft.earlier, verifier.report, draft.written) if draft.earlier else verifier.report
     require_passed(report, manifest)
 
@@ -87,7 +103,16 @@ def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
     """Join the new results with the earlier ones that still hold because their files are unchanged."""
     repeated = {(check.target, check.name) for check in new.checks}
     kept = [c for c in earlier.checks if c.target not in written and (c.target, c.name) not in repeated]
-    not_checked = list(earlier.not_checked)
+    about_written = tuple(f"{name}: " for name in written)  # how a remark on one target starts
+
+    def remarks(old: list[str], added: list[str]) -> list[str]:
+        unchanged = [line for line in old if not line.startswith(about_written)]
+        return list(dict.fromkeys(unchanged + [line for line in added if line.startswith(about_written)]))
+
+    def unchanged(by_target: dict[str, Any]) -> dict[str, Any]:
+        return {name: figures for name, figures in by_target.items() if name not in written}
+
+    not_checked = remarks(earlier.not_checked, new.not_checked)
     if written:
         not_checked.append(
             f"{', '.join(written)}: checked against the bundle's trace, not the live original."
@@ -98,8 +123,10 @@ def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
         checks=new.checks + kept,
         witness=list(dict.fromkeys(earlier.witness + new.witness)),
         env=new.env or earlier.env,
-        returns=new.returns or {name: x for name, x in earlier.returns.items() if name not in written},
-        walks=new.walks or {name: x for name, x in earlier.walks.items() if name not in written},
-        warnings=list(dict.fromkeys(earlier.warnings + new.warnings)),
+        returns=new.returns or unchanged(earlier.returns),
+        walks=new.walks or unchanged(earlier.walks),
+        precision=unchanged(earlier.precision) | new.precision,
+        notes=remarks(earlier.notes, new.notes),
+        warnings=list(dict.fromkeys(remarks(earlier.warnings, []) + new.warnings)),
         not_checked=list(dict.fromkeys(not_checked)),
     )

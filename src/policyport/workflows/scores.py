@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from policyport.bundle.reading import Bundle
@@ -18,7 +17,7 @@ from policyport.contract.trace import Trace
 from policyport.runtime.runners import Runner, open_policy
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.onnx import read_graph
-from policyport.verification.replay import play_back
+from policyport.verification.replay import one_by_one, play_back
 from policyport.verification.report import Report
 from policyport.verification.scores import check_scores
 from policyport.workflows.publish import write_targets
@@ -66,7 +65,7 @@ def with_exported_scores(bundle: Bundle, trace: Trace) -> Trace:
         return trace
     policy = PolicyGraph(graph, bundle.manifest, bundle.manifest.targets["onnx"].batch)
     manifest, runners = _with_outputs(policy, found.values(), ["onnx"], TargetOptions())
-    outputs = play_back(runners["onnx"], manifest, trace, np.arange(len(trace))[:, np.newaxis])
+    outputs = play_back(runners["onnx"], manifest, trace, one_by_one(trace))
     return replace(trace, scores={action: outputs[spec.name] for action, spec in found.items()})
 
 

@@ -5,20 +5,26 @@ from dataclasses import replace
 from typing import Any
 
 from policyport.bundle.reading import Bundle, open_bundle
+from policyport.contract.errors import InputError
 from policyport.contract.manifest import MANIFEST_FILE
+from policyport.contract.precision import steps_file
 from policyport.contract.reference import DEFAULT_TOLERANCE, Witness
 from policyport.contract.targets import target_names
 from policyport.contract.trace import Trace
 from policyport.files.arrays import read_trace
 from policyport.files.reading import PathLike, as_path
 from policyport.frontends.patches import quiet
+from policyport.runtime.runners import Runner
+from policyport.verification.acceptance import apply_rule, note_outcome
 from policyport.verification.closed_loop import ClosedLoop
 from policyport.verification.report import Check, Mismatch, Report
+from policyport.verification.returns import ReturnTrial
 from policyport.verification.verifier import Verifier
 from policyport.workflows.checking import (
     DEFAULT_EPISODES,
     CheckOptions,
     check_training,
+    open_target,
     opened,
     require_passed,
     stored_report,
@@ -37,18 +43,20 @@ def verify(
 ) -> Report:
     """Check the hash of each file of a bundle, and replay a trace in its targets.
 
+    A file in lower precision is held to the rule by which it was accepted instead.
+
     Args:
         bundle: The folder that `export` wrote.
         trace: Recorded steps to replay, instead of the bundle's own.
         env: A Gymnasium id, a factory or an environment, in which to play `episodes` with each target.
-        target: One target or several, instead of all.
+        target: One target or several, instead of all that this machine can run.
         tolerance: Instead of the one that the bundle was verified with.
 
     Returns:
         The report of the checks.
 
     Raises:
-        InputError: The bundle or the trace cannot be read, or an engine is not installed.
+        InputError: The bundle or the trace cannot be read, or a target that was named cannot be run.
         VerificationError: A file was changed, or does not take the trace's actions.
     """
     with quiet(), open_bundle(bundle) as stored, opened(env, stored.manifest) as environment:
@@ -60,18 +68,51 @@ def verify(
         for name in dict.fromkeys(["onnx", *chosen]):
             stored.require_target(name)
         steps = read_trace(as_path(trace), manifest.signature) if trace else stored.trace()
-        verifier = checks.verifier(manifest, stored.folder, chosen)
-        verifier.against_trace(steps)
-        if trace and not steps.scores and not verifier.report.passed:
+        runners, not_run = _open_targets(stored, chosen, must_run=bool(target))
+        reduced = {name: runners.pop(name) for name in manifest.reduced if name in runners}
+        verifier = checks.verifier(manifest, runners)
+        if runners:
+            verifier.against_trace(steps)
+        if runners and trace and not steps.scores and not verifier.report.passed:
             verifier = _allowing_for_ties(stored, verifier, steps)
-        check_training(verifier, stored.folder, stored.trace() if trace else steps)
+        _apply_rules(stored, verifier, reduced, steps if trace else None)
+        check_training(verifier, [*runners, *reduced], stored.folder, stored.trace() if trace else steps)
     witness = [Witness.RECORDING.value] if trace else earlier.witness
     report = replace(verifier.report, witness=witness, left_to_user=earlier.left_to_user)
     report.not_checked += [
         f"{name}: left out by --target." for name in manifest.targets if name not in chosen
     ]
+    report.warnings += [f"{name} was not verified. {reason}" for name, reason in not_run.items()]
     require_passed(report, manifest)
     return report
+
+
+def _open_targets(
+    bundle: Bundle, names: list[str], must_run: bool
+) -> tuple[dict[str, Runner], dict[str, str]]:
+    """Open each target that this machine can run, and say why it cannot run the others."""
+    runners, not_run = {}, {}
+    for name in names:
+        try:
+            runners[name] = open_target(name, bundle.folder, bundle.manifest)
+        except InputError as error:
+            if must_run or name == "onnx":
+                raise
+            not_run[name] = str(error)
+    return runners, not_run
+
+
+def _apply_rules(bundle: Bundle, verifier: Verifier, reduced: dict[str, Runner], given: Trace | None) -> None:
+    manifest, trial = bundle.manifest, None
+    for name, runner in reduced.items():
+        rule = manifest.reduced[name]
+        if rule.max_loss and verifier.loop and trial is None:
+            trial = ReturnTrial(verifier.loop, open_target("onnx", bundle.folder, manifest))
+        # Beside a limit on the return, the bound was measured on the stored steps, and holds only there.
+        steps = given if given and not rule.max_loss else bundle.trace(steps_file(name))
+        if given and steps is not given:
+            verifier.report.not_checked.append(f"{name}: that trace, since its rule is the return.")
+        note_outcome(verifier, name, runner, apply_rule(rule, manifest, name, runner, steps, trial), steps)
 
 
 def _allowing_for_ties(bundle: Bundle, failed: Verifier, steps: Trace) -> Verifier:

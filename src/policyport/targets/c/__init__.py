@@ -5,6 +5,7 @@ them to the caller's structs, and `unit` adds the kernels that they use.
 """
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -20,14 +21,14 @@ from policyport.targets.c import text
 from policyport.targets.c.controller import controller_constants
 from policyport.targets.c.functions import Interface, for_one_row, for_tile
 from policyport.targets.c.structs import Member, declarations, members
-from policyport.targets.c.tiling import one_row_program, tile_program, tile_rows
+from policyport.targets.c.tiling import tile_rows
 from policyport.targets.c.unit import Unit
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
     unit, source = Unit(options.prefix), policy.manifest.source
     interface = _interface(policy.manifest.signature, unit.prefix)
-    program = one_row_program(policy)
+    program = policy.one_row()
     step = for_one_row(program, interface, unit)
     lines, workspace_bytes = step.finish()
     fields = {
@@ -43,12 +44,19 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
         "controller": controller_constants(policy.manifest.controller, unit.prefix),
     }
     if tile := tile_rows(program, workspace_bytes):
-        tile_step = for_tile(tile_program(policy, program, tile), interface, unit, tile)
+        tile_step = for_tile(policy.rows(tile), interface, unit, tile)
         lines, tile_bytes = tile_step.finish()
         fields |= {"tile": tile, "tile_step": unit.statements(lines)}
         fields["batch_workspace_bytes"] = max(tile_bytes, workspace_bytes)
     unit.write(folder / C.path / "policy", "policy", fields)
     return TargetInfo(settings={"prefix": unit.prefix})
+
+
+def size(folder: Path) -> int:
+    """The flash that the weights take. The source that spells them is several times as long."""
+    stated = re.search(r"_WEIGHT_BYTES (\d+)", (folder / C.path / "policy.h").read_text("ascii"))
+    assert stated is not None
+    return int(stated[1])
 
 
 def write_program(program: Program, folder: Path, name: str, prefix: str | None = None) -> None:

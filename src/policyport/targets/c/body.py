@@ -8,10 +8,12 @@ import numpy as np
 from policyport.contract.errors import InputError
 from policyport.graph.primitives import FLOAT, Shape
 from policyport.graph.program import Value
+from policyport.graph.weights import Float16Weights
 from policyport.targets.c import memory, text
 from policyport.targets.c.unit import Unit
 from policyport.targets.c.views import Buffer, View, merge_axes
 
+MOST_LANES = 16  # of any instruction set's vector
 _MAX_ELEMENTS = 2**30  # the kernels count in int
 
 
@@ -43,6 +45,13 @@ class Body:
         buffer = self._constants.add(array, remark)
         self._weights.add(buffer)
         return View.whole(buffer, array.shape)
+
+    def weights(self, value: Value, array: np.ndarray, remark: str) -> View:
+        """Store `array`, some arrangement of the constant `value`, in that value's precision."""
+        if not isinstance(value, Float16Weights):
+            return self.constant(array, remark)
+        halves = np.pad(array.astype(np.float16).ravel().view(text.HALF_BITS), (0, MOST_LANES))
+        return View.whole(self.constant(halves, f"{remark}, float16").buffer, array.shape)
 
     def view(self, value: Value) -> View:
         """Where `value` lies, with any strides. A constant that repeats along an axis is stored once."""

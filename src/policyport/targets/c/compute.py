@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from policyport.graph.primitives import FLOAT, PRIMITIVES
-from policyport.graph.program import Program
-from policyport.targets.c import elementwise, layout, products, reductions
+from policyport.graph.program import PRODUCTS, Program
+from policyport.graph.weights import Int8Weights
+from policyport.targets.c import elementwise, int8_products, layout, products, reductions
 from policyport.targets.c.body import Body
-from policyport.targets.c.fusion import PRODUCTS, Group, fuse
+from policyport.targets.c.fusion import Group, fuse
 from policyport.targets.c.views import View
 
 _FIRST_CACHE_BYTES = 32 * 1024
@@ -29,6 +30,7 @@ EMITTERS: dict[str, Callable[[Body, Group], View]] = {
     "matmul": products.matmul,
     "conv2d": products.conv2d,
 }
+_INT8_EMITTERS = {"matmul": int8_products.matmul, "conv2d": int8_products.conv2d}
 
 
 def compute(body: Body, program: Program) -> dict[str, View]:
@@ -36,5 +38,6 @@ def compute(body: Body, program: Program) -> dict[str, View]:
     weights = sum(node.inputs[1].size for node in program.nodes if node.op in PRODUCTS)
     body.streams_weights = weights * FLOAT.itemsize > _FIRST_CACHE_BYTES
     for group in fuse(program):
-        body.views[group.output] = EMITTERS[group.first.op](body, group)
+        emitters = _INT8_EMITTERS if isinstance(group.first.inputs[-1], Int8Weights) else EMITTERS
+        body.views[group.output] = emitters[group.first.op](body, group)
     return {name: body.view(value) for name, value in program.outputs.items()}

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from policyport.graph.primitives import BYTE, INT, PRIMITIVES
-from policyport.graph.program import Node, Program, Value
+from policyport.graph.program import PRODUCTS, Node, Program, Value
 
-PRODUCTS = ("matmul", "conv2d")
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "elu")
 
 

@@ -3,6 +3,7 @@
 import math
 
 from policyport.graph.primitives import Pads
+from policyport.graph.program import Value
 from policyport.targets.c import text
 from policyport.targets.c.body import Body
 from policyport.targets.c.fusion import Group
@@ -57,8 +58,8 @@ def padded(body: Body, x: View, pads: Pads, value: float) -> View:
 
 def gather(body: Body, group: Group) -> View:
     body.kernels.add("integers.h")
-    axis = group.first.attrs["axis"]
-    table, indices = map(body.dense, group.first.inputs)
+    axis, (entries, picks) = group.first.attrs["axis"], group.first.inputs
+    table, indices = _table(body, entries), body.dense(picks)
     outer, count, inner = math.prod(table.shape[:axis]), table.shape[axis], math.prod(table.shape[axis + 1 :])
     result = body.new(group.output.shape, group.output.dtype)
     row, position = text.counters((outer, indices.size))
@@ -67,5 +68,14 @@ def gather(body: Body, group: Group) -> View:
     rows = View(table.buffer, (outer, count), (count * inner, inner), table.offset)
     source = body.pointer(rows, [row, f"pp_within({index}, {count})"])
     copy = f"memcpy({to}, {source}, {inner} * sizeof({text.C_TYPES[table.dtype]}));"
+    if table.dtype == text.HALF_BITS:
+        body.kernels.add("halves.h")
+        copy = f"pp_widen({to}, {source}, {inner});"
     body.add(group.remark, text.loops((outer, indices.size), [copy]))
     return result
+
+
+def _table(body: Body, table: Value) -> View:
+    if table.const is None:
+        return body.dense(table)
+    return body.weights(table, table.const, f"{table.name or 'constant'} {list(table.shape)}")

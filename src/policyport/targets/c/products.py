@@ -1,4 +1,4 @@
-"""Matrix products and convolutions: which kernel runs each, and how its weights are laid out."""
+"""Matrix products and convolutions in floats: which kernel runs each, and how its weights are laid out."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,28 @@ import numpy as np
 
 from policyport.graph.primitives import INT
 from policyport.graph.program import Value
+from policyport.graph.weights import Float16Weights
 from policyport.targets.c import text
 from policyport.targets.c.body import Body
 from policyport.targets.c.fusion import Group
-from policyport.targets.c.layout import padded
+from policyport.targets.c.product_shapes import (
+    AXES,
+    activation_field,
+    axes_field,
+    bias_of,
+    follows_relu,
+    padded_images,
+    shape_constant,
+    windows,
+)
 from policyport.targets.c.views import View, merge_axes
 
 PANEL = 64  # as PP_PANEL in product.h
 _PACKED = "PP_PACKED"
-_PARAMETERS = "float *y, const float *a, const float *b, const float *bias"
-_AXES = 3  # into which pp_gemm splits the rows, and the depth
+_PARAMETERS = "float *y, const float *a, const void *b, const float *bias"
 _FEW_COLUMNS = 8  # fewer would leave most of a vector empty, so each becomes a dot product
 _LONG_ROW = 32  # from which dot products also beat pp_gemm on many rows
 _PREFETCH_ROWS = 6
-_KEEPS_ZEROS = ("reshape", "transpose", "slice", "max_pool")
 
 
 def matmul(body: Body, group: Group) -> View:
@@ -35,7 +43,7 @@ def _row_by_row(body: Body, group: Group) -> View:
     a, b = group.first.inputs
     at = text.counters(a.shape[:-1])
     x = body.view(a) if a.const is None and body.view(a).strides[-1] == 1 else body.dense(a)
-    bias, by_column = _bias(body, group), _by_column(body, b)
+    bias, by_column = bias_of(body, group), _by_column(body, b)
     weights, stride = (by_column, by_column.strides[-1]) if by_column else _by_row(body, b)
     y = body.new(group.first.output.shape)
     pointers = [body.pointer(y, at), body.pointer(x, at), body.pointer(weights, at[: b.rank - 2])]
@@ -48,8 +56,9 @@ def _row_by_row(body: Body, group: Group) -> View:
 def _dots(body: Body, group: Group, pointers: Sequence[str], stride: int | str) -> str:
     body.kernels.add("dots.h")
     depth, columns = group.first.inputs[1].shape[-2:]
-    call = f"pp_dots(y, a, {depth}, b, {stride}, {columns}, bias, {_activation(group)});"
-    return f"{body.function('product', _PARAMETERS, [call])}({', '.join(pointers)});"
+    shape = shape_constant("pp_columns", depth, columns, _type_field(group), stride, activation_field(group))
+    function = body.function("product", _PARAMETERS, [shape, "pp_dots(y, a, b, bias, &shape);"])
+    return f"{function}({', '.join(pointers)});"
 
 
 def _gemv(body: Body, group: Group, pointers: Sequence[str], stride: int | str) -> str:
@@ -57,7 +66,8 @@ def _gemv(body: Body, group: Group, pointers: Sequence[str], stride: int | str) 
     a, b = group.first.inputs
     (depth, columns), skips = b.shape[-2:], _skips_zeros(a, b)
     prefetch = _PREFETCH_ROWS if body.streams_weights else 0
-    shape = _shape("pp_layer", depth, columns, stride, _activation(group), prefetch, int(skips))
+    fields = [depth, columns, _type_field(group), stride, activation_field(group), prefetch, int(skips)]
+    shape = shape_constant("pp_layer", *fields)
     lines = [shape, "pp_gemv(y, a, b, bias, live, &shape);"]
     function = body.function("product", f"{_PARAMETERS}, int32_t *live", lines)
     live = body.pointer(body.new((depth + prefetch,), INT)) if skips else "NULL"
@@ -68,9 +78,9 @@ def _rows_together(body: Body, group: Group) -> View:
     a, b = group.first.inputs
     at, row_axes = text.counters(b.shape[:-2]), range(b.rank - 2, a.rank - 1)
     x = body.view(a) if a.const is None else body.dense(a)
-    if len(merge_axes(x.axes(row_axes))[0].shape) > _AXES:
+    if len(merge_axes(x.axes(row_axes))[0].shape) > AXES:
         x = body.dense(a)
-    bias, (weights, stride) = _bias(body, group), _by_row(body, b)
+    bias, (weights, stride) = bias_of(body, group), _by_row(body, b)
     y = body.new(group.first.output.shape)
     pointers = [*(body.pointer(view, at) for view in (y, x, weights)), body.pointer(bias) if bias else "NULL"]
     call = _gemm(body, group, pointers, x.axes(row_axes), x.axes([a.rank - 1]), b.shape[-1], stride)
@@ -79,13 +89,11 @@ def _rows_together(body: Body, group: Group) -> View:
 
 
 def conv2d(body: Body, group: Group) -> View:
-    (image, filters), attrs = group.first.inputs, group.first.attrs
-    groups, (count, *window) = attrs["groups"], filters.shape
-    x = padded(body, body.view(image), ((0, 0), *attrs["pads"], (0, 0)), 0)
-    corners = x.axes((0, 1, 2)).slice((0, 0, 0), group.first.output.shape[:3], (1, *attrs["strides"]))
-    taps = x.axes((1, 2, 3)).slice((0, 0, 0), tuple(window), (*attrs["dilations"], 1))
+    filters, groups = group.first.inputs[1], group.first.attrs["groups"]
+    (count, *window), x = filters.shape, padded_images(body, group)
+    corners, taps = windows(group, x)
     order = sorted(range(3), key=lambda axis: -taps.strides[axis])  # walk the window as it lies in memory
-    bias, (weights, stride) = _bias(body, group), _filters(body, filters, groups, order)
+    bias, (weights, stride) = bias_of(body, group), _filters(body, filters, groups, order)
     result, columns = body.new(group.output.shape), count // groups
     at = text.counters([groups])
 
@@ -105,7 +113,7 @@ def _filters(body: Body, filters: Value, groups: int, order: Sequence[int]) -> t
     axes = (0, *(2 + axis for axis in order), 1)
     if filters.const is not None:
         matrices = filters.const.reshape(split).transpose(axes).reshape(groups, -1, split[1])
-        return _packed(body, matrices, filters.name), _PACKED
+        return _packed(body, filters, matrices), _PACKED
     view = body.view(filters).reshape(split)
     assert view is not None  # splitting an axis moves nothing
     return body.contiguous(view.axes(axes)), split[1]
@@ -121,34 +129,16 @@ def _gemm(
     stride: int | str,
 ) -> str:
     body.kernels.add("gemm.h")
-    fields = [_axes(rows), _axes(depth), columns, stride, group.first.output.shape[-1], _activation(group)]
-    shape = _shape("pp_product", *fields)
+    layout = [_type_field(group), stride, group.first.output.shape[-1], activation_field(group)]
+    shape = shape_constant("pp_product", axes_field(rows), axes_field(depth), columns, *layout)
     function = body.function("product", _PARAMETERS, [shape, "pp_gemm(y, a, b, bias, &shape);"])
     return f"{function}({', '.join(pointers)});"
-
-
-def _shape(struct: str, *fields: object) -> str:
-    return f"static const {struct} shape = {{{', '.join(map(str, fields))}}};"
-
-
-def _axes(view: View) -> str:
-    (view,) = merge_axes(view)
-    pairs = [(1, 0)] * (_AXES - len(view.shape)) + list(zip(view.shape, view.strides, strict=True))
-    return "{" + ", ".join(f"{{{count}, {stride}}}" for count, stride in pairs) + "}"
-
-
-def _bias(body: Body, group: Group) -> View | None:
-    return body.dense(group.bias) if group.bias else None
-
-
-def _activation(group: Group) -> str:
-    return f"PP_{group.activation.upper()}"
 
 
 def _by_row(body: Body, b: Value) -> tuple[View, int | str]:
     """`b` with consecutive columns, and the distance between its rows."""
     if b.const is not None:
-        return _packed(body, b.const, b.name), _PACKED
+        return _packed(body, b, b.const), _PACKED
     view = body.view(b)
     if view.strides[-1] != 1 and b.shape[-1] > 1:
         view = body.dense(b)
@@ -162,22 +152,24 @@ def _by_column(body: Body, b: Value) -> View | None:
         return view if view.strides[-2] == 1 and (view.strides[-1] != 1 or b.shape[-1] == 1) else None
     if b.shape[-1] >= _FEW_COLUMNS:
         return None
-    view = body.constant(b.const.swapaxes(-1, -2), f"{b.name or 'weights'} {list(b.shape)}, by column")
+    view = body.weights(b, b.const.swapaxes(-1, -2), f"{b.name or 'weights'} {list(b.shape)}, by column")
     return view.axes((*range(b.rank - 2), b.rank - 1, b.rank - 2))
 
 
-def _packed(body: Body, matrices: np.ndarray, name: str) -> View:
+def _packed(body: Body, weights: Value, matrices: np.ndarray) -> View:
     *outer, _, columns = matrices.shape
     panels = [matrices[..., start : start + PANEL].reshape(*outer, -1) for start in range(0, columns, PANEL)]
-    return body.constant(
-        np.concatenate(panels, axis=-1), f"{name or 'weights'} {list(matrices.shape)}, packed"
-    )
+    remark = f"{weights.name or 'weights'} {list(matrices.shape)}, packed"
+    return body.weights(weights, np.concatenate(panels, axis=-1), remark)
+
+
+def _type_field(group: Group) -> str:
+    return "PP_FLOAT16" if isinstance(group.first.inputs[1], Float16Weights) else "PP_FLOAT32"
 
 
 def _skips_zeros(a: Value, b: Value) -> bool:
     """After a ReLU about half of `a` is zero. Listing the rest pays if a row of `b` is long enough."""
-    while a.node is not None and a.node.op in _KEEPS_ZEROS:
-        a = a.node.inputs[0]
-    after_relu = a.node is not None and a.node.op == "relu"
     # Zero times infinity is NaN, which skipping would hide.
-    return after_relu and b.shape[-1] >= PANEL and b.const is not None and bool(np.isfinite(b.const).all())
+    return (
+        follows_relu(a) and b.shape[-1] >= PANEL and b.const is not None and bool(np.isfinite(b.const).all())
+    )

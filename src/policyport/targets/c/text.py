@@ -9,7 +9,15 @@ from policyport.contract.errors import InputError
 from policyport.contract.names import identifiers
 from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
 
-C_TYPES = {FLOAT: "float", INT: "int32_t", BOOL: "uint8_t", BYTE: "uint8_t"}
+HALF_BITS, SIGNED_BYTE = np.dtype("uint16"), np.dtype("int8")  # only weights have these
+C_TYPES = {
+    FLOAT: "float",
+    INT: "int32_t",
+    BOOL: "uint8_t",
+    BYTE: "uint8_t",
+    HALF_BITS: "uint16_t",
+    SIGNED_BYTE: "int8_t",
+}
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t char8_t

@@ -5,22 +5,21 @@ from pathlib import Path
 from policyport.contract.manifest import METADATA_KEY, TargetInfo
 from policyport.contract.targets import TFLITE
 from policyport.graph.program import Program
-from policyport.graph.rows import repeat_rows
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.tflite.flatbuffer import serialize
 from policyport.targets.tflite.kernels import to_builtins
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
-    if policy.fixed_batch == 1 and options.batch > 1:
-        batch, program = options.batch, repeat_rows(policy.program(1), options.batch)
-    else:
-        batch = policy.fixed_batch or options.batch
-        program = policy.program(batch)
-    info = TargetInfo(batch)
+    batch = options.batch if policy.fixed_batch in (None, 1) else policy.fixed_batch
+    program, info = policy.rows(batch), TargetInfo(batch)
     metadata = {METADATA_KEY: policy.manifest.embedded("tflite", info).encode()}
     (folder / TFLITE.path).write_bytes(serialize(to_builtins(program), metadata))
     return info
+
+
+def size(folder: Path) -> int:
+    return (folder / TFLITE.path).stat().st_size
 
 
 def write_program(program: Program, folder: Path, name: str) -> None:

@@ -10,14 +10,14 @@ from policyport.contract.errors import InputError
 from policyport.contract.limits import MAX_MODEL_BYTES
 from policyport.contract.targets import TFLITE
 from policyport.extras import require
-from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
+from policyport.graph.primitives import BOOL, BYTE, INT
 from policyport.graph.program import Node, Program, Value, constant, record
+from policyport.graph.weights import Int8Weights
 
 schema = require("ai_edge_litert.schema_py_generated", TFLITE.extra)
 flatbuffers = require("flatbuffers", TFLITE.extra)
 
 _ALIGNMENT = 16  # the schema asks this of every buffer, and microcontrollers fault without it
-_TYPES = {FLOAT: "FLOAT32", INT: "INT32", BOOL: "BOOL", BYTE: "UINT8"}
 # The builtins that need their options table, even where every field has its default.
 _OPTIONS = {
     "ADD": "AddOptions",
@@ -42,10 +42,18 @@ _OPTIONS = {
 # Every other use of a builtin is version 1.
 _VERSIONS: dict[str, Callable[[Node], int]] = {
     "BROADCAST_TO": lambda node: 2,  # there is no version 1
-    "CONV_2D": lambda node: 1 if node.inputs[0].shape[3] == node.inputs[1].shape[3] else 6,
+    "CONV_2D": lambda node: (
+        5 if _is_int8(node) else 1 if node.inputs[0].shape[3] == node.inputs[1].shape[3] else 6
+    ),
+    "DEQUANTIZE": lambda node: 3 if node.inputs[0].dtype == np.float16 else 1,
+    "FULLY_CONNECTED": lambda node: 12 if _is_int8(node) else 1,
     "DEPTHWISE_CONV_2D": lambda node: 1 + (node.attrs["dilationHFactor"] * node.attrs["dilationWFactor"] > 1),
     "STRIDED_SLICE": lambda node: 3 if node.output.dtype == BOOL else 1,
 }
+
+
+def _is_int8(layer: Node) -> bool:
+    return isinstance(layer.inputs[1], Int8Weights)
 
 
 def _table(kind: str, **fields: Any) -> Any:
@@ -91,11 +99,14 @@ class _Model:
                 name=name or f"{origin}:{index}",
                 shape=list(x.shape),
                 hasRank=True,
-                type=getattr(schema.TensorType, _TYPES[x.dtype]),
+                type=getattr(schema.TensorType, x.dtype.name.upper()),
                 buffer=0 if x.const is None else self.buffer(x.const),
             )
             if x.dtype == BYTE:
                 tensor.quantization = _table("QuantizationParameters", scale=[1.0], zeroPoint=[0])
+            elif isinstance(x, Int8Weights):
+                zeros = [0] * len(x.scales)
+                tensor.quantization = _table("QuantizationParameters", scale=x.scales, zeroPoint=zeros)
             self.tensors.append(tensor)
         return self._indices[x]
 

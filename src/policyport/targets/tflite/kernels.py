@@ -14,8 +14,10 @@ from policyport.graph import ops
 from policyport.graph.legalize import clamp_indices, limit_rank
 from policyport.graph.primitives import BYTE, FLOAT, INT, Pads, Shape
 from policyport.graph.program import Node, Program, Value, constant, record
+from policyport.graph.weights import Int8Weights
 from policyport.targets.tflite.fusion import fuse
 from policyport.targets.tflite.micro import suit_micro
+from policyport.targets.tflite.weights import is_reduced, stored
 
 _SAME, _VALID = 0, 1
 _INT32 = 2
@@ -69,6 +71,12 @@ def _transpose(x: Value, perm: Shape) -> Value:
     return x if list(perm) == sorted(perm) else _builtin("TRANSPOSE", y, x, _ints(perm))
 
 
+def _weights(x: Value, perm: Shape | None = None) -> Value:
+    if is_reduced(x):
+        return stored(x, perm or tuple(range(x.rank)))
+    return _transpose(x, perm) if perm else x
+
+
 def _no_bias(y: Value) -> Value:
     """Leaving the bias out would take a later version of the op."""
     return ops.full(y.shape[-1:], 0)
@@ -76,7 +84,7 @@ def _no_bias(y: Value) -> Value:
 
 def _matmul(y: Value, a: Value, b: Value) -> Value:
     if b.rank > 2:
-        return _builtin("BATCH_MATMUL", y, a, b)
+        return _builtin("BATCH_MATMUL", y, a, _weights(b))
     rows = ops.reshape(a, (-1, a.shape[-1]))
     product = Value((rows.shape[0], b.shape[1]), FLOAT)
     if b.const is None and rows.shape[0] > 1:  # as in training; FULLY_CONNECTED is fast only on constants
@@ -84,9 +92,9 @@ def _matmul(y: Value, a: Value, b: Value) -> Value:
         operands = (ops.expand_rank(x, 3) for x in (rows, _transpose(b, (1, 0)) if turned else b))
         stacked = _builtin("BATCH_MATMUL", ops.expand_rank(product, 3), *operands, adjY=turned)
         return ops.reshape(stacked, y.shape)
-    return ops.reshape(
-        _builtin("FULLY_CONNECTED", product, rows, _transpose(b, (1, 0)), _no_bias(y)), y.shape
-    )
+    options = {"asymmetricQuantizeInputs": True} if isinstance(b, Int8Weights) else {}
+    layer = _builtin("FULLY_CONNECTED", product, rows, _weights(b, (1, 0)), _no_bias(y), **options)
+    return ops.reshape(layer, y.shape)
 
 
 def _windowed(
@@ -113,9 +121,9 @@ def _conv(
     x, options = _windowed(y, x, extents, strides, pads, 0)
     options |= {"dilationHFactor": dilations[0], "dilationWFactor": dilations[1]}
     if groups == 1 or filters.shape[3] > 1:
-        return _builtin("CONV_2D", y, x, filters, _no_bias(y), **options)
+        return _builtin("CONV_2D", y, x, _weights(filters), _no_bias(y), **options)
     options["depthMultiplier"] = filters.shape[0] // groups
-    return _builtin("DEPTHWISE_CONV_2D", y, x, _transpose(filters, (3, 1, 2, 0)), _no_bias(y), **options)
+    return _builtin("DEPTHWISE_CONV_2D", y, x, _weights(filters, (3, 1, 2, 0)), _no_bias(y), **options)
 
 
 def _pool(op: str) -> Callable[..., Value]:
@@ -145,7 +153,7 @@ KERNELS: dict[str, Callable[..., Value]] = {
     "concat": _direct("CONCATENATION"),
     "slice": _slice,
     "pad": lambda y, x, pads, value: _pad(x, pads, value),
-    "gather": _direct("GATHER"),
+    "gather": lambda y, x, indices, axis: _builtin("GATHER", y, _weights(x), indices, axis=axis),
     "reduce_sum": _reduction("SUM"),
     "reduce_max": _reduction("REDUCE_MAX"),
     "argmax": lambda y, x, axis: _builtin("ARG_MAX", y, x, _ints(axis), outputType=_INT32),

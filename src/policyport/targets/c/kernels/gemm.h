@@ -1,36 +1,23 @@
 #pragma once
+#include "axes.h"
 #include "product.h"
 
-/* Many rows times a matrix. Both axes of `a` may be split into three, each with its own stride. So a convolution is a
- * product whose rows are (image, y, x) and whose depth is (window y, window x, channel), with no copy of the image,
- * and a transposed `a` is only another choice of strides. */
-typedef struct {
-    int count, stride;
-} pp_axis;
-
+/* Many rows times a matrix. */
 typedef struct {
     pp_axis rows[3], depth[3];
-    int columns, b_stride, y_stride, activation;
+    int columns, b_type, b_stride, y_stride, activation;
 } pp_product;
 
 #define PP_GEMM_ROWS 6
 #define PP_GEMM_WIDTH (PP_GEMM_VECTORS * PP_LANES)
 
-PP_INLINE int pp_count(const pp_axis *axes) { return axes[0].count * axes[1].count * axes[2].count; }
-
-PP_INLINE ptrdiff_t pp_offset(const pp_axis *axes, int i) {
-    if (pp_count(axes) == axes[2].count) return (ptrdiff_t)i * axes[2].stride;
-    const unsigned line = (unsigned)i / axes[2].count, image = line / axes[1].count;
-    return (ptrdiff_t)(image * axes[0].stride + line % axes[1].count * axes[1].stride +
-                       (unsigned)i % axes[2].count * axes[2].stride);
-}
-
 /* Adds one step along the depth to the sums: a column of `a` times a row of `b`. */
-PP_INLINE void pp_gemm_add(pp_vec (*sums)[PP_GEMM_VECTORS], const float *const *a, ptrdiff_t k, const float *row,
-                           int height, int width) {
+PP_INLINE void pp_gemm_add(pp_vec (*sums)[PP_GEMM_VECTORS], const float *const *a, ptrdiff_t k, const void *b,
+                           int b_type, ptrdiff_t row, int height, int width) {
     pp_vec weights[PP_GEMM_VECTORS];
     PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++)
-        weights[j] = j * PP_LANES < width ? pp_load_upto(row + j * PP_LANES, width - j * PP_LANES) : pp_splat(0.0f);
+        weights[j] = j * PP_LANES < width ? pp_load_weights(b, b_type, row + j * PP_LANES, width - j * PP_LANES)
+                                          : pp_splat(0.0f);
     PP_UNROLL for (int r = 0; r < PP_GEMM_ROWS; r++) {
         PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++)
             if (r < height && j * PP_LANES < width) sums[r][j] = pp_fma(pp_splat(a[r][k]), weights[j], sums[r][j]);
@@ -38,7 +25,7 @@ PP_INLINE void pp_gemm_add(pp_vec (*sums)[PP_GEMM_VECTORS], const float *const *
 }
 
 /* `height` rows of y, in `width` columns from column n, summed in registers. */
-PP_INLINE void pp_gemm_tile(float *y, const float *const *a, const float *b, const float *bias, const pp_product *p,
+PP_INLINE void pp_gemm_tile(float *y, const float *const *a, const void *b, const float *bias, const pp_product *p,
                             int n, int height, int width) {
     const int depth = pp_count(p->depth), stride = pp_row_stride(p->b_stride, p->columns, n);
     pp_vec sums[PP_GEMM_ROWS][PP_GEMM_VECTORS];
@@ -52,9 +39,8 @@ PP_INLINE void pp_gemm_tile(float *y, const float *const *a, const float *b, con
         for (ptrdiff_t middle = 0; middle < p->depth[1].count; middle++) {
             const ptrdiff_t start = outer * p->depth[0].stride + middle * p->depth[1].stride;
             PP_PAIRS for (ptrdiff_t inner = 0; inner < p->depth[2].count; inner++, at += stride) {
-                PP_UNROLL for (int line = 0; line < PP_GEMM_WIDTH; line += 16)
-                    if (line < width && depth * p->columns > 4096) pp_prefetch(b + at, 8 * stride + line);
-                pp_gemm_add(sums, a, start + inner * p->depth[2].stride, b + at, height, width);
+                if (depth * p->columns > 4096) pp_prefetch(b, p->b_type, at + 8 * stride, width);
+                pp_gemm_add(sums, a, start + inner * p->depth[2].stride, b, p->b_type, at, height, width);
             }
         }
     }
@@ -68,7 +54,7 @@ PP_INLINE void pp_gemm_tile(float *y, const float *const *a, const float *b, con
 }
 
 /* `height` rows from row m, times the panel that starts at column `first`. */
-PP_INLINE void pp_gemm_block(float *y, const float *a, const float *b, const float *bias, const pp_product *p, int m,
+PP_INLINE void pp_gemm_block(float *y, const float *a, const void *b, const float *bias, const pp_product *p, int m,
                              int first, int height) {
     const int rest = p->columns % PP_GEMM_WIDTH, whole = p->columns - rest;
     const float *rows[PP_GEMM_ROWS];
@@ -80,7 +66,7 @@ PP_INLINE void pp_gemm_block(float *y, const float *a, const float *b, const flo
 }
 
 /* Inlined into one function for each shape, in which `p` is a constant. */
-PP_INLINE void pp_gemm(float *y, const float *a, const float *b, const float *bias, const pp_product *p) {
+PP_INLINE void pp_gemm(float *y, const float *a, const void *b, const float *bias, const pp_product *p) {
     const int rest = pp_count(p->rows) % PP_GEMM_ROWS, whole = pp_count(p->rows) - rest;
     for (int first = 0; first < p->columns; first += PP_PANEL) {
         for (int m = 0; m < whole; m += PP_GEMM_ROWS) pp_gemm_block(y, a, b, bias, p, m, first, PP_GEMM_ROWS);

@@ -3,27 +3,27 @@
 
 /* One row times a matrix. */
 typedef struct {
-    int depth, columns, b_stride, activation;
+    int depth, columns, b_type, b_stride, activation;
     int prefetch;   /* how many rows ahead to ask for, when b is too large to stay in the first cache */
     int skip_zeros; /* whether to leave the rows of b whose input is zero unread */
 } pp_layer;
 
 #define PP_GEMV_WIDTH (PP_GEMV_VECTORS * PP_LANES)
 
-PP_INLINE void pp_gemv_add_row(pp_vec *sums, float x, const float *row, int width) {
+PP_INLINE void pp_gemv_add_row(pp_vec *sums, float x, const void *b, int b_type, ptrdiff_t row, int width) {
     PP_UNROLL for (int j = 0; j < PP_GEMV_VECTORS; j++)
         if (j * PP_LANES < width)
-            sums[j] = pp_fma(pp_splat(x), pp_load_upto(row + j * PP_LANES, width - j * PP_LANES), sums[j]);
+            sums[j] = pp_fma(pp_splat(x), pp_load_weights(b, b_type, row + j * PP_LANES, width - j * PP_LANES), sums[j]);
 }
 
 /* `width` columns from column n, summed in registers over `rows` rows: the first ones, or those listed in `live`. */
-PP_INLINE void pp_gemv_tile(float *y, const float *x, const float *b, const float *bias, const pp_layer *p,
+PP_INLINE void pp_gemv_tile(float *y, const float *x, const void *b, const float *bias, const pp_layer *p,
                             const int32_t *live, int rows, int n, int width) {
     const ptrdiff_t stride = pp_row_stride(p->b_stride, p->columns, n);
     /* A narrow tile has too few sums to hide the latency of an addition, so odd rows get their own. */
     const int split = width <= 4 * PP_LANES;
     pp_vec even[PP_GEMV_VECTORS], odd[PP_GEMV_VECTORS];
-    b += pp_column_start(p->b_stride, p->depth, n);
+    b = (const char *)b + pp_column_start(p->b_stride, p->depth, n) * p->b_type;
     PP_UNROLL for (int j = 0; j < PP_GEMV_VECTORS; j++) {
         even[j] = odd[j] = pp_splat(0.0f);
         if (bias && j * PP_LANES < width) even[j] = pp_load_upto(bias + n + j * PP_LANES, width - j * PP_LANES);
@@ -33,14 +33,13 @@ PP_INLINE void pp_gemv_tile(float *y, const float *x, const float *b, const floa
             if (way > split) break;
             const ptrdiff_t k = p->skip_zeros ? live[i + way] : i + way;
             const ptrdiff_t later = p->skip_zeros ? live[i + way + p->prefetch] : k + p->prefetch;
-            PP_UNROLL for (int line = 0; line < PP_PANEL; line += 16)
-                if (p->prefetch && line < width) pp_prefetch(b, later * stride + line);
-            pp_gemv_add_row(way ? odd : even, x[k], b + k * stride, width);
+            if (p->prefetch) pp_prefetch(b, p->b_type, later * stride, width);
+            pp_gemv_add_row(way ? odd : even, x[k], b, p->b_type, k * stride, width);
         }
     }
     if (split && rows % 2) {
         const ptrdiff_t k = p->skip_zeros ? live[rows - 1] : rows - 1;
-        pp_gemv_add_row(even, x[k], b + k * stride, width);
+        pp_gemv_add_row(even, x[k], b, p->b_type, k * stride, width);
     }
     PP_UNROLL for (int j = 0; j < PP_GEMV_VECTORS; j++) {
         const pp_vec sum = split ? pp_add(even[j], odd[j]) : even[j];
@@ -64,7 +63,7 @@ PP_INLINE int pp_find_live(int32_t *live, const float *x, int depth, int spare) 
 
 /* Inlined into one function for each shape, in which `p` is a constant. To skip zeros, `live` needs room for
  * depth + prefetch numbers. */
-PP_INLINE void pp_gemv(float *y, const float *x, const float *b, const float *bias, int32_t *live, const pp_layer *p) {
+PP_INLINE void pp_gemv(float *y, const float *x, const void *b, const float *bias, int32_t *live, const pp_layer *p) {
     const int rows = p->skip_zeros ? pp_find_live(live, x, p->depth, p->prefetch) : p->depth;
     const int rest = p->columns % PP_GEMV_WIDTH, whole = p->columns - rest;
     for (int n = 0; n < whole; n += PP_GEMV_WIDTH) pp_gemv_tile(y, x, b, bias, p, live, rows, n, PP_GEMV_WIDTH);

@@ -6,10 +6,11 @@
  *
  * Constant weights are packed: cut into panels of PP_PANEL columns (the last may be narrower), which follow one
  * another, each row by row. So every instruction set streams through the same array. Any other `b` is read where it
- * lies, given the distance between its rows. */
+ * lies, given the distance between its rows. It holds floats, or float16 followed by a vector's worth of zeros. */
 #define PP_PANEL 64
 #define PP_PACKED (-1)
 
+enum { PP_FLOAT16 = 2, PP_FLOAT32 = 4 }; /* the bytes of a weight */
 enum { PP_LINEAR, PP_RELU, PP_TANH, PP_SIGMOID, PP_ELU };
 
 PP_INLINE int pp_panel_width(int columns, int n) {
@@ -26,12 +27,18 @@ PP_INLINE int pp_row_stride(int b_stride, int columns, int n) {
     return b_stride == PP_PACKED ? pp_panel_width(columns, n) : b_stride;
 }
 
-/* A hint, which reads nothing: the address may lie past the end of the array. */
-PP_INLINE void pp_prefetch(const float *p, ptrdiff_t ahead) {
+/* Lanes past `count` hold finite numbers. */
+PP_INLINE pp_vec pp_load_weights(const void *b, int type, ptrdiff_t at, int count) {
+    return type == PP_FLOAT16 ? pp_load_halves((const uint16_t *)b + at) : pp_load_upto((const float *)b + at, count);
+}
+
+/* A hint, which reads nothing: the weights may lie past the end of the array. */
+PP_INLINE void pp_prefetch(const void *b, int type, ptrdiff_t at, int count) {
 #if defined(__GNUC__) && PP_LANES > 1
-    __builtin_prefetch((const void *)((uintptr_t)p + (uintptr_t)ahead * sizeof(float)));
+    PP_UNROLL for (int line = 0; line < PP_PANEL * PP_FLOAT32; line += 64)
+        if (line < count * type) __builtin_prefetch((const void *)((uintptr_t)b + (uintptr_t)(at * type + line)));
 #else
-    (void)p, (void)ahead;
+    (void)b, (void)type, (void)at, (void)count;
 #endif
 }
 

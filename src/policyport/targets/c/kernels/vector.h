@@ -41,6 +41,11 @@
 /* Added to a whole number n, this leaves n + 127 in a float's lowest bits. */
 #define PP_EXPONENT_BIAS 8388735.0f
 
+/* A float16 becomes a float in three steps: extend its sign and move it up 13 bits, clear the gap between sign and
+ * exponent, and multiply by 2^112. */
+#define PP_HALF_GAP 0x70000000
+#define PP_HALF_SCALE 5.192296858534828e33f
+
 #if defined(__AVX512F__) && !defined(PP_PORTABLE)
 #include "vector_avx512.h"
 #elif defined(__AVX2__) && (defined(__FMA__) || defined(_MSC_VER)) && !defined(PP_PORTABLE)

@@ -42,6 +42,17 @@ PP_INLINE pp_vec pp_load_bytes(const uint8_t *p) {
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_set_epi64x(0, bytes)));
 }
 
+PP_INLINE pp_vec pp_load_halves(const uint16_t *p) {
+    __m128i halves;
+    memcpy(&halves, p, sizeof halves);
+#if defined(__F16C__) || defined(_MSC_VER)
+    return _mm256_cvtph_ps(halves);
+#else
+    const __m256i bits = _mm256_slli_epi32(_mm256_cvtepi16_epi32(halves), 13);
+    return pp_mul(_mm256_castsi256_ps(_mm256_andnot_si256(_mm256_set1_epi32(PP_HALF_GAP), bits)), pp_splat(PP_HALF_SCALE));
+#endif
+}
+
 PP_INLINE pp_vec pp_load_some(const float *p, int count) {
     return _mm256_maskload_ps(p, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)));
 }

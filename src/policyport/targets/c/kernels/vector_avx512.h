@@ -51,6 +51,12 @@ PP_INLINE pp_vec pp_load_bytes(const uint8_t *p) {
     return _mm512_maskz_cvtepi32_ps(PP_ALL_LANES, _mm512_maskz_cvtepu8_epi32(PP_ALL_LANES, bytes));
 }
 
+PP_INLINE pp_vec pp_load_halves(const uint16_t *p) {
+    __m256i halves;
+    memcpy(&halves, p, sizeof halves);
+    return _mm512_maskz_cvtph_ps(PP_ALL_LANES, halves);
+}
+
 PP_INLINE pp_vec pp_load_some(const float *p, int count) {
     return _mm512_maskz_loadu_ps((pp_mask)((1u << count) - 1), p);
 }

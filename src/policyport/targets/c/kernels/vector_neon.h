@@ -37,6 +37,8 @@ PP_INLINE pp_vec pp_load_bytes(const uint8_t *p) {
     return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(bytes))))));
 }
 
+PP_INLINE pp_vec pp_load_halves(const uint16_t *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+
 PP_INLINE pp_vec pp_load_some(const float *p, int count) {
     pp_vec v = vsetq_lane_f32(p[0], pp_splat(0.0f), 0);
     if (count > 1) v = vsetq_lane_f32(p[1], v, 1);

@@ -26,6 +26,13 @@ PP_INLINE float pp_total(pp_vec v) { return v; }
 PP_INLINE pp_vec pp_load_bytes(const uint8_t *p) { return (float)*p; }
 PP_INLINE pp_vec pp_load_some(const float *p, int count) { return count > 0 ? *p : 0.0f; }
 
+PP_INLINE pp_vec pp_load_halves(const uint16_t *p) {
+    const uint32_t bits = (uint32_t)(int16_t)*p << 13 & ~(uint32_t)PP_HALF_GAP;
+    float value;
+    memcpy(&value, &bits, sizeof bits);
+    return value * PP_HALF_SCALE;
+}
+
 PP_INLINE void pp_store_some(float *p, pp_vec v, int count) {
     if (count > 0) *p = v;
 }

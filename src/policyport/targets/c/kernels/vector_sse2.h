@@ -50,6 +50,13 @@ PP_INLINE pp_vec pp_load_bytes(const uint8_t *p) {
     return _mm_cvtepi32_ps(_mm_unpacklo_epi16(_mm_unpacklo_epi8(_mm_cvtsi32_si128(bytes), zero), zero));
 }
 
+PP_INLINE pp_vec pp_load_halves(const uint16_t *p) {
+    int64_t halves;
+    memcpy(&halves, p, sizeof halves);
+    const __m128i bits = _mm_srai_epi32(_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_set_epi64x(0, halves)), 3);
+    return pp_mul(_mm_castsi128_ps(_mm_andnot_si128(_mm_set1_epi32(PP_HALF_GAP), bits)), pp_splat(PP_HALF_SCALE));
+}
+
 PP_INLINE pp_vec pp_load_some(const float *p, int count) {
     return _mm_setr_ps(p[0], count > 1 ? p[1] : 0.0f, count > 2 ? p[2] : 0.0f, 0.0f);
 }

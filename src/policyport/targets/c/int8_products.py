@@ -1,0 +1,96 @@
+"""Matrix products and convolutions with int8 weights: the input is rounded to bytes, and then multiplied."""
+
+import math
+
+import numpy as np
+
+from policyport.graph.primitives import BYTE, FLOAT
+from policyport.graph.weights import Int8Weights
+from policyport.targets.c import text
+from policyport.targets.c.body import MOST_LANES, Body
+from policyport.targets.c.fusion import Group
+from policyport.targets.c.product_shapes import (
+    activation_field,
+    axes_field,
+    bias_of,
+    follows_relu,
+    padded_images,
+    shape_constant,
+    windows,
+)
+from policyport.targets.c.views import View, merge_axes
+
+_QUAD, _STRIP = 4, 16  # as in gemm_int8.h
+_PARAMETERS = (
+    "float *y, const uint8_t *a, const float *ranges, "
+    "const int8_t *b, const float *channels, const float *bias"
+)
+
+
+def matmul(body: Body, group: Group) -> View:
+    a = group.first.inputs[0]
+    rows, ranges = _quantized(body, group, body.dense(a), a.shape[-1])
+    return _product(body, group, rows.axes([0]), rows.axes([1]), ranges)
+
+
+def conv2d(body: Body, group: Group) -> View:
+    images = body.contiguous(padded_images(body, group))
+    flat, ranges = _quantized(body, group, images, math.prod(images.shape[1:]))
+    rounded = flat.reshape(images.shape)
+    assert rounded is not None  # splitting an axis moves nothing
+    return _product(body, group, *windows(group, rounded), ranges)
+
+
+def _quantized(body: Body, group: Group, x: View, length: int) -> tuple[View, View]:
+    """Round each run of `length` numbers in `x` to bytes. Gives those as rows, and the range of each."""
+    body.kernels.add("gemm_int8.h")
+    count = x.size // length
+    # Whole vectors are written, and the last window's last quad may reach past its image.
+    rows = body.new((count, _filled(length + _QUAD - 1, MOST_LANES)), BYTE).slice((0, 0), (count, length))
+    ranges, source = body.new((count, 2)), View(x.buffer, (count, length), (length, 1), x.offset)
+    call = f"pp_quantize(bytes, range, x, {length}, {int(follows_relu(group.first.inputs[0]))});"
+    function = body.function("rounding", "uint8_t *bytes, float *range, const float *x", [call])
+    pointers = ", ".join(body.pointer(view, text.counters([count])) for view in (rows, ranges, source))
+    body.add(f"round {list(x.shape)} to bytes", text.loops([count], [f"{function}({pointers});"]))
+    return rows, ranges
+
+
+def _product(body: Body, group: Group, rows: View, depth: View, ranges: View) -> View:
+    weights = group.first.inputs[1]
+    assert isinstance(weights, Int8Weights)
+    quads, run = _in_quads(depth)
+    bias, y = bias_of(body, group), body.new(group.output.shape)
+    sizes = [rows.size // ranges.shape[0], len(weights.scales)]
+    shape = shape_constant(
+        "pp_int8_product", axes_field(rows), axes_field(quads), *sizes, activation_field(group)
+    )
+    function = body.function(
+        "product", _PARAMETERS, [shape, "pp_gemm_int8(y, a, ranges, b, channels, bias, &shape);"]
+    )
+    pointers = [body.pointer(view) for view in (y, rows, ranges, *_packed(body, weights, run))]
+    body.add(group.remark, [f"{function}({', '.join(pointers)}, {body.pointer(bias) if bias else 'NULL'});"])
+    return y
+
+
+def _in_quads(depth: View) -> tuple[View, int]:
+    """Give `depth` with a last axis that counts quads, and how many consecutive inputs those cover."""
+    (depth,) = merge_axes(depth)
+    shape, strides = depth.shape, depth.strides
+    if strides[-1] != 1:  # the taps of a single channel, which lie apart
+        shape, strides = (*shape, 1), (*strides, 1)
+    quads = (*shape[:-1], _filled(shape[-1], _QUAD) // _QUAD)
+    return View(depth.buffer, quads, (*strides[:-1], _QUAD)), shape[-1]
+
+
+def _packed(body: Body, weights: Int8Weights, run: int) -> tuple[View, View]:
+    columns = len(weights.scales)
+    spare = _filled(columns, _STRIP) - columns
+    runs = np.pad(weights.integers.reshape(columns, -1, run), ((0, spare), (0, 0), (0, -run % _QUAD)))
+    strips = runs.reshape(len(runs) // _STRIP, _STRIP, -1, _QUAD).swapaxes(1, 2)
+    channels = np.array([np.pad(weights.scales, (0, spare)), runs.sum(axis=(1, 2))], FLOAT)
+    name = f"{weights.name or 'weights'} {list(weights.shape)}"
+    return body.constant(strips, f"{name}, int8"), body.constant(channels, f"{name}, scales and sums")
+
+
+def _filled(count: int, multiple: int) -> int:
+    return count + -count % multiple

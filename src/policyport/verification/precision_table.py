@@ -1,0 +1,31 @@
+"""The figures of files in lower precision, as the terminal and the page both show them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def precision_table(by_target: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    """Give a column for each target. The first row holds the headings."""
+    columns = [_cells(figures) for figures in by_target.values()]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    headings = [f"{target} in {figures['name']}" for target, figures in by_target.items()]
+    return [["", *headings], *([label, *(column.get(label, "") for column in columns)] for label in labels)]
+
+
+def _cells(figures: Mapping[str, Any]) -> dict[str, str]:
+    cells = {}
+    if "bytes" in figures:  # measured at export, when float32's file was at hand
+        size, full = figures["bytes"], figures["float32_bytes"]
+        cells["bytes (float32's)"] = f"{size:,} ({full:,}), {size / full:.2f}"
+        cells["µs per act (float32's)"] = (
+            f"{figures['microseconds']:.1f} ({figures['float32_microseconds']:.1f})"
+        )
+    if loss := figures["loss"]:
+        returns = figures["returns"]
+        cells["return (float32's)"] = f"{returns['export']:.5g} ({returns['float32']:.5g})"
+        cells["episodes"] = f"{loss['episodes']:,}"
+        cells["loss of gain (limit)"] = (
+            f"{loss['share']:.1%}, at most {loss['high']:.1%} ({loss['limit']:.1%})"
+        )
+    cells["error (limit)"] = f"{float(figures['error']):.2g} ({figures['max_error']:g})"
+    return cells

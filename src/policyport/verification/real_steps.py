@@ -1,0 +1,119 @@
+"""Gathering real steps for a file in lower precision: some to calibrate on, and others to judge it on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role
+from policyport.contract.trace import Arrays, Trace, concatenate
+from policyport.runtime.noise import draw_noise
+from policyport.runtime.runners import Runner
+from policyport.verification.closed_loop import ClosedLoop
+from policyport.verification.replay import one_by_one, play_back
+
+_FIRST_SEED = 1_000_000
+_FEWEST_EPISODES, _FEWEST_PLAYED = 8, 10_000  # steps
+_FEWEST_STEPS = 64
+_CALIBRATION = (10_000, 2**27)  # the most steps, and the most bytes of them
+_STORED = (1000, 2**22)
+_STORED_EPISODES = 4
+_RUN = 16  # neighbouring steps are alike, so a recording is dealt out in runs
+
+
+@dataclass(frozen=True)
+class RealSteps:
+    calibration: Arrays  # every input, the state too, in random order
+    judged: Trace
+
+    @staticmethod
+    def from_play(loop: ClosedLoop, master: Runner) -> RealSteps:
+        seeds, sample = (
+            itertools.count(_FIRST_SEED),
+            _Sample(master, _steps_within(loop.manifest, *_CALIBRATION)),
+        )
+        for episodes in itertools.count(1):
+            loop.episode(sample, next(seeds))
+            if episodes >= _FEWEST_EPISODES and sample.calls >= _FEWEST_PLAYED:
+                break
+        wanted, parts = _steps_within(loop.manifest, *_STORED), list[Trace]()
+        while sum(map(len, parts)) < wanted:
+            watched = _Watched(master)
+            loop.episode(watched, next(seeds), wanted // _STORED_EPISODES)
+            parts.append(watched.episode(loop.manifest))
+        return RealSteps(sample.shuffled(), Trace.join(parts))
+
+    @staticmethod
+    def from_recording(manifest: Manifest, master: Runner, recording: Trace) -> RealSteps:
+        """All of it is judged, and calibration sees only half."""
+        if len(recording) < _FEWEST_STEPS:
+            raise InputError(
+                f"The trace has {len(recording)} steps, and --precision needs at least {_FEWEST_STEPS} to "
+                "calibrate on and to judge. Record more, or pass --env."
+            )
+        rng, judged = np.random.default_rng(0), replace(recording, scores={})
+        if noise := manifest.signature.having(Role.NOISE):  # or the layers that scale it would have no effect
+            noisy = Trace(recording.inputs | draw_noise(noise, len(recording), rng), recording.episode_start)
+            drawn = play_back(master, manifest, noisy, one_by_one(noisy))
+            judged = Trace.join([judged, replace(noisy, outputs=drawn)])
+        watched = _Watched(master)
+        outputs = play_back(watched, manifest, judged, one_by_one(judged))
+        seen = rng.permutation(np.flatnonzero(np.arange(len(judged)) % len(recording) // _RUN % 2 == 0))
+        calibration = concatenate([watched.inputs[step] for step in seen])
+        return RealSteps(calibration, replace(judged, outputs=outputs | judged.outputs))
+
+
+class _Watched:
+    """A runner that writes down each call."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.inputs: list[Arrays] = []
+        self._outputs: list[Arrays] = []
+
+    def __call__(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        self.inputs.append(_copied(inputs))
+        self._outputs.append(self._runner(inputs))
+        return self._outputs[-1]
+
+    def episode(self, manifest: Manifest) -> Trace:
+        inputs, outputs, signature = concatenate(self.inputs), concatenate(self._outputs), manifest.signature
+        return Trace(
+            {spec.name: inputs[spec.name] for spec in signature.step_inputs},
+            np.arange(len(self.inputs)) == 0,
+            {spec.name: outputs[spec.name] for spec in signature.step_outputs},
+        )
+
+
+class _Sample:
+    """A runner that keeps an even sample of its calls' inputs, however many there are."""
+
+    def __init__(self, runner: Runner, size: int) -> None:
+        self._runner, self._size, self._rng = runner, size, np.random.default_rng(0)
+        self._kept: dict[int, Arrays] = {}
+        self.calls = 0
+
+    def __call__(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        place = self.calls if self.calls < self._size else int(self._rng.integers(self.calls + 1))
+        if place < self._size:
+            self._kept[place] = _copied(inputs)
+        self.calls += 1
+        return self._runner(inputs)
+
+    def shuffled(self) -> Arrays:
+        return concatenate([self._kept[place] for place in self._rng.permutation(len(self._kept))])
+
+
+def _copied(inputs: Mapping[str, np.ndarray]) -> Arrays:
+    """Some environments reuse their observation's memory."""
+    return {name: array.copy() for name, array in inputs.items()}
+
+
+def _steps_within(manifest: Manifest, most_steps: int, most_bytes: int) -> int:
+    row_bytes = sum(spec.zeros(1).nbytes for spec in manifest.signature.inputs)
+    return int(np.clip(most_bytes // row_bytes, _FEWEST_STEPS, most_steps))

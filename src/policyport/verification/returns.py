@@ -1,0 +1,115 @@
+"""Judging a file by its return: playing it and the original on the same seeds, until the loss is decided."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyport.contract.errors import InputError
+from policyport.environments import Episode
+from policyport.runtime.runners import Runner
+from policyport.verification.closed_loop import ClosedLoop
+from policyport.verification.random_policy import random_runner
+
+_log = logging.getLogger(__name__)
+FIRST_SEED = 2_000_000
+MOST_EPISODES, MOST_STEPS = 10_000, 2_000_000  # for each file that is tried
+_FEWEST_EPISODES = 40
+_GROWTH = 1.25  # between one look at the interval and the next
+# A 99% interval at each look, so that over all of them a loss at the limit passes less than once in twenty.
+_SIGMAS = 2.58
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The return that a file loses, as a share of the original's gain over a random policy."""
+
+    share: float
+    low: float
+    high: float
+    limit: float
+    episodes: int
+
+    @property
+    def passed(self) -> bool:
+        return self.high <= self.limit
+
+    @property
+    def verdict(self) -> str:
+        return "passed" if self.passed else "failed" if self.low > self.limit else "undecided"
+
+    def __str__(self) -> str:
+        interval = f"{self.low:.1%} to {self.high:.1%} after {self.episodes:,} episodes"
+        undecided = ", so that is undecided" if self.verdict == "undecided" else ""
+        return (
+            f"loses {self.share:.1%} of the original's gain over a random policy ({interval}), "
+            f"and the limit is {self.limit:.1%}{undecided}"
+        )
+
+
+def decide(losses_of: Callable[[int], np.ndarray], limit: float, budget: int) -> Loss:
+    """Ask for the losses of ever more episodes, until their interval lies on one side of `limit`."""
+    episodes = _FEWEST_EPISODES
+    while True:
+        losses = losses_of(episodes)
+        # A rare fall may not have shown yet, so the upper end counts one more episode that loses it all.
+        feared = np.append(losses, 1.0)
+        low, high = losses.mean() - _reach(losses, episodes), feared.mean() + _reach(feared, episodes + 1)
+        loss = Loss(float(losses.mean()), float(low), float(high), limit, episodes)
+        is_hopeless = episodes >= 2 * _FEWEST_EPISODES and max(low, 0) + _reach(losses, budget) > limit
+        if loss.verdict != "undecided" or episodes >= budget or is_hopeless:
+            return loss
+        episodes = min(math.ceil(episodes * _GROWTH), budget)
+
+
+def _reach(values: np.ndarray, episodes: int) -> float:
+    return _SIGMAS * float(values.std(ddof=1)) / math.sqrt(episodes)
+
+
+class ReturnTrial:
+    """Holds the original's episodes, with which every file is compared. Its float32 master plays those."""
+
+    def __init__(self, loop: ClosedLoop, master: Runner) -> None:
+        self._loop = loop
+        self._original = _Player(loop, master)
+        _log.info(f"Playing {loop.env.name} in float32, and at random")
+        random = _Player(loop, random_runner(loop.manifest, np.random.default_rng(0)))
+        theirs, ours = random.returns(_FEWEST_EPISODES), self._original.returns(_FEWEST_EPISODES)
+        self._random = float(theirs.mean())
+        if not (ours - theirs).mean() > _reach(ours - theirs, _FEWEST_EPISODES):
+            raise InputError(
+                f"In {loop.env.name} the original's mean return is {ours.mean():.4g}, and a random policy's "
+                f"{self._random:.4g}, so it has no clear gain of which to lose a share. Check the "
+                "environment, or leave out --env and judge the actions: --trace with --max-error."
+            )
+        steps = np.mean([episode.steps for episode in self._original.episodes])
+        self._budget = min(int(MOST_STEPS / steps), MOST_EPISODES)
+
+    def judge(self, target: str, runner: Runner, limit: float) -> tuple[Loss, dict[str, float]]:
+        """Also gives the mean returns on the seeds that were played."""
+        export = _Player(self._loop, runner)
+
+        def losses_of(episodes: int) -> np.ndarray:
+            _log.info(f"Playing {episodes:,} episodes of {self._loop.env.name} with {target}")
+            original = self._original.returns(episodes)
+            return (original - export.returns(episodes)) / abs(original.mean() - self._random)
+
+        loss = decide(losses_of, limit, self._budget)
+        original, own = (float(player.returns(loss.episodes).mean()) for player in (self._original, export))
+        return loss, {"export": own, "float32": original, "random": self._random}
+
+
+class _Player:
+    def __init__(self, loop: ClosedLoop, runner: Runner) -> None:
+        self._loop, self._runner = loop, runner
+        self.episodes: list[Episode] = []
+
+    def returns(self, count: int) -> np.ndarray:
+        """Those of the first `count` seeds. A robot's is the distance that it walked, or none if it fell."""
+        for number in range(len(self.episodes), count):
+            self.episodes.append(self._loop.episode(self._runner, FIRST_SEED + number))
+        return np.array([0.0 if x.walk and x.walk.fell else x.total_reward for x in self.episodes[:count]])

@@ -1,0 +1,203 @@
+"""`--precision`: writing targets again in fewer bits, with more in each try, until they are accepted."""
+
+from __future__ import annotations
+
+import logging
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from policyport import targets
+from policyport.contract.errors import InputError, VerificationError
+from policyport.contract.manifest import Manifest
+from policyport.contract.precision import (
+    DEFAULT_MAX_ERROR,
+    DEFAULT_MAX_LOSS,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    Precision,
+    steps_file,
+)
+from policyport.contract.signature import Role
+from policyport.contract.targets import TARGETS
+from policyport.contract.trace import Trace
+from policyport.files.arrays import write_trace
+from policyport.precision.plans import Plan, Planner
+from policyport.runtime.policy import Policy
+from policyport.runtime.runners import Runner, open_policy
+from policyport.targets.base import PolicyGraph, TargetOptions
+from policyport.verification.acceptance import BoundedJudge, Outcome, apply_rule, note_outcome
+from policyport.verification.real_steps import RealSteps
+from policyport.verification.replay import replay_alone
+from policyport.verification.returns import ReturnTrial
+from policyport.verification.verifier import Verifier
+from policyport.workflows.bench import step_durations
+from policyport.workflows.checking import failure
+
+_log = logging.getLogger(__name__)
+_ROOM = 2  # a bound that was measured is this many times the error, since other machines round otherwise
+_SPARE_STEPS = 3  # and it lets this many more discrete actions differ
+_WARNED_SIZE = {INT8: 0.40, FLOAT16: 0.55}
+_TIMING = (3, 0.03)  # turns, and the seconds of each
+
+
+@dataclass(frozen=True)
+class PrecisionOptions:
+    name: str
+    max_loss: float | None  # None without an environment
+    max_error: float | None  # None where the return alone decides
+
+    @staticmethod
+    def of(
+        name: Any, max_loss: Any, max_error: Any, has_env: bool, has_trace: bool
+    ) -> PrecisionOptions | None:
+        """Read what the user gave. Gives None for float32."""
+        given = {
+            flag: x for flag, x in (("--max-loss", max_loss), ("--max-error", max_error)) if x is not None
+        }
+        if name not in (None, FLOAT32, FLOAT16, INT8):
+            raise InputError(f"Unknown precision {name!r}. Choose from: {FLOAT32}, {FLOAT16}, {INT8}.")
+        for flag, limit in given.items():
+            if name in (None, FLOAT32):
+                raise InputError(
+                    f"{flag} is a limit for --precision float16 or int8. Add that, or leave it out."
+                )
+            if not (isinstance(limit, Real) and 0 < float(limit) < 1):
+                raise InputError(f"{flag} must be a share between 0 and 1, such as 0.03, not {limit!r}.")
+        if name in (None, FLOAT32):
+            return None
+        if has_env:
+            return PrecisionOptions(name, float(max_loss or DEFAULT_MAX_LOSS), max_error and float(max_error))
+        if not has_trace:
+            raise InputError(
+                f"--precision {name} can ruin a policy, so it needs something to be judged by. Pass --env, "
+                "to judge the return, or --trace with --max-error, to judge the actions."
+            )
+        if max_loss is not None:
+            raise InputError(
+                "--max-loss judges the return, which needs --env. With --trace alone, pass --max-error."
+            )
+        return PrecisionOptions(name, None, float(max_error or DEFAULT_MAX_ERROR))
+
+
+def taking_precision(names: Iterable[str]) -> list[str]:
+    """Pick the targets that --precision applies to. Raises InputError if there is none."""
+    if not (chosen := [name for name in names if TARGETS[name].takes_precision]):
+        possible = [name for name, target in TARGETS.items() if target.takes_precision]
+        raise InputError(
+            f"--precision applies only to {', '.join(possible)}; the other targets stay in float32. "
+            f"Add one, as in --to {possible[0]}."
+        )
+    return chosen
+
+
+class Reduction:
+    """Replaces targets that `verifier` has passed in float32, and their results in its report."""
+
+    def __init__(self, wanted: PrecisionOptions, verifier: Verifier, folder: Path) -> None:
+        self._wanted, self._verifier, self._folder = wanted, verifier, folder
+        self._manifest = manifest = verifier.manifest
+        master, loop, recording = open_policy("onnx", folder, manifest), verifier.loop, verifier.recording
+        self._trial = ReturnTrial(loop, master) if loop else None
+        _log.info("Calibrating")
+        if loop:
+            self._real = RealSteps.from_play(loop, master)
+        else:
+            assert recording is not None  # or the options would have been refused
+            self._real = RealSteps.from_recording(manifest, master, recording)
+
+    def write(self, policy: PolicyGraph, names: Sequence[str], options: TargetOptions) -> Manifest:
+        """Give the manifest with each target's rule. Raises VerificationError if no plan passes."""
+        planner = Planner(policy.one_row(), self._manifest, self._wanted.name, self._real.calibration)
+        float32_bytes = {name: targets.size(name, self._folder) for name in names}
+        accepted, refused = dict(self._manifest.targets), {name: list[Outcome]() for name in names}
+        for plan in planner.plans():
+            for name in list(refused):
+                _log.info(f"Writing {name} at {plan.size:.0%} of the weights' size")
+                info = targets.write(name, replace(policy, reduced=plan.program), self._folder, options)
+                runner = open_policy(name, self._folder, self._manifest)
+                outcome = self._judge(name, runner, plan)
+                if not outcome.passed:
+                    refused[name].append(outcome)
+                    continue
+                accepted[name] = replace(info, precision=outcome.rule)
+                self._keep(name, runner, outcome, plan)
+                self._verifier.report.precision[name] |= {
+                    "float32_bytes": float32_bytes[name],
+                    "tries": len(refused.pop(name)) + 1,
+                }
+            if not refused:
+                return replace(self._manifest, targets=accepted)
+        raise self._refusal(*next(iter(refused.items())))
+
+    def _judge(self, name: str, runner: Runner, plan: Plan) -> Outcome:
+        wanted, steps = self._wanted, self._real.judged
+        max_error = wanted.max_error or self._measured_bound(name, runner, steps)
+        rule = Precision(wanted.name, plan.layers, max_error, wanted.max_loss)
+        return apply_rule(rule, self._manifest, name, runner, steps, self._trial)
+
+    def _measured_bound(self, name: str, runner: Runner, steps: Trace) -> float:
+        """For `verify` to hold the file to where it has no environment."""
+        check = replay_alone(BoundedJudge(self._manifest, math.inf), name, runner, steps)
+        error = check.max_error if check.max_error and math.isfinite(check.max_error) else 0.0
+        is_discrete = any(spec.dtype != "float32" for spec in self._manifest.signature.having(Role.ACTION))
+        return _rounded_up(
+            max(_ROOM * error + is_discrete * _SPARE_STEPS / len(steps), self._verifier.report.tolerance)
+        )
+
+    def _keep(self, name: str, runner: Runner, outcome: Outcome, plan: Plan) -> None:
+        verifier, report, steps = self._verifier, self._verifier.report, self._real.judged
+        (self._folder / steps_file(name)).parent.mkdir(exist_ok=True)
+        write_trace(self._folder / steps_file(name), steps)
+        report.checks = [check for check in report.checks if check.target != name]
+        note_outcome(verifier, name, runner, outcome, steps)
+        microseconds, float32_microseconds = self._time([runner, verifier.runners[name]])
+        report.precision[name] |= {
+            "effects": plan.effects,
+            "bytes": targets.size(name, self._folder),
+            "microseconds": microseconds,
+            "float32_microseconds": float32_microseconds,
+        }
+        if plan.size > _WARNED_SIZE[self._wanted.name]:
+            report.warnings.append(
+                f"{name}: so many layers stay above {self._wanted.name} that its weights take "
+                f"{plan.size:.2f} of float32's size."
+            )
+
+    def _time(self, runners: Sequence[Runner]) -> list[float]:
+        """The microseconds of one `act` from Python, for each runner in its best turn."""
+        (turns, seconds), policies = _TIMING, [Policy(self._manifest, runner, 0) for runner in runners]
+        medians = [
+            [
+                statistics.median(step_durations(policy, self._manifest, self._real.judged, seconds))
+                for policy in policies
+            ]
+            for _ in range(turns)
+        ]
+        return [1e6 * min(times) for times in zip(*medians, strict=True)]
+
+    def _refusal(self, name: str, outcomes: Sequence[Outcome]) -> VerificationError:
+        best = min(outcomes, key=lambda x: (0, x.loss.high) if x.loss else (1, x.error))
+        if best.loss:
+            found, flag, enough = str(best.loss), "--max-loss", best.loss.high
+        else:
+            found = f"has an error of {best.error:.3g}, and the limit is {best.rule.max_error:g}"
+            flag, enough = "--max-error", best.error
+        looser = f"{flag} {_rounded_up(enough):g} would accept that. " if 0 < enough < 0.99 else ""
+        reason = (
+            f"{name} does not pass in {best.rule.name}, even with its worst layers raised. The best try "
+            f"{found}. {looser}Without --precision it passes."
+        )
+        report = replace(self._verifier.report, checks=best.checks, precision={name: best.to_json()})
+        return failure(reason, report, self._manifest)
+
+
+def _rounded_up(number: float) -> float:
+    """To two digits."""
+    unit = 10.0 ** (math.floor(math.log10(number)) - 1)
+    return float(f"{math.ceil(number / unit) * unit:.2g}")
