@@ -11,9 +11,11 @@ from policyport.cli.terminal import print_json, print_lines, working
 
 def package(
     bundle: Bundle,
-    kind: Annotated[str, Option("--for", metavar="KIND", help="triton, tf-serving or android.")],
+    kind: Annotated[
+        str, Option("--for", metavar="KIND", help="triton, tf-serving, android, embedded, godot or unity.")
+    ],
     out: Annotated[
-        str, Option("-o", "--out", metavar="OUT", help="The model repository, or the Android module.")
+        str, Option("-o", "--out", metavar="OUT", help="The model repository, or the package's folder.")
     ],
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="The model's name. [default: that of DIR]")
@@ -27,7 +29,7 @@ def package(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Package a bundle for Triton, TensorFlow Serving or an Android app."""
+    """Package a bundle for a model server, Android, a microcontroller or a game engine."""
     with working(as_json, verbose):
         written = policyport.package(bundle, kind, out, name=name, backend=backend, java_package=java_package)
     if as_json:

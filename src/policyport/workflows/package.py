@@ -9,7 +9,14 @@ from policyport.deploy.packaging.base import Package, PackageOptions
 from policyport.files.reading import PathLike, as_path
 from policyport.runtime.policy import require_policy
 
-KINDS = {"triton": "triton", "tf-serving": "tf_serving", "android": "android"}
+KINDS = {
+    "triton": "triton",
+    "tf-serving": "tf_serving",
+    "android": "android",
+    "embedded": "embedded",
+    "godot": "games.godot",
+    "unity": "games.unity",
+}
 
 
 def package(
@@ -21,12 +28,12 @@ def package(
     backend: str | None = None,
     java_package: str | None = None,
 ) -> Package:
-    """Write a bundle's files as a server or an app expects them.
+    """Write a bundle's files as a server, an app, a board or a game engine expects them.
 
     Args:
         bundle: The folder that `export` wrote.
-        kind: "triton", "tf-serving" or "android".
-        out: The model repository, or the Android module.
+        kind: "triton", "tf-serving", "android", "embedded", "godot" or "unity".
+        out: The model repository, or the folder of any other kind of package.
         name: The model's name, instead of that of the bundle's folder.
         backend: For Android, "litert" or "jni", instead of each that the bundle has.
         java_package: For Android, instead of policyport.NAME.
@@ -35,7 +42,9 @@ def package(
         The model's name, the folder that was written, and notes on using it.
 
     Raises:
-        InputError: The bundle lacks the target that `kind` needs, or `out` holds someone else's files.
+        InputError: The bundle lacks the target that `kind` needs, a game engine would change the policy's
+            actions, or `out` holds someone else's files.
+        VerificationError: The package does not take the trace's actions. Nothing is written.
     """
     if kind not in KINDS:
         raise InputError(f"Cannot package for {kind!r}. Choose from: {', '.join(KINDS)}.")

@@ -1,0 +1,48 @@
+"""Writing an engine's file, once the trace has been replayed through a model of that engine."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from policyport.bundle.reading import Bundle
+from policyport.contract.signature import Role, Signature, TensorSpec
+from policyport.deploy.packaging.base import write_file
+from policyport.deploy.packaging.checking import require_passed, stored_tolerance
+from policyport.deploy.packaging.folder import whole_folder
+from policyport.runtime.onnx import open_program
+from policyport.runtime.runners import Runner
+from policyport.verification.judge import Judge
+from policyport.verification.replay import replay
+from policyport.verification.report import Report
+
+_log = logging.getLogger(__name__)
+
+# From a runner of the engine's file to one with the policy's own signature, less its extra outputs.
+EngineModel = Callable[[Runner], Runner]
+
+
+def write_checked(
+    bundle: Bundle, out: Path, name: str, model: ir.Model, readme: str, engines: Mapping[str, EngineModel]
+) -> None:
+    signature, trace = bundle.manifest.signature, bundle.trace()
+    acting = Signature(signature.inputs, signature.having(Role.NEXT_STATE, Role.ACTION))
+    judge = Judge(replace(bundle.manifest, signature=acting), stored_tolerance(bundle))
+    with whole_folder(out) as folder:
+        onnx.save(ir.to_proto(model), folder / f"{name}.onnx")
+        write_file(folder / "README.md", readme)
+        file, report = open_program(folder, name), Report(judge.tolerance)
+        for engine, around in engines.items():
+            _log.info(f"Replaying the trace as {engine} would")
+            report.checks += replay(judge, engine, around(file), trace)
+        require_passed(report)
+
+
+def as_floats(arrays: Mapping[str, np.ndarray], specs: tuple[TensorSpec, ...]) -> np.ndarray:
+    """Lay the arrays of `specs` end to end in each row."""
+    parts = [arrays[spec.name] for spec in specs]
+    return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=np.float32)
