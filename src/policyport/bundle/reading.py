@@ -1,5 +1,6 @@
 """Reading a bundle: its manifest, files that match the manifest's hashes, and the weights that learn."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -14,11 +15,18 @@ import numpy as np
 from policyport.bundle.commit import PENDING, settled
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import MANIFEST_FILE, REPORT_FILE, Manifest
+from policyport.contract.shell import command_line
 from policyport.contract.targets import ONNX, TARGETS, target_named
 from policyport.contract.trace import TRACE_FILE, Trace
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER, WEIGHTS_FILE, Training
 from policyport.files.arrays import read_trace
 from policyport.files.reading import PathLike, as_path, read_json, sha256
+
+CONVERTED_LINE_ENDS = (
+    "its line ends were converted between LF and CRLF, as Git does on Windows. Put the line `* -text` in a "
+    ".gitattributes in the bundle's folder. Then delete the changed files and check them out again, or "
+    "export again."
+)
 
 
 @dataclass(frozen=True)
@@ -41,16 +49,33 @@ class Bundle:
             if not (self.folder / name).is_file() or sha256(self.folder / name) != listed[name]
         ]
 
+    def has_converted_line_ends(self, name: str) -> bool:
+        """Whether the damaged file `name` would match its hash with other line ends."""
+        if name not in self.manifest.files or not (self.folder / name).is_file():
+            return False
+        with_lf, with_crlf = hashlib.sha256(), hashlib.sha256()
+        with (self.folder / name).open(encoding="latin-1") as file:  # reads every line end as LF
+            while chunk := file.read(2**20).encode("latin-1"):
+                with_lf.update(chunk)
+                with_crlf.update(chunk.replace(b"\n", b"\r\n"))
+        return self.manifest.files[name] in (with_lf.hexdigest(), with_crlf.hexdigest())
+
     def edited(self) -> list[str]:
         """The files that are there, but not as they were written. That may be the manifest itself."""
-        changed = [name for name in self.damaged() if (self.folder / name).is_file()]
+        present = [name for name in self.damaged() if (self.folder / name).is_file()]
+        changed = [name for name in present if not self.has_converted_line_ends(name)]
         is_as_written = json.loads(self.manifest.dumps()) == read_json(self.folder / MANIFEST_FILE)
         if is_as_written and "onnx" in self.manifest.targets and not self.damaged(ONNX.path):
             is_as_written = self.manifest.embedded("onnx", self.manifest.targets["onnx"]) in self._carried()
         return changed if is_as_written else [*changed, MANIFEST_FILE]
 
     def check(self, *roots: str) -> None:
-        if damaged := self.damaged(*roots):
+        damaged = self.damaged(*roots)
+        if converted := list(filter(self.has_converted_line_ends, damaged)):
+            raise InputError(
+                f"{', '.join(converted)} in {self.folder} does not match its sha256: {CONVERTED_LINE_ENDS}"
+            )
+        if damaged:
             raise InputError(
                 f"{', '.join(damaged)} in {self.folder} is missing or does not match its sha256 in "
                 f"{MANIFEST_FILE}, so it is not what was verified. Copy the bundle or export it again."
@@ -62,7 +87,7 @@ class Bundle:
         if name not in self.manifest.targets:
             raise InputError(
                 f"{self.folder} holds {', '.join(self.manifest.targets)}, but not {name}. "
-                f"Add it with: policyport export {self.folder} -o {self.folder} --to {name}"
+                f"Add it with: {command_to_add(name, self.folder)}"
             )
         self.check(target.path)
         self._check_signature()
@@ -103,6 +128,11 @@ class Bundle:
         """Read the bundle's own trace, once it has matched its hash."""
         self.check(TRACE_FILE)
         return read_trace(self.folder / TRACE_FILE, self.manifest.signature)
+
+
+def command_to_add(targets: str, folder: PathLike) -> str:
+    """The command that adds `targets` to the bundle in `folder`."""
+    return command_line("policyport", "export", folder, "-o", folder, "--to", targets)
 
 
 def is_bundle(source: object) -> bool:

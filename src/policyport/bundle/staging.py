@@ -44,7 +44,7 @@ class Staging:
         paths = sorted(self.folder.rglob("*"))
         files = {path.relative_to(self.folder).as_posix(): sha256(path) for path in paths if path.is_file()}
         manifest = replace(manifest, files=files)
-        (self.folder / MANIFEST_FILE).write_text(manifest.dumps(), encoding="utf-8")
+        (self.folder / MANIFEST_FILE).write_text(manifest.dumps(), encoding="utf-8", newline="\n")
         for path in (*paths, self.folder / MANIFEST_FILE, self.folder):
             flush(path)
         with locked(self.destination):

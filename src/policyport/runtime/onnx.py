@@ -8,6 +8,7 @@ import onnxruntime
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import METADATA_KEY, Manifest
+from policyport.contract.shell import command_line
 from policyport.contract.targets import ONNX
 from policyport.files.reading import check_file, parse_json
 from policyport.runtime.batching import any_rows
@@ -31,7 +32,8 @@ def open_alone(path: Path) -> tuple[Manifest, Runner]:
         session = _session(path)
     metadata = session.get_modelmeta().custom_metadata_map
     if METADATA_KEY not in metadata:
-        raise InputError(f"{path} carries no manifest. Convert it first: policyport export {path} -o DIR")
+        command = command_line("policyport", "export", path, "-o", "DIR")
+        raise InputError(f"{path} carries no manifest. Convert it first: {command}")
     origin = f"The manifest in {path}"
     manifest = Manifest.from_json(parse_json(metadata[METADATA_KEY], origin), origin)
     return manifest, any_rows(_runner(session), manifest.targets["onnx"].batch)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from policyport.bundle.reading import Bundle, write_weights
+from policyport.bundle.reading import Bundle, command_to_add, write_weights
 from policyport.bundle.staging import Staging
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
@@ -95,7 +95,7 @@ class Base:
                 report.not_checked.append(f"{extras} in onnx, which the other targets were compared with.")
             report.warnings += warnings + [
                 f"{target} was left out, as it cannot be checked here. {reason} Add it later with: "
-                f"policyport export {out} -o {out} --to {target}"
+                f"{command_to_add(target, out)}"
                 for target, reason in self.left_out.items()
             ]
             return trace

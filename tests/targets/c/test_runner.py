@@ -1,6 +1,7 @@
 """The C target from Python, against onnxruntime."""
 
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import policyport
 from policyport import targets
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
@@ -18,6 +20,7 @@ from policyport.graph.primitives import BOOL, FLOAT, INT
 from policyport.graph.program import Program, Value, constant
 from policyport.runtime.c import compiler
 from policyport.runtime.runners import open_policy, open_program
+from tests.support import STORED_BUNDLE
 from tests.targets.c import graphs
 
 pytestmark = pytest.mark.usefixtures("c_compiler")
@@ -207,11 +210,32 @@ def test_works_without_a_usable_cache(tmp_path, monkeypatch):
     [
         ({"PATH": "", "CC": ""}, "needs a C compiler, but cc, gcc and clang were not found. Install"),
         ({"CC": "no-such-cc -O1"}, "CC names 'no-such-cc'"),
+        ({"CC": "'gcc"}, "CC cannot be read as a command"),
         ({"CC": "false"}, "could not compile the policy .exit status 1"),
     ],
 )
 def test_says_so_when_there_is_no_compiler(variables, message, cache, tmp_path, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(InputError, match=message):
         graphs.runner(graphs.feed_forward(), tmp_path)
+
+
+def test_cc_may_be_a_path_with_spaces(cache, tmp_path, monkeypatch):
+    link = tmp_path / "my tools" / "cc"
+    link.parent.mkdir()
+    link.symlink_to(compiler.find_compiler()[0])
+    for value, words in ((str(link), ()), (f'"{link}" -O1', ("-O1",))):
+        monkeypatch.setenv("CC", value)
+        assert compiler.find_compiler() == (str(link), *words)
+
+
+@pytest.mark.slow
+def test_falls_back_on_the_compiler_of_the_wasm_extra(cache, tmp_path, monkeypatch):
+    pytest.importorskip("ziglang")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    assert compiler.find_compiler() == compiler.zig_compiler()
+    bundle = shutil.copytree(STORED_BUNDLE, tmp_path / "bundle")
+    assert "c" in {check.target for check in policyport.export(bundle, bundle, to=["c"]).checks}

@@ -1,12 +1,12 @@
 """A new version of a model in TensorFlow Serving's layout, with warm-up requests from the trace."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from policyport.bundle.reading import Bundle
+from policyport.contract.shell import command_line
 from policyport.contract.signature import Role
 from policyport.contract.targets import SAVEDMODEL
 from policyport.contract.trace import Arrays
@@ -37,7 +37,7 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
                 tensors = {name: tf.make_tensor_proto(x).SerializeToString() for name, x in inputs.items()}
                 writer.write(_prediction_log(options.name, tensors))
     flags = [f"--model_name={options.name}", f"--model_base_path={base.absolute()}", "--rest_api_port=8501"]
-    notes = [f"Run: tensorflow_model_server {shlex.join(flags)}"]
+    notes = [f"Run: {command_line('tensorflow_model_server', *flags)}"]
     if own := bundle.manifest.signature.having(Role.STATE, Role.NOISE):
         notes.append(f"TensorFlow Serving fills nothing in: send {', '.join(spec.name for spec in own)} too.")
     return Package(options.name, version, notes)

@@ -3,24 +3,29 @@
 import ctypes
 import functools
 import hashlib
+import importlib.util
 import os
 import platform
-import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
-from policyport.contract.errors import InputError
+from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.names import printable
+from policyport.contract.shell import command_line, split_command
 from policyport.files.reading import sha256
 
 MAX_CACHE_BYTES = 2**30
 
-_FLAGS = ("-std=c99", "-O2", "-fPIC", "-shared", "-fno-math-errno")
+_FLAGS = ("-std=c99", "-O2", "-shared", "-fno-math-errno")
+# Windows needs neither flag, and a clang that links with Microsoft's libraries refuses both.
+_SUFFIX, _SYSTEM_FLAGS = (".dll", ()) if sys.platform == "win32" else (".so", ("-fPIC", "-lm"))
+_SYSTEM_COMPILERS = {"win32": "MinGW-w64's gcc", "darwin": "Apple's clang (xcode-select --install)"}
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "isa")
 
 
@@ -29,13 +34,13 @@ def load_library(source: bytes) -> ctypes.CDLL:
     recipe = repr((compiler, _version(compiler), _FLAGS, _cpu())).encode()
     key, cache = hashlib.sha256(recipe + hashlib.sha256(source).digest()).hexdigest()[:32], cache_folder()
     with suppress(OSError):  # unreadable, or just evicted by another process
-        for library in cache.glob(f"{key}-*.so"):
+        for library in cache.glob(f"{key}-*{_SUFFIX}"):
             if library.name == _name(key, library):  # loading a truncated library would crash
                 with suppress(OSError):
                     os.utime(library)  # so that it is the last to be evicted
                 return ctypes.CDLL(str(library))
     with tempfile.TemporaryDirectory(prefix="policyport-", ignore_cleanup_errors=True) as scratch:
-        built = _compile(compiler, source, Path(scratch) / f"{key}.so")
+        built = _compile(compiler, source, Path(scratch) / f"{key}{_SUFFIX}")
         try:
             library = cache / _name(key, built)
             _keep(built, library)
@@ -45,20 +50,40 @@ def load_library(source: bytes) -> ctypes.CDLL:
 
 
 def _name(key: str, library: Path) -> str:
-    return f"{key}-{sha256(library)[:16]}.so"
+    return f"{key}-{sha256(library)[:16]}{_SUFFIX}"
 
 
 def find_compiler() -> tuple[str, ...]:
-    """The command in CC, or else the first usual compiler on the PATH."""
-    chosen = shlex.split(os.environ.get("CC", ""))
+    """The command in CC, or else the first usual compiler on the PATH, or else that of the wasm extra."""
+    chosen = _words_of_cc()
     for name in chosen[:1] or ("cc", "gcc", "clang"):
         if path := shutil.which(name):
             return (path, *chosen[1:])
-    problem = f"CC names {chosen[0]!r}, which was not found" if chosen else "cc, gcc and clang were not found"
+    if chosen:
+        raise InputError(
+            f"Running the c target needs a C compiler, but CC names '{chosen[0]}', which was not found. "
+            "Unset CC, or set it to a gcc or clang, with double quotes around a path that has spaces."
+        )
+    if zig := zig_compiler():
+        return zig
+    usual = _SYSTEM_COMPILERS.get(sys.platform, "gcc or clang (on Debian: apt install gcc)")
     raise InputError(
-        f"Running the c target needs a C compiler, but {problem}. "
-        "Install gcc or clang (on Debian: apt install gcc), or set CC to one."
+        "Running the c target needs a C compiler, but cc, gcc and clang were not found. Install one, in your "
+        f'clone of policyport, with: pip install ".[wasm]". Or install {usual}, or set CC to a compiler.'
     )
+
+
+def zig_compiler() -> tuple[str, ...] | None:
+    """The command of the C compiler that comes with the wasm extra, if that is installed."""
+    return (sys.executable, "-m", "ziglang", "cc") if importlib.util.find_spec("ziglang") else None
+
+
+def _words_of_cc() -> list[str]:
+    command = os.environ.get("CC", "").strip()
+    if command and shutil.which(command):  # a path alone needs no quotes
+        return [command]
+    with as_input_error("CC cannot be read as a command", "Check its quotes."):
+        return split_command(command)
 
 
 def cache_folder() -> Path:
@@ -70,19 +95,28 @@ def cache_folder() -> Path:
 def _compile(compiler: tuple[str, ...], source: bytes, library: Path) -> Path:
     file = library.with_name("policy.c")
     file.write_bytes(source)
-    native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     chosen_in_cc = any(word.startswith(("-march=", "-mcpu=")) for word in compiler)
-    for tuning in [[]] if chosen_in_cc else [[native], []]:  # not every compiler knows every processor
-        command = [*compiler, *_FLAGS, *tuning, str(file), "-o", str(library), "-lm"]
+    for tuning in [[]] if chosen_in_cc else [_native(compiler), []]:  # a compiler may not know the processor
+        command = [*compiler, *_FLAGS, *tuning, str(file), "-o", str(library), *_SYSTEM_FLAGS]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode == 0:
             return library
     lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
     cause = next((line for line in lines if "error" in line), lines[-1])
     raise InputError(
-        f"{compiler[0]} could not compile the policy ({printable(cause[:300])}). "
+        f"{command_line(*compiler)} could not compile the policy ({printable(cause[:300])}). "
         "Set CC to a gcc or clang that builds programs for this machine."
     )
+
+
+def _native(compiler: tuple[str, ...]) -> list[str]:
+    """The flags that build for this machine's own processor."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return ["-mcpu=native"]
+    if sys.platform == "win32" and b"clang" not in _version(compiler):
+        # There gcc spills AVX registers with aligned moves, to a stack that it has not aligned.
+        return ["-march=native", "-Wa,-muse-unaligned-vector-move"]
+    return ["-march=native"]
 
 
 def _keep(built: Path, library: Path) -> None:
@@ -97,7 +131,8 @@ def _keep(built: Path, library: Path) -> None:
 def _evict(newest: Path) -> None:
     """Remove the libraries that were used longest ago, until the rest fit the limit."""
     total = newest.stat().st_size
-    for other in sorted(set(newest.parent.glob("*.so")) - {newest}, key=os.path.getmtime, reverse=True):
+    others = set(newest.parent.glob(f"*{_SUFFIX}")) - {newest}
+    for other in sorted(others, key=os.path.getmtime, reverse=True):
         total += other.stat().st_size
         if total > MAX_CACHE_BYTES:
             other.unlink()

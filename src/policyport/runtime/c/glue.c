@@ -1,6 +1,12 @@
 
 /* Appended to a policy or a program when it is compiled for Python. */
 
+#ifdef _WIN32
+#define POLICYPORT_EXPORT __declspec(dllexport)
+#else
+#define POLICYPORT_EXPORT
+#endif
+
 typedef POLICYPORT_NAME(inputs) policyport_glue_inputs;
 typedef POLICYPORT_NAME(outputs) policyport_glue_outputs;
 
@@ -9,6 +15,7 @@ typedef POLICYPORT_NAME(state) policyport_glue_state;
 #define POLICYPORT_WORKSPACE POLICYPORT_MACRO(BATCH_WORKSPACE_BYTES)
 #define POLICYPORT_STEP(in, state, out, workspace) POLICYPORT_NAME(act_with)(in, state, out, workspace)
 
+POLICYPORT_EXPORT
 void policyport_glue_rows(const policyport_glue_inputs *in, policyport_glue_state *state,
                           policyport_glue_outputs *out, size_t rows, void *workspace) {
     POLICYPORT_NAME(act_batch)(in, state, out, rows, workspace);
@@ -19,6 +26,7 @@ typedef uint8_t policyport_glue_state;
 #define POLICYPORT_STEP(in, state, out, workspace) POLICYPORT_NAME(run_with)(in, out, workspace)
 #endif
 
+POLICYPORT_EXPORT
 const size_t policyport_glue_sizes[] = {POLICYPORT_WORKSPACE, sizeof(policyport_glue_inputs),
                                         sizeof(policyport_glue_state), sizeof(policyport_glue_outputs)};
 
@@ -33,6 +41,7 @@ typedef struct {
 } policyport_glue_call;
 
 /* Returns zero, and takes no step, if the check fails. */
+POLICYPORT_EXPORT
 int policyport_glue_step(const policyport_glue_call *call) {
     float *const floats = (float *)(void *)call->in;
     int finite = 1;

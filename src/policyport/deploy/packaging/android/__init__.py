@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from policyport.bundle.reading import Bundle
+from policyport.bundle.reading import Bundle, command_to_add
 from policyport.contract.errors import InputError
 from policyport.contract.training import TRAIN_FOLDER, WEIGHTS_FILE, training_of
 from policyport.deploy.packaging.android import java
@@ -58,7 +58,7 @@ def _choose_backends(bundle: Bundle, wanted: str | None) -> tuple[list[str], lis
     if not chosen:
         raise InputError(
             f"Android needs the target tflite or c, and {bundle.folder} holds {', '.join(targets)}. "
-            f"Add them with: policyport export {bundle.folder} -o {bundle.folder} --to tflite,c"
+            f"Add them with: {command_to_add('tflite,c', bundle.folder)}"
         )
     for name in chosen:
         bundle.require_target(BACKENDS[name].target)
