@@ -1,6 +1,7 @@
 """The Java class over JNI, on a desktop JVM. Neither the Android SDK nor LiteRT's Java library is used."""
 
 import functools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -167,6 +168,7 @@ def test_the_litert_back_end_is_packaged_alone(bundles, tmp_path):
     assert not (module / "src/main/cpp").exists()
     gradle = (module / "build.gradle.kts").read_text()
     assert "com.google.ai.edge.litert" in gradle and "cmake" not in gradle
+    assert int(re.search(r"testOptions {\s*targetSdk = (\d+)", gradle)[1]) >= 24  # Android 15's least
     # Without their libraries these files can only be parsed.
     parse_only = ("-XDshould-stop.ifError=PARSE", "-XDshould-stop.ifNoError=PARSE", "-proc:none")
     must("javac", *parse_only, "-d", tmp_path, *module.rglob("*.java"))
