@@ -30,6 +30,7 @@ _FROM_THE_TABLE = {
     "sampling": ("module-sampling", {"to": _WITH_C}),
     "masked": ("sb3-maskable", {"to": _WITH_C, "train": "ppo"}),
     "q-learning": ("module-argmax-normalised", {"to": [*_WITH_C, "tflite"], "train": "dqn", "episodes": 1}),
+    "transformer": ("decision-transformer-past-its-context", {}),
     "mlp": ("module-mlp", {}),
     "fixed-batch": ("onnx-lstm-fixed-at-8-rows", {}),
 }
@@ -38,7 +39,8 @@ PLAYED = ["lstm", AWKWARD, "sampling", "masked", *CORPUS]
 
 
 def served():
-    return ["doubling", "mlp", *(x for x in PLAYED if x not in CORPUS or os.environ.get("POLICYPORT_CORPUS"))]
+    played = [name for name in PLAYED if name not in CORPUS or os.environ.get("POLICYPORT_CORPUS")]
+    return ["doubling", "counting", "mlp", *played]
 
 
 def export_scaling(factor, out):

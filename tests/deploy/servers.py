@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import IO
@@ -15,7 +16,7 @@ from urllib.parse import quote
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient import http as triton
-from tritonclient.utils import triton_to_np_dtype
+from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
 from tests.deploy.bundles import trace_of
 from tests.support import assert_same_action, manifest_of
@@ -137,6 +138,46 @@ def play(act, bundle, episodes=2):
         state = {name[5:]: value for name, value in outputs.items() if name.startswith("next_state_")}
         for name in actions:
             assert_same_action(outputs[name][0], trace[name][step])
+
+
+def triton_step(v2, name, feed, **sequence):
+    """One request as a client of Triton makes it, in which a scalar has the shape [batch, 1]."""
+    inputs = []
+    for key, x in feed.items():
+        x = x[:, None] if x.ndim == 1 else x
+        inputs.append(
+            triton.InferInput(key, list(x.shape), np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
+        )
+    result = v2.infer(name, inputs, **sequence)
+    return {output["name"]: result.as_numpy(output["name"]) for output in result.get_response()["outputs"]}
+
+
+def play_sequences(server, bundle, players=3):
+    """Replay whole episodes in several clients at once. Each begins with another, and sees no state."""
+    trace, signature = trace_of(bundle, players), manifest_of(bundle)["signature"]
+    inputs = {spec["name"]: spec["dtype"] for spec in signature["inputs"] if spec["role"] != "state"}
+    actions = [spec["name"] for spec in signature["outputs"] if spec["role"] == "action"]
+    starts = trace["episode_start"].astype(bool)
+
+    def play_from(player):
+        firsts = np.flatnonzero(starts)
+        with server.triton() as v2:
+            for step in np.roll(np.arange(len(starts)), -firsts[player % len(firsts)]):
+                outputs = triton_step(
+                    v2,
+                    bundle.name,
+                    {name: trace[name][[step]].astype(dtype) for name, dtype in inputs.items()},
+                    sequence_id=player + 1,
+                    sequence_start=bool(starts[step]),
+                    sequence_end=bool(starts[(step + 1) % len(starts)]),
+                )
+                assert not [name for name in outputs if name.startswith("next_state_")]
+                for name in actions:
+                    expected = trace[name][step]
+                    assert_same_action(outputs[name].reshape(expected.shape), expected)
+
+    with ThreadPoolExecutor(players) as pool:
+        list(pool.map(play_from, range(players)))
 
 
 def eventually(condition, seconds=60):

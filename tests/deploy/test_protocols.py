@@ -11,10 +11,21 @@ from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException
 
 from tests.deploy.bundles import AWKWARD, PLAYED, trace_of
-from tests.deploy.servers import HOST, PROTOCOLS, client, infer_path, play, predict_path, running
+from tests.deploy.servers import (
+    HOST,
+    PROTOCOLS,
+    client,
+    infer_path,
+    play,
+    play_sequences,
+    predict_path,
+    running,
+)
 from tests.support import AVAILABLE, assert_same_action, manifest_of
 
 pytestmark = pytest.mark.xdist_group("deploy")
+
+PLATFORMS = {"onnx_onnxv1", "tensorflow_savedmodel"}  # of those that the Open Inference Protocol allows
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -31,7 +42,9 @@ def test_serves_every_target(bundles, target):
         for name, protocol in (("lstm", "v2-binary"), (AWKWARD, "tf-instances")):
             with client(server, name, protocol) as act:
                 play(act, bundles(name))
+        play_sequences(server, bundles("lstm"))
         assert server.total("policyport_model_info", target=target) == 2
+        assert server.request("GET", "/v2/models/lstm")[1]["platform"] in PLATFORMS
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -42,7 +55,8 @@ def test_takes_the_largest_batch(server, bundles, protocol):
         assert_same_action(act({"obs": trace["obs"][steps]})["action"], trace["action"][steps])
 
 
-def test_the_manuals_client_plays_an_episode(server, bundles):
+@pytest.mark.parametrize("number", [1, 2], ids=["passing the state", "with a sequence_id"])
+def test_the_manuals_client_plays_an_episode(server, bundles, number):
     trace = trace_of(bundles("lstm"))
 
     class Recorded:
@@ -57,7 +71,7 @@ def test_the_manuals_client_plays_an_episode(server, bundles):
             return trace["obs"][self.steps], 0.0, False, self.steps == 20, {}
 
     page, env = (Path(__file__).parents[2] / "docs/serving.md").read_text(), Recorded()
-    snippet = page.split("```python\n")[1].split("```")[0]
+    snippet = page.split("```python\n")[number].split("```")[0]
     exec(snippet.replace("localhost:8000", f"{HOST}:{server.port}").replace("walker", "lstm"), {"env": env})
     assert env.steps == 20
 
@@ -94,6 +108,24 @@ def test_health_and_metadata_in_tritonclient(server, bundles):
     assert [x["datatype"] for x in metadata["inputs"]] == ["INT32", "UINT8", "FP32", "BOOL"]
 
 
+def test_server_metadata_needs_no_redirect(server):
+    status, reply = server.request("GET", "/v2/")
+    assert (status, reply["name"]) == (200, "policyport") and server.request("GET", "/v2") == (200, reply)
+
+
+@pytest.mark.parametrize("data", [[2, 3], [[2], [3]]], ids=["flat", "nested"])
+def test_a_scalar_may_come_as_a_column(server, data):
+    inputs = [
+        {"name": "obs", "shape": [2, 2], "datatype": "FP32", "data": [1, 2, 3, 4]},
+        {"name": "state_h", "shape": [2, 1], "datatype": "FP32", "data": data},
+    ]
+    _, reply = server.request("POST", infer_path("counting"), {"inputs": inputs})
+    assert [(x["shape"], x["data"]) for x in reply["outputs"]] == [([2], [3, 4]), ([2, 2], [2, 4, 9, 12])]
+    inputs[1] |= {"shape": [1, 2], "data": [2, 3]}
+    status, reply = server.request("POST", infer_path("counting"), {"inputs": inputs})
+    assert status == 400 and "has shape [1, 2], expected [batch]" in reply["error"]
+
+
 @pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
 def test_tritonclient_options(server, bundles, compression):
     trace = trace_of(bundles("lstm"))
@@ -101,8 +133,6 @@ def test_tritonclient_options(server, bundles, compression):
     with server.triton() as v2:
         everything = v2.infer("lstm", [obs], "1", request_id="r7", request_compression_algorithm=compression)
         chosen = v2.infer("lstm", [obs], outputs=[triton.InferRequestedOutput("action", binary_data=False)])
-        with pytest.raises(InferenceServerException, match="keeps no episode state"):
-            v2.infer("lstm", [obs], sequence_id=3, sequence_start=True)
     assert everything.get_response()["id"] == "r7"
     assert all("data" not in output for output in everything.get_response()["outputs"])
     assert [output["name"] for output in chosen.get_response()["outputs"]] == ["action"]

@@ -5,14 +5,26 @@ import re
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from tests.deploy.bundles import AWKWARD, CORPUS
-from tests.deploy.servers import HOST, PROTOCOLS, client, eventually, load, play, predict_path, running
+from tests.deploy.servers import (
+    HOST,
+    PROTOCOLS,
+    client,
+    eventually,
+    load,
+    play,
+    play_sequences,
+    predict_path,
+    running,
+)
 
 pytestmark = [
     pytest.mark.xdist_group("deploy"),
@@ -76,6 +88,11 @@ def test_refuses_like_one_process(cluster):
     assert cluster.request("POST", PATH, b"{}", {"Content-Length": 2**30})[0] == 413
 
 
+def test_refuses_to_keep_a_sequences_state(cluster, bundles):
+    with pytest.raises(InferenceServerException, match="On Ray any replica may take the next step"):
+        play_sequences(cluster, bundles(NAMES[0]), players=1)
+
+
 def test_stays_on_this_machine(cluster):
     processes, sockets = descendants(cluster), set()
     for pid in processes:
@@ -126,6 +143,44 @@ def test_says_when_no_cluster_answers(cli, bundles):
     assert result.returncode == 2 and result.stderr.startswith(
         f"Error: Cannot join the Ray cluster at {address}"
     )
+
+
+LOSING_NAMES = """
+from unittest import mock
+
+import grpc.aio._server
+import pytest
+
+from policyport import InputError
+from policyport.deploy.serving import ray_connection
+
+ray = ray_connection.import_ray(None)
+ray.init = mock.Mock(side_effect=SystemExit("Ray was started"))
+for owner, name in [
+    (ray._private.node.Node, "start_api_server"),
+    (ray._private.ray_constants, "ENABLE_RAY_CLUSTER"),
+    (grpc.aio._server.Server, "add_insecure_port"),
+]:
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match=f"loopback.*{name} is gone"):
+        for kind in getattr(owner, "__mro__", [owner]):
+            if name in vars(kind):
+                patch.delattr(kind, name)
+        ray_connection.started(ray).__enter__()
+ray._private.ray_constants.ENABLE_RAY_CLUSTER = True
+with pytest.raises(InputError, match="loopback: it ignores"):
+    ray_connection.started(ray).__enter__()
+
+grpc.aio._server.Server.add_secure_port = add_port = mock.Mock()
+ray_connection.keep_grpc_on_loopback()
+grpc.aio._server.Server.add_secure_port("server", "0.0.0.0:7", "credentials")
+add_port.assert_called_once_with("server", "127.0.0.1:7", "credentials")
+"""
+
+
+@pytest.mark.slow
+def test_refuses_a_ray_that_the_patches_would_miss():
+    result = subprocess.run([sys.executable, "-c", LOSING_NAMES], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
 
 
 def test_leaves_nothing_behind(cluster):

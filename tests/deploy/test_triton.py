@@ -1,14 +1,24 @@
-"""config.pbtxt against tritonclient's schema and the ONNX file. Triton itself is not run."""
+"""config.pbtxt against tritonclient's schema and the ONNX file, and a real Triton if one is on the PATH."""
 
 import json
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import suppress
 
+import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
+from tritonclient.utils import InferenceServerException
 
 from policyport import package
-from tests.deploy.bundles import AWKWARD
+from tests.deploy.bundles import AWKWARD, trace_of
+from tests.deploy.servers import HOST, Server, eventually, play_sequences, triton_step
+from tests.support import assert_same_action, replay_in_onnxruntime
 
 pytestmark = pytest.mark.xdist_group("deploy")
 
@@ -58,7 +68,8 @@ def in_file(values):
 def test_config_describes_the_file(bundles, tmp_path, name, scheduler):
     package(bundles(name), "triton", tmp_path)
     config, file = read_config(tmp_path / name), tmp_path / name / "1" / "model.onnx"
-    assert file.read_bytes() == (bundles(name) / "policy.onnx").read_bytes()
+    assert (file.read_bytes() == (bundles(name) / "policy.onnx").read_bytes()) == (name != "counting")
+    assert config.max_batch_size == 256
     assert (config.name, config.platform) == (name, "onnxruntime_onnx")
     assert config.WhichOneof("scheduling_choice") == scheduler
     graph = onnx.load(file).graph
@@ -68,7 +79,33 @@ def test_config_describes_the_file(bundles, tmp_path, name, scheduler):
         (initial,) = state.initial_state
         assert state.output_name == f"next_{state.input_name}"
         assert initial.name and initial.zero_data and initial.data_type == state.data_type
-        assert list(initial.dims) == [abs(size) for size in state.dims]  # it has no open length
+        assert initial.dims == state.dims
+
+
+@pytest.mark.slow
+def test_a_transformer_with_its_timestep_as_a_column_acts_as_before(bundles, tmp_path):
+    file = package(bundles("transformer"), "triton", tmp_path).folder / "1" / "model.onnx"
+    onnx.checker.check_model(file, full_check=True)
+    assert in_file(onnx.load(file).graph.input)["state_timestep"] == ("FLOAT", [-1, 1])
+    trace = trace_of(bundles("transformer"))
+    assert_same_action(replay_in_onnxruntime(file, trace)["action"], trace["action"])
+
+
+def test_rows_keep_their_own_scalar_state(bundles, tmp_path):
+    file = package(bundles("counting"), "triton", tmp_path).folder / "1" / "model.onnx"
+    feed = {"obs": np.ones((3, 2), "f4"), "state_h": np.array([[1], [2], [3]], "f4")}
+    state, action = onnxruntime.InferenceSession(file).run(["next_state_h", "action"], feed)
+    assert state.tolist() == [[2], [3], [4]] and action.tolist() == [[1, 1], [2, 2], [3, 3]]
+
+
+def test_the_notes_say_what_triton_leaves_to_clients(bundles, tmp_path):
+    masked, lstm = (" ".join(package(bundles(name), "triton", tmp_path).notes) for name in ("masked", "lstm"))
+    assert "acts on NaN" in masked and "a mask that allows nothing" in masked
+    assert "acts on NaN" in lstm and "mask" not in lstm and "one row" in lstm and "5 minutes" in lstm
+    assert "--name" in package(bundles(AWKWARD), "triton", tmp_path).notes[-1] and "--name" not in lstm
+    config = read_config(tmp_path / "lstm")
+    places = config.instance_group[0].count * config.sequence_batching.oldest.max_candidate_sequences
+    assert f"one of {places:,} places" in lstm
 
 
 def test_the_command_adds_to_a_repository(cli, bundles, tmp_path):
@@ -77,3 +114,62 @@ def test_the_command_adds_to_a_repository(cli, bundles, tmp_path):
     assert json.loads(result.stdout)["folder"] == str(tmp_path / "walker")
     assert read_config(tmp_path / "walker").name == "walker"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["theirs", "walker"]
+
+
+IN_TRITON = ["transformer", "counting", "lstm", "fixed-batch", "masked", "sampling"]
+
+
+@pytest.fixture(scope="module")
+def real_triton(bundles, tmp_path_factory):
+    if not shutil.which("tritonserver"):
+        pytest.skip("needs tritonserver, with its ONNX Runtime backend, on the PATH")
+    repository = tmp_path_factory.mktemp("models")
+    for name in IN_TRITON:
+        package(bundles(name), "triton", repository)
+    with socket.create_server((HOST, 0)) as free:
+        port = free.getsockname()[1]
+    only_http = [f"--http-address={HOST}", f"--http-port={port}", "--allow-grpc=0", "--allow-metrics=0"]
+    command = ["tritonserver", f"--model-repository={repository}", *only_http]
+    with tempfile.TemporaryFile("a+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        server = Server(process, port, log)
+
+        def is_ready():
+            assert process.poll() is None, server.errors()
+            with suppress(OSError):
+                return server.request("GET", "/v2/health/ready")[0] == 200
+
+        try:
+            eventually(is_ready)
+            yield server
+        finally:
+            process.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", IN_TRITON)
+def test_triton_plays_whole_episodes(real_triton, bundles, name):
+    play_sequences(real_triton, bundles(name))
+
+
+@pytest.mark.slow
+def test_triton_batches_a_transformers_episodes(real_triton, bundles):
+    play_sequences(real_triton, bundles("transformer"), players=16)
+    with real_triton.triton() as v2:
+        (statistics,) = v2.get_inference_statistics("transformer")["model_stats"]
+    assert max(batch["batch_size"] for batch in statistics["batch_stats"]) > 1
+
+
+@pytest.mark.slow
+def test_triton_has_the_limits_that_the_notes_state(real_triton):
+    def start(sequence_id, obs=((1, 1),), **more):
+        feed = {"obs": np.array(obs, "f4")}
+        return triton_step(v2, "counting", feed, sequence_id=sequence_id, sequence_start=True, **more)
+
+    with real_triton.triton() as v2:
+        assert np.isnan(start(1, [[np.nan, 1]], sequence_end=True)["action"][0, 0])
+        with pytest.raises(InferenceServerException, match="batch-size 1"):
+            start(1, [[1, 1]] * 2)
+        for sequence_id in range(1, 2049):
+            start(sequence_id)
+        with pytest.raises(InferenceServerException, match="timeout"):
+            start(2049, timeout=500_000)

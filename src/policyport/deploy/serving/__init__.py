@@ -1,7 +1,8 @@
 """The policy server.
 
 `app` routes a request, `bodies` reads it within the limits, `open_inference` or `tf_serving` turns it into
-arrays, and a `Model` acts on them. `local` runs the app in this process, and `on_ray` as Ray Serve replicas.
+arrays, and a `Model` acts on them. `local` runs the app in this process, where `episodes` can keep a client's
+state, and `on_ray` runs it as Ray Serve replicas.
 """
 
 from collections.abc import Sequence

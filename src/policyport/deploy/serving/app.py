@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from prometheus_client import Metric
@@ -17,6 +18,7 @@ from starlette.routing import Route
 from policyport.contract.errors import InputError
 from policyport.deploy.serving import open_inference, tf_serving
 from policyport.deploy.serving.bodies import Claim, Room, length_header, read_body, to_json
+from policyport.deploy.serving.episodes import Episodes
 from policyport.deploy.serving.metrics import Metrics, exposition
 from policyport.deploy.serving.model import VERSION, Model, brief
 
@@ -32,9 +34,15 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def build_app(
-    models: Mapping[str, Model], metrics: Metrics, collect: Callable[[], list[Metric]] | None = None
+    models: Mapping[str, Model],
+    metrics: Metrics,
+    collect: Callable[[], list[Metric]] | None = None,
+    episodes: Episodes | None = None,
 ) -> Starlette:
-    """`models` may change at any time. A request keeps the model that it started with."""
+    """`models` may change at any time. A request keeps the model that it started with.
+
+    Without `episodes`, a request that asks the server to keep its state is refused.
+    """
 
     room = Room()
 
@@ -61,7 +69,7 @@ def build_app(
         return Response(exposition((collect or metrics.collect)()), media_type=_PROMETHEUS_TEXT)
 
     per_model = [
-        ("POST", "/v2", "/infer", inference("v2", _infer)),
+        ("POST", "/v2", "/infer", inference("v2", partial(_infer, episodes))),
         ("POST", "/v1", ":predict", inference("tf-serving", _predict)),
         ("GET", "/v2", "/ready", about(lambda model: {"name": model.name, "ready": True})),
         ("GET", "/v2", "", about(open_inference.metadata)),
@@ -75,6 +83,7 @@ def build_app(
     ]
     routes += [
         Route("/v2", _fixed(open_inference.SERVER_METADATA)),
+        Route("/v2/", _fixed(open_inference.SERVER_METADATA)),  # as the protocol's OpenAPI file spells it
         Route("/v2/health/live", _fixed({"live": True})),
         Route("/v2/health/ready", _fixed({"ready": True})),
         Route("/metrics", scrape),
@@ -91,11 +100,10 @@ def _find(models: Mapping[str, Model], request: Request) -> Model:
     return models[name]
 
 
-async def _infer(request: Request, model: Model, claim: Claim) -> Response:
+async def _infer(episodes: Episodes | None, request: Request, model: Model, claim: Claim) -> Response:
     json_bytes = length_header(request, open_inference.JSON_LENGTH)
-    return await _work(
-        open_inference.infer, model, await read_body(request, model, claim, json_bytes), json_bytes
-    )
+    body = await read_body(request, model, claim, json_bytes)
+    return await _work(open_inference.infer, model, body, json_bytes, episodes)
 
 
 async def _predict(request: Request, model: Model, claim: Claim) -> Response:

@@ -173,7 +173,8 @@ class _JsonGauge:
 
 
 def _lists_per_row(spec: TensorSpec) -> int:
-    return sum(math.prod(spec.shape[:axis]) for axis in range(len(spec.shape)))
+    shape = spec.shape or (1,)  # a scalar may come as [batch, 1]
+    return sum(math.prod(shape[:axis]) for axis in range(len(shape)))
 
 
 def parse_object(text: bytes) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol v2 over HTTP, with Triton's binary tensor extension."""
+"""The Open Inference Protocol v2 over HTTP, with Triton's binary tensor and sequence extensions."""
 
 import math
 from typing import Any
@@ -12,6 +12,7 @@ from policyport.contract.signature import TensorSpec
 from policyport.contract.targets import TARGETS
 from policyport.contract.trace import Arrays
 from policyport.deploy.serving.bodies import json_array, parse_object, to_json
+from policyport.deploy.serving.episodes import Episodes, SequenceStep
 from policyport.deploy.serving.model import VERSION, Model, brief, check_rows
 
 JSON_LENGTH = "inference-header-content-length"
@@ -34,20 +35,25 @@ def metadata(model: Model) -> dict[str, Any]:
     }
 
 
-def infer(model: Model, body: bytes, json_bytes: int | None) -> Response:
+def infer(model: Model, body: bytes, json_bytes: int | None, episodes: Episodes | None) -> Response:
     if json_bytes is not None and not 0 < json_bytes <= len(body):
         raise InputError(f"The header {JSON_LENGTH} is {json_bytes}, but must be from 1 to {len(body)}.")
     request = parse_object(body[:json_bytes])
     parameters = _parameters(request, "the request")
-    if parameters.get("sequence_id") and model.signature.state_pairs:
-        raise InputError(
-            "This server keeps no episode state, so it would ignore sequence_id. "
-            "Pass each next_state_* output as the state_* input of the next step."
-        )
+    is_sequence = bool(parameters.get("sequence_id") and model.signature.state_pairs)
     reply: dict[str, Any] = {"model_name": model.name, "model_version": VERSION, **_identity(request)}
-    wanted = _wanted_outputs(model, request, parameters.get("binary_data_output") is True)
-    outputs = model.act(_read_inputs(model, request, memoryview(body)[json_bytes or len(body) :]))
-    return _respond(reply, wanted, outputs)
+    usual = model.signature.step_outputs if is_sequence else model.signature.outputs
+    wanted = _wanted_outputs(model, request, usual, parameters.get("binary_data_output") is True)
+    inputs = _read_inputs(model, request, memoryview(body)[json_bytes or len(body) :])
+    if not is_sequence:
+        return _respond(reply, wanted, model.act(inputs))
+    if episodes is None:
+        raise InputError(
+            "On Ray any replica may take the next step, so the server keeps no episode state and cannot "
+            "follow a sequence_id. Pass each next_state_* output as the state_* input of the next step, "
+            "or serve without Ray."
+        )
+    return _respond(reply, wanted, episodes.act(model, SequenceStep.from_parameters(parameters), inputs))
 
 
 def _identity(request: dict[str, Any]) -> dict[str, str]:
@@ -88,9 +94,10 @@ def _read_inputs(model: Model, request: dict[str, Any], binary: memoryview) -> A
         if (size is None) == (entry.get("data") is None):
             raise InputError(f'{spec.name} needs either "data" or the parameter "binary_data_size".')
         if size is None:
-            inputs[spec.name] = _from_json(spec, shape, entry["data"])
+            array = _from_json(spec, shape, entry["data"])
         else:
-            inputs[spec.name], binary = _from_binary(spec, shape, size, binary), binary[size:]
+            array, binary = _from_binary(spec, shape, size, binary), binary[size:]
+        inputs[spec.name] = array.reshape(len(array), *spec.shape)
     if binary:
         raise InputError(f"The body ends with {len(binary):,} bytes that belong to no input.")
     return inputs
@@ -102,7 +109,8 @@ def _shape(spec: TensorSpec, entry: dict[str, Any]) -> tuple[int, ...]:
         raise InputError(
             f"{spec.name} has the datatype {brief(datatype)}, expected {_DATATYPES[spec.dtype]}."
         )
-    if not isinstance(shape, list) or set(map(type, shape)) != {int} or tuple(shape[1:]) != spec.shape:
+    row_shapes = (spec.shape, spec.shape or (1,))  # Triton spells a scalar [batch, 1]
+    if not isinstance(shape, list) or set(map(type, shape)) != {int} or tuple(shape[1:]) not in row_shapes:
         raise InputError(f"{spec.name} has shape {brief(shape)}, expected {spec.shape_text}.")
     check_rows(spec.name, shape[0])
     return tuple(shape)
@@ -129,8 +137,10 @@ def _from_binary(spec: TensorSpec, shape: tuple[int, ...], size: Any, binary: me
     return np.frombuffer(binary[:needed], dtype).reshape(shape).copy()  # the copy is aligned
 
 
-def _wanted_outputs(model: Model, request: dict[str, Any], all_binary: bool) -> dict[TensorSpec, bool]:
-    """Each output to send, and whether as bytes."""
+def _wanted_outputs(
+    model: Model, request: dict[str, Any], usual: tuple[TensorSpec, ...], all_binary: bool
+) -> dict[TensorSpec, bool]:
+    """Each output to send, and whether as bytes. A request that names none gets the `usual` ones."""
     specs, wanted = model.signature.outputs, {}
     for entry in _entries(request, "outputs"):
         spec = next((spec for spec in specs if spec.name == entry.get("name")), None)
@@ -138,7 +148,7 @@ def _wanted_outputs(model: Model, request: dict[str, Any], all_binary: bool) -> 
             names = ", ".join(spec.name for spec in specs)
             raise InputError(f"{model.name} has no output {brief(entry.get('name'))}. Its outputs: {names}.")
         wanted[spec] = _parameters(entry, spec.name).get("binary_data", all_binary) is True
-    return wanted or dict.fromkeys(specs, all_binary)
+    return wanted or dict.fromkeys(usual, all_binary)
 
 
 def _respond(reply: dict[str, Any], wanted: dict[TensorSpec, bool], outputs: Arrays) -> Response:
