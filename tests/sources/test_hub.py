@@ -1,7 +1,11 @@
-"""Hub ids, served from a cache folder in offline mode."""
+"""Hub ids, served from a cache folder in offline mode, or by a small Hub on loopback."""
 
 import hashlib
+import json
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import onnx
@@ -37,6 +41,76 @@ def publish(tmp_path, monkeypatch):
             (repository / "snapshots" / commit / file.name).symlink_to(blob)
 
     return lay_out
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Serves tmp_path/files as someone/walker, at main. Gives the variables that lead a client there."""
+    folder, commit = tmp_path / "files", "a" * 40
+    folder.mkdir()
+
+    def answer(path):
+        files = {x.relative_to(folder).as_posix(): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+        if "/someone/walker/" not in path:
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if f"/resolve/{commit}/" in path:
+            content = files[path.partition(f"{commit}/")[2]]
+            return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}, content
+        if path.endswith(f"/tree/{commit}"):
+            tree = [
+                {"type": "file", "path": name, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
+                for name, x in files.items()
+            ]
+            return 200, {}, json.dumps(tree).encode()
+        if path.endswith("/revision/main"):
+            return 200, {}, json.dumps({"id": "someone/walker", "sha": commit}).encode()
+        return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, content = answer(unquote(urlsplit(self.path).path))
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(content)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(content)
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_external_data_is_fetched_under_any_name_and_nothing_else(hub, tmp_path, cli):
+    (folder := tmp_path / "files/onnx").mkdir()
+    file, obs = mlp_file(folder), np.ones((1, 5), "f4")
+    onnx.save(onnx.load(file), file, save_as_external_data=True, location="weights[1].bin", size_threshold=0)
+    for name in ("weights1.bin", "train.py"):
+        (folder / name).write_text("Not needed.")
+    result = cli("export", "someone/walker", "-o", "out", env=hub, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert {x.name for x in tmp_path.glob("home/hub/*/snapshots/*/onnx/*")} == {file.name, "weights[1].bin"}
+    actions = policyport.load(tmp_path / "out").predict(obs)[0]
+    np.testing.assert_allclose(actions, first_output(file, x=obs), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_only_a_model_that_may_be_private_gets_advice_to_log_in(hub, tmp_path, cli):
+    def error(hub_id, **more):
+        return cli("inspect", hub_id, env=hub | more, cwd=tmp_path).stderr
+
+    wrong, offline = error("someone/walker@v9"), error("someone/walker@v9", HF_HUB_OFFLINE="1")
+    assert "has no revision 'v9'" in wrong and "must hold that revision" in offline
+    assert "login" not in wrong + offline and "hf auth login" in error("someone/secret")
 
 
 def test_a_decision_transformer_in_shards(publish, tmp_path):

@@ -1,7 +1,9 @@
 """Checkpoints on the Hugging Face Hub. Only data is fetched, and never a repository's code."""
 
+import glob
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,8 @@ from policyport.sources.decision_transformer.folder import CONFIG_FILE, is_pretr
 _ID = re.compile(r"(?P<owner>\w[\w-]*)/(?P<name>\w[\w.-]*)(@[\w./-]+)?")
 _FILE_ENDING = re.compile(r"\.[a-z][a-z0-9]*$", re.IGNORECASE)  # but not the end of a version, as in v1.5
 CHECKPOINT_SUFFIXES = (".zip", ".pt", ".pth", ".onnx", ".keras", ".h5", ".d3", ".cleanrl_model")
-# SavedModels, and what goes with a checkpoint: external data, and a VecNormalize with its settings.
-_COMPANIONS = ("*.pb", "*.pbtxt", "*variables/*", "*.onnx[._]data", "*.pkl", "*.yml")
+# SavedModels, and what goes with a checkpoint: a VecNormalize with its settings.
+_COMPANIONS = ("*.pb", "*.pbtxt", "*variables/*", "*.pkl", "*.yml")
 
 
 def is_hub_id(source: object) -> bool:
@@ -25,10 +27,23 @@ def download(hub_id: str) -> Path:
     """The folder in Hugging Face's cache that holds the repository's checkpoints."""
     folder = _fetch(hub_id, CONFIG_FILE)
     if not is_pretrained(folder):
-        return _fetch(hub_id, *(f"*{suffix}" for suffix in CHECKPOINT_SUFFIXES), *_COMPANIONS)
+        folder = _fetch(hub_id, *(f"*{suffix}" for suffix in CHECKPOINT_SUFFIXES), *_COMPANIONS)
+        if data_files := set(_external_data(folder)):
+            _fetch(hub_id, *map(glob.escape, data_files))
+        return folder
     read_config(folder, hub_id)  # refuses another architecture before its weights are fetched
     folder = _fetch(hub_id, "model*.safetensors")
     return folder if any(folder.glob("model*.safetensors")) else _fetch(hub_id, "pytorch_model*.bin")
+
+
+def _external_data(folder: Path) -> Iterator[str]:
+    """The paths in the repository at which its ONNX files say that their weights are."""
+    for file in folder.rglob("*.onnx"):
+        from policyport.frontends.onnx.reading import external_files
+
+        with suppress(InputError):  # loading says what is wrong with the file
+            for name in external_files(file):
+                yield (file.parent.relative_to(folder) / name).as_posix()
 
 
 def _fetch(hub_id: str, *patterns: str) -> Path:
@@ -43,10 +58,19 @@ def _fetch(hub_id: str, *patterns: str) -> Path:
     try:
         with _no_progress_bars(utils):
             folder = snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns))
-    except Exception as error:
+    except utils.RevisionNotFoundError as error:
         raise InputError(
-            f"{missing}, and could not be downloaded from the Hugging Face Hub ({first_line(error, 160)}). "
-            "Check the path or id and the connection. A private model needs `hf auth login`."
+            f"{repository} is on the Hugging Face Hub, but has no revision {revision or 'main'!r}. "
+            "After the @, name one of its branches, tags or commits."
+        ) from error
+    except Exception as error:
+        if isinstance(error, utils.HfHubHTTPError):  # the Hub answers alike for absent and private models
+            fix = "Check the path or id. A private or gated model needs `hf auth login`."
+        else:
+            fix = "Check the path or id, and the connection. Offline, the cache must hold that revision."
+        raise InputError(
+            f"{missing}, and could not be downloaded from the Hugging Face Hub "
+            f"({first_line(error, 160)}). {fix}"
         ) from error
     return Path(folder)
 
