@@ -14,7 +14,7 @@ class Target:
     writer: str  # the module with `write` and `write_program`
     runner: str  # the module with `open_policy` and `open_program`
     extra: str  # the extra that installs what those need, if they need any
-    platform: str  # what a server's metadata calls it
+    platform: str  # the Open Inference Protocol's name for it, or else for the ONNX graph that it comes from
 
 
 ONNX = Target(
@@ -33,7 +33,7 @@ TFLITE = Target(
     writer="policyport.targets.tflite",
     runner="policyport.runtime.tflite",
     extra="tflite",
-    platform="tensorflow_lite",
+    platform=ONNX.platform,
 )
 SAVEDMODEL = Target(
     name="savedmodel",
@@ -51,7 +51,7 @@ C = Target(
     writer="policyport.targets.c",
     runner="policyport.runtime.c",
     extra="",
-    platform="policyport_c",
+    platform=ONNX.platform,
 )
 TARGETS = {target.name: target for target in (ONNX, TFLITE, SAVEDMODEL, C)}
 

@@ -52,8 +52,8 @@ def publish(draft: Draft, staging: Staging, checks: CheckOptions) -> Report:
 
     _log.info("Saving the bundle")
     write_trace(folder / TRACE_FILE, for_storage(trace, report.tolerance))
-    (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
-    (folder / PAGE_FILE).write_text(render(report, manifest), encoding="utf-8")
+    (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2) + "\n", "utf-8", newline="\n")
+    (folder / PAGE_FILE).write_text(render(report, manifest), "utf-8", newline="\n")
     warnings = staging.keep_edited_files()
     staging.commit(manifest)
     return replace(report, warnings=report.warnings + warnings)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from policyport.bundle.reading import Bundle, open_bundle
+from policyport.bundle.reading import CONVERTED_LINE_ENDS, Bundle, open_bundle
 from policyport.contract.manifest import MANIFEST_FILE
 from policyport.contract.reference import DEFAULT_TOLERANCE, Witness
 from policyport.contract.targets import target_names
@@ -94,10 +94,11 @@ def _allowing_for_ties(bundle: Bundle, failed: Verifier, steps: Trace) -> Verifi
 
 
 def _require_intact(bundle: Bundle, tolerance: float) -> None:
-    cause = f"it was changed or removed since it was verified: its sha256 is not that in {MANIFEST_FILE}."
-    checks = [
-        Check(name, "sha256", 0, mismatch=Mismatch(0, "its content", "the verified one", "another", cause))
-        for name in bundle.damaged()
-    ]
+    changed = f"it was changed or removed since it was verified: its sha256 is not that in {MANIFEST_FILE}."
+    checks = []
+    for name in bundle.damaged():
+        cause = CONVERTED_LINE_ENDS if bundle.has_converted_line_ends(name) else changed
+        mismatch = Mismatch(0, "its content", "the verified one", "another", cause)
+        checks.append(Check(name, "sha256", 0, mismatch=mismatch))
     if checks:
         require_passed(Report(tolerance, checks), bundle.manifest)

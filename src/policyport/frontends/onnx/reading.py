@@ -41,6 +41,12 @@ def metadata_of(path: Path) -> dict[str, str]:
     return {entry.key: entry.value for entry in _parse(path).metadata_props if entry.key != METADATA_KEY}
 
 
+def external_files(path: Path) -> set[str]:
+    """Name the files that hold the model's external data, relative to its folder."""
+    entries = (entry for tensor in _tensors(_parse(path)) for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}
+
+
 def read_model(source: Path | onnx.ModelProto, origin: str) -> ir.Model:
     """A private model of standard ops, with no functions, whose inputs are those that need feeding."""
     proto = _parse(source) if isinstance(source, Path) else onnx.load_from_string(source.SerializeToString())

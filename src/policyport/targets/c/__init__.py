@@ -70,7 +70,7 @@ def write_program(program: Program, folder: Path, name: str, prefix: str | None 
         side: [[member.tensor, member.dtype.name, member.shape] for member in struct]
         for side, struct in (("inputs", interface.inputs), ("outputs", interface.outputs))
     }
-    (folder / f"{name}.json").write_text(json.dumps({"prefix": unit.prefix, **layout}) + "\n")
+    (folder / f"{name}.json").write_text(json.dumps({"prefix": unit.prefix, **layout}) + "\n", newline="\n")
 
 
 def _title(subject: str) -> str:

@@ -24,7 +24,7 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
     _save(policy.program(rows), destination, dynamic_batch=rows == 1)
     (destination / "assets.extra").mkdir()
     manifest = policy.manifest.embedded("savedmodel", info)
-    (destination / "assets.extra" / MANIFEST_FILE).write_text(manifest, encoding="utf-8")
+    (destination / "assets.extra" / MANIFEST_FILE).write_text(manifest, encoding="utf-8", newline="\n")
     return info
 
 
