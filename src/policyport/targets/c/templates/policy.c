@@ -12,10 +12,12 @@ void {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }
 {{ step }}
 }
 
+#ifdef {{ PP }}_WORKSPACE_STORAGE
 void {{ pp }}_act(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out) {
-    float workspace[{{ PP }}_WORKSPACE_BYTES / sizeof(float)];
+    {{ PP }}_WORKSPACE_STORAGE float workspace[{{ PP }}_WORKSPACE_BYTES / sizeof(float)];
     {{ pp }}_act_with(in, state, out, workspace);
 }
+#endif
 {% if tile %}
 
 /* The same step for up to {{ tile }} rows at once, so that each weight is read once for all of them. */

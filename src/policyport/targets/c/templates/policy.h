@@ -33,6 +33,9 @@ extern "C" {
 void {{ pp }}_reset({{ pp }}_state *state);
 
 /* One step. Updates `state`, which may be NULL if the policy has none. Takes {{ PP }}_WORKSPACE_BYTES of stack. */
+{% with entry = pp ~ "_act" %}
+{% include "stack.h" %}
+{% endwith %}
 void {{ pp }}_act(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out);
 
 /* The same in the caller's {{ PP }}_WORKSPACE_BYTES, which need no alignment and no particular content. */

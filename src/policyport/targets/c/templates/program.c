@@ -6,7 +6,9 @@ void {{ pp }}_run_with(const {{ pp }}_inputs *in, {{ pp }}_outputs *out, void *w
 {{ step }}
 }
 
+#ifdef {{ PP }}_WORKSPACE_STORAGE
 void {{ pp }}_run(const {{ pp }}_inputs *in, {{ pp }}_outputs *out) {
-    float workspace[{{ PP }}_WORKSPACE_BYTES / sizeof(float)];
+    {{ PP }}_WORKSPACE_STORAGE float workspace[{{ PP }}_WORKSPACE_BYTES / sizeof(float)];
     {{ pp }}_run_with(in, out, workspace);
 }
+#endif

@@ -22,6 +22,9 @@ extern "C" {
 #endif
 
 /* Takes {{ PP }}_WORKSPACE_BYTES of stack. `in` and `out` must not overlap. */
+{% with entry = pp ~ "_run" %}
+{% include "stack.h" %}
+{% endwith %}
 void {{ pp }}_run(const {{ pp }}_inputs *in, {{ pp }}_outputs *out);
 
 /* The same in the caller's {{ PP }}_WORKSPACE_BYTES, which need no alignment and no particular content. */
