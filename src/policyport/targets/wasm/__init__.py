@@ -1,0 +1,55 @@
+"""WebAssembly, compiled from what the C target writes, with the JavaScript that calls it."""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from policyport.contract.manifest import METADATA_KEY, TargetInfo
+from policyport.contract.targets import WASM, C
+from policyport.graph.program import Program
+from policyport.targets import c
+from policyport.targets.base import PolicyGraph, TargetOptions
+from policyport.targets.wasm import typescript
+from policyport.targets.wasm.compiler import compile_module
+from policyport.templating import render
+
+_PREFIX = "policy"  # as templates/module.c spells it
+
+
+def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
+    with tempfile.TemporaryDirectory(prefix="policyport-") as scratch:
+        info = c.write(policy, Path(scratch), replace(options, prefix=_PREFIX))
+        module = compile_module(render(__package__, "module.c", is_policy=True), Path(scratch) / C.path)
+    info = replace(info, settings={key: x for key, x in info.settings.items() if key != "prefix"})
+    manifest = json.dumps(json.loads(policy.manifest.embedded(WASM.name, info)), separators=(",", ":"))
+    files = {
+        "policy.wasm": module + _custom_section(METADATA_KEY, manifest),
+        "policy.mjs": render(__package__, "policy.mjs").encode(),
+        "policy.d.mts": render(__package__, "policy.d.mts", **typescript.types(policy.manifest)).encode(),
+        "index.html": render(__package__, "index.html").encode(),
+    }
+    (folder / WASM.path).mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / WASM.path / name).write_bytes(content)
+    return info
+
+
+def write_program(program: Program, folder: Path, name: str) -> None:
+    """Write `name`.wasm, and `name`.wasm.json, which lists its structs."""
+    with tempfile.TemporaryDirectory(prefix="policyport-") as scratch:
+        c.write_program(program, Path(scratch), _PREFIX)
+        module = compile_module(render(__package__, "module.c", is_policy=False), Path(scratch))
+        layout = (Path(scratch) / f"{_PREFIX}.json").read_bytes()
+    (folder / f"{name}.wasm").write_bytes(module)
+    (folder / f"{name}.wasm.json").write_bytes(layout)
+
+
+def _custom_section(name: str, text: str) -> bytes:
+    return b"\0" + _with_length(_with_length(name.encode()) + text.encode())
+
+
+def _with_length(data: bytes) -> bytes:
+    """Put the length before `data`, in LEB128 padded to five bytes."""
+    *low, high = (len(data) >> shift & 0x7F for shift in range(0, 35, 7))
+    return bytes([*(0x80 | bits for bits in low), high]) + data

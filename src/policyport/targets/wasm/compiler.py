@@ -1,0 +1,43 @@
+"""Compiling C to WebAssembly, with the clang and the libc that the ziglang package carries."""
+
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from policyport.contract.errors import InputError
+from policyport.contract.names import printable
+from policyport.contract.targets import WASM
+from policyport.extras import require
+
+_log = logging.getLogger(__name__)
+_FLAGS = (
+    *("-target", "wasm32-wasi", "-mexec-model=reactor", "-msimd128"),
+    *("-std=c99", "-O2", "-fno-math-errno", "-s"),
+    "-Wl,-z,stack-size=65536",  # zig puts it below the data, so an overflow leaves the memory and traps
+)
+
+
+def compile_module(source: str, scratch: Path) -> bytes:
+    """Compile `source` in the folder `scratch`, which holds the files that it includes."""
+    require("ziglang", WASM.extra)
+    _log.info("Compiling to WebAssembly (the first time on a machine takes half a minute more)")
+    (scratch / "module.c").write_text(source, encoding="ascii")
+    result = subprocess.run(
+        [sys.executable, "-m", "ziglang", "cc", *_FLAGS, "module.c", "-o", "module.wasm"],
+        cwd=scratch,
+        env=os.environ | {"ZIG_LOCAL_CACHE_DIR": str(scratch)},  # the user's cache keeps only libc
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if result.returncode != 0:
+        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise InputError(
+            f"ziglang could not compile the policy to WebAssembly ({printable(cause[:300])}). "
+            "If it cannot write its cache, set ZIG_GLOBAL_CACHE_DIR to a folder that you may write."
+        )
+    return (scratch / "module.wasm").read_bytes()
