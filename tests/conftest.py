@@ -14,6 +14,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxrun
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# zig takes half a minute to build its libc, so all workers and runs share one cache.
+os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(ROOT / ".pytest_cache" / "zig"))
 # What only `make test-all` runs, besides tests marked slow: these paths, and users of these fixtures.
 SLOW_PATHS = (
     *("deploy", "learn", "test_fuzz.py", "test_random_policies.py", "targets/test_onnx_nodes.py"),

@@ -60,6 +60,7 @@ def training():
 SETTINGS = {
     "README.md": cartpole(),
     "c.md": cartpole("c"),
+    "wasm.md": cartpole("wasm"),
     "tflite.md": cartpole("tflite"),
     "savedmodel.md": cartpole("savedmodel"),
     "decision-transformer.md": decision_transformer,

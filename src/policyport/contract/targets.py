@@ -53,7 +53,16 @@ C = Target(
     extra="",
     platform="policyport_c",
 )
-TARGETS = {target.name: target for target in (ONNX, TFLITE, SAVEDMODEL, C)}
+WASM = Target(
+    name="wasm",
+    path="wasm",
+    program_suffixes=(".wasm", ".wasm.json"),
+    writer="policyport.targets.wasm",
+    runner="policyport.runtime.wasm",
+    extra="wasm",
+    platform="policyport_wasm",
+)
+TARGETS = {target.name: target for target in (ONNX, TFLITE, SAVEDMODEL, C, WASM)}
 
 
 def target_named(name: str) -> Target:

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import policyport
+from policyport.contract import spaces
 from tests.support import manifest_of, steps_of
+from tests.targets.c import graphs
 from tests.targets.wasm.scripts import TYPED_ROWS, arguments, assert_replayed, js, replay, write_script
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wasm")]
@@ -113,6 +115,16 @@ def test_returns_numbers_and_typed_arrays_that_are_the_callers_own(site, exporte
     )
     kept, copy, other, *types = node(script)
     assert kept == copy == other and types == ["number", "Float32Array"]
+
+
+def test_odd_keys_stay_text(site, node):
+    keys = ["__proto__", "length", '*/ "</script>\\ \u2028 位置', 7]
+    parts = spaces.Dict({key: spaces.box((1,)) for key in keys})
+    graph = graphs.graph_of(parts, parts, {}, lambda *inputs: [x + 1 for x in inputs])
+    graphs.write(graph, site / "odd", "wasm")
+    obs = {key: [index] for index, key in enumerate(keys)}
+    script = write_script(site, f"results.push((await open('odd')).act({js(obs)}));")
+    assert node(script) == [{str(key): [index + 1] for index, key in enumerate(keys)}]
 
 
 def test_a_seed_fixes_noise_of_the_right_distribution(site, exported, node):

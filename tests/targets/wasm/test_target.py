@@ -10,6 +10,7 @@ import policyport
 from policyport import targets
 from policyport.runtime.runners import open_program
 from policyport.targets.wasm.compiler import compile_module
+from tests.deploy.servers import client, play, running
 from tests.policies.modules import mlp
 from tests.support import STORED_BUNDLE, manifest_of, snapshot
 from tests.targets.c import graphs
@@ -81,17 +82,25 @@ def test_policy_act_is_right_in_a_users_own_build_with_a_workspace_beyond_the_st
     assert exports["act"](store) == pytest.approx(expected, abs=1e-4)
 
 
-def test_is_added_to_a_stored_bundle_and_works_in_every_command(tmp_path):
+def test_is_added_to_a_stored_bundle_and_verified_timed_and_served(tmp_path):
     assert policyport.export(STORED_BUNDLE, tmp_path, to=["wasm"]).passed
     files = {name for name in manifest_of(tmp_path)["files"] if name.startswith("wasm/")}
     assert files == {f"wasm/{x}" for x in ("policy.wasm", "policy.mjs", "policy.d.mts", "index.html")}
     assert {check.target for check in policyport.verify(tmp_path, target="wasm").checks} == {"wasm"}
     (timing,) = policyport.bench(tmp_path, target="wasm", seconds=0.01).timings
     assert timing.size_bytes == sum((tmp_path / name).stat().st_size for name in files)
+    with running(f"stored={tmp_path}", "--target", "wasm") as server, client(server, "stored", "v2") as act:
+        play(act, tmp_path)
 
     module = (tmp_path / "wasm/policy.wasm").read_bytes()
     policyport.export(tmp_path, tmp_path, to=["wasm"])
     assert (tmp_path / "wasm/policy.wasm").read_bytes() == module
+
+
+def test_plays_episodes_as_onnx_does(tmp_path):
+    policyport.export(mlp(4, 8, 2), tmp_path, obs_shape=(4,), head="argmax", to=["wasm"])
+    wasm, onnx = (policyport.run(tmp_path, "CartPole-v1", target=x, episodes=3) for x in ("wasm", "onnx"))
+    assert wasm.returns == onnx.returns
 
 
 def test_trains_and_leaves_the_prefix_to_c(tmp_path):

@@ -22,7 +22,7 @@ _FLAGS = (
 def compile_module(source: str, scratch: Path) -> bytes:
     """Compile `source` in the folder `scratch`, which holds the files that it includes."""
     require("ziglang", WASM.extra)
-    _log.info("Compiling to WebAssembly (the first time on a machine takes half a minute more)")
+    _log.info("Compiling to WebAssembly (half a minute longer the first time)")
     (scratch / "module.c").write_text(source, encoding="ascii")
     result = subprocess.run(
         [sys.executable, "-m", "ziglang", "cc", *_FLAGS, "module.c", "-o", "module.wasm"],

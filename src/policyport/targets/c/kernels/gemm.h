@@ -13,7 +13,9 @@ typedef struct {
     int columns, b_stride, y_stride, activation;
 } pp_product;
 
+#ifndef PP_GEMM_ROWS
 #define PP_GEMM_ROWS 6
+#endif
 #define PP_GEMM_WIDTH (PP_GEMM_VECTORS * PP_LANES)
 
 PP_INLINE int pp_count(const pp_axis *axes) { return axes[0].count * axes[1].count * axes[2].count; }

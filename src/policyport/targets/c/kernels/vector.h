@@ -49,6 +49,8 @@
 #include "vector_sse2.h"
 #elif defined(__aarch64__) && defined(__ARM_NEON) && !defined(PP_PORTABLE)
 #include "vector_neon.h"
+#elif defined(__wasm_simd128__) && !defined(PP_PORTABLE)
+#include "vector_wasm.h"
 #else
 #include "vector_portable.h"
 #endif
