@@ -8,7 +8,9 @@ typedef struct {
     int columns, b_type, b_stride, y_stride, activation;
 } pp_product;
 
+#ifndef PP_GEMM_ROWS
 #define PP_GEMM_ROWS 6
+#endif
 #define PP_GEMM_WIDTH (PP_GEMM_VECTORS * PP_LANES)
 
 /* Adds one step along the depth to the sums: a column of `a` times a row of `b`. */
