@@ -63,7 +63,8 @@ WASM = Target(
     writer="policyport.targets.wasm",
     runner="policyport.runtime.wasm",
     extra="wasm",
-    platform="policyport_wasm",
+    platform=ONNX.platform,
+    takes_precision=True,
 )
 TARGETS = {target.name: target for target in (ONNX, TFLITE, SAVEDMODEL, C, WASM)}
 

@@ -35,9 +35,8 @@ _CALIBRATING, _MEASURING = (2e10, 256, 8192), (1e9, 64, 2048)
 class Plan:
     program: Program
     layers: dict[str, str]  # the precision of each
-    effects: dict[
-        str, float
-    ]  # of each layer alone: the actions' root mean square error, or the share that differ
+    # Of each layer alone: the actions' root mean square error, or the share that differ.
+    effects: dict[str, float]
     size: float
 
 

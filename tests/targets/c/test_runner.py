@@ -236,6 +236,6 @@ def test_falls_back_on_the_compiler_of_the_wasm_extra(cache, tmp_path, monkeypat
     pytest.importorskip("ziglang")
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
-    assert compiler.find_compiler() == compiler.zig_compiler()
+    assert compiler.find_compiler() == compiler.ZIG_CC
     bundle = shutil.copytree(STORED_BUNDLE, tmp_path / "bundle")
     assert "c" in {check.target for check in policyport.export(bundle, bundle, to=["c"]).checks}

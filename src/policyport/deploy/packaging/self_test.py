@@ -1,16 +1,21 @@
 """The steps of the trace that a self-test replays on a device, and the bounds on each output."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from policyport.bundle.reading import Bundle
 from policyport.contract.manifest import Manifest
+from policyport.contract.precision import steps_file
 from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.targets import TARGETS
 from policyport.contract.trace import Arrays, Trace
 from policyport.deploy.names import spaces_by_name
 from policyport.deploy.packaging.checking import stored_tolerance
+from policyport.runtime.runners import open_policy
 from policyport.verification.compare import has_near_ties, saturation_slack, scale
+from policyport.verification.replay import one_by_one, play_back
 
 _MOST_STEPS, _FEWEST_STEPS = 256, 8
 _EPISODES = 4  # each gives its first steps, so that resets are tested too
@@ -21,20 +26,36 @@ class Recording:
     steps: Trace
     bounds: Arrays  # by output: the lowest and highest value that verification accepts, along a last axis
     tolerance: float
+    spare_choices: int = 0  # how many discrete values may be out of their bounds
 
 
-def expected_on_device(bundle: Bundle) -> tuple[Trace, float]:
-    """Give the outputs that the bundle's C and TFLite must match, and the tolerance."""
-    return bundle.trace(), stored_tolerance(bundle)
-
-
-def record(bundle: Bundle, room: int) -> Recording:
-    """Choose the steps for a self-test that has room for about `room` of them."""
-    (trace, tolerance), manifest = expected_on_device(bundle), bundle.manifest
+def record(bundle: Bundle, target: str, room: int) -> Recording:
+    """Choose the steps for a self-test of `target` that has room for about `room` of them."""
+    manifest, rule = bundle.manifest, bundle.manifest.reduced.get(target)
+    trace = bundle.trace(steps_file(target)) if rule else bundle.trace()
     choose = _episode_starts if manifest.signature.state_pairs else _varied_steps
     steps = choose(trace, min(max(room, _FEWEST_STEPS), _MOST_STEPS))
+    if rule:
+        return _within_rule(bundle, target, trace, steps, rule.max_error)
+    tolerance = stored_tolerance(bundle)
     bounds = {x.name: _bounds(x, manifest, trace, steps, tolerance) for x in manifest.signature.step_outputs}
     return Recording(trace.take(steps), bounds, tolerance)
+
+
+def _within_rule(bundle: Bundle, target: str, trace: Trace, steps: np.ndarray, max_error: float) -> Recording:
+    """A file in lower precision is bounded only in its actions, and a share of its choices may differ."""
+    manifest, taken = bundle.manifest, trace.take(steps)
+    actions = manifest.signature.having(Role.ACTION)
+    judged = replace(trace, outputs={x.name: trace.outputs[x.name] for x in actions})
+    bounds = {x.name: _bounds(x, manifest, judged, steps, max_error) for x in manifest.signature.step_outputs}
+    discrete = [spec for spec in actions if spec.dtype != "float32"]
+    differing = 0
+    if discrete:  # these few steps may hold more than their share of the choices that differ
+        bundle.check(TARGETS[target].path)
+        own = play_back(open_policy(target, bundle.folder, manifest), manifest, taken, one_by_one(taken))
+        differing = sum(int((own[x.name] != taken.outputs[x.name]).sum()) for x in discrete)
+    share = math.ceil(max_error * sum(taken.outputs[x.name].size for x in discrete))
+    return Recording(taken, bounds, max_error, share + differing)
 
 
 def _varied_steps(trace: Trace, count: int) -> np.ndarray:

@@ -25,6 +25,7 @@ MAX_CACHE_BYTES = 2**30
 _FLAGS = ("-std=c99", "-O2", "-shared", "-fno-math-errno")
 # Windows needs neither flag, and a clang that links with Microsoft's libraries refuses both.
 _SUFFIX, _SYSTEM_FLAGS = (".dll", ()) if sys.platform == "win32" else (".so", ("-fPIC", "-lm"))
+ZIG_CC = (sys.executable, "-m", "ziglang", "cc")  # the compiler of the wasm extra
 _SYSTEM_COMPILERS = {"win32": "MinGW-w64's gcc", "darwin": "Apple's clang (xcode-select --install)"}
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "isa")
 
@@ -64,18 +65,13 @@ def find_compiler() -> tuple[str, ...]:
             f"Running the c target needs a C compiler, but CC names '{chosen[0]}', which was not found. "
             "Unset CC, or set it to a gcc or clang, with double quotes around a path that has spaces."
         )
-    if zig := zig_compiler():
-        return zig
+    if importlib.util.find_spec("ziglang"):
+        return ZIG_CC
     usual = _SYSTEM_COMPILERS.get(sys.platform, "gcc or clang (on Debian: apt install gcc)")
     raise InputError(
         "Running the c target needs a C compiler, but cc, gcc and clang were not found. Install one, in your "
         f'clone of policyport, with: pip install ".[wasm]". Or install {usual}, or set CC to a compiler.'
     )
-
-
-def zig_compiler() -> tuple[str, ...] | None:
-    """The command of the C compiler that comes with the wasm extra, if that is installed."""
-    return (sys.executable, "-m", "ziglang", "cc") if importlib.util.find_spec("ziglang") else None
 
 
 def _words_of_cc() -> list[str]:

@@ -35,6 +35,10 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
     return info
 
 
+def size(folder: Path) -> int:
+    return (folder / WASM.path / "policy.wasm").stat().st_size
+
+
 def write_program(program: Program, folder: Path, name: str) -> None:
     """Write `name`.wasm, and `name`.wasm.json, which lists its structs."""
     with tempfile.TemporaryDirectory(prefix="policyport-") as scratch:

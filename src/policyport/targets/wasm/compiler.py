@@ -3,13 +3,13 @@
 import logging
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 from policyport.contract.errors import InputError
 from policyport.contract.names import printable
 from policyport.contract.targets import WASM
 from policyport.extras import require
+from policyport.runtime.c.compiler import ZIG_CC
 
 _log = logging.getLogger(__name__)
 _FLAGS = (
@@ -25,7 +25,7 @@ def compile_module(source: str, scratch: Path) -> bytes:
     _log.info("Compiling to WebAssembly (half a minute longer the first time)")
     (scratch / "module.c").write_text(source, encoding="ascii")
     result = subprocess.run(
-        [sys.executable, "-m", "ziglang", "cc", *_FLAGS, "module.c", "-o", "module.wasm"],
+        [*ZIG_CC, *_FLAGS, "module.c", "-o", "module.wasm"],
         cwd=scratch,
         env=os.environ | {"ZIG_LOCAL_CACHE_DIR": str(scratch)},  # the user's cache keeps only libc
         capture_output=True,

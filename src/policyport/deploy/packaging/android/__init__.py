@@ -7,7 +7,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.training import TRAIN_FOLDER, WEIGHTS_FILE, training_of
 from policyport.deploy.packaging.android import java
 from policyport.deploy.packaging.android.module import BACKENDS, Module
-from policyport.deploy.packaging.android.self_test import recorded_steps
+from policyport.deploy.packaging.android.self_test import file_for, recorded_steps
 from policyport.deploy.packaging.android.tensors import policy_structs, trainer_structs
 from policyport.deploy.packaging.base import Package, PackageOptions, write_file
 from policyport.deploy.packaging.folder import whole_folder
@@ -16,12 +16,12 @@ from policyport.deploy.packaging.folder import whole_folder
 def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     backends, notes = _choose_backends(bundle, options.backend)
     package = java.check_package(options.java_package or java.default_package(options.name))
-    steps, recording = recorded_steps(bundle)
+    recordings = {name: recorded_steps(bundle, BACKENDS[name].target) for name in backends}
     source = bundle.manifest.source
     parts = {
         **policy_structs(bundle.manifest),
         "title": java.comment(f"A {source.framework} {source.algorithm} policy"),
-        "steps": steps,
+        "steps": {name: steps for name, (steps, _) in recordings.items()},
         "backends": {name: BACKENDS[name] for name in backends},
         "training": bundle.manifest.training,
     }
@@ -29,7 +29,9 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
         module = Module(bundle, folder, package)
         for name in ("Policy", "Backend", "Struct", "Tensor", "SelfTest"):
             module.write_class(name, **parts)
-        write_file(folder / "src/main/resources" / module.package_path / "self_test.bin", recording)
+        for name, (_, recording) in recordings.items():
+            file = file_for(bundle.manifest, BACKENDS[name].target)
+            write_file(folder / "src/main/resources" / module.package_path / file, recording)
         if module.training_programs:
             _add_trainer(module)
         for backend in backends:

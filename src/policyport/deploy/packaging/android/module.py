@@ -10,6 +10,7 @@ from policyport.bundle.reading import Bundle
 from policyport.contract.errors import as_input_error
 from policyport.contract.targets import TFLITE, C
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER
+from policyport.deploy.packaging.android.self_test import file_for
 from policyport.deploy.packaging.base import copy_file, write_file
 from policyport.files.reading import read_json
 from policyport.targets.c.text import check_prefix
@@ -53,7 +54,8 @@ def _add_jni(module: Module) -> None:
         training_prefixes={name: check_prefix(_prefix_of(module.bundle, name)) for name in training},
     )
     module.write("src/main/cpp/CMakeLists.txt", library=library, programs=("policy", *training))
-    module.write_class("NativeBackend", library=library, programs=("policy", *training))
+    recording = file_for(module.bundle.manifest, "c")
+    module.write_class("NativeBackend", library=library, programs=("policy", *training), recording=recording)
 
 
 def _prefix_of(bundle: Bundle, program: str) -> str:
@@ -65,7 +67,7 @@ def _prefix_of(bundle: Bundle, program: str) -> str:
 def _add_litert(module: Module) -> None:
     for name in (TFLITE.path, *(f"{TRAIN_FOLDER}/{x}.tflite" for x in module.training_programs)):
         module.copy(name, f"assets/{module.package_path}")
-    module.write_class("LiteRtBackend")
+    module.write_class("LiteRtBackend", recording=file_for(module.bundle.manifest, "tflite"))
 
 
 class Backend(NamedTuple):

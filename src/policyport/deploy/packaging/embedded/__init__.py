@@ -28,6 +28,7 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
         "PP": library.prefix.upper(),
         "stem": stem,
         "steps": self_test.initializers(recording, library),
+        "spare_choices": recording.spare_choices,
         "version": __version__,
     }
     paths = {

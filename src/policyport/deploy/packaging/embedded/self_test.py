@@ -33,7 +33,7 @@ class _Result(ctypes.Structure):
 
 
 def record_for(bundle: Bundle, library: Library) -> Recording:
-    return record(bundle, _MOST_BYTES // (size_of(library.inputs) + 2 * size_of(library.outputs)))
+    return record(bundle, "c", _MOST_BYTES // (size_of(library.inputs) + 2 * size_of(library.outputs)))
 
 
 def initializers(recording: Recording, library: Library) -> list[str]:

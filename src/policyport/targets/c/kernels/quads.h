@@ -16,6 +16,8 @@
 #include "quads_portable.h"
 #elif defined(__aarch64__)
 #include "quads_neon.h"
+#elif defined(__wasm_simd128__)
+#include "quads_wasm.h"
 #else
 #include "quads_sse2.h"
 #endif

@@ -40,6 +40,11 @@ PP_INLINE pp_vec pp_load_bytes(const uint8_t *p) {
     return wasm_f32x4_convert_i32x4(wasm_u32x4_extend_low_u16x8(wasm_u16x8_extend_low_u8x16(wasm_v128_load32_zero(p))));
 }
 
+PP_INLINE pp_vec pp_load_halves(const uint16_t *p) {
+    const v128_t bits = wasm_i32x4_shl(wasm_i32x4_load16x4(p), 13);
+    return pp_mul(wasm_v128_andnot(bits, wasm_i32x4_splat(PP_HALF_GAP)), pp_splat(PP_HALF_SCALE));
+}
+
 PP_INLINE pp_vec pp_load_some(const float *p, int count) {
     const pp_vec v = count > 1 ? wasm_v128_load64_zero(p) : wasm_v128_load32_zero(p);
     return count > 2 ? wasm_f32x4_replace_lane(v, 2, p[2]) : v;

@@ -21,6 +21,9 @@ public abstract class Backend {
     /** A program that updates {@code state} in place. It may use {@code nextState} on the way. */
     abstract Program openPolicy(Struct inputs, Struct state, Struct outputs, Struct nextState);
 
+    /** The resource with the steps that the self-test replays. */
+    abstract String recording();
+
     /** One of the training programs, in a module that has them. */
     abstract Program openProgram(String name, Struct inputs, Struct outputs);
 

@@ -21,6 +21,11 @@ public final class LiteRtBackend extends Backend {
     }
 
     @Override
+    String recording() {
+        return "{{ recording }}";
+    }
+
+    @Override
     Program openPolicy(Struct inputs, Struct state, Struct outputs, Struct nextState) {
         return open("policy", byName(inputs, state), byName(outputs, nextState), () -> state.fill(nextState.memory));
     }

@@ -15,6 +15,11 @@ public final class NativeBackend extends Backend {
     }
 
     @Override
+    String recording() {
+        return "{{ recording }}";
+    }
+
+    @Override
     Program openPolicy(Struct inputs, Struct state, Struct outputs, Struct nextState) {
         return open(PROGRAMS.indexOf("policy"), inputs, state, outputs);
     }

@@ -14,7 +14,7 @@ public final class PolicyTest {
 
     @Test
     public void {{ name }}ActsLikeTheOriginal() {
-        assertEquals({{ steps }}, SelfTest.run({{ backend.expression }}));
+        assertEquals({{ steps[name] }}, SelfTest.run({{ backend.expression }}));
     }
 {% endfor %}
 }

@@ -5,8 +5,6 @@ import java.nio.ByteBuffer;
 
 /** Replays recorded steps on this device, and compares each action with the one that the original took. */
 public final class SelfTest {
-    private static final int STEPS = {{ steps }};
-
     private SelfTest() {}
 
     /**
@@ -16,34 +14,39 @@ public final class SelfTest {
      * @throws IllegalStateException at the first output that differs
      */
     public static int run(Backend backend) {
-        ByteBuffer recording = Backend.resource("self_test.bin");
+        ByteBuffer recording = Backend.resource(backend.recording());
+        int steps = recording.getInt();
+        int spareChoices = recording.getInt(); // in lower precision, this many may differ from the original's
         try (Policy policy = new Policy(backend)) {
             Struct recorded = policy.inputs.blank();
             byte[] bytes = new byte[recorded.memory.capacity()];
-            for (int step = 0; step < STEPS; step++) {
+            for (int step = 0; step < steps; step++) {
                 if (recording.get() != 0) {
                     policy.reset();
                 }
                 recording.get(bytes);
                 recorded.fill(ByteBuffer.wrap(bytes));
                 policy.act({% for field in inputs %}{{ field.get("recorded") }}{{ ", " if not loop.last }}{% endfor %});
-                compare(step, policy.outputs, recording);
+                spareChoices = compare(step, policy.outputs, recording, spareChoices);
             }
         }
-        return STEPS;
+        return steps;
     }
 
-    private static void compare(int step, Struct outputs, ByteBuffer recording) {
+    /** Returns how many choices may still differ. */
+    private static int compare(int step, Struct outputs, ByteBuffer recording, int spareChoices) {
         for (Tensor tensor : outputs.tensors) {
             for (int i = 0; i < tensor.size; i++) {
                 double low = recording.getDouble();
                 double high = recording.getDouble();
                 double value = tensor.at(i);
-                if (!(low <= value && value <= high)) { // also true for NaN
+                boolean isWithin = low <= value && value <= high; // false for NaN
+                if (!isWithin && (tensor.type == Tensor.Type.FLOAT32 || spareChoices-- == 0)) {
                     throw new IllegalStateException("At step " + step + ", " + tensor.name + "[" + i + "] is "
                             + value + ", but the original gave " + low + " to " + high + ".");
                 }
             }
         }
+        return spareChoices;
     }
 }
