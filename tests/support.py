@@ -10,10 +10,10 @@ import onnxruntime
 
 STORED_BUNDLE = Path(__file__).parent / "bundles" / "format-1"
 TARGETS = ["onnx", "tflite", "savedmodel", "c"]
-# The runs on old frameworks, and quick local ones, narrow this down.
+# The runs on old frameworks, and quick local ones, narrow this down. Others add wasm.
 CHOSEN = os.environ.get("POLICYPORT_TEST_TARGETS", ",".join(TARGETS)).split(",")
 HAS_COMPILER = any(map(shutil.which, ("cc", "gcc", "clang")))
-AVAILABLE = [target for target in TARGETS if target != "c" or HAS_COMPILER]
+AVAILABLE = [target for target in dict.fromkeys(TARGETS + CHOSEN) if target != "c" or HAS_COMPILER]
 _ONNX_TYPES = {"tensor(float)": "f4", "tensor(int32)": "i4", "tensor(uint8)": "u1", "tensor(bool)": "?"}
 
 

@@ -66,6 +66,10 @@ def _export_counting(out):
 def export(name, out, corpus=None):
     if name == "counting":
         _export_counting(out)
+    elif name == "int8":
+        export("masked", out)
+        recording = shutil.copy(out / "trace.npz", out.with_name("int8.npz"))
+        policyport.export(out, out, precision="int8", trace=recording, max_error=0.1)
     elif name in _FACTORS:
         export_scaling(_FACTORS[name], out)
     elif name in CORPUS:

@@ -60,7 +60,7 @@ def test_replays_a_trace(bundles, built, driver, name):
             assert_same_action(np.reshape(value, spec["shape"]), trace[spec["name"]][step])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "int8"])
 def test_the_self_test_passes(built, name):
     result = built(name).java(f"{built(name).package}.NativeBackend")
     assert result.returncode == 0 and int(result.stdout.split()[-2]) >= 100, result.stderr

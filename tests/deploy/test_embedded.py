@@ -18,6 +18,8 @@ from policyport.files.reading import sha256
 from tests.deploy.bundles import AWKWARD
 from tests.policies.modules import mlp
 from tests.support import HAS_COMPILER, manifest_of
+from tests.targets.c.toolchains import HERE as BOARD
+from tests.targets.c.toolchains import QEMU_CORTEX_M4
 
 pytestmark = [pytest.mark.xdist_group("deploy"), pytest.mark.skipif(not HAS_COMPILER, reason="needs cc")]
 
@@ -80,14 +82,14 @@ def build_firmware(library, folder, prefix="policy"):
     needs("arm-none-eabi-gcc", "qemu-system-arm", "cmake", "make")
     board, entry = folder / "board.o", f"{prefix}_act_with"
     succeed(
-        "arm-none-eabi-gcc", *CORTEX_M4.split(), f"-DACT={entry}", "-c", HERE / "mps2_an386.c", "-o", board
+        "arm-none-eabi-gcc", *CORTEX_M4.split(), f"-DACT={entry}", "-c", BOARD / "mps2_an386.c", "-o", board
     )
     settings = {
         "SYSTEM_NAME": "Generic",
         "C_COMPILER": "arm-none-eabi-gcc",
         "TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
         "C_FLAGS": f"{CORTEX_M4} {STRICT} --specs=nano.specs",
-        "EXE_LINKER_FLAGS": f"{board} -T{HERE / 'mps2_an386.ld'} --specs=rdimon.specs -u _printf_float "
+        "EXE_LINKER_FLAGS": f"{board} -T{BOARD / 'mps2_an386.ld'} --specs=rdimon.specs -u _printf_float "
         f"-Wl,--gc-sections,--wrap=main,--wrap={entry},-Map={folder / 'firmware.map'}",
     }
     succeed(
@@ -98,8 +100,7 @@ def build_firmware(library, folder, prefix="policy"):
 
 
 def emulate(firmware):
-    options = ("-display", "none", "-monitor", "none", "-serial", "none", "-nic", "none", "-semihosting")
-    return run("qemu-system-arm", "-M", "mps2-an386", *options, "-kernel", firmware)
+    return run(*QEMU_CORTEX_M4, firmware)
 
 
 def sizes_by_symbol(firmware):
@@ -114,7 +115,7 @@ def flash_from(archive, link_map):
     return sum(int(size, 16) for size in re.findall(pattern, kept, re.MULTILINE))
 
 
-@pytest.mark.parametrize("name", ["lstm", AWKWARD, "masked", "sampling", "seeing"])
+@pytest.mark.parametrize("name", ["lstm", AWKWARD, "masked", "sampling", "seeing", "int8"])
 def test_passes_on_a_cortex_m4_in_the_stated_memory(libraries, tmp_path, name):
     library, prefix = libraries(name), "math" if name == "seeing" else "policy"
     firmware = build_firmware(library, tmp_path, prefix)

@@ -20,8 +20,8 @@ FIRST_SEED = 2_000_000
 MOST_EPISODES, MOST_STEPS = 10_000, 2_000_000  # for each file that is tried
 _FEWEST_EPISODES = 40
 _GROWTH = 1.25  # between one look at the interval and the next
-# A 99% interval at each look, so that over all of them a loss at the limit passes less than once in twenty.
-_SIGMAS = 2.58
+# At each look, so that over all of them a loss at the limit passes less than once in twenty.
+_SIGMAS = 3
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@
 #include "policy.h"
 
 int main(void) {
+#ifdef THROUGH_FILES
+    if (!freopen("stdin", "rb", stdin) || !freopen("stdout", "wb", stdout)) return 1;
+#endif
     policy_inputs *in = (policy_inputs *)malloc(sizeof *in);
     policy_outputs *out = (policy_outputs *)malloc(sizeof *out);
     char *workspace = (char *)malloc(1 + POLICY_WORKSPACE_BYTES);

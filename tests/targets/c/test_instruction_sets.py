@@ -1,17 +1,14 @@
 """Every primitive, in every instruction set, against numpy."""
 
-import json
-
 import numpy as np
 import pytest
 
 from policyport.graph import ops
 from policyport.graph.primitives import FLOAT, INT, PRIMITIVES
-from policyport.runtime.c.library import Struct
 from policyport.runtime.runners import open_program
 from policyport.targets import c
 from tests.targets.c.programs import FAMILIES, program_of, random_chains, random_inputs
-from tests.targets.c.toolchains import HERE, TOOLCHAINS
+from tests.targets.c.toolchains import TOOLCHAINS, program_runner
 
 MAGNITUDES = np.concatenate(
     [np.geomspace(1e-37, 3e38, 4000), np.linspace(0, 20, 12000), np.linspace(20, 110, 2000)]
@@ -37,28 +34,9 @@ def functions(new):
 PROGRAM = program_of(functions, *FAMILIES)
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("primitives")
-    c.write_program(PROGRAM, folder, "policy")
-    return folder
-
-
 @pytest.fixture(scope="module", params=TOOLCHAINS)
-def run(request, source):
-    toolchain = TOOLCHAINS[request.param]
-    executable = toolchain.build(
-        source / request.param, "-I", source, source / "policy.c", HERE / "run_program.c"
-    )
-    layout = json.loads((source / "policy.json").read_text())
-    given, returned = Struct(layout["inputs"]).dtype, Struct(layout["outputs"]).dtype
-
-    def run(inputs):
-        struct = np.array(tuple(inputs.values()), given)
-        (outputs,) = np.frombuffer(toolchain.run(executable, struct.tobytes()), returned)
-        return {name: outputs[name] for name in returned.names}
-
-    return run
+def run(request, tmp_path_factory):
+    return program_runner(PROGRAM, TOOLCHAINS[request.param], tmp_path_factory.mktemp("primitives"))
 
 
 def assert_same(outputs, inputs):

@@ -1,18 +1,27 @@
 """The compilers and instruction sets under which the C target is tested."""
 
+import json
 import os
 import platform
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from policyport.runtime.c.library import Struct
+from policyport.targets import c
 
 HERE = Path(__file__).parent
 STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wdouble-promotion", "-Werror")
 SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 AVX2 = ("-mavx2", "-mfma")
+QEMU_CORTEX_M4 = (
+    *("qemu-system-arm", "-M", "mps2-an386", "-display", "none", "-monitor", "none", "-serial", "none"),
+    *("-nic", "none", "-semihosting", "-kernel"),
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,34 @@ class Toolchain:
         return result.stdout
 
 
+class Board(Toolchain):
+    """QEMU's Cortex-M4, whose standard input and output are files."""
+
+    def run(self, executable, data=b""):
+        if not shutil.which(self.emulator):
+            pytest.skip(f"it compiled, but {self.emulator} is not installed to run it")
+        (executable.parent / "stdin").write_bytes(data)
+        subprocess.run([*QEMU_CORTEX_M4, executable], cwd=executable.parent, timeout=120, check=True)
+        return (executable.parent / "stdout").read_bytes()
+
+
+def program_runner(program, toolchain, folder):
+    """Builds `program`, and gives a function from its inputs to its outputs."""
+    c.write_program(program, folder, "policy")
+    executable = toolchain.build(
+        folder / "program", "-I", folder, folder / "policy.c", HERE / "run_program.c"
+    )
+    layout = json.loads((folder / "policy.json").read_text())
+    given, returned = Struct(layout["inputs"]).dtype, Struct(layout["outputs"]).dtype
+
+    def run(inputs):
+        struct = np.array(tuple(inputs.values()), given)
+        (outputs,) = np.frombuffer(toolchain.run(executable, struct.tobytes()), returned)
+        return {name: outputs[name] for name in returned.names}
+
+    return run
+
+
 def _cpu_flags():
     info = Path("/proc/cpuinfo")
     return info.read_text().split() if info.exists() else []
@@ -73,11 +110,36 @@ TOOLCHAINS = {
     "neon-qemu": Toolchain("aarch64-linux-gnu-gcc", ("-std=c99", "-O2", "-static"), emulator="qemu-aarch64"),
 }
 
-CORTEX_M4 = Toolchain(
-    "arm-none-eabi-gcc",
-    (
-        *("-std=c99", "-Os", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"),
-        *("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections", "--specs=nano.specs"),
-        "--specs=nosys.specs",
-    ),
+_FOR_M4 = (
+    *("-std=c99", "-Os", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"),
+    *("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections", "--specs=nano.specs"),
 )
+CORTEX_M4 = Toolchain("arm-none-eabi-gcc", (*_FOR_M4, "--specs=nosys.specs"))
+
+
+def _also(name, *flags, **changes):
+    return replace(TOOLCHAINS[name], flags=(*TOOLCHAINS[name].flags, *flags), **changes)
+
+
+# Instructions that only the kernels for float16 and int8 use.
+FOR_LOWER_PRECISION = {
+    "f16c": _also("avx2-gcc", "-mf16c", needs_cpu="f16c"),
+    "avx-vnni": _also("avx2-gcc", "-mavxvnni", needs_cpu="avx_vnni"),
+    "avx-vnni-simde": _also("avx512-simde", "-DEMULATE_AVX_VNNI"),
+    "avx512-bw": _also("avx512-g++", "-mavx512bw", needs_cpu="avx512bw"),
+    "avx512-bw-simde": _also("avx512-simde", "-DEMULATE_BW"),
+    "avx512-vnni": _also("avx512-g++", "-mavx512vnni", needs_cpu="avx512_vnni"),
+    "avx512-vnni-simde": _also("avx512-simde", "-DEMULATE_VNNI"),
+    "neon-dot-qemu": _also("neon-qemu", "-march=armv8.2-a+dotprod"),
+    "cortex-m4-qemu": Board(
+        "arm-none-eabi-gcc",
+        (
+            *_FOR_M4,
+            "--specs=rdimon.specs",
+            "-DTHROUGH_FILES",
+            f"-T{HERE / 'mps2_an386.ld'}",
+            str(HERE / "mps2_an386.c"),
+        ),
+        emulator="qemu-system-arm",
+    ),
+}

@@ -1,4 +1,4 @@
-/* Starts QEMU's Cortex-M4 board, and measures the stack of ACT, which is linked with --wrap. */
+/* Starts QEMU's Cortex-M4 board. If ACT names a function, which is linked with --wrap, it measures its stack. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 #define PAINT 0xA5C3E187u
 #define PAINTED_WORDS 4096
 
-void _start(void);
+#ifdef ACT
 void NAMED(__real_, ACT)(const void *in, void *state, void *out, void *workspace);
 
 static unsigned deepest;
@@ -30,6 +30,9 @@ int __wrap_main(void) {
     printf("stack: %u\n", deepest);
     return status;
 }
+#endif
+
+void _start(void);
 
 static void reset(void) {
     *(volatile uint32_t *)0xE000ED88 |= 0xFu << 20; /* turns the floating-point unit on */
