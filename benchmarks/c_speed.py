@@ -6,7 +6,8 @@ All contenders for a policy take turns, in bursts of about 2 ms over varied obse
 figure is its best burst. The C contenders are called from C. LiteRT and onnxruntime are called from Python,
 so the time of the same call on an empty model is taken off theirs. The two limits are measured in the same
 turns: the policy's multiplications at the processor's peak rate, and one pass over its weights in whichever
-cache holds them.
+cache holds them. In every precision, the ratio is to the faster of the peers' float32 files. Their own
+float16 and int8 files are timed beside it.
 """
 
 import argparse
@@ -18,12 +19,15 @@ from pathlib import Path
 import torch
 from c_speed_contenders import Contenders, Timer, repeated
 from c_speed_policies import BATCHED, POLICIES
+from peer_files import PEERS, PRECISIONS
 
 import policyport
 
 BURST_S = 0.002
 BATCH = 1024
+BATCH_GOALS = {"float32": 1.0, "int8": 1.5}
 PYTHON_GOAL = 50
+OTHERS = {"emx": "emx-onnx-cgen", "predict": "SB3 `predict`", "act": "`act` from Python"}
 
 
 def race(contenders, rounds):
@@ -48,20 +52,21 @@ def race(contenders, rounds):
     return best
 
 
-def measure(folder, timer, rows, predict, options):
-    bundle = Contenders(folder, timer, rows)
-    contenders = {"ours": bundle.ours()}
-    contenders["onnxruntime"], contenders["empty onnxruntime"] = bundle.onnxruntime()
-    contenders["litert"], contenders["empty litert"] = bundle.litert()
-    contenders["multiplying"], contenders["reading"] = bundle.limits()
+def measure(folder, timer, rows, predict, precisions, options):
+    """Each contender's time, by its name and precision."""
+    bundle, contenders = Contenders(folder, timer, rows), {}
+    for precision in precisions:
+        contenders["ours", precision] = bundle.ours(None if precision == "float32" else precision)
+        contenders["multiplying", precision], contenders["reading", precision] = bundle.limits(precision)
+    for peer, target in PEERS.items():
+        for variant in ("empty", *precisions[: 1 if options.quick else None]):
+            contenders[peer, variant] = bundle.peer(target, variant)
     if rows == 1:
-        contenders["act"] = bundle.python_act()
-        contenders["emx"] = None if options.quick else bundle.emx()
-        contenders["predict"] = predict and repeated(predict, list(bundle.arrays["obs"]))
+        contenders["act", "float32"] = bundle.python_act()
+        contenders["emx", "float32"] = None if options.quick else bundle.emx()
+        contenders["predict", "float32"] = predict and repeated(predict, list(bundle.arrays["obs"]))
     times = race(contenders, 10 if options.quick else 60)
-    for peer in ("onnxruntime", "litert"):
-        times[peer] -= times.pop(f"empty {peer}")
-    return times
+    return {key: time - times.get((key[0], "empty"), 0) for key, time in times.items()}
 
 
 def figure(microseconds):
@@ -81,28 +86,23 @@ def print_table(header, rows):
 
 
 def report(results):
-    def speeds(name, goal, times):
-        ratio = min(times["onnxruntime"], times["litert"]) / times["ours"]
-        figures = (
-            figure(times.get(key)) for key in ("ours", "onnxruntime", "litert", "emx", "predict", "act")
-        )
-        return [name, f"**{ratio:.2f}×**", f"{goal:g}×{'' if ratio >= goal else ', missed'}", *figures]
-
-    def limits(name, _, times):
-        pairs = (
-            (figure(times[key]), f"{times[key] / times['ours']:.0%}") for key in ("multiplying", "reading")
-        )
-        return [name, figure(times["ours"]), *(f"{bound} ({share})" for bound, share in pairs)]
+    def row(name, goals, times, precision, others):
+        ours, goal = times["ours", precision], goals[precision]
+        ratio = min(times[peer, "float32"] for peer in PEERS) / ours
+        verdict = f"{goal:g}×{'' if ratio >= goal else ', missed'}" if goal else ""
+        figures = [figure(times.get((key, precision))) for key in ("ours", *PEERS, *others)]
+        shares = [f"{times[limit, precision] / ours:.0%}" for limit in ("multiplying", "reading")]
+        return [name, f"**{ratio:.2f}×**", verdict, *figures, *shares]
 
     print(f"Microseconds per call, on one thread of {processor()}.\n")
-    contenders = ["C", "onnxruntime", "LiteRT", "emx-onnx-cgen", "SB3 `predict`", "`act` from Python"]
-    print_table(
-        ["Policy", "C against the faster peer", "Goal", *contenders], [speeds(*row) for row in results]
-    )
-    print_table(["Policy", "C", "FMA limit", "Reading every weight once"], [limits(*row) for row in results])
+    for precision in ("float32", *PRECISIONS):
+        others = OTHERS if precision == "float32" else {}
+        header = [f"In {precision}", "Against the peer", "Goal", "C", *PEERS, *others.values()]
+        rows = [row(*result, precision, others) for result in results if precision in result[1]]
+        print_table([*header, "Multiply limit", "Reading limit"], rows)
     name, _, times = results[0]
     if name == BATCHED[0]:
-        ratio = times["predict"] / times["act"]
+        ratio = times["predict", "float32"] / times["act", "float32"]
         print(
             f"From Python, `act` on {name} is {ratio:.0f}× faster than SB3's `predict` (goal {PYTHON_GOAL}×)."
         )
@@ -119,14 +119,14 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--quick", action="store_true", help="fewer turns, and no emx-onnx-cgen")
+    parser.add_argument("--quick", action="store_true", help="fewer turns, and only the peers' float32 files")
     parser.add_argument("--only", default="", help="only the policies whose name holds this text")
     options = parser.parse_args()
     torch.set_num_threads(1)
     single, batched = [], []
     with tempfile.TemporaryDirectory() as scratch:
         timer = Timer(Path(scratch))
-        for number, (name, (make, goal)) in enumerate(POLICIES.items()):
+        for number, (name, (make, goals)) in enumerate(POLICIES.items()):
             if options.only not in name:
                 continue
             if (subject := make()) is None:
@@ -134,9 +134,10 @@ def main():
                 continue
             folder = Path(scratch) / str(number)
             policyport.export(subject.source, folder, to=["onnx", "c"], **subject.options)
-            single.append((name, goal, measure(folder, timer, 1, subject.predict, options)))
+            single.append((name, goals, measure(folder, timer, 1, subject.predict, list(goals), options)))
             if name in BATCHED:
-                batched.append((f"{name}, batch {BATCH}", 1.0, measure(folder, timer, BATCH, None, options)))
+                times = measure(folder, timer, BATCH, None, list(BATCH_GOALS), options)
+                batched.append((f"{name}, batch {BATCH}", BATCH_GOALS, times))
     if not single:
         parser.error(f"nothing was measured; the policies are: {', '.join(POLICIES)}")
     report(single + batched)

@@ -12,22 +12,26 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
+from peer_files import PRECISIONS, write_peer_file
 
 import policyport
 from policyport import targets
 from policyport.bundle.reading import open_bundle
 from policyport.contract.signature import Role
+from policyport.contract.trace import Trace
 from policyport.graph import ops
 from policyport.graph.lower import lower
-from policyport.graph.program import Program
+from policyport.graph.program import PRODUCTS, Program, multiplications
 from policyport.graph.to_onnx import to_onnx
 from policyport.runtime.c.compiler import find_compiler
 from policyport.runtime.c.library import Struct
 from policyport.runtime.runners import open_policy
 from policyport.runtime.silence import native_silence
+from policyport.verification.replay import one_by_one, play_back
 
 VARIED = 64  # observations, so that no branch predictor learns which inputs are zero
 WARM_UP_STEPS = 25  # which fill a recurrent policy's memory, or a transformer's context
+CALIBRATION_STEPS = 512
 EMX_TIMEOUT_S = 30
 
 
@@ -55,9 +59,10 @@ class Timer:
         arguments = function, pointer(inputs), *sizes, pointer(state), pointer(outputs)
         return lambda count: self.library.run_steps(*arguments, ctypes.c_size_t(count))
 
-    def multiplying(self, multiplications):
-        rounds = multiplications // self.library.multiplications_per_count()
-        return lambda count: self.library.multiply(ctypes.c_size_t(count * rounds), ctypes.c_float(1e-3))
+    def multiplying(self, products, in_bytes):
+        multiply = self.library.multiply_bytes if in_bytes else self.library.multiply
+        rounds = products // self.library.multiplications_per_count() // (4 if in_bytes else 1)
+        return lambda count: multiply(ctypes.c_size_t(count * rounds), ctypes.c_float(1e-3))
 
     def reading(self, floats):
         data, size = pointer(np.ones(floats + 1024, np.float32)), ctypes.c_size_t(floats)
@@ -74,27 +79,56 @@ def repeated(function, arguments):
     return run
 
 
+def _onnxruntime(file):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda feed: session.run(names, feed)
+
+
+def _litert(file):
+    """Sets the inputs and invokes."""
+    with native_silence():
+        interpreter = Interpreter(model_content=file.read_bytes(), num_threads=1)
+        interpreter.allocate_tensors()
+    details = interpreter.get_signature_runner().get_input_details()
+
+    def step(feed):
+        for tensor, detail in details.items():
+            interpreter.set_tensor(detail["index"], feed[tensor])
+        interpreter.invoke()
+
+    return step
+
+
 class Contenders:
     """Everything that runs one bundle on `rows` rows at a time."""
 
     def __init__(self, folder, timer, rows=1):
         self.folder, self.timer, self.rows = folder, timer, rows
         with open_bundle(folder) as bundle:
-            self.signature = bundle.manifest.signature
-            self.arrays = self._varied_inputs(open_policy("onnx", folder, bundle.manifest))
+            self.manifest, self.signature = bundle.manifest, bundle.manifest.signature
+        self.master = open_policy("onnx", folder, self.manifest)
+        self.arrays = self._varied_inputs()
         starts = range(0, max(VARIED, rows), rows)
         self.feeds = [{name: x[at : at + rows] for name, x in self.arrays.items()} for at in starts]
         self.program = lower(ir.load(folder / "policy.onnx"), rows)
 
-    def _varied_inputs(self, run):
+    def _draw(self, rng, rows):
+        arrays = {}
+        for spec in self.signature.step_inputs:
+            shape = (rows, *spec.shape)
+            drawn = rng.integers(0, 256, shape) if spec.dtype == "uint8" else rng.standard_normal(shape)
+            arrays[spec.name] = drawn.astype(spec.dtype)
+        return arrays
+
+    def _varied_inputs(self):
         rng, rows = np.random.default_rng(0), max(VARIED, self.rows)
         arrays = self.signature.initial_state(rows)
         for _ in range(WARM_UP_STEPS if arrays else 1):
-            for spec in self.signature.step_inputs:
-                shape = (rows, *spec.shape)
-                drawn = rng.integers(0, 256, shape) if spec.dtype == "uint8" else rng.standard_normal(shape)
-                arrays[spec.name] = drawn.astype(spec.dtype)
-            outputs = run(arrays) if self.signature.state_pairs else {}
+            arrays |= self._draw(rng, rows)
+            outputs = self.master(arrays) if self.signature.state_pairs else {}
             arrays |= {before.name: outputs[after.name] for before, after in self.signature.state_pairs}
         return arrays
 
@@ -105,8 +139,20 @@ class Contenders:
             structs[name] = self.arrays[name]
         return structs
 
-    def ours(self):
-        library = compile_library(self.folder / "policy.so", self.folder / "c" / "policy.c")
+    def in_precision(self, precision):
+        """The bundle in `precision`, calibrated on observations like those that it is timed on."""
+        out, file = self.folder / precision, self.folder / "varied.npz"
+        if not out.exists():
+            inputs = self._draw(np.random.default_rng(1), CALIBRATION_STEPS)
+            steps = Trace(inputs, np.arange(CALIBRATION_STEPS) % VARIED == 0)
+            actions = play_back(self.master, self.manifest, steps, one_by_one(steps))["action"]
+            np.savez(file, **inputs, episode_start=steps.episode_start, action=actions)
+            policyport.export(self.folder, out, precision=precision, trace=file, max_error=0.5)
+        return out
+
+    def ours(self, precision=None):
+        folder = self.in_precision(precision) if precision else self.folder
+        library = compile_library(folder / "policy.so", folder / "c" / "policy.c")
         sides = self.signature.step_inputs, self.signature.having(Role.STATE), self.signature.step_outputs
         structs = [self._structs(side) for side in sides]
         if self.rows == 1:
@@ -129,37 +175,17 @@ class Contenders:
             dict.fromkeys(self.program.outputs, ops.split(first, [1, first.size - 1], 0)[0]),
         )
 
-    def onnxruntime(self):
-        """Running the policy; and running an empty model, whose time is taken off."""
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        targets.write_program("onnx", self._empty_program(), self.folder, "empty")
-
-        def calls(file):
-            session = onnxruntime.InferenceSession(self.folder / file, options, ["CPUExecutionProvider"])
-            names = [output.name for output in session.get_outputs()]
-            return repeated(lambda feed: session.run(names, feed), self.feeds)
-
-        return calls("policy.onnx"), calls("empty.onnx")
-
-    def litert(self):
-        """Setting the inputs and invoking; and the same on an empty model, whose time is taken off."""
-
-        def calls(program, name):
-            targets.write_program("tflite", program, self.folder, name)
-            with native_silence():
-                interpreter = Interpreter(str(self.folder / f"{name}.tflite"), num_threads=1)
-                interpreter.allocate_tensors()
-            details = interpreter.get_signature_runner().get_input_details()
-
-            def step(feed):
-                for tensor, detail in details.items():
-                    interpreter.set_tensor(detail["index"], feed[tensor])
-                interpreter.invoke()
-
-            return repeated(step, self.feeds)
-
-        return calls(self.program, "static"), calls(self._empty_program(), "empty")
+    def peer(self, target, variant):
+        """Calls on the policy in a precision, or on an "empty" model, whose time is taken off the others."""
+        if variant in PRECISIONS:
+            file = write_peer_file(target, variant, self.program, self.folder)
+        elif (target, variant) == ("onnx", "float32"):
+            file = self.folder / "policy.onnx"
+        else:
+            program = self._empty_program() if variant == "empty" else self.program
+            targets.write_program(target, program, self.folder, variant)
+            file = self.folder / f"{variant}.{target}"
+        return repeated((_onnxruntime if target == "onnx" else _litert)(file), self.feeds)
 
     def emx(self):
         """None if emx-onnx-cgen is not installed, or does not finish with this policy."""
@@ -184,13 +210,10 @@ class Contenders:
         library = compile_library(self.folder / "emx.so", "-O3", self.folder / "emx_step.c")
         return self.timer.steps(library.step, inputs, outputs, outputs)
 
-    def limits(self):
+    def limits(self, precision):
         """Doing the program's multiplications and nothing else; and reading its weights and nothing else."""
-        products = [node for node in self.program.nodes if node.op in ("matmul", "conv2d")]
+        products = [node for node in self.program.nodes if node.op in PRODUCTS]
         weights = {node.inputs[1] for node in products if node.inputs[1].const is not None}
-        multiplications = sum(
-            node.output.size * (b.shape[-2] if node.op == "matmul" else b.size // b.shape[0])
-            for node in products
-            for b in node.inputs[1:]
-        )
-        return self.timer.multiplying(multiplications), self.timer.reading(sum(b.size for b in weights))
+        floats = sum(b.size for b in weights) * np.dtype(precision).itemsize // 4
+        multiplying = self.timer.multiplying(sum(map(multiplications, products)), precision == "int8")
+        return multiplying, self.timer.reading(floats)

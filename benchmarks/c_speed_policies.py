@@ -52,13 +52,17 @@ def decision_transformer():
     return Subject(DecisionTransformerModel(config).eval())
 
 
+def _goals(float32, float16=None, int8=None):
+    return {"float32": float32, "float16": float16, "int8": int8}
+
+
 # Each policy, how to make it, and how many times faster than the peer `policy_act` should be.
 POLICIES = {
-    "17-64-64-6 tanh": (lambda: mlp(17, [64, 64], 6, torch.nn.Tanh), 4.0),
-    "17-256-256-6 ReLU": (lambda: mlp(17, [256, 256], 6, torch.nn.ReLU), 1.5),
-    "48-512-256-128-12 ELU": (lambda: mlp(48, [512, 256, 128], 12, torch.nn.ELU), 1.4),
-    "Unitree G1 LSTM": (unitree_g1, 2.0),
-    "Atari CNN": (atari, 1.0),
-    "Decision Transformer": (decision_transformer, 1.0),
+    "17-64-64-6 tanh": (lambda: mlp(17, [64, 64], 6, torch.nn.Tanh), _goals(2)),
+    "17-256-256-6 ReLU": (lambda: mlp(17, [256, 256], 6, torch.nn.ReLU), _goals(2, 2, 3)),
+    "48-512-256-128-12 ELU": (lambda: mlp(48, [512, 256, 128], 12, torch.nn.ELU), _goals(1.5, 2, 3)),
+    "Unitree G1 LSTM": (unitree_g1, _goals(2)),
+    "Atari CNN": (atari, _goals(1, int8=1.5)),
+    "Decision Transformer": (decision_transformer, _goals(1, int8=1.5)),
 }
 BATCHED = list(POLICIES)[:3]

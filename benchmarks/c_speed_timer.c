@@ -1,5 +1,5 @@
 /* The loops that c_speed.py times from C, so that no call from Python is counted, and the machine's two limits. */
-#include "vector.h"
+#include "quads.h"
 
 typedef void step_function(const void *in, void *state, void *out);
 
@@ -19,6 +19,25 @@ float multiply(size_t count, float seed) {
         PP_UNROLL for (int j = 0; j < 12; j++) sums[j] = pp_fma(factor, factor, sums[j]);
     }
     PP_UNROLL for (int j = 0; j < 12; j++) total = pp_add(total, sums[j]);
+    return pp_total(total);
+}
+
+/* The same on bytes, of which each lane holds four. */
+float multiply_bytes(size_t count, float seed) {
+    pp_ints sums[12], x = pp_splat_int((int32_t)(1 / seed)), w = x;
+    pp_vec total = pp_splat(0.0f);
+    PP_UNROLL for (int j = 0; j < 12; j++) sums[j] = pp_splat_int(j);
+    for (size_t i = 0; i < count; i++) {
+        PP_UNROLL for (int j = 0; j < 12; j++) {
+#if defined(__x86_64__) /* or the compiler would multiply only once */
+            __asm__ volatile("" : "+x"(x));
+#else
+            __asm__ volatile("" : "+w"(x));
+#endif
+            sums[j] = pp_dot(sums[j], x, w);
+        }
+    }
+    PP_UNROLL for (int j = 0; j < 12; j++) total = pp_add(total, pp_to_floats(sums[j]));
     return pp_total(total);
 }
 

@@ -7,6 +7,7 @@ import onnx
 from policyport import targets
 from policyport.runtime.silence import native_silence
 
+PEERS = {"onnxruntime": "onnx", "LiteRT": "tflite"}
 PRECISIONS = ("float16", "int8")
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-from peer_files import PRECISIONS, write_peer_file
+from peer_files import PEERS, PRECISIONS, write_peer_file
 
 import policyport
 from policyport.contract.manifest import Manifest
@@ -31,13 +31,12 @@ from tests.policies.tianshou_kinds import corpus_policy
 
 FIRST_SEED = 5_000_000
 TARGETS = ("c", "tflite")
-PEERS = {"onnxruntime": "onnx", "LiteRT": "tflite"}
 
 
 def cases(corpus):
     for file in sorted(corpus.glob("**/case.json"), key=lambda path: path.parent.name):
         case = json.loads(file.read_text())
-        if env := case.get("env") or case.get("options", {}).get("env"):
+        if env := case.get("env"):
             yield file.parent, case, str(file.parent / env) if env.endswith(".xml") else env
 
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 TARGETS = [target for target in AVAILABLE if target in ("tflite", "c")]
 KINDS = [
     "module-lstm",
-    "module-cnn-in-train-mode",
+    "torchscript-traced-cnn-argmax",
     "sb3-maskable",
     "sb3-sampling-gaussian",
     "decision-transformer-past-its-context",

@@ -93,7 +93,7 @@ def test_verify_plays_by_the_stored_rule(accepted):
 
 def test_a_layer_that_loses_the_return_is_raised(tmp_path):
     with pytest.warns(UserWarning, match="stay above int8"):
-        report = export(balancer(3), tmp_path, head="argmax", to=["tflite"])
+        report = export(balancer(100), tmp_path, head="argmax", to=["tflite"])
     figures = report.precision["tflite"]
     assert figures["tries"] > 1 and "int8" not in figures["layers"].values()
     assert any("[64, 64] in float16" in note for note in report.notes)
@@ -104,7 +104,7 @@ def test_plain_rounding_is_refused_and_the_earlier_bundle_stays(accepted, tmp_pa
     out = shutil.copytree(accepted[0], tmp_path / "out")
     round_plainly(monkeypatch)
     with pytest.raises(policyport.VerificationError, match=r"loses \d+.*Without --precision it passes"):
-        export(balancer(3), out, head="argmax", to=["tflite"])
+        export(balancer(100), out, head="argmax", to=["tflite"])
     assert snapshot(out) == snapshot(accepted[0])
 
 
@@ -132,5 +132,8 @@ def test_a_trained_dqn_is_refused_with_plain_rounding_and_passes_with_ours(corpu
 def test_an_original_no_better_than_chance_cannot_be_judged_by_its_return(tmp_path):
     falling = torch.nn.Sequential(balancer(0), torch.nn.Linear(2, 2, bias=False))
     falling[1].weight.data = -torch.eye(2)
-    with pytest.raises(policyport.InputError, match=r"no clear gain.*--trace with --max-error"):
+    with pytest.raises(policyport.InputError, match=r"no clear gain.*pass --max-error"):
         export(falling, tmp_path, head="argmax", to=["tflite"])
+    with pytest.warns(UserWarning, match="only --max-error judged"):
+        export(falling, tmp_path, head="argmax", to=["tflite"], max_error=0.05)
+    assert manifest_of(tmp_path)["targets"]["tflite"]["precision"]["max_loss"] is None

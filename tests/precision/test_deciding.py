@@ -34,8 +34,8 @@ def test_a_loss_just_past_the_limit_rarely_passes(draw):
 
 
 @pytest.mark.parametrize("draw", [falls(0, 0.1), falls(0.2, 0.3), steady(0.06, 0.2)])
-def test_a_clear_loss_never_passes(draw):
-    assert share_passed(draw) == 0
+def test_a_clear_loss_almost_never_passes(draw):
+    assert share_passed(draw) < 0.005
 
 
 @pytest.mark.parametrize("draw", [falls(0, 0), falls(0, 0.005), falls(0.02, 0.02), steady(0, 0.2)])

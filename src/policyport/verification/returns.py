@@ -70,6 +70,10 @@ def _reach(values: np.ndarray, episodes: int) -> float:
     return _SIGMAS * float(values.std(ddof=1)) / math.sqrt(episodes)
 
 
+class NoGain(InputError):
+    """The original plays no better than a random policy, so its return cannot judge a file."""
+
+
 class ReturnTrial:
     """Holds the original's episodes, with which every file is compared. Its float32 master plays those."""
 
@@ -81,10 +85,10 @@ class ReturnTrial:
         theirs, ours = random.returns(_FEWEST_EPISODES), self._original.returns(_FEWEST_EPISODES)
         self._random = float(theirs.mean())
         if not (ours - theirs).mean() > _reach(ours - theirs, _FEWEST_EPISODES):
-            raise InputError(
+            raise NoGain(
                 f"In {loop.env.name} the original's mean return is {ours.mean():.4g}, and a random policy's "
                 f"{self._random:.4g}, so it has no clear gain of which to lose a share. Check the "
-                "environment, or leave out --env and judge the actions: --trace with --max-error."
+                "environment, or pass --max-error to judge the actions instead."
             )
         steps = np.mean([episode.steps for episode in self._original.episodes])
         self._budget = min(int(MOST_STEPS / steps), MOST_EPISODES)

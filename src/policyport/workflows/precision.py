@@ -34,7 +34,7 @@ from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.verification.acceptance import BoundedJudge, Outcome, apply_rule, note_outcome
 from policyport.verification.real_steps import RealSteps
 from policyport.verification.replay import replay_alone
-from policyport.verification.returns import ReturnTrial
+from policyport.verification.returns import NoGain, ReturnTrial
 from policyport.verification.verifier import Verifier
 from policyport.workflows.bench import step_durations
 from policyport.workflows.checking import failure
@@ -103,7 +103,15 @@ class Reduction:
         self._wanted, self._verifier, self._folder = wanted, verifier, folder
         self._manifest = manifest = verifier.manifest
         master, loop, recording = open_policy("onnx", folder, manifest), verifier.loop, verifier.recording
-        self._trial = ReturnTrial(loop, master) if loop else None
+        try:
+            self._trial = ReturnTrial(loop, master) if loop else None
+        except NoGain:
+            if wanted.max_error is None:
+                raise
+            self._trial, self._wanted = None, replace(wanted, max_loss=None)
+            verifier.report.warnings.append(
+                "The original has no clear gain over a random policy, so only --max-error judged the files."
+            )
         _log.info("Calibrating")
         if loop:
             self._real = RealSteps.from_play(loop, master)
