@@ -8,6 +8,14 @@
  * most 128, so that their two products fit in 16 bits. The sums are then the same in every instruction set.
  *
  * pp_store_low_bytes keeps the lowest byte of each float's bits. pp_highest gives the greatest lane. */
+
+/* With x86's own type, whose lanes have 64 bits, gcc copies every sum in every turn of a loop. */
+#if defined(__GNUC__)
+#define PP_INTS_LIKE(type) int32_t __attribute__((vector_size(sizeof(type))))
+#else
+#define PP_INTS_LIKE(type) type
+#endif
+
 #if PP_LANES == 16
 #include "quads_avx512.h"
 #elif PP_LANES == 8

@@ -1,14 +1,15 @@
 #define PP_INPUT_SHIFT 0
-typedef __m256i pp_ints;
+typedef PP_INTS_LIKE(__m256i) pp_ints;
 
-PP_INLINE pp_ints pp_splat_int(int32_t x) { return _mm256_set1_epi32(x); }
-PP_INLINE pp_vec pp_to_floats(pp_ints v) { return _mm256_cvtepi32_ps(v); }
+PP_INLINE pp_ints pp_splat_int(int32_t x) { return (pp_ints)_mm256_set1_epi32(x); }
+PP_INLINE pp_vec pp_to_floats(pp_ints v) { return _mm256_cvtepi32_ps((__m256i)v); }
 
 PP_INLINE pp_ints pp_dot(pp_ints sums, pp_ints x, pp_ints w) {
 #if defined(__AVXVNNI__)
-    return _mm256_dpbusd_avx_epi32(sums, x, w);
+    return (pp_ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)x, (__m256i)w);
 #else
-    return _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(x, w), _mm256_set1_epi16(1)));
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)x, (__m256i)w);
+    return (pp_ints)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #endif
 }
 

@@ -1,14 +1,15 @@
 #define PP_INPUT_SHIFT 0
-typedef __m512i pp_ints;
+typedef PP_INTS_LIKE(__m512i) pp_ints;
 
-PP_INLINE pp_ints pp_splat_int(int32_t x) { return _mm512_set1_epi32(x); }
-PP_INLINE pp_vec pp_to_floats(pp_ints v) { return _mm512_maskz_cvtepi32_ps(PP_ALL_LANES, v); }
+PP_INLINE pp_ints pp_splat_int(int32_t x) { return (pp_ints)_mm512_set1_epi32(x); }
+PP_INLINE pp_vec pp_to_floats(pp_ints v) { return _mm512_maskz_cvtepi32_ps(PP_ALL_LANES, (__m512i)v); }
 
 PP_INLINE pp_ints pp_dot(pp_ints sums, pp_ints x, pp_ints w) {
 #if defined(__AVX512VNNI__)
-    return _mm512_dpbusd_epi32(sums, x, w);
+    return (pp_ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)x, (__m512i)w);
 #elif defined(__AVX512BW__)
-    return _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(x, w), _mm512_set1_epi16(1)));
+    const __m512i pairs = _mm512_maddubs_epi16((__m512i)x, (__m512i)w);
+    return (pp_ints)_mm512_add_epi32((__m512i)sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 #else
     __m256i inputs[2], weights[2];
     memcpy(inputs, &x, sizeof x);
@@ -16,7 +17,7 @@ PP_INLINE pp_ints pp_dot(pp_ints sums, pp_ints x, pp_ints w) {
     PP_UNROLL for (int i = 0; i < 2; i++)
         inputs[i] = _mm256_madd_epi16(_mm256_maddubs_epi16(inputs[i], weights[i]), _mm256_set1_epi16(1));
     memcpy(&x, inputs, sizeof x);
-    return _mm512_add_epi32(sums, x);
+    return (pp_ints)_mm512_add_epi32((__m512i)sums, (__m512i)x);
 #endif
 }
 

@@ -1,13 +1,14 @@
 #define PP_INPUT_SHIFT 0
-typedef __m128i pp_ints;
+typedef PP_INTS_LIKE(__m128i) pp_ints;
 
-PP_INLINE pp_ints pp_splat_int(int32_t x) { return _mm_set1_epi32(x); }
-PP_INLINE pp_vec pp_to_floats(pp_ints v) { return _mm_cvtepi32_ps(v); }
+PP_INLINE pp_ints pp_splat_int(int32_t x) { return (pp_ints)_mm_set1_epi32(x); }
+PP_INLINE pp_vec pp_to_floats(pp_ints v) { return _mm_cvtepi32_ps((__m128i)v); }
 
-PP_INLINE pp_ints pp_dot(pp_ints sums, pp_ints x, pp_ints w) {
+PP_INLINE pp_ints pp_dot(pp_ints sums, pp_ints inputs, pp_ints weights) {
+    const __m128i x = (__m128i)inputs, w = (__m128i)weights;
     const __m128i even = _mm_madd_epi16(_mm_and_si128(x, _mm_set1_epi16(0xFF)), _mm_srai_epi16(_mm_slli_epi16(w, 8), 8));
     const __m128i odd = _mm_madd_epi16(_mm_srli_epi16(x, 8), _mm_srai_epi16(w, 8));
-    return _mm_add_epi32(sums, _mm_add_epi32(even, odd));
+    return (pp_ints)_mm_add_epi32((__m128i)sums, _mm_add_epi32(even, odd));
 }
 
 PP_INLINE void pp_store_low_bytes(uint8_t *p, pp_vec v) {
