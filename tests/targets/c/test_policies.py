@@ -58,9 +58,8 @@ def test_links_for_a_cortex_m4(bundle, tmp_path):
         "policy_inputs in; policy_state state; policy_outputs out;\n"
         "int main(void) { policy_act(&in, &state, &out); }\n"
     )
-    stack = "-DPOLICY_STACK_BYTES=POLICY_WORKSPACE_BYTES"
     firmware = CORTEX_M4.build(
-        tmp_path / "firmware", stack, "-I", bundle / "c", bundle / "c/policy.c", tmp_path / "main.c"
+        tmp_path / "firmware", "-I", bundle / "c", bundle / "c/policy.c", tmp_path / "main.c"
     )
     symbols = subprocess.check_output(["arm-none-eabi-nm", "--defined-only", firmware], text=True)
     assert "policy_act" in symbols and "malloc" not in symbols

@@ -1,6 +1,7 @@
 """`policy_act` and `_run` keep their workspace on the stack only where that has room."""
 
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -8,50 +9,74 @@ from policyport import targets
 from tests.targets.c import graphs
 from tests.targets.c.toolchains import CORTEX_M4, Toolchain
 
+pytestmark = pytest.mark.slow
+
 HOST = Toolchain("gcc", ("-std=c99", "-O1"))
-CALLS = {"act": "policy_act(&in, NULL, &out)", "run": "policy_run(&in, &out)"}
-CALLS_WITH = {"act": "policy_act_with(&in, NULL, &out, space)", "run": "policy_run_with(&in, &out, space)"}
-MAIN = """#include "policy.h"
-policy_inputs in; policy_outputs out; char space[POLICY_WORKSPACE_BYTES];
-int main(void) { %s; return 0; }
+CORTEX_M0 = replace(CORTEX_M4, flags=(*CORTEX_M4.flags, "-mcpu=cortex-m0", "-mfloat-abi=soft"))
+CALLS = {"act": "policy_act(in, NULL, out)", "run": "policy_run(in, out)"}
+ONE_CALL = "policy_inputs in[1]; policy_outputs out[1]; int main(void) { CALL; return 0; }"
+# Each thread's result must stay what it was alone.
+TWO_THREADS = """
+#include <pthread.h>
+#include <string.h>
+
+static policy_inputs given[2] = {{{1, 2, 3, 4, 5}}, {{-5, 1, 0, 2, 9}}};
+static policy_outputs alone[2];
+
+static void step(const policy_inputs *in, policy_outputs *out) { CALL; }
+
+static void *repeat(void *in) {
+    for (int i = 0; i < 20000; i++) {
+        policy_outputs out;
+        step(in, &out);
+        if (memcmp(&out, &alone[(policy_inputs *)in - given], sizeof out)) return in;
+    }
+    return NULL;
+}
+
+int main(void) {
+    pthread_t other;
+    void *theirs, *ours;
+    for (int i = 0; i < 2; i++) step(&given[i], &alone[i]);
+    pthread_create(&other, NULL, repeat, &given[1]);
+    ours = repeat(&given[0]);
+    pthread_join(other, &theirs);
+    return ours || theirs;
+}
 """
 
 
 @pytest.fixture(scope="module", params=CALLS)
-def entry(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def build(entry, tmp_path_factory):
+def build(request, tmp_path_factory):
     """Builds a program around a call of a policy whose workspace is 4 kB or more."""
     folder, graph = tmp_path_factory.mktemp("stack") / "c", graphs.feed_forward(width=1024, depth=1)
-    if entry == "act":
+    if request.param == "act":
         graphs.write(graph, folder.parent)
     else:
         targets.write_program("c", graph.program(1), folder, "policy")
 
-    def build(toolchain, call, *flags):
-        (folder / "main.c").write_text(MAIN % call)
+    def build(toolchain, main, *flags):
+        (folder / "main.c").write_text(f'#include "policy.h"\n{main.replace("CALL", CALLS[request.param])}\n')
         return toolchain.build(folder / "main", *flags, folder / "main.c", folder / "policy.c")
 
     return build
 
 
-def test_a_device_refuses_a_large_workspace_and_says_what_to_do(entry, build):
-    with pytest.raises(AssertionError, match=rf"Call policy_{entry}_with.*-DPOLICY_STACK_BYTES=\d+"):
-        build(CORTEX_M4, CALLS[entry])
+def has_static_workspace(program):
+    return "workspace" in subprocess.check_output(["nm", program], text=True)
 
 
-@pytest.mark.slow
-def test_a_device_takes_the_callers_buffer_or_word(entry, build):
-    build(CORTEX_M4, CALLS_WITH[entry])
-    build(CORTEX_M4, CALLS[entry], "-DPOLICY_STACK_BYTES=16384")
+@pytest.mark.parametrize("device", [CORTEX_M4, CORTEX_M0], ids=["m4", "m0"])
+def test_a_device_keeps_a_large_workspace_off_its_stack(build, device):
+    assert has_static_workspace(build(device, ONE_CALL))
+    assert not has_static_workspace(build(device, ONE_CALL, "-DPOLICY_STACK_BYTES=16384"))
 
 
-@pytest.mark.slow
-def test_a_host_has_no_limit_but_the_callers(entry, build):
-    symbols = subprocess.check_output(["nm", build(HOST, CALLS[entry])], text=True)
-    assert f"policy_{entry}\n" in symbols and "workspace" not in symbols
-    with pytest.raises(AssertionError, match="bytes of stack"):
-        build(HOST, CALLS[entry], "-DPOLICY_STACK_BYTES=1024")
+def test_a_host_has_no_limit_but_the_callers(build):
+    assert not has_static_workspace(build(HOST, ONE_CALL))
+    assert has_static_workspace(build(HOST, ONE_CALL, "-DPOLICY_STACK_BYTES=1024"))
+
+
+def test_two_threads_never_share_the_static_workspace(build):
+    program = build(HOST, TWO_THREADS, "-DPOLICY_STACK_BYTES=1024", "-pthread")
+    assert subprocess.run([program], check=False).returncode == 0

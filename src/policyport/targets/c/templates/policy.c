@@ -12,12 +12,10 @@ void {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }
 {{ step }}
 }
 
-#ifdef {{ PP }}_WORKSPACE_STORAGE
-void {{ pp }}_act(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out) {
-    {{ PP }}_WORKSPACE_STORAGE float workspace[{{ PP }}_WORKSPACE_BYTES / sizeof(float)];
-    {{ pp }}_act_with(in, state, out, workspace);
-}
-#endif
+{% with entry = pp ~ "_act", arguments = "in, state, out",
+        parameters = "const %s_inputs *in, %s_state *state, %s_outputs *out" % (pp, pp, pp) %}
+{% include "own_workspace.c" %}
+{% endwith %}
 {% if tile %}
 
 /* The same step for up to {{ tile }} rows at once, so that each weight is read once for all of them. */

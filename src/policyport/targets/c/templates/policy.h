@@ -32,10 +32,8 @@ extern "C" {
 /* Starts an episode. */
 void {{ pp }}_reset({{ pp }}_state *state);
 
-/* One step. Updates `state`, which may be NULL if the policy has none. Takes {{ PP }}_WORKSPACE_BYTES of stack. */
-{% with entry = pp ~ "_act" %}
-{% include "stack.h" %}
-{% endwith %}
+/* One step. Updates `state`, which may be NULL if the policy has none. Takes {{ PP }}_WORKSPACE_BYTES of stack;
+ * but on a device or in WebAssembly, a workspace over {{ PP }}_STACK_BYTES (by default 2048) is static. */
 void {{ pp }}_act(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out);
 
 /* The same in the caller's {{ PP }}_WORKSPACE_BYTES, which need no alignment and no particular content. */

@@ -6,9 +6,6 @@ void {{ pp }}_run_with(const {{ pp }}_inputs *in, {{ pp }}_outputs *out, void *w
 {{ step }}
 }
 
-#ifdef {{ PP }}_WORKSPACE_STORAGE
-void {{ pp }}_run(const {{ pp }}_inputs *in, {{ pp }}_outputs *out) {
-    {{ PP }}_WORKSPACE_STORAGE float workspace[{{ PP }}_WORKSPACE_BYTES / sizeof(float)];
-    {{ pp }}_run_with(in, out, workspace);
-}
-#endif
+{% with entry = pp ~ "_run", arguments = "in, out", parameters = "const %s_inputs *in, %s_outputs *out" % (pp, pp) %}
+{% include "own_workspace.c" %}
+{% endwith %}

@@ -21,10 +21,8 @@ typedef struct {
 extern "C" {
 #endif
 
-/* Takes {{ PP }}_WORKSPACE_BYTES of stack. `in` and `out` must not overlap. */
-{% with entry = pp ~ "_run" %}
-{% include "stack.h" %}
-{% endwith %}
+/* Takes {{ PP }}_WORKSPACE_BYTES of stack; but on a device or in WebAssembly, a workspace over
+ * {{ PP }}_STACK_BYTES (by default 2048) is static. `in` and `out` must not overlap. */
 void {{ pp }}_run(const {{ pp }}_inputs *in, {{ pp }}_outputs *out);
 
 /* The same in the caller's {{ PP }}_WORKSPACE_BYTES, which need no alignment and no particular content. */
