@@ -64,6 +64,14 @@ def test_a_bundle_of_format_1_still_verifies_and_takes_new_targets(tmp_path):
     assert list(manifest_of(tmp_path)["targets"]) == ["onnx", "tflite", "savedmodel"]
 
 
+def test_a_bundle_of_format_2_still_meets_its_rules():
+    bundle = STORED_BUNDLE.with_name("format-2")
+    report = policyport.verify(bundle, target=["onnx", "tflite"])
+    assert report.passed and report.precision["tflite"]["name"] == "int8"
+    policy, steps = policyport.load(bundle, "tflite"), np.load(bundle / "precision/tflite.npz")
+    np.testing.assert_allclose(policy.predict(steps["obs"])[0], steps["action"], atol=0.01)
+
+
 def _imported_by(code):
     script = f"import sys; {code}; print(*{{name.partition('.')[0] for name in sys.modules}})"
     return set(

@@ -37,7 +37,10 @@ def _print_manifest(data: dict[str, Any]) -> None:
         manifest.kind: f"{source.algorithm} from {source.framework} {source.file}",
         "observation": describe(manifest.observation_space),
         "action": describe(manifest.action_space),
-        "targets": ", ".join(manifest.targets),
+        "targets": ", ".join(
+            f"{name} in {info.precision.name}" if info.precision else name
+            for name, info in manifest.targets.items()
+        ),
     }
     if manifest.kind == "model":
         del facts["observation"], facts["action"]

@@ -75,9 +75,11 @@ class Report:
         """What the verdict covers, in one line."""
         sentences = [f"Witness: {' and '.join(self.witness)}."] if self.witness else []
         sentences += [advice for witness, advice in _IF_ALONE.items() if self.witness == [witness]]
+        by_rule: dict[str, list[str]] = {}
         for target, figures in self.precision.items():
-            rule = "its return" if figures["max_loss"] else "the error of its actions"
-            sentences.append(f"{target} is in {figures['name']}, accepted by {rule}.")
+            judge = "the return" if figures["max_loss"] else "the actions' error"
+            by_rule.setdefault(f"In {figures['name']}, accepted by {judge}", []).append(target)
+        sentences += [f"{rule}: {', '.join(targets)}." for rule, targets in by_rule.items()]
         if self.left_to_user:
             sentences.append(f"Left to you: {'; '.join(self.left_to_user)}.")
         return " ".join(sentences)

@@ -7,9 +7,11 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
 
 import policyport
 from policyport.contract import spaces
+from tests.policies.modules import mlp
 from tests.support import manifest_of, steps_of
 from tests.targets.c import graphs
 from tests.targets.wasm.scripts import TYPED_ROWS, arguments, assert_replayed, js, replay, write_script
@@ -32,6 +34,18 @@ def test_replays_the_trace(engine, request, site, exported):
     results = run(write_script(site, *(line for bundle in bundles for line in replay(bundle, 120))))
     for bundle, steps in zip(bundles, results, strict=True):
         assert_replayed(bundle, steps)
+
+
+def test_int8_is_a_third_of_the_size_and_acts_alike(site, node):
+    network, obs = mlp(17, 256, 256, 6), np.random.default_rng(0).standard_normal((80, 17)).astype("f4")
+    actions = network(torch.tensor(obs)).detach().numpy()
+    np.savez(site / "int8.npz", obs=obs[:64], action=actions[:64], episode_start=np.arange(64) == 0)
+    options = {"obs_shape": (17,), "to": ["wasm"], "precision": "int8", "trace": site / "int8.npz"}
+    figures = policyport.export(network, site / "int8", **options).precision["wasm"]
+    assert (site / "int8/wasm/policy.wasm").stat().st_size < 0.40 * figures["float32_bytes"]
+    calls = (f"results.push(policy.act({js(row)}));" for row in obs[64:])
+    results = node(write_script(site, "policy = await open('int8');", *calls))
+    np.testing.assert_allclose(results, actions[64:], atol=0.03 * np.abs(actions).max())
 
 
 def spoiled(value):
