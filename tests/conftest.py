@@ -22,7 +22,7 @@ SLOW_PATHS = (
     *("targets/test_layers.py", "targets/c/test_instruction_sets.py", "targets/c/test_policies.py"),
     *("targets/test_savedmodel.py", "sources/test_decision_transformer.py", "cli/test_commands.py"),
     *("targets/test_formulas.py", "sources/test_other_files.py", "verification/test_inputs.py"),
-    *("robots/test_brax.py", "robots/test_jax.py"),
+    *("robots", "frameworks", "controllers/test_formats.py", "sources/test_tf_models.py"),
 )
 SLOW_FIXTURES = {"corpus", "side_python", "release"}
 

@@ -61,7 +61,7 @@ def test_a_missing_engine_fails_only_where_it_was_asked_for(bundle, cli):
     ("arguments", "message"),
     [
         (["--target", "savedmodel"], "but not savedmodel"),
-        (["--target", "wasm"], "Unknown target wasm"),
+        (["--target", "coreml"], "Unknown target coreml"),
         (["--seconds", "nan"], "Pass a positive --seconds"),
         (["--batch", "1000000000"], "over 1 GiB"),
     ],
