@@ -3,9 +3,10 @@ BIN := .venv/bin
 DEMO := .venvs/demo/bin
 SIDE_ENVIRONMENTS := onnxruntime-1.15 tflite-runtime-2.14 tensorflow-2.15 tensorflow-serving tianshou-0.5 tianshou-1.2 transformers-4
 RELEASES := d3rlpy-2.8.1 gym-0.26.2 rsl_rl_lib-2.3.3 rsl_rl_lib-3.3.0 rsl_rl_lib-4.0.1 rsl_rl_lib-6.1.0 skrl-1.4.3 skrl-2.1.1 rl_games-1.6.5
-# Compiling every module of every framework would take longer than installing them.
-INSTALL := -m pip install --quiet --no-compile
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadgroup
+
+# The tests start hundreds of interpreters, and side environments compile only what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-all demo lint test-old-tianshou side-environments
 
@@ -38,15 +39,15 @@ TIANSHOU_TESTS := tests/test_parity.py tests/test_corpus.py tests/sources/test_t
 
 .venv/.installed: requirements/dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) -r requirements/dev.txt -e .
+	$(BIN)/python -m pip install --quiet -r requirements/dev.txt -e .
 	touch $@
 
 # A half-made environment is removed, so that the next run starts it again.
 .venvs/%: requirements/%.txt
 	$(PYTHON) -m venv $@
-	$@/bin/python $(INSTALL) -r $< || { rm -rf $@; exit 1; }
+	$@/bin/python -m pip install --quiet --no-compile -r $< || { rm -rf $@; exit 1; }
 	touch $@
 
 # One package by itself, which a test puts on its path. So several releases share the PyTorch of .venv.
 .releases/%: | .venv/.installed
-	$(BIN)/python $(INSTALL) --no-deps --target $@ $(subst -,==,$*) || { rm -rf $@; exit 1; }
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ $(subst -,==,$*) || { rm -rf $@; exit 1; }
