@@ -103,7 +103,7 @@ def _explain(problems: Sequence[Problem]) -> str:
     layers = defaultdict(list)
     for problem in problems:
         layers[problem.op, problem.reason].append(repr(problem.layer or "(unnamed)"))
-    lines = ["The tflite, savedmodel and c targets lack these ops:"]
+    lines = ["The tflite, savedmodel, c and wasm targets lack these ops:"]
     for (op, reason), names in layers.items():
         more = f" and {len(names) - _LAYERS_SHOWN} more" if len(names) > _LAYERS_SHOWN else ""
         where = f"layer{'s' * (len(names) > 1)} {', '.join(names[:_LAYERS_SHOWN])}{more}"
