@@ -33,7 +33,7 @@ def run_in_node(script, timeout=120):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
     if done.returncode != 0:
         raise RuntimeError(done.stderr[-3000:])
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.rstrip().rpartition("\n")[2])
 
 
 def run_in_chromium(script, timeout=120, precise_clock=False):

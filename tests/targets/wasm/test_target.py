@@ -89,7 +89,7 @@ def test_is_added_to_a_stored_bundle_and_verified_timed_and_served(tmp_path):
     assert {check.target for check in policyport.verify(tmp_path, target="wasm").checks} == {"wasm"}
     (timing,) = policyport.bench(tmp_path, target="wasm", seconds=0.01).timings
     assert timing.size_bytes == sum((tmp_path / name).stat().st_size for name in files)
-    with running(f"stored={tmp_path}", "--target", "wasm") as server, client(server, "stored", "v2") as act:
+    with running(tmp_path, "--target", "wasm") as server, client(server, tmp_path.name, "v2") as act:
         play(act, tmp_path)
 
     module = (tmp_path / "wasm/policy.wasm").read_bytes()
