@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -20,8 +21,7 @@ pytestmark = pytest.mark.slow
 TARGETS = [target for target in AVAILABLE if target in ("tflite", "c")]
 KINDS = [
     "module-lstm",
-    "torchscript-traced-cnn-argmax",
-    "sb3-maskable",
+    "sb3-dqn-cnn",
     "sb3-sampling-gaussian",
     "decision-transformer-past-its-context",
 ]
@@ -110,6 +110,24 @@ def test_writing_a_target_again_goes_back_to_float32_and_says_so(exported, tmp_p
     with pytest.warns(UserWarning, match="was in int8, and is now in float32"):
         policyport.export(exported("int8"), tmp_path, to=TARGETS)
     assert manifest_of(tmp_path)["format_version"] == 1 and not (tmp_path / "precision").exists()
+
+
+def test_tuning_starts_from_float32_and_says_that_it_stays_there(trace, tmp_path):
+    options = {
+        "obs_shape": (17,),
+        "to": ["tflite"],
+        "train": "imitation",
+        "precision": "float16",
+        "trace": trace,
+    }
+    policyport.export(NETWORK, tmp_path / "out", **options)
+    assert policyport.verify(tmp_path / "out").passed
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tuned = policyport.finetune(tmp_path / "out", tmp_path / "tuned", trace=trace, steps=5)
+    assert any("is now in float32" in warning for warning in tuned.report.warnings)
+    assert manifest_of(tmp_path / "tuned")["format_version"] == 1
+    assert policyport.verify(tmp_path / "tuned").passed
 
 
 def test_too_short_a_trace_is_refused(exported, tmp_path):
