@@ -35,6 +35,9 @@ def balancer(cancelling):
     for weights in (first, wide, np.stack([-last, last])):
         parts += [torch.nn.Linear(*weights.shape[::-1], bias=False), torch.nn.Hardtanh(-1e3, 1e3)]
         parts[-2].weight.data = torch.tensor(weights, dtype=torch.float32)
+    parts[-2].bias = torch.nn.Parameter(
+        torch.full((2,), 100.0)
+    )  # so that float32's own rounding is a near-tie
     return torch.nn.Sequential(*parts[:-1])
 
 
@@ -93,7 +96,7 @@ def test_verify_plays_by_the_stored_rule(accepted):
 
 def test_a_layer_that_loses_the_return_is_raised(tmp_path):
     with pytest.warns(UserWarning, match="stay above int8"):
-        report = export(balancer(100), tmp_path, head="argmax", to=["tflite"])
+        report = export(balancer(30), tmp_path, head="argmax", to=["tflite"])
     figures = report.precision["tflite"]
     assert figures["tries"] > 1 and "int8" not in figures["layers"].values()
     assert any("[64, 64] in float16" in note for note in report.notes)
@@ -104,7 +107,7 @@ def test_plain_rounding_is_refused_and_the_earlier_bundle_stays(accepted, tmp_pa
     out = shutil.copytree(accepted[0], tmp_path / "out")
     round_plainly(monkeypatch)
     with pytest.raises(policyport.VerificationError, match=r"loses \d+.*Without --precision it passes"):
-        export(balancer(100), out, head="argmax", to=["tflite"])
+        export(balancer(30), out, head="argmax", to=["tflite"])
     assert snapshot(out) == snapshot(accepted[0])
 
 
