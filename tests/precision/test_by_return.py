@@ -35,9 +35,8 @@ def balancer(cancelling):
     for weights in (first, wide, np.stack([-last, last])):
         parts += [torch.nn.Linear(*weights.shape[::-1], bias=False), torch.nn.Hardtanh(-1e3, 1e3)]
         parts[-2].weight.data = torch.tensor(weights, dtype=torch.float32)
-    parts[-2].bias = torch.nn.Parameter(
-        torch.full((2,), 100.0)
-    )  # so that float32's own rounding is a near-tie
+    # Large scores, between which float32's own rounding is only a near-tie.
+    parts[-2].bias = torch.nn.Parameter(torch.full((2,), 100.0))
     return torch.nn.Sequential(*parts[:-1])
 
 

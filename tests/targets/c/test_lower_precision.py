@@ -40,6 +40,7 @@ def products(new, weights):
         "after_relu": ops.relu(dense(ops.relu(new(1, 256)), 128)),
         "narrow": ops.tanh(dense(new(1, 17), 12)),
         "few_columns": dense(new(1, 37), 3),
+        "rows_of_few_columns": dense(new(5, 37), 3),
         "no_bias": new(1, 9) @ weights(new, 9, 33),
         "rows": ops.relu(dense(new(13, 18), 123)),
         "rows_after_relu": ops.sigmoid(dense(ops.relu(new(7, 70)), 64)),

@@ -124,6 +124,8 @@ def _also(name, *flags, **changes):
 # Instructions that only the kernels for float16 and int8 use.
 FOR_LOWER_PRECISION = {
     "f16c": _also("avx2-gcc", "-mf16c", needs_cpu="f16c"),
+    "zen-4": _also("avx512-g++", "-march=znver3", "-mno-sse4a", needs_cpu="avx512_vbmi2"),
+    "zen-4-simde": _also("avx512-simde", "-mf16c", "-D__znver4__"),
     "avx-vnni": _also("avx2-gcc", "-mavxvnni", needs_cpu="avx_vnni"),
     "avx-vnni-simde": _also("avx512-simde", "-DEMULATE_AVX_VNNI"),
     "avx512-bw": _also("avx512-g++", "-mavx512bw", needs_cpu="avx512bw"),

@@ -6,7 +6,6 @@ import numpy as np
 
 from policyport.graph.primitives import BYTE, FLOAT
 from policyport.graph.weights import Int8Weights
-from policyport.targets.c import text
 from policyport.targets.c.body import MOST_LANES, Body
 from policyport.targets.c.fusion import Group
 from policyport.targets.c.product_shapes import (
@@ -21,6 +20,7 @@ from policyport.targets.c.product_shapes import (
 from policyport.targets.c.views import View, merge_axes
 
 _QUAD, _STRIP = 4, 16  # as in gemm_int8.h
+_RANGE_SIZE = 4  # as in quantize.h
 _PARAMETERS = (
     "float *y, const uint8_t *a, const float *ranges, "
     "const int8_t *b, const float *channels, const float *bias"
@@ -47,11 +47,12 @@ def _quantized(body: Body, group: Group, x: View, length: int) -> tuple[View, Vi
     count = x.size // length
     # Whole vectors are written, and the last window's last quad may reach past its image.
     rows = body.new((count, _filled(length + _QUAD - 1, MOST_LANES)), BYTE).slice((0, 0), (count, length))
-    ranges, source = body.new((count, 2)), View(x.buffer, (count, length), (length, 1), x.offset)
-    call = f"pp_quantize(bytes, range, x, {length}, {int(follows_relu(group.first.inputs[0]))});"
-    function = body.function("rounding", "uint8_t *bytes, float *range, const float *x", [call])
-    pointers = ", ".join(body.pointer(view, text.counters([count])) for view in (rows, ranges, source))
-    body.add(f"round {list(x.shape)} to bytes", text.loops([count], [f"{function}({pointers});"]))
+    ranges = body.new((count, _RANGE_SIZE))
+    sizes = f"{count}, {length}, {rows.strides[0]}, {int(follows_relu(group.first.inputs[0]))}"
+    parameters = "uint8_t *bytes, float *ranges, const float *x"
+    function = body.function("rounding", parameters, [f"pp_quantize(bytes, ranges, x, {sizes});"])
+    pointers = ", ".join(body.pointer(view) for view in (rows, ranges, x))
+    body.add(f"round {list(x.shape)} to bytes", [f"{function}({pointers});"])
     return rows, ranges
 
 

@@ -45,28 +45,52 @@ def _row_by_row(body: Body, group: Group) -> View:
     x = body.view(a) if a.const is None and body.view(a).strides[-1] == 1 else body.dense(a)
     bias, by_column = bias_of(body, group), _by_column(body, b)
     weights, stride = (by_column, by_column.strides[-1]) if by_column else _by_row(body, b)
+    if weights.dtype == text.HALF_BITS and a.size > math.prod(b.shape[:-1]):
+        weights = _widened(body, weights)  # once, for all the rows that read them
     y = body.new(group.first.output.shape)
     pointers = [body.pointer(y, at), body.pointer(x, at), body.pointer(weights, at[: b.rank - 2])]
     pointers.append(body.pointer(bias) if bias else "NULL")
-    call = (_dots if by_column else _gemv)(body, group, pointers, stride)
+    call = (_dots if by_column else _gemv)(body, group, pointers, weights, stride)
     body.add(group.remark, text.loops(a.shape[:-1], [call]))
     return View.whole(y.buffer, group.output.shape)
 
 
-def _dots(body: Body, group: Group, pointers: Sequence[str], stride: int | str) -> str:
+def _widened(body: Body, halves: View) -> View:
+    body.kernels.add("halves.h")
+    floats = body.new((halves.size,))
+    body.add("widen float16", [f"pp_widen({body.pointer(floats)}, {body.pointer(halves)}, {halves.size});"])
+    return replace(halves, buffer=floats.buffer)
+
+
+def _dots(body: Body, group: Group, pointers: Sequence[str], weights: View, stride: int | str) -> str:
     body.kernels.add("dots.h")
     depth, columns = group.first.inputs[1].shape[-2:]
-    shape = shape_constant("pp_columns", depth, columns, _type_field(group), stride, activation_field(group))
+    shape = shape_constant(
+        "pp_columns",
+        depth,
+        columns,
+        _type_field(weights.dtype == text.HALF_BITS),
+        stride,
+        activation_field(group),
+    )
     function = body.function("product", _PARAMETERS, [shape, "pp_dots(y, a, b, bias, &shape);"])
     return f"{function}({', '.join(pointers)});"
 
 
-def _gemv(body: Body, group: Group, pointers: Sequence[str], stride: int | str) -> str:
+def _gemv(body: Body, group: Group, pointers: Sequence[str], weights: View, stride: int | str) -> str:
     body.kernels.add("gemv.h")
     a, b = group.first.inputs
     (depth, columns), skips = b.shape[-2:], _skips_zeros(a, b)
     prefetch = _PREFETCH_ROWS if body.streams_weights else 0
-    fields = [depth, columns, _type_field(group), stride, activation_field(group), prefetch, int(skips)]
+    fields = [
+        depth,
+        columns,
+        _type_field(weights.dtype == text.HALF_BITS),
+        stride,
+        activation_field(group),
+        prefetch,
+        int(skips),
+    ]
     shape = shape_constant("pp_layer", *fields)
     lines = [shape, "pp_gemv(y, a, b, bias, live, &shape);"]
     function = body.function("product", f"{_PARAMETERS}, int32_t *live", lines)
@@ -129,7 +153,12 @@ def _gemm(
     stride: int | str,
 ) -> str:
     body.kernels.add("gemm.h")
-    layout = [_type_field(group), stride, group.first.output.shape[-1], activation_field(group)]
+    layout = [
+        _type_field(isinstance(group.first.inputs[1], Float16Weights)),
+        stride,
+        group.first.output.shape[-1],
+        activation_field(group),
+    ]
     shape = shape_constant("pp_product", axes_field(rows), axes_field(depth), columns, *layout)
     function = body.function("product", _PARAMETERS, [shape, "pp_gemm(y, a, b, bias, &shape);"])
     return f"{function}({', '.join(pointers)});"
@@ -163,8 +192,8 @@ def _packed(body: Body, weights: Value, matrices: np.ndarray) -> View:
     return body.weights(weights, np.concatenate(panels, axis=-1), remark)
 
 
-def _type_field(group: Group) -> str:
-    return "PP_FLOAT16" if isinstance(group.first.inputs[1], Float16Weights) else "PP_FLOAT32"
+def _type_field(in_halves: bool) -> str:
+    return "PP_FLOAT16" if in_halves else "PP_FLOAT32"
 
 
 def _skips_zeros(a: Value, b: Value) -> bool:

@@ -48,10 +48,10 @@ PP_INLINE void pp_int8_tile(float *y, const uint8_t *a, const float *ranges, con
     PP_UNROLL for (int r = 0; r < PP_INT8_ROWS; r++) {
         PP_UNROLL for (int j = 0; j < PP_GEMV_VECTORS; j++) {
             if (r >= height || j * PP_LANES >= width) continue;
-            const float *const range = ranges + (m + r) / p->rows_per_range * 2;
+            const float *const range = ranges + (m + r) / p->rows_per_range * PP_RANGE_SIZE;
             const int column = n + j * PP_LANES, count = width - j * PP_LANES;
-            pp_vec sum = pp_mul(pp_splat(range[1]), pp_load(channels + filled + column));
-            sum = pp_fma(pp_splat(range[0]), pp_to_floats(sums[r][j]), sum);
+            pp_vec sum = pp_mul(pp_splat(range[PP_LOWEST]), pp_load(channels + filled + column));
+            sum = pp_fma(pp_splat(range[PP_STEP]), pp_to_floats(sums[r][j]), sum);
             sum = pp_fma(sum, pp_load(channels + column), bias ? pp_load_upto(bias + column, count) : pp_splat(0.0f));
             pp_store_upto(y + (m + r) * p->columns + column, p->activation == PP_RELU ? pp_relu(sum) : sum, count);
         }

@@ -48,10 +48,44 @@ PP_INLINE void pp_gemv_tile(float *y, const float *x, const void *b, const float
     }
 }
 
+/* Zen 4 widens float16 about 1.6 times as fast in vectors of 256 bits as in those of 512. Older compilers take it
+ * for a Zen 3. */
+#if PP_LANES == 16 && defined(__F16C__) && (defined(__znver3__) || defined(__znver4__))
+PP_INLINE void pp_gemv_panel(float *y, const float *x, const void *b, const float *bias, const pp_layer *p,
+                             const int32_t *live, int rows, int n) {
+    if (p->b_type != PP_FLOAT16) {
+        pp_gemv_tile(y, x, b, bias, p, live, rows, n, PP_PANEL);
+        return;
+    }
+    const uint16_t *const panel = (const uint16_t *)b + pp_column_start(PP_PACKED, p->depth, n);
+    __m256 sums[PP_PANEL / 8];
+    PP_UNROLL for (int j = 0; j < PP_PANEL / 8; j++)
+        sums[j] = bias ? _mm256_loadu_ps(bias + n + 8 * j) : _mm256_setzero_ps();
+    PP_PAIRS for (int i = 0; i < rows; i++) {
+        const ptrdiff_t k = p->skip_zeros ? live[i] : i;
+        PP_UNROLL for (int j = 0; j < PP_PANEL / 8; j++) {
+            __m128i halves;
+            memcpy(&halves, panel + k * PP_PANEL + 8 * j, sizeof halves);
+            sums[j] = _mm256_fmadd_ps(_mm256_set1_ps(x[k]), _mm256_cvtph_ps(halves), sums[j]);
+        }
+    }
+    PP_UNROLL for (int j = 0; j < PP_PANEL / 8; j++)
+        _mm256_storeu_ps(y + n + 8 * j, p->activation == PP_RELU ? _mm256_max_ps(_mm256_setzero_ps(), sums[j]) : sums[j]);
+}
+#else
+PP_INLINE void pp_gemv_panel(float *y, const float *x, const void *b, const float *bias, const pp_layer *p,
+                             const int32_t *live, int rows, int n) {
+    pp_gemv_tile(y, x, b, bias, p, live, rows, n, PP_GEMV_WIDTH);
+}
+#endif
+
 /* Lists the rows whose input is not zero, and then `spare` more entries for the prefetch to look at. */
 PP_INLINE int pp_find_live(int32_t *live, const float *x, int depth, int spare) {
-    int count = 0;
-    for (int k = 0; k < depth; k++) {
+    int count = 0, k = 0;
+#if PP_LANES == 16
+    for (; k + PP_LANES <= depth; k += PP_LANES) count += pp_list_nonzero(live + count, x + k, k);
+#endif
+    for (; k < depth; k++) {
         uint32_t bits;
         memcpy(&bits, x + k, sizeof bits);
         live[count] = k;
@@ -66,7 +100,7 @@ PP_INLINE int pp_find_live(int32_t *live, const float *x, int depth, int spare) 
 PP_INLINE void pp_gemv(float *y, const float *x, const void *b, const float *bias, int32_t *live, const pp_layer *p) {
     const int rows = p->skip_zeros ? pp_find_live(live, x, p->depth, p->prefetch) : p->depth;
     const int rest = p->columns % PP_GEMV_WIDTH, whole = p->columns - rest;
-    for (int n = 0; n < whole; n += PP_GEMV_WIDTH) pp_gemv_tile(y, x, b, bias, p, live, rows, n, PP_GEMV_WIDTH);
+    for (int n = 0; n < whole; n += PP_GEMV_WIDTH) pp_gemv_panel(y, x, b, bias, p, live, rows, n);
     if (rest) pp_gemv_tile(y, x, b, bias, p, live, rows, whole, rest);
     if (p->activation != PP_RELU) pp_activate(y, p->columns, p->activation);
 }

@@ -4,9 +4,11 @@
 /* Added to a number near zero, this rounds it, and leaves it in a float's lowest bits. */
 #define PP_ROUNDER 12582912.0f
 
-/* Rounds `count` floats to bytes, such that x = range[0] * byte + range[1], and zero is exact. It may write up to a
- * vector's worth of further bytes. NaN or infinity anywhere makes the range NaN. */
-PP_INLINE void pp_quantize(uint8_t *bytes, float *range, const float *x, int count, int is_never_negative) {
+/* A row's range is these numbers: x = PP_STEP * byte + PP_LOWEST, and the same the other way round. */
+enum { PP_STEP, PP_LOWEST, PP_STEPS_PER_UNIT, PP_ZERO, PP_RANGE_SIZE };
+
+/* Zero is exact in the range. NaN or infinity anywhere makes it NaN. */
+PP_INLINE void pp_find_range(float *range, const float *x, int count, int is_never_negative) {
     const int whole = count - count % (2 * PP_LANES);
     pp_vec high = pp_splat(0.0f), low = high, total = high;
     for (int i = 0; i < whole; i += 2 * PP_LANES) {
@@ -20,11 +22,22 @@ PP_INLINE void pp_quantize(uint8_t *bytes, float *range, const float *x, int cou
         high = pp_above(high, last), low = pp_below(low, last), total = pp_add(total, last);
     }
     const float depth = is_never_negative ? 0.0f : pp_highest(pp_sub(pp_splat(0.0f), low));
-    const float span = pp_highest(high) + depth + 1e-30f, steps_per_unit = 254.0f / span;
+    const float span = pp_highest(high) + depth + 1e-30f;
+    range[PP_STEPS_PER_UNIT] = 254.0f / span;
     /* Rounded up, so that the lowest number cannot fall below the lowest byte. */
-    const float zero = (depth * steps_per_unit + 0.49f) + (PP_ROUNDER - PP_INPUT_SHIFT);
-    PP_PAIRS for (int i = 0; i < count; i += PP_LANES)
-        pp_store_low_bytes(bytes + i, pp_fma(pp_load_upto(x + i, count - i), pp_splat(steps_per_unit), pp_splat(zero)));
-    range[0] = span * (1.0f / 254.0f) + 0.0f * pp_total(total);
-    range[1] = (PP_ROUNDER - zero) * range[0];
+    range[PP_ZERO] = (depth * range[PP_STEPS_PER_UNIT] + 0.49f) + (PP_ROUNDER - PP_INPUT_SHIFT);
+    range[PP_STEP] = span * (1.0f / 254.0f) + 0.0f * pp_total(total);
+    range[PP_LOWEST] = (PP_ROUNDER - range[PP_ZERO]) * range[PP_STEP];
+}
+
+/* Rounds each row of `count` floats to bytes, in rows that lie `stride` apart. It may write up to a vector's worth of
+ * further bytes in each. All ranges are found first, so that no row waits for its division. */
+PP_INLINE void pp_quantize(uint8_t *bytes, float *ranges, const float *x, int rows, int count, int stride,
+                           int is_never_negative) {
+    for (ptrdiff_t r = 0; r < rows; r++) pp_find_range(ranges + r * PP_RANGE_SIZE, x + r * count, count, is_never_negative);
+    for (int r = 0; r < rows; r++, bytes += stride, ranges += PP_RANGE_SIZE, x += count) {
+        const pp_vec steps_per_unit = pp_splat(ranges[PP_STEPS_PER_UNIT]), zero = pp_splat(ranges[PP_ZERO]);
+        PP_PAIRS for (int i = 0; i < count; i += PP_LANES)
+            pp_store_low_bytes(bytes + i, pp_fma(pp_load_upto(x + i, count - i), steps_per_unit, zero));
+    }
 }

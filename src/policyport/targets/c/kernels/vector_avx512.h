@@ -64,3 +64,11 @@ PP_INLINE pp_vec pp_load_some(const float *p, int count) {
 PP_INLINE void pp_store_some(float *p, pp_vec v, int count) {
     _mm512_mask_storeu_ps(p, (pp_mask)((1u << count) - 1), v);
 }
+
+/* Counts the lanes with any bit set, and lists their positions, from `first` up. It writes a whole vector. */
+PP_INLINE int pp_list_nonzero(int32_t *list, const float *x, int first) {
+    const __m512i bits = _mm512_loadu_si512(x), lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+    const pp_mask nonzero = _mm512_test_epi32_mask(bits, bits);
+    _mm512_storeu_si512(list, _mm512_maskz_compress_epi32(nonzero, _mm512_add_epi32(lanes, _mm512_set1_epi32(first))));
+    return (int)_mm_popcnt_u32(nonzero);
+}
