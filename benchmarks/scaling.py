@@ -1,4 +1,4 @@
-"""How the time and memory of an export to every target grow with the policy.
+"""How the time and memory of an export to ONNX, TFLite, SavedModel and C grow with the policy.
 
     .venv/bin/python benchmarks/scaling.py
 
