@@ -49,7 +49,7 @@ PP_INLINE void pp_gemm_tile(float *y, const float *const *a, const void *b, cons
     PP_UNROLL for (int r = 0; r < PP_GEMM_ROWS; r++) {
         PP_UNROLL for (int j = 0; j < PP_GEMM_VECTORS; j++) {
             if (r >= height || j * PP_LANES >= width) continue;
-            const pp_vec result = pp_activated(sums[r][j], p->activation);
+            const pp_vec result = p->activation == PP_RELU ? pp_relu(sums[r][j]) : sums[r][j];
             pp_store_upto(y + r * p->y_stride + n + j * PP_LANES, result, width - j * PP_LANES);
         }
     }
@@ -74,4 +74,6 @@ PP_INLINE void pp_gemm(float *y, const float *a, const void *b, const float *bia
         for (int m = 0; m < whole; m += PP_GEMM_ROWS) pp_gemm_block(y, a, b, bias, p, m, first, PP_GEMM_ROWS);
         if (rest) pp_gemm_block(y, a, b, bias, p, whole, first, rest);
     }
+    if (p->activation == PP_RELU) return;
+    for (ptrdiff_t m = 0; m < pp_count(p->rows); m++) pp_activate(y + m * p->y_stride, p->columns, p->activation);
 }

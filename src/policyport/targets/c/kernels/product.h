@@ -52,7 +52,8 @@ PP_INLINE pp_vec pp_activated(pp_vec x, int activation) {
     }
 }
 
-/* In a loop over results that were just stored, which is less code than a copy for each accumulator. */
+/* In a loop over results that were just stored. That is less code than a copy for each accumulator, and its constants
+ * cannot push accumulators out of their registers. */
 PP_INLINE void pp_activate(float *y, int count, int activation) {
     for (int i = 0; i < count && activation != PP_LINEAR; i += PP_LANES)
         pp_store_upto(y + i, pp_activated(pp_load_upto(y + i, count - i), activation), count - i);
