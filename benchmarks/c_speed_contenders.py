@@ -59,9 +59,10 @@ class Timer:
         arguments = function, pointer(inputs), *sizes, pointer(state), pointer(outputs)
         return lambda count: self.library.run_steps(*arguments, ctypes.c_size_t(count))
 
-    def multiplying(self, products, in_bytes):
-        multiply = self.library.multiply_bytes if in_bytes else self.library.multiply
-        rounds = products // self.library.multiplications_per_count() // (4 if in_bytes else 1)
+    def multiplying(self, products, precision):
+        name = {"float32": "multiply", "float16": "multiply_halves", "int8": "multiply_bytes"}[precision]
+        multiply = getattr(self.library, name)
+        rounds = products // self.library.multiplications_per_count() // (4 if precision == "int8" else 1)
         return lambda count: multiply(ctypes.c_size_t(count * rounds), ctypes.c_float(1e-3))
 
     def reading(self, floats):
@@ -215,5 +216,7 @@ class Contenders:
         products = [node for node in self.program.nodes if node.op in PRODUCTS]
         weights = {node.inputs[1] for node in products if node.inputs[1].const is not None}
         floats = sum(b.size for b in weights) * np.dtype(precision).itemsize // 4
-        multiplying = self.timer.multiplying(sum(map(multiplications, products)), precision == "int8")
-        return multiplying, self.timer.reading(floats)
+        count, reading = sum(map(multiplications, products)), self.timer.reading(floats)
+        if precision == "float16" and count > 2 * sum(b.size for b in weights):
+            precision = "float32"  # a weight that many rows share is widened once for all of them
+        return self.timer.multiplying(count, precision), reading

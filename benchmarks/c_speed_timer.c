@@ -22,6 +22,19 @@ float multiply(size_t count, float seed) {
     return pp_total(total);
 }
 
+/* The same on float16 weights, which are widened first. They are few, so they stay in the first cache. */
+float multiply_halves(size_t count, float seed) {
+    static uint16_t PP_ALIGNED halves[12 * PP_LANES];
+    pp_vec sums[12], factor = pp_splat(seed), total = pp_splat(0.0f);
+    PP_UNROLL for (int j = 0; j < 12; j++) sums[j] = pp_splat((float)j);
+    for (size_t i = 0; i < count; i++) {
+        __asm__ volatile("" : : "r"(halves) : "memory"); /* or the compiler would widen only once */
+        PP_UNROLL for (int j = 0; j < 12; j++) sums[j] = pp_fma(factor, pp_load_halves(halves + j * PP_LANES), sums[j]);
+    }
+    PP_UNROLL for (int j = 0; j < 12; j++) total = pp_add(total, sums[j]);
+    return pp_total(total);
+}
+
 /* The same on bytes, of which each lane holds four. */
 float multiply_bytes(size_t count, float seed) {
     pp_ints sums[12], x = pp_splat_int((int32_t)(1 / seed)), w = x;
