@@ -47,6 +47,8 @@ element from `y[mask]`.
 
 - Every float is computed in float32, and every integer in int32. Constants that are too large saturate.
 - An index outside its tensor is clamped, where onnxruntime would raise an error.
+- On some Intel processors, LiteRT's sigmoid gives NaN beyond ±4e26. So in TFLite its input is clipped first,
+  unless that comes straight from a layer.
 - An observation normaliser is never folded into weights, and an epsilon is never dropped. A scale or shift
   that follows a dense or convolutional layer, such as batch normalisation, is folded into that layer.
 

@@ -14,11 +14,12 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import policyport
+from policyport.graph import ops
 from policyport.graph.lower import lower
 from policyport.graph.primitives import FLOAT, PRIMITIVES
 from policyport.graph.program import Program, Value, constant
 from policyport.targets import tflite
-from policyport.targets.tflite.kernels import KERNELS
+from policyport.targets.tflite.kernels import KERNELS, to_builtins
 from tests.graph.layers import FAMILIES, ROWS, family
 from tests.graph.programs import assert_agree, random_feeds, random_program
 from tests.targets.engines import run_client, run_in, side_by_side
@@ -86,6 +87,17 @@ def test_outputs_that_are_inputs_constants_or_twins(tmp_path):
         "c": [[2, 3]],
         "d": [[2, 3]],
     }
+
+
+def test_a_sigmoid_is_clipped_after_a_mask_and_not_in_an_lstm(exported, tmp_path):
+    x = Value((1, 2), FLOAT)
+    program = Program({"x": x}, {"y": ops.sigmoid(ops.select(x > 0, x, -1e38))})
+    assert run_in("tflite", program, {"x": np.float32([[-1, 1e30]])}, tmp_path)["y"].tolist() == [[0, 1]]
+    # Only some processors give NaN without the clip.
+    assert [node.op for node in to_builtins(program).nodes][-3:] == ["MAXIMUM", "MINIMUM", "LOGISTIC"]
+    model = read(exported("lstm"))
+    used = {BUILTINS[code.builtinCode] for code in model.operatorCodes}
+    assert "LOGISTIC" in used and "MINIMUM" not in used
 
 
 def test_everything_runs_in_tflite_runtime_2_14(side_python, tmp_path):
