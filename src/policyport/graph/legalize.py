@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 from policyport.graph import ops
 from policyport.graph.primitives import PRIMITIVES
-from policyport.graph.program import Node, Program, Value, rebuild
+from policyport.graph.program import PRODUCTS, Node, Program, Value, rebuild
 
 MAX_RANK = 4
+_SAFE_FOR_SIGMOID = 1e20  # on some processors XNNPACK's gives NaN beyond ±4e26
 
 
 def _around(x: Value, axis: int) -> Value:
@@ -108,6 +109,26 @@ def clamp_indices(program: Program) -> Program:
         return rebuild(node, inputs)
 
     return program.rewrite(rule)
+
+
+def clip_sigmoids(program: Program) -> Program:
+    """The program in which no sigmoid is given a huge number, such as a mask's fill."""
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        if node.op == "sigmoid" and not _is_from_layers(inputs[0]):
+            inputs = [ops.clip(inputs[0], -_SAFE_FOR_SIGMOID, _SAFE_FOR_SIGMOID)]
+        return rebuild(node, inputs)
+
+    return program.rewrite(rule)
+
+
+def _is_from_layers(x: Value) -> bool:
+    """Whether `x` only adds up layers' outputs and biases, as the input of a recurrent gate does."""
+    if x.node is None:
+        return x.const is not None and bool(abs(x.const).max() < _SAFE_FOR_SIGMOID)
+    if x.node.op in ("add", "slice", "reshape"):
+        return all(map(_is_from_layers, x.node.inputs))
+    return x.node.op in PRODUCTS
 
 
 def limit_rank(program: Program) -> Program:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from policyport.graph import ops
-from policyport.graph.legalize import clamp_indices, limit_rank
+from policyport.graph.legalize import clamp_indices, clip_sigmoids, limit_rank
 from policyport.graph.primitives import BYTE, FLOAT, INT, Pads, Shape
 from policyport.graph.program import Node, Program, Value, constant, record
 from policyport.graph.weights import Int8Weights
@@ -21,8 +21,6 @@ from policyport.targets.tflite.weights import is_reduced, stored
 
 _SAME, _VALID = 0, 1
 _INT32 = 2
-_LAYERS = ("FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D")
-_SAFE_FOR_LOGISTIC = 1e20
 
 
 def _builtin(op: str, like: Value, *inputs: Value, **options: Any) -> Value:
@@ -42,23 +40,6 @@ def _cast(y: Value, x: Value, dtype: np.dtype) -> Value:
     if x.dtype == BYTE:  # TFLite Micro reads uint8 only this way. Its scale is 1 and its zero point 0.
         x = _builtin("DEQUANTIZE", Value(x.shape, FLOAT), x)
     return x if x.dtype == dtype else _builtin("CAST", y, x)
-
-
-def _sigmoid(y: Value, x: Value) -> Value:
-    """On some processors XNNPACK's gives NaN beyond ±4e26, which a mask's fill reaches and no layer does."""
-    if not _is_from_layers(x):
-        x = _builtin("MAXIMUM", y, x, constant(-_SAFE_FOR_LOGISTIC, FLOAT))
-        x = _builtin("MINIMUM", y, x, constant(_SAFE_FOR_LOGISTIC, FLOAT))
-    return _builtin("LOGISTIC", y, x)
-
-
-def _is_from_layers(x: Value) -> bool:
-    """Whether `x` only adds up layers' outputs and biases, as the input of a recurrent gate does."""
-    if x.node is None:
-        return x.const is not None and bool(np.abs(x.const).max() < _SAFE_FOR_LOGISTIC)
-    if x.node.op in ("ADD", "SLICE", "reshape"):
-        return all(map(_is_from_layers, x.node.inputs))
-    return x.node.op in _LAYERS
 
 
 def _slice(y: Value, x: Value, starts: Shape, steps: Shape, shape: Shape) -> Value:
@@ -163,7 +144,7 @@ KERNELS: dict[str, Callable[..., Value]] = {
             *("logical_and", "logical_or", "logical_not", "abs"),
         )
     },
-    "sigmoid": _sigmoid,
+    "sigmoid": _direct("LOGISTIC"),
     "select": _direct("SELECT_V2"),
     "cast": _cast,
     "reshape": lambda y, x, shape: ops.reshape(x, shape),
@@ -188,4 +169,4 @@ def to_builtins(program: Program) -> Program:
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         return KERNELS[node.op](node.output, *inputs, **node.attrs)
 
-    return fuse(suit_micro(clamp_indices(limit_rank(program))).rewrite(rule))
+    return fuse(suit_micro(clip_sigmoids(clamp_indices(limit_rank(program)))).rewrite(rule))
