@@ -7,8 +7,8 @@
 
 /* Flash: the constants that one step reads. The code comes on top of that. */
 #define {{ PP }}_WEIGHT_BYTES {{ weight_bytes }}
-/* RAM: the scratch space of one step, and of {{ pp }}_act_batch for any number of rows. There is no heap and no
- * mutable global, so threads need only their own structs and workspace. */
+/* RAM: the scratch space of one step, and of {{ pp }}_act_batch for any number of rows. There is no heap, and
+ * threads need only their own structs and workspace. */
 #define {{ PP }}_WORKSPACE_BYTES {{ workspace_bytes }}
 #define {{ PP }}_BATCH_WORKSPACE_BYTES {{ batch_workspace_bytes }}
 
