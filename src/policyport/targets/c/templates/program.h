@@ -6,7 +6,7 @@
 
 /* Flash: the constants. The code comes on top of that. */
 #define {{ PP }}_WEIGHT_BYTES {{ weight_bytes }}
-/* RAM: the scratch space of one call. There is no heap and no mutable global. */
+/* RAM: the scratch space of one call. There is no heap. */
 #define {{ PP }}_WORKSPACE_BYTES {{ workspace_bytes }}
 
 typedef struct {
