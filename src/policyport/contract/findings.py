@@ -1,0 +1,64 @@
+"""What policyport tells the user beside a result.
+
+Every finding leaves the exported files right. Anything that would mean "this may be wrong" is a question
+(`contract.facts`) or a refusal instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from enum import Enum
+from typing import Any
+
+from policyport.contract import fields
+
+
+class Level(str, Enum):
+    NOTE = "note"  # what was done
+    LEFT_TO_USER = "left_to_user"  # a job outside the export, such as repeating an action
+    WARNING = "warning"  # the evidence is thinner than usual
+    NOT_CHECKED = "not_checked"  # a check that could not be made, and why
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    code: str  # stays the same when the text is reworded, so programs can match it
+    text: str
+    way_on: str = ""  # what the user can do about it
+    target: str = ""  # if it concerns only one
+
+    def __str__(self) -> str:
+        subject = f"{self.target}: " if self.target else ""
+        return f"{subject}{self.text} {self.way_on}".rstrip()
+
+    def to_json(self) -> dict[str, str]:
+        return asdict(self) | {"level": self.level.value}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Finding:
+        texts = fields.texts([data[key] for key in ("code", "text", "way_on", "target")])
+        return cls(Level(data["level"]), *texts)
+
+
+def note(code: str, text: str, way_on: str = "", *, target: str = "") -> Finding:
+    return Finding(Level.NOTE, code, text, way_on, target)
+
+
+def left_to_user(code: str, job: str) -> Finding:
+    """Name a `job` outside the export, in words that can follow "Left to you:"."""
+    return Finding(Level.LEFT_TO_USER, code, job)
+
+
+def warning(code: str, text: str, way_on: str = "", *, target: str = "") -> Finding:
+    return Finding(Level.WARNING, code, text, way_on, target)
+
+
+def not_checked(code: str, text: str, way_on: str = "", *, target: str = "") -> Finding:
+    return Finding(Level.NOT_CHECKED, code, text, way_on, target)
+
+
+def lines(findings: Iterable[Finding], *levels: Level) -> list[str]:
+    """Spell out the findings of these `levels`, each once."""
+    return list(dict.fromkeys(str(finding) for finding in findings if finding.level in levels))
