@@ -1,10 +1,11 @@
 """What every kind of package takes and gives."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from policyport.bundle.reading import Bundle
+from policyport.contract.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class PackageOptions:
     name: str
     backend: str | None = None
     java_package: str | None = None
+    settings: Settings = field(default_factory=dict)  # what `--set` gives
 
 
 @dataclass(frozen=True)
