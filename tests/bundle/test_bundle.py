@@ -16,6 +16,7 @@ import pytest
 import policyport
 from policyport.bundle.reading import open_bundle
 from policyport.bundle.staging import staged
+from policyport.contract.findings import note
 from policyport.contract.manifest import Manifest
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.onnx import read_graph
@@ -28,7 +29,7 @@ def write(out, label, names=("policy.onnx", "c/policy.c")):
         for name in names:
             (staging.folder / name).parent.mkdir(exist_ok=True)
             (staging.folder / name).write_text(label)
-        staging.commit(replace(stored.manifest, notes=(label,)))
+        staging.commit(replace(stored.manifest, findings=(note("test", label),)))
 
 
 def read(out):

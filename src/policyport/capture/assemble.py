@@ -16,6 +16,7 @@ from policyport.capture.training import TrainingHeads, autodiff_of, training_hea
 from policyport.capture.wrapped import Wrapped
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, left_to_user, note, warning
 from policyport.contract.manifest import Manifest, Stage
 from policyport.contract.names import identifiers
 from policyport.contract.reference import Original, Reference, Witness
@@ -47,7 +48,7 @@ class TrainingGraph:
     one_row_only: bool
     library: str  # the one behind `autodiff`
     autodiff: Autodiff | None
-    notes: Sequence[str]
+    findings: Sequence[Finding]
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,7 @@ class Captured:
     original: Original
     fixed_batch: int | None = None
     scores: Mapping[str, TensorSpec] = field(default_factory=dict)  # by the action that they decide
-    warnings: Sequence[str] = ()
     training: TrainingGraph | None = None
-    left_to_user: Sequence[str] = ()
 
 
 def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
@@ -105,7 +104,15 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
         built_in=(*stages, *later_stages, *last_stages),
         controller=around.controller,
         wrappers=around.wrappers,
-        notes=(*notes, *warnings),
+        findings=(
+            *(note("source", x) for x in notes),
+            *(warning("source", x) for x in warnings),
+            *traced.findings,
+            *(
+                left_to_user("source", x)
+                for x in around.left_to_user + _left_to_user(policy, head.space, options)
+            ),
+        ),
         constant_outputs=dict(head.constants),
         metadata=dict(policy.metadata),
     )
@@ -119,9 +126,7 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
         ),
         fixed_batch,
         {action: spec for action, (spec, _) in scores.items()},
-        warnings,
         _training_graph(whole, heads, manifest, policy, traced.one_row_only) if heads else None,
-        around.left_to_user + _left_to_user(policy, head.space, options),
     )
 
 
@@ -263,9 +268,9 @@ def _remarks(
     """Collect the notes and the warnings of every part."""
     preprocessing = policy.preprocessing
     remarks = [step.remarks() for step in preprocessing.steps]
-    notes = [*(x for found, _ in remarks for x in found), *preprocessing.notes, *policy.notes, *traced.notes]
+    notes = [*(x for found, _ in remarks for x in found), *preprocessing.notes, *policy.notes]
     warnings = [*(x for _, found in remarks for x in found), *preprocessing.warnings, *policy.warnings]
-    warnings += [*traced.warnings, *(x for step in policy.action_steps for x in step.warnings)]
+    warnings += [*(x for step in policy.action_steps for x in step.warnings)]
     if fixed_batch:
         notes.append("The batch is fixed at 1, as the network is written. `predict` runs row by row.")
     return notes, warnings + (options.env.other_bounds(action_space) if options.env else [])
@@ -310,5 +315,5 @@ def _training_graph(
         one_row_only,
         heads.original.library if heads.original else "",
         autodiff_of(heads.original, manifest, policy.preprocessing) if heads.original else None,
-        heads.notes,
+        [note("training", x) for x in heads.notes],
     )

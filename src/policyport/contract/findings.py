@@ -59,6 +59,17 @@ def not_checked(code: str, text: str, way_on: str = "", *, target: str = "") -> 
     return Finding(Level.NOT_CHECKED, code, text, way_on, target)
 
 
+def read_findings(data: Mapping[str, Any], lists: Mapping[str, Level]) -> list[Finding]:
+    """Read the findings of a stored manifest or report. Earlier bundles have only these `lists` of texts."""
+    if "findings" in data:
+        return [Finding.from_json(entry) for entry in data["findings"]]
+    return [
+        Finding(level, "stored", text)
+        for key, level in lists.items()
+        for text in fields.texts(data.get(key, []))
+    ]
+
+
 def lines(findings: Iterable[Finding], *levels: Level) -> list[str]:
     """Spell out the findings of these `levels`, each once."""
     return list(dict.fromkeys(str(finding) for finding in findings if finding.level in levels))

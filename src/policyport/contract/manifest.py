@@ -10,6 +10,12 @@ from typing import Any
 from policyport.contract import fields, space_json
 from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.findings import (
+    Finding,
+    Level,
+    lines,
+    read_findings,
+)
 from policyport.contract.precision import Precision
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Space, leaves
@@ -57,7 +63,7 @@ class Manifest:
     action_space: Space
     kind: str = "policy"  # or "model": a network to call directly, which does not act
     built_in: tuple[Stage, ...] = ()
-    notes: tuple[str, ...] = ()  # assumptions made, and what remains the caller's job
+    findings: tuple[Finding, ...] = ()  # of reading and tracing the policy
     constant_outputs: dict[str, Any] = field(default_factory=dict)  # beside the action, and not tensors
     metadata: dict[str, str] = field(default_factory=dict)  # what an ONNX source said about itself
     controller: Controller | None = None  # of a robot, where the policy is built into one
@@ -66,6 +72,10 @@ class Manifest:
     tuned_from: dict[str, Any] | None = None
     targets: dict[str, TargetInfo] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # sha256 by path within the bundle
+
+    @property
+    def notes(self) -> list[str]:
+        return lines(self.findings, Level.NOTE, Level.WARNING)
 
     @property
     def reduced(self) -> dict[str, Precision]:
@@ -88,7 +98,8 @@ class Manifest:
             "action_space": space_json.to_json(self.action_space),
             "signature": self.signature.to_json(),
             "built_in": [asdict(stage) for stage in self.built_in],
-            "notes": list(self.notes),
+            "notes": self.notes,
+            "findings": [finding.to_json() for finding in self.findings],
             "constant_outputs": self.constant_outputs,
             **{key: value for key, value in optional.items() if value is not None},
             "targets": {name: info.to_json() for name, info in self.targets.items()},
@@ -132,7 +143,7 @@ def _read(data: dict[str, Any]) -> Manifest:
         action_space=space_json.from_json(data["action_space"]),
         kind=fields.typed(data["kind"], str),
         built_in=tuple(Stage(*fields.texts([stage["name"], stage["detail"]])) for stage in data["built_in"]),
-        notes=fields.texts(data["notes"]),
+        findings=tuple(read_findings(data, {"notes": Level.NOTE})),
         constant_outputs=fields.typed(data["constant_outputs"], dict),
         wrappers=tuple(fields.typed(name, str) for name in fields.typed(data.get("wrappers", []), list)),
         metadata=fields.text_map(data.get("metadata", {})),

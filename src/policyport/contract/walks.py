@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from policyport.contract.findings import Finding, warning
+
 DEFAULT_COMMAND, DEFAULT_SECONDS = (0.5, 0.0, 0.0), 10.0
 _STILL = 0.25  # a robot that covers less of the commanded distance stands
 
@@ -43,15 +45,25 @@ def summary(walks: Sequence[Walk]) -> dict[str, Any]:
     }
 
 
-def walk_warnings(walks: Sequence[Walk], scene: str) -> list[str]:
+def walk_warnings(walks: Sequence[Walk], scene: str) -> list[Finding]:
     fallen, still = [walk for walk in walks if walk.fell], [walk for walk in walks if walk.stood_still]
     fix = "Check that the settings, the network and the scene belong together, and the order of the joints."
     if fallen:
         seconds = min(walk.seconds for walk in fallen)
         return [
-            f"The robot fell in {len(fallen)} of {len(walks)} walks in {scene}, after {seconds:.1f} s. {fix}"
+            warning(
+                "robot-fell",
+                f"The robot fell in {len(fallen)} of {len(walks)} walks in {scene}, after {seconds:.1f} s.",
+                fix,
+            )
         ]
     if still:
         metres = math.hypot(*still[0].path[-1])
-        return [f"The robot stands still in {scene}: it went {metres:.2f} m in {still[0].seconds:g} s. {fix}"]
+        return [
+            warning(
+                "robot-stands-still",
+                f"The robot stands still in {scene}: it went {metres:.2f} m in {still[0].seconds:g} s.",
+                fix,
+            )
+        ]
     return []

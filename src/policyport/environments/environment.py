@@ -11,6 +11,7 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.findings import Finding, warning
 from policyport.contract.spaces import Space
 from policyport.environments.classes import kinds
 from policyport.environments.drivers import Single, Transition, driver_for
@@ -66,8 +67,12 @@ class Environment:
         return self._driver.info
 
     @property
-    def warnings(self) -> list[str]:
-        return list(self.layers.inner.warnings) if "Scene" in kinds(self.layers.inner) else []
+    def findings(self) -> list[Finding]:
+        return (
+            [warning("scene", x) for x in self.layers.inner.warnings]
+            if "Scene" in kinds(self.layers.inner)
+            else []
+        )
 
     @property
     def frames_per_second(self) -> float:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from policyport.contract.findings import Finding
 from policyport.contract.spaces import KeyPath, Leaf
 from policyport.contract.trace import Arrays
 from policyport.contract.training import Head
@@ -117,8 +118,7 @@ class TrainableNetwork:
 class TracedStep:
     output: StepOutput
     one_row_only: bool = False  # whether the graph is right only for a batch of one
-    warnings: Sequence[str] = ()
-    notes: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
     breaks_ties_arbitrarily: bool = False  # the library does, so the graph cannot follow it on equal values
     # Where the library can name the parameters in the graph, and differentiate an objective of the heads.
     trainable: Callable[[Builder, str, HeadsOf], TrainableNetwork] | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from policyport.contract.findings import not_checked, note
 from policyport.contract.manifest import Manifest
 from policyport.contract.precision import Precision
 from policyport.contract.signature import Role
@@ -92,7 +93,9 @@ def note_outcome(verifier: Verifier, target: str, runner: Runner, outcome: Outco
     if verifier.loop:
         verifier.record(target, verifier.loop.export(runner))
     if higher := [f"{layer} in {kept}" for layer, kept in rule.layers.items() if kept != rule.name]:
-        report.notes.append(f"{target}: layers that are not in {rule.name}: {', '.join(higher)}.")
+        report.add(
+            note("layers-kept", f"layers that are not in {rule.name}: {', '.join(higher)}.", target=target)
+        )
     left_open = ["inputs unlike those that it was judged on, where its error may be larger."]
     if rule.max_loss is None:
         left_open.append("its return, which a small error in the actions can still lose.")
@@ -102,7 +105,7 @@ def note_outcome(verifier: Verifier, target: str, runner: Runner, outcome: Outco
         f"{output}, since its rule covers only actions. That is off by up to {error:.2g} of its scale."
         for output, error in _extra_errors(verifier.manifest, runner, steps).items()
     ]
-    report.not_checked += [f"{target}: {subject}" for subject in left_open]
+    report.add(*(not_checked("outside-rule", subject, target=target) for subject in left_open))
 
 
 def _extra_errors(manifest: Manifest, runner: Runner, steps: Trace) -> dict[str, float]:

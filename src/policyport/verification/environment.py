@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from policyport.contract.findings import left_to_user, not_checked, warning
 from policyport.contract.manifest import Manifest
 from policyport.contract.reference import Witness
 from policyport.contract.signature import Role
@@ -31,7 +32,7 @@ def check_precision(oracle: Oracle, rollouts: Rollouts, report: Report) -> None:
         return
     answers = oracle.answer(Trace(rounded.inputs | rollouts.unrounded, rounded.episode_start))
     if not answers.kept:
-        report.not_checked.append("The observations in float64, which the original does not take.")
+        report.add(not_checked("float64", "The observations in float64, which the original does not take."))
         return
     judge, actual = Judge(oracle.manifest, report.tolerance), rounded.take(np.array(answers.kept)).outputs
     check = judge.check("onnx", "float64 observations", Trace.join(answers.steps), actual)
@@ -45,8 +46,8 @@ def check_precision(oracle: Oracle, rollouts: Rollouts, report: Report) -> None:
         report.checks.append(replace(check, mismatch=replace(check.mismatch, cause=_ROUNDED)))
         return
     size = f", by up to {check.max_error:.1e} of its scale" if check.max_error else ""
-    report.warnings.append(f"At {check.differing} of {check.steps} steps{size}, {_ROUNDED}")
-    report.left_to_user.append("the precision that float64 observations lose in float32")
+    report.add(warning("float64-rounded", f"At {check.differing} of {check.steps} steps{size}, {_ROUNDED}"))
+    report.add(left_to_user("float64-rounded", "the precision that float64 observations lose in float32"))
 
 
 def check_bounds(manifest: Manifest, env: Environment, trace: Trace, report: Report) -> None:
@@ -58,8 +59,11 @@ def check_bounds(manifest: Manifest, env: Environment, trace: Trace, report: Rep
         slack = report.tolerance * np.maximum(np.abs(actions), 1)
         is_outside = (actions < space.low - slack) | (actions > space.high + slack)
         if is_outside.any() and not has_range(ours[spec.path]).all():
-            report.warnings.append(
-                f"{spec.name} runs from {actions.min():.3g} to {actions.max():.3g}, outside the bounds of "
-                f"{env.name}, {describe(space)}.{advice}"
+            report.add(
+                warning(
+                    "outside-bounds",
+                    f"{spec.name} runs from {actions.min():.3g} to {actions.max():.3g}, outside the "
+                    f"bounds of {env.name}, {describe(space)}.{advice}",
+                )
             )
-            report.left_to_user.append(f"keeping {spec.name} within its bounds")
+            report.add(left_to_user("outside-bounds", f"keeping {spec.name} within its bounds"))

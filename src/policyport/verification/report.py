@@ -7,9 +7,21 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from policyport.contract.findings import (
+    Finding,
+    Level,
+    lines,
+    read_findings,
+)
 from policyport.contract.reference import Witness
 
 ORIGINAL = "original"
+_LISTS = {
+    "notes": Level.NOTE,
+    "warnings": Level.WARNING,
+    "not_checked": Level.NOT_CHECKED,
+    "left_to_user": Level.LEFT_TO_USER,
+}
 _RECORD = "save the real policy's steps with policyport.record and pass --trace."
 _IF_ALONE = {
     Witness.OWN: f"Whatever it leaves out is not covered: to cover that, {_RECORD}",
@@ -55,20 +67,40 @@ class Check:
 
 @dataclass
 class Report:
-    """What was checked and how it went, with anything that was assumed, warned of or left unchecked."""
+    """What was checked and how it went, with everything else that the user should know."""
 
     tolerance: float
     checks: list[Check] = field(default_factory=list)
     env: str | None = None
     returns: dict[str, list[float]] = field(default_factory=dict)  # by target, and "original"; one per seed
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     witness: list[str] = field(default_factory=list)  # what the files were compared with
-    left_to_user: list[str] = field(default_factory=list)  # parts of acting that the files do not do
 
     walks: dict[str, dict[str, Any]] = field(default_factory=dict)  # in a scene: as `returns`, with `paths`
     precision: dict[str, dict[str, Any]] = field(default_factory=dict)  # by target: its rule and figures
+
+    def add(self, *findings: Finding) -> None:
+        self.findings = list(dict.fromkeys([*self.findings, *findings]))
+
+    def having(self, level: Level) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level is level]
+
+    @property
+    def notes(self) -> list[str]:
+        return lines(self.findings, Level.NOTE)
+
+    @property
+    def warnings(self) -> list[str]:
+        return lines(self.findings, Level.WARNING)
+
+    @property
+    def not_checked(self) -> list[str]:
+        return lines(self.findings, Level.NOT_CHECKED)
+
+    @property
+    def left_to_user(self) -> list[str]:
+        """The parts of acting that the files do not do."""
+        return lines(self.findings, Level.LEFT_TO_USER)
 
     @property
     def coverage(self) -> str:
@@ -100,6 +132,7 @@ class Report:
             "passed": self.passed,
             "coverage": self.coverage,
             **data,
+            **{key: lines(self.findings, level) for key, level in _LISTS.items()},
             "mean_returns": self.mean_returns,
         }
         return json.loads(json.dumps(complete), parse_constant=str)  # strict JSON has no NaN or Infinity
@@ -111,10 +144,10 @@ class Report:
             Check(**{key: value for key, value in check.items() if key != "passed"})
             for check in data["checks"]
         ]
-        rest = {key: data[key] for key in ("env", "returns", "notes", "warnings", "not_checked")}
+        rest = {key: data[key] for key in ("env", "returns")}
         rest |= {key: data.get(key, {}) for key in ("walks", "precision")}
         rest["witness"] = data.get("witness") or [Witness.STORED.value]
-        return cls(float(data["tolerance"]), checks, left_to_user=data.get("left_to_user", []), **rest)
+        return cls(float(data["tolerance"]), checks, findings=read_findings(data, _LISTS), **rest)
 
     def failure(self) -> str:
         """What went wrong, in a sentence or two."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from policyport.contract.findings import Finding, not_checked
 from policyport.contract.reference import Original
 from policyport.contract.trace import Arrays, Trace
 from policyport.verification.boundaries import boundary_probes
@@ -41,13 +42,13 @@ class Survey:
         return parts
 
     @property
-    def not_checked(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         reasons = {
             "the original itself fails or gives NaN": self._outside,
             "the original's own action changes with the last bit of the input": self._unstable,
         }
         return [
-            f"{count} of {self._asked} made-up inputs, on which {why}."
+            not_checked("inputs-left-out", f"{count} of {self._asked} made-up inputs, on which {why}.")
             for why, count in reasons.items()
             if count
         ]

@@ -7,6 +7,7 @@ from typing import NoReturn
 import numpy as np
 
 from policyport.contract.errors import InputError, VerificationError
+from policyport.contract.findings import not_checked, note
 from policyport.contract.manifest import Manifest
 from policyport.contract.reference import Original, Witness
 from policyport.contract.signature import Role
@@ -31,7 +32,7 @@ _NOT_AS_RECORDED = (
     "the export acts like the policy that you passed, but that is not the policy that was recorded. It lacks "
     "a step, such as a normaliser, a clip or the scaling of actions; or the recorded one drew at random."
 )
-_NO_ENVIRONMENT = "Closed loop and returns: no environment was given (--env)."
+_NO_ENVIRONMENT = not_checked("no-environment", "Closed loop and returns: no environment was given (--env).")
 
 
 @dataclass
@@ -74,14 +75,20 @@ class Verifier:
     def against_trace(self, trace: Trace) -> None:
         self._replay(trace)
         if self.manifest.signature.having(Role.NOISE):
-            self.report.not_checked.append("The distribution of the draws: that needs the original.")
+            self.report.add(
+                not_checked("distribution", "The distribution of the draws: that needs the original.")
+            )
         if missing := [
             spec.name for spec in self.manifest.signature.step_outputs if spec.name not in trace.outputs
         ]:
-            self.report.not_checked.append(f"{', '.join(missing)}: the trace does not hold them.")
+            self.report.add(
+                not_checked("not-in-trace", f"{', '.join(missing)}: the trace does not hold them.")
+            )
         if self.loop and self.report.passed:
-            self.report.not_checked.append(
-                "Agreement in closed loop: that needs the original. Returns are shown."
+            self.report.add(
+                not_checked(
+                    "closed-loop", "Agreement in closed loop: that needs the original. Returns are shown."
+                )
             )
             for target, runner in self.runners.items():
                 _log.info(f"Playing {self.loop.env.name} with {target}")
@@ -111,7 +118,7 @@ class Verifier:
         _log.info("Asking the original")
         survey, known = Survey(oracle, original, self.report.tolerance, self._rng), real and Trace.join(real)
         parts = survey.run(known.inputs if known else dict(original.example))
-        self.report.not_checked += survey.not_checked
+        self.report.add(*survey.findings)
         if known:
             episodes, room = known.episodes(), max(sum(map(len, parts)), _FEWEST_REAL_STEPS)
             first_steps = np.concatenate([steps[: max(room // len(episodes), 1)] for steps in episodes])
@@ -136,7 +143,7 @@ class Verifier:
 
     def _replay(self, trace: Trace) -> None:
         if self.loop is None:
-            self.report.not_checked.append(_NO_ENVIRONMENT)
+            self.report.add(_NO_ENVIRONMENT)
         for target, runner in self.runners.items():
             _log.info(f"Replaying {len(trace)} steps in {target}")
             self.report.checks += replay(self._judge, target, runner, trace)
@@ -149,10 +156,12 @@ class Verifier:
         self.report.returns[name] = [episode.total_reward for episode in episodes]
         if walks := [episode.walk for episode in episodes if episode.walk]:
             if not self.report.walks:  # the others walk alike
-                self.report.warnings += self.loop.env.warnings + walk_warnings(walks, self.loop.env.name)
+                self.report.add(*self.loop.env.findings, *walk_warnings(walks, self.loop.env.name))
             self.report.walks[name] = summary(walks) | {"paths": [walk.path for walk in walks]}
         if not all(episode.finished for episode in episodes):
-            self.report.notes.append(f"Episodes of {name} were cut off at {self.loop.max_steps} steps.")
+            self.report.add(
+                note("episodes-cut-off", f"Episodes of {name} were cut off at {self.loop.max_steps} steps.")
+            )
 
 
 def takes_one_action(manifest: Manifest, trace: Trace) -> bool:

@@ -64,7 +64,9 @@ class CheckOptions:
         loop = self.closed_loop(manifest)
         kind = ModelVerifier if manifest.kind == "model" else Verifier
         recording = read_trace(self.recording, manifest.signature) if self.recording else None
-        return kind(manifest, runners, Report(self.tolerance, notes=list(manifest.notes)), loop, recording)
+        return kind(
+            manifest, runners, Report(self.tolerance, findings=list(manifest.findings)), loop, recording
+        )
 
 
 def open_target(target: str, folder: Path, manifest: Manifest) -> Runner:

@@ -15,6 +15,7 @@ from policyport.bundle.staging import staged
 from policyport.capture.assemble import Captured, assemble
 from policyport.capture.heads import HEADS
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.findings import warning
 from policyport.contract.reference import DEFAULT_TOLERANCE
 from policyport.contract.signature import STANDARD_EXTRAS
 from policyport.contract.targets import target_names
@@ -153,8 +154,8 @@ def export(
         if is_later:
             checks = replace(checks, env=stack.enter_context(opened(env, draft.policy.manifest)))
         report = publish(draft, staging, checks, reduction)
-    for warning in report.warnings:
-        warnings.warn(warning, stacklevel=2)
+    for text in report.warnings:
+        warnings.warn(text, stacklevel=2)
     return report
 
 
@@ -167,7 +168,13 @@ def _capture_wrapped(
     options, played = with_all_wrappers(thing, options, closing)
     captured = _with_file_name(capture(thing, options, own), source, own)
     if options.wrappers is None:
-        captured = replace(captured, warnings=[*captured.warnings, NO_WRAPPERS_KNOWN])
+        captured = replace(
+            captured,
+            manifest=replace(
+                captured.manifest,
+                findings=(*captured.manifest.findings, warning("no-wrappers", NO_WRAPPERS_KNOWN)),
+            ),
+        )
     return captured, played
 
 
@@ -204,9 +211,6 @@ def _draft(
 
     def compare(verifier: Verifier) -> Trace:
         report = verifier.report
-        report.notes = [note for note in report.notes if note not in captured.warnings]
-        report.warnings += captured.warnings
-        report.left_to_user += captured.left_to_user
         with own_randomness(seed=0):
             trace = verifier.against_original(captured.original)
         if report.passed and (takes_one_action(manifest, trace) or often_ties(report)):

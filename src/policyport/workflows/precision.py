@@ -13,6 +13,7 @@ from typing import Any
 
 from policyport import targets
 from policyport.contract.errors import InputError, VerificationError
+from policyport.contract.findings import warning
 from policyport.contract.manifest import Manifest
 from policyport.contract.precision import (
     DEFAULT_MAX_ERROR,
@@ -109,8 +110,12 @@ class Reduction:
             if wanted.max_error is None:
                 raise
             self._trial, self._wanted = None, replace(wanted, max_loss=None)
-            verifier.report.warnings.append(
-                "The original has no clear gain over a random policy, so only --max-error judged the files."
+            verifier.report.add(
+                warning(
+                    "no-gain",
+                    "The original has no clear gain over a random policy, "
+                    "so only --max-error judged the files.",
+                )
             )
         _log.info("Calibrating")
         if loop:
@@ -172,9 +177,13 @@ class Reduction:
             "float32_microseconds": float32_microseconds,
         }
         if plan.size > _WARNED_SIZE[self._wanted.name]:
-            report.warnings.append(
-                f"{name}: so many layers stay above {self._wanted.name} that its weights take "
-                f"{plan.size:.2f} of float32's size."
+            report.add(
+                warning(
+                    "barely-smaller",
+                    f"so many layers stay above {self._wanted.name} that its weights take "
+                    f"{plan.size:.2f} of float32's size.",
+                    target=name,
+                )
             )
 
     def _time(self, runners: Sequence[Runner]) -> list[float]:

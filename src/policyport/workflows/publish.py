@@ -11,6 +11,7 @@ from typing import Any
 from policyport import targets
 from policyport.bundle.staging import Staging
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Level, not_checked, warning
 from policyport.contract.manifest import REPORT_FILE, Manifest
 from policyport.contract.targets import TARGETS
 from policyport.contract.trace import TRACE_FILE, Trace
@@ -58,11 +59,13 @@ def publish(
         manifest = Reduction(precision, verifier, folder).write(draft.policy, reduced, draft.options)
     if verifier.report.passed:
         check_training(verifier, draft.checked, folder, trace)
-    verifier.report.warnings += [
-        f"{name}: it was in {rule.name}, and is now in float32. To reduce it again, export with --precision."
-        for name, rule in draft.policy.manifest.reduced.items()
-        if name not in manifest.reduced
-    ]
+    for name, rule in draft.policy.manifest.reduced.items():
+        if name not in manifest.reduced:
+            text, way_on = (
+                f"it was in {rule.name}, and is now in float32.",
+                "To reduce it again, export with --precision.",
+            )
+            verifier.report.add(warning("float32-again", text, way_on, target=name))
     report = _merged(draft.earlier, verifier.report, draft.written) if draft.earlier else verifier.report
     require_passed(report, manifest)
 
@@ -70,9 +73,9 @@ def publish(
     write_trace(folder / TRACE_FILE, for_storage(trace, report.tolerance))
     (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2) + "\n", "utf-8", newline="\n")
     (folder / PAGE_FILE).write_text(render(report, manifest), "utf-8", newline="\n")
-    warnings = staging.keep_edited_files()
+    report.add(*(warning("edited-file-kept", text) for text in staging.keep_edited_files()))
     staging.commit(manifest)
-    return replace(report, warnings=report.warnings + warnings)
+    return report
 
 
 def write_targets(
@@ -103,20 +106,15 @@ def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
     """Join the new results with the earlier ones that still hold because their files are unchanged."""
     repeated = {(check.target, check.name) for check in new.checks}
     kept = [c for c in earlier.checks if c.target not in written and (c.target, c.name) not in repeated]
-    about_written = tuple(f"{name}: " for name in written)  # how a remark on one target starts
-
-    def remarks(old: list[str], added: list[str]) -> list[str]:
-        unchanged = [line for line in old if not line.startswith(about_written)]
-        return list(dict.fromkeys(unchanged + [line for line in added if line.startswith(about_written)]))
 
     def unchanged(by_target: dict[str, Any]) -> dict[str, Any]:
         return {name: figures for name, figures in by_target.items() if name not in written}
 
-    not_checked = remarks(earlier.not_checked, new.not_checked)
+    findings = [x for x in earlier.findings if x.target not in written]
+    findings += [x for x in new.findings if x.target in written or x.level is Level.WARNING]
     if written:
-        not_checked.append(
-            f"{', '.join(written)}: checked against the bundle's trace, not the live original."
-        )
+        text = f"{', '.join(written)}: checked against the bundle's trace, not the live original."
+        findings.append(not_checked("checked-by-trace", text))
     return replace(
         earlier,
         tolerance=new.tolerance,
@@ -126,7 +124,5 @@ def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
         returns=new.returns or unchanged(earlier.returns),
         walks=new.walks or unchanged(earlier.walks),
         precision=unchanged(earlier.precision) | new.precision,
-        notes=remarks(earlier.notes, new.notes),
-        warnings=list(dict.fromkeys(remarks(earlier.warnings, []) + new.warnings)),
-        not_checked=list(dict.fromkeys(not_checked)),
+        findings=list(dict.fromkeys(findings)),
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.findings import Level, lines
 from policyport.contract.manifest import Manifest
 from policyport.contract.sections import duration, finite
 from policyport.contract.settings import numbers
@@ -97,7 +98,9 @@ def run(
                         play(environment, manifest.signature, policy.act, seed + number, max_steps, film)
                     )
             walks = [episode.walk for episode in played if episode.walk]
-            return Rollouts(played, environment.warnings + walk_warnings(walks, environment.name))
+            return Rollouts(
+                played, lines([*environment.findings, *walk_warnings(walks, environment.name)], Level.WARNING)
+            )
 
 
 def _walking(env: Any, command: Any, seconds: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from policyport.bundle.reading import Bundle
 from policyport.capture.assemble import Captured
+from policyport.contract.findings import note, warning
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.contract.spaces import Discrete, leaves
@@ -31,20 +32,23 @@ def compare_scores(
     """Check each target's scores against the original's, for a policy whose actions alone prove little."""
     scores = {action: spec for action, spec in captured.scores.items() if action in trace.scores}
     if not scores:
-        report.warnings.append(
+        text = (
             "The check was weak: the original took the same action on every input, and has no scores to "
             "compare. Is it trained?"
-            + " With --env it is also checked on real observations."
-            * (not report.env)
         )
+        way_on = "" if report.env else "With --env it is also checked on real observations."
+        report.add(warning("one-action", text, way_on))
         return
     policy = PolicyGraph(captured.graph, captured.manifest, captured.fixed_batch)
     manifest, runners = _with_outputs(policy, captured.scores.values(), names, options)
     for name, runner in runners.items():
         report.checks.append(check_scores(name, runner, manifest, scores, trace, report.tolerance))
-    report.notes.append(
-        "The original's actions say little, since they never vary or its scores often tie, "
-        "so the scores were compared as well."
+    report.add(
+        note(
+            "scores-compared",
+            "The original's actions say little, since they never vary or its scores often tie, "
+            "so the scores were compared as well.",
+        )
     )
 
 

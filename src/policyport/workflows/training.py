@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from policyport.bundle.reading import read_weights, write_weights
 from policyport.capture.assemble import Captured, TrainingGraph
+from policyport.contract.findings import note
 from policyport.contract.trace import Trace
 from policyport.contract.training import CHECKS_FILE, TEMPLATE_FILE, TRAIN_FOLDER
 from policyport.graph.tidy import first_outputs
@@ -42,8 +43,11 @@ def record_gradients(
     training = programs.training
     checks = make_checks(programs, verifier.manifest, read_weights(folder, training), trace, found.autodiff)
     checks.save(folder / CHECKS_FILE)
-    verifier.report.notes += [
-        f"{TRAIN_FOLDER}/ trains {training.size:,} weights by {training.objective}. Its step was checked "
-        f"against {training.checked_against}.",
-        *found.notes,
-    ]
+    verifier.report.add(
+        note(
+            "training",
+            f"{TRAIN_FOLDER}/ trains {training.size:,} weights by {training.objective}. Its step was checked "
+            f"against {training.checked_against}.",
+        ),
+        *found.findings,
+    )

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from policyport.bundle.reading import Bundle, command_to_add, write_weights
 from policyport.bundle.staging import Staging
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Level, not_checked, note, warning
 from policyport.contract.manifest import Manifest
 from policyport.contract.reference import Witness
 from policyport.contract.signature import Role
@@ -89,15 +90,23 @@ class Base:
         def compare(verifier: Verifier) -> Trace:
             report, trace = verifier.report, self._retraced(engine, weights, verifier.runners["onnx"])
             verifier.against_trace(trace)
-            report.witness, report.left_to_user = [Witness.TUNING.value], self.earlier.left_to_user
-            report.notes.append(f"This policy was tuned, so its original is {tuned_from['checked_against']}.")
+            report.witness = [Witness.TUNING.value]
+            report.add(*self.earlier.having(Level.LEFT_TO_USER))
+            report.add(
+                note("tuned", f"This policy was tuned, so its original is {tuned_from['checked_against']}.")
+            )
             if extras := ", ".join(spec.name for spec in manifest.signature.having(Role.EXTRA)):
-                report.not_checked.append(f"{extras} in onnx, which the other targets were compared with.")
-            report.warnings += warnings + [
-                f"{target} was left out, as it cannot be checked here. {reason} Add it later with: "
-                f"{command_to_add(target, out)}"
-                for target, reason in self.left_out.items()
-            ]
+                report.add(
+                    not_checked(
+                        "tuned-extras", f"{extras} in onnx, which the other targets were compared with."
+                    )
+                )
+            report.add(*(warning("tuning", text) for text in warnings))
+            for target, reason in self.left_out.items():
+                text = f"{target} was left out, as it cannot be checked here. {reason}"
+                report.add(
+                    warning("target-left-out", text, f"Add it later with: {command_to_add(target, out)}")
+                )
             return trace
 
         draft = Draft(policy, TargetOptions.of(manifest), names, names, compare)

@@ -6,6 +6,7 @@ from typing import Any
 
 from policyport.bundle.reading import CONVERTED_LINE_ENDS, Bundle, open_bundle
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Level, not_checked, note, warning
 from policyport.contract.manifest import MANIFEST_FILE
 from policyport.contract.precision import steps_file
 from policyport.contract.reference import DEFAULT_TOLERANCE, Witness
@@ -78,11 +79,14 @@ def verify(
         _apply_rules(stored, verifier, reduced, steps if trace else None)
         check_training(verifier, [*runners, *reduced], stored.folder, stored.trace() if trace else steps)
     witness = [Witness.RECORDING.value] if trace else earlier.witness
-    report = replace(verifier.report, witness=witness, left_to_user=earlier.left_to_user)
-    report.not_checked += [
-        f"{name}: left out by --target." for name in manifest.targets if name not in chosen
-    ]
-    report.warnings += [f"{name} was not verified. {reason}" for name, reason in not_run.items()]
+    report = replace(verifier.report, witness=witness)
+    for name in manifest.targets:
+        if name not in chosen:
+            report.add(not_checked("target-not-asked", "left out by --target.", target=name))
+    report.add(*earlier.having(Level.LEFT_TO_USER))
+    report.add(
+        *(warning("target-not-run", f"{name} was not verified. {why}") for name, why in not_run.items())
+    )
     require_passed(report, manifest)
     return report
 
@@ -111,7 +115,9 @@ def _apply_rules(bundle: Bundle, verifier: Verifier, reduced: dict[str, Runner],
         # Beside a limit on the return, the bound was measured on the stored steps, and holds only there.
         steps = given if given and not rule.max_loss else bundle.trace(steps_file(name))
         if given and steps is not given:
-            verifier.report.not_checked.append(f"{name}: that trace, since its rule is the return.")
+            verifier.report.add(
+                not_checked("rule-is-return", "that trace, since its rule is the return.", target=name)
+            )
         note_outcome(verifier, name, runner, apply_rule(rule, manifest, name, runner, steps, trial), steps)
 
 
@@ -120,7 +126,7 @@ def _allowing_for_ties(bundle: Bundle, failed: Verifier, steps: Trace) -> Verifi
 
     def again(trace: Trace, loop: ClosedLoop | None) -> Verifier:
         verifier = replace(
-            failed, report=Report(failed.report.tolerance, notes=failed.report.notes), loop=loop
+            failed, report=Report(failed.report.tolerance, findings=list(failed.manifest.findings)), loop=loop
         )
         verifier.against_trace(trace)
         return verifier
@@ -128,8 +134,8 @@ def _allowing_for_ties(bundle: Bundle, failed: Verifier, steps: Trace) -> Verifi
     if not again(bundle.trace(), None).report.passed:
         return failed
     verifier = again(with_exported_scores(bundle, steps), failed.loop)
-    verifier.report.notes.append(
-        "That trace holds no scores, so near-ties were judged by those of policy.onnx."
+    verifier.report.add(
+        note("ties-by-onnx", "That trace holds no scores, so near-ties were judged by those of policy.onnx.")
     )
     return verifier if verifier.report.passed else failed
 

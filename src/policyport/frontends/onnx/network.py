@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from policyport.contract.errors import as_input_error
+from policyport.contract.findings import note
 from policyport.frontends.onnx.converting import convert
 from policyport.frontends.onnx.draws import (
     draws_in,
@@ -62,12 +63,13 @@ class OnnxNetwork:
             with_noise_inputs(noise, model, self.layout) if noise and self.draws else (self.layout, {})
         )
         model, layout = convert(model, layout, self._greedy)
-        warning = (
-            f"The file's batch of {layout.rows} is built in, so each row costs as much as {layout.rows}. "
-            "For speed, export it with a batch of 1 or a dynamic one."
+        slow = note(
+            "batch-built-in",
+            f"The file's batch of {layout.rows} is built in, so each row costs as much as {layout.rows}.",
+            "For speed, export it with a batch of 1 or a dynamic one.",
         )
         output = self._step(lambda feeds: _build_in(model, layout, feeds | draws), inputs)
-        return TracedStep(output, not layout.takes_any_rows, [warning] if layout.rows > 1 else [])
+        return TracedStep(output, not layout.takes_any_rows, [slow] if layout.rows > 1 else [])
 
 
 def drop_outputs(model: ir.Model, names: Collection[str]) -> None:

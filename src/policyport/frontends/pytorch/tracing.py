@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 
 from policyport.contract.errors import InputError, first_line, raise_if_ours
+from policyport.contract.findings import warning
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import KeyPath
 from policyport.frontends import trees
@@ -62,7 +63,7 @@ def trace_step(
     return TracedStep(
         trees.filled(flat.output, outputs),
         rows == 1,
-        warnings + hazards.warnings,
+        [warning("tracing", text) for text in warnings + hazards.warnings],
         breaks_ties_arbitrarily=bool(hazards.ordering),
     )
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.findings import note
 from policyport.extras import require
 from policyport.frontends import trees
 from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
@@ -49,13 +50,20 @@ def embed(inputs: Mapping[Value, Tensor], output: StepOutput) -> TracedStep:
     feeds = [x.astype(value.graph_dtype).reshape(value.sample.shape[1:]) for value, x in inputs.items()]
     copies, notes = flat.rows or 1, []
     if copies > 1:
-        notes.append(f"The graph works only for {copies} rows, so each row is computed that often.")
+        notes.append(
+            note(
+                "batch-built-in",
+                f"The graph works only for {copies} rows, so each row is computed that often.",
+            )
+        )
         feeds = [op("Tile", x, [copies] + [1] * len(x.shape)) for x in feeds]
     results = feeds[0].builder.call(_to_onnx(flat), feeds)
     typed = [x.typed(v.sample.shape[1:], v.graph_dtype) for x, v in zip(results, ends.values(), strict=True)]
     if copies > 1:
         typed = [stages.window(x, 0, 0, 1).typed(x.shape) for x in typed]
-    return TracedStep(trees.filled(output, dict(zip(ends, typed, strict=True))), bool(flat.rows), notes=notes)
+    return TracedStep(
+        trees.filled(output, dict(zip(ends, typed, strict=True))), bool(flat.rows), findings=notes
+    )
 
 
 def _to_onnx(flat: FlatGraph) -> ir.Model:

@@ -6,6 +6,7 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.findings import note
 from policyport.contract.manifest import METADATA_KEY, Manifest
 from policyport.contract.reference import Original, Reference, ReferenceInput, ReferenceOutput, Witness
 from policyport.contract.signature import Role, TensorSpec
@@ -35,9 +36,12 @@ def describe_own(model: Model, manifest: Manifest, origin: str, options: Options
     options.refuse(problem, allowed=["env", "trace"])
     with as_input_error(f"{origin} is not a valid ONNX model", "Export the policy again."):
         engine, batch = open_engine(model), manifest.targets["onnx"].batch
-    note = "Checked against an earlier policy.onnx, not against the framework that it came from."
-    notes = tuple(dict.fromkeys((*manifest.notes, note)))
-    bare = replace(manifest, targets={}, files={}, training=None, notes=notes)
+    earlier = note(
+        "earlier-export",
+        "Checked against an earlier policy.onnx, not against the framework that it came from.",
+    )
+    findings = tuple(dict.fromkeys((*manifest.findings, earlier)))
+    bare = replace(manifest, targets={}, files={}, training=None, findings=findings)
     return LoadedGraph(
         at_our_opset(model),
         bare,
