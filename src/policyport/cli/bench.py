@@ -15,12 +15,13 @@ def bench(
     target: Annotated[list[str] | None, Option(metavar="NAME", help="Time only this target.")] = None,
     batch: Annotated[int, Option(metavar="N", min=1, help="The rows in a batch.")] = 256,
     seconds: Annotated[float, Option(metavar="S", help="How long to take each measurement for.")] = 0.5,
+    trust: Annotated[bool, Option("--trust", help="Run C that this machine did not write.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Show each target's time for one step, batch throughput, size and load time."""
     with working(as_json, verbose):
-        result = policyport.bench(bundle, target=target, batch=batch, seconds=seconds)
+        result = policyport.bench(bundle, target=target, batch=batch, seconds=seconds, trust=trust)
     if as_json:
         print_json(asdict(result))
         return

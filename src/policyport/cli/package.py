@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import policyport
+from policyport.cli.export import _pairs
 from policyport.cli.options import Bundle, Json, Verbose
 from policyport.cli.terminal import print_json, print_lines, working
 
@@ -26,12 +27,26 @@ def package(
     java_package: Annotated[
         str | None, Option(metavar="NAME", help="Android: the Java package. [default: policyport.NAME]")
     ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="Game engines: a fact that DIR lacks. Repeatable."),
+    ] = None,
+    trust: Annotated[bool, Option("--trust", help="Run C that this machine did not write.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Package a bundle for a model server, Android, a microcontroller or a game engine."""
     with working(as_json, verbose):
-        written = policyport.package(bundle, kind, out, name=name, backend=backend, java_package=java_package)
+        written = policyport.package(
+            bundle,
+            kind,
+            out,
+            name=name,
+            backend=backend,
+            java_package=java_package,
+            settings=_pairs(settings or [], "--set", "a value", "name=value"),
+            trust=trust,
+        )
     if as_json:
         print_json(
             {"kind": kind, "name": written.name, "folder": str(written.folder), "notes": written.notes}

@@ -19,6 +19,7 @@ from policyport.contract.trace import Trace
 from policyport.files.reading import PathLike
 from policyport.frontends.patches import quiet
 from policyport.runtime.policy import Policy, load, require_policy
+from policyport.workflows.trust import require_trusted
 
 _log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 10
@@ -46,7 +47,12 @@ class Benchmark:
 
 
 def bench(
-    bundle: PathLike, *, target: str | Sequence[str] | None = None, batch: int = 256, seconds: float = 0.5
+    bundle: PathLike,
+    *,
+    target: str | Sequence[str] | None = None,
+    batch: int = 256,
+    seconds: float = 0.5,
+    trust: bool = False,
 ) -> Benchmark:
     """Time the targets of a bundle as Python calls them.
 
@@ -55,12 +61,13 @@ def bench(
         target: One target or several, instead of all that this machine can run.
         batch: The rows in a batch.
         seconds: How long to spend on each target's steps, and again on its batches.
+        trust: Compile and run the bundle's C even if this machine did not write it.
 
     Returns:
         Each target's times and size, and why any other was not run.
 
     Raises:
-        InputError: The bundle cannot be read, or a target that was named cannot be run.
+        InputError: The bundle cannot be read, a target that was named cannot be run, or its C needs `trust`.
     """
     if not 0 < seconds < float("inf"):
         raise InputError(f"Cannot time for {seconds} seconds. Pass a positive --seconds.")
@@ -69,6 +76,7 @@ def bench(
         names = target_names(target) if target else list(stored.manifest.targets)
         for name in names:
             stored.require_target(name)
+        require_trusted(stored, names, trust)
         trace = stored.trace()
         sizes = {name: _size(stored, name) for name in names}
     _check_fits(stored.manifest, batch)

@@ -17,7 +17,7 @@ from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.contract.targets import C
 from policyport.graph.program import Program, Value
 from policyport.targets.base import PolicyGraph, TargetOptions
-from policyport.targets.c import text
+from policyport.targets.c import authorship, text
 from policyport.targets.c.controller import controller_constants
 from policyport.targets.c.functions import Interface, for_one_row, for_tile
 from policyport.targets.c.structs import Member, declarations, members
@@ -79,6 +79,7 @@ def write_program(program: Program, folder: Path, name: str, prefix: str | None 
         for side, struct in (("inputs", interface.inputs), ("outputs", interface.outputs))
     }
     (folder / f"{name}.json").write_text(json.dumps({"prefix": unit.prefix, **layout}) + "\n", newline="\n")
+    authorship.record(folder / f"{name}.json")
 
 
 def _title(subject: str) -> str:

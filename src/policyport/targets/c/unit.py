@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
-from policyport.targets.c import text
+from policyport.targets.c import authorship, text
 from policyport.targets.c.constants import Constants
 from policyport.templating import generate
 
@@ -51,8 +51,10 @@ class Unit:
         }
         stem.parent.mkdir(parents=True, exist_ok=True)
         for suffix in (".h", ".c"):
-            with Path(f"{stem}{suffix}").open("w", encoding="ascii", newline="\n") as file:
+            path = Path(f"{stem}{suffix}")
+            with path.open("w", encoding="ascii", newline="\n") as file:
                 file.writelines(generate(__package__, template + suffix, **values))
+            authorship.record(path)
 
     def _prefixed(self, code: str) -> str:
         return _OWN_NAME.sub(
