@@ -1,5 +1,6 @@
 """Turning what a caller gives into the arrays that a signature asks for, or saying what is wrong with it."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,7 @@ def _checked(spec: TensorSpec, array: np.ndarray, space: Leaf | None) -> np.ndar
                 f"{found}. Pass it unscaled, as the environment returns it."
             )
     if spec.dtype == "float32" and not np.isfinite(converted).all():
-        found = "NaN" if np.isnan(converted).any() else "infinity, or a number too large for float32"
-        raise InputError(f"{spec.name} holds {found}. A policy cannot act on that: check where it came from.")
+        _check_infinite(spec, array, converted, space)
     if spec.mask_groups:
         _check_mask(spec, converted)
     if space is not None and not isinstance(space, Box):
@@ -80,6 +80,32 @@ def _checked(spec: TensorSpec, array: np.ndarray, space: Leaf | None) -> np.ndar
                 f"{space.low.tolist()} to {space.high.tolist()}."
             )
     return converted
+
+
+def _check_infinite(spec: TensorSpec, given: np.ndarray, converted: np.ndarray, space: Leaf | None) -> None:
+    """Let infinity pass where it is a bound of the space, as a lidar's reading of "no return" is."""
+    infinite = np.isinf(converted)
+    if np.isnan(converted).any():
+        found = "NaN"
+    elif np.isfinite(given[infinite]).any():
+        found = "infinity once it is rounded, as a number is too large for float32"
+    elif space is None:
+        found = "infinity"
+    elif (infinite & (converted != space.low) & (converted != space.high)).any():
+        found = "infinity, which is outside its space"
+    else:
+        return
+    raise InputError(f"{spec.name} holds {found}. A policy cannot act on that: check where it came from.")
+
+
+def require_finite(specs: Iterable[TensorSpec], outputs: Mapping[str, np.ndarray]) -> None:
+    """Raise InputError if a step gave NaN or infinity for one of these outputs."""
+    for spec in specs:
+        if spec.dtype == "float32" and not np.isfinite(outputs[spec.name]).all():
+            raise InputError(
+                f"{spec.name} would hold NaN or infinity for these inputs, so the step was not taken. "
+                "Check their size and units, and clamp any infinity that the policy does not clamp itself."
+            )
 
 
 def _check_mask(spec: TensorSpec, mask: np.ndarray) -> None:

@@ -14,6 +14,7 @@ from policyport.contract.signature import Role
 from policyport.contract.spaces import Box, leaves, nest
 from policyport.contract.trace import Arrays
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER, Port, noise_of, training_of
+from policyport.contract.values import require_finite
 from policyport.files.reading import PathLike
 from policyport.runtime.inputs import InputReader
 from policyport.runtime.noise import draw_noise
@@ -81,6 +82,7 @@ class Trainer:
         noise = self._engine.no_noise if rng is None else draw_noise(self._engine.noise, 1, rng)
         seen = self._reader.one(obs, {Role.ACTION_MASK: action_mask})
         outputs = self._engine.act({"weights": _as(self._training.act.inputs[0], weights), **seen, **noise})
+        require_finite(self._engine.manifest.signature.having(Role.ACTION), outputs)
         others = {name: array[0] for name, array in outputs.items() if name not in self._actions}
         return {"action": self._engine.action(outputs), **others}
 

@@ -35,7 +35,8 @@ class InputReader:
         return self._read(observation, keywords, as_row)
 
     def many(self, observations: Any, keywords: Mapping[Role, Any]) -> dict[str, np.ndarray]:
-        rows = len(as_rows(self._observation[0][0], self._first(observations)))
+        spec, leaf = self._observation[0]
+        rows = len(as_rows(spec, self._first(observations), leaf))
         shared = {role: np.full(rows, value) for role, value in keywords.items() if np.isscalar(value)}
         inputs = self._read(observations, {**keywords, **shared}, as_rows)
         if not rows or any(len(array) != rows for array in inputs.values()):

@@ -11,6 +11,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.spaces import nest
+from policyport.contract.values import require_finite
 from policyport.files.reading import PathLike, as_path
 from policyport.runtime.inputs import InputReader
 from policyport.runtime.noise import draw_noise, neutral_noise
@@ -31,6 +32,7 @@ class Policy:
         self._reader = InputReader(manifest)
         signature = manifest.signature
         self._actions, self._noise = signature.having(Role.ACTION), signature.having(Role.NOISE)
+        self._finite_outputs = signature.having(Role.NEXT_STATE, Role.ACTION)
         self._state_names = [(before.name, after.name) for before, after in signature.state_pairs]
         self._rng = np.random.default_rng(seed) if self._noise else None
         self._target_return: float | None = None
@@ -61,7 +63,8 @@ class Policy:
             The action, ready for `env.step`.
 
         Raises:
-            InputError: An input is missing or impossible, such as NaN. The state stays as it was.
+            InputError: An input is missing or impossible, such as NaN, or the action or the next state
+                would not be finite. The state stays as it was.
         """
         if self._shortcut is not None and action_mask is None:
             action = self._shortcut.act(obs)
@@ -97,7 +100,7 @@ class Policy:
             The actions, and the state to pass next time, which is None for a policy without one.
 
         Raises:
-            InputError: An input is missing or impossible, or the inputs differ in their number of rows.
+            InputError: As for `act`, or the inputs differ in their number of rows.
         """
         keywords = {
             Role.ACTION_MASK: action_masks if action_mask is None else action_mask,
@@ -133,7 +136,9 @@ class Policy:
         if self._rng is not None:
             noise = self._noise
             inputs |= neutral_noise(noise, rows) if deterministic else draw_noise(noise, rows, self._rng)
-        return self._runner(inputs)
+        outputs = self._runner(inputs)
+        require_finite(self._finite_outputs, outputs)
+        return outputs
 
     def _action(self, outputs: Mapping[str, np.ndarray], rows: int | slice) -> Any:
         return nest(
