@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from policyport._version import __version__
-from policyport.contract.errors import InputError, PolicyportError, VerificationError
+from policyport.contract.errors import InputError, MissingFacts, PolicyportError, VerificationError
 
 if TYPE_CHECKING:
     from policyport.learn.trainer import Trainer, load_trainer
@@ -27,6 +27,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "InputError",
+    "MissingFacts",
     "Policy",
     "PolicyportError",
     "Report",

@@ -1,25 +1,24 @@
 """The one assembler: observation steps, state, the network, its choice, action steps and extra outputs."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from policyport.capture.choosing import choose, explore, scores_of
-from policyport.capture.heads import ActionHead, action_head
+from policyport.capture.heads import ActionHead
 from policyport.capture.inputs import PolicyInputs
-from policyport.capture.reference import whole_reference
-from policyport.capture.surroundings import Controlled, Surroundings
+from policyport.capture.outline import Outline
+from policyport.capture.surroundings import Surroundings
 from policyport.capture.training import TrainingHeads, autodiff_of, training_heads, with_inner_choices
-from policyport.capture.wrapped import Wrapped
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
-from policyport.contract.findings import Finding, left_to_user, note, warning
+from policyport.contract.findings import Finding, note
 from policyport.contract.manifest import Manifest, Stage
 from policyport.contract.names import identifiers
-from policyport.contract.reference import Original, Reference, Witness
+from policyport.contract.reference import Original, Witness
 from policyport.contract.signature import (
     EPISODE_START,
     STANDARD_EXTRAS,
@@ -28,14 +27,14 @@ from policyport.contract.signature import (
     TensorSpec,
     specs_of,
 )
-from policyport.contract.spaces import KeyPath, Space
+from policyport.contract.spaces import KeyPath
 from policyport.contract.training import Autodiff, Head
 from policyport.frontends import trees
 from policyport.frontends.step import StepInput, StepOutput, TracedStep
 from policyport.graph.builder import Tensor
 from policyport.graph.tidy import check_exportable, first_outputs, tidy
 from policyport.processing.observations import Normalize
-from policyport.sources.base import LoadedGraph, LoadedPolicy, Options
+from policyport.sources.base import LoadedPolicy, Request
 
 _log = logging.getLogger(__name__)
 
@@ -61,26 +60,21 @@ class Captured:
     training: TrainingGraph | None = None
 
 
-def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
-    """Build the graph, the manifest and the reference of a policy that a source has described.
+def assemble(outline: Outline, breaks_ties_arbitrarily: bool) -> Captured:
+    """Build the graph, the manifest and the reference of a policy whose facts are all known.
 
     Raises:
-        InputError: The policy cannot be traced, or does not fit the options.
+        InputError: The policy cannot be traced, or lacks what the options ask of it.
     """
-    if isinstance(policy, LoadedGraph):
-        if options.wrappers and options.wrappers.built_in:
-            raise InputError("This file is whole as it is. To build wrappers in, export the original policy.")
-        return Captured(policy.graph, policy.manifest, policy.original, policy.fixed_batch)
-    request, inputs = options.request, PolicyInputs()
-    around = _surroundings(policy, inputs, options)
+    policy, head, around = outline.policy, outline.head, outline.around
+    request, inputs = outline.options.request, PolicyInputs()
     traced, stages = _trace(policy, inputs, around, request.sample)
-    head = action_head(policy, traced.output, options)
     if request.train and policy.is_bare:
         head = with_inner_choices(head, traced.output)
     output = head.read(traced.output, request.outputs)
     action, later_stages = _final_action(policy, head, output, inputs, request.sample)
-    _check_against_options(policy, head.space, output, inputs, options)
-    action, action_space, last_stages = around.action(action, head.space)
+    _check_request(request, output, inputs)
+    action_space, (action, last_stages) = outline.action_space, around.action(action, head.space, inputs)
     heads = training_heads(request.train, policy, head, traced, inputs) if request.train else None
 
     outputs = inputs.next_state | {x: action[x.path] for x in specs_of(action_space, "action", Role.ACTION)}
@@ -94,8 +88,6 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
     if traced.one_row_only:
         graph, fixed_batch = _for_any_batch(graph)
 
-    notes, warnings = _remarks(policy, traced, head.space, options, fixed_batch)
-    notes, warnings = around.notes + notes, around.warnings + warnings
     manifest = Manifest(
         policy.provenance,
         signature,
@@ -104,15 +96,8 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
         built_in=(*stages, *later_stages, *last_stages),
         controller=around.controller,
         wrappers=around.wrappers,
-        findings=(
-            *(note("source", x) for x in notes),
-            *(warning("source", x) for x in warnings),
-            *traced.findings,
-            *(
-                left_to_user("source", x)
-                for x in around.left_to_user + _left_to_user(policy, head.space, options)
-            ),
-        ),
+        facts=outline.options.facts.known(),
+        findings=tuple(dict.fromkeys(_findings(outline, traced, fixed_batch))),
         constant_outputs=dict(head.constants),
         metadata=dict(policy.metadata),
     )
@@ -122,18 +107,13 @@ def assemble(policy: LoadedPolicy | LoadedGraph, options: Options) -> Captured:
         graph,
         manifest,
         around.original(
-            _original(policy, traced, signature, whole_reference(policy, head, request.outputs)), signature
+            _original(outline, signature, breaks_ties_arbitrarily or traced.breaks_ties_arbitrarily),
+            signature,
         ),
         fixed_batch,
         {action: spec for action, (spec, _) in scores.items()},
         _training_graph(whole, heads, manifest, policy, traced.one_row_only) if heads else None,
     )
-
-
-def _surroundings(policy: LoadedPolicy, inputs: PolicyInputs, options: Options) -> Surroundings:
-    if options.controller:
-        return Controlled(policy, inputs, options.controller)
-    return Wrapped(policy, inputs, options.wrappers) if options.wrappers else Surroundings(policy, inputs)
 
 
 def _trace(
@@ -142,7 +122,7 @@ def _trace(
     """Build everything from the inputs to the network's own action."""
     preprocessing = policy.preprocessing
     space = preprocessing.space
-    observation, stages = around.observation()
+    observation, stages = around.observation(inputs)
     for step in preprocessing.steps:
         state, carry = inputs.state(step.initial_state(space))
         space = step.output_space(space)
@@ -191,17 +171,7 @@ def _final_action(
     return action, stages
 
 
-def _check_against_options(
-    policy: LoadedPolicy, action_space: Space, output: StepOutput, inputs: PolicyInputs, options: Options
-) -> None:
-    space, request = policy.preprocessing.space, options.request
-    if options.obs_shape not in (None, *(leaf.shape for leaf in spaces.leaves(space).values())):
-        raise InputError(
-            f"--obs-shape is {options.obs_shape}, but the policy takes {spaces.describe(space)}. "
-            "Correct it or leave it out."
-        )
-    if options.env:
-        options.env.check_actions(action_space)
+def _check_request(request: Request, output: StepOutput, inputs: PolicyInputs) -> None:
     if missing := [name for name in request.outputs if (name,) not in output.extras]:
         raise InputError(
             f"This policy has no {', '.join(missing)} to output. Leave that out of --outputs: Q-learning "
@@ -262,31 +232,20 @@ def _for_any_batch(graph: ir.Model) -> tuple[ir.Model, int | None]:
     return graph, 1
 
 
-def _remarks(
-    policy: LoadedPolicy, traced: TracedStep, action_space: Space, options: Options, fixed_batch: int | None
-) -> tuple[list[str], list[str]]:
-    """Collect the notes and the warnings of every part."""
-    preprocessing = policy.preprocessing
-    remarks = [step.remarks() for step in preprocessing.steps]
-    notes = [*(x for found, _ in remarks for x in found), *preprocessing.notes, *policy.notes]
-    warnings = [*(x for _, found in remarks for x in found), *preprocessing.warnings, *policy.warnings]
-    warnings += [*(x for step in policy.action_steps for x in step.warnings)]
+def _findings(outline: Outline, traced: TracedStep, fixed_batch: int | None) -> Iterator[Finding]:
+    preprocessing = outline.policy.preprocessing
+    yield from outline.around.findings
+    for step in preprocessing.steps:
+        yield from step.findings
+    yield from (*preprocessing.findings, *outline.policy.findings, *traced.findings)
     if fixed_batch:
-        notes.append("The batch is fixed at 1, as the network is written. `predict` runs row by row.")
-    return notes, warnings + (options.env.other_bounds(action_space) if options.env else [])
+        yield note(
+            "batch-fixed", "The batch is fixed at 1, as the network is written. `predict` runs row by row."
+        )
 
 
-def _left_to_user(policy: LoadedPolicy, action_space: Space, options: Options) -> list[str]:
-    has_other_bounds = bool(options.env and options.env.other_bounds(action_space))
-    return [
-        *policy.preprocessing.left_to_user,
-        *["fitting actions to the environment's bounds"] * has_other_bounds,
-    ]
-
-
-def _original(
-    policy: LoadedPolicy, traced: TracedStep, signature: Signature, reference: Reference
-) -> Original:
+def _original(outline: Outline, signature: Signature, breaks_ties_arbitrarily: bool) -> Original:
+    policy = outline.policy
     first, statistics = next(iter(policy.preprocessing.steps), None), dict(policy.statistics)
     if isinstance(first, Normalize):
         statistics.update(first.statistics.items())
@@ -294,13 +253,13 @@ def _original(
         x.path if x.role is Role.OBSERVATION else x.role: x.name for x in signature.step_inputs
     }
     return Original(
-        reference,
+        outline.reference,
         {names[key]: found for key, found in statistics.items() if key in names},
         {names[path]: row for path, row in policy.preprocessing.example.items() if path in names},
         policy.episode_length,
         witness=policy.witness or (Witness.OWN if policy.is_bare else Witness.FRAMEWORK),
         more_witnesses=[f"{Witness.RECORDING.value} of the run's own {name}" for name in policy.recordings],
-        breaks_ties_arbitrarily=traced.breaks_ties_arbitrarily,
+        breaks_ties_arbitrarily=breaks_ties_arbitrarily,
     )
 
 
@@ -315,5 +274,5 @@ def _training_graph(
         one_row_only,
         heads.original.library if heads.original else "",
         autodiff_of(heads.original, manifest, policy.preprocessing) if heads.original else None,
-        [note("training", x) for x in heads.notes],
+        heads.findings,
     )

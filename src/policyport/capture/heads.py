@@ -1,6 +1,7 @@
 """Which part of a step's output is the action, and what --head puts on that of a bare network."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,19 +9,35 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
-from policyport.contract.settings import ACTION, ACTION_BOUNDS, ACTION_BRANCHES, Settings, action_box
+from policyport.contract.facts import Facts
+from policyport.contract.settings import (
+    ACTION,
+    ACTION_BOUNDS,
+    ACTION_BRANCHES,
+    ADD_ACTION_START,
+    YES_OR_NO,
+    Settings,
+    action_box,
+)
 from policyport.contract.spaces import Box, Constant, Discrete, KeyPath, Leaf, MultiDiscrete, Space
 from policyport.frontends import trees
 from policyport.frontends.step import Categorical, StepOutput
-from policyport.processing.actions import ActionStep, Argmax, Clip, Rescale, Squash
+from policyport.processing.actions import ActionStep, Argmax, Clip, Offset, Rescale, Squash
 from policyport.sources.base import LoadedPolicy, Options
+
+# The words by which a dict names what a policy computes beside its action.
+_NO_ACTION = re.compile(
+    r"(^|[^a-z])(v|vf|vals?|values?|vpred|critic|baseline|q|qf|adv|advantages?|log_?(p|pi|probs?)|neglogp(acs)?"
+    r"|entropy|(log_?)?(std|sigma|var)|state|hidden|memory|features?|latent|aux|info|extras?)([^a-z]|$)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class ActionHead:
     space: Space  # of the exported action
     places: Mapping[KeyPath, KeyPath]  # where each of its leaves stands in the step's action
-    steps: Sequence[ActionStep] = ()  # those of --head
+    steps: Sequence[ActionStep] = ()  # those of --head, or the start of the space
     others: Sequence[KeyPath] = ()  # the rest of what a bare network returns, which become extra outputs
     constants: Mapping[str, Any] = field(default_factory=dict)  # what it returns that is no tensor
 
@@ -38,12 +55,15 @@ class ActionHead:
         return replace(output, action=action, extras=standard | extras)
 
 
-def action_head(policy: LoadedPolicy, output: StepOutput, options: Options) -> ActionHead:
-    """Decide what the action is, from the traced `output`. Raises InputError where --head does not fit."""
+def action_head(policy: LoadedPolicy, options: Options) -> ActionHead:
+    """Decide what the action is. Raises InputError where --head does not fit."""
     whole = policy.action_space
     if not policy.is_bare:
-        return ActionHead(whole, {path: path for path in spaces.leaves(whole)})
-    root, space = _action_in(whole, policy.action_at or ACTION.read(options.settings))
+        head = ActionHead(whole, {path: path for path in spaces.leaves(whole)})
+        return _with_start_settled(head, options.facts) if policy.counts_from_zero else head
+    parts = dict(_parts(whole))
+    root = policy.action_at or _action_among(parts, options)
+    space = parts[root]
     places = {path: (*root, *path) for path in spaces.leaves(space)}
     if not places:
         raise InputError("The network returns no tensor as its action. Return one, or a dict with `action`.")
@@ -61,29 +81,61 @@ def action_head(policy: LoadedPolicy, output: StepOutput, options: Options) -> A
                 f"--set {setting.name} goes with --head {' or '.join(kinds)}. Pass that, or leave it out."
             )
     if kind is None:
-        if len(places) > 1 and isinstance(env_space, Leaf):
-            raise _several("The environment accepts", space, places.values())
         return replace(head, space=_as_the_environment_has_it(space, env_space) if env_space else space)
     if len(places) > 1:
-        raise _several(f"--head {kind} needs", space, places.values())
+        raise InputError(
+            f"--head {kind} needs one tensor, but the action is {spaces.describe(space)}. Say which with "
+            f"--set action=, one of: {', '.join(map(_spelled, places.values()))}."
+        )
     (place,) = places.values()
-    space, steps = HEADS[kind](spaces.pick(output.action, place).shape, env_space, options.settings)
+    space, steps = HEADS[kind](spaces.leaves(whole)[place].shape, env_space, options.settings)
     return replace(head, space=space, places={(): place}, steps=steps)
 
 
-def _action_in(whole: Space, chosen: KeyPath | str | None) -> tuple[KeyPath, Space]:
-    """Find the part of a network's output that is `chosen`, or else called `action`, or else all of it."""
-    parts = dict(_parts(whole))
-    if chosen is None:
-        chosen = ("action",) if ("action",) in parts else ()
-    by_name = {_spelled(path): path for path in parts if path}
-    path = by_name.get(chosen) if isinstance(chosen, str) else chosen
-    if path is None:
-        choices = (
-            f"Choose from: {', '.join(by_name)}." if by_name else "It returns one tensor: leave that out."
-        )
-        raise InputError(f"--set action={chosen} names nothing that the network returns. {choices}")
-    return path, parts[path]
+def _with_start_settled(head: ActionHead, facts: Facts) -> ActionHead:
+    if not any(leaf.low.any() for leaf in spaces.leaves(head.space).values() if not isinstance(leaf, Box)):
+        return head
+    where = (
+        f"The framework ignores the start of {spaces.describe(head.space)}, and sent choices that count from "
+        "0 all through training. With false, so does the export. Say true only if your own code added the "
+        "start."
+    )
+    if facts.settle(ADD_ACTION_START, where, "false", YES_OR_NO):
+        return replace(head, steps=[Offset(head.space)])
+    return replace(head, space=spaces.from_zero(head.space))
+
+
+def _action_among(parts: Mapping[KeyPath, Space], options: Options) -> KeyPath:
+    """Find which of the `parts` of a bare network's output is the action. The empty path is all of it."""
+    whole, by_name = parts[()], {_spelled(path): path for path in parts if path}
+    if ACTION.name not in options.settings:
+        if ("action",) in parts:
+            return ("action",)
+        if _is_all_action(whole, options):
+            return ()
+    elif not by_name:
+        raise InputError(f"The network returns one tensor, so {ACTION} names nothing. Leave it out.")
+    tensors = spaces.leaves(whole)
+    # A value, a log-probability and an entropy are one float each.
+    likely = [path for path, leaf in tensors.items() if leaf.dtype != "float32" or leaf.low.size > 1]
+    usual = _spelled(likely[0]) if len(likely) == 1 else None
+    where = (
+        f"It returns {spaces.describe(whole)}: see its forward pass. With `all`, every part is the action."
+    )
+    by_name = {name: path for name, path in by_name.items() if spaces.leaves(parts[path])}
+    return by_name.get(options.facts.choose(ACTION, [*dict.fromkeys([*by_name, "all"])], where, usual), ())
+
+
+def _is_all_action(whole: Space, options: Options) -> bool:
+    """Whether the network returns one tensor, or several that the environment or their keys show to act."""
+    tensors = spaces.leaves(whole)
+    if len(tensors) < 2:
+        return True
+    if options.request.head or options.controller:
+        return False
+    if options.env:
+        return tensors.keys() == spaces.leaves(options.env.action_space).keys()
+    return all(isinstance(path[0], str) and not _NO_ACTION.search(_spelled(path)) for path in tensors)
 
 
 def _parts(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space]]:
@@ -95,13 +147,6 @@ def _parts(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space]]:
 
 def _spelled(path: KeyPath) -> str:
     return ".".join(map(str, path))
-
-
-def _several(who: str, space: Space, places: Iterable[KeyPath]) -> InputError:
-    return InputError(
-        f"{who} one tensor, but the network returns {spaces.describe(space)}. Say which is the action "
-        f"with --set action=, one of: {', '.join(map(_spelled, places))}."
-    )
 
 
 def _argmax(

@@ -10,9 +10,9 @@ from policyport.capture.inputs import PolicyInputs
 from policyport.contract import spaces
 from policyport.contract.controller import KNOWN_TERMS, Controller
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.manifest import Stage
-from policyport.contract.reference import Original, Witness
-from policyport.contract.settings import TERM_SIZES
+from policyport.contract.reference import Original, Reference, Witness
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Box, KeyPath, Space
 from policyport.graph import stages
@@ -32,50 +32,59 @@ class Surroundings:
     wrappers: tuple[str, ...] = ()
     keeps_choices = True  # whether a discrete action is still the best of the policy's scores
 
-    def __init__(self, policy: LoadedPolicy, inputs: PolicyInputs) -> None:
-        self._policy, self._inputs = policy, inputs
+    def __init__(self, policy: LoadedPolicy) -> None:
+        self._policy = policy
         self.observation_space: Space = policy.preprocessing.space
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
-        self.left_to_user: list[str] = []
+        self.findings: list[Finding] = []
 
-    def observation(self) -> tuple[Parts, list[Stage]]:
-        """Give what the policy observes."""
-        return self._inputs.observation(self.observation_space, self._policy.observation_masks), []
+    def action_space(self, inner: Space) -> Space:
+        """Give the space of the exported action, for a policy that acts in `inner`."""
+        return inner
 
-    def action(self, action: Parts, space: Space) -> tuple[Parts, Space, list[Stage]]:
-        """Take the policy's action of `space`. Returns the exported one, with its space."""
-        return action, space, []
+    def observation(self, inputs: PolicyInputs) -> tuple[Parts, list[Stage]]:
+        """Build what the policy observes."""
+        return inputs.observation(self.observation_space, self._policy.observation_masks), []
+
+    def action(self, action: Parts, space: Space, inputs: PolicyInputs) -> tuple[Parts, list[Stage]]:
+        """Build the exported action from the policy's, which is of `space`."""
+        return action, []
+
+    def reference(self, inner: Reference) -> Reference:
+        return inner
 
     def original(self, inner: Original, signature: Signature) -> Original:
+        """Say what helps to verify the whole, from what helps to verify the policy."""
         return inner
 
 
 class Controlled(Surroundings):
     controller: Controller
 
-    def __init__(self, policy: LoadedPolicy, inputs: PolicyInputs, file: ControllerFile) -> None:
-        super().__init__(policy, inputs)
+    def __init__(self, policy: LoadedPolicy, file: ControllerFile) -> None:
+        super().__init__(policy)
         if policy.action_mask or policy.scalars:
             raise InputError(
                 "This policy takes more than an observation, so no controller fits it. Leave it out."
             )
         self.controller = fitted(file.controller, policy.preprocessing.space)
         self.observation_space = self.controller.observation_space
-        self.notes = [f"Built in the controller from {file.name}, in the format of {file.kind}.", *file.notes]
-        self.warnings, self.left_to_user = list(file.warnings), list(file.left_to_user)
-        if names := list(
-            dict.fromkeys(x.name for x in self.controller.observation if x.name not in KNOWN_TERMS)
-        ):
-            self.left_to_user.append(f"computing the terms {', '.join(names)}, which are inputs")
+        built_in = f"Built in the controller from {file.name}, in the format of {file.kind}."
+        self.findings = [note("controller-built-in", built_in), *file.findings]
+        if names := dict.fromkeys(x.name for x in self.controller.observation if x.name not in KNOWN_TERMS):
+            job = f"computing the terms {', '.join(names)}, which are inputs"
+            self.findings.append(left_to_user("own-terms", job))
         if open_names := [term.name for term in file.controller.observation if not term.size]:
-            self.warnings.append(
-                f"The size of {open_names[0]} is taken from what the network's width leaves over, so the "
-                f"widths could not be checked: {self.controller.list_widths()}. Confirm it like {TERM_SIZES}."
+            text = (
+                f"The size of {open_names[0]} is what the network's width leaves over: "
+                f"{self.controller.list_widths()}."
             )
+            self.findings.append(note("term-size-from-width", text))
 
-    def observation(self) -> tuple[Parts, list[Stage]]:
-        controller, inputs = self.controller, self._inputs
+    def action_space(self, inner: Space) -> Space:
+        return self.controller.action_space
+
+    def observation(self, inputs: PolicyInputs) -> tuple[Parts, list[Stage]]:
+        controller = self.controller
         sensors = inputs.observation(self.observation_space, {})
         is_remembered = any(term.name == "last_action" for term in controller.observation)
         start = {"last_action": np.zeros(len(controller.action.joints), np.float32)}
@@ -91,9 +100,9 @@ class Controlled(Surroundings):
             size = math.prod(leaf.shape)
             part = seen if size == seen.shape[0] else stages.window(seen, 1, start_at, start_at + size)
             parts[path], start_at = part.reshape(leaf.shape).astype(leaf.dtype), start_at + size
-        return parts, [terms.stage, *[history.stage] * bool(history.depth)]
+        return parts, [terms.stage, history.stage] if history.depth else [terms.stage]
 
-    def action(self, action: Parts, space: Space) -> tuple[Parts, Space, list[Stage]]:
+    def action(self, action: Parts, space: Space, inputs: PolicyInputs) -> tuple[Parts, list[Stage]]:
         count, targets = len(self.controller.action.joints), JointTargets(self.controller)
         if not isinstance(space, Box) or space.dtype != "float32" or math.prod(space.shape) != count:
             raise InputError(
@@ -102,14 +111,16 @@ class Controlled(Surroundings):
             )
         clipped = targets.clipped(action[()].reshape((count,)))
         self._remember({"last_action": clipped})
-        return {(): targets.build(clipped)}, self.controller.action_space, [targets.stage]
+        return {(): targets.build(clipped)}, [targets.stage]
+
+    def reference(self, inner: Reference) -> Reference:
+        return with_controller(self.controller, inner, self._policy.preprocessing.space)
 
     def original(self, inner: Original, signature: Signature) -> Original:
         usual, sensors = usual_readings(self.controller), signature.having(Role.OBSERVATION)
         reading = [Witness.READING.value] * (inner.witness is not Witness.READING)
         return replace(
             inner,
-            reference=with_controller(self.controller, inner.reference, self._policy.preprocessing.space),
             statistics={spec.name: usual[str(spec.path[0])] for spec in sensors if spec.path[0] in usual},
             example={},
             episode_length=max(inner.episode_length, History(self.controller).depth + 2),

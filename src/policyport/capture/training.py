@@ -12,6 +12,7 @@ from policyport.capture.heads import ActionHead
 from policyport.capture.inputs import PolicyInputs
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, note
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.spaces import Box, KeyPath, Leaf, Space
@@ -36,7 +37,7 @@ _DISTRIBUTIONAL = (
     "Training fits the mean of this policy's return distribution, which is what its action follows. "
     "The distribution's spread is not kept up."
 )
-_GUESSED = (
+_FOUND_IN_GRAPH = (
     "The source does not say which of its constants are parameters. Those of its dense, convolutional, "
     "embedding and normalising layers learn: `layout` in policy.json lists them."
 )
@@ -47,7 +48,7 @@ class TrainingHeads:
     tensors: Mapping[Head, Tensor]
     parameters: Sequence[str]  # the initializers that may learn
     original: TrainableNetwork | None  # where its library can differentiate the heads
-    notes: Sequence[str]
+    findings: Sequence[Finding]
 
 
 def with_inner_choices(head: ActionHead, output: StepOutput) -> ActionHead:
@@ -108,12 +109,15 @@ def training_heads(
 
     if traced.trainable is None:
         return TrainingHeads(
-            tensors, list(dict.fromkeys(layer_parameters(inputs.builder.graph))), None, [_GUESSED]
+            tensors,
+            list(dict.fromkeys(layer_parameters(inputs.builder.graph))),
+            None,
+            [note("trained-layers", _FOUND_IN_GRAPH)],
         )
     original = traced.trainable(inputs.builder, objective, eager_heads)
-    notes = [_DISTRIBUTIONAL] if policy.is_distributional else []
+    findings = [note("distributional-training", _DISTRIBUTIONAL)] if policy.is_distributional else []
     # The library does not show scores that only the graph has laid bare.
-    return TrainingHeads(tensors, original.parameters, None if inner else original, notes)
+    return TrainingHeads(tensors, original.parameters, None if inner else original, findings)
 
 
 def autodiff_of(original: TrainableNetwork, manifest: Manifest, preprocessing: Preprocessing) -> Autodiff:

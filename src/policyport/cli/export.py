@@ -2,8 +2,10 @@
 
 import re
 import sys
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -12,7 +14,11 @@ import policyport
 from policyport.cli.options import TARGET_LIST, Env, Episodes, Json, TargetReturn, Tolerance, Verbose
 from policyport.cli.results import print_report
 from policyport.cli.terminal import working
-from policyport.contract.errors import InputError
+from policyport.contract.errors import InputError, MissingFacts
+from policyport.contract.names import printable
+
+if TYPE_CHECKING:
+    from policyport.verification.report import Report
 
 
 def export(
@@ -52,9 +58,11 @@ def export(
             metavar="NAME", help="Decision Transformer: step, reinforcement-learning or feature-extraction."
         ),
     ] = None,
-    context: Annotated[int | None, Option(metavar="N", help="Decision Transformer: steps seen, 20.")] = None,
+    context: Annotated[
+        int | None, Option(metavar="N", help="Decision Transformer: the steps that it saw in training.")
+    ] = None,
     return_scale: Annotated[
-        float | None, Option(metavar="X", help="Decision Transformer: the divisor of returns, 1000.")
+        float | None, Option(metavar="X", help="Decision Transformer: what training divided returns by.")
     ] = None,
     train: Annotated[
         str | None, Option(metavar="KIND", help="Add a training step: dqn, ppo or imitation.")
@@ -75,7 +83,7 @@ def export(
         float | None,
         Option(
             metavar="X",
-            help="--precision: the actions' error, or the share that may differ; 0.03 with no --env.",
+            help="--precision: the actions' error, or the share that may differ. Needed with no --env.",
         ),
     ] = None,
     config: Annotated[
@@ -108,7 +116,8 @@ def export(
         sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
         if normalizer is not None and no_normalizer:
             raise InputError("--normalizer and --no-normalizer contradict each other. Pass one of them.")
-        report = policyport.export(
+        exporting = partial(
+            policyport.export,
             source,
             out,
             to=to or (),
@@ -130,7 +139,6 @@ def export(
             config=config,
             controller=controller,
             wrappers=wrappers,
-            settings=_pairs(settings or [], "--set", "a value", "action=mean"),
             trace=trace,
             tolerance=tolerance,
             episodes=episodes,
@@ -140,7 +148,30 @@ def export(
             max_loss=max_loss,
             max_error=max_error,
         )
+        given = _pairs(settings or [], "--set", "a value", "action=mean")
+    report = _with_answers(exporting, given, as_json, verbose)
     print_report(report, as_json, f"Verified, and written to {out}")
+
+
+def _with_answers(
+    exporting: Callable[..., "Report"], given: dict[str, str], as_json: bool, verbose: bool
+) -> "Report":
+    """Export. At a terminal, ask for any open facts there, and go on."""
+    from policyport.cli.questions import ask, can_ask
+    from policyport.contract.facts import flags_for
+
+    answers: dict[str, Any] = {}
+    while True:
+        try:
+            with working(as_json, verbose, will_ask=can_ask() and not as_json):
+                return exporting(settings=given | answers)
+        except MissingFacts as missing:
+            try:
+                answers |= ask(missing.questions)
+            except typer.Abort:
+                with working(as_json, verbose):
+                    raise missing from None
+            typer.echo(f"\nNext time, pass: {printable(flags_for(answers.items()))}", err=True)
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import typer
 
-from policyport.contract.errors import PolicyportError, VerificationError, first_line
+from policyport.contract.errors import MissingFacts, PolicyportError, VerificationError, first_line
 from policyport.contract.names import printable
 from policyport.runtime.silence import dropped
 
@@ -25,21 +25,27 @@ _BUG = (
 
 
 @contextmanager
-def working(as_json: bool, verbose: bool) -> Iterator[None]:
-    """Show progress, hold back what frameworks print, and end a failure with one message and its status."""
+def working(as_json: bool, verbose: bool, will_ask: bool = False) -> Iterator[None]:
+    """Show progress, hold back what frameworks print, and end a failure with one message and its status.
+
+    A caller that `will_ask` for open facts gets MissingFacts instead.
+    """
     is_debugging = os.environ.get("POLICYPORT_DEBUG", "") not in ("", "0")
     try:
         with _held_back(is_debugging) as terminal, _progress(terminal, verbose), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the result shows ours
             yield
     except Exception as error:
+        if will_ask and isinstance(error, MissingFacts):
+            raise
         if is_debugging:
             typer.echo(printable(traceback.format_exc()), err=True)
         is_bug = not isinstance(error, PolicyportError)
         message = _BUG.format(first_line(error)) if is_bug else str(error)
         report = error.report.to_json() if isinstance(error, VerificationError) else None
         if as_json:
-            print_json({**(report or {}), "error": message})
+            missing = {"missing": error.facts} if isinstance(error, MissingFacts) else {}
+            print_json({**(report or {}), "error": message, **missing})
         typer.echo(f"Error: {printable(message)}", err=True)
         raise typer.Exit(OUR_BUG if is_bug else VERIFICATION_FAILED if report else BAD_INPUT) from None
 

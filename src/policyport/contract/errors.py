@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from policyport.contract.facts import Question
     from policyport.verification.report import Report
 
 
@@ -18,6 +19,21 @@ class PolicyportError(Exception):
 
 class InputError(PolicyportError):
     """Something that the caller gave is wrong. The message names the cause and the fix."""
+
+
+class MissingFacts(InputError):
+    """The action depends on facts that the files do not give.
+
+    `facts` maps the name of each to its usual value, or to None if it has none. That is a suggestion to
+    check, since the files cannot confirm it.
+    """
+
+    def __init__(self, message: str, facts: Mapping[str, Any], questions: Sequence[Question] = ()) -> None:
+        super().__init__(message)
+        self.facts, self.questions = dict(facts), questions
+
+    def __reduce__(self) -> tuple[type, tuple[str, dict[str, Any]]]:
+        return type(self), (str(self), self.facts)
 
 
 class VerificationError(PolicyportError):

@@ -10,6 +10,7 @@ from typing import Any
 from policyport.contract import fields, space_json
 from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.facts import KnownFact
 from policyport.contract.findings import (
     Finding,
     Level,
@@ -17,6 +18,7 @@ from policyport.contract.findings import (
     read_findings,
 )
 from policyport.contract.precision import Precision
+from policyport.contract.settings import ADD_ACTION_START, flag
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Space, leaves
 
@@ -63,6 +65,7 @@ class Manifest:
     action_space: Space
     kind: str = "policy"  # or "model": a network to call directly, which does not act
     built_in: tuple[Stage, ...] = ()
+    facts: tuple[KnownFact, ...] = ()
     findings: tuple[Finding, ...] = ()  # of reading and tracing the policy
     constant_outputs: dict[str, Any] = field(default_factory=dict)  # beside the action, and not tensors
     metadata: dict[str, str] = field(default_factory=dict)  # what an ONNX source said about itself
@@ -76,6 +79,11 @@ class Manifest:
     @property
     def notes(self) -> list[str]:
         return lines(self.findings, Level.NOTE, Level.WARNING)
+
+    @property
+    def ignores_action_start(self) -> bool:
+        """Whether choices count from zero, as in training, though the environment's space does not."""
+        return any(x.name == ADD_ACTION_START.name and not flag(x.value) for x in self.facts)
 
     @property
     def reduced(self) -> dict[str, Precision]:
@@ -98,6 +106,7 @@ class Manifest:
             "action_space": space_json.to_json(self.action_space),
             "signature": self.signature.to_json(),
             "built_in": [asdict(stage) for stage in self.built_in],
+            "facts": [fact.to_json() for fact in self.facts],
             "notes": self.notes,
             "findings": [finding.to_json() for finding in self.findings],
             "constant_outputs": self.constant_outputs,
@@ -143,6 +152,7 @@ def _read(data: dict[str, Any]) -> Manifest:
         action_space=space_json.from_json(data["action_space"]),
         kind=fields.typed(data["kind"], str),
         built_in=tuple(Stage(*fields.texts([stage["name"], stage["detail"]])) for stage in data["built_in"]),
+        facts=tuple(map(KnownFact.from_json, data.get("facts", []))),
         findings=tuple(read_findings(data, {"notes": Level.NOTE})),
         constant_outputs=fields.typed(data["constant_outputs"], dict),
         wrappers=tuple(fields.typed(name, str) for name in fields.typed(data.get("wrappers", []), list)),

@@ -1,10 +1,11 @@
-"""Facts that a policy's files lack, which the user gives with `--set name=value`."""
+"""The names of facts, which the user gives with `--set name=value`, and how each value is read."""
 
 import ast
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Setting(Generic[T]):
     name: str
     example: str  # of a value, as it is typed
     parse: Callable[[Any], T]  # takes the typed text, or the value itself
+    meaning: str = ""  # for a question, in words that can follow its name
 
     def read(self, settings: Settings) -> T | None:
         if self.name not in settings:
@@ -34,7 +36,7 @@ class Setting(Generic[T]):
 
 
 def refuse_unknown(settings: Settings, known: Iterable[Setting[Any]], subject: str) -> None:
-    taken = sorted(setting.name for setting in known)
+    taken = sorted({setting.name for setting in known})
     if unknown := [str(name) for name in settings if name not in taken]:
         raise InputError(
             f"Unknown setting {', '.join(unknown)}. For {subject}, --set takes: {', '.join(taken)}."
@@ -85,6 +87,10 @@ def positive(value: Any) -> float:
     return float(value)
 
 
+def file_or_none(value: Any) -> Path | Literal[False]:
+    return False if value is False or text(value).lower() == "none" else Path(value)
+
+
 def class_name(value: str) -> str:
     return re.split(r"[.:]", value)[-1]
 
@@ -114,17 +120,42 @@ def action_box(shape: tuple[int, ...], given: tuple[Any, Any]) -> Box:
         return spaces.box(shape, "float32", *given)
 
 
-OBSERVATION_BOUNDS = Setting("observation_bounds", "0,1000", bounds)
-ACTION = Setting("action", "NAME", text)
-ACTION_BOUNDS = Setting("action_bounds", "-2,2", bounds)
-ACTION_BRANCHES = Setting("action_branches", "3,2", lengths)
-AGENT = Setting("agent", "player_1", text)
-ACTIVATION = Setting("activation", "elu", names)
-OBSERVATION_GROUPS = Setting("observation_groups", "joints:17,camera:3x32x32", shapes)
-CLIP_OBSERVATIONS = Setting("clip_observations", "5", positive)
-STD_TYPE = Setting("noise_std_type", "log", one_of("scalar", "log"))
-PERIOD = Setting("period", "0.02", positive)
-TERM_SIZES = Setting("term_sizes", "height_scan:187", shapes)
-FOR_CONTROLLERS = (PERIOD, TERM_SIZES)
+YES_OR_NO = ("true", "false")
+NORMALIZER = Setting(
+    "normalizer",
+    "stats.npz, or none",
+    file_or_none,
+    "the statistics that normalised observations in training, if any did",
+)
+OBSERVATION_BOUNDS = Setting("observation_bounds", "0,1000", bounds, "where observations lie")
+IGNORE_BOUNDS = Setting(
+    "ignore_bounds", "true", flag, "whether --env differs from training only in the bounds that it declares"
+)
+ANY_TIE_ORDER = Setting("any_tie_order", "true", flag, "whether equal values may come in any order")
+ACTION = Setting("action", "NAME", text, "which of the network's outputs is the action")
+ACTION_BOUNDS = Setting("action_bounds", "-2,2", bounds, "the low and the high bound of the action")
+ACTION_BRANCHES = Setting("action_branches", "3,2", lengths, "how many choices each part of the action has")
+ADD_ACTION_START = Setting(
+    "add_action_start", "true", flag, "whether to add the start of the action's space to each choice"
+)
+AGENT = Setting("agent", "player_1", text, "the agent to export")
+ACTIVATION = Setting("activation", "elu", names, "the function after each hidden layer")
+OBSERVATION_GROUPS = Setting(
+    "observation_groups", "joints:17,camera:3x32x32", shapes, "the shape of each part of the observation"
+)
+CLIP_OBSERVATIONS = Setting(
+    "clip_observations", "5", positive, "the limit to which observations are clipped, or inf for none"
+)
+STD_TYPE = Setting(
+    "noise_std_type", "log", one_of("scalar", "log"), "whether the network gives the std (scalar) or its log"
+)
+STOCK_CLASS = Setting(
+    "stock_class", "true", flag, "whether a class of your own computes just what the framework's does"
+)
+PERIOD = Setting("period", "0.02", positive, "the seconds between two steps of the controller")
+TERM_SIZES = Setting("term_sizes", "height_scan:187", shapes, "the size of each term of the observation")
+KEYWORD_FACTS = ("normalizer", "context", "return_scale")  # which have options of their own too
+FOR_EVERY_POLICY: tuple[Setting[Any], ...] = (NORMALIZER, OBSERVATION_BOUNDS, IGNORE_BOUNDS, ANY_TIE_ORDER)
+FOR_CONTROLLERS: tuple[Setting[Any], ...] = (PERIOD, TERM_SIZES)
 FOR_ROBOTS = (ACTIVATION, ACTION_BOUNDS, CLIP_OBSERVATIONS)
 FOR_BARE_NETWORKS = (ACTION, ACTION_BOUNDS, ACTION_BRANCHES)

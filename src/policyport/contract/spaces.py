@@ -146,12 +146,29 @@ def has_range(leaf: Leaf) -> np.ndarray:
     return (np.maximum(np.abs(leaf.low), np.abs(leaf.high)) <= LARGE_BOUND) & (leaf.high > leaf.low)
 
 
+def same_bounds(first: Leaf, second: Leaf) -> bool:
+    """Compare the bounds of two leaves of one shape. All that stand for "none" count as equal."""
+    ours, theirs = (
+        np.clip(np.array([x.low, x.high], float), -LARGE_BOUND, LARGE_BOUND) for x in (first, second)
+    )
+    return bool(np.allclose(ours, theirs))
+
+
 def map_leaves(space: Space, change: Callable[[KeyPath, Leaf], Space], path: KeyPath = ()) -> Space:
     if isinstance(space, Dict):
         return Dict({key: map_leaves(child, change, (*path, key)) for key, child in space.spaces.items()})
     if isinstance(space, Tuple):
         return Tuple(tuple(map_leaves(child, change, (*path, i)) for i, child in enumerate(space.spaces)))
     return space if isinstance(space, Constant) else change(path, space)
+
+
+def from_zero(space: Space) -> Space:
+    """Give `space` with each of its choices counted from zero."""
+
+    def rebased(path: KeyPath, leaf: Leaf) -> Leaf:
+        return leaf if isinstance(leaf, Box) or not leaf.low.any() else choices(leaf.high - leaf.low + 1)
+
+    return map_leaves(space, rebased)
 
 
 def nest(space: Space, values: Mapping[KeyPath, Any], path: KeyPath = ()) -> Any:

@@ -11,7 +11,10 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.findings import Finding, warning
+from policyport.contract.findings import Finding
+from policyport.contract.settings import (
+    IGNORE_BOUNDS,
+)
 from policyport.contract.spaces import Space
 from policyport.environments.classes import kinds
 from policyport.environments.drivers import Single, Transition, driver_for
@@ -68,11 +71,7 @@ class Environment:
 
     @property
     def findings(self) -> list[Finding]:
-        return (
-            [warning("scene", x) for x in self.layers.inner.warnings]
-            if "Scene" in kinds(self.layers.inner)
-            else []
-        )
+        return list(self.layers.inner.findings) if "Scene" in kinds(self.layers.inner) else []
 
     @property
     def frames_per_second(self) -> float:
@@ -97,20 +96,19 @@ class Environment:
         """`given` is this environment's observation space after preprocessing, where there is any."""
         self._check("returns", "takes", given or self.observation_space, expected)
 
-    def check_actions(self, expected: Space) -> None:
-        self._check("accepts", "gives", self.action_space, expected)
+    def check_actions(self, expected: Space, ignores_start: bool = False) -> None:
+        """A policy that `ignores_start` counts its choices from zero, as it did in training."""
+        own = spaces.from_zero(self.action_space) if ignores_start else self.action_space
+        self._check("accepts", "gives", own, expected)
 
-    def other_bounds(self, actions: Space) -> list[str]:
-        """Warnings for actions that fit in shape but not in range: the sign of a wrapper that is missing."""
-        theirs = spaces.leaves(self.action_space)
-        return [
-            f"{self._subject} accepts {spaces.describe(theirs[path])}, but the policy gives "
-            f"{spaces.describe(ours)}. If it was trained under a wrapper such as RescaleAction, "
-            "pass an environment with that wrapper, and --wrappers all."
-            for path, ours in spaces.leaves(actions).items()
-            if np.isfinite(bounds := [[x.low, x.high] for x in (ours, theirs[path])]).all()
-            and not np.allclose(bounds[0], bounds[1])
-        ]
+    def other_bounds(self, verb: str, own: Space, policy_verb: str, expected: Space) -> InputError:
+        """Explain spaces that fit in shape but not in range: the sign of a wrapper that is missing."""
+        return InputError(
+            f"{self._subject} {verb} {spaces.describe(own)}, but the policy {policy_verb} "
+            f"{spaces.describe(expected)}. If it was trained under a wrapper that rescales or normalises, "
+            "pass an environment with that wrapper, and --wrappers all. If only the declared bounds differ, "
+            f"as between two versions of an environment, pass {IGNORE_BOUNDS}."
+        )
 
     def _check(self, verb: str, policy_verb: str, given: Space, expected: Space) -> None:
         if not _outline(expected).items() <= _outline(given).items():

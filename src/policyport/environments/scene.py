@@ -39,7 +39,7 @@ class Scene(gymnasium.Env):
             load = mujoco.MjModel.from_binary_path if path.suffix == ".mjb" else mujoco.MjModel.from_xml_path
             self._model = model = load(str(path))
         self._data, self._camera = mujoco.MjData(model), Camera(model)
-        base, joints, self.warnings = find_joints(model, controller, path.name)
+        base, joints, self.findings = find_joints(model, controller, path.name)
         self._body, self._pose, self._twist = (
             model.jnt_bodyid[base],
             model.jnt_qposadr[base],

@@ -8,12 +8,13 @@ import numpy as np
 
 from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, warning
 
 _FIX = "Pass the scene of the robot that the settings are for."
 
 
-def find_joints(model: Any, controller: Controller, scene: str) -> tuple[int, np.ndarray, list[str]]:
-    """Give the base's free joint, the scene's joint for each of the controller's, and any warnings."""
+def find_joints(model: Any, controller: Controller, scene: str) -> tuple[int, np.ndarray, list[Finding]]:
+    """Give the base's free joint, the scene's joint for each of the controller's, and any findings."""
     is_free, roots = model.jnt_type == mujoco.mjtJoint.mjJNT_FREE, model.body_rootid[model.jnt_bodyid]
     driven = np.isin(model.jnt_type, [mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE])
     # Other free bodies, such as a ball, have fewer joints than the robot.
@@ -31,24 +32,27 @@ def find_joints(model: Any, controller: Controller, scene: str) -> tuple[int, np
             f"{controller.joint_count}. {_FIX}"
         )
     actuated = model.actuator_trnid[:, 0].tolist()
-    warning = (
-        f"The settings name no joints, so they are taken in the order of {scene}, whose actuators stand in "
-        "another. If that one is the robot's, give joint_names in policyport's own format."
+    if not sorted(actuated) == joints.tolist() != actuated:
+        return base, joints, []
+    text = (
+        f"The settings name no joints, so the walk drives them in the order of {scene}, whose actuators "
+        "stand in another. The export does not depend on it."
     )
-    return base, joints, [warning] * (sorted(actuated) == joints.tolist() != actuated)
+    way_on = "To walk in the order of the actuators, give joint_names in policyport's own format."
+    return base, joints, [warning("joints-in-scene-order", text, way_on)]
 
 
 def _by_name(
     model: Any, joints: np.ndarray, names: Sequence[str], scene: str
-) -> tuple[np.ndarray, list[str]]:
+) -> tuple[np.ndarray, list[Finding]]:
     """Either side may put the robot's name and a slash before a joint's."""
     by_name = {model.joint(joint).name.rpartition("/")[2]: joint for joint in joints}
     wanted = [name.rpartition("/")[2] for name in names]
     if missing := [name for name in wanted if name not in by_name]:
         raise InputError(f"{scene} has no joint {', '.join(missing)}. It has {', '.join(by_name)}. {_FIX}")
     loose = ", ".join(name for name in by_name if name not in wanted)
-    warnings = [f"The controller does not drive {loose} in {scene}, which hang loose."] * bool(loose)
-    return np.array([by_name[name] for name in wanted]), warnings
+    text = f"The controller does not drive {loose} in {scene}, which hang loose."
+    return np.array([by_name[name] for name in wanted]), [warning("loose-joints", text)] if loose else []
 
 
 def torque_limits(model: Any, joints: np.ndarray) -> np.ndarray:

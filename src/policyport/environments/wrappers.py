@@ -3,8 +3,9 @@
 Classes are known by name, so that no framework is imported here.
 """
 
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ NEUTRAL = {
 }
 _WRAPPERS = {"Wrapper": "env", "VectorWrapper": "env", "VecEnvWrapper": "venv", "VectorEnvWrapper": "venv"}
 _LIBRARIES = ("gymnasium", "stable_baselines3", "sb3_contrib", "cleanrl_utils")  # the last copies the second
+UNSEEN_WORKERS = "the wrappers inside its workers"
 _UPDATE_SWITCHES = ("training", "update_obs_rms", "_update_running_mean")
 
 
@@ -96,10 +98,20 @@ def is_vectorised(env: object) -> bool:
 
 
 def remote_wrappers(env: Any) -> list[str]:
+    """Name the wrappers in other processes that may change observations or actions, the outermost first."""
     core = _core(env)
-    if not is_vectorised(core) or first_member(core) is not None:
+    if "SubprocVecEnv" in kinds(core):
+        if core.closed or core.waiting:
+            return [UNSEEN_WORKERS]
+        # A wrapper prints as <Name<what it wraps>>. Text is all that a worker can be sure to send.
+        printed = core.env_method("__str__", indices=0)[0]
+        names = re.findall(r"<(\w+)(?=<\w+(?:<| instance))", printed)
+        return [name for name in names if name not in NEUTRAL]
+    factories = getattr(core, "env_fns", None) or getattr(core, "_env_fns", None)  # Gymnasium's, Tianshou's
+    if not (is_vectorised(core) and factories) or first_member(core) is not None:
         return []
-    return [f"any wrapper inside the workers of {type(core).__name__}"]
+    with closing(factories[0]()) as twin:
+        return [type(wrapper).__name__ for wrapper in _wrappers(twin) if not is_neutral(wrapper)]
 
 
 def is_from_library(wrapper: object) -> bool:

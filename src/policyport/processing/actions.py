@@ -18,10 +18,6 @@ class ActionStep(Protocol):
     def stage(self) -> Stage:
         """How the manifest lists this step."""
 
-    @property
-    def warnings(self) -> list[str]:
-        return []
-
     def build(self, action: Tensor, path: KeyPath) -> Tensor:
         """Add the step to the graph, for the part of the action at `path`."""
 
@@ -110,28 +106,23 @@ class Argmax(ActionStep):
 
 @dataclass(frozen=True)
 class Offset(ActionStep):
-    """Adds the start of `space`, for a framework that counts choices from zero whatever the space says."""
+    """Adds the start of each discrete part of `space`, to choices that count from zero."""
 
-    space: Leaf
-    framework: str
+    space: Space
 
     @property
     def stage(self) -> Stage:
         return Stage("offset", f"the start of {spaces.describe(self.space)}")
 
-    @property
-    def warnings(self) -> list[str]:
-        return [
-            f"{self.framework} counts actions from 0 and ignores the start of {spaces.describe(self.space)}. "
-            "The export adds the start, so that its actions are in the space. If the environment relies on "
-            "the uncorrected numbers, subtract it again."
-        ]
-
     def build(self, action: Tensor, path: KeyPath) -> Tensor:
-        return action.astype(np.int32) + self.space.low
+        leaf = spaces.leaves(self.space)[path]
+        return action if isinstance(leaf, Box) else action.astype(np.int32) + leaf.low
 
     def apply(self, action: Any, path: KeyPath, library: Any) -> Any:
-        return action + library.asarray(self.space.low)
+        leaf = spaces.leaves(self.space)[path]
+        return (
+            action if isinstance(leaf, Box) else action.reshape(-1, *leaf.shape) + library.asarray(leaf.low)
+        )
 
 
 def _bounds(leaf: Leaf, library: Any) -> tuple[Any, Any]:

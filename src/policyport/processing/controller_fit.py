@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from policyport.contract import spaces
 from policyport.contract.controller import Controller, Term
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding
 from policyport.contract.settings import TERM_SIZES
 from policyport.contract.spaces import Space
 
@@ -18,9 +19,7 @@ class ControllerFile:
     controller: Controller
     name: str
     kind: str  # of format
-    notes: Sequence[str] = ()
-    warnings: Sequence[str] = ()
-    left_to_user: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
 
 
 def fitted(controller: Controller, space: Space) -> Controller:

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,12 +22,13 @@ from policyport.processing.observations import Normalize
 from policyport.processing.wrappers import from_moments, from_vec_normalize
 
 _DEFAULT_EPSILON = 1e-8
+_SAME_STD = 1e-5  # relative, and a tenth of the default tolerance
 _SPELLINGS = {
     "mean": ("running_mean", "obs_mean"),
     "std": ("stddev", "running_std", "obs_std"),
     "var": ("variance", "running_var", "obs_var"),
     "epsilon": ("eps",),
-    "clip": ("clip_obs", "clip_max", "clip_range", "clip_value"),
+    "clip": ("clip_obs", "clipob", "clip_max", "clip_range", "clip_value"),
 }
 _ALIASES = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others)}
 _COUNTS = ("count", "n")  # how many observations were seen, which does not enter the formula
@@ -51,11 +51,8 @@ def read_normalizer(path: Path, trust: bool) -> Normalize | None:
 
 
 def from_fields(fields: Any, origin: str) -> Normalize:
-    remarks: list[str] = []
     with as_input_error(f"{origin} is not a normaliser", _FORMAT):
-        statistics = dict(_read_statistics(fields, remarks))
-    warnings = [f"{origin} {remark}" for remark in dict.fromkeys(remarks)]
-    return replace(by_formula(statistics, origin), warnings=warnings)
+        return by_formula(dict(_read_statistics(fields)), origin)
 
 
 def by_formula(statistics: Mapping[KeyPath, InputStatistics], origin: str) -> Normalize:
@@ -63,9 +60,7 @@ def by_formula(statistics: Mapping[KeyPath, InputStatistics], origin: str) -> No
     return Normalize(statistics, origin, partial(_by_formula, statistics=statistics))
 
 
-def _read_statistics(
-    data: Any, remarks: list[str], path: KeyPath = ()
-) -> Iterator[tuple[KeyPath, InputStatistics]]:
+def _read_statistics(data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, InputStatistics]]:
     """Read the statistics. For a dict observation they stand under each key, and share what stands beside."""
     if not isinstance(data, dict):
         raise TypeError(f"it holds a {type(data).__name__}")
@@ -73,9 +68,9 @@ def _read_statistics(
     if parts and "mean" not in (_ALIASES.get(key.strip().lower()) for key in data):
         shared = {key: value for key, value in data.items() if key not in parts}
         for key, part in parts.items():
-            yield from _read_statistics(shared | part, remarks, (*path, key))
+            yield from _read_statistics(shared | part, (*path, key))
         return
-    numbers = _known_fields(data, remarks)
+    numbers = _known_fields(data)
     if "mean" not in numbers or not {"std", "var"} & numbers.keys():
         raise ValueError(f"it holds {', '.join(data) or 'nothing'}")
     mean, spread = numbers["mean"], numbers["std" if "std" in numbers else "var"]
@@ -91,22 +86,34 @@ def _read_statistics(
     if "var" in numbers and not np.allclose(np.square(spread), numbers["var"], 1e-3, 2 * epsilon + 1e-6):
         raise ValueError("its std is not the root of its var. Keep the one that the policy divides by")
     if "epsilon" in numbers and epsilon:
-        remarks.append(
-            "has an epsilon beside `std`, which is taken as (obs - mean) / (std + epsilon). If it belongs "
-            "under the root, give `var` instead of `std`. If `std` includes it, leave it out."
-        )
-        spread = spread + epsilon
+        spread = _with_epsilon(spread, epsilon)
     yield path, InputStatistics.of(mean, spread, clip)
 
 
-def _known_fields(data: dict[str, Any], remarks: list[str]) -> dict[str, np.ndarray]:
-    """Give the fields of the formula under their usual names, and remark on any other."""
-    given = {key: value for key, value in data.items() if value is not None and key not in _COUNTS}
+def _with_epsilon(std: np.ndarray, epsilon: float) -> np.ndarray:
+    """Frameworks add an epsilon to the std, or under its root, or have added it already."""
+    readings = (std, std + epsilon, np.sqrt(np.square(std) + epsilon))
+    if np.any(np.ptp(readings, axis=0) > _SAME_STD * std):
+        raise ValueError(
+            "it has an epsilon beside `std`, and not where the formula adds it. For sqrt(var + epsilon), "
+            "give `var` instead of `std`. For std + epsilon, give that sum as `std`, and no epsilon"
+        )
+    return std + epsilon
+
+
+def _known_fields(data: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Give the fields of the formula under their usual names, and refuse any other."""
+    given = {key: value for key, value in data.items() if value is not None}
+    for key in given.keys() & _COUNTS:
+        if np.max(_numbers(key, given.pop(key))) < 1:
+            raise ValueError(f"its {key} says that it has seen no observation. Save it after training")
     fields: dict[str, np.ndarray] = {}
     for key, value in given.items():
         if (name := _ALIASES.get(key.strip().lower())) is None:
-            remarks.append(f"also holds `{key}`, which is not used. {_FORMAT}")
-        elif not np.array_equal(numbers := _numbers(key, value), fields.setdefault(name, numbers), True):
+            raise ValueError(
+                f"it also holds `{key}`, whose part in the formula is not known. Rename or remove it"
+            )
+        if not np.array_equal(numbers := _numbers(key, value), fields.setdefault(name, numbers), True):
             raise ValueError(f"it gives {name} twice, once as {key}")
     return fields
 
@@ -162,7 +169,8 @@ def load_vec_normalize(path: Path, trust: bool) -> Any:
 def _read_fields(saved: Any, path: Path) -> dict[str, Any]:
     state = _state_of(saved, _VEC_NORMALIZE, path)
     fields = {
-        key: revive(state.get(key), str(path)) for key in ("norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
+        key: revive(state.get(key), str(path))
+        for key in ("norm_obs", "norm_obs_keys", "clip_obs", "epsilon", "old_obs")
     }
     if not state["norm_obs"]:
         return fields
@@ -182,6 +190,7 @@ def _statistics(saved: Any, path: Path) -> Any:
     mean, var = (revive(state[key], str(path)).astype(float) for key in ("mean", "var"))
     statistics = require(_STATISTICS.rpartition(".")[0], "sb3").RunningMeanStd()
     statistics.mean, statistics.var = mean, var.reshape(mean.shape)
+    statistics.count = float(revive(state["count"], str(path)))
     return statistics
 
 
@@ -198,7 +207,7 @@ def _checked(loaded: Any, path: Path) -> Any:
     return loaded
 
 
-def tianshou_statistics_beside(checkpoint: Path) -> dict[str, Path]:
+def tianshou_statistics_beside(checkpoint: Path) -> Path | None:
     """Find the observation statistics that Tianshou's high-level API saves beside a policy."""
     path = checkpoint.with_name("env_obs_rms.pkl")
-    return {path.name: path} if path.exists() else {}
+    return path if path.exists() else None

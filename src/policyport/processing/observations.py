@@ -11,6 +11,7 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, note
 from policyport.contract.manifest import Stage
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Box, KeyPath, Leaf, Space
@@ -20,10 +21,6 @@ from policyport.graph import stages
 from policyport.graph.builder import Tensor, op
 
 Tensors = dict[Any, Tensor]
-_COARSE = (
-    "A feature's mean is so far above its spread that the signature's float32 hardly resolves it. If it was "
-    "float64 in training, subtract an origin from it, in the environment and from the normaliser's mean."
-)
 
 
 class ObservationStep(Protocol):
@@ -31,9 +28,9 @@ class ObservationStep(Protocol):
     def stage(self) -> Stage:
         """How the manifest lists this step."""
 
-    def remarks(self) -> tuple[list[str], list[str]]:
-        """Give the notes and the warnings that go with this step."""
-        return [], []
+    @property
+    def findings(self) -> list[Finding]:
+        return []
 
     def output_space(self, space: Space) -> Space:
         """Say what the step makes of observations from `space`. Raises InputError if it does not fit."""
@@ -58,21 +55,16 @@ class Normalize(ObservationStep):
     origin: str  # for messages and the manifest
     original: Callable[[Any], Any]  # normalises a nested observation, for the reference
     is_blank: bool = False  # running statistics that have seen no observation
-    warnings: Sequence[str] = ()
+    wrapper: str = ""  # the class that gathered them, where that is known
 
     @property
     def stage(self) -> Stage:
         clips = {part.clip for part in self.statistics.values()} - {None}
         return Stage("normalize", f"(obs - mean) / std{''.join(f', clipped to ±{c:g}' for c in clips)}")
 
-    def remarks(self) -> tuple[list[str], list[str]]:
-        warning = (
-            f"The normaliser from {self.origin} has seen no observation: its mean is 0, its variance 1. "
-            "A trained policy needs the statistics from its training: load them, or pass --normalizer."
-        )
-        is_coarse = any(map(_is_beyond_float32, self.statistics.values()))
-        warnings = [warning] * self.is_blank + [_COARSE] * is_coarse + list(self.warnings)
-        return [f"Built in the observation normaliser from {self.origin}."], warnings
+    @property
+    def findings(self) -> list[Finding]:
+        return [note("normalizer-built-in", f"Built in the observation normaliser from {self.origin}.")]
 
     def output_space(self, space: Space) -> Space:
         leaves = spaces.leaves(space)
@@ -99,11 +91,6 @@ class Normalize(ObservationStep):
 
     def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
         return self.original(observation), None
-
-
-def _is_beyond_float32(part: InputStatistics) -> bool:
-    """Whether float32's steps near the mean are over 1% of the spread, for a feature that varies at all."""
-    return bool(np.any((np.abs(part.mean) * 2.0**-23 > 0.01 * part.std) & (part.std > 1e-3)))
 
 
 def _fits(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -164,8 +151,10 @@ class FrameStack(ObservationStep):
     def stage(self) -> Stage:
         return Stage("stack frames", f"the last {self.stack.n_stack} observations")
 
-    def remarks(self) -> tuple[list[str], list[str]]:
-        return ["Built in VecFrameStack: pass one frame at a time, and the state holds the rest."], []
+    @property
+    def findings(self) -> list[Finding]:
+        text = "Built in VecFrameStack: pass one frame at a time, and the state holds the rest."
+        return [note("frame-stack-built-in", text)]
 
     def output_space(self, space: Space) -> Space:
         return read_space(self.stack.stacked_observation_space)

@@ -69,10 +69,6 @@ class ForPart(ActionStep):
     def stage(self) -> Stage:
         return Stage(self.step.stage.name, f"{'.'.join(map(str, self.path))}: {self.step.stage.detail}")
 
-    @property
-    def warnings(self) -> list[str]:
-        return self.step.warnings
-
     def build(self, action: Tensor, path: KeyPath) -> Tensor:
         return self.step.build(action, ()) if path == self.path else action
 

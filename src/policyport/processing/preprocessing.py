@@ -13,7 +13,11 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.settings import OBSERVATION_BOUNDS
+from policyport.contract.findings import Finding, left_to_user, note
+from policyport.contract.settings import (
+    IGNORE_BOUNDS,
+    OBSERVATION_BOUNDS,
+)
 from policyport.contract.signature import Role, specs_of
 from policyport.contract.spaces import KeyPath, Leaf, Space
 from policyport.contract.values import as_row
@@ -23,20 +27,13 @@ from policyport.processing.controller_fit import unknown_sizes
 from policyport.processing.normalizer_choice import Evidence, ObservationOptions, choose_steps
 from policyport.processing.observations import Normalize, ObservationStep
 
-_LEFT_OUT = (
-    "Not built in: {}. What these wrappers do to observations and actions remains your job: "
-    "the export takes what they return, and gives what they accept. To build them in, pass --wrappers all."
-)
-
 
 @dataclass(frozen=True)
 class Preprocessing:
     space: Space  # as the environment returns it
     steps: Sequence[ObservationStep] = ()
     example: Mapping[KeyPath, np.ndarray] = field(default_factory=dict)  # one known-good row
-    notes: Sequence[str] = ()
-    warnings: Sequence[str] = ()
-    left_to_user: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
 
     @cached_property
     def network_space(self) -> Space:
@@ -77,16 +74,22 @@ class Preprocessing:
                 "--wrappers all cannot build that in. Pass a Gymnasium environment with the wrappers of the "
                 "training, or leave the option out."
             )
-        jobs = [f"the wrappers {wrappers}"] * bool(wrappers) + ["any normalising"] * (
-            options.normalizer is False
-        )
+        findings = list(self.findings)
+        if wrappers:
+            text = (
+                f"Not built in: {wrappers}. The export takes what these wrappers return, and gives what they "
+                "accept."
+            )
+            findings += [
+                note("wrappers-left-out", text, "To build them in, pass --wrappers all."),
+                left_to_user("wrappers-left-out", f"the wrappers {wrappers}"),
+            ]
         return replace(
-            self,
-            space=space,
-            example=self.example or _real_row(space, options),
-            warnings=[_LEFT_OUT.format(wrappers)] * bool(wrappers) + list(self.warnings),
-            left_to_user=[*jobs, *self.left_to_user],
+            self, space=space, example=self.example or _real_row(space, options), findings=findings
         )
+
+    def telling(self, *findings: Finding) -> Preprocessing:
+        return replace(self, findings=[*self.findings, *findings])
 
     def apply(self, observation: Any, memories: Sequence[Any] | None) -> tuple[Any, list[Any]]:
         """Apply every step for the reference. `memories` is None as an episode starts."""
@@ -103,6 +106,7 @@ def plan_preprocessing(
     *,
     example: Any = None,
     evidence: Evidence | None = None,
+    is_declared: bool = False,
 ) -> Preprocessing:
     """Work out the observation space, and build in the environment's wrappers and the normaliser.
 
@@ -111,11 +115,12 @@ def plan_preprocessing(
         own_space: What the source says that its network takes.
         example: One observation of nested numpy arrays, which stands for `own_space`.
         evidence: What the checkpoint shows about a normaliser.
+        is_declared: Whether `own_space` is the one that the environment of training declared.
 
     Raises:
         InputError: Nothing tells the observation's shape, or the network does not fit the environment.
     """
-    env, (steps, notes) = options.env, choose_steps(options, evidence or Evidence())
+    env, (steps, findings) = options.env, choose_steps(options, evidence or Evidence())
     own_space = own_space if example is None else trees.space_of(example)
     reshapes = any(not isinstance(step, Normalize) for step in steps)
     if env and (own_space is None or reshapes):
@@ -136,10 +141,30 @@ def plan_preprocessing(
             "or in Python example=, one observation without a batch axis."
         )
     rows = {} if reshapes else {path: x[np.newaxis] for path, x in trees.arrays(example).items()}
-    planned = Preprocessing(space, steps, rows, notes)
+    planned = Preprocessing(space, steps, rows, findings)
     if env and own_space is not None:
         env.check_observations(own_space, planned.network_space if reshapes else None)
+        if is_declared:
+            check_declared_bounds(own_space, planned, options)
     return planned.completed(options)
+
+
+def check_declared_bounds(declared: Space, planned: Preprocessing, options: ObservationOptions) -> None:
+    """Refuse an environment with other bounds than that of training: the sign of a wrapper that it lacks."""
+    if options.env is None or IGNORE_BOUNDS.read(options.settings):
+        return
+    # Some normalisers declare a space of their own, and others pass on the environment's.
+    normalized = {path for step in planned.steps if isinstance(step, Normalize) for path in step.statistics}
+    others = [step for step in planned.steps if not isinstance(step, Normalize)]
+    theirs = spaces.leaves(Preprocessing(planned.space, others).network_space)
+    for path, leaf in spaces.leaves(declared).items():
+        is_open = not spaces.has_range(leaf).any()
+        if options.normalizer is False and is_open:
+            continue
+        if path in normalized and (is_open or np.ptp(leaf.high) == 0):
+            continue
+        if not spaces.same_bounds(leaf, theirs[path]):
+            raise options.env.other_bounds("returns", theirs[path], "was trained on", leaf)
 
 
 def as_in_environment(space: Space, env_space: Space) -> Space:

@@ -27,7 +27,8 @@ def from_vec_normalize(wrapper: Any, origin: str) -> Normalize | None:
         path: from_moments(rms.mean, rms.var, wrapper.epsilon, wrapper.clip_obs)
         for path, rms in running.items()
     }
-    return Normalize(statistics, origin, wrapper.normalize_obs, all(map(_is_blank, running.values())))
+    is_blank = all(map(_is_blank, running.values()))
+    return Normalize(statistics, origin, wrapper.normalize_obs, is_blank, "VecNormalize")
 
 
 def from_tianshou(rms: Any, origin: str) -> Normalize:
@@ -48,7 +49,8 @@ def _from_gymnasium(wrapper: Any, origin: str) -> Normalize:
 
 
 def _is_blank(rms: Any) -> bool:
-    return not np.any(rms.mean) and bool(np.all(rms.var == 1))
+    """Whether running statistics are as they start, or have seen no more than a reset or two."""
+    return bool((not np.any(rms.mean) and np.all(rms.var == 1)) or 1 <= rms.count < 3)
 
 
 def _from_frame_stack(wrapper: Any, origin: str) -> FrameStack | None:

@@ -10,9 +10,13 @@ import numpy as np
 
 from policyport._version import __version__
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding
 from policyport.contract.manifest import Manifest, Provenance, Stage
 from policyport.contract.reference import InputStatistics, Original, ReferenceInput, Witness
-from policyport.contract.settings import Setting
+from policyport.contract.settings import (
+    KEYWORD_FACTS,
+    Setting,
+)
 from policyport.contract.signature import Role
 from policyport.contract.spaces import KeyPath, Space
 from policyport.frontends.step import Network, StepOutput
@@ -47,8 +51,10 @@ class Options(ObservationOptions):
         """Raise InputError with `problem` for each option that was given, but those `allowed` or for all."""
         values = {**vars(self.request), **vars(self)}
         defaults = {**vars(Request()), **vars(type(self)())}
-        names = (name for name in values if name not in ("request", "trust", "wrappers", *allowed))
-        if given := [*also, *(name for name in names if _differs(values[name], defaults[name]))]:
+        names = [name for name in values if name != "facts" and _differs(values[name], defaults[name])]
+        names += [name if name in KEYWORD_FACTS else "settings" for name in self.settings]
+        for_all = ("request", "trust", "wrappers")
+        if given := [*also, *(name for name in dict.fromkeys(names) if name not in (*for_all, *allowed))]:
             raise InputError(f"{flags(given)} {problem}")
 
 
@@ -93,6 +99,7 @@ class LoadedPolicy:
     reference: Callable[[ReferenceInput], StepOutput]
     action_space: Space
     action_steps: Sequence[ActionStep] = ()
+    counts_from_zero: bool = False  # its choices, whatever start `action_space` has
     is_bare: bool = False  # only a network: `action_space` describes all that it returns, and --head applies
     action_at: KeyPath | None = None  # where in that the action is, if the source has settled it
     stages: Sequence[Stage] = ()  # what the network itself does, for the manifest
@@ -114,8 +121,7 @@ class LoadedPolicy:
     recordings: Sequence[str] = ()  # the run's own exported files, with which `reference` agreed
 
     metadata: Mapping[str, str] = field(default_factory=dict)  # what its file says about itself, to keep
-    notes: Sequence[str] = ()  # what was assumed, because its files did not say
-    warnings: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)
@@ -133,7 +139,7 @@ class Source(Protocol):
 
     name: str  # for messages, with its article
     options: type[Options] = Options
-    settings: Sequence[Setting[Any]] = ()  # what --set can tell it, besides the observation's bounds
+    settings: Sequence[Setting[Any]] = ()  # what --set can tell it, besides those for every policy
 
     def match(self, thing: Any) -> bool:
         """Whether `thing`, a live object or the Path of a file or folder, is of this kind."""

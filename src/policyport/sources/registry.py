@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from policyport.contract.errors import InputError
-from policyport.contract.settings import FOR_CONTROLLERS, OBSERVATION_BOUNDS, refuse_unknown
+from policyport.contract.settings import (
+    FOR_CONTROLLERS,
+    FOR_EVERY_POLICY,
+    KEYWORD_FACTS,
+    refuse_unknown,
+)
 from policyport.environments.torchrl import transforms_of
 from policyport.files.reading import PathLike, as_path, check_file
 from policyport.sources import hub, torch_file
@@ -24,7 +29,7 @@ from policyport.sources.jax_function import JaxFunction
 from policyport.sources.module import Module
 from policyport.sources.onnx_file import OnnxFile
 from policyport.sources.rllib import RLlib
-from policyport.sources.robot_checkpoints import ROBOT_SOURCES, saved_normalizer
+from policyport.sources.robot_checkpoints import FOR_SAVED_NORMALIZERS, ROBOT_SOURCES, saved_normalizer
 from policyport.sources.sb3 import StableBaselines3
 from policyport.sources.tensorflow import TensorFlow
 from policyport.sources.tf_agents import TfAgents
@@ -63,10 +68,9 @@ def load(given: Any, options: Options, own: Mapping[str, Any]) -> LoadedPolicy |
     # A module that the user tells how to call, or gives a head, is taken as the plain module that it is.
     if (options.request.head or {"example", "example_state"} & own.keys()) and source in ROBOT_SOURCES:
         source = Module() if Module().match(thing) else source
-    if isinstance(options.normalizer, Path):
-        options = replace(
-            options, normalizer=saved_normalizer(options.normalizer, options.trust) or options.normalizer
-        )
+    settings = [*FOR_EVERY_POLICY, *source.settings, *(FOR_CONTROLLERS if options.controller else ())]
+    if isinstance(options.normalizer, Path) and (saved := saved_normalizer(options.normalizer, options)):
+        options, settings = replace(options, normalizer=saved), [*settings, *FOR_SAVED_NORMALIZERS]
     if options.env and transforms_of(options.env.layers.inner) and not isinstance(source, TorchRL):
         raise InputError(
             f"A TransformedEnv's transforms are built in only for a TensorDictModule, not {source.name}. "
@@ -74,13 +78,10 @@ def load(given: Any, options: Options, own: Mapping[str, Any]) -> LoadedPolicy |
         )
     _log.debug("The source is %s", source.name)
     # An option that would be ignored in silence is a mistake.
-    if others := own.keys() - {option.name for option in dataclasses.fields(source.options)}:
+    taken = {x.name for x in dataclasses.fields(source.options)} | {x.name for x in settings}
+    if others := (own.keys() | (options.settings.keys() & KEYWORD_FACTS)) - taken:
         raise InputError(f"{flags(sorted(others))} does not apply to {source.name}. Leave it out.")
-    refuse_unknown(
-        options.settings,
-        (OBSERVATION_BOUNDS, *source.settings, *(FOR_CONTROLLERS if options.controller else ())),
-        source.name,
-    )
+    refuse_unknown(options.settings, settings, source.name)
     loaded = source.load(thing, source.options(**vars(options), **own))
     if options.request.head and isinstance(loaded, LoadedPolicy) and not loaded.is_bare:
         raise InputError(f"--head does not apply to {source.name}. Leave it out.")

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from policyport.contract.errors import InputError
+from policyport.contract.settings import Setting
 from policyport.extras import require
 from policyport.files.torch_outline import torch_outline
 from policyport.processing.normalizer_files import by_formula
 from policyport.processing.observations import Normalize
-from policyport.sources.brax import Brax
+from policyport.sources.base import Options
+from policyport.sources.brax import OBSERVATION_KEY, Brax
 from policyport.sources.rebuilding.run import RunOptions
 from policyport.sources.rl_games import RlGames
 from policyport.sources.rsl_rl import RslRl
-from policyport.sources.skrl import Skrl
+from policyport.sources.skrl import CLIP_THRESHOLD, Skrl
 
 if TYPE_CHECKING:
     from policyport.sources.rebuilding.saved import Saved
 
 ROBOT_SOURCES = (RslRl(), Skrl(), RlGames(), Brax())
+FOR_SAVED_NORMALIZERS: tuple[Setting[Any], ...] = (CLIP_THRESHOLD, OBSERVATION_KEY)
 
 
-def saved_policy(path: Path, trust: bool) -> Saved | None:
+def saved_policy(path: Path, options: RunOptions) -> Saved | None:
     """Read `path`, if it is a checkpoint or a run folder of one of these frameworks."""
     source = next((source for source in ROBOT_SOURCES if source.match(path)), None)
-    return source.read(source.open(path, RunOptions(trust=trust))) if source else None
+    return source.read(source.open(path, options)) if source else None
 
 
-def saved_normalizer(path: Path, trust: bool) -> Normalize | None:
+def saved_normalizer(path: Path, options: Options) -> Normalize | None:
     """Read the normaliser in such a checkpoint, or its state dict by itself. Other files give None."""
     if not (torch_outline(path) or Brax().match(path) or path.is_dir()):
         return None
@@ -36,10 +39,10 @@ def saved_normalizer(path: Path, trust: bool) -> Normalize | None:
     from policyport.sources.rebuilding.normalizers import read_statistics
     from policyport.sources.rebuilding.tensors import SavedTensors
 
-    if saved := saved_policy(path, trust):
+    if saved := saved_policy(path, RunOptions(trust=options.trust, facts=options.facts, is_normalizer=True)):
         statistics = saved.statistics
     else:
-        statistics = read_statistics(SavedTensors.load(path, trust))
+        statistics = read_statistics(SavedTensors.load(path, options.trust))
     if statistics is None:
         raise InputError(
             f"{path} holds no normaliser that rsl_rl, skrl, rl_games or Brax uses. If the policy was "

@@ -44,7 +44,7 @@ def unpickle(path: Path, options: Options) -> tuple[Any, Options]:
     if isinstance(loaded, (dict, list, tuple)):
         raise InputError(f"{path} {BARE_WEIGHTS} {path} {_IF_CLEANRL}")
     if options.normalizer is None:
-        options = replace(options, normalizer=next(iter(tianshou_statistics_beside(path).values()), None))
+        options = replace(options, normalizer=tianshou_statistics_beside(path))
     return loaded, options
 
 

@@ -12,27 +12,27 @@ from typing import Any, Literal
 
 from policyport.bundle.reading import is_bundle
 from policyport.bundle.staging import staged
-from policyport.capture.assemble import Captured, assemble
+from policyport.capture.assemble import Captured
 from policyport.capture.heads import HEADS
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.findings import warning
+from policyport.contract.facts import Facts
+from policyport.contract.manifest import Manifest
 from policyport.contract.reference import DEFAULT_TOLERANCE
 from policyport.contract.signature import STANDARD_EXTRAS
 from policyport.contract.targets import target_names
 from policyport.contract.trace import Trace
 from policyport.contract.training import ACT, SETTINGS, STEP
-from policyport.environments import Environment
 from policyport.files.reading import PathLike, as_path
 from policyport.frontends.patches import own_randomness, quiet
 from policyport.graph.tidy import first_outputs
 from policyport.sources import registry
-from policyport.sources.base import Options, Request
-from policyport.sources.controllers.reading import read_controller
+from policyport.sources.base import Options, Request, flags
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.verification.report import Report
 from policyport.verification.verifier import Verifier, often_ties, takes_one_action
 from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, is_scene, opened
 from policyport.workflows.extend import draft_from_bundle
+from policyport.workflows.loading import Loader
 from policyport.workflows.precision import PrecisionOptions, taking_precision
 from policyport.workflows.publish import Draft, publish
 from policyport.workflows.scores import compare_scores
@@ -101,6 +101,7 @@ def export(
         The report of the checks, with any notes and warnings.
 
     Raises:
+        MissingFacts: The action depends on facts that the files do not give. It names them all.
         InputError: The source or an option is wrong. `out` stays as it was.
         VerificationError: A file acts differently from the original. `out` stays as it was.
     """
@@ -109,7 +110,8 @@ def export(
     chosen = {name: value for name, value in chosen.items() if value is not None}
     target_options, renamed = TargetOptions(**chosen), _dict("rename", rename, '{"obs": "s_t"}')
     request = Request(_outputs(outputs), sample, _head(head), renamed, _objective(train))
-    facts, recording = _dict("settings", settings, '{"action": "mean"}'), as_path(trace) if trace else None
+    facts = _given_facts(settings, normalizer=normalizer, context=context, return_scale=return_scale)
+    recording = as_path(trace) if trace else None
     reduction = PrecisionOptions.of(precision, max_loss, max_error, env is not None, bool(trace))
     from_bundle = is_bundle(source)
     if reduction and not from_bundle:
@@ -120,36 +122,37 @@ def export(
         "example": example,
         "example_state": example_state,
         "task": task,
-        "context": context,
-        "return_scale": return_scale,
     }
     own = {name: value for name, value in particular.items() if value is not None}
-    statistics = normalizer if normalizer is None or normalizer is False else as_path(normalizer)
+    _refuse_with_controller(controller, request, wrappers)
     with quiet(), own_randomness(), ExitStack() as stack:
-        robot = read_controller(as_path(controller), facts) if controller else None
         # A scene needs the controller, the environment of a controller tells nothing about its network,
         # and a bundle says which wrappers it has built in.
-        is_later = robot is not None or is_scene(env) or from_bundle
+        is_later = bool(controller) or is_scene(env) or from_bundle
         environment = None if is_later else stack.enter_context(opened(env))
         staging = stack.enter_context(staged(out))
-        real_inputs = None if robot else recording
-        options = Options(
-            environment, statistics, _shape(obs_shape), trust, real_inputs, facts, robot, request=request
-        )
+        real_inputs = None if controller else recording
+        options = Options(environment, None, _shape(obs_shape), trust, real_inputs, facts, request=request)
         limit = DEFAULT_TOLERANCE if tolerance is None else tolerance
         checks = CheckOptions(environment, limit, episodes, target_return, recording)
         if from_bundle:
             problem = "cannot change a bundle. Export again from the original policy."
-            options.refuse(problem, ["env", "trace"], also=[*own, *["wrappers"] * wants_all(wrappers)])
+            others = {"controller": controller, "wrappers": wants_all(wrappers)}
+            options.refuse(problem, ["env", "trace"], also=[*own, *filter(others.get, others)])
             draft = draft_from_bundle(source, staging.folder, names, chosen, reduces=bool(reduction))
             if tolerance is None and draft.earlier:
                 checks = replace(checks, tolerance=draft.earlier.tolerance)
         else:
+            thing = registry.locate(source)
             if wants_all(wrappers):
-                captured, played = _capture_wrapped(source, options, own, stack)
+                options, played = with_all_wrappers(thing, options, stack)
                 checks = replace(checks, env=played)
-            else:
-                captured = capture(source, options, own)
+            robot = as_path(controller) if controller else None
+            captured = Loader(thing, options, own, robot, recording, limit).capture(facts)
+            manifest = _with_file_name(captured.manifest, source, own)
+            if wants_all(wrappers) and options.wrappers is None:
+                manifest = replace(manifest, findings=(*manifest.findings, NO_WRAPPERS_KNOWN))
+            captured = replace(captured, manifest=manifest)
             draft = _draft(captured, request.train, staging.folder, names, target_options)
         if is_later:
             checks = replace(checks, env=stack.enter_context(opened(env, draft.policy.manifest)))
@@ -159,46 +162,26 @@ def export(
     return report
 
 
-def _capture_wrapped(
-    source: Any, options: Options, own: Mapping[str, Any], closing: ExitStack
-) -> tuple[Captured, Environment | None]:
-    if options.controller:
+def _given_facts(settings: Mapping[str, Any] | None, **keywords: Any) -> Facts:
+    """Join `settings` with the facts that also have `keywords` of their own."""
+    given = _dict("settings", settings, '{"action": "mean"}')
+    for name, value in keywords.items():
+        if value is not None and given.setdefault(name, value) is not value:
+            raise InputError(f"{flags([name])} and --set {name} both give that fact. Leave one out.")
+    return Facts(given)
+
+
+def _refuse_with_controller(controller: PathLike | None, request: Request, wrappers: str | None) -> None:
+    if controller and wants_all(wrappers):
         raise InputError("--controller and --wrappers all both say what the policy observes. Leave one out.")
-    thing = registry.locate(source)
-    options, played = with_all_wrappers(thing, options, closing)
-    captured = _with_file_name(capture(thing, options, own), source, own)
-    if options.wrappers is None:
-        captured = replace(
-            captured,
-            manifest=replace(
-                captured.manifest,
-                findings=(*captured.manifest.findings, warning("no-wrappers", NO_WRAPPERS_KNOWN)),
-            ),
-        )
-    return captured, played
-
-
-def capture(source: Any, options: Options, own: Mapping[str, Any]) -> Captured:
-    _log.info("Loading the policy")
-    if options.controller and options.request.train:
+    if controller and request.train:
         raise InputError("--train needs a policy with no state, and a controller has some. Leave one out.")
-    try:
-        loaded = registry.load(source, options, own)
-    except InputError as error:
-        # A network that does not say what it takes was tried on the controller's terms.
-        if (robot := options.controller) and (width := robot.controller.width) and f"{width}" in str(error):
-            terms = f"The controller's terms add up to {width}: {robot.controller.list_widths()}."
-            raise InputError(f"{error}\n{terms} Check that its settings belong to this network.") from error
-        raise
-    _log.info("Tracing the policy")
-    return _with_file_name(assemble(loaded, options), source, own)
 
 
-def _with_file_name(captured: Captured, source: Any, own: Mapping[str, Any]) -> Captured:
-    if captured.manifest.source.file or not isinstance(source, (str, os.PathLike)):
-        return captured
-    provenance = replace(captured.manifest.source, file=Path(own.get("weights", source)).name)
-    return replace(captured, manifest=replace(captured.manifest, source=provenance))
+def _with_file_name(manifest: Manifest, source: Any, own: Mapping[str, Any]) -> Manifest:
+    if manifest.source.file or not isinstance(source, (str, os.PathLike)):
+        return manifest
+    return replace(manifest, source=replace(manifest.source, file=Path(own.get("weights", source)).name))
 
 
 def _draft(

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from policyport.contract.errors import InputError
+from policyport.contract.findings import left_to_user
 from policyport.environments import Environment
 from policyport.environments.wrappers import first_member
 from policyport.processing.normalizer_files import read_normalizer
-from policyport.processing.stack.reading import Stack, read_stack, with_normalizer
+from policyport.processing.stack.reading import read_stack, with_normalizer
 from policyport.processing.wrappers import NORMALIZERS
 from policyport.sources import registry
 from policyport.sources.base import Options
 from policyport.workflows.checking import opened
 
-NO_WRAPPERS_KNOWN = (
-    "--wrappers all found no wrappers, since the source names none and there is no environment. "
-    "If the policy was trained under any, pass the wrapped environment with --env."
+NO_WRAPPERS_KNOWN = left_to_user(
+    "no-wrappers-known", "any wrappers, since no environment was given to show them"
 )
 
 
@@ -42,13 +42,15 @@ def with_all_wrappers(thing: Any, options: Options, closing: ExitStack) -> tuple
     options = replace(options, env=env if may_play else env.unplayed(), wrappers=stack, trace=None)
     if stack.built_in and options.request.train:
         raise InputError("--train does not go through the wrappers of --wrappers all. Leave one out.")
-    return _with_chosen_normalizer(options, stack, env), stack.bare if may_play else given
+    return options, stack.bare if may_play else given
 
 
-def _with_chosen_normalizer(options: Options, stack: Stack, env: Environment) -> Options:
+def with_chosen_normalizer(options: Options) -> Options:
     """--normalizer stands for the outermost normaliser, which may be one of the stack."""
-    chosen = options.normalizer
-    if not stack.normalizers or any(type(x).__name__ in NORMALIZERS for x in env.layers.built_in):
+    chosen, stack, env = options.normalizer, options.wrappers, options.env
+    if not (stack and env and stack.normalizers):
+        return options
+    if any(type(x).__name__ in NORMALIZERS for x in env.layers.built_in):
         return options
     if chosen is False:
         return replace(options, wrappers=with_normalizer(stack, None))

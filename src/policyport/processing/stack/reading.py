@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, warning
 from policyport.environments import Environment, Layers
 from policyport.environments.classes import kinds
 from policyport.environments.emulator import POOLING, emulator_jobs
@@ -37,7 +38,7 @@ class Stack:
     built_in: list[str] = field(default_factory=list)  # the names of their classes
     seen: list[str] = field(default_factory=list)  # the names of all
     emulator_jobs: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
     @property
     def normalizers(self) -> dict[int, Normalize]:
@@ -67,8 +68,9 @@ def read_stack(env: Environment, may_play: bool) -> Stack:
     """Raises InputError for a wrapper that changes observations or actions, and cannot be built in."""
     if remote := remote_wrappers(env.layers.inner):
         raise InputError(
-            f"--wrappers all cannot see {remote[0]}. Pass as env one environment with the same wrappers, "
-            "or a vectorised one that runs in this process, such as DummyVecEnv."
+            f"--wrappers all cannot reach {', '.join(remote)} in other processes. Pass as env one "
+            "environment with the same wrappers, or a vectorised one that runs in this process, such as "
+            "DummyVecEnv."
         )
     stack = Stack(env)
     for wrapper in reversed(all_wrappers(env.layers.inner)):
@@ -128,10 +130,11 @@ def _require_plain_stepping(wrapper: Any, stack: Stack, may_play: bool) -> None:
         code = type(wrapper).step.__code__
         place = f"{code.co_filename}:{code.co_firstlineno}"
         raise cannot_build_in(wrapper, f"its step or reset changes {changed}, at {place}")
-    stack.notes.append(
+    text = (
         f"The step and reset of {name} are not built in. In {WATCHED_STEPS} steps at random, they changed "
         "no observation and no action."
     )
+    stack.findings.append(warning("wrapper-judged-by-play", text))
 
 
 def with_normalizer(stack: Stack, chosen: Normalize | None) -> Stack:

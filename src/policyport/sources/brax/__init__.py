@@ -7,10 +7,12 @@ from policyport.files import orbax
 from policyport.files.reading import head
 from policyport.sources.rebuilding.source import RebuiltSource
 
-ALGORITHM = Setting("algorithm", "ppo", one_of("ppo", "sac"))
-NORMALIZE = Setting("normalize_observations", "false", flag)
-OBSERVATION_KEY = Setting("policy_obs_key", "state", text)
-MEAN_CLIP = Setting("mean_clip_scale", "2", float)  # 0 is none
+ALGORITHM = Setting("algorithm", "ppo", one_of("ppo", "sac"), "the algorithm that trained it")
+NORMALIZE = Setting("normalize_observations", "false", flag, "whether training used the saved statistics")
+OBSERVATION_KEY = Setting("policy_obs_key", "state", text, "the key of the observation that the policy reads")
+MEAN_CLIP = Setting(
+    "mean_clip_scale", "2", float, "the limit to which the mean is softly clipped, or 0 for none"
+)
 _SIGNS = (b"acme.running_statistics", b"summed_variance")  # of its normaliser, which is saved first
 
 

@@ -7,7 +7,11 @@ from torch.nn.functional import softplus, softsign
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
-from policyport.contract.settings import ACTIVATION, text
+from policyport.contract.settings import (
+    ACTIVATION,
+    YES_OR_NO,
+    text,
+)
 from policyport.sources.brax import ALGORITHM, MEAN_CLIP, NORMALIZE, OBSERVATION_KEY
 from policyport.sources.brax.parameters import as_tensors, read_parameters
 from policyport.sources.rebuilding import heads, networks
@@ -23,11 +27,11 @@ from policyport.sources.rebuilding.layers import (
     widths,
 )
 from policyport.sources.rebuilding.normalizers import read_statistics
-from policyport.sources.rebuilding.run import Run
+from policyport.sources.rebuilding.run import COMMON_ACTIVATIONS, Run
 from policyport.sources.rebuilding.saved import Saved
 from policyport.sources.rebuilding.tensors import SavedTensors
 
-_USUAL_ACTIVATIONS = {"ppo": "swish", "sac": "relu"}
+_USUAL_ACTIVATIONS: dict[str | None, str] = {"ppo": "swish", "sac": "relu"}
 _LEAST_STD = 0.001
 
 
@@ -43,21 +47,34 @@ def read(run: Run) -> Saved:
     content = {"by_key" if is_dict else "normalizer": normalizer, "policy": policy, "value": value}
     tensors = SavedTensors.of(as_tensors(content), str(run.checkpoint))
     own = tensors["by_key"][_observation_key(run, tensors)] if is_dict else tensors["normalizer"]
-    # Brax gathers the statistics even where it does not use them.
-    is_used = run.fact(NORMALIZE, run.config["normalize_observations"], "true")
-    statistics = read_statistics(own) if is_used else None
+    statistics = read_statistics(own) if _normalizes(run, own) else None
     return Saved(tensors, tensors["policy.params"], own, statistics, "value|normalizer|by_key")
 
 
-def _observation_key(run: Run, tensors: SavedTensors) -> str:
-    keys = list(tensors["by_key"])
-    stated = run.config["network_factory_kwargs.policy_obs_key"]
-    key = (
-        run.fact(OBSERVATION_KEY, stated, "state")
-        if len(keys) > 1
-        else run.known(OBSERVATION_KEY, stated) or keys[0]
+def _normalizes(run: Run, statistics: SavedTensors) -> bool:
+    stated = run.config["normalize_observations"]
+    changes_nothing = not statistics["mean"].take().any() and bool((statistics["std"].take() == 1).all())
+    if run.options.normalizer is not None or run.options.is_normalizer or changes_nothing:
+        return run.known(NORMALIZE, stated) is not False
+    where = (
+        "Brax gathers them even where it does not use them. It is an argument of `train`: false by default, "
+        "and true in MuJoCo Playground and most examples."
     )
-    return run.with_settings(policy_obs_key=key).choose(OBSERVATION_KEY, keys)
+    return run.fact(NORMALIZE, stated, where, "true", YES_OR_NO)
+
+
+def _observation_key(run: Run, tensors: SavedTensors) -> str:
+    keys, policy = list(tensors["by_key"]), tensors["policy.params"]
+    if key := run.known(OBSERVATION_KEY, run.config["network_factory_kwargs.policy_obs_key"]):
+        if key not in keys:
+            raise InputError(
+                f"policy_obs_key is {key}, but {run.checkpoint} holds {', '.join(keys)}. Choose one."
+            )
+        return key
+    width = policy.first("MLP_0.hidden_0", "hidden_0")["weight"].take(2).shape[1]
+    fitting = [key for key in keys if tensors["by_key"][key]["mean"].take().numel() == width] or keys
+    where = "It is an argument of the network factory."
+    return run.facts.choose(OBSERVATION_KEY, fitting, where, "state" if "state" in fitting else None)
 
 
 def rebuild(run: Run, saved: Saved) -> Actor:
@@ -88,14 +105,12 @@ def _algorithm(run: Run, saved: Saved) -> str | None:
 
 
 def _activations(run: Run, saved: Saved) -> list[str]:
-    stated = run.config["network_factory_kwargs.activation"]
-    if (names := run.known(ACTIVATION, stated)) is None:
-        if (algorithm := _algorithm(run, saved)) is None:
-            raise InputError(
-                f"{run.checkpoint} says neither its activation nor its algorithm, whose usual one would be "
-                "swish for PPO and relu for SAC. Pass --set activation=NAME, or --set algorithm=ppo or sac."
-            )
-        names = run.fact(ACTIVATION, stated, _USUAL_ACTIVATIONS[algorithm])
+    stated, usual = (
+        run.config["network_factory_kwargs.activation"],
+        _USUAL_ACTIVATIONS.get(_algorithm(run, saved)),
+    )
+    where = "It is an argument of the network factory, whose default is swish for PPO and relu for SAC."
+    names = run.fact(ACTIVATION, stated, where, usual, COMMON_ACTIVATIONS)
     return ["gelu_tanh" if name == "gelu" else name for name in names]  # as JAX computes it
 
 
@@ -112,11 +127,12 @@ def _mlp(tensors: SavedTensors, names: Sequence[str], activate_last: bool = Fals
 
 def _normal_head(run: Run, policy: SavedTensors) -> heads.Head:
     options, mean = run.config["network_factory_kwargs"], [linear(policy["Dense_0"])]
-    if (
-        scale := run.known(MEAN_CLIP, options["mean_clip_scale"])
-        if options
-        else run.fact(MEAN_CLIP, None, "0")
-    ):
+    scale = run.known(MEAN_CLIP, options["mean_clip_scale"])
+    if not options:
+        scale = run.fact(
+            MEAN_CLIP, options["mean_clip_scale"], "It is an argument of the network factory.", 0
+        )
+    if scale:
         mean.append(Lambda(lambda x: scale * softsign(x)))
     if policy["Dense_1"]:
         is_log = run.is_log_std(options["noise_std_type"])

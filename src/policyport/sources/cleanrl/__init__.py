@@ -13,9 +13,9 @@ from policyport.files.torch_outline import torch_outline
 from policyport.sources.base import LoadedPolicy, Source, WeightsOptions
 
 SUFFIX = ".cleanrl_model"
-STRIDES = Setting("strides", "4,2,1", settings.lengths)
-PIXEL_RANGE = Setting("pixel_range", "255", settings.positive)
-EPSILON = Setting("epsilon", "0.05", settings.positive)
+STRIDES = Setting("strides", "4,2,1", settings.lengths, "the stride of each convolution")
+PIXEL_RANGE = Setting("pixel_range", "255", settings.positive, "what the network divides pixels by")
+EPSILON = Setting("epsilon", "0.05", settings.positive, "the share of actions that are drawn at random")
 
 
 class CleanRL(Source):

@@ -15,9 +15,11 @@ from policyport.sources.rebuilding.actions import Actions
 from policyport.sources.rebuilding.actor import Actor
 from policyport.sources.rebuilding.convolutions import convolution
 from policyport.sources.rebuilding.networks import ActorCritic, Trunk
-from policyport.sources.rebuilding.run import Run
+from policyport.sources.rebuilding.run import COMMON_ACTIVATIONS, Run
 from policyport.sources.rebuilding.tensors import SavedTensors
 from policyport.sources.torch_weights import load_file, some
+
+_IN_SCRIPT = "CleanRL does not save it: see the network in the script that you ran."
 
 
 def read(path: Path, trust: bool) -> SavedTensors:
@@ -44,9 +46,13 @@ def rebuild(run: Run) -> Actor:
     return actor
 
 
+def _activation(run: Run, usual: str) -> tuple[str, ...]:
+    return run.fact(ACTIVATION, None, _IN_SCRIPT, usual, COMMON_ACTIVATIONS)
+
+
 def _deterministic(run: Run, tensors: SavedTensors) -> Actor:
     hidden = itertools.takewhile(bool, (tensors[f"fc{index}"] for index in itertools.count(1)))
-    stack = layers.mlp([*hidden, tensors["fc_mu"]], run.fact(ACTIVATION, default="relu"))
+    stack = layers.mlp([*hidden, tensors["fc_mu"]], _activation(run, "relu"))
     scale, bias = (tensors[name].take().double().numpy().ravel() for name in ("action_scale", "action_bias"))
     actions = Actions.within(layers.widths(stack)[-1], 1).rescaled((bias - scale, bias + scale))
     network = ActorCritic(Trunk(stack), heads.Head(nn.Tanh()))
@@ -54,7 +60,7 @@ def _deterministic(run: Run, tensors: SavedTensors) -> Actor:
 
 
 def _ppo(run: Run, tensors: SavedTensors) -> Actor:
-    names = run.fact(ACTIVATION, default="relu" if tensors["network"] else "tanh")
+    names = _activation(run, "relu" if tensors["network"] else "tanh")
     shared = _stack(run, tensors["network"], names, True) if tensors["network"] else nn.Sequential()
     stack, critic = (_stack(run, x, names) for x in (tensors.first("actor_mean", "actor"), tensors["critic"]))
     size, head = layers.widths(stack)[-1], heads.Head()
@@ -71,7 +77,7 @@ def _ppo(run: Run, tensors: SavedTensors) -> Actor:
 
 
 def _q_learning(run: Run, tensors: SavedTensors) -> Actor:
-    stack = _stack(run, tensors["network"], run.fact(ACTIVATION, default="relu"))
+    stack = _stack(run, tensors["network"], _activation(run, "relu"))
     count, head = layers.widths(stack)[-1], heads.QHead()
     if tensors["atoms"]:
         atoms = tensors["atoms"].take(1)
@@ -90,8 +96,12 @@ def _stack(
         return layers.mlp(places, names, activate_last=activate_last)
     shapes = [place["weight"].take(4).shape for place in places]
     is_atari = [shape[-1] for shape in shapes] == [8, 4, 3] and shapes[0][1] == 4
-    strides = (run.known(STRIDES) or (4, 2, 1)) if is_atari else run.fact(STRIDES, default="4,2,1")
-    top = (run.known(PIXEL_RANGE) or 255) if is_atari else run.fact(PIXEL_RANGE, default="255")
+    strides = (run.known(STRIDES) or (4, 2, 1)) if is_atari else run.fact(STRIDES, None, _IN_SCRIPT, "4,2,1")
+    top = (
+        (run.known(PIXEL_RANGE) or 255)
+        if is_atari
+        else run.fact(PIXEL_RANGE, None, _IN_SCRIPT, 255, (255, 1))
+    )
     if len(strides) != len(places):
         raise InputError(f"{run.checkpoint} has {len(places)} convolutions. Give each one's like {STRIDES}.")
     later = itertools.takewhile(bool, (tensors[index] for index in itertools.count(2 * len(places) + 1, 2)))

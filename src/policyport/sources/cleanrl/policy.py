@@ -10,9 +10,14 @@ import torch
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.reference import ReferenceInput, Witness
-from policyport.contract.settings import ACTION_BOUNDS, CLIP_OBSERVATIONS
+from policyport.contract.settings import (
+    ACTION_BOUNDS,
+    CLIP_OBSERVATIONS,
+    NORMALIZER,
+)
 from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.step import StepOutput
+from policyport.processing.normalizer_choice import ask_for_statistics
 from policyport.processing.observations import ClipObservation, Normalize
 from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import LoadedPolicy, WeightsOptions
@@ -32,15 +37,16 @@ def describe_agent(thing: Any, options: WeightsOptions) -> LoadedPolicy:
     check_finite(actor.layers.eval())
     with run.checking_sizes(actor.observation_space):
         actor.actions.apply(actor.act(ReferenceInput(zero_row(actor.observation_space))).action)
-    planned = plan_preprocessing(options, actor.observation_space)
+    planned, limit = plan_preprocessing(options, actor.observation_space), run.known(CLIP_OBSERVATIONS)
     if actor.algorithm == "PPO" and isinstance(actor.actions.space, spaces.Box):
-        actor, planned = _within_ppo_wrappers(run, actor, planned)
+        actor, limit = _within_ppo_wrappers(run, actor, planned)
     elif run.is_set(ACTION_BOUNDS):
         raise InputError("--set action_bounds applies only to CleanRL's continuous PPO. Leave it out.")
-    if math.isfinite(limit := run.known(CLIP_OBSERVATIONS) or math.inf):
+    if limit and math.isfinite(limit):
         planned = replace(planned, steps=[*planned.steps, ClipObservation(limit)])
     explores = options.request.sample and actor.algorithm in ("DQN", "C51")
-    if (epsilon := run.fact(EPSILON, default="0.05") if explores else 0) > 1:
+    where = "It is `epsilon` in the script's evaluation, and `end_e` at the end of its training."
+    if (epsilon := run.fact(EPSILON, None, where, 0.05) if explores else 0) > 1:
         raise InputError(f"epsilon is a probability. Give it like {EPSILON}.")
 
     def reference(query: ReferenceInput) -> StepOutput:
@@ -57,23 +63,24 @@ def describe_agent(thing: Any, options: WeightsOptions) -> LoadedPolicy:
     )
 
 
-def _within_ppo_wrappers(run: Run, actor: Actor, planned: Preprocessing) -> tuple[Actor, Preprocessing]:
-    """Continuous PPO normalises observations, clips them to ±10, and clips actions."""
+def _within_ppo_wrappers(run: Run, actor: Actor, planned: Preprocessing) -> tuple[Actor, float | None]:
+    """Continuous PPO normalises observations, clips them, and clips actions, all in its environment."""
     options, found = run.options, [step for step in planned.steps if isinstance(step, Normalize)]
-    deeper = options.wrappers.normalizers.values() if options.wrappers else ()
-    if options.normalizer is None and all(step.is_blank for step in (*found, *deeper)):
-        raise InputError(
+    is_in_wrappers = bool(options.wrappers and options.wrappers.normalizers)
+    if options.normalizer is None and not (found or is_in_wrappers):
+        why = (
             "CleanRL's continuous PPO trains on normalised observations, but saves no statistics: they stay "
-            "in the environment's NormalizeObservation, and the policy acts wrongly without them. Pass its "
-            "obs_rms with --normalizer FILE, or --no-normalizer if you normalise observations yourself."
+            "in the environment's NormalizeObservation, as its obs_rms."
         )
-    has_clip = any(part.clip for step in found for part in step.statistics.values())
-    if options.normalizer and not has_clip and not run.is_set(CLIP_OBSERVATIONS):
-        planned = replace(planned, steps=[*planned.steps, ClipObservation(10)])
-    if options.env or run.is_set(ACTION_BOUNDS):
-        bounds = run.bounds(actor.actions.space.shape[0], default="-inf,inf")
-        return replace(actor, actions=actor.actions.clipped(bounds)), planned
-    run.warnings["bounds"] = (
-        f"CleanRL clips actions to bounds that it does not save. Pass --env or {ACTION_BOUNDS}."
+        ask_for_statistics(options, why)
+    limit, has_clip = (
+        run.known(CLIP_OBSERVATIONS),
+        any(x.clip for step in found for x in step.statistics.values()),
     )
-    return actor, replace(planned, left_to_user=[*planned.left_to_user, "clipping actions"])
+    if not has_clip and (options.normalizer or NORMALIZER.name in run.facts.open):
+        where = "The script clips them after normalising, in the TransformObservation of its `make_env`."
+        limit = run.fact(CLIP_OBSERVATIONS, None, where, 10)
+    bounds = run.bounds(
+        actor.actions.space.shape[0], "CleanRL clips actions to them, but does not save them.", "-1,1"
+    )
+    return replace(actor, actions=actor.actions.clipped(bounds)), limit

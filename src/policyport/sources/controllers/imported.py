@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from policyport.contract.controller import KNOWN_TERMS
+from policyport.contract.findings import Finding
 from policyport.contract.names import identifiers
 from policyport.contract.sections import Section
 
@@ -21,9 +22,7 @@ class Imported:
 
     data: dict[str, Any]
     width: int | None = None  # of one step's terms, where the file states it
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    left_to_user: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
 
 def in_robot_order(values: Sequence[T] | None, joints: Sequence[int]) -> list[T] | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from policyport.contract.findings import note
 from policyport.contract.sections import Section, joint_names, whole_number
 from policyport.sources.controllers.imported import Imported, input_term
 
@@ -53,11 +54,11 @@ def read(top: Section) -> Imported:
         },
     }
     top.refuse_unknown(["body_names"])
-    note = (
+    text = (
         "mjlab's metadata has three decimals, and names each term but not its function. The terms are read "
         "as those of mjlab's own tasks."
     )
-    return Imported(data, notes=[note])
+    return Imported(data, findings=[note("mjlab-metadata", text)])
 
 
 def _by_term(top: Section, key: str, count: int) -> list[Any]:

@@ -8,8 +8,10 @@ from typing import Any
 
 from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError
+from policyport.contract.facts import Facts
+from policyport.contract.findings import Level, left_to_user, lines
 from policyport.contract.sections import Section
-from policyport.contract.settings import PERIOD, TERM_SIZES, Settings
+from policyport.contract.settings import PERIOD, TERM_SIZES
 from policyport.files.reading import check_file
 from policyport.files.yaml_files import read_yaml
 from policyport.processing.controller_fit import ControllerFile, with_width
@@ -17,7 +19,6 @@ from policyport.sources.controllers import isaac_lab, mjlab, rl_sar, unitree_gym
 from policyport.sources.controllers.imported import Imported
 from policyport.sources.onnx_file import OnnxFile
 
-_USUAL_PERIOD = 0.02
 # Each format by keys of which a file has one, with its reader.
 _FORMATS: dict[str, tuple[tuple[str, ...], Callable[[Section], Imported]]] = {
     "policyport": (("default_position", "observation"), lambda top: Imported(dict(top.data))),
@@ -29,7 +30,7 @@ _FORMATS: dict[str, tuple[tuple[str, ...], Callable[[Section], Imported]]] = {
 _RL_SAR = ("num_of_dofs", "dof_pos_scale", "rl_kp")
 
 
-def read_controller(path: Path, settings: Settings) -> ControllerFile:
+def read_controller(path: Path, facts: Facts) -> ControllerFile:
     """Raises InputError for a file of no known format, or one that cannot be followed exactly."""
     check_file(path)
     if OnnxFile().match(path):
@@ -40,24 +41,24 @@ def read_controller(path: Path, settings: Settings) -> ControllerFile:
         content = read_yaml(path)
         top = Section(content if isinstance(content, dict) else {}, str(path))
     kind, found = _imported(top)
-    if period := PERIOD.read(settings):
-        found.data["period"] = period
-    elif kind == "mjlab":
-        found.data["period"] = _USUAL_PERIOD
-        found.warnings.append(
-            f"The metadata has no period, so mjlab's usual one is taken. Confirm or correct it with {PERIOD}."
+    if kind == "mjlab" or PERIOD.name in facts.given:
+        where = (
+            "mjlab's metadata lacks it. It is the simulation's timestep times `decimation`, in the task's "
+            "config."
         )
+        found.data["period"] = facts.settle(PERIOD, where, 0.02)
     # Through JSON, so that an imported controller is read exactly as it would be from `inspect`.
     controller = Controller.from_json(json.loads(json.dumps(found.data, default=str)), top.origin)
-    controller = _with_sizes(controller, TERM_SIZES.read(settings) or {})
+    controller = _with_sizes(controller, TERM_SIZES.read(facts.given) or {})
     if found.width:
         controller = with_width(controller, found.width, f"{path.name} states", by_step=True)
     if controller.motors:
-        found.warnings.append(
-            f"The {controller.joint_count} joints are the robot's motors {list(controller.motors)}, in that "
-            "order. Read and drive them by those numbers, which the manifest and the C header list too."
+        job = (
+            f"reading and driving the {controller.joint_count} joints as the robot's motors "
+            f"{list(controller.motors)}, in that order"
         )
-    return ControllerFile(controller, path.name, kind, found.notes, found.warnings, found.left_to_user)
+        found.findings.append(left_to_user("motor-numbers", job))
+    return ControllerFile(controller, path.name, kind, found.findings)
 
 
 def _imported(top: Section) -> tuple[str, Imported]:
@@ -85,8 +86,13 @@ def _with_sizes(controller: Controller, sizes: Mapping[str, tuple[int, ...]]) ->
 
 
 def describe_controller(path: Path) -> dict[str, Any]:
-    file = read_controller(path, {})
-    remarks = [*file.notes, *file.warnings, *(f"Left to you: {job}." for job in file.left_to_user)]
+    facts = Facts()
+    file = read_controller(path, facts)
+    remarks = lines(file.findings, Level.NOTE, Level.WARNING)
+    remarks += [f"Left to you: {job}." for job in lines(file.findings, Level.LEFT_TO_USER)]
+    remarks += [
+        f"Correct `{name}`, which is only the usual value. {x.where}" for name, x in facts.open.items()
+    ]
     return {
         "kind": f"a controller in the format of {file.kind}",
         "notes": remarks,

@@ -1,5 +1,6 @@
 """unitree_rl_gym's yaml, for MuJoCo or the real robot. Its terms stand in the program, not in the file."""
 
+from policyport.contract.findings import left_to_user
 from policyport.contract.sections import Section, duration, whole_number
 from policyport.contract.settings import one_of
 from policyport.sources.controllers.imported import Imported
@@ -39,8 +40,9 @@ def read(top: Section) -> Imported:
         width=top.get("num_obs", whole_number, None),
     )
     if top.get("imu_type", one_of("pelvis", "torso"), "pelvis") == "torso":
-        found.left_to_user.append("turning the torso's IMU readings into the pelvis's, by the waist's joint")
+        job = "turning the torso's IMU readings into the pelvis's, by the waist's joint"
+        found.findings.append(left_to_user("torso-imu", job))
     if "arm_waist_target" in top:
-        found.left_to_user.append("holding the arms and the waist")
+        found.findings.append(left_to_user("held-joints", "holding the arms and the waist"))
     top.refuse_unknown(_FOR_THE_PROGRAM)
     return found

@@ -1,4 +1,4 @@
-"""The config behind bare weights: sizes from the tensors, and the rest from --set or d3rlpy's defaults."""
+"""The config behind bare weights: sizes from the tensors, while the rest are facts to settle."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,10 +8,18 @@ import d3rlpy
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
-from policyport.contract.settings import ACTION_BOUNDS, action_box
+from policyport.contract.settings import ACTION_BOUNDS, NORMALIZER, Setting, action_box
 from policyport.sources.base import Options
 from policyport.sources.d3rlpy.checkpoint import CONFIG_FILE, Checkpoint
-from policyport.sources.d3rlpy.options import ACTIVATION, ALGORITHM, FLEXIBILITY, QUANTILES, SCALER
+from policyport.sources.d3rlpy.options import (
+    ACTION_SAMPLES,
+    ACTIVATION,
+    ACTIVATIONS,
+    ALGORITHM,
+    FLEXIBILITY,
+    QUANTILES,
+    SCALER,
+)
 
 WITH_CONFIG = f"Pass the run's {CONFIG_FILE} as --config, or a file from `save`."
 # The networks that each factory makes, of which an algorithm has at least one.
@@ -22,14 +30,16 @@ _MADE_BY = {
     "imitator_encoder_factory": ("vae_decoder",),
     "value_encoder_factory": ("value_func",),
 }
-_DEFAULT_QUANTILES = 32
+SCALER_UNKNOWN = f"Weights from `save_model` do not hold the config's `observation_scaler`. {WITH_CONFIG}"
+_PICK_AMONG_DRAWS = ("bcq", "bear", "crr")
+_IN_CONFIG = f"Weights from `save_model` do not say it: see the algorithm's config. {WITH_CONFIG}"
 
 Tensors = dict[str, Any]
 
 
-def infer_config(saved: Checkpoint, options: Options) -> tuple[dict[str, Any], str]:
-    """Returns the config as d3rlpy would have written it, and a warning of what was assumed."""
-    settings, kind = options.settings, _config_class(saved, options)
+def infer_config(saved: Checkpoint, options: Options) -> dict[str, Any]:
+    """Give the config as d3rlpy would have written it."""
+    facts, kind = options.facts, _config_class(saved, options)
     fields = {field.name for field in dataclasses.fields(kind)}
     is_discrete = kind().create().get_action_type() is d3rlpy.ActionSpace.DISCRETE
     # The critics of an ensemble are alike, so the first stands for all.
@@ -37,7 +47,10 @@ def infer_config(saved: Checkpoint, options: Options) -> tuple[dict[str, Any], s
         name: {key.removeprefix("0."): x for key, x in found.items()}
         for name, found in saved.networks.items()
     }
-    critic, activation = networks.get("q_funcs", {}), ACTIVATION.read(settings) or "relu"
+    critic, activation = (
+        networks.get("q_funcs", {}),
+        facts.settle(ACTIVATION, _IN_CONFIG, "relu", ACTIVATIONS),
+    )
     actions = _action_size(networks, options)
     params: dict[str, Any] = {
         field: _encoder(networks[next((x for x in names if x in networks), names[0])], activation)
@@ -49,36 +62,40 @@ def infer_config(saved: Checkpoint, options: Options) -> tuple[dict[str, Any], s
     if critic:
         params["n_critics"] = len({key.partition(".")[0] for key in saved.networks["q_funcs"]})
         params["q_func_factory"] = _q_function(critic, actions if is_discrete else 1, options)
-    if flexibility := FLEXIBILITY.read(settings):
-        if FLEXIBILITY.name not in fields:
-            raise InputError(f"{kind.__name__} has no {FLEXIBILITY.name}. Leave that out of --set.")
-        params[FLEXIBILITY.name] = flexibility
-    if bounds := ACTION_BOUNDS.read(settings):
-        if is_discrete:
-            raise InputError("--set action_bounds does not apply to discrete actions. Leave it out.")
-        box = action_box((actions,), bounds)
-        params["action_scaler"] = _typed("min_max", minimum=box.low.tolist(), maximum=box.high.tolist())
-    params["observation_scaler"] = _typed(SCALER.read(settings) or "none")
+    params |= _acting_parameters(kind, options)
+    if not is_discrete:
+        where = f"They are those of its MinMaxActionScaler, and -1,1 without one. {WITH_CONFIG}"
+        box = action_box((actions,), facts.settle(ACTION_BOUNDS, where, "-1,1", ("-1,1", "-2,2")))
+        if not spaces.same_bounds(box, spaces.box(box.shape, low=-1, high=1)):
+            params["action_scaler"] = _typed("min_max", minimum=box.low.tolist(), maximum=box.high.tolist())
+    elif ACTION_BOUNDS.name in options.settings:
+        raise InputError("--set action_bounds does not apply to discrete actions. Leave it out.")
     shape = _observation_shape(
         critic or networks["imitator"], actions * bool(critic and not is_discrete), options
     )
-    assumed = {
-        f"the activation relu ({ACTIVATION})": ACTIVATION.name not in settings,
-        "no observation scaler (--normalizer)": options.normalizer is None and SCALER.name not in settings,
-        f"no action scaler ({ACTION_BOUNDS})": not (is_discrete or bounds),
-        f"{actions} actions and no quantiles ({QUANTILES})": is_discrete
-        and _counts_by_critic(networks, options),
-        f"the default gate ({FLEXIBILITY})": FLEXIBILITY.name in fields and not flexibility,
-        "d3rlpy's defaults for what the tensors do not show": True,
-    }
-    listed = "; ".join(fact for fact, is_assumed in assumed.items() if is_assumed)
-    warning = (
-        f"{saved.file.name} holds only weights. Assumed {listed}. Verification cannot tell whether "
-        f"training used the same. To be sure, pass the run's {CONFIG_FILE} as --config."
-    )
+    scaler = SCALER.read(options.settings) or "none"
+    if len(shape) > 1:
+        scaler = facts.settle(SCALER, _IN_CONFIG, "pixel", ("pixel", "none"))
+    params["observation_scaler"] = _typed(scaler)
     params |= any_optimizers(fields)
     config = _typed(kind.get_type(), **{name: value for name, value in params.items() if name in fields})
-    return {"observation_shape": shape, "action_size": actions, "config": config}, warning
+    return {"observation_shape": shape, "action_size": actions, "config": config}
+
+
+def _acting_parameters(kind: Any, options: Options) -> dict[str, Any]:
+    """Settle the numbers in a config that change how some algorithms act."""
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    acts_by: dict[Setting[Any], bool] = {
+        FLEXIBILITY: FLEXIBILITY.name in defaults,
+        ACTION_SAMPLES: kind.get_type() in _PICK_AMONG_DRAWS,
+    }
+    found = {}
+    for setting, is_used in acts_by.items():
+        if is_used:
+            found[setting.name] = options.facts.settle(setting, _IN_CONFIG, defaults[setting.name])
+        elif setting.name in options.settings:
+            raise InputError(f"{kind.__name__} has no {setting.name} to act by. Leave that out of --set.")
+    return found
 
 
 def any_optimizers(fields: Iterable[str]) -> dict[str, Any]:
@@ -103,15 +120,16 @@ def _config_class(saved: Checkpoint, options: Options) -> Any:
         if name.endswith("Config") and isinstance(kind, type) and "Random" not in name
         if not issubclass(kind, d3rlpy.algos.TransformerConfig)
     }
-    given = ALGORITHM.read(options.settings) or ""
+    listed = ", ".join(sorted(known))
+    if ALGORITHM.name not in options.settings:  # nothing stands in for it, so ask what every algorithm needs
+        options.facts.settle(ACTIVATION, _IN_CONFIG, "relu")
+        options.facts.settle(NORMALIZER, SCALER_UNKNOWN, False)
+    given = options.facts.settle(ALGORITHM, f"{_IN_CONFIG} It is one of: {listed}.")
     for kind in known.values():
         if names_config(given, kind):
             return kind
-    problem = (
-        f"d3rlpy has no algorithm {given}" if given else f"{saved.file} holds only weights, from `save_model`"
-    )
     raise InputError(
-        f"{problem}. {WITH_CONFIG} Or pass --set algorithm=, one of: {', '.join(sorted(known))}."
+        f"d3rlpy has no algorithm {given}. {WITH_CONFIG} Or pass --set algorithm=, one of: {listed}."
     )
 
 
@@ -150,32 +168,32 @@ def _actor_head(networks: dict[str, Tensors]) -> Any:
     return next((networks[name][key] for name, key in names if key in networks.get(name, ())), None)
 
 
-def _counts_by_critic(networks: dict[str, Tensors], options: Options) -> bool:
-    """Whether nothing says if a critic's outputs are actions, or several quantiles of each."""
-    has_env = options.env and isinstance(options.env.action_space, spaces.Discrete)
-    is_said = has_env or QUANTILES.name in options.settings or _actor_head(networks) is not None
-    return not is_said and "_embed.weight" not in networks["q_funcs"]
-
-
 def _action_size(networks: dict[str, Tensors], options: Options) -> int:
     if (head := _actor_head(networks)) is not None:
         return len(head)
-    outputs, quantiles = len(networks["q_funcs"]["_fc.weight"]), QUANTILES.read(options.settings)
-    if _counts_by_critic(networks, options) and outputs >= _DEFAULT_QUANTILES:
-        raise InputError(
-            f"The critic's {outputs} outputs may be actions, or quantiles of fewer actions. Pass --env or "
-            f"{QUANTILES}, with 1 for a critic that has no quantiles."
-        )
+    outputs = len(networks["q_funcs"]["_fc.weight"])
     if "_embed.weight" in networks["q_funcs"]:
         return outputs
-    if not quantiles and options.env and isinstance(options.env.action_space, spaces.Discrete):
+    if (
+        QUANTILES.name not in options.settings
+        and options.env
+        and isinstance(options.env.action_space, spaces.Discrete)
+    ):
         return options.env.action_space.n
-    return outputs // (quantiles or 1)
+    possible = [
+        count for count in range(1, outputs // 2 + 1) if outputs % count == 0
+    ]  # of two actions or more
+    if len(possible) < 2:
+        return outputs // (QUANTILES.read(options.settings) or 1)
+    where = (
+        f"The critic's {outputs} outputs may be actions, or quantiles of fewer actions: --env shows it too."
+    )
+    return outputs // options.facts.settle(QUANTILES, where, 1, possible)
 
 
 def _q_function(critic: Tensors, actions: int, options: Options) -> dict[str, Any]:
     if "_embed.weight" in critic:
-        greedy = QUANTILES.read(options.settings) or _DEFAULT_QUANTILES
+        greedy = options.facts.settle(QUANTILES, f"For IQN it is `n_greedy_quantiles`. {WITH_CONFIG}", 32)
         return _typed("iqn", embed_size=critic["_embed.weight"].shape[1], n_greedy_quantiles=greedy)
     quantiles = len(critic["_fc.weight"]) // actions
     return _typed("qr", n_quantiles=quantiles) if quantiles > 1 else _typed("mean")
@@ -185,9 +203,8 @@ def _observation_shape(network: Tensors, action_inputs: int, options: Options) -
     if "_encoder._layers.0.weight" in network:
         return [network["_encoder._layers.0.weight"].shape[1] - action_inputs]
     shape = options.obs_shape or getattr(options.env and options.env.observation_space, "shape", None)
-    if not shape or SCALER.name not in options.settings:
+    if not shape:
         raise InputError(
-            "The weights do not show the size of their images, or whether pixels are divided by 255. "
-            f"{WITH_CONFIG} Or pass --obs-shape or --env, and {SCALER} or =none."
+            f"The weights do not show the size of their images. {WITH_CONFIG} Or pass --obs-shape or --env."
         )
     return list(shape)

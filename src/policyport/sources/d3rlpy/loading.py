@@ -10,12 +10,19 @@ import d3rlpy
 import torch
 
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.findings import Finding, note
 from policyport.environments.classes import kinds
 from policyport.files.reading import check_file, read_json
 from policyport.frontends.pytorch.copies import check_finite, private_copy
 from policyport.sources.d3rlpy import checkpoint
-from policyport.sources.d3rlpy.inferring import WITH_CONFIG, any_optimizers, infer_config, names_config
-from policyport.sources.d3rlpy.options import ALGORITHM, FOR_BARE_WEIGHTS, D3rlpyOptions
+from policyport.sources.d3rlpy.inferring import (
+    SCALER_UNKNOWN,
+    WITH_CONFIG,
+    any_optimizers,
+    infer_config,
+    names_config,
+)
+from policyport.sources.d3rlpy.options import ALGORITHM, FOR_BARE_WEIGHTS, SCALER, D3rlpyOptions
 from policyport.sources.torch_weights import some
 
 _ONLY_TRAINING = ("targ_", "log_")  # target networks, temperatures and multipliers
@@ -37,8 +44,8 @@ class Agent(torch.nn.Module):
         self.algo._impl, self.algo._device, impl._device = impl, "cpu:0", "cpu:0"
         self.networks = torch.nn.ModuleDict(impl.modules.get_torch_modules())
         self.sampler: Any = None  # of a transformer's stateful wrapper
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
+        self.findings: list[Finding] = []
+        self.scaler_unknown = ""  # why its files do not show whether it had an observation scaler
 
 
 def load_agent(thing: Any, options: D3rlpyOptions) -> Agent:
@@ -91,30 +98,36 @@ def _from_file(path: Path, options: D3rlpyOptions) -> Agent:
         raise InputError("--weights goes with a live algorithm, and a file has its own. Leave it out.")
     saved = checkpoint.read(path, options.trust)
     beside, is_set = saved.file.with_name(checkpoint.CONFIG_FILE), _settings_given(options)
-    notes, warnings = [f"Took the run's latest file, {saved.file.name}."] * path.is_dir(), []
+    findings, is_inferred = [], False
+    if path.is_dir():
+        findings.append(note("checkpoint-chosen", f"Took the run's latest file, {saved.file.name}."))
     if saved.config:
         _refuse_settings(options, "a file that holds its config", also=["--config"] * bool(options.config))
         config, fix = saved.config, f"Export it where d3rlpy {saved.version} is installed."
         if saved.version != d3rlpy.__version__:
-            warnings.append(f"Saved by d3rlpy {saved.version}. The export acts as {d3rlpy.__version__} does.")
+            text = f"Saved by d3rlpy {saved.version}. The export acts as {d3rlpy.__version__} does."
+            findings.append(note("other-release", text))
     elif options.config or (beside.is_file() and not is_set):
         file = options.config or beside
         _refuse_settings(options, f"weights whose config is {file}")
         config, fix = read_json(file), f"Check that {file} is the config of this run."
-        notes.append(f"Took the algorithm and its scalers from {file.name}.")
+        findings.append(note("config-read", f"Took the algorithm and its scalers from {file.name}."))
     else:
         fix = f"Check --set algorithm. {WITH_CONFIG}"
         with as_input_error(
             f"The tensors in {saved.file} are not those of that algorithm's usual networks", fix
         ):
-            config, assumed = infer_config(saved, options)
-        warnings.append(assumed)
+            config, is_inferred = infer_config(saved, options), True
         if beside.is_file():
-            warnings.append(
-                f"Did not use the {beside.name} beside it. To do so, leave out {', '.join(is_set)}."
+            text, way_on = (
+                f"Did not use the {beside.name} beside it.",
+                f"To do so, leave out {', '.join(is_set)}.",
             )
+            findings.append(note("config-not-used", text, way_on))
     agent = Agent(_create(config, saved.file))
-    agent.notes, agent.warnings = notes, warnings
+    agent.findings = findings
+    if is_inferred and SCALER.name not in (*options.settings, *options.facts.open):
+        agent.scaler_unknown = SCALER_UNKNOWN
     _fill(agent, saved, fix)
     return agent
 

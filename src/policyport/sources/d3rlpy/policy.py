@@ -12,6 +12,7 @@ from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import KeyPath
 from policyport.environments.classes import kinds
+from policyport.processing.normalizer_choice import Evidence
 from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.d3rlpy import q_learning, transformer
@@ -29,7 +30,8 @@ def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:
     boxes = [
         spaces.box(shape, "uint8" if _kind(own) == "pixel" else "float32") for shape, own in parts.values()
     ]
-    preprocessing = plan_preprocessing(options, boxes[0] if () in parts else spaces.Tuple(tuple(boxes)))
+    space = boxes[0] if () in parts else spaces.Tuple(tuple(boxes))
+    preprocessing = plan_preprocessing(options, space, evidence=Evidence(where=agent.scaler_unknown))
     action_space = _action_space(algo, options)
     describe = transformer.describe if "TransformerAlgoBase" in kinds(algo) else q_learning.describe
     acting = describe(agent, options.request, [box.shape for box in boxes], action_space)
@@ -44,8 +46,7 @@ def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:
         preprocessing,
         action_space=action_space,
         statistics=statistics | acting.pop("statistics", {}),
-        notes=[*agent.notes, *acting.pop("notes", ())],
-        warnings=agent.warnings,
+        findings=[*agent.findings, *acting.pop("findings", ())],
         **acting,
     )
 

@@ -37,7 +37,6 @@ def describe(agent: Agent, request: Request, shapes: Any, space: Leaf) -> dict[s
     window = windows.Window(config.context_size, config.max_timestep)
     scaling = f", through {type(config.reward_scaler).__name__}" if config.reward_scaler else ""
     choice = Stage("sample" if request.sample else "mode", "Categorical")
-    is_long = config.max_timestep > windows.LONGEST_CHECKED_EPISODE
     return {
         "network": TorchNetwork(agent, partial(_step, window=window, temperature=temperature)),
         "reference": partial(_predict, algo, temperature),
@@ -51,8 +50,7 @@ def describe(agent: Agent, request: Request, shapes: Any, space: Leaf) -> dict[s
         "scalars": windows.SCALARS,
         "statistics": windows.return_statistics(_return_scale(config.reward_scaler)),
         "episode_length": window.episode_length,
-        "notes": [f"Verification plays no made-up episode as long as max_timestep, {window.timesteps}."]
-        * is_long,
+        "findings": window.findings,
     }
 
 

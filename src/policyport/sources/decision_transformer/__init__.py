@@ -7,12 +7,13 @@ from policyport.contract.errors import InputError
 from policyport.extras import require
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Source
 from policyport.sources.decision_transformer import folder
-from policyport.sources.decision_transformer.options import TransformerOptions
+from policyport.sources.decision_transformer.options import CONTEXT, RETURN_SCALE, TransformerOptions
 
 
 class DecisionTransformer(Source):
     name = "a Decision Transformer"
     options = TransformerOptions
+    settings = (CONTEXT, RETURN_SCALE)
 
     def match(self, thing: Any) -> bool:
         """Transformers' other models match too, so that they are refused by name."""
@@ -48,5 +49,7 @@ class DecisionTransformer(Source):
         from policyport.sources.decision_transformer.sequences import describe_model
         from policyport.sources.decision_transformer.step import describe_step
 
-        describe = describe_step if options.task in (None, "step") else describe_model
-        return describe(load_model(thing, options), options)
+        model = load_model(thing, options)
+        if options.task in (None, "step"):
+            return describe_step(model, options, is_live=not isinstance(thing, Path))
+        return describe_model(model, options)

@@ -1,39 +1,42 @@
-"""The keywords of `export` that this source takes."""
+"""The keywords of `export` and the settings that this source takes."""
 
 import math
-import numbers
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from policyport.contract.errors import InputError
+from policyport.contract.settings import Setting
 from policyport.sources.base import Options
 
 TASKS = ("step", "reinforcement-learning", "feature-extraction")
-DEFAULT_CONTEXT = 20
-DEFAULT_RETURN_SCALE = 1000.0
 _LONGEST_CONTEXT = 2048  # attention takes memory by its square
+
+
+def _steps(value: Any) -> int:
+    if not float(value).is_integer() or not 1 <= float(value) <= _LONGEST_CONTEXT:
+        raise ValueError(f"--context must be a whole number from 1 to {_LONGEST_CONTEXT}")
+    return int(float(value))
+
+
+def _divisor(value: Any) -> float:
+    if not 0 < float(value) < math.inf:
+        raise ValueError("--return-scale must be a number above zero")
+    return float(value)
+
+
+CONTEXT = Setting("context", "20", _steps, "how many steps the model saw at once in training")
+RETURN_SCALE = Setting("return_scale", "1000", _divisor, "what training divided returns by")
+# With the longest among them, a recording that never fills the window cannot seem to show its length.
+COMMON_CONTEXTS = (1, 5, 10, 20, 30, 50, 60, 100, _LONGEST_CONTEXT)
+COMMON_RETURN_SCALES = (1, 10, 100, 1000, 10_000)
 
 
 @dataclass(frozen=True)
 class TransformerOptions(Options):
     weights: Path | None = None
     task: str | None = None
-    context: int | None = None
-    return_scale: float | None = None
 
     def __post_init__(self) -> None:
-        context, scale = self.context, self.return_scale
         if self.task not in (None, *TASKS):
             raise InputError(f"Unknown task {self.task!r}. Choose from: {', '.join(TASKS)}.")
-        if context is not None and not (
-            isinstance(context, numbers.Integral) and 1 <= context <= _LONGEST_CONTEXT
-        ):
-            raise InputError(
-                f"--context must be a whole number from 1 to {_LONGEST_CONTEXT}, not {context!r}. "
-                "Pass the number of steps that the model saw in training."
-            )
-        if scale is not None and not (isinstance(scale, numbers.Real) and 0 < scale < math.inf):
-            raise InputError(
-                f"--return-scale must be a number above zero, not {scale!r}. "
-                "Pass what returns were divided by in training."
-            )

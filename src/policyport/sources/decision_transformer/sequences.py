@@ -5,6 +5,7 @@ import torch
 from transformers import DecisionTransformerModel
 
 from policyport.contract import spaces
+from policyport.contract.findings import note
 from policyport.contract.manifest import Manifest, Provenance, Stage
 from policyport.contract.reference import Original, ReferenceInput, ReferenceOutput
 from policyport.contract.signature import DYNAMIC, Role, Signature, TensorSpec
@@ -38,6 +39,10 @@ def describe_model(model: DecisionTransformerModel, options: TransformerOptions)
     }
     graph = trace_sequence_model(network, list(example.values()), signature, lengths)
 
+    caller = (
+        "This is a model, not a policy. Normalising, scaling returns and the history are your job: "
+        f"give finite padding, a mask of 0 and 1, and timesteps below {model.config.max_ep_len}."
+    )
     manifest = Manifest(
         Provenance("transformers", "DecisionTransformer", versions=versions("transformers", "torch")),
         signature,
@@ -45,10 +50,7 @@ def describe_model(model: DecisionTransformerModel, options: TransformerOptions)
         action_space=spaces.Constant(None),
         kind="model",
         built_in=(Stage("network", f"{type(model).__name__}, for {options.task}"),),
-        notes=(
-            "This is a model, not a policy. Normalising, scaling returns and the history are your job: "
-            f"give finite padding, a mask of 0 and 1, and timesteps below {model.config.max_ep_len}.",
-        ),
+        findings=(note("bare-model", caller),),
     )
 
     def reference(query: ReferenceInput) -> ReferenceOutput:

@@ -1,6 +1,5 @@
 """The Decision Transformer as a policy that is called once per step, with its context window as state."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -14,16 +13,17 @@ from policyport.frontends.step import StepInput, StepOutput
 from policyport.processing.actions import Clip
 from policyport.processing.normalizer_choice import Evidence
 from policyport.processing.preprocessing import plan_preprocessing
-from policyport.sources.base import LoadedPolicy, Options, versions
+from policyport.sources.base import LoadedPolicy, versions
 from policyport.sources.decision_transformer.last_action import is_standard, last_action
 from policyport.sources.decision_transformer.options import (
-    DEFAULT_CONTEXT,
-    DEFAULT_RETURN_SCALE,
+    COMMON_CONTEXTS,
+    COMMON_RETURN_SCALES,
+    CONTEXT,
+    RETURN_SCALE,
     TransformerOptions,
 )
 from policyport.sources.decision_transformer.reference import own_forward, plain_loop
 from policyport.sources.decision_transformer.window import (
-    LONGEST_CHECKED_EPISODE,
     SCALARS,
     Steps,
     Window,
@@ -31,27 +31,32 @@ from policyport.sources.decision_transformer.window import (
 )
 
 
-def describe_step(model: DecisionTransformerModel, options: TransformerOptions) -> LoadedPolicy:
+def describe_step(
+    model: DecisionTransformerModel, options: TransformerOptions, is_live: bool
+) -> LoadedPolicy:
     config = model.config
-    context, scale = (
-        int(options.context or DEFAULT_CONTEXT),
-        float(options.return_scale or DEFAULT_RETURN_SCALE),
-    )
+    where = "A checkpoint does not record it: see `{}` in the training script or its data collator."
+    context = options.facts.settle(CONTEXT, where.format("max_len` or `K"), 20, COMMON_CONTEXTS)
+    scale = options.facts.settle(RETURN_SCALE, where.format("scale"), 1000, COMMON_RETURN_SCALES)
     window = Window(context, config.max_ep_len)
-    evidence = Evidence(
-        if_missing="No normaliser is built in. Most Decision Transformers are trained on normalised states: "
-        "pass their mean and std as --normalizer."
+    normalized_by = (
+        "Most are trained on normalised states: see `state_mean` and `state_std` in the training script."
     )
+    evidence = Evidence(is_live=is_live, where=normalized_by)
     reach = 1.0 if config.action_tanh else np.inf
     own_space = spaces.box((config.act_dim,), low=-reach, high=reach)
-    bounded = _narrower_bounds(own_space, options)
+    # The model learnt the environment's own actions, so they are only clipped, never rescaled.
+    theirs, space = options.env.action_space if options.env else None, own_space
+    if isinstance(theirs, spaces.Box) and theirs.shape == space.shape:
+        space = spaces.box(space.shape, low=theirs.low, high=theirs.high)
+    is_narrower = bool(np.any(space.low > own_space.low) or np.any(space.high < own_space.high))
     return LoadedPolicy(
         Provenance("transformers", "DecisionTransformer", versions=versions("transformers", "torch")),
         plan_preprocessing(options, spaces.box((config.state_dim,)), evidence=evidence),
         TorchNetwork(_LastAction(model), partial(_step, window=window, return_scale=scale)),
-        plain_loop(model, context, scale, bounded or own_space),
-        bounded or own_space,
-        [Clip(bounded)] if bounded else [],
+        plain_loop(model, context, scale, space),
+        space,
+        [Clip(space)] if is_narrower else [],
         stages=[
             Stage("return to go", f"target_return less the rewards so far, divided by {scale:g}"),
             Stage("context", f"the last {context} steps, with timesteps held at {config.max_ep_len - 1}"),
@@ -61,7 +66,7 @@ def describe_step(model: DecisionTransformerModel, options: TransformerOptions) 
         scalars=SCALARS,
         statistics=return_statistics(scale),
         episode_length=window.episode_length,
-        notes=list(_notes(options, config.max_ep_len)),
+        findings=window.findings,
     )
 
 
@@ -91,22 +96,3 @@ def _step(network: _LastAction, inputs: StepInput, window: Window, return_scale:
         return StepOutput(action)
 
     return window.step(inputs, act)
-
-
-def _narrower_bounds(space: spaces.Box, options: Options) -> spaces.Box | None:
-    """The model learnt the environment's own actions, so they are only clipped, never rescaled."""
-    theirs = options.env.action_space if options.env else None
-    if not isinstance(theirs, spaces.Box) or theirs.shape != space.shape:
-        return None
-    if (theirs.low <= space.low).all() and (theirs.high >= space.high).all():
-        return None
-    low, high = (np.clip(bound, theirs.low, theirs.high) for bound in (space.low, space.high))
-    return spaces.box(space.shape, low=low, high=high)
-
-
-def _notes(options: TransformerOptions, max_ep_len: int) -> Iterator[str]:
-    defaults = {"--context 20": options.context, "--return-scale 1000": options.return_scale}
-    if assumed := [flag for flag, given in defaults.items() if given is None]:
-        yield f"Assumed {' and '.join(assumed)}: a checkpoint does not record what training used."
-    if max_ep_len > LONGEST_CHECKED_EPISODE:
-        yield f"Verification plays no made-up episode as long as max_ep_len, {max_ep_len}."

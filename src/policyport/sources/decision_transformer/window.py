@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from policyport.contract.findings import Finding, not_checked
 from policyport.contract.reference import InputStatistics
 from policyport.contract.signature import Role
 from policyport.contract.spaces import KeyPath
@@ -44,6 +45,16 @@ class Window:
         """Long enough to fill the window and, within reason, to pass the last timestep."""
         reach = self.timesteps if self.timesteps <= LONGEST_CHECKED_EPISODE else self.context
         return reach + self.context + 8
+
+    @property
+    def findings(self) -> list[Finding]:
+        if self.timesteps <= LONGEST_CHECKED_EPISODE:
+            return []
+        return [
+            not_checked(
+                "last-timestep", f"A made-up episode as long as the model's {self.timesteps} timesteps."
+            )
+        ]
 
     def step(self, inputs: StepInput, act: Callable[[Steps], StepOutput]) -> StepOutput:
         """Move the window on by one step, and add the next state to what `act` makes of it."""

@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.findings import note
 from policyport.contract.manifest import Stage
 from policyport.frontends import trees
 from policyport.sources.base import LoadedPolicy, ModuleOptions, StateOptions
@@ -60,15 +61,16 @@ def describe_program(thing: Any, options: StateOptions) -> LoadedPolicy:
         trees.space_of(observed if len(observed) > 1 else observed[0]),
     )
     policy = describe_module(module, ModuleOptions(**vars(options)), space)
-    slow = (
-        f"The program's batch of {batch} is built in, so each row costs as much as {batch}. "
-        "For speed, export it with a batch of 1 or a dynamic one."
+    slow = note(
+        "batch-built-in",
+        f"The program's batch of {batch} is built in, so each row costs as much as {batch}.",
+        "For speed, export it with a batch of 1 or a dynamic one.",
     )
     return replace(
         policy,
         provenance=replace(policy.provenance, algorithm="ExportedProgram"),
         stages=[Stage("network", "ExportedProgram")],
-        notes=[*policy.notes, *[slow] * (batch not in (None, 1))],
+        findings=policy.findings if batch in (None, 1) else [*policy.findings, slow],
     )
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from policyport.contract.errors import InputError, first_line
+from policyport.contract.findings import note
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput, Witness
 from policyport.frontends import trees
@@ -50,7 +51,11 @@ def describe_function(function: Any, options: StateOptions) -> LoadedPolicy:
 
     is_brax = str(getattr(inspect.unwrap(function), "__module__", "")).startswith("brax.")
     name = getattr(function, "__name__", type(function).__name__)
-    note = "The function draws at random. The export takes the centre of each draw; --sample keeps them."
+    centred = note(
+        "draws-centred",
+        "The function draws at random. The export takes the centre of each draw.",
+        "--sample keeps them.",
+    )
     return LoadedPolicy(
         Provenance("brax" if is_brax else "jax", name, versions=versions("jax", "jax2onnx")),
         preprocessing,
@@ -61,7 +66,7 @@ def describe_function(function: Any, options: StateOptions) -> LoadedPolicy:
         stages=[Stage("network", name)],
         initial_state={names[at]: x for at, x in initial.items()},
         witness=Witness.FRAMEWORK if is_brax else Witness.OWN,
-        notes=[note] * (network.draws and not options.request.sample),
+        findings=[centred] if network.draws and not options.request.sample else [],
     )
 
 

@@ -3,15 +3,19 @@
 import inspect
 from typing import Any
 
-from policyport.contract.settings import FOR_BARE_NETWORKS
+from policyport.contract.settings import FOR_BARE_NETWORKS, Setting, flag
 from policyport.environments.classes import comes_from
 from policyport.sources.base import LoadedPolicy, ModuleOptions, Source
+
+IN_ORDER = Setting(
+    "layers_in_order", "true", flag, "whether the module defines its layers in the order in which they act"
+)
 
 
 class Module(Source):
     name = "a torch.nn.Module"
     options = ModuleOptions
-    settings = FOR_BARE_NETWORKS
+    settings = (*FOR_BARE_NETWORKS, IN_ORDER)
 
     def match(self, thing: Any) -> bool:
         owner = thing.__self__ if inspect.ismethod(thing) else thing

@@ -11,13 +11,20 @@ from typing import Any
 import torch
 
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, note, warning
 from policyport.frontends.pytorch.copies import check_finite, has_half_precision, private_copy
 from policyport.sources import torch_weights
 from policyport.sources.base import ModuleOptions
-from policyport.sources.module.robot_weights import load_by_order, unused_parts
+from policyport.sources.module import IN_ORDER
+from policyport.sources.module.robot_weights import is_order_plain, load_by_order, unused_parts
+from policyport.sources.rebuilding.run import RunOptions
 from policyport.sources.robot_checkpoints import saved_policy
 
-_STATISTICS = re.compile(r"obs\w*(rms|norm|mean|std|var)|normali[sz]er|running_mean_std", re.IGNORECASE)
+_STATISTICS = re.compile(
+    r"(^ob|obs|state|input|feature)\w*(rms|norm|mean|std|var|scaler|stats|filter)|normali[sz]|running_?(mean|stat)"
+    r"|^(rms|mean|norm_?stats|scaler_?stats)$",
+    re.IGNORECASE,
+)
 
 
 class _Method(torch.nn.Module):
@@ -32,60 +39,68 @@ class _Method(torch.nn.Module):
 class LoadedModule:
     module: torch.nn.Module
     name: str
-    notes: list[str]
-    warnings: list[str]
+    findings: list[Finding]
     unread_statistics: list[str]  # the parts of --weights that look like a normaliser
 
 
 def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
     """`thing` is a module, or a method of one."""
     module: Any = private_copy(thing.__self__ if inspect.ismethod(thing) else thing)
-    name, notes, warnings = type(module).__name__, [], list[str]()
+    name, findings = type(module).__name__, list[Finding]()
     lacking, beside = (
-        _load_weights(module, options.weights, options.trust, warnings) if options.weights else ([], [])
+        _load_weights(module, options.weights, options, findings) if options.weights else ([], [])
     )
     if lacking and options.weights:
-        notes.append(
-            f"The module has no place for these parts of {options.weights.name}: {', '.join(lacking)}."
-        )
+        text = f"The module has no place for these parts of {options.weights.name}: {', '.join(lacking)}."
+        findings.append(note("weights-left-over", text))
     check_finite(module)
     if has_half_precision(module):
         module.float()
-        warnings.append(
+        text = (
             "The module is in half precision. The export computes in float32, and was checked against the "
             "module widened to that: the two differ from the module as given by its own rounding."
         )
+        findings.append(warning("widened-to-float32", text))
     if inspect.ismethod(thing):
         module, name = _Method(module, thing.__name__), f"{name}.{thing.__name__}"
     statistics = list(filter(_STATISTICS.search, dict.fromkeys(lacking + beside)))
-    return LoadedModule(module, name, notes, warnings, statistics)
+    return LoadedModule(module, name, findings, statistics)
 
 
 def _load_weights(
-    module: torch.nn.Module, path: Path, trust: bool, warnings: list[str]
+    module: torch.nn.Module, path: Path, options: ModuleOptions, findings: list[Finding]
 ) -> tuple[list[str], list[str]]:
     """Returns the parts of the state dict that the module lacks, and what else the file holds."""
     saved = None
     with suppress(InputError):  # weights that fit by name need no config, and damage is reported below
-        saved = saved_policy(path, trust)
+        saved = saved_policy(path, RunOptions(trust=options.trust, is_normalizer=True))
     if saved is None:
-        return _load_by_name(module, torch_weights.load_file(path, trust), path)
+        return _load_by_name(module, torch_weights.load_file(path, options.trust), path)
     own = saved.normalizer.name.rpartition(".")[2] if saved.normalizer else ""
     names = {torch_weights.without_wrappers(name) for name in module.state_dict()}
-    beside = ["its normaliser"] * bool(saved.statistics and not any(own in name for name in names))
+    beside = ["its normaliser"] if saved.statistics and not any(own in name for name in names) else []
     # The actor's own state dict comes first, since a critic's or a teacher's has the same names.
     found = [x.state_dict() for x in (saved.policy, *map(saved.tensors.__getitem__, saved.tensors))]
     if not (fitting := [weights for weights in found if names <= weights.keys()]) and load_by_order(
         module, saved
     ):
-        warnings.append(
+        where = f"It names its layers otherwise than {path.name}, and several have one shape."
+        if not (is_order_plain(module) or options.facts.settle(IN_ORDER, where, "true", ["true"])):
+            raise InputError(
+                f"{where} Define them in the order in which they act, or export {path.name} itself."
+            )
+        text = (
             f"The module names its layers otherwise than {path.name}, so they were matched by shape and "
-            f"order. Its activations are your own. To have those read too, export {path.name} itself."
+            "order."
         )
+        findings.append(note("weights-matched-by-order", text))
         return [], beside
     lacking, _ = _load_by_name(module, (fitting or found)[0], path)
     if unused := unused_parts(module, saved):
-        warnings.append(f"The module has no place for {unused}, so it may be only a part of the policy.")
+        raise InputError(
+            f"The module has no place for {unused}, which the policy in {path.name} acts with. Add those "
+            f"layers, or export {path.name} itself."
+        )
     return [part for part in lacking if not _STATISTICS.search(part)], beside
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, first_line, raise_if_ours
+from policyport.contract.findings import note
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput
 from policyport.contract.spaces import Constant, Space
@@ -23,7 +23,7 @@ from policyport.frontends.pytorch.memory import holding, initial_memory
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.processing.observations import Normalize
+from policyport.processing.normalizer_choice import Evidence
 from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import LoadedPolicy, ModuleOptions, versions
 from policyport.sources.module.loading import load_module
@@ -32,7 +32,11 @@ from policyport.sources.module.loading import load_module
 def describe_module(thing: Any, options: ModuleOptions, stated_space: Space | None = None) -> LoadedPolicy:
     loaded = load_module(thing, options)
     example = trees.with_arrays(options.example)
-    planned = plan_preprocessing(options, stated_space, example=example)
+    evidence = Evidence()
+    if options.weights and loaded.unread_statistics:
+        held = f"{options.weights.name} also holds {', '.join(loaded.unread_statistics)}"
+        evidence = Evidence(unread=f"{held}, but not the formula that the policy was trained with.")
+    planned = plan_preprocessing(options, stated_space, example=example, evidence=evidence)
     preprocessing, convention = _way_to_call(loaded.module, planned, example, options.example_state)
     row = as_tensors(preprocessing.network_row())
     initial, memory = convention.initial_state(), _find_memory(loaded.module, convention, row)
@@ -72,29 +76,21 @@ def describe_module(thing: Any, options: ModuleOptions, stated_space: Space | No
         _check_constants(output.action, output_space)
         return output
 
-    notes, warnings = loaded.notes, loaded.warnings
+    findings = loaded.findings
     if memory:
-        warnings.append(
-            f"The forward pass changes {', '.join(memory)}, which later actions depend on. That is state, "
-            "and each episode starts from its present value. To carry it across episodes, do not reset it. "
-            "If it should stay fixed, as a normaliser's statistics should, stop changing it in eval mode."
+        text = (
+            f"The forward pass changes {', '.join(memory)}, which later actions depend on, so that is state."
         )
+        findings.append(note("memory-is-state", text))
     if any(part.any() for part in initial.values()):
-        notes.append("example_state is not all zeros, and was built in as the state that starts an episode.")
+        text = "example_state is not all zeros, and was built in as the state that starts an episode."
+        findings.append(note("initial-state-built-in", text))
     if changed_keys:
-        warnings.append(
+        text = (
             f"The forward pass changes its input's keys ({', '.join(changed_keys)}). The export takes the "
             "keys of the example as it was given, and does not change them."
         )
-    is_settled = options.normalizer is not None or any(isinstance(x, Normalize) for x in preprocessing.steps)
-    if options.weights and loaded.unread_statistics and not is_settled:
-        warnings.append(
-            f"{options.weights.name} also holds {', '.join(loaded.unread_statistics)}, which is not built "
-            "in. If the policy was trained on normalised observations, pass the statistics with "
-            "--normalizer. If not, pass --no-normalizer."
-        )
-        job = f"any normalising by {', '.join(loaded.unread_statistics)}"
-        preprocessing = replace(preprocessing, left_to_user=[*preprocessing.left_to_user, job])
+        findings.append(note("input-keys-changed", text))
     return LoadedPolicy(
         Provenance("pytorch", loaded.name, versions=versions("torch")),
         preprocessing,
@@ -105,8 +101,7 @@ def describe_module(thing: Any, options: ModuleOptions, stated_space: Space | No
         stages=[Stage("network", loaded.name)],
         initial_state={names[path]: trees.as_numpy(x) for path, x in initial.items()}
         | {names[key]: x.reshape(trees.without_batch_axis(x.shape)) for key, x in memory.items()},
-        notes=notes,
-        warnings=warnings,
+        findings=findings,
     )
 
 

@@ -24,6 +24,17 @@ def load_by_order(module: torch.nn.Module, saved: Saved) -> bool:
     return True
 
 
+def is_order_plain(module: torch.nn.Module) -> bool:
+    """Whether layers of one shape stand in one Sequential, and so act in the order of their definition."""
+    holders: dict[Layer, set[str]] = {}
+    for name, layer in module.named_modules():
+        for kind in _layers({f"layer.{own}": x for own, x in layer.state_dict().items() if "." not in own}):
+            parent = name.rpartition(".")[0]
+            is_listed = isinstance(module.get_submodule(parent), torch.nn.Sequential)
+            holders.setdefault(kind, set()).add(parent if is_listed else name)
+    return all(len(found) == 1 for found in holders.values())
+
+
 def unused_parts(module: torch.nn.Module, saved: Saved) -> str:
     """Name the actor's tensors that a module which was filled by name has no place for."""
     names = tuple(f".{without_wrappers(name)}" for name in module.state_dict())

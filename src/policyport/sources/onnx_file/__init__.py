@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from policyport.contract.settings import FOR_BARE_NETWORKS
+from policyport.contract.settings import FOR_BARE_NETWORKS, Setting
 from policyport.environments.classes import comes_from
 from policyport.files.reading import head
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source
@@ -12,9 +12,21 @@ from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source
 _START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")  # an IR version, and the next field
 
 
+def _pairs(value: Any) -> dict[str, str]:
+    if not isinstance(value, str):
+        return dict(value)
+    pairs = [] if value.strip().lower() == "none" else [pair.split("=") for pair in value.split(",")]
+    return {name.strip(): output.strip() for name, output in pairs}
+
+
+STATE = Setting(
+    "state", "h=h_next,c=c_next", _pairs, "each input that is state, with the output that feeds it"
+)
+
+
 class OnnxFile(Source):
     name = "an ONNX model"
-    settings = FOR_BARE_NETWORKS
+    settings = (*FOR_BARE_NETWORKS, STATE)
 
     def match(self, thing: Any) -> bool:
         if not isinstance(thing, Path):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from policyport.contract import spaces
+from policyport.contract.findings import Finding, note
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput
 from policyport.contract.settings import ACTION, ACTION_BRANCHES
@@ -76,8 +77,7 @@ def describe_file(model: Model, origin: str, options: Options) -> LoadedPolicy:
         initial_state=initial,
         action_mask=_mask_groups(layout.inputs[roles.mask], unity, options) if roles.mask else (),
         metadata=dict(model.metadata_props),
-        notes=list(_notes(roles)),
-        warnings=list(_warnings(roles, layout, preprocessing.network_space)),
+        findings=list(_findings(roles, layout, preprocessing.network_space)),
     )
 
 
@@ -125,32 +125,17 @@ def _mask_groups(mask: Port, unity: MlAgents | None, options: Options) -> Sequen
     return branches if branches and sum(branches) == size else [size]
 
 
-def _notes(roles: Roles) -> Iterator[str]:
+def _findings(roles: Roles, layout: Layout, space: Space) -> Iterator[Finding]:
     if roles.states:
         pairs = ", ".join(f"{name} from {output}" for name, output in roles.states.items())
-        yield f"Taken as state, which starts as zeros: {pairs}."
+        yield note("state-pairs", f"Taken as state, which starts as zeros: {pairs}.")
     if roles.extras or roles.left_out:
         left_out = f" Left out: {', '.join(roles.left_out)}." if roles.left_out else ""
         action = " with ".join(trees.leaves(roles.action).values())
-        yield f"The output {action} is taken as the action.{left_out}"
-
-
-def _warnings(roles: Roles, layout: Layout, space: Space) -> Iterator[str]:
-    if roles.is_assumed:
-        yield (
-            f"No output is named as the action. {roles.action} is taken, since it stands first and the "
-            "others are one number each, like a value. Confirm or correct that with --set action=NAME."
-        )
-    for name in roles.observations[1:]:
-        if alike := [
-            x for x in roles.extras.values() if layout.outputs[x].shape == layout.inputs[name].shape
-        ]:
-            yield (
-                f"The input {name} is taken as part of the observation. If it is state that comes back as "
-                f"{alike[0]}, name the two like h_in and h_out."
-            )
+        yield note("action-output", f"The output {action} is the action.{left_out}")
     if layout.mixes_rows:
-        yield (
+        text = (
             "In the file, the rows of a batch affect each other, or more than one fails. The export acts as "
             f"the file does on one observation of {spaces.describe(space)}, for each row by itself."
         )
+        yield note("rows-kept-apart", text)

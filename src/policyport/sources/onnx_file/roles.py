@@ -1,5 +1,6 @@
 """Telling from names and wiring which of a file's tensors are the observation, the state and the action."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable
@@ -9,11 +10,13 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
+from policyport.contract.facts import Facts
 from policyport.contract.settings import ACTION
 from policyport.contract.signature import STANDARD_EXTRAS
 from policyport.contract.spaces import Space
 from policyport.frontends.onnx.wiring import Wiring
 from policyport.sources.base import Options
+from policyport.sources.onnx_file import STATE
 
 _DIRECTIONS = {
     *("in", "ins", "input", "prev", "old", "past", "initial", "init"),
@@ -36,7 +39,6 @@ class Roles:
     action: str | dict[str, str]  # several for a hybrid action, by our name for each
     extras: dict[str, str]  # the file's name, by ours
     left_out: list[str]
-    is_assumed: bool = False  # whether the action was taken for standing first
 
 
 def find_roles(
@@ -44,15 +46,13 @@ def find_roles(
 ) -> Roles:
     """`known` is the action, where the convention of the file's producer tells it."""
     masks = [name for name in wiring.inputs if name.lower() in _MASKS and len(wiring.inputs) > 1][:1]
-    states = _states(wiring, [name for name in wiring.inputs if name not in masks])
+    states = _states(wiring, [name for name in wiring.inputs if name not in masks], options)
     observations = [name for name in wiring.inputs if name not in (*masks, *states)]
     others = [name for name in wiring.outputs if name not in states.values()]
     varying = [name for name in others if name not in wiring.constant - wiring.random]
     if not observations or not varying:
         raise InputError(f"{origin} has no input for an observation, or no output that depends on one.")
-    action, is_assumed = (ACTION.read(options.settings) or known), False
-    if action is None:
-        action, is_assumed = _action_among(varying, wiring, options, origin)
+    action = ACTION.read(options.settings) or known or _action_among(varying, wiring, options)
     taken = list(action.values()) if isinstance(action, dict) else [action]
     if not set(taken) <= set(varying):
         raise InputError(
@@ -66,11 +66,11 @@ def find_roles(
         or (name not in taken and _canonical(name) not in STANDARD_EXTRAS)
     }
     left_out = [name for name in others if name not in (*taken, *extras.values())]
-    return Roles(observations, masks[0] if masks else None, states, action, extras, left_out, is_assumed)
+    return Roles(observations, masks[0] if masks else None, states, action, extras, left_out)
 
 
-def _action_among(outputs: list[str], wiring: Wiring, options: Options, origin: str) -> tuple[str, bool]:
-    """Find the one output that can be the action. Returns it, and whether only its place speaks for it."""
+def _action_among(outputs: list[str], wiring: Wiring, options: Options) -> str:
+    """Find the one output that can be the action, or else ask. An output's place says nothing."""
     outputs = [name for name in outputs if _canonical(name) not in ("value", "log_prob")] or outputs
     candidates = [name for name in outputs if (name in wiring.random) == options.request.sample] or outputs
     for names in _ACTION_NAMES:
@@ -80,13 +80,10 @@ def _action_among(outputs: list[str], wiring: Wiring, options: Options, origin: 
     if options.env and len(candidates) > 1:
         sizes = _sizes_of(options.env.action_space)
         candidates = [name for name in candidates if wiring.row_size(name) in (None, *sizes)] or candidates
-    # Stable-Baselines3's manual exports the action, its value and its log-probability, with no names.
-    if all(wiring.row_size(name) == 1 and wiring.is_float(name) for name in candidates[1:]):
-        return candidates[0], len(candidates) > 1
-    raise InputError(
-        f"{origin} does not say which output is the action. Pass --set action=, with one of: "
-        f"{', '.join(candidates)}."
-    )
+    # A value and a log-probability are one float each.
+    likely = [name for name in candidates if not (wiring.row_size(name) == 1 and wiring.is_float(name))]
+    where = "The file does not name it: see the order in which the exported module returned its outputs."
+    return options.facts.choose(ACTION, candidates, where, likely[0] if len(likely) == 1 else None)
 
 
 def _sizes_of(space: Space) -> list[int]:
@@ -104,24 +101,56 @@ def _canonical(name: str) -> str:
     return _ALIASES.get(name, name)
 
 
-def _states(wiring: Wiring, inputs: list[str]) -> dict[str, str]:
-    """Pair by name, as h_in and h_out; then by wiring; then each memory with an output of its shape."""
+def _states(wiring: Wiring, inputs: list[str], options: Options) -> dict[str, str]:
+    """Pair by name, as h_in and h_out; then by wiring; then by shape. Where shapes leave a choice, ask."""
     outputs, found = list(wiring.outputs), dict[str, str]()
 
+    def free(name: str, fitting: Iterable[str]) -> list[str]:
+        has_room = name not in found and len(found) + 1 < min(len(inputs), len(outputs))
+        return [x for x in fitting if has_room and x not in found.values() and not _is_action(x)]
+
     def match(name: str, fitting: Iterable[str]) -> None:
-        free = [other for other in fitting if other not in found.values() and not _is_action(other)]
-        if free and name not in found and len(found) + 1 < min(len(inputs), len(outputs)):
-            found[name] = free[0]
+        found.update((name, output) for output in free(name, fitting)[:1])
 
     # Where every input has a namesake, as with obs and next_obs, the first is still the observation.
     for name in reversed(inputs):
         match(name, (other for other in outputs if _stem(other) == _stem(name) != []))
     for name in inputs:
         match(name, wiring.final_states(name))
+    certain, action, is_open = dict(found), ACTION.read(options.settings), False
     for name in inputs:
-        if any(map(_MEMORY_WORDS.fullmatch, _stem(name))) or wiring.starts_recurrence(name):
-            match(name, (other for other in outputs[1:] if wiring.may_be_alike(name, other)))
+        is_memory = any(map(_MEMORY_WORDS.fullmatch, _stem(name))) or wiring.starts_recurrence(name)
+        alike = [
+            x for x in free(name, (*outputs[1:], outputs[0])) if x != action and wiring.may_be_alike(name, x)
+        ]
+        if not is_memory:  # so the first input observes, and the first output acts
+            first = {inputs[0], action or outputs[0]}
+            alike = [x for x in alike if first.isdisjoint((name, x)) and _canonical(x) not in STANDARD_EXTRAS]
+        is_open = is_open or len(alike) > is_memory
+        match(name, alike)
+    if is_open or STATE.name in options.settings:
+        found = _settled_states(wiring, certain, found, options.facts)
     return {name: found[name] for name in inputs if name in found}
+
+
+def _settled_states(
+    wiring: Wiring, certain: dict[str, str], likely: dict[str, str], facts: Facts
+) -> dict[str, str]:
+    names = [name for name in likely if name not in certain]
+    orders = itertools.islice(itertools.permutations(likely[name] for name in names), 24)
+    possible = [",".join(map("=".join, zip(names, order, strict=True))) for order in orders]
+    where = (
+        f"Only their shapes suggest a pairing for {', '.join(names)}: see how the exported module was "
+        "called. With `none`, they are parts of the observation."
+    )
+    pairs = facts.settle(STATE, where, possible[0], [*possible, "none"])
+    for name, output in pairs.items():
+        if name not in wiring.inputs or output not in wiring.outputs or not wiring.may_be_alike(name, output):
+            raise InputError(
+                f"--set state pairs {name} with {output}, which are no input and output of one shape. The "
+                f"inputs are {', '.join(wiring.inputs)}, and the outputs {', '.join(wiring.outputs)}."
+            )
+    return certain | pairs
 
 
 def _stem(name: str) -> list[str]:

@@ -15,7 +15,7 @@ from policyport.frontends.pytorch.beta_draws import BETA_DRAWS
 from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.processing.normalizer_choice import Evidence
+from policyport.processing.normalizer_choice import Evidence, ask_for_statistics, has_seen_nothing
 from policyport.processing.observations import ClipObservation, Normalize
 from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import LoadedPolicy, versions
@@ -31,17 +31,23 @@ def describe_rebuilt(
     run: Run, read: Callable[[Run], Saved], rebuild: Callable[[Run, Saved], Actor]
 ) -> LoadedPolicy:
     saved = read(run)
-    actor = rebuild(run, saved)
-    saved.refuse_leftovers()
-    check_finite(actor.layers.eval())
+
+    def build(reading: Run) -> Actor:
+        actor = rebuild(reading, saved)
+        actor.layers.eval()
+        with reading.checking_sizes(actor.observation_space):
+            saved.refuse_leftovers()
+            check_finite(actor.layers)
+            actor.actions.apply(actor.act(ReferenceInput(zero_row(actor.observation_space))).action)
+        return actor
+
+    actor = build(run)
     space, options = actor.observation_space, run.options
     own = as_step(saved.statistics, space, run.checkpoint.name) if saved.statistics else None
-    with run.checking_sizes(space):
-        actor.actions.apply(actor.act(ReferenceInput(zero_row(space))).action)
-    actor, recordings = held_against_exported(actor, own, run, lambda other: rebuild(other, saved))
+    actor, recordings = held_against_exported(actor, own, run, build)
     if isinstance(given := options.normalizer, Normalize):
         options = replace(options, normalizer=as_step(given.statistics[()], space, given.origin))
-    evidence = Evidence("a normaliser", saved=own, was_normalized=own is not None)
+    evidence = Evidence("a normaliser", saved=own)
 
     def reference(query: ReferenceInput) -> StepOutput:
         output = actor.act(query)
@@ -59,13 +65,15 @@ def describe_live(actor: Actor, run: Run) -> LoadedPolicy:
     live, subject, space = actor.live, f"this {run.checkpoint}", actor.observation_space
     found = (read_statistics(SavedTensors.of(module, subject)) for module in live.normalizers)
     own = next((as_step(statistics, space, subject) for statistics in found if statistics), None)
-    if own and run.options.normalizer is not None:
+    if own and own.is_blank and not run.options.normalizer:
+        if run.options.normalizer is None:
+            ask_for_statistics(run.options, f"{has_seen_nothing(own)} Were they loaded into it?")
+    elif own and run.options.normalizer is not None:
         raise InputError(
             f"Observations are normalised within {subject}. Leave out --normalizer and --no-normalizer, or "
             "give it the statistics that it should use."
         )
     check_finite(actor.layers)
-    run.warnings.update((warning, warning) for warning in (own.remarks()[1] if own else ()))
 
     def reference(query: ReferenceInput) -> StepOutput:
         """The action is the framework's. Only what its call does not return comes from the step."""
@@ -76,9 +84,10 @@ def describe_live(actor: Actor, run: Run) -> LoadedPolicy:
             action, theirs = live.inference(as_floats(query.observation), theirs, query.sample)
         return replace(output, action=action, next_state=(output.next_state, theirs))
 
-    return described(
-        actor, run, _with_clip(actor, run, plan_preprocessing(run.options, space)), reference, own
+    planned = plan_preprocessing(
+        run.options, space, evidence=Evidence(is_live=True, where=actor.normalized_by)
     )
+    return described(actor, run, _with_clip(actor, run, planned), reference, own)
 
 
 def _with_clip(actor: Actor, run: Run, preprocessing: Preprocessing) -> Preprocessing:
@@ -113,8 +122,7 @@ def described(
         initial_state=actor.initial_state,
         action_mask=actor.action_mask,
         statistics=dict(normalizer.statistics.items()) if normalizer and is_raw else {},
-        notes=run.notes,
-        warnings=list(run.warnings.values()),
+        findings=run.findings,
     )
 
 

@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,21 @@ import torch
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.facts import Facts
+from policyport.contract.findings import note
 from policyport.contract.reference import DEFAULT_TOLERANCE, InputStatistics, ReferenceInput
-from policyport.contract.settings import ACTIVATION
+from policyport.contract.settings import (
+    ACTIVATION,
+    STOCK_CLASS,
+)
 from policyport.files.reading import check_file
 from policyport.frontends import trees
 from policyport.processing.observations import Normalize
 from policyport.sources.base import LoadedPolicy, Source
 from policyport.sources.onnx_file import OnnxFile
 from policyport.sources.rebuilding.actor import Actor
-from policyport.sources.rebuilding.layers import ACTIVATIONS, linear_layers
-from policyport.sources.rebuilding.run import Run
+from policyport.sources.rebuilding.layers import linear_layers
+from policyport.sources.rebuilding.run import COMMON_ACTIVATIONS, Run
 from policyport.sources.torchscript import TorchScript
 
 # Where Isaac Lab, mjlab and legged_gym put it.
@@ -52,7 +58,7 @@ class _Recording:
 def held_against_exported(
     actor: Actor, normalizer: Normalize | None, run: Run, rebuild: Callable[[Run], Actor]
 ) -> tuple[Actor, list[str]]:
-    """Compare `actor` with the run's own files of the same weights, which settle an unknown activation.
+    """Compare `actor` with the run's own files of the same weights, which are evidence for its open facts.
 
     Returns:
         The actor that acts like them, and their names.
@@ -63,33 +69,35 @@ def held_against_exported(
     files = [path for pattern in _PLACES for path in sorted(run.folder.glob(pattern))]
     recordings = [found for path in files if (found := _record(path, actor, normalizer, run))]
     for recording in recordings:
+        agrees = partial(_agrees, recording, run, rebuild)
+        # Exporters leave the code of a class out too, so their files cannot show what it computes.
+        if run.facts.try_against(recording.name, agrees, but=[STOCK_CLASS.name]):
+            actor = rebuild(run)
         if not (error := recording.error_of(actor)) <= DEFAULT_TOLERANCE:
-            actor = _with_fitting_activation(recording, error, run, rebuild)
-        run.notes.append(
+            raise _disagreement(recording, error, run, agrees)
+        text = (
             f"The run's own {recording.name} has the same weights. On {_STEPS} steps it acts as the "
-            f"checkpoint was read, to within {recording.error_of(actor):.0e}."
+            f"checkpoint was read, to within {error:.0e}."
         )
-        run.warnings.pop(
-            ACTIVATION.name, None
-        )  # but not one about a class, whose code exporters leave out too
+        run.findings.append(note("own-export-agrees", text))
     return actor, [recording.name for recording in recordings]
 
 
-def _with_fitting_activation(
-    recording: _Recording, error: float, run: Run, rebuild: Callable[[Run], Actor]
-) -> Actor:
-    is_assumed = ACTIVATION.name in run.warnings and ACTIVATION.name not in run.options.settings
+def _agrees(recording: _Recording, run: Run, rebuild: Callable[[Run], Actor], facts: Facts) -> bool:
+    try:
+        return recording.error_of(rebuild(run.assuming(facts))) <= DEFAULT_TOLERANCE
+    except InputError:  # these facts do not fit the tensors
+        return False
+
+
+def _disagreement(
+    recording: _Recording, error: float, run: Run, agrees: Callable[[Facts], bool]
+) -> InputError:
+    fitting = (name for name in COMMON_ACTIVATIONS if agrees(run.facts.assuming({ACTIVATION.name: name})))
     fix = "If that file does more than the checkpoint holds, export it instead. If it is wrong, move it away."
-    for name in ACTIVATIONS:
-        actor = rebuild(replace(run.with_settings(activation=name), notes=[], warnings={}))
-        actor.layers.eval()
-        if recording.error_of(actor) <= DEFAULT_TOLERANCE:
-            if is_assumed:
-                run.notes.append(f"The activation is {name}, as {recording.name} shows.")
-                return actor
-            fix = f"It agrees with another activation: pass --set activation={name}, and check the config."
-            break
-    raise InputError(
+    if name := next(fitting, None):
+        fix = f"It agrees with another activation: pass --set activation={name}, and check the config."
+    return InputError(
         f"The run's own {recording.name} has the weights of {run.checkpoint.name}, but acts differently from "
         f"policyport's reading of it, by {error:.2g}. {fix}"
     )
@@ -109,11 +117,12 @@ def _record(path: Path, actor: Actor, normalizer: Normalize | None, run: Run) ->
         given = raw
         if normalizer and not _holds(path, np.hstack([x.mean for x in normalizer.statistics.values()])):
             given = seen
-            run.warnings[name] = f"{name} lacks the checkpoint's normaliser, so do not deploy that file."
+            text = f"{name} lacks the checkpoint's normaliser, so do not deploy that file."
+            run.findings.append(note("own-export-lacks-normalizer", text))
         joined = [np.hstack(list(spaces.flatten(actor.observation_space, x).values())) for x in given]
         return _Recording(name, seen, _actions_of(path, joined))
     except InputError as error:
-        run.notes.append(f"Did not use the run's own {name}. {error}")
+        run.findings.append(note("own-export-not-used", f"Did not use the run's own {name}. {error}"))
         return None
 
 

@@ -13,12 +13,16 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.facts import Facts, as_typed
+from policyport.contract.findings import Finding, note
 from policyport.contract.reference import InputStatistics
 from policyport.contract.settings import (
     ACTION_BOUNDS,
     ACTION_BRANCHES,
+    ACTIVATION,
     OBSERVATION_GROUPS,
     STD_TYPE,
+    STOCK_CLASS,
     Setting,
     class_name,
 )
@@ -32,11 +36,31 @@ AS_LIVE_OBJECT = (
     "If a fork or a class of your own saved it, export that as a live object: load the checkpoint in a "
     "function that returns the runner, agent or player, and run policyport export file.py:function."
 )
+# What the frameworks offer, for evidence to choose from. No two are equal on ordinary inputs.
+COMMON_ACTIVATIONS = (
+    *(
+        "elu",
+        "relu",
+        "tanh",
+        "swish",
+        "selu",
+        "gelu",
+        "leaky_relu",
+        "mish",
+        "sigmoid",
+        "softplus",
+        "softsign",
+    ),
+    "identity",
+)
+NO_CLIP = "-inf,inf"
+_COMMON_BOUNDS = ("-1,1", "-2,2", "-3,3", "-0.5,0.5", "-0.4,0.4", "0,1")
 
 
 @dataclass(frozen=True)
 class RunOptions(WeightsOptions):
     config: Path | None = None
+    is_normalizer: bool = False  # the checkpoint was passed as --normalizer, so its statistics are wanted
 
 
 @dataclass(frozen=True)
@@ -45,8 +69,7 @@ class Run:
     checkpoint: Path
     config: Config
     options: RunOptions
-    notes: list[str] = field(default_factory=list)
-    warnings: dict[str, str] = field(default_factory=dict)  # by the fact that is in doubt
+    findings: list[Finding] = field(default_factory=list)
 
     @property
     def folder(self) -> Path:
@@ -58,56 +81,65 @@ class Run:
     def is_set(self, setting: Setting[Any]) -> bool:
         return setting.name in self.options.settings
 
-    def with_settings(self, **more: Any) -> Run:
-        return replace(self, options=replace(self.options, settings={**self.options.settings, **more}))
+    @property
+    def facts(self) -> Facts:
+        return self.options.facts
+
+    def assuming(self, facts: Facts) -> Run:
+        """Give the run as another reading of it sees it, which leaves no mark on this one."""
+        return replace(self, options=replace(self.options, facts=facts), findings=[])
 
     def known(self, setting: Setting[T], stated: Config | None = None) -> T | None:
         """Take a fact from --set, or else from the place `stated` in the config."""
         if (given := setting.read(self.options.settings)) is None:
-            return stated.get(setting.parse, None) if stated else None
+            if not stated:
+                return None
+            self.facts.found(setting, value := stated.get(setting.parse, None), Path(stated.origin).name)
+            return value
         with suppress(InputError):  # --set is also the way past a value that cannot be read
             if stated and repr(stated.get(setting.parse, None)) != repr(given):
-                self.warnings[setting.name] = f"--set {setting.name} overrides {stated}, which differs."
+                self._note_override(setting, stated.value())
         return given
 
-    def fact(self, setting: Setting[T], stated: Config | None = None, default: Any = None) -> T:
-        """As `known`, or else the framework's `default` with a warning. Without one, refuse."""
+    def _note_override(self, setting: Setting[Any], stated: Any) -> None:
+        text = f"--set {setting.name} overrides the config, which says {as_typed(stated)}."
+        self.findings.append(note("config-overridden", text))
+
+    def fact(
+        self,
+        setting: Setting[T],
+        stated: Config | None,
+        where: str,
+        usual: Any = None,
+        possible: Sequence[Any] = (),
+    ) -> T:
+        """As `known`, or else open a question. `where` says where the user finds the value."""
         if (value := self.known(setting, stated)) is not None:
             return value
-        if default is None:
-            raise self.lacks(setting)
-        self.warnings[setting.name] = (
-            f"The files do not say the {setting.name}, so the usual one is taken: {default}. "
-            f"With another, the export is wrong. Confirm or correct it with --set {setting.name}={default}."
-        )
-        return setting.parse(default)
+        if stated is not None and not self.config.origin:
+            where += " No config was found: --config FILE names one."
+        return self.facts.settle(setting, where, usual, possible)
+
+    def activations(
+        self, count: int, stated: Config | None, where: str, usual: str | None
+    ) -> tuple[str, ...]:
+        """Name the activation of `count` hidden layers: one for all, or one for each."""
+        if count == 0:
+            return ("identity",)
+        return self.fact(ACTIVATION, stated, where, usual, COMMON_ACTIVATIONS)
 
     def leave_unused(self, setting: Setting[Any], why: str) -> None:
         if self.is_set(setting):
-            self.warnings[setting.name] = (
-                f"--set {setting.name} is not used: {why}, so neither does the export."
-            )
-
-    def lacks(self, setting: Setting[Any]) -> InputError:
-        also = "" if self.config.origin else " No config was found either: --config FILE names one."
-        return InputError(
-            f"The files of {self.checkpoint} do not say the {setting.name}, and no default is safe. "
-            f"Give it like {setting}.{also}"
-        )
-
-    def choose(self, setting: Setting[str], choices: Sequence[str]) -> str:
-        """Take the only one of `choices`, or the one that --set names."""
-        if (choice := self.known(setting) or (choices[0] if len(choices) == 1 else None)) not in choices:
-            raise InputError(
-                f"{self.checkpoint} holds {', '.join(choices)}. Choose one with --set {setting.name}=NAME."
-            )
-        return str(choice)
+            text = f"--set {setting.name} is not used: {why}, so neither does the export."
+            self.findings.append(note("setting-not-used", text))
 
     def branches(self, size: int) -> tuple[int, ...]:
         """Find how many of `size` joined logits belong to each part of the action."""
         space = self.options.env.action_space if self.options.env else None
         in_env = tuple(space.nvec.ravel().tolist()) if isinstance(space, MultiDiscrete) else None
-        if sum(found := self.known(ACTION_BRANCHES) or in_env or self.fact(ACTION_BRANCHES)) != size:
+        found = self.known(ACTION_BRANCHES) or in_env
+        where = "It is the `nvec` of the environment's MultiDiscrete space: --env shows it too."
+        if sum(found := found or self.fact(ACTION_BRANCHES, None, where)) != size:
             raise InputError(f"action_branches add up to {sum(found)}, but the policy has {size} logits.")
         return found
 
@@ -139,11 +171,16 @@ class Run:
                 "there is no value to give. Leave out --outputs value, or --train ppo."
             )
 
-    def is_log_std(self, stated: Config) -> bool:
-        """Whether a std that depends on the state is given as its log. That matters only for some exports."""
+    @property
+    def needs_std(self) -> bool:
+        """Whether the spread of a distribution matters to this export."""
         request = self.options.request
-        matters = request.sample or request.train == "ppo" or self.wants("log_prob")
-        return matters and self.fact(STD_TYPE, stated, "scalar") == "log"
+        return request.sample or request.train == "ppo" or self.wants("log_prob")
+
+    def is_log_std(self, stated: Config) -> bool:
+        """Whether a std that depends on the state is given as its log."""
+        where = f"It is `{stated.path[-1]}` in the training's config."
+        return self.needs_std and self.fact(STD_TYPE, stated, where, "scalar", ("scalar", "log")) == "log"
 
     def need_config(self, what: str) -> None:
         if not self.config.origin:
@@ -163,13 +200,16 @@ class Run:
             f"{how}. Pass this run's with --config FILE."
         )
 
-    def doubt_class(self, stated: Config, stock: Collection[str]) -> None:
-        """Warn where the config names a class of the user's own, whose code the files do not hold."""
-        if stated and (name := stated.get(class_name, "")) not in stock:
-            self.warnings["class"] = (
-                f"{stated} is {name}, which is not {self.framework}'s own. Its weights are read as if it "
-                "were. If it computes anything else, export it as a live object, or check it with --trace."
-            )
+    def require_stock_class(self, stated: Config, stock: Collection[str]) -> None:
+        """Ask where the config names a class of the user's own, whose code the files do not hold."""
+        if not stated or (name := stated.get(class_name, "")) in stock:
+            return
+        where = (
+            f"The config names {name}, which is not {self.framework}'s own, and the files do not hold its "
+            "code. Say true if it changes only training. Else export it as a live object."
+        )
+        if not self.facts.settle(STOCK_CLASS, where, possible=["true"]):
+            raise InputError(f"What {name} computes is not in the files. {AS_LIVE_OBJECT}")
 
     def given_observation(self) -> Space | None:
         """Find what the user says that the policy observes."""
@@ -195,13 +235,27 @@ class Run:
         groups = {name: given.spaces[name] for name in order}
         return groups[order[0]] if is_set and len(order) == 1 else spaces.Dict(groups)
 
-    def bounds(self, size: int, stated: Bounds | None = None, default: str | None = None) -> Bounds:
-        """Find the action's bounds: in --set, else as `stated`, else in --env, else by `default`."""
+    def bounds(
+        self, size: int, use: str, usual: str | None, stated: Bounds | None = None, *, rescales: bool = False
+    ) -> Bounds:
+        """Find the action's bounds: in --set, else as `stated` in the config, else in --env, else ask.
+
+        `use` says what the framework does with them. A recording shows bounds that it `rescales` to, but not
+        a clip, which it may never have reached.
+        """
         space = self.options.env.action_space if self.options.env else None
-        in_env = (space.low, space.high) if isinstance(space, Box) and space.shape == (size,) else None
-        if (given := self.known(ACTION_BOUNDS)) and stated and not all(map(np.allclose, given, stated)):
-            self.warnings[ACTION_BOUNDS.name] = f"--set action_bounds overrides the config's, {stated}."
-        return given or stated or in_env or self.fact(ACTION_BOUNDS, None, default)
+        if given := self.known(ACTION_BOUNDS):
+            if stated and not all(map(np.allclose, given, stated)):
+                self._note_override(ACTION_BOUNDS, stated)
+            return given
+        if stated:
+            self.facts.found(ACTION_BOUNDS, stated, Path(self.config.origin).name)
+            return stated
+        if isinstance(space, Box) and space.shape == (size,):
+            self.facts.found(ACTION_BOUNDS, (space.low, space.high), "the environment")
+            return space.low, space.high
+        where = f"{use} They are those of the environment's action space: --env shows them too."
+        return self.facts.settle(ACTION_BOUNDS, where, usual, _COMMON_BOUNDS if rescales else ())
 
 
 def run_folder(checkpoint: Path) -> Path:

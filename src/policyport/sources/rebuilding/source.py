@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from policyport.contract.errors import InputError
+from policyport.contract.findings import note
 from policyport.extras import require
 from policyport.files.reading import check_file
 from policyport.sources.base import LoadedPolicy, Source, flags
@@ -82,9 +83,10 @@ class RebuiltSource(Source):
         run = Run(self.framework, checkpoint, self._config(checkpoint, options.config), options)
         if checkpoint != path:
             why = "best" if self.rank(checkpoint)[0] else "latest"
-            run.notes.append(f"Took {checkpoint.relative_to(path).as_posix()}, the run's {why} checkpoint.")
+            text = f"Took {checkpoint.relative_to(path).as_posix()}, the run's {why} checkpoint."
+            run.findings.append(note("checkpoint-chosen", text))
         if run.config.origin:
-            run.notes.append(f"Read the config {Path(run.config.origin).name}.")
+            run.findings.append(note("config-read", f"Read the config {Path(run.config.origin).name}."))
         return run
 
     def _module(self, name: str) -> ModuleType:

@@ -16,6 +16,7 @@ from policyport.sources.rebuilding.recurrent import Recurrent
 from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, Run
 from policyport.sources.rebuilding.saved import Saved
 from policyport.sources.rebuilding.tensors import SavedTensors
+from policyport.sources.rl_games import MU_ACTIVATION
 
 _TRAINING_ONLY = (
     r"\w*optimizer|scaler|critic|assymetric_vf|central_val|reward_mean_std|amp_|env_state|last_mean|log_alpha"
@@ -38,7 +39,7 @@ def rebuild(run: Run, saved: Saved) -> Actor:
     if unread := network.first("actor_cnn", "actor_mlp.linears"):
         raise InputError(f"{run.checkpoint} has {unread.name}, which is not read. {AS_LIVE_OBJECT}")
     run.expect(config["config.normalize_input"], settings.flag, saved.statistics is not None)
-    run.doubt_class(config["network.name"], ("actor_critic", "soft_actor_critic", "amp"))
+    run.require_stock_class(config["network.name"], ("actor_critic", "soft_actor_critic", "amp"))
     if (model := config["model.name"].get(settings.text, _MODELS[0])) not in _MODELS:
         raise InputError(f"{config['model.name']} is {model}, which is not read. {AS_LIVE_OBJECT}")
     if network:
@@ -48,10 +49,12 @@ def rebuild(run: Run, saved: Saved) -> Actor:
         trunk = networks.Trunk(_mlp(run, saved.policy["trunk"], activate_last=False))
         head, actions = _squashed(run, layers.widths(trunk)[-1] // 2)
     whole = networks.ActorCritic(trunk, head, *_critic(run, saved) if run.wants("value") else ())
-    if not config.origin:
-        run.fact(settings.CLIP_OBSERVATIONS, None, "inf")
-        run.warnings["config"] = "No config was found, so no mu_activation is assumed. --config names one."
     clip = config["env.clip_observations"] or config.top["task.env.clipObservations"]
+    if not config.origin:
+        where = (
+            "It is `clip_observations` in Isaac Lab's config, and `clipObservations` in IsaacGymEnvs' task."
+        )
+        run.fact(settings.CLIP_OBSERVATIONS, clip, where, "inf")
     masks = layers.widths(head) if config["config.use_action_masks"].flag() else []
     return Actor(model, whole, spaces.box((layers.input_width(whole),)), actions, None, clip, masks)
 
@@ -77,8 +80,9 @@ def _trunk(run: Run, tensors: SavedTensors, role: str) -> networks.Trunk:
 def _mlp(run: Run, tensors: SavedTensors, activate_last: bool = True) -> nn.Module:
     options, mlp = run.config["network.mlp"], nn.Sequential()
     if tensors:
-        names = run.fact(settings.ACTIVATION, options["activation"])
-        mlp = layers.mlp(layers.numbered(tensors), names, activate_last=activate_last)
+        linears, where = layers.numbered(tensors), "It is `network.mlp.activation` in the training's config."
+        names = run.activations(len(linears) - (not activate_last), options["activation"], where, "elu")
+        mlp = layers.mlp(linears, names, activate_last=activate_last)
     run.expect(options["units"], list, layers.widths(mlp)[: None if activate_last else -1])
     return mlp
 
@@ -103,14 +107,20 @@ def _gaussian(run: Run, network: SavedTensors, model: str) -> tuple[heads.Head, 
         raise run.mismatch("its actions are discrete, but the weights show continuous ones")
     sigma = layers.linear(network["sigma"]) if network["sigma.weight"] else layers.Vector(network["sigma"])
     spread = nn.Sequential(sigma, _activation(options["sigma_activation"]))
-    head = heads.GaussianHead(
-        mean, _activation(options["mu_activation"]), spread=spread, is_log=model in _LOG_STD
-    )
+    after_mean, is_log = run.known(MU_ACTIVATION, options["mu_activation"]), model in _LOG_STD
+    if not run.config.origin:
+        where = "It is `network.space.continuous.mu_activation` in the training's config."
+        after_mean = run.fact(MU_ACTIVATION, options["mu_activation"], where, "none", ("none", "tanh"))
+        where = "It is log for the model continuous_a2c_logstd, and scalar for continuous_a2c."
+        is_log = not run.needs_std or run.fact(settings.STD_TYPE, None, where, "log") == "log"
+    head = heads.GaussianHead(mean, layers.activation(after_mean or "none"), spread=spread, is_log=is_log)
     # Isaac Lab makes its clip the action's bounds. IsaacGymEnvs has bounds of ±1, and clips afterwards.
     limit = run.config["env.clip_actions"].get(settings.positive, math.inf)
     actions = Actions.within(mean.out_features)
     if run.config["config.clip_actions"].flag(True):
-        bounds = run.bounds(mean.out_features, (-limit, limit) if math.isfinite(limit) else None, "-1,1")
+        use = "rl_games rescales actions to them, but does not save them."
+        stated = (-limit, limit) if math.isfinite(limit) else None
+        bounds = run.bounds(mean.out_features, use, "-1,1", stated, rescales=True)
         is_free = run.is_set(settings.ACTION_BOUNDS) and np.isinf(bounds[1]).all()
         actions, limit = actions if is_free else actions.rescaled(bounds), math.inf
     else:
@@ -119,8 +129,10 @@ def _gaussian(run: Run, network: SavedTensors, model: str) -> tuple[heads.Head, 
 
 
 def _squashed(run: Run, size: int) -> tuple[heads.Head, Actions]:
+    if run.needs_std:
+        run.need_config("bounds on its std")
     std = heads.log_std_between(*run.config["network.log_std_bounds"].value((-5, 2)))
-    low, high = run.bounds(size, None, "-1,1")
+    low, high = run.bounds(size, "rl_games clips actions to them, but does not save them.", "-1,1")
     return heads.SquashedHead(std), Actions.within(size, 1).clipped((np.min(low), np.max(high)))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from policyport.contract.errors import calling_user_code
-from policyport.contract.settings import AGENT
+from policyport.contract.settings import ADD_ACTION_START, AGENT
 from policyport.environments.classes import comes_from, kinds
 from policyport.extras import require
 from policyport.sources.base import LoadedPolicy, Options, Source
@@ -17,7 +17,7 @@ from policyport.sources.rllib.checkpoint import CLIP_ACTIONS, MODULE, NORMALIZE_
 
 class RLlib(Source):
     name = "an RLlib policy"
-    settings = (MODULE, AGENT, NORMALIZE_ACTIONS, CLIP_ACTIONS)
+    settings = (MODULE, AGENT, NORMALIZE_ACTIONS, CLIP_ACTIONS, ADD_ACTION_START)
 
     def match(self, thing: Any) -> bool:
         if isinstance(thing, Path):

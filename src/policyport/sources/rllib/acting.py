@@ -95,6 +95,7 @@ def describe_actor(actor: Actor, connectors: Connectors, options: Options) -> Lo
         reference,
         read_space(connectors.action_space),
         action_steps,
+        counts_from_zero=True,
         stages=[
             Stage("network", f"{actor.name}, with its state" if names else actor.name),
             Stage("sample", "from its distribution")
@@ -105,7 +106,6 @@ def describe_actor(actor: Actor, connectors: Connectors, options: Options) -> Lo
         exploration_rate=actor.epsilon if sample else None,
         is_distributional=getattr(actor.network, "num_atoms", 1) > 1,
         statistics=statistics_before_flattening(preprocessing),
-        warnings=connectors.warnings,
     )
 
 

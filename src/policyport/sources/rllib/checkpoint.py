@@ -19,9 +19,13 @@ from policyport.frontends.patches import importable
 from policyport.sources.base import Options
 
 T = TypeVar("T")
-MODULE = Setting("module", "default_policy", text)
-NORMALIZE_ACTIONS = Setting("normalize_actions", "false", flag)
-CLIP_ACTIONS = Setting("clip_actions", "true", flag)
+MODULE = Setting("module", "default_policy", text, "the module to export")
+NORMALIZE_ACTIONS = Setting(
+    "normalize_actions", "false", flag, "whether actions are mapped from [-1, 1] to their bounds"
+)
+CLIP_ACTIONS = Setting(
+    "clip_actions", "true", flag, "whether actions that are not mapped so are clipped to their bounds"
+)
 
 CONSTRUCTOR, MODULE_STATE, POLICY_STATE = "class_and_ctor_args.pkl", "module_state.pkl", "policy_state.pkl"
 _FILES = (CONSTRUCTOR, MODULE_STATE, POLICY_STATE, "rllib_checkpoint.json", "algorithm_state.pkl")
@@ -60,13 +64,9 @@ def top_of(module: Path) -> Path | None:
 
 
 def choose(found: Mapping[str, T], options: Options) -> T:
-    name = MODULE.read(options.settings)
-    if name is None and len(found) == 1:
-        return next(iter(found.values()))
-    if name is None or name not in found:
-        problem = "This run has several modules" if name is None else f"There is no module {name}"
-        raise InputError(f"{problem}. Choose with --set module= and one of: {', '.join(found)}.")
-    return found[name]
+    return found[
+        options.facts.choose(MODULE, list(found), "The run holds one for each policy that it trained.")
+    ]
 
 
 def describe(path: Path) -> dict[str, str]:

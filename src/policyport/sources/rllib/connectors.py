@@ -17,7 +17,8 @@ from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Box, Discrete, Leaf, MultiDiscrete, Space
 from policyport.environments.spaces import read_space
 from policyport.frontends import trees
-from policyport.processing.actions import ActionStep, Clip, Offset, Rescale
+from policyport.processing.actions import ActionStep, Clip, Rescale
+from policyport.processing.normalizer_choice import Evidence
 from policyport.processing.normalizer_files import read_normalizer
 from policyport.processing.observations import Normalize, ObservationStep
 from policyport.processing.parts import ForPart, Join
@@ -48,13 +49,15 @@ class Connectors:
     observing: Sequence[Flattening | Filter]
     normalize_actions: bool
     clip_actions: bool
-    warnings: Sequence[str] = ()
+    evidence: Evidence | None = None  # of a filter, where the connectors are not known
 
     def preprocessing(self, options: Options) -> Preprocessing:
         """The environment's wrappers come first. --normalizer takes the place of the filter."""
         chosen, has_filter = options.normalizer, any(isinstance(x, Filter) for x in self.observing)
         outer = replace(options, normalizer=None) if has_filter and chosen else options
-        planned = plan_preprocessing(outer, read_space(self.observation_space))
+        planned = plan_preprocessing(
+            outer, read_space(self.observation_space), evidence=self.evidence, is_declared=True
+        )
         for part in self.observing:
             step: ObservationStep | None
             if isinstance(part, Flattening):
@@ -72,12 +75,12 @@ class Connectors:
 
     def _steps_of(self, leaf: Leaf) -> Iterator[ActionStep]:
         if not isinstance(leaf, Box):
-            yield from [Offset(leaf, "RLlib")] if leaf.low.any() else []
-        elif leaf.dtype != "float32":
+            return
+        if leaf.dtype != "float32":
             raise InputError(
                 f"Actions of {spaces.describe(leaf)} are not exported. Train with a MultiDiscrete space."
             )
-        elif self.normalize_actions and np.isfinite([leaf.low, leaf.high]).all():
+        if self.normalize_actions and np.isfinite([leaf.low, leaf.high]).all():
             yield from (Rescale(leaf), Clip(leaf))
         elif self.clip_actions:
             yield Clip(leaf)
@@ -90,10 +93,7 @@ class Connectors:
         action = spaces.nest(space, shaped)
         action = unsquash_action(action, struct) if self.normalize_actions else action
         action = clip_action(action, struct) if self.clip_actions else action
-        starts = {at: 0 if isinstance(x, Box) else x.low for at, x in leaves.items()}
-        return spaces.nest(
-            space, {at: np.asarray(spaces.pick(action, at) + starts[at])[None] for at in leaves}
-        )
+        return spaces.nest(space, {at: np.asarray(spaces.pick(action, at))[None] for at in leaves})
 
 
 def unknown_connector(name: str) -> InputError:

@@ -13,6 +13,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from policyport.contract.errors import InputError
+from policyport.contract.findings import note
 from policyport.environments.classes import kinds
 from policyport.files.unpickling import NotAllowed, revive
 from policyport.frontends import trees
@@ -105,7 +106,7 @@ def _described(module: Any, module_id: str, top: Path | None, options: Options) 
         if request.sample
         else "So does the export."
     )
-    return replace(loaded, warnings=[*loaded.warnings, *[f"{_NO_TANH} {ours}"] * forgets])
+    return replace(loaded, findings=[note("mean-without-tanh", f"{_NO_TANH} {ours}")]) if forgets else loaded
 
 
 def _forgets_tanh(kind: Any) -> bool:

@@ -4,10 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from policyport.contract.errors import InputError
-from policyport.contract.settings import AGENT
+from policyport.contract.settings import (
+    AGENT,
+    YES_OR_NO,
+)
+from policyport.contract.spaces import Box, leaves
+from policyport.environments.spaces import read_space
 from policyport.files.pickles import Inert
 from policyport.files.unpickling import revive
+from policyport.processing.normalizer_choice import Evidence
 from policyport.sources.base import Options
 from policyport.sources.rllib.checkpoint import (
     CLIP_ACTIONS,
@@ -27,12 +35,8 @@ _ONLY_MOVE_DATA = {
     *("ModuleToAgentUnmapping", "RemoveSingleTsTimeRankFromBatch", "ListifyDataForVectorEnv"),
 }
 _ALONE = (
-    "This RLModule comes without its connectors, so no MeanStdFilter or flattening is built in. If it was "
-    "trained with one, pass the Algorithm or its whole checkpoint."
-)
-_ASSUMED = (
-    "Took normalize_actions to be true, its default: actions are mapped from [-1, 1] to their bounds. "
-    f"If it was false in training, pass {NORMALIZE_ACTIONS}, and {CLIP_ACTIONS} if that was set."
+    "This RLModule comes without its connectors. See whether the config's `env_to_module_connector` had a "
+    "MeanStdFilter, or pass the Algorithm or its whole checkpoint."
 )
 
 
@@ -52,12 +56,27 @@ def read_connectors(top: Path | None, module: Any, module_id: str, options: Opti
                 f"{top} was trained with connectors of its own, but they were not saved. Pass a checkpoint "
                 "with its env_runner folder. To do their work yourself, pass the live RLModule."
             )
-    normalizes = config.get("normalize_actions", NORMALIZE_ACTIONS.read(options.settings))
-    clips = config.get("clip_actions", CLIP_ACTIONS.read(options.settings)) and normalizes is False
-    is_assumed = normalizes is None and "Box" in repr(module.action_space)
-    warnings = [_ALONE] * (not config and options.normalizer is None) + [_ASSUMED] * is_assumed
     spaces = module.observation_space, module.action_space
-    return Connectors(*spaces, (), normalizes is not False, bool(clips), warnings)
+    if config:
+        normalizes = config["normalize_actions"]
+        return Connectors(*spaces, (), normalizes, config["clip_actions"] and not normalizes)
+    evidence = Evidence(is_live=not module_id, where=_ALONE)
+    return Connectors(*spaces, (), *_action_fitting(module, options), evidence)
+
+
+def _action_fitting(module: Any, options: Options) -> tuple[bool, bool]:
+    """Settle whether a lone module's actions are mapped to their bounds, and whether they are clipped."""
+    boxes = (x for x in leaves(read_space(module.action_space)).values() if isinstance(x, Box))
+    if not any(np.isfinite([box.low, box.high]).any() for box in boxes):
+        return False, False
+    facts, where = (
+        options.facts,
+        "It is an argument of the config's `environment()`, which a module does not keep.",
+    )
+    normalizes = facts.settle(NORMALIZE_ACTIONS, where, "true", YES_OR_NO)
+    if normalizes and NORMALIZE_ACTIONS.name not in facts.open:
+        return True, False
+    return normalizes, facts.settle(CLIP_ACTIONS, where, "false", YES_OR_NO) and not normalizes
 
 
 def refuse_settings(options: Options, *names: str) -> None:
@@ -87,9 +106,9 @@ def _name(kind: Inert) -> str:
 def _from_pipelines(runner: Path, module: Any, module_id: str, options: Options) -> Connectors:
     (spaces, inward), (_, outward) = _pipeline(runner / _INWARD), _pipeline(runner / _OUTWARD)
     observations, actions = revive(spaces, str(runner / _INWARD))
-    names, agent, warnings = [name for name, _ in inward], None, list[str]()
+    names, agent = [name for name, _ in inward], None
     if "AgentToModuleMapping" in names:
-        agent, warnings = _agent(observations, actions, module, module_id, names, options)
+        agent = _agent(observations, actions, module, module_id, names, options)
         observations, actions = observations[agent], actions[agent]
     else:
         refuse_settings(options, AGENT.name)
@@ -103,7 +122,7 @@ def _from_pipelines(runner: Path, module: Any, module_id: str, options: Options)
         if given["normalize_actions"] or given["clip_actions"]:
             normalizes, clips = bool(given["normalize_actions"]), not given["normalize_actions"]
     observing = list(_observing(runner / _INWARD, inward, agent))
-    return Connectors(observations, actions, observing, normalizes, clips, warnings)
+    return Connectors(observations, actions, observing, normalizes, clips)
 
 
 def _observing(folder: Path, connectors: list[Any], agent: Any) -> Iterator[Flattening | Filter]:
@@ -124,7 +143,7 @@ def _observing(folder: Path, connectors: list[Any], agent: Any) -> Iterator[Flat
 
 def _agent(
     observations: Any, actions: Any, module: Any, module_id: str, names: list[str], options: Options
-) -> tuple[Any, list[str]]:
+) -> Any:
     """Connectors work by agent. Which agents a module serves is told only by code, which is not run."""
     agents = {str(agent): agent for agent in observations.spaces}
     fitting = {name: x for name, x in agents.items() if actions[x] == module.action_space} or agents
@@ -135,14 +154,12 @@ def _agent(
         } or fitting
     first = next(iter(fitting.values()))
     are_alike = all(space[x] == space[first] for x in fitting.values() for space in (observations, actions))
-    if (name := AGENT.read(options.settings)) in agents:
-        return agents[name], []
-    if name is None and (len(fitting) == 1 or (are_alike and not has_filter)):
-        return first, []
-    if name is None and module_id in fitting:
-        doubt = f"Took the connectors of the agent {module_id}, by its name. For another's, pass --set agent."
-        return fitting[module_id], [doubt]
-    raise InputError(
-        f"Each agent has its own {'MeanStdFilter' if has_filter else 'spaces'}. Say which one the module "
-        f"{module_id} acts for, with --set agent= and one of: {', '.join(agents)}."
+    if AGENT.name not in options.settings and (len(fitting) == 1 or (are_alike and not has_filter)):
+        return first
+    where = (
+        f"Each agent has its own {'MeanStdFilter' if has_filter else 'spaces'}, and your `policy_mapping_fn` "
+        f"says which one the module {module_id} acts for."
     )
+    return agents[
+        options.facts.choose(AGENT, list(agents), where, module_id if module_id in fitting else None)
+    ]

@@ -10,12 +10,14 @@ from policyport.files.torch_outline import torch_outline
 from policyport.sources.rebuilding.source import RebuiltSource
 
 _HEADS = ("gaussian", "heteroscedasticgaussian", "squashedgaussian", "beta", "none")
-DISTRIBUTION = known.Setting("distribution", "Beta", known.one_of(*_HEADS, suffix="Distribution"))
+DISTRIBUTION = known.Setting(
+    "distribution", "Beta", known.one_of(*_HEADS, suffix="Distribution"), "what the last layer gives"
+)
 
 
 class RslRl(RebuiltSource):
     name, framework = "an rsl_rl policy", "rsl_rl"
-    settings = (*known.FOR_ROBOTS, known.OBSERVATION_GROUPS, known.STD_TYPE, DISTRIBUTION)
+    settings = (*known.FOR_ROBOTS, known.OBSERVATION_GROUPS, known.STD_TYPE, known.STOCK_CLASS, DISTRIBUTION)
     checkpoints = ("*model*.pt", "checkpoints/*model*.pt")
     configs = ("params/agent.yaml", "agent.yaml", "train_cfg.yaml", "config.yaml", "config.json", "cfgs.pkl")
     config_sections = ("agent", "4")  # Hydra's, and the last of the five that Genesis pickles

@@ -54,12 +54,16 @@ class _Part:
         return networks.Trunk(networks.Joined(dict(self._encoders(space))), memory, body), space
 
     def _mlp(self) -> nn.Module:
-        names = self.run.fact(settings.ACTIVATION, self.config["activation"], "elu")
+        linears, where = (
+            layers.numbered(self.mlp),
+            "It is `activation` in the training's config of the policy.",
+        )
+        names = self.run.activations(len(linears) - 1, self.config["activation"], where, "elu")
         if "crelu" in names and not self.run.config.origin:
             raise InputError(
                 "crelu is ReLU in rsl_rl 1.0, and CELU later. Pass --set activation=relu, or celu."
             )
-        mlp = layers.mlp(layers.numbered(self.mlp), names)
+        mlp = layers.mlp(linears, names)
         first, stated = layers.input_width(mlp), self.config[f"{self.prefix}hidden_dims"]
         self.run.expect(
             stated, lambda sizes: [first if x == -1 else x for x in sizes], layers.widths(mlp)[:-1]
@@ -86,7 +90,7 @@ def rebuild(run: Run, saved: Saved) -> Actor:
     sizes = [key for key in part.config.parts() if key.endswith("hidden_dims")]
     if run.config.origin and not (part.config and (not sizes or f"{part.prefix}hidden_dims" in sizes)):
         raise run.mismatch(f"it does not describe the {part.role} of this release")
-    run.doubt_class(part.config["class_name"], (*_STOCK, *_STUDENTS))
+    run.require_stock_class(part.config["class_name"], (*_STOCK, *_STUDENTS))
     # The newer switch counts where it stands at all, even as the `{}` that Isaac Lab writes for none.
     is_new = not part.outside and (key := f"{part.prefix}obs_normalization") in part.config
     switch = part.config[key] if is_new else run.config["empirical_normalization"]
@@ -110,16 +114,28 @@ def _distribution(run: Run, part: _Part) -> str:
         run.expect(stated, DISTRIBUTION.parse, shown)
         run.expect(is_doubled, settings.flag, False)
         return shown
-    if not part.config or part.config["distribution_cfg"] or run.is_set(DISTRIBUTION):
-        return run.fact(DISTRIBUTION, stated)  # the last layer may be the mean, or twice as wide
-    return "heteroscedasticgaussian" if is_doubled.flag() else "none"
+    # With no tensor for the std, the last layer gives the mean alone, or is twice as wide.
+    has_std = bool(part.prefix) or part.config["stochastic"].flag()  # as every policy has before 4.0
+    if part.config and not (part.config["distribution_cfg"] or run.is_set(DISTRIBUTION)):
+        if is_doubled.flag():
+            return "heteroscedasticgaussian"
+        if not has_std:
+            return "none"
+        if is_doubled:
+            raise run.mismatch("state_dependent_std is false, but the weights hold no std")
+    where = (
+        "The checkpoint has no std of its own. With `none`, that layer is the action. With "
+        "`heteroscedasticgaussian` (state_dependent_std) or `beta`, it is twice as wide."
+    )
+    return run.fact(DISTRIBUTION, stated, where, possible=("none", "heteroscedasticgaussian", "beta"))
 
 
 def _head(run: Run, part: _Part, width: int) -> tuple[heads.Head, Actions]:
     kind, options = _distribution(run, part), part.config["distribution_cfg"]
     std_range, unit = options["std_range"].get(settings.numbers, None), Actions.within(width // 2, 1)
     if kind == "beta":
-        actions = unit.rescaled(run.fact(settings.ACTION_BOUNDS, options["action_range"], "-1,1"))
+        where = "It is `action_range` in the config of the Beta distribution."
+        actions = unit.rescaled(run.fact(settings.ACTION_BOUNDS, options["action_range"], where, "-1,1"))
         return heads.BetaHead(actions.log_scale), actions
     if kind == "squashedgaussian":
         middle, half = (part.tensors[f"distribution.range_{x}"].take().numpy() for x in ("offset", "scale"))

@@ -1,12 +1,14 @@
 """A live runner or policy, a fork's too: its own modules are traced, and its own call is the reference."""
 
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from policyport.contract import settings, spaces
+from policyport.environments.classes import comes_from
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.sources.rebuilding import layers, live
 from policyport.sources.rebuilding.actions import Actions
@@ -14,6 +16,11 @@ from policyport.sources.rebuilding.actor import Actor, zero_row
 from policyport.sources.rebuilding.run import Run
 from policyport.sources.rebuilding.saved import Saved
 from policyport.sources.rsl_rl import runner_of
+
+_IN_THE_RUNNER = (
+    "In rsl_rl 2 the runner holds the normaliser, if the config has `empirical_normalization`. Export the "
+    "runner, or name its checkpoint as the file."
+)
 
 
 def take(thing: Any, run: Run, saved: Saved | None) -> Actor:
@@ -50,7 +57,16 @@ def take(thing: Any, run: Run, saved: Saved | None) -> Actor:
         for name, x in modules.named_modules()
         if re.search(r"(^|\.obs_|actor_obs_|student_obs_)normalizer$", name)
     ]
-    return Actor(type(policy).__name__, modules, space, actions, memory.around(act, inference, normalizers))
+    acting = memory.around(act, inference, normalizers)
+    outside = _IN_THE_RUNNER if runner is None and _runner_normalizes(policy) else ""
+    return Actor(type(policy).__name__, modules, space, actions, acting, normalized_by=outside)
+
+
+def _runner_normalizes(policy: Any) -> bool:
+    """Whether `policy` is of release 2: 1.0 has no normaliser, and from 3.0 each policy holds its own."""
+    has_own = any(name.endswith("obs_normalizer") for name, _ in policy.named_children())
+    has_any = hasattr(sys.modules.get("rsl_rl.modules"), "EmpiricalNormalization")
+    return comes_from(policy, "rsl_rl") and has_any and not has_own
 
 
 def _policy_of(alg: Any) -> Any:
@@ -68,7 +84,8 @@ def _observation(run: Run, policy: Any, runner: Any) -> tuple[spaces.Space, Call
         parts = {name: seen[name] for name in names} or {
             "policy": seen[0] if isinstance(seen, tuple) else seen
         }
-        run = run.with_settings(observation_groups={name: tuple(x.shape[1:]) for name, x in parts.items()})
+        shapes = {name: tuple(x.shape[1:]) for name, x in parts.items()}
+        run = run.assuming(run.facts.assuming({settings.OBSERVATION_GROUPS.name: shapes}))
     first = (getattr(policy, x, None) for x in ("memory_a", "memory_s", "rnn", "actor", "student", "mlp"))
     width = None if run.given_observation() else layers.input_width(*filter(None, first))
     return run.observation_groups(

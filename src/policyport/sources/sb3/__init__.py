@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from policyport.contract.settings import ADD_ACTION_START
 from policyport.environments.classes import comes_from
 from policyport.extras import require
 from policyport.sources.base import LoadedPolicy, Options, Source
@@ -14,6 +15,7 @@ from policyport.sources.sb3.run_folder import normalizer_candidates, read_zoo_ru
 
 class StableBaselines3(Source):
     name = "a Stable-Baselines3 model"
+    settings = (ADD_ACTION_START,)
 
     def match(self, thing: Any) -> bool:
         if isinstance(thing, Path):
@@ -25,7 +27,7 @@ class StableBaselines3(Source):
             return {"holds": "a policy from model.policy.save, with its spaces and settings"}
         checkpoint = Checkpoint.open(path)
         found = ", ".join(map(str, normalizer_candidates(checkpoint.path))) or "none found"
-        if found == "none found" and checkpoint.shows_normalizer:
+        if found == "none found" and checkpoint.history.was_normalized:
             found += ", but it was trained under VecNormalize"
         return {**checkpoint.facts(), "normaliser": found}
 

@@ -12,6 +12,7 @@ from policyport.environments import Layers, read_layers
 from policyport.environments.classes import kinds
 from policyport.frontends.pytorch.copies import private_copy
 from policyport.processing.wrappers import can_build_in
+from policyport.sources.sb3.history import History
 from policyport.sources.sb3.run_folder import ZooRun
 
 
@@ -22,8 +23,7 @@ class Agent:
     algorithm: str
     trained_in: Layers | None = None  # the model's own environment
     checkpoint: Path | None = None
-    shows_normalizer: bool | None = None
-    last_observation: tuple[Any, Any] | None = None
+    history: History = field(default_factory=History)
     zoo: ZooRun = field(default_factory=ZooRun)
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -37,13 +37,12 @@ def live_agent(source: Any) -> Agent:
     model = copy.copy(source)
     model.policy, model.action_space, model.device = policy, exploring_space(policy), torch.device("cpu")
     env = source.get_env()
-    normalized = not hasattr(source, "buffer_size") and source._last_original_obs is not None
     return Agent(
         policy,
         model,
         type(source).__name__,
         read_layers(env, can_build_in) if env else None,
-        shows_normalizer=normalized or None,
+        history=History.of(vars(source)),
     )
 
 

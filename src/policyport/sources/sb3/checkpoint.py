@@ -5,13 +5,10 @@ from __future__ import annotations
 import base64
 import pickle
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
@@ -20,8 +17,8 @@ from policyport.environments.spaces import read_space
 from policyport.files.pickles import check_bytecode, read_inert
 from policyport.files.reading import check_file, open_archive, parse_json, zip_members
 from policyport.files.unpickling import NotAllowed, revive
-from policyport.frontends import trees
 from policyport.frontends.patches import importable
+from policyport.sources.sb3.history import ATTRIBUTES, History
 from policyport.sources.sb3.run_folder import ZooRun, read_zoo_run
 
 _SETTINGS, _WEIGHTS, _VERSION = "data", "policy.pth", "_stable_baselines3_version"
@@ -114,39 +111,15 @@ class Checkpoint:
     def is_off_policy(self) -> bool:
         return "buffer_size" in self.settings
 
-    @property
-    def shows_normalizer(self) -> bool | None:
-        """Whether it was trained under VecNormalize. None where neither it nor a Zoo config shows that."""
-        if self.zoo.normalizes:
-            return True
-        seen, raw = (self.settings.get(name) for name in ("_last_obs", "_last_original_obs"))
-        if not self.is_off_policy and (seen is not None or raw is not None):
-            return raw is not None
-        return True if self._saw_outside_its_space() else self.zoo.normalizes
-
     @cached_property
-    def last_observation(self) -> tuple[Any, Any] | None:
-        """An off-policy model's last observation, raw and as its policy saw it.
-
-        Without a normaliser, the one that is called raw is that of the step before.
-        """
-        if not self.is_off_policy:
-            return None
-        with suppress(InputError):
-            raw, seen = self.field("_last_original_obs"), self.field("_last_obs")
-            if trees.arrays(raw) and trees.arrays(seen):
-                return raw, seen
-        return None
-
-    def _saw_outside_its_space(self) -> bool:
-        """Whether the raw observation is within the space's bounds, and the one the policy saw is not."""
-        with suppress(InputError, AttributeError, TypeError, ValueError):  # no such pair, or no Box
-            space = self.field("observation_space")
-            raw, seen = (
-                np.any((x < space.low - 0.1) | (x > space.high + 0.1)) for x in self.last_observation or ()
-            )
-            return bool(seen and not raw)
-        return False
+    def history(self) -> History:
+        kept = {}
+        for name in self.settings.keys() & ATTRIBUTES:
+            try:
+                kept[name] = self.field(name)
+            except InputError:  # such as an observation of a class of the user's own
+                kept[name] = "unreadable"
+        return History.of(kept, self.zoo.normalizes)
 
     @cached_property
     def zoo(self) -> ZooRun:

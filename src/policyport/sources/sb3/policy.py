@@ -15,7 +15,7 @@ from policyport.environments.classes import kinds
 from policyport.environments.spaces import read_space
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.processing.actions import ActionStep, Clip, Offset, Rescale
+from policyport.processing.actions import ActionStep, Clip, Rescale
 from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.sb3.agent import Agent
 from policyport.sources.sb3.preprocessing import agent_preprocessing
@@ -41,6 +41,7 @@ def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:
         predicting(agent, request.wanted),
         space,
         _action_steps(policy, space),
+        counts_from_zero=True,
         stages=list(_stages(policy, space, is_maskable, request.sample)),
         initial_state=_initial_state(policy, request.wanted),
         action_mask=np.ravel(space.high - space.low + 1).tolist() if is_maskable else (),
@@ -66,7 +67,7 @@ def _action_steps(policy: Any, space: Leaf) -> list[ActionStep]:
     """List what `predict` does after `_predict`."""
     if isinstance(space, Box):
         return [Rescale(space) if policy.squash_output else Clip(space)]
-    return [Offset(space, "Stable-Baselines3")] if space.low.any() else []
+    return []
 
 
 def _initial_state(policy: Any, wanted: Collection[str]) -> dict[str, np.ndarray]:

@@ -1,17 +1,18 @@
 """What stands between the environment and a model's policy: normaliser, frame stack and image layout."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
 from policyport.contract import spaces
+from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Box, KeyPath, Space
 from policyport.environments.spaces import read_space
-from policyport.environments.wrappers import NEUTRAL
-from policyport.processing.normalizer_choice import Evidence, choose_steps
+from policyport.environments.wrappers import NEUTRAL, UNSEEN_WORKERS
+from policyport.processing.normalizer_choice import choose_steps
 from policyport.processing.observations import (
     ChannelsFirst,
     FrameStack,
@@ -19,28 +20,25 @@ from policyport.processing.observations import (
     ObservationStep,
     move_channels,
 )
-from policyport.processing.preprocessing import Preprocessing, as_in_environment
+from policyport.processing.preprocessing import Preprocessing, as_in_environment, check_declared_bounds
 from policyport.sources.base import Options
 from policyport.sources.sb3.agent import Agent
-from policyport.sources.sb3.run_folder import normalizer_candidates
+from policyport.sources.sb3.normalizer import normalizer_evidence
 
 _HER_KEYS = ("observation", "desired_goal")
-_HER = (
-    "This release's HER joins `observation` and `desired_goal` ahead of the policy, in that order. "
-    "That remains your job: the export takes the joined array."
-)
+_HER = left_to_user("her-goals", "joining observation and desired_goal, in that order, into the one input")
 
 
 def agent_preprocessing(agent: Agent, options: Options) -> Preprocessing:
     own = read_space(agent.policy.observation_space)
-    steps, notes = choose_steps(options, _evidence(agent))
+    steps, findings = choose_steps(options, normalizer_evidence(agent, options))
     if agent.algorithm == "HER":
         steps = [_for_joined_goals(step) if isinstance(step, Normalize) else step for step in steps]
     if steps and isinstance(steps[-1], ChannelsFirst):
         steps.pop()  # decided below, since `env` may lay images out differently from the model's own
     if frame := _single_frame(agent, options, own, steps):
         steps.append(FrameStack.of(frame, agent.zoo.frames))
-    raw = frame or _raw_space(agent, options, own, steps, notes)
+    raw = frame or _raw_space(agent, options, own, steps, findings)
 
     stacked = Preprocessing(raw, [step for step in steps if not isinstance(step, Normalize)]).network_space
     shapes, wanted = spaces.leaves(stacked), spaces.leaves(own)
@@ -52,31 +50,23 @@ def agent_preprocessing(agent: Agent, options: Options) -> Preprocessing:
     )
     if turned:
         steps.append(ChannelsFirst(turned))
+    planned = Preprocessing(raw, steps, findings=[*findings, _HER] if agent.algorithm == "HER" else findings)
     if options.env:
         options.env.check_observations(move_channels(own, turned, 0, -1), stacked)
-    planned = Preprocessing(raw, steps, notes=notes)
-    if agent.algorithm == "HER":
-        planned = replace(planned, warnings=[_HER], left_to_user=["joining observation and desired_goal"])
+        check_declared_bounds(own, planned, options)
     return planned.completed(options, _left_out(agent, options, frame is not None))
-
-
-def _evidence(agent: Agent) -> Evidence:
-    folder = agent.checkpoint.parent if agent.checkpoint else Path()
-    files = normalizer_candidates(agent.checkpoint) if agent.checkpoint else []
-    missing = "No VecNormalize was found, so no normaliser is built in. If there was one, pass --normalizer."
-    return Evidence(
-        "VecNormalize",
-        files={file.relative_to(folder).as_posix(): file for file in files},
-        was_normalized=agent.shows_normalizer,
-        last_observation=agent.last_observation,
-        trained_in=agent.trained_in,
-        if_missing="" if agent.trained_in else missing,
-    )
 
 
 def _left_out(agent: Agent, options: Options, stacks_frames: bool) -> list[str]:
     """Name the wrappers that the model's own environment or its files show, and that are not built in."""
     left_out = [*(agent.trained_in.left_out if agent.trained_in else ()), *agent.zoo.wrappers]
+    if UNSEEN_WORKERS in left_out:
+        if options.env is None:
+            raise InputError(
+                "The model's environment ran in other processes, which are closed or busy, so its wrappers "
+                "cannot be seen. Pass one with the same wrappers as env=."
+            )
+        left_out.remove(UNSEEN_WORKERS)
     if options.env:
         built_in = {type(wrapper).__name__ for wrapper in options.env.layers.built_in}
         left_out = [name for name in left_out if name not in built_in.intersection(agent.zoo.wrappers)]
@@ -123,7 +113,7 @@ def _single_frame(agent: Agent, options: Options, own: Space, steps: list[Observ
 
 
 def _raw_space(
-    agent: Agent, options: Options, own: Space, steps: list[ObservationStep], notes: list[str]
+    agent: Agent, options: Options, own: Space, steps: list[ObservationStep], findings: list[Finding]
 ) -> Space:
     """Work out the observation as the environment returns it."""
     if options.env:
@@ -134,10 +124,8 @@ def _raw_space(
     if any(spaces.leaves(own)[path].shape == options.obs_shape for path in images):
         return own
     if images and options.obs_shape is None:
-        notes.append(
-            "Assumed that images come channels-last, as Gymnasium returns them. "
-            "If yours are channels-first, say so with --env or --obs-shape."
-        )
+        text = "The export takes images channels-last, as Gymnasium returns them."
+        findings.append(note("channels-last", text, "For channels-first, pass --env or --obs-shape."))
     return _before_normalizing(move_channels(own, images, 0, -1), steps)
 
 

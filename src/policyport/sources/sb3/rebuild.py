@@ -51,8 +51,7 @@ def rebuilt_agent(checkpoint: Checkpoint, options: Options) -> Agent:
         _predictor(policy, checkpoint),
         checkpoint.algorithm,
         checkpoint=checkpoint.path,
-        shows_normalizer=checkpoint.shows_normalizer,
-        last_observation=checkpoint.last_observation,
+        history=checkpoint.history,
         zoo=checkpoint.zoo,
         versions={"saved by": checkpoint.version} if checkpoint.version else {},
     )

@@ -17,7 +17,6 @@ from policyport.sources.sb3.agent import Agent
 def predicting(agent: Agent, wanted: Collection[str]) -> Callable[[ReferenceInput], StepOutput]:
     policy = agent.policy
     actor = getattr(policy, "actor", policy)
-    start = getattr(policy.action_space, "start", 0)
 
     def act(query: ReferenceInput) -> StepOutput:
         state, critic_state = query.state or (None, None)
@@ -28,13 +27,13 @@ def predicting(agent: Agent, wanted: Collection[str]) -> Callable[[ReferenceInpu
             query.observation, state, np.array([query.state is None]), deterministic=not query.sample, **mask
         )
         if query.sample:
-            return StepOutput(action + start)
+            return StepOutput(action)
         obs = policy.obs_to_tensor(query.observation)[0]
         with torch.no_grad():
             others = other_outputs(policy, obs, None, wanted)
             if "value" in wanted and is_recurrent(policy):
                 others["value"], critic_state = _recurrent_value(policy, obs, critic_state)
-        return StepOutput(action + start, (next_state, critic_state), **others)
+        return StepOutput(action, (next_state, critic_state), **others)
 
     return act
 

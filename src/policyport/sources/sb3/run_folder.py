@@ -23,7 +23,7 @@ class ZooRun:
     frames: int = 1  # in its VecFrameStack
     env_wrappers: tuple[Named, ...] = ()
     vec_env_wrappers: tuple[Named, ...] = ()
-    normalizes: bool | None = None  # None where the config is silent, or normalises only rewards
+    normalizes: bool | None = None  # None without a config, or where it normalises only rewards
     config: Path | None = None
 
     @property
@@ -79,7 +79,7 @@ def _normalizes(setting: Any) -> bool | None:
         setting = _parsed(ast.parse(setting.strip(), mode="eval").body)
     if isinstance(setting, dict):  # whose statistics file says the rest, where there is one
         return True if setting.get("norm_obs", True) else None
-    return None if setting is None else bool(setting)
+    return bool(setting)
 
 
 def _parsed(node: ast.expr) -> Any:
@@ -120,6 +120,14 @@ def normalizer_candidates(checkpoint: Path) -> list[Path]:
         for path in sorted(place.glob("*.pkl"))
         if path.is_file() and _looks_right(path) and not _is_anothers(path, stem, others)
     ]
+
+
+def is_named_for(path: Path, checkpoint: Path) -> bool:
+    """Whether the place or the name of one of those files ties it to `checkpoint`, as its tools save them."""
+    stem = checkpoint.name.removesuffix(".zip")
+    is_zoo_run = path.parent != checkpoint.parent or _config_of(checkpoint) is not None
+    is_same_step = _FROM_CALLBACK.fullmatch(path.stem) is not None  # those of other steps are no candidates
+    return is_zoo_run or is_same_step or re.match(rf"{re.escape(stem)}[-_.]", path.name) is not None
 
 
 def _looks_right(path: Path) -> bool:

@@ -11,8 +11,21 @@ from policyport.sources.rebuilding.source import RebuiltSource
 
 ROLES = ("policy", "q_network")
 _MIXINS = ("gaussian", "multivariategaussian", "deterministic", "categorical", "multicategorical")
-DISTRIBUTION = known.Setting("distribution", "categorical", known.one_of(*_MIXINS, suffix="Mixin"))
-OUTPUT = known.Setting("output", "'tanh(ACTIONS)'", lambda text: text.replace("Shape.", ""))
+DISTRIBUTION = known.Setting(
+    "distribution", "categorical", known.one_of(*_MIXINS, suffix="Mixin"), "the mixin of the policy's model"
+)
+OUTPUT = known.Setting(
+    "output",
+    "'tanh(ACTIONS)'",
+    lambda text: text.replace("Shape.", ""),
+    "what the model makes of its last layer",
+)
+RELEASE = known.Setting(
+    "release", "1", lambda value: int(str(value).partition(".")[0]), "skrl's major release"
+)
+CLIP_THRESHOLD = known.Setting(
+    "clip_threshold", "5", known.positive, "the limit to which the preprocessor clips observations"
+)
 
 
 class Skrl(RebuiltSource):
@@ -22,7 +35,9 @@ class Skrl(RebuiltSource):
         known.ACTION_BRANCHES,
         known.AGENT,
         known.OBSERVATION_GROUPS,
+        CLIP_THRESHOLD,
         DISTRIBUTION,
+        RELEASE,
         OUTPUT,
     )
     checkpoints = (

@@ -7,16 +7,17 @@ import torch
 
 from policyport.contract import settings, spaces
 from policyport.contract.errors import InputError
+from policyport.contract.findings import note
 from policyport.sources.rebuilding import heads, layers, networks
-from policyport.sources.rebuilding.actions import Actions
+from policyport.sources.rebuilding.actions import Actions, Bounds
 from policyport.sources.rebuilding.actor import Actor, zero_row
 from policyport.sources.rebuilding.config import Config
 from policyport.sources.rebuilding.listed import listed_layers
 from policyport.sources.rebuilding.normalizers import read_statistics
-from policyport.sources.rebuilding.run import Run
+from policyport.sources.rebuilding.run import NO_CLIP, Run
 from policyport.sources.rebuilding.saved import Saved
 from policyport.sources.rebuilding.tensors import SavedTensors
-from policyport.sources.skrl import DISTRIBUTION, OUTPUT, ROLES
+from policyport.sources.skrl import CLIP_THRESHOLD, DISTRIBUTION, OUTPUT, RELEASE, ROLES
 
 _TRAINING_ONLY = r"value|critic|target|discriminator|amp_|\w*(optimizer|preprocessor)|policy\.value_"
 _ACTIVATIONS = {"elu", "leaky_relu", "relu", "selu", "sigmoid", "softmax", "softplus", "softsign", "tanh"}
@@ -30,16 +31,30 @@ def read(run: Run) -> Saved:
     reads_state = "STATES" in str(run.config["models"].first(*ROLES)["network"].value())
     name = _NEW if is_new and not reads_state else _OLD
     stated = name if _NEW in agent or (is_new and reads_state) else _OLD  # 2.x renames a lone older key
-    options = (agent[f"{stated}_kwargs.{key}"].get(float, None) for key in ("epsilon", "clip_threshold"))
-    statistics = read_statistics(tensors[name], *options)
+    is_wanted = tensors[name] and run.options.normalizer is None
+    if is_wanted and not (agent or is_new or run.options.is_normalizer) and _release(run) > 1:
+        return Saved(tensors, tensors.first(*ROLES), tensors[_NEW], None, _TRAINING_ONLY)
+    options = agent[f"{stated}_kwargs"]
+    clip = run.known(CLIP_THRESHOLD, options["clip_threshold"])
+    if is_wanted and not agent:
+        where = "It is an argument of RunningStandardScaler, in the agent's config."
+        clip = run.fact(CLIP_THRESHOLD, options["clip_threshold"], where, 5, (5, 10, "inf"))
+    statistics = read_statistics(tensors[name], options["epsilon"].get(float, None), clip)
     if is_new and reads_state:
-        run.warnings["states"] = "The policy reads STATES, so `obs` is the environment's state in skrl 2."
+        text = "The policy reads STATES, so `obs` is the environment's state in skrl 2."
+        run.findings.append(note("observes-state", text))
     elif agent and bool(agent[stated]) != bool(statistics):
         raise run.mismatch(f"only one of the two has a RunningStandardScaler as its {name}")
-    elif statistics and not (agent or is_new) and run.options.normalizer is None:
-        run.warnings["states"] = f"If skrl 2 saved it, the {_OLD} is the critic's: then pass --no-normalizer."
     rule = _TRAINING_ONLY if statistics else rf"(?!{name})({_TRAINING_ONLY})"
     return Saved(tensors, tensors.first(*ROLES), tensors[name], statistics, rule)
+
+
+def _release(run: Run) -> int:
+    where = (
+        f"The {_OLD} is the policy's in skrl 1, and the critic's in skrl 2. See `pip show skrl` where it "
+        "trained."
+    )
+    return run.fact(RELEASE, run.config["agent"], where, 1, (1, 2))
 
 
 def _modules(run: Run) -> SavedTensors:
@@ -59,7 +74,8 @@ def _modules(run: Run) -> SavedTensors:
         return SavedTensors.of({role: tensors.by_name, **beside}, tensors.origin)
     if tensors.first(*ROLES):
         return tensors
-    return SavedTensors.of(tensors[run.choose(settings.AGENT, list(tensors))].state_dict(), tensors.origin)
+    agent = run.facts.choose(settings.AGENT, list(tensors), f"{path.name} holds one policy for each agent.")
+    return SavedTensors.of(tensors[agent].state_dict(), tensors.origin)
 
 
 def rebuild(run: Run, saved: Saved) -> Actor:
@@ -94,20 +110,24 @@ def _model(run: Run, tensors: SavedTensors, role: str) -> networks.Containers:
         stack = listed_layers(run, place, container["layers"], _activations(run, container["activations"]))
         built.add(container["name"].value(), container["input"].get(OUTPUT.parse, "STATES"), stack)
     if built.inputs:
-        output = (
-            run.fact(OUTPUT, config["output"]) if role in ROLES else config["output"].get(OUTPUT.parse, "ONE")
-        )
+        output = _output(run, config) if role in ROLES else config["output"].get(OUTPUT.parse, "ONE")
         return built.end(last or place[len(stack)], output)
     # One plain stack: as skrl built it up to 1.2, or as most hand-written models are.
     *hidden, last = *layers.numbered(tensors.first("net_container", "net")), *filter(None, [last])
-    names = run.fact(settings.ACTIVATION, config["hidden_activation"])
+    where = "See the definition of the policy's model."
+    names = run.activations(len(hidden), config["hidden_activation"], where, usual=None)
     built.add("net", "STATES", layers.mlp(hidden, names, activate_last=True))
     run.expect(config["hiddens"], list, layers.widths(built))
     stated = (
         f"{config['output_scale'].value(1)} * {config['output_activation'].value() or 'identity'}(ACTIONS)"
     )
-    return built.end(
-        last, run.known(OUTPUT) or (stated if config["hiddens"] else run.fact(OUTPUT, None, "ACTIONS"))
+    return built.end(last, run.known(OUTPUT) or (stated if config["hiddens"] else _output(run, config)))
+
+
+def _output(run: Run, config: Config) -> str:
+    where = "See what the model's `compute` returns: ACTIONS is that layer, as in 2*tanh(ACTIONS)."
+    return run.fact(
+        OUTPUT, config["output"], where, "ACTIONS", ("ACTIONS", "tanh(ACTIONS)", "2*tanh(ACTIONS)")
     )
 
 
@@ -119,11 +139,23 @@ def _activations(run: Run, stated: Config) -> Sequence[str]:
     return names
 
 
+def _clip(run: Run, config: Config, size: int) -> Bounds:
+    if config:
+        return run.bounds(size, "The config clips actions to them.", usual="-1,1")
+    where = (
+        "A deterministic model with `clip_actions`, or a Gaussian one with `clip_mean_actions`, clips to "
+        f"those of the action space. For any other, give {NO_CLIP}."
+    )
+    return run.fact(settings.ACTION_BOUNDS, config["clip_actions"], where, NO_CLIP)
+
+
 def _head(run: Run, tensors: SavedTensors, size: int) -> tuple[heads.Head, Actions]:
     config, log_std = run.config["models"][tensors.name], tensors["log_std_parameter"]
     if tensors.name == "q_network":
         return heads.QHead(), Actions(spaces.choices(size))
-    kind = run.known(DISTRIBUTION, config["class"]) or ("gaussian" if log_std else run.fact(DISTRIBUTION))
+    kind = run.known(DISTRIBUTION, config["class"]) or ("gaussian" if log_std else None)
+    where = "See the bases of its class: deterministic, categorical or multicategorical."
+    kind = kind or run.fact(DISTRIBUTION, config["class"], where, possible=("deterministic", "categorical"))
     if "categorical" in kind:
         branches, are_logits = run.branches(size) if "multi" in kind else (), config["unnormalized_log_prob"]
         head = heads.CategoricalHead(branches=branches, are_logits=are_logits.flag(True))
@@ -131,8 +163,8 @@ def _head(run: Run, tensors: SavedTensors, size: int) -> tuple[heads.Head, Actio
     # `clip_actions` clips a Gaussian's draws, and only `clip_mean_actions` its mean.
     draws = run.options.request.sample
     clips = config["clip_actions"].flag() and (draws or kind == "deterministic")
-    clips_mean = config["clip_mean_actions"].flag(not config and run.is_set(settings.ACTION_BOUNDS))
-    bounded = Actions.within(size).clipped(run.bounds(size) if clips or clips_mean else None)
+    clips_mean = config["clip_mean_actions"].flag(not config)
+    bounded = Actions.within(size).clipped(_clip(run, config, size) if clips or clips_mean else None)
     if not (clips or clips_mean):
         run.leave_unused(settings.ACTION_BOUNDS, "the config does not clip this action")
     actions = bounded if clips or not draws else Actions.within(size)

@@ -8,6 +8,7 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
+from policyport.contract.findings import note
 from policyport.contract.manifest import Stage
 from policyport.contract.reference import InputStatistics
 from policyport.contract.signature import Role
@@ -89,7 +90,8 @@ def describe_agent(saved: SavedModel, options: Options) -> LoadedPolicy:
             "--sample does not cover that: leave it out, or save the actor in a GaussianPolicy."
         )
     observations = spaces.map_leaves(specs.observation.space, _observation_leaf)
-    preprocessing = plan_preprocessing(options, _as_in(env.observation_space if env else None, observations))
+    observations = _as_in(env.observation_space if env else None, observations)
+    preprocessing = plan_preprocessing(options, observations, is_declared=True)
     space = spaces.map_leaves(specs.action.space, lambda path, x: _action_leaf(agent, path, x))
     space = _as_in(env.action_space if env else None, space)
     inner = _inner_outputs(agent, name)
@@ -101,13 +103,12 @@ def describe_agent(saved: SavedModel, options: Options) -> LoadedPolicy:
         stages.append(Stage("sample", agent.greedy.description))
     elif agent.scores:
         stages.append(Stage("argmax", "the action with the best score"))
-    notes = (
-        ["The saved policy explores, and this is its greedy action."]
-        if agent.samples and not request.sample
-        else []
-    )
+    findings = []
+    if agent.samples and not request.sample:
+        findings.append(note("greedy-action", "The saved policy explores, and this is its greedy action."))
     if specs_file(saved) is None:
-        notes.append(f"The folder has no {SPECS_FILE}, so it does not give the spaces' bounds.")
+        text = f"The folder has no {SPECS_FILE}, so it does not give the spaces' bounds."
+        findings.append(note("no-specs", text))
 
     extras: dict[str, Inner | str] = {key: _place(x) for key, x in inner.items() if key in request.outputs}
     extras |= dict.fromkeys(output.extras, VALUE_OUTPUT)
@@ -129,7 +130,7 @@ def describe_agent(saved: SavedModel, options: Options) -> LoadedPolicy:
         scalars=[] if inputs.reward is None else [Role.REWARD],
         observation_masks=masks,
         statistics={} if preprocessing.steps else statistics,
-        notes=notes,
+        findings=findings,
     )
 
 

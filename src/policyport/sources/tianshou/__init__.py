@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from policyport.contract.settings import AGENT
+from policyport.contract.settings import ADD_ACTION_START, AGENT
 from policyport.environments.classes import comes_from, kinds
 from policyport.sources.base import LoadedPolicy, Source, WeightsOptions
 
@@ -10,7 +10,7 @@ from policyport.sources.base import LoadedPolicy, Source, WeightsOptions
 class Tianshou(Source):
     name = "a Tianshou policy"
     options = WeightsOptions
-    settings = (AGENT,)
+    settings = (AGENT, ADD_ACTION_START)
 
     def match(self, thing: Any) -> bool:
         """Tianshou's bare networks are left to the source for modules."""

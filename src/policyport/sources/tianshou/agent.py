@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -39,12 +39,14 @@ class Agent:
 
 
 def load_agent(source: Any, options: WeightsOptions) -> Agent:
-    owner = policy = source
-    while "Algorithm" in kinds(policy) or "ICMPolicy" in kinds(policy):  # curiosity only changes rewards
-        owner, policy = getattr(policy, "wrapped_algorithm", policy), policy.policy
-    if kinds(policy) & _MULTI_AGENT or AGENT.name in options.settings:
-        others = {name: value for name, value in options.settings.items() if name != AGENT.name}
-        return load_agent(_one_agent(owner, policy, options), replace(options, settings=others))
+    owner, policy = _unwrapped(source)
+    if kinds(policy) & _MULTI_AGENT:
+        agents = {str(name): agent for name, agent in policy.policies.items()}
+        where = f"Tianshou's {type(owner).__name__} dispatches between agents, each with its own policy."
+        source = agents[options.facts.choose(AGENT, list(agents), where)]
+        owner, policy = _unwrapped(source)
+    elif AGENT.name in options.settings:
+        raise InputError(f"A {type(policy).__name__} is one agent already. Leave out --set agent.")
     if reason := next((_REFUSED[kind] for kind in kinds(policy) if kind in _REFUSED), None):
         raise InputError(f"Tianshou's {type(source).__name__} cannot be exported: {reason}.")
     parts = torch.nn.ModuleDict({"policy": policy})
@@ -56,16 +58,12 @@ def load_agent(source: Any, options: WeightsOptions) -> Agent:
     return Agent(parts, type(source).__name__, _load_weights(parts, options) if options.weights else None)
 
 
-def _one_agent(owner: Any, policy: Any, options: WeightsOptions) -> Any:
-    if not kinds(policy) & _MULTI_AGENT:
-        raise InputError(f"A {type(policy).__name__} is one agent already. Leave out --set agent.")
-    agents = {str(name): agent for name, agent in policy.policies.items()}
-    if (name := AGENT.read(options.settings)) not in agents:
-        raise InputError(
-            f"Tianshou's {type(owner).__name__} dispatches between agents. Export each agent's own policy, "
-            f"with --set agent= and one of: {', '.join(agents)}."
-        )
-    return agents[name]
+def _unwrapped(source: Any) -> tuple[Any, Any]:
+    """Give the algorithm that holds the policy, or else the policy itself, and the policy."""
+    owner = policy = source
+    while "Algorithm" in kinds(policy) or "ICMPolicy" in kinds(policy):  # curiosity only changes rewards
+        owner, policy = getattr(policy, "wrapped_algorithm", policy), policy.policy
+    return owner, policy
 
 
 def _set_up_for_acting(policy: Any, sample: bool) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
+from policyport.contract.findings import note, warning
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.spaces import Box, Leaf
 from policyport.environments.classes import kinds
@@ -17,7 +18,7 @@ from policyport.environments.spaces import read_space
 from policyport.frontends import trees
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import Bernoulli, StepOutput
-from policyport.processing.actions import ActionStep, Clip, Offset, Rescale, Squash
+from policyport.processing.actions import ActionStep, Clip, Rescale, Squash
 from policyport.processing.preprocessing import Preprocessing
 from policyport.sources.base import LoadedPolicy, Options, WeightsOptions, versions
 from policyport.sources.tianshou.agent import Agent
@@ -61,13 +62,19 @@ def describe_agent(agent: Agent, options: WeightsOptions) -> LoadedPolicy:
         stages.append(Stage("mask", "actions that obs['mask'] forbids are never chosen"))
     if info.mask_key:
         stages.append(Stage("mask", f"action_mask goes to the network as info[{info.mask_key!r}]"))
+    findings = [warning("info", text) for text in info.warnings]
+    if "IQNPolicy" in kinds(policy):
+        findings.append(note("fixed-quantiles", _FIXED_QUANTILES))
+    if has_bcq_fault(policy):
+        findings.append(warning("tianshou-bcq", _BCQ_FAULT))
     return LoadedPolicy(
         Provenance("tianshou", agent.algorithm, versions=versions("tianshou", "torch")),
         preprocessing,
         TorchNetwork(agent.parts, forward, tensor_patches(policy)),
-        collecting(agent.parts, request.wanted, 0 if isinstance(space, Box) else space.low, info.mask_key),
+        collecting(agent.parts, request.wanted, info.mask_key),
         space,
         list(_action_steps(policy, space)),
+        counts_from_zero=True,
         stages=stages,
         initial_state=state,
         reads_started=not starts_at_zero,
@@ -75,8 +82,7 @@ def describe_agent(agent: Agent, options: WeightsOptions) -> LoadedPolicy:
         observation_masks={("mask",): [mask.shape[-1]] * math.prod(mask.shape[:-1])} if mask else {},
         exploration_rate=_epsilon(policy) if explores else None,
         is_distributional=bool(kinds(policy) & {"C51Policy", "QRDQNPolicy"}),
-        notes=[_FIXED_QUANTILES] if "IQNPolicy" in kinds(policy) else [],
-        warnings=[_BCQ_FAULT] * has_bcq_fault(policy) + list(info.warnings),
+        findings=findings,
     )
 
 
@@ -89,10 +95,8 @@ def _rehearsed(agent: Agent, options: WeightsOptions) -> tuple[Preprocessing, Re
         if not is_pettingzoo_space(getattr(agent.parts["policy"], "observation_space", None)):
             raise
     preprocessing = agent_preprocessing(agent, options, from_pettingzoo=True)
-    note = "As in Tianshou's PettingZooEnv, `observation` is passed as obs, and `action_mask` as mask."
-    return replace(preprocessing, notes=[*preprocessing.notes, note]), rehearse(
-        agent.parts, preprocessing, options
-    )
+    text = "As in Tianshou's PettingZooEnv, `observation` is passed as obs, and `action_mask` as mask."
+    return preprocessing.telling(note("pettingzoo-keys", text)), rehearse(agent.parts, preprocessing, options)
 
 
 def _action_space(policy: Any, output: StepOutput, options: Options) -> Leaf:
@@ -114,9 +118,7 @@ def _action_space(policy: Any, output: StepOutput, options: Options) -> Leaf:
 
 
 def _action_steps(policy: Any, space: Leaf) -> Iterator[ActionStep]:
-    if not isinstance(space, Box):
-        yield from [Offset(space, "Tianshou")] if space.low.any() else []
-    elif "Box" in kinds(policy.action_space):
+    if isinstance(space, Box) and "Box" in kinds(policy.action_space):
         if policy.action_bound_method == "clip":
             yield Clip(spaces.box(space.shape, low=-1, high=1), "[-1, 1]")
         elif policy.action_bound_method == "tanh":

@@ -1,6 +1,5 @@
 """What a Tianshou policy observes, and the normaliser ahead of it."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from tianshou.data import Batch
 
 from policyport.contract import spaces
+from policyport.contract.findings import note
 from policyport.contract.spaces import Space
 from policyport.environments.drivers import as_tianshou_hands_it
 from policyport.environments.spaces import read_space
@@ -23,21 +23,20 @@ def agent_preprocessing(
     agent: Agent, options: WeightsOptions, from_pettingzoo: bool = False
 ) -> Preprocessing:
     policy = agent.parts["policy"]
-    space, notes = _stated_space(policy, options, from_pettingzoo), []
+    space, findings = _stated_space(policy, options, from_pettingzoo), []
+    is_declared = space is not None and options.example is None
     if not (space or options.env or options.obs_shape is not None) and (space := _first_layers_input(policy)):
-        notes.append(
-            f"Took the observation to be {spaces.describe(space)}, from the first layer. "
-            "If it has another shape, pass --env or --obs-shape."
-        )
+        text = f"The export takes {spaces.describe(space)}, as the first layer does."
+        findings.append(note("shape-from-first-layer", text, "For another shape, pass --env or --obs-shape."))
     evidence = Evidence(
         "VectorEnvNormObs",
         saved=agent.normalizer,
-        files=tianshou_statistics_beside(options.weights) if options.weights else {},
-        if_missing="No normaliser is built in. A Tianshou policy does not know whether it was trained under "
-        "VectorEnvNormObs: if it was, pass that environment as env=, or its statistics as --normalizer.",
+        own_file=tianshou_statistics_beside(options.weights) if options.weights else None,
+        is_live=True,
+        where="A Tianshou policy does not know whether its environment was a VectorEnvNormObs: see the "
+        "training script, or pass that environment.",
     )
-    planned = plan_preprocessing(options, space, evidence=evidence)
-    return replace(planned, notes=[*planned.notes, *notes])
+    return plan_preprocessing(options, space, evidence=evidence, is_declared=is_declared).telling(*findings)
 
 
 def _stated_space(policy: Any, options: WeightsOptions, from_pettingzoo: bool) -> Space | None:

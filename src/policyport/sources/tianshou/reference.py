@@ -16,7 +16,7 @@ from policyport.sources.tianshou.agent import set_deterministic
 
 
 def collecting(
-    parts: torch.nn.ModuleDict, wanted: Collection[str], start: np.ndarray | int, mask_key: str | None
+    parts: torch.nn.ModuleDict, wanted: Collection[str], mask_key: str | None
 ) -> Callable[[ReferenceInput], StepOutput]:
     policy = parts["policy"]
     explore = getattr(policy, "add_exploration_noise", None) or policy.exploration_noise
@@ -32,7 +32,7 @@ def collecting(
         action = to_numpy(result.act)
         if query.sample and is_q_learning(policy):
             action = explore(action, batch)
-        return StepOutput(policy.map_action(action) + start, result.get("state"), **others)
+        return StepOutput(policy.map_action(action), result.get("state"), **others)
 
     return act
 

@@ -8,6 +8,7 @@ import torch
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.findings import left_to_user, note
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import InputStatistics
 from policyport.contract.settings import ACTION
@@ -25,13 +26,8 @@ from policyport.sources.torchrl import reading
 from policyport.sources.torchrl.acting import PATCHES, Acting
 from policyport.sources.torchrl.transforms import CONTROLLING, Transforms, private_env
 
-_NO_TRANSFORMS = (
-    "A TorchRL module does not hold its environment's transforms, so none are built in. If it was trained "
-    "under any, such as ObservationNorm, pass that TransformedEnv as env."
-)
-_NO_PRIMER = (
-    "The environment has no primer for the recurrent state, so its rollout() forgets that at each step. "
-    "The export carries the state, as TorchRL does with make_tensordict_primer()."
+_NO_TRANSFORMS = left_to_user(
+    "no-transforms", "any transforms, which only a TransformedEnv as env would show"
 )
 
 
@@ -66,10 +62,16 @@ def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
     with as_input_error(problem, "Pass the environment that it was trained in."), torch.no_grad():
         acting.step(trial, inputs)
 
-    unprimed = kept - set(reading.keys_of(env.observation_spec.keys(True, True))) if base else ()
+    if base and (unprimed := kept - set(reading.keys_of(env.observation_spec.keys(True, True)))):
+        raise InputError(
+            f"The policy carries {reading.spelled(sorted(unprimed))} between steps, but the environment has "
+            "no primer for that, so its rollouts forget it. Pass the environment of training, with "
+            "env.append_transform(module.make_tensordict_primer())."
+        )
     head = reading.head_of(policy, keys[0])
     masks = {path: x.leaf.shape for path, x in observed.items() if x.key == reading.mask_key(head)}
     names = ", ".join(type(x).__name__ for x in transforms_of(env))
+    findings = [note("transforms-built-in", f"Built in the transforms {names}.")] if names else []
     return LoadedPolicy(
         Provenance("torchrl", type(policy).__name__, versions=versions("torchrl", "tensordict", "torch")),
         planned,
@@ -86,8 +88,7 @@ def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
         is_distributional=hasattr(head, "support"),
         statistics={path: found for path, x in observed.items() if (found := _statistics(transforms, x))},
         episode_length=max((getattr(step, "count", 0) + 2 for step in transforms.steps), default=0),
-        notes=[f"Built in the transforms {names}."] * bool(names) if base else [_NO_TRANSFORMS],
-        warnings=[_NO_PRIMER] * bool(unprimed),
+        findings=findings if base else [_NO_TRANSFORMS],
     )
 
 
@@ -123,7 +124,7 @@ def _planned(base: BaseEnv, env: Any, options: WeightsOptions) -> Preprocessing:
         driving.append(f"frame_skip={skip}")
     planned = plan_preprocessing(options)
     if options.wrappers:  # what drives the environment is listed, and is no reason to refuse
-        planned = replace(planned, left_to_user=[*planned.left_to_user, *driving])
+        planned = planned.telling(*(left_to_user("emulator", job) for job in driving))
     else:
         left_out += driving
     return planned.completed(options, left_out) if left_out else planned

@@ -98,11 +98,11 @@ def observed_alone(
 
 def action_keys(policy: Any, options: Options) -> list[Key]:
     written = keys_of(policy.out_keys)
-    chosen = ACTION.read(options.settings)
-    keys = [key for key in written if (spelled([key]) == chosen if chosen else "action" in (key[0], key[-1]))]
-    if not keys and (chosen or len(written) > 1):
-        raise InputError(f"The policy writes {spelled(written)}. Say which is the action, like {ACTION}.")
-    return keys or written
+    named = [key for key in written if "action" in (key[0], key[-1])]
+    if named and ACTION.name not in options.settings:
+        return named
+    by_name = {spelled([key]): key for key in written}
+    return [by_name[options.facts.choose(ACTION, list(by_name), f"The policy writes {spelled(written)}.")]]
 
 
 def acted_alone(policy: Any, data: Any, options: Options) -> dict[KeyPath, Entry]:

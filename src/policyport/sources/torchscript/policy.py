@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from policyport.contract.errors import InputError, first_line
+from policyport.contract.findings import note, warning
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput
 from policyport.frontends import trees
@@ -55,8 +56,10 @@ def describe_script(thing: Any, options: StateOptions) -> LoadedPolicy:
         stages=[Stage("network", name)],
         initial_state=network.initial_state,
         reads_started=network.reads_started,
-        notes=notes,
-        warnings=warnings,
+        findings=[
+            *(note("torchscript-state", x) for x in notes),
+            *(warning("torchscript-reset", x) for x in warnings),
+        ],
     )
 
 
