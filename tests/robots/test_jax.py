@@ -1,6 +1,7 @@
 """Any JAX function as a source."""
 
 import functools
+import time
 
 import numpy as np
 import pytest
@@ -76,6 +77,26 @@ def test_refusals(jax, tmp_path):
     ):
         with pytest.raises(policyport.InputError, match=named):
             policyport.export(act, tmp_path / "out", obs_shape=5)
+
+
+def test_a_clock_or_a_counter_is_refused_only_if_it_can_change_the_action(jax, tmp_path):
+    def counting(gain):
+        calls = [0]
+
+        def act(obs):
+            calls[0] += 1
+            return (obs @ WEIGHTS + np.float32([0, 0, 0, 1e-3]) * gain(calls[0], time.monotonic())).argmax()
+
+        return act
+
+    for gain, named in (
+        (lambda calls, now: 0.0 if 1080 <= calls % 1440 < 1200 else 1.0, "memory in calls"),
+        (lambda calls, now: 0.0 if now > 1e9 else 1.0, "clock .time.monotonic"),
+        (lambda calls, now: 0.0 if np.random.rand() < 1e-9 else 1.0, "numpy.random"),
+    ):
+        with pytest.raises(policyport.InputError, match=named):
+            policyport.export(counting(gain), tmp_path, obs_shape=5)
+    assert not policyport.export(counting(lambda calls, now: 1.0), tmp_path, obs_shape=5).warnings
 
 
 def test_a_function_named_on_the_command_line(cli, tmp_path):

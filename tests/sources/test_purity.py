@@ -1,17 +1,22 @@
 """What a trace would freeze becomes state, is refused by name, or provably does not matter."""
 
 import collections
+import datetime
 import gc
+import itertools
+import math
 import random
 import time
+from time import monotonic
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import policyport
-from tests.policies.formulas import Formula, assert_acts_like
+from tests.policies.formulas import Formula, Walk, assert_acts_like
 from tests.support import assert_same_action, names_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -105,6 +110,161 @@ def test_what_cannot_be_state_is_refused_by_name(module, named, tmp_path):
         policyport.export(module, tmp_path, obs_shape=(2,))
 
 
+def _counting(change):
+    """Make a step whose gain is `change` of its count, and whose choice hides that on most inputs."""
+
+    def step(self, obs):
+        self.clock += 1
+        return (obs + torch.tensor([0, 1e-3]) * change(self.clock)).argmax(1)
+
+    return Keeping(step, clock=0)
+
+
+def _enclosed():
+    count = 0
+
+    def step(self, obs):
+        nonlocal count
+        count += 1
+        return obs * (count != 123_456_789)
+
+    return Keeping(step)
+
+
+def _in_a_dict(self, obs):
+    self.seen["steps"] += 1
+    is_late, is_even = self.seen["steps"] > 7e8, self.seen["steps"] % 7919 == 0
+    return -obs if is_late & is_even else obs * 1
+
+
+def _logged(self, obs):
+    self.log.append(1)
+    return obs * (not 4321 < len(self.log) < 4400)
+
+
+def _tiring(self, obs):
+    action = obs * getattr(self, "gain", 1.0)
+    self.clock += 1
+    if self.clock == 86_400:
+        self.gain = 0.5
+    return action
+
+
+def _in_an_array(self, obs):
+    self.clock += 1
+    return obs * (0.0 if 0.5 < self.clock[0] / 7e5 < 0.6 else 1.0)
+
+
+def _first_call(self, obs):
+    was_started, self.started = self.started, True
+    return obs * (1.0 if was_started else 0.0)
+
+
+def _own_import(self, obs):
+    from time import time_ns
+
+    return obs * (time_ns() % 10**15 > 10)
+
+
+def _deadline(self, obs):
+    start = time.perf_counter()
+    action = obs * 2
+    return action if time.perf_counter() - start < 5 else obs * 0
+
+
+@pytest.mark.parametrize(
+    ("module", "named"),
+    [
+        (_counting(lambda n: 0.0 if 1080 <= n % 1440 < 1200 else 1.0), "memory in clock"),
+        (_counting(lambda n: 0.0 if math.sin(n / 1e5) > 0.99999 else 1.0), "memory in clock"),
+        (_counting(lambda n: 0.0 if int(n / 3600) % 24 == 18 else 1.0), "memory in clock"),
+        (_counting(lambda n: {77_777: 0.0}.get(n, 1.0)), "memory in clock"),
+        (_enclosed(), "memory in step.count"),
+        (Keeping(_in_a_dict, seen={"steps": 0}), "memory in seen"),
+        (Keeping(_logged, log=[]), "memory in log"),
+        (Keeping(_tiring, clock=0), "memory in .*gain"),
+        (Keeping(_in_an_array, clock=np.zeros(1)), "memory in clock"),
+        (Keeping(_first_call, started=False), "memory in started"),
+        (Keeping(lambda s, x: x * (next(s.steps) != 54_321), steps=itertools.count()), "memory in steps"),
+        (Keeping(lambda s, x: x * next(s.gains), gains=itertools.cycle([1] * 99 + [0])), "memory in gains"),
+        (Keeping(lambda s, x: x * (monotonic() - s.born > 600), born=monotonic()), "clock .time.monotonic"),
+        (Keeping(lambda s, x: x * (s.now() % 86_400 > 1), now=time.time), "clock .time.time"),
+        (Keeping(lambda _, x: x * (datetime.date.today().day != 13)), "clock .date.today"),
+        (Keeping(lambda _, x: x * (datetime.datetime.now().weekday() < 5)), "clock .datetime.now"),
+        (Keeping(lambda _, x: x * (time.localtime().tm_yday != 200)), "clock .time.localtime"),
+        (Keeping(lambda _, x: x * (time.strftime("%m%d") != "0229")), "clock .time.strftime"),
+        (Keeping(_own_import), "clock .time.time_ns"),
+        (Keeping(_deadline), "clock .time.perf_counter"),
+        (Keeping(lambda _, x: x * (random.randrange(10**6) != 7)), "Python's `random`"),
+        (Keeping(lambda _, x: x * (random.gauss(0, 1) < 6)), "Python's `random`"),
+        (Keeping(lambda _, x: x * np.random.choice([1.0, 0.0], p=[1 - 1e-9, 1e-9])), "numpy.random"),
+        (Keeping(lambda _, x: x * (np.random.default_rng().random() > 1e-9)), "without a seed"),
+    ],
+)
+def test_a_window_that_no_replay_would_reach_is_refused_by_name(module, named, tmp_path):
+    with pytest.raises(policyport.InputError, match=named):
+        policyport.export(module, tmp_path, obs_shape=(2,))
+
+
+def test_timers_counters_and_draws_that_change_no_action_pass(tmp_path):
+    def step(self, obs):
+        start = monotonic()
+        if self.table is None or start - self.built > 60:  # a cache that expires
+            self.table, self.built = torch.arange(2.0).exp(), start
+        self.scratch[:] = self.table * 2
+        action = obs * self.scratch + np.random.normal(0, self.epsilon)
+        if random.random() <= self.epsilon or np.random.randint(100) < 100 * self.epsilon:
+            action = -action
+        self.calls += 1
+        self.seconds.append(monotonic() - start)
+        self.slowest = max(self.slowest, self.seconds[-1])
+        if self.calls % 1000 == 0:
+            print(f"{datetime.datetime.now():%H:%M} {sum(self.seconds) / len(self.seconds):.3f}")
+        return action
+
+    kept = {"table": None, "built": 0.0, "scratch": torch.zeros(2), "epsilon": 0.0}
+    module = Keeping(step, calls=0, seconds=[], slowest=0.0, **kept)
+    assert not policyport.export(module, tmp_path, obs_shape=(2,)).warnings
+    assert names_of(tmp_path, "inputs") == ["obs"]
+
+
+def _delayed(self, obs):
+    action, self.older, self.old = obs - self.older, self.old, obs * 1
+    return action
+
+
+def test_memory_that_only_feeds_other_memory_becomes_state_too(tmp_path):
+    policyport.export(
+        Keeping(_delayed, old=torch.zeros(1, 2), older=torch.zeros(1, 2)), tmp_path, obs_shape=2
+    )
+    policy = policyport.load(tmp_path)
+    assert [policy.act([x, x])[0] for x in (1, 2, 4, 8)] == [1, 2, 3, 6]
+
+
+class Timed(gymnasium.ObservationWrapper):
+    def __init__(self, env, limit):
+        super().__init__(env)
+        self.limit, self.calls = limit, 0
+
+    def observation(self, observation):
+        self.calls, self.seen_at = self.calls + 1, monotonic()
+        return np.clip(observation, -1e4, self.limit(self))
+
+
+def test_a_wrapper_may_count_and_time_itself_but_not_act_on_that(tmp_path):
+    def export(limit):
+        env = Timed(Walk(gymnasium.spaces.Box(-1, 1, (2,))), limit)
+        return policyport.export(nn.Linear(2, 2), tmp_path, env=env, wrappers="all")
+
+    for limit, named in (
+        (lambda self: 1e3 if 1080 <= self.calls % 1440 < 1200 else 1e4, "Timed .* memory in calls"),
+        (lambda self: 1e3 if self.seen_at % 86_400 < 1 else 1e4, "Timed .* clock .time.monotonic"),
+    ):
+        with pytest.raises(policyport.InputError, match=named):
+            export(limit)
+    assert export(lambda self: 0.5).passed
+
+
 def test_logs_and_caches_are_no_memory(tmp_path, request):
     gc.callbacks.append(lambda *_: time.time())  # as a profiler's, which is no part of the policy
     request.addfinalizer(gc.callbacks.pop)
@@ -132,8 +292,3 @@ def test_logs_and_caches_are_no_memory(tmp_path, request):
 def test_each_row_acts_as_it_would_alone(formula, said, tmp_path):
     assert said in policyport.export(Formula(formula), tmp_path, obs_shape=(2,)).warnings[0]
     assert_acts_like(tmp_path, Formula(formula), np.float32([[1, 2], [9000, 0]] * 60))
-
-
-def test_the_clock_is_warned_of(tmp_path):
-    module = Formula(lambda x: x * (time.time() > 0))
-    assert "clock" in policyport.export(module, tmp_path, obs_shape=(2,)).warnings[0]

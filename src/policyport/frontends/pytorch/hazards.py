@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from policyport.frontends.patches import Patch, patched
-from policyport.frontends.pytorch.watching import is_the_policys, place_of
+from policyport.frontends.purity.watching import is_the_policys, place_of
 
 _TAKE_ONLY_A_SHAPE = (
     "sym_size",

@@ -10,8 +10,8 @@ import torch
 
 from policyport.contract.spaces import contract_dtype
 from policyport.frontends import trees
-from policyport.frontends.pytorch.purity import memory_error
-from policyport.frontends.pytorch.slots import with_numbers
+from policyport.frontends.purity.trials import memory_error
+from policyport.frontends.purity.values import with_numbers
 
 
 def initial_memory(untouched: torch.nn.Module, remembered: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -47,7 +47,9 @@ def holding(module: torch.nn.Module, memory: Mapping[str, Any]) -> Iterator[dict
         _set(module, name, with_numbers(value.to(earlier[name].dtype) if keeps_type else value))
     try:
         yield latest
-        latest.update({name: attrgetter(name)(module) for name in memory})
+        for name, held in memory.items():
+            value = attrgetter(name)(module)
+            latest[name] = torch.tensor(value) if torch.is_tensor(held) and np.isscalar(value) else value
     finally:
         for name, value in earlier.items():
             _set(module, name, value)

@@ -1,200 +1,119 @@
-"""Finding what makes a forward pass more than a function of its inputs: memory, and Python's randomness.
+"""Finding what makes a forward pass more than a function of its inputs.
 
-A trace would freeze both. What a call changes is found by comparison, and whether that matters by putting
-other values in its place, so a counter shows without being played up to its threshold.
+Two trials are compared by the ops that lead to their results, and not by the results alone. An action that
+happens to be the same for this one input, such as an argmax, then hides nothing.
 """
 
-import random
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from policyport.contract.errors import InputError
 from policyport.frontends import trees
-from policyport.frontends.patches import Patch, own_randomness, patched
-from policyport.frontends.pytorch.slots import GENERATORS, Slot, generator_state, slots_of, with_numbers
-from policyport.frontends.pytorch.watching import Watch, watching
+from policyport.frontends.purity import trials
+from policyport.frontends.purity.tracking import Sources
+from policyport.frontends.purity.values import array_contents, contents, mapped
 
-_TRIAL_NUMBERS = (
-    0,
-    1,
-    2,
-    3,
-    -1,
-    0.37,
-    *(10**power - less for power in (1, 2, 3, 4, 6, 9) for less in (0, 1)),
-)
-_UNIT_DRAWS = ("random", "rand", "random_sample")
-_REPEATS = 16
+_OVERWRITE = ("copy_", "fill_", "zero_")  # without reading their first argument
 
 
-@dataclass(frozen=True)
-class Purity:
-    watch: Watch
-    remembered: dict[str, Any] = field(default_factory=dict)  # changes the action; by name, with a value
-    suspects: list[str] = field(default_factory=list)  # changed and read, with no effect that was found
-    generators: list[str] = field(default_factory=list)  # that it draws from
-
-    def require_pure(self) -> list[str]:
-        """Raise InputError for memory. Returns warnings of what may matter, though it did not show."""
-        if self.remembered:
-            raise memory_error(self.remembered)
-        findings = [f"changes and reads {', '.join(self.suspects)}"] * bool(self.suspects)
-        findings += [f"draws from {', '.join(self.generators)}"] * bool(self.generators)
-        findings += ["uses the clock"] * self.watch.reads_clock
-        return [
-            f"The forward pass {finding}. That changed no action in any trial, so the export leaves it out. "
-            "If it can change one, the export is wrong then."
-            for finding in findings
-        ]
-
-
-def memory_error(names: Any, reason: str = "") -> InputError:
-    return InputError(
-        f"The policy keeps memory in {', '.join(names)}: each call changes that, and later actions depend on "
-        f"it. An export would freeze it{reason}. Make it a state that forward takes and returns (for a plain "
-        "module, with example_state=), or stop changing it in eval mode."
-    )
-
-
-def examine(module: torch.nn.Module, call: Callable[[], Any]) -> Purity:
+def examine(module: torch.nn.Module, call: Callable[[], Any]) -> trials.Purity:
     """Find out what `call`, a forward pass of `module` on fixed inputs, keeps. That changes `module`.
 
     Raises:
-        InputError: Its action depends on random numbers from outside PyTorch.
+        InputError: Its action depends on a clock, or on random numbers from outside PyTorch.
     """
-    with own_randomness():
-        with watching() as watch:
-            _result(call)  # which also builds whatever is built once
-        before, shared = slots_of(module, watch.ran), _shared_generators()
-        with watching() as again:
-            _result(call)
-        after = slots_of(module, watch.ran)
-        changed = _changed(before, after)
-        generators = [name for name, state in _shared_generators().items() if state != shared[name]]
-        generators += [name for name, slot in changed.items() if isinstance(slot.value, GENERATORS)]
-        generators += ["a generator without a seed"] * again.draws_from_system
-        trials = _Trials(call, {name: slot for name, slot in changed.items() if name not in generators})
-        if generators and trials.depends_on_chance([changed[name] for name in generators if name in changed]):
-            raise InputError(
-                f"The policy's action depends on random numbers from {', '.join(generators)}, and an export "
-                "would freeze one draw. Turn exploration off, or draw with PyTorch and pass --sample."
-            )
-        read = list(filter(trials.is_read, trials.slots))
-        remembered = {name: changed[name].value for name in read if trials.has_effect(name)}
-        suspects = [name for name in read if name not in remembered and not trials.is_overwritten(name)]
-        if suspects and (rarely := _changed(after, slots_of(module, watch.ran), but=changed)):
-            # Some value of a suspect led to these writes, as when an action is renewed every few steps.
-            later = _Trials(call, {**trials.slots, **rarely})
-            if kept := list(filter(later.has_effect, rarely)):
-                remembered |= {name: later.slots[name].value for name in (*suspects, *kept)}
-        for slot in trials.slots.values():
-            slot.set(slot.value)
-    return Purity(watch, remembered, suspects, generators)
+
+    def seeded() -> Any:
+        torch.default_generator.manual_seed(0)
+        with torch.jit.optimized_execution(False):  # the optimiser would change the ops from call to call
+            return call()
+
+    def outcome(trial: trials.Trial) -> Any:
+        with _Lineages(trial) as lineages:
+            results = seeded()
+        trial.describe_array = lineages.describe
+        return [contents(leaf, lineages.describe) for leaf in trees.leaves(results).values()]
+
+    return trials.examine(module, seeded, outcome)
 
 
-def _changed(
-    before: Mapping[str, Slot], after: Mapping[str, Slot], but: Container[str] = ()
-) -> dict[str, Slot]:
-    names = (name for name in after if name in before and name not in but)
-    return {name: after[name] for name in names if before[name].mark != after[name].mark}
+@dataclass(frozen=True)
+class _Lineage:
+    """How the values in a storage came about."""
+
+    ops: int | None = None  # a hash of all that led to them, or None for constants, which their values tell
+    sources: Sources = frozenset()
 
 
-def _shared_generators() -> dict[str, bytes]:
-    return {"Python's `random`": generator_state(random), "`numpy.random`": generator_state(np.random)}
+_INPUT = _Lineage(0)
 
 
-def _result(call: Callable[[], Any]) -> list[bytes]:
-    torch.default_generator.manual_seed(0)
-    return [trees.as_numpy(x).tobytes() for x in trees.arrays(call()).values()]
+class _Lineages(TorchDispatchMode):
+    def __init__(self, trial: trials.Trial) -> None:
+        super().__init__()
+        self._decisions = trial.decisions
+        self._known: dict[int, _Lineage] = {}
+        self._alive: list[torch.Tensor] = []  # so that no storage takes the address of another
+        mapped(list(trial.constants), lambda leaf: self._note(leaf, _Lineage()))
+        for name, value in trial.memory.items():
+            lineage = _Lineage(0, Sources([name]))
+            mapped(value, lambda leaf, lineage=lineage: self._note(leaf, lineage))  # type: ignore[misc]
+
+    def describe(self, array: Any) -> Any:
+        return array_contents(array), self._of(array).ops if torch.is_tensor(array) else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if func.is_view and name != "lift_fresh":
+            return func(*args, **kwargs)
+        takes_a_shape = name.endswith("_like") or name.startswith("new_") or name == "lift_fresh"
+        options = {key: value for key, value in kwargs.items() if key != "out"}
+        given = pytree.tree_leaves((args[1:] if takes_a_shape or name in _OVERWRITE else args, options))
+        read = [self._of(x) for x in given if torch.is_tensor(x)]
+        lineage = _Lineage(None, Sources().union(*(x.sources for x in read)))
+        if any(x.ops is not None for x in read):
+            described = (self._placed(x) if torch.is_tensor(x) else repr(x) for x in given)
+            lineage = _Lineage(hash((name, *described)), lineage.sources)
+
+        result = func(*args, **kwargs)
+        if isinstance(result, bool) and lineage.sources:
+            return self._decisions.branch(lineage.sources, result)
+        if isinstance(result, (int, float)) and lineage.sources:
+            return self._decisions.number(lineage.sources, result)
+        for x in filter(torch.is_tensor, pytree.tree_leaves(result)):
+            if "empty" in name:
+                x.zero_()  # whatever it held would differ from trial to trial
+            if func._schema.is_mutable:
+                self._note(x, _joined(self._of(x), lineage))
+            elif name == "lift_fresh" or _address(x) not in map(_address, filter(torch.is_tensor, given)):
+                self._note(x, lineage)
+        return result
+
+    def _placed(self, x: torch.Tensor) -> Any:
+        """Equal values may lie at different places of an input, so a view's place counts too."""
+        is_varying = self._of(x).ops is not None and x.layout is torch.strided and not x.is_nested
+        return self.describe(x), (x.storage_offset(), x.stride()) if is_varying else None
+
+    def _of(self, x: torch.Tensor) -> _Lineage:
+        return self._known.get(_address(x), _INPUT)
+
+    def _note(self, x: Any, lineage: _Lineage) -> None:
+        if torch.is_tensor(x):
+            self._known[_address(x)] = lineage
+            self._alive.append(x)
 
 
-class _Unreadable:
-    """Can be overwritten, counted up and appended to, as caches and logs are. Any other use fails."""
-
-    def __add__(self, other: Any) -> Any:
-        return self
-
-    append = extend = add_ = __iadd__ = __add__
-
-    def __eq__(self, other: object) -> NoReturn:
-        raise TypeError
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError
-
-    __hash__ = None  # type: ignore[assignment]
+def _joined(held: _Lineage, written: _Lineage) -> _Lineage:
+    is_constant = held.ops is None and written.ops is None
+    return _Lineage(None if is_constant else hash((held.ops, written.ops)), held.sources | written.sources)
 
 
-class _Trials:
-    """Calls that each start from the same contents of `slots`, but for one change."""
-
-    def __init__(self, call: Callable[[], Any], slots: Mapping[str, Slot]) -> None:
-        self._call, self.slots = call, slots
-        self._usual = self._outcome({})
-
-    def is_read(self, name: str) -> bool:
-        return self._outcome({name: _Unreadable()}) != self._usual
-
-    def has_effect(self, name: str) -> bool:
-        others = (with_numbers(self.slots[name].value, number) for number in _TRIAL_NUMBERS)
-        return any(self._outcome({name: other}) != self._usual for other in others)
-
-    def is_overwritten(self, name: str) -> bool:
-        """Whether it is an array that each call fills anew."""
-        if not trees.is_array(value := self.slots[name].value):
-            return False
-        first, second = with_numbers(value, 1), with_numbers(value, 2)
-        for array in (first, second):
-            self._outcome({name: array})
-        return bool((first == second).all())
-
-    def depends_on_chance(self, generators: list[Slot]) -> bool:
-        """Try some draws as they come, and then the rarest ones, also of the module's own `generators`."""
-        outcomes = [self._outcome({}) for _ in range(_REPEATS)]
-        for share in (1e-12, 1 - 1e-12):
-            shared = [(owner, _Extreme(owner, share)) for owner in (random, np.random)]
-            patches = [
-                Patch(owner, name, draw)
-                for owner, x in shared
-                for name, draw in vars(x).items()
-                if name[0] != "_"
-            ]
-            for slot in generators:
-                slot.set(_Extreme(slot.value, share))
-            with patched(*patches):
-                outcomes.append(self._outcome({}))
-        for slot in generators:
-            slot.set(slot.value)
-        return any(outcome != self._usual for outcome in outcomes)
-
-    def _outcome(self, changes: Mapping[str, Any]) -> list[bytes] | None:
-        for name, slot in self.slots.items():
-            slot.set(changes[name] if name in changes else with_numbers(slot.value))
-        with suppress(Exception):
-            return _result(self._call)
-        return None
-
-
-class _Extreme:
-    """A generator whose uniform draws all give `share` of their range."""
-
-    def __init__(self, generator: Any, share: float) -> None:
-        self._generator, self._share = generator, share
-        for name in filter(partial(hasattr, generator), _UNIT_DRAWS):
-            setattr(self, name, partial(self._constant, getattr(generator, name)))
-        self.uniform = self._between
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._generator, name)
-
-    def _constant(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return draw(*args, **kwargs) * 0 + self._share
-
-    def _between(self, low: Any = 0, high: Any = 1, size: Any = ()) -> Any:
-        return low + np.full(size, self._share)[()] * (high - low)
+def _address(x: torch.Tensor) -> int:
+    with suppress(RuntimeError, NotImplementedError, ValueError):  # sparse and lazy tensors have no storage
+        return int(x.untyped_storage().data_ptr())
+    return id(x)

@@ -15,13 +15,13 @@ from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import KeyPath
 from policyport.frontends import trees
 from policyport.frontends.patches import patched
+from policyport.frontends.purity.watching import Watch, watching
 from policyport.frontends.pytorch.calling import describe_tensors
 from policyport.frontends.pytorch.draws import Sampler
 from policyport.frontends.pytorch.exporting import to_graph, to_program, users_line
 from policyport.frontends.pytorch.hazards import arbitrary_order_op, noting_size_branches, row_mixing_op
 from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.pytorch.substitutes import PADDED_ATTENTION, traceable_pytorch
-from policyport.frontends.pytorch.watching import Watch, watching
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
 from policyport.graph.builder import BATCH, name_ends, op
 from policyport.graph.tidy import check_exportable, tidy
@@ -50,7 +50,7 @@ def trace_step(
         rows, results = _rehearse(flat, row, one_row_only)
         draws = sampler.declare(noise) if noise else []
         purity = examine(module, lambda: flat.call(_repeated(row, rows)))
-        warnings = purity.require_pure()
+        purity.require_pure()
         neutral = [torch.full((1, *x.shape), 0.5) for x in draws]
         graph, rows, hazards = _export(flat, row + neutral, rows, purity.watch)
 
@@ -63,7 +63,7 @@ def trace_step(
     return TracedStep(
         trees.filled(flat.output, outputs),
         rows == 1,
-        [warning("tracing", text) for text in warnings + hazards.warnings],
+        [warning("tracing", text) for text in hazards.warnings],
         breaks_ties_arbitrarily=bool(hazards.ordering),
     )
 

@@ -14,6 +14,7 @@ from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput, Witness
 from policyport.frontends import trees
 from policyport.frontends.jax.network import JaxNetwork
+from policyport.frontends.jax.purity import require_pure
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, StateOptions, versions
@@ -44,6 +45,7 @@ def describe_function(function: Any, options: StateOptions) -> LoadedPolicy:
         }
         return StepOutput(action, {names[at]: x for at, x in trees.arrays(state).items()}, **standard)
 
+    require_pure(function, lambda inputs: step(inputs, jax.random.PRNGKey(0)), _first(row))
     network = JaxNetwork(step, row)
 
     def reference(query: ReferenceInput) -> StepOutput:

@@ -1,0 +1,120 @@
+"""Watching the Python that a policy runs, for what a trace of its tensors cannot show."""
+
+import dis
+import gc
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+# Their objects change as they trace and log, and hold nothing of the policy's.
+OPAQUE_PACKAGES = {"jax", "jaxlib", "tensorflow", "keras", "tf_keras", "absl", "logging", "threading"}
+_NOT_THE_POLICY = {
+    "torch",
+    "policyport",
+    "numpy",
+    "sympy",
+    "flax",
+    "haiku",
+    "equinox",
+    "google",
+    "ml_dtypes",
+    "onnx",
+    "onnx_ir",
+    "onnxscript",
+    "optree",
+    "typing_extensions",
+    *OPAQUE_PACKAGES,
+    *sys.stdlib_module_names,
+}
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+_HANDLERS = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
+
+
+class EndlessLoop(BaseException):
+    """No `except Exception` of the policy's may catch it."""
+
+
+@dataclass
+class Watch:
+    """What the policy's own code, or its RL framework's, did."""
+
+    most_lines: int | None = None
+    lines: int = 0
+    ran: dict[CodeType, dict[str, Any]] = field(default_factory=dict)  # each function, with its globals
+    objects: dict[int, Any] = field(default_factory=dict)  # whose methods ran, by id
+    errors: dict[str, BaseException] = field(default_factory=dict)  # by the place that each passed through
+
+    @property
+    def can_swallow_errors(self) -> bool:
+        return any(step.opname in _HANDLERS for code in self.ran for step in dis.get_instructions(code))
+
+    def closures(self) -> list[FunctionType]:
+        """Find the functions that ran and have variables of their own. A frame does not tell its function."""
+        codes = [
+            code
+            for code in self.ran
+            if set(code.co_freevars) - {"__class__"} and not code.co_name.endswith(("comp>", "genexpr>"))
+        ]
+        return list(filter(inspect.isfunction, gc.get_referrers(*codes))) if codes else []
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not is_the_policys(frame):
+            return None
+        self.ran[frame.f_code] = frame.f_globals
+        if frame.f_code.co_varnames[:1] == ("self",) and (owner := frame.f_locals.get("self")) is not None:
+            self.objects[id(owner)] = owner
+        return self._on_event
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "exception":
+            self.errors.setdefault(place_of(frame), argument[1])
+        self.lines += 1
+        if self.most_lines is not None and self.lines > self.most_lines:
+            raise EndlessLoop
+        return self._on_event
+
+
+@contextmanager
+def watching(most_lines: int | None = None) -> Iterator[Watch]:
+    """Watch this thread. Once the policy has run `most_lines`, it is stopped with EndlessLoop."""
+    watch, earlier, collects = Watch(most_lines), sys.gettrace(), gc.isenabled()
+    gc.disable()  # other libraries' finalisers and callbacks would pass for the policy's code
+    sys.settrace(watch._on_call)
+    try:
+        yield watch
+    finally:
+        sys.settrace(earlier)
+        if collects:
+            gc.enable()
+
+
+def package_of(module_name: Any) -> str:
+    return str(module_name).partition(".")[0]
+
+
+def is_library(module_name: Any) -> bool:
+    """Whether a module is part of Python, of a tensor library or of policyport."""
+    package = package_of(module_name)
+    if package in sys.stdlib_module_names:  # a user's file may be named like a part of the standard library
+        file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_LIBRARY
+        return file.startswith(_STANDARD_LIBRARY)
+    return package in _NOT_THE_POLICY
+
+
+def is_the_policys(frame: FrameType) -> bool:
+    package = package_of(frame.f_globals.get("__name__", "torch"))
+    return package not in _NOT_THE_POLICY or (package in sys.stdlib_module_names and _is_a_namesake(frame))
+
+
+def _is_a_namesake(frame: FrameType) -> bool:
+    """Whether the code is a user's, in a file that is named like a part of the standard library."""
+    return not frame.f_code.co_filename.startswith((_STANDARD_LIBRARY, "<"))
+
+
+def place_of(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
