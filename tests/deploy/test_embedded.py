@@ -177,8 +177,15 @@ def test_a_library_that_acts_otherwise_is_not_written(copy_of, tmp_path):
     manifest["files"]["c/policy.c"] = sha256(bundle / "c/policy.c")
     (bundle / "policy.json").write_text(json.dumps(manifest))
     with pytest.raises(VerificationError, match=r"not written, .* at step 0, action\[0\] is"):
-        package(bundle, "embedded", tmp_path / "out")
+        package(bundle, "embedded", tmp_path / "out", trust=True)
     assert not (tmp_path / "out").exists()
+
+
+def test_builds_for_a_processor_without_atomics(libraries, tmp_path):
+    needs("arm-none-eabi-gcc")
+    library, flags = libraries("seeing"), f"-Os -mcpu=cortex-m0 -mthumb --specs=nosys.specs {STRICT}".split()
+    sources = [*library.glob("src/*.c"), library / "extras/self_test_main.c"]
+    succeed("arm-none-eabi-gcc", *flags, f"-I{library / 'src'}", *sources, "-lm", "-o", tmp_path / "firmware")
 
 
 def test_the_sketch_and_the_readmes_code_build_as_cpp(libraries, tmp_path):

@@ -12,7 +12,7 @@ from policyport.contract.targets import WASM
 from policyport.contract.trace import concatenate
 from policyport.extras import require
 from policyport.files.reading import read_json
-from policyport.runtime.c.library import Fields, Struct
+from policyport.runtime.c.library import Fields, Struct, require_taken
 from policyport.runtime.runners import Runner
 
 _PAGE_BYTES = 2**16
@@ -70,5 +70,5 @@ class _Instance:
         with self._lock:
             for name, field in self._given.items():
                 field[:rows] = arrays[name]
-            self._step(self._store, *self._addresses, rows)
+            require_taken(self._step(self._store, *self._addresses, rows))
             return {name: field[:rows].copy() for name, field in self._returned.items()}

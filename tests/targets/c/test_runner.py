@@ -89,7 +89,7 @@ def test_act_and_step_share_one_episode(tmp_path):
         (np.zeros(1, np.float32), {}, r"shape \(1,\), expected \(5,\)"),
         (np.zeros((1, 5), np.float32), {}, "predict takes a batch"),
         (np.array([0, 0, 0, 0, np.nan], np.float32), {}, "holds NaN"),
-        (np.array([-np.inf, 0, 0, 0, 0], np.float32), {}, "holds infinity"),
+        (np.array([-np.inf, 0, 0, 0, 0], np.float32), {}, "would not be finite"),
         (np.array([0, 0, 1e300, 0, 0]), {}, "too large for float32"),
         (np.array(list("abcde")), {}, "must hold numbers"),
         (np.zeros(5, np.float32), {"action_mask": [True] * 3}, "no action_mask input"),

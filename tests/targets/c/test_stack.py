@@ -66,10 +66,16 @@ def has_static_workspace(program):
     return "workspace" in subprocess.check_output(["nm", program], text=True)
 
 
-@pytest.mark.parametrize("device", [CORTEX_M4, CORTEX_M0], ids=["m4", "m0"])
-def test_a_device_keeps_a_large_workspace_off_its_stack(build, device):
-    assert has_static_workspace(build(device, ONE_CALL))
-    assert not has_static_workspace(build(device, ONE_CALL, "-DPOLICY_STACK_BYTES=16384"))
+def test_a_device_keeps_a_large_workspace_off_its_stack(build):
+    assert has_static_workspace(build(CORTEX_M4, ONE_CALL))
+    assert not has_static_workspace(build(CORTEX_M4, ONE_CALL, "-DPOLICY_STACK_BYTES=16384"))
+
+
+def test_without_atomics_no_call_can_share_a_workspace(build):
+    assert not has_static_workspace(build(CORTEX_M0, ONE_CALL, "-DPOLICY_STACK_BYTES=16384"))
+    assert not has_static_workspace(build(CORTEX_M0, "int main(void) { return 0; }", "-Wl,--no-gc-sections"))
+    with pytest.raises(AssertionError, match=r"no_atomics_so_call_policy_(act|run)_with. undeclared"):
+        build(CORTEX_M0, ONE_CALL)
 
 
 def test_a_host_has_no_limit_but_the_callers(build):

@@ -46,9 +46,12 @@ class Toolchain:
         assert result.returncode == 0 and not result.stderr, result.stderr[:4000]
         return output
 
-    def run(self, executable, data=b""):
+    def require_cpu(self):
         if self.needs_cpu and self.needs_cpu not in _cpu_flags():
             pytest.skip(f"it compiled, but this processor has no {self.needs_cpu} to run it")
+
+    def run(self, executable, data=b""):
+        self.require_cpu()
         if self.emulator and not shutil.which(self.emulator):
             pytest.skip(f"it compiled, but {self.emulator} is not installed to run it")
         command = [*[self.emulator] * bool(self.emulator), str(executable)]

@@ -13,7 +13,7 @@ import policyport
 from policyport.contract import spaces
 from tests.policies.modules import mlp
 from tests.support import manifest_of, steps_of
-from tests.targets.c import graphs
+from tests.targets.c import graphs, test_bad_readings
 from tests.targets.wasm.scripts import TYPED_ROWS, arguments, assert_replayed, js, replay, write_script
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wasm")]
@@ -129,6 +129,22 @@ def test_returns_numbers_and_typed_arrays_that_are_the_callers_own(site, exporte
     )
     kept, copy, other, *types = node(script)
     assert kept == copy == other and types == ["number", "Float32Array"]
+
+
+def test_takes_infinity_where_the_module_does(site, node):
+    graph = test_bad_readings.driver()
+    graphs.write(graph, site / "driver", "wasm")
+    _, arrays, statuses = test_bad_readings.readings(graph, 3 * len(test_bad_readings.CASES))
+    parts = graph.manifest.signature.step_inputs
+    steps = [{x.path[0]: arrays[x.name][row] for x in parts} for row in range(len(statuses))]
+    calls = (f"results.push(attempt(() => policy.act({js(obs)})));" for obs in steps)
+    results = node(write_script(site, "policy = await open('driver');", *calls))
+    reference = graphs.policy(graph, site / "driver", "onnx")  # it takes only the good steps
+    for obs, status, found in zip(steps, statuses, results, strict=True):
+        if status:
+            assert re.match(f"InputError: .*{test_bad_readings.MESSAGES[status]}", found)
+        else:
+            np.testing.assert_allclose(found["steer"], reference.act(obs)["steer"], atol=1e-4)
 
 
 def test_odd_keys_stay_text(site, node):

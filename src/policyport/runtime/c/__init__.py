@@ -9,7 +9,7 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.targets import C
 from policyport.files.reading import read_json
-from policyport.runtime.c.library import Frame, Library, Struct
+from policyport.runtime.c.library import Frame, Library, Struct, require_taken
 from policyport.runtime.c.shortcut import make_shortcut
 from policyport.runtime.runners import Runner, Shortcut
 
@@ -30,7 +30,7 @@ class _PolicyRunner:
             frame = Frame(self._library, rows, frame.workspace)
         for name, field in (*frame.inputs.items(), *frame.state.items()):
             field[...] = arrays[name]
-        frame.run()
+        require_taken(frame.run())
         results = {after: frame.state[before].copy() for after, before in self._next_state}
         return results | {name: field.copy() for name, field in frame.outputs.items()}
 

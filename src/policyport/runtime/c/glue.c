@@ -10,15 +10,22 @@
 typedef POLICYPORT_NAME(inputs) policyport_glue_inputs;
 typedef POLICYPORT_NAME(outputs) policyport_glue_outputs;
 
+/* The C of earlier releases returns no status, and nor does a program that checks nothing. */
+#if POLICYPORT_MACRO(STATUS_NAN)
+#define POLICYPORT_STATUS(call) (call)
+#else
+#define POLICYPORT_STATUS(call) ((call), 0)
+#endif
+
 #if POLICYPORT_IS_POLICY
 typedef POLICYPORT_NAME(state) policyport_glue_state;
 #define POLICYPORT_WORKSPACE POLICYPORT_MACRO(BATCH_WORKSPACE_BYTES)
 #define POLICYPORT_STEP(in, state, out, workspace) POLICYPORT_NAME(act_with)(in, state, out, workspace)
 
 POLICYPORT_EXPORT
-void policyport_glue_rows(const policyport_glue_inputs *in, policyport_glue_state *state,
-                          policyport_glue_outputs *out, size_t rows, void *workspace) {
-    POLICYPORT_NAME(act_batch)(in, state, out, rows, workspace);
+int policyport_glue_rows(const policyport_glue_inputs *in, policyport_glue_state *state,
+                         policyport_glue_outputs *out, size_t rows, void *workspace) {
+    return POLICYPORT_STATUS(POLICYPORT_NAME(act_batch)(in, state, out, rows, workspace));
 }
 #else
 typedef uint8_t policyport_glue_state;
@@ -40,7 +47,7 @@ typedef struct {
     const double *doubles; /* if not NULL, those numbers, still to be rounded into `in` */
 } policyport_glue_call;
 
-/* Returns zero, and takes no step, if the check fails. */
+/* Returns the step's status; or -1, and takes no step, if the check fails. */
 POLICYPORT_EXPORT
 int policyport_glue_step(const policyport_glue_call *call) {
     float *const floats = (float *)(void *)call->in;
@@ -49,6 +56,5 @@ int policyport_glue_step(const policyport_glue_call *call) {
         if (call->doubles) floats[i] = (float)call->doubles[i];
         finite &= fabsf(floats[i]) < INFINITY;
     }
-    if (finite) POLICYPORT_STEP(call->in, call->state, call->out, call->workspace);
-    return finite;
+    return finite ? POLICYPORT_STATUS(POLICYPORT_STEP(call->in, call->state, call->out, call->workspace)) : -1;
 }

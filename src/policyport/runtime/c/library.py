@@ -12,10 +12,24 @@ from pathlib import Path
 
 import numpy as np
 
+from policyport.contract.errors import InputError
 from policyport.runtime.c.compiler import load_library
 
 Tensor = tuple[str, str, Sequence[int]]  # name, dtype and shape
 Fields = dict[str, np.ndarray]
+
+_REFUSALS = {  # by the statuses in policy.h
+    1: "An input holds NaN. A policy cannot act on that: check where it came from.",
+    2: "An input holds an index or an infinity outside its space. Check where it came from.",
+    3: "A mask allows no legal action. At least one must be true (true = allowed).",
+    4: "The action or the next state would not be finite for these inputs. Check their size and units.",
+}
+
+
+def require_taken(status: int | None) -> None:
+    """Raise InputError if a step was refused. A WebAssembly module that checks nothing returns None."""
+    if status:
+        raise InputError(_REFUSALS.get(status, f"The policy refused the step, with status {status}."))
 
 
 class Struct:
@@ -70,7 +84,10 @@ class Library:
 
 
 class Frame:
-    """The memory of a call. Fill `inputs` and `state`, call `run`, and read `state` and `outputs`."""
+    """The memory of a call. Fill `inputs` and `state`, call `run`, and read `state` and `outputs`.
+
+    `run` returns the status.
+    """
 
     def __init__(self, library: Library, rows: int = 1, workspace: np.ndarray | None = None) -> None:
         self.workspace = np.empty(library.workspace_bytes, np.uint8) if workspace is None else workspace
@@ -89,13 +106,12 @@ class Frame:
     def run_into_new(self) -> Fields:
         """Run one row, and give outputs that are the caller's to keep. It spares large ones a copy."""
         outputs, (inputs, state, _, workspace) = np.empty(1, self._output_struct.dtype), self._addresses
-        self._functions.policyport_glue_step(
-            ctypes.byref(_Call(inputs, state, outputs.ctypes.data, workspace))
-        )
+        call = _Call(inputs, state, outputs.ctypes.data, workspace)
+        require_taken(self._functions.policyport_glue_step(ctypes.byref(call)))
         return self._output_struct.fields(outputs)
 
     def step(self, checked: int = 0, doubles: np.ndarray | None = None) -> Callable[[], int]:
-        """The call for one row. It gives zero and does nothing unless `checked` leading floats are finite."""
+        """The call for one row. It fails and does nothing unless `checked` leading floats are finite."""
         call = _Call(*self._addresses, checked, None if doubles is None else doubles.ctypes.data)
         call.memory = self._arrays, self.workspace, doubles  # must outlive every use of their addresses
         return functools.partial(self._functions.policyport_glue_step, ctypes.byref(call))

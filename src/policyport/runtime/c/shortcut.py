@@ -36,6 +36,6 @@ def make_shortcut(library: Library, manifest: Manifest) -> Shortcut | None:
         place, step = way
         with lock:
             place[...] = obs
-            return take_action() if step() else None
+            return None if step() else take_action()
 
     return Shortcut(act, frame.state)

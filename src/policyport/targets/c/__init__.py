@@ -1,7 +1,7 @@
 """Dependency-free C, written from the primitives.
 
 `fusion` groups the nodes, `compute` has the table that turns each group into statements, `functions` connects
-them to the caller's structs, and `unit` adds the kernels that they use.
+them to the caller's structs, `checks` refuses bad readings, and `unit` adds the kernels that they use.
 """
 
 import json
@@ -18,6 +18,7 @@ from policyport.contract.targets import C
 from policyport.graph.program import Program, Value
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c import authorship, text
+from policyport.targets.c.checks import Checks
 from policyport.targets.c.controller import controller_constants
 from policyport.targets.c.functions import Interface, for_one_row, for_tile
 from policyport.targets.c.structs import Member, declarations, members
@@ -27,7 +28,8 @@ from policyport.targets.c.unit import Unit
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
     unit, source = Unit(options.prefix), policy.manifest.source
-    interface = _interface(policy.manifest.signature, unit.prefix)
+    checks = Checks.of_policy(policy.manifest)
+    interface = _interface(policy.manifest.signature, unit.prefix, checks)
     program = policy.one_row()
     step = for_one_row(program, interface, unit)
     lines, workspace_bytes = step.finish()
@@ -40,7 +42,9 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
         "workspace_bytes": workspace_bytes,
         "batch_workspace_bytes": workspace_bytes,
         "step": unit.statements(lines),
+        **_entry(unit, interface, "act", "in", "state", "out"),
         "tile": None,
+        "checks_scores": bool(checks.scores(program)),
         "controller": controller_constants(policy.manifest.controller, unit.prefix),
     }
     if tile := tile_rows(program, workspace_bytes):
@@ -59,10 +63,14 @@ def size(folder: Path) -> int:
     return int(stated[1])
 
 
-def write_program(program: Program, folder: Path, name: str, prefix: str | None = None) -> None:
+def write_program(
+    program: Program, folder: Path, name: str, prefix: str | None = None, checks: Checks | None = None
+) -> None:
     """Write `name`.h and `name`.c, which define `prefix`_run, and `name`.json, which lists their structs."""
     unit = Unit(prefix or name)
-    interface = Interface(_whole(program.inputs, unit.prefix), _whole(program.outputs, unit.prefix))
+    interface = Interface(
+        _whole(program.inputs, unit.prefix), _whole(program.outputs, unit.prefix), checks=checks
+    )
     step = for_one_row(program, interface, unit)
     lines, workspace_bytes = step.finish()
     fields = {
@@ -72,6 +80,7 @@ def write_program(program: Program, folder: Path, name: str, prefix: str | None 
         "weight_bytes": step.weight_bytes,
         "workspace_bytes": workspace_bytes,
         "step": unit.statements(lines),
+        **_entry(unit, interface, "run", "in", "out"),
     }
     unit.write(folder / name, "program", fields)
     layout = {
@@ -86,13 +95,27 @@ def _title(subject: str) -> str:
     return text.comment(f"{subject}, written by policyport {__version__}. C99 or C++; needs only libm.")
 
 
-def _interface(signature: Signature, prefix: str) -> Interface:
+def _entry(unit: Unit, interface: Interface, verb: str, *arguments: str) -> dict[str, str]:
+    """Give the templates' fields for the entry point `verb`, and for the checks that it makes."""
+    types = {"in": "const {}_inputs", "state": "{}_state", "out": "{}_outputs"}
+    if interface.checks:
+        unit.kernels.add("checks.h")
+    return {
+        "entry": f"{unit.prefix}_{verb}",
+        "arguments": ", ".join(arguments),
+        "parameters": ", ".join(f"{types[name].format(unit.prefix)} *{name}" for name in arguments),
+        "returns": "int" if interface.checks else "void",
+        "checks": unit.statements(interface.checks.statements(interface.inputs)) if interface.checks else "",
+    }
+
+
+def _interface(signature: Signature, prefix: str, checks: Checks) -> Interface:
     def rows(specs: Iterable[TensorSpec]) -> list[Member]:
         return members({spec.name: (np.dtype(spec.dtype), spec.shape) for spec in specs}, prefix)
 
     replacements = [spec.name for spec in signature.having(Role.NEXT_STATE)]
     state = dict(zip(replacements, rows(signature.having(Role.STATE)), strict=True))
-    return Interface(rows(signature.step_inputs), rows(signature.step_outputs), state)
+    return Interface(rows(signature.step_inputs), rows(signature.step_outputs), state, checks)
 
 
 def _whole(values: Mapping[str, Value], prefix: str) -> list[Member]:

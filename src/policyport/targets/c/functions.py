@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from policyport.graph.primitives import FLOAT
 from policyport.graph.program import Program
 from policyport.targets.c import text
 from policyport.targets.c.body import Body
+from policyport.targets.c.checks import Checks
 from policyport.targets.c.compute import compute
 from policyport.targets.c.structs import Member
 from policyport.targets.c.unit import Unit
@@ -17,17 +19,23 @@ class Interface:
     inputs: Sequence[Member]
     outputs: Sequence[Member]
     state: Mapping[str, Member] = field(default_factory=dict)  # by the output that replaces it
+    checks: Checks | None = None  # then a step returns a status
+
+    def must_be_finite(self, output: str, view: View) -> bool:
+        is_named = self.checks is not None and (output in self.checks.actions or output in self.state)
+        return is_named and view.dtype == FLOAT
 
 
 def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
-    """Reads `in` and `state` where they lie, and where it can, computes straight into `out` and `state`."""
+    """Reads `in` and `state` where they lie. With checks, it writes nothing until the results have passed."""
     body = Body(unit)
     state = {name: _buffer("state", member) for name, member in interface.state.items()}
     given = {member.tensor: _buffer("in", member) for member in interface.inputs}
     given |= {interface.state[name].tensor: buffer for name, buffer in state.items()}
     for name, value in program.inputs.items():
         body.views[value] = View.whole(given[name], value.shape)
-    results = compute(body, program)
+    scores = interface.checks.scores(program) if interface.checks else []
+    results = compute(body, program, scores)
 
     places = {member.tensor: _buffer("out", member) for member in interface.outputs} | state
     for name, view in list(results.items()):
@@ -35,14 +43,25 @@ def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
             del results[name]
         elif view.buffer in state.values():  # a part of the old state, which is about to be overwritten
             results[name] = body.copied(view)
+    for view in map(body.dense, scores):
+        is_lost = f"has_infinity && pp_scan({body.pointer(view)}, {view.size}) & PP_HAS_NAN"
+        body.add("check the scores", [f"if ({is_lost}) return PP_STATUS_NOT_FINITE;"])
     for name, view in results.items():
-        if not body.move(view, places[name]):
+        if interface.must_be_finite(name, view):
+            results[name] = body.contiguous(view)
+            scan = f"pp_scan({body.pointer(results[name])}, {view.size})"
+            body.add(f"check {name}", [f"if ({scan}) return PP_STATUS_NOT_FINITE;"])
+    for name, view in results.items():
+        if interface.checks or not body.move(view, places[name]):
             body.add(name, body.copy(View.whole(places[name], view.shape), view))
     return body
 
 
 def for_tile(program: Program, interface: Interface, unit: Unit, tile: int) -> Body:
-    """Takes arrays of `rows` structs, up to `tile` of them. The last one fills a tile that is short."""
+    """Takes arrays of `rows` structs, up to `tile` of them. The last one fills a tile that is short.
+
+    Every row is computed, but only those whose entry in `statuses` is and stays zero are written.
+    """
     body = Body(unit)
     state = [("state", member) for member in interface.state.values()]
     for struct, member in [("in", member) for member in interface.inputs] + state:
@@ -52,14 +71,22 @@ def for_tile(program: Program, interface: Interface, unit: Unit, tile: int) -> B
             source = f"{struct}[pp_least(i0, rows - 1)].{member.name}"
             line = f"memcpy({body.pointer(view, ['i0'])}, {source}, sizeof {struct}->{member.name});"
             body.add(member.tensor, text.loops([tile], [line]))
-    results = compute(body, program)
+    results = {name: body.contiguous(view) for name, view in compute(body, program).items()}
 
+    each_row = "for (int i0 = 0; i0 < rows; i0++)"
+    for name, view in results.items():
+        if interface.must_be_finite(name, view):
+            scan = f"pp_scan({body.pointer(view, ['i0'])}, {view.size // tile})"
+            refusal = f"if (!statuses[i0] && {scan}) statuses[i0] = PP_STATUS_NOT_FINITE;"
+            # One scan of the whole tile is much quicker than one of each short row.
+            is_any = f"if (pp_scan({body.pointer(view)}, {view.size}))"
+            body.add(f"check {name}", text.block(is_any, text.block(each_row, [refusal])))
     places = {member.tensor: ("out", member) for member in interface.outputs}
     places |= {name: ("state", member) for name, member in interface.state.items()}
     for name, (struct, member) in places.items():
-        source = body.pointer(body.contiguous(results[name]), ["i0"])
+        source = body.pointer(results[name], ["i0"])
         line = f"memcpy({struct}[i0].{member.name}, {source}, sizeof {struct}->{member.name});"
-        body.add(name, text.block("for (int i0 = 0; i0 < rows; i0++)", [line]))
+        body.add(name, text.block(each_row, [f"if (!statuses[i0]) {line}"]))
     return body
 
 

@@ -1,5 +1,6 @@
 """Which nodes become one piece of C: a product with its bias and activation, or a run of element-wise ops."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from policyport.graph.primitives import BYTE, INT, PRIMITIVES
@@ -31,8 +32,10 @@ class Group:
         return f"{layer}{': ' * bool(layer)}{ops} -> {list(self.output.shape)}"
 
 
-def fuse(program: Program) -> list[Group]:
-    """Groups that cover the program, each after those that it reads."""
+def fuse(program: Program, kept: Sequence[Value] = ()) -> list[Group]:
+    """Groups that cover the program, each after those that it reads. Each value in `kept` ends a group."""
+    ends = [*program.outputs.values(), *kept]
+    program = Program(program.inputs, {str(number): value for number, value in enumerate(ends)})
     group_of: dict[Node, Group] = {}
     for node in reversed(program.nodes):  # so of two products that are added, the later takes the sum
         if node.op in PRODUCTS:

@@ -10,6 +10,7 @@ from policyport.contract.targets import WASM, C
 from policyport.graph.program import Program
 from policyport.targets import c
 from policyport.targets.base import PolicyGraph, TargetOptions
+from policyport.targets.c.checks import Checks
 from policyport.targets.wasm import typescript
 from policyport.targets.wasm.compiler import compile_module
 from policyport.templating import render
@@ -20,7 +21,9 @@ _PREFIX = "policy"  # as templates/module.c spells it
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
     with tempfile.TemporaryDirectory(prefix="policyport-") as scratch:
         info = c.write(policy, Path(scratch), replace(options, prefix=_PREFIX))
-        module = compile_module(render(__package__, "module.c", is_policy=True), Path(scratch) / C.path)
+        module = compile_module(
+            render(__package__, "module.c", is_policy=True, is_checked=True), Path(scratch) / C.path
+        )
     info = replace(info, settings={key: x for key, x in info.settings.items() if key != "prefix"})
     manifest = json.dumps(json.loads(policy.manifest.embedded(WASM.name, info)), separators=(",", ":"))
     files = {
@@ -39,11 +42,12 @@ def size(folder: Path) -> int:
     return (folder / WASM.path / "policy.wasm").stat().st_size
 
 
-def write_program(program: Program, folder: Path, name: str) -> None:
+def write_program(program: Program, folder: Path, name: str, checks: Checks | None = None) -> None:
     """Write `name`.wasm, and `name`.wasm.json, which lists its structs."""
     with tempfile.TemporaryDirectory(prefix="policyport-") as scratch:
-        c.write_program(program, Path(scratch), _PREFIX)
-        module = compile_module(render(__package__, "module.c", is_policy=False), Path(scratch))
+        c.write_program(program, Path(scratch), _PREFIX, checks)
+        source = render(__package__, "module.c", is_policy=False, is_checked=checks is not None)
+        module = compile_module(source, Path(scratch))
         layout = (Path(scratch) / f"{_PREFIX}.json").read_bytes()
     (folder / f"{name}.wasm").write_bytes(module)
     (folder / f"{name}.wasm.json").write_bytes(layout)

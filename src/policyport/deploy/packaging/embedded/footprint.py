@@ -32,6 +32,7 @@ class Footprint:
     weights: int
     workspace: int
     structs: int
+    has_status: bool  # the C of earlier releases checks nothing
     policy: Build | None = None  # None without a cross-compiler
     flash_with_self_test: int | None = None
     flags: str = " ".join(_FLAGS)
@@ -57,7 +58,8 @@ def footprint_of(sources: Path, library: Library) -> Footprint:
     header = (sources / f"{library.stem}.h").read_text("ascii")
     stated = dict(re.findall(rf"#define {library.prefix.upper()}_(\w+)_BYTES (\d+)", header))
     structs = sum(map(size_of, (library.inputs, library.state, library.outputs)))
-    unmeasured = Footprint(int(stated["WEIGHT"]), int(stated["WORKSPACE"]), structs)
+    has_status = f"#define {library.prefix.upper()}_STATUS_OK " in header
+    unmeasured = Footprint(int(stated["WEIGHT"]), int(stated["WORKSPACE"]), structs, has_status)
     try:
         policy, flash = _measure(sources, library)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -7,35 +7,52 @@ void {{ pp }}_reset({{ pp }}_state *state) {
     if (state) memset(state, 0, sizeof *state);
 }
 
-void {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, void *workspace) {
-    (void)in, (void)state;
-{{ step }}
+int {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, void *workspace) {
+    (void)state;
+{% include "checked_step.c" %}
 }
 
-{% with entry = pp ~ "_act", arguments = "in, state, out",
-        parameters = "const %s_inputs *in, %s_state *state, %s_outputs *out" % (pp, pp, pp) %}
 {% include "own_workspace.c" %}
-{% endwith %}
 {% if tile %}
 
 /* The same step for up to {{ tile }} rows at once, so that each weight is read once for all of them. */
-static void {{ pp }}_act_tile(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, int rows, void *workspace) {
-    (void)in, (void)state;
-{{ tile_step }}
-}
-
-void {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace) {
-    size_t row = 0;
-    while (rows - row > {{ tile }} / 3) { /* a tile that is mostly empty is slower than its rows one by one */
-        const size_t count = rows - row < {{ tile }} ? rows - row : {{ tile }};
-        {{ pp }}_act_tile(in + row, state ? state + row : NULL, out + row, (int)count, workspace);
-        row += count;
+static int {{ pp }}_act_tile(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, int rows, void *workspace) {
+    int8_t statuses[{{ tile }}];
+    int first = {{ PP }}_STATUS_OK;
+    (void)state;
+    for (int row = 0; row < rows; row++) {
+        int has_infinity;
+        statuses[row] = (int8_t){{ pp }}_check_inputs(in + row, &has_infinity);
+{% if checks_scores %}
+        if (!statuses[row] && has_infinity) statuses[row] = -1; /* only a step of its own checks its scores */
+{% endif %}
     }
-    for (; row < rows; row++) {{ pp }}_act_with(in + row, state ? state + row : NULL, out + row, workspace);
-}
-{% else %}
+{{ tile_step }}
 
-void {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace) {
-    for (size_t row = 0; row < rows; row++) {{ pp }}_act_with(in + row, state ? state + row : NULL, out + row, workspace);
+    for (int row = 0; row < rows; row++) {
+{% if checks_scores %}
+        if (statuses[row] < 0) statuses[row] = (int8_t){{ pp }}_act_with(in + row, state ? state + row : NULL, out + row, workspace);
+{% endif %}
+        if (!first) first = statuses[row];
+    }
+    return first;
 }
 {% endif %}
+
+int {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace) {
+    int first = {{ PP }}_STATUS_OK;
+    size_t row = 0;
+{% if tile %}
+    while (rows - row > {{ tile }} / 3) { /* a tile that is mostly empty is slower than its rows one by one */
+        const size_t count = rows - row < {{ tile }} ? rows - row : {{ tile }};
+        const int status = {{ pp }}_act_tile(in + row, state ? state + row : NULL, out + row, (int)count, workspace);
+        if (!first) first = status;
+        row += count;
+    }
+{% endif %}
+    for (; row < rows; row++) {
+        const int status = {{ pp }}_act_with(in + row, state ? state + row : NULL, out + row, workspace);
+        if (!first) first = status;
+    }
+    return first;
+}

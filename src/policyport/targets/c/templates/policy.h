@@ -12,6 +12,8 @@
 #define {{ PP }}_WORKSPACE_BYTES {{ workspace_bytes }}
 #define {{ PP }}_BATCH_WORKSPACE_BYTES {{ batch_workspace_bytes }}
 
+{% include "statuses.h" %}
+
 typedef struct {
 {{ inputs }}
 } {{ pp }}_inputs;
@@ -32,15 +34,15 @@ extern "C" {
 /* Starts an episode. */
 void {{ pp }}_reset({{ pp }}_state *state);
 
-/* One step. Updates `state`, which may be NULL if the policy has none. Takes {{ PP }}_WORKSPACE_BYTES of stack;
- * but on a device or in WebAssembly, a workspace over {{ PP }}_STACK_BYTES (by default 2048) is static. */
-void {{ pp }}_act(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out);
+/* One step, in the caller's {{ PP }}_WORKSPACE_BYTES, which need no alignment and no particular content. Updates
+ * `state`, which may be NULL if the policy has none. Returns a status. */
+int {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, void *workspace);
 
-/* The same in the caller's {{ PP }}_WORKSPACE_BYTES, which need no alignment and no particular content. */
-void {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, void *workspace);
+{% include "own_workspace.h" %}
 
-/* One step for each of `rows` independent episodes, given as arrays of structs, in {{ PP }}_BATCH_WORKSPACE_BYTES. */
-void {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace);
+/* One step for each of `rows` independent episodes, given as arrays of structs, in {{ PP }}_BATCH_WORKSPACE_BYTES.
+ * A refused row is left as it was, and the others take their step. Returns the status of the first refused row. */
+int {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace);
 
 #ifdef __cplusplus
 }

@@ -8,6 +8,10 @@
 #define {{ PP }}_WEIGHT_BYTES {{ weight_bytes }}
 /* RAM: the scratch space of one call. There is no heap. */
 #define {{ PP }}_WORKSPACE_BYTES {{ workspace_bytes }}
+{% if checks %}
+
+{% include "statuses.h" %}
+{% endif %}
 
 typedef struct {
 {{ inputs }}
@@ -21,12 +25,11 @@ typedef struct {
 extern "C" {
 #endif
 
-/* Takes {{ PP }}_WORKSPACE_BYTES of stack; but on a device or in WebAssembly, a workspace over
- * {{ PP }}_STACK_BYTES (by default 2048) is static. `in` and `out` must not overlap. */
-void {{ pp }}_run(const {{ pp }}_inputs *in, {{ pp }}_outputs *out);
+/* Runs in the caller's {{ PP }}_WORKSPACE_BYTES, which need no alignment and no particular content. `in` and `out`
+ * must not overlap. */
+{{ returns }} {{ pp }}_run_with(const {{ pp }}_inputs *in, {{ pp }}_outputs *out, void *workspace);
 
-/* The same in the caller's {{ PP }}_WORKSPACE_BYTES, which need no alignment and no particular content. */
-void {{ pp }}_run_with(const {{ pp }}_inputs *in, {{ pp }}_outputs *out, void *workspace);
+{% include "own_workspace.h" %}
 
 #ifdef __cplusplus
 }

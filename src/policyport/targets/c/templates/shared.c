@@ -7,3 +7,9 @@
 {{ body }}
 }
 {% endfor %}
+{% if checks %}
+
+{{ PP }}_INLINE int {{ pp }}_check_inputs(const {{ pp }}_inputs *in, int *has_infinity) {
+{{ checks }}
+}
+{% endif %}

@@ -77,7 +77,7 @@ class Policy {
     this.#run = exports.step.bind(null, ...addresses, 1);
     this.#random = random;
     this.#observation = having("observation");
-    this.#observation.forEach((tensor, index) => (tensor.bounds = discreteBounds(leaves[index].space)));
+    this.#observation.forEach((tensor, index) => tensor.setSpace(leaves[index].space));
     this.#constants = parts.filter(({ space }) => space.type === "Constant");
     [this.#mask] = having("action_mask");
     [this.#reward] = having("reward");
@@ -109,12 +109,17 @@ class Policy {
     this.#reward?.write(required(this.#reward, reward ?? (this.#isFirstStep ? 0 : null)));
     this.#target?.write(required(this.#target, this.#targetReturn));
 
-    // Every input has passed. Nothing that outlives a step was touched before this line.
     for (const tensor of this.#noise) {
       if (deterministic) tensor.view.fill(tensor.neutral);
       else drawNoise(tensor, this.#random);
     }
-    this.#run();
+    // Every input has passed, so only the result can be refused. The module then leaves the state as it was.
+    if (this.#run()) {
+      throw new InputError(
+        "The action or the next state would not be finite for these inputs, so the step was not taken. " +
+          "Check their size and units, and clamp any infinity that the policy does not clamp itself.",
+      );
+    }
     this.#isFirstStep = false;
     return this.#action();
   }
@@ -128,10 +133,17 @@ class Policy {
 
 /** One row of an input, a state or an output, in the module's memory. */
 class Tensor {
-  bounds = null; // the least and the greatest value of each element, in a discrete space
+  #bounds = null; // the least and the greatest value of each element, in a discrete space
+  #low = []; // a Box's bounds, as in the manifest: one for each element, or one for all
+  #high = [];
 
   constructor(spec, view) {
     Object.assign(this, { mask_groups: [], ...spec, view });
+  }
+
+  setSpace(space) {
+    if (space.type !== "Box") this.#bounds = discreteBounds(space);
+    else [this.#low, this.#high] = [space.low, space.high].map((nested) => [nested].flat(Infinity));
   }
 
   read() {
@@ -145,7 +157,7 @@ class Tensor {
     else if (!this.#copy(value, isFlat ? [view.length] : shape, 0, 0)) throw this.#wrongShape(value);
     if (this.dtype === "float32") this.#checkFinite();
     if (this.mask_groups.length) this.#checkMask();
-    if (this.bounds) this.#checkBounds();
+    if (this.#bounds) this.#checkBounds();
   }
 
   /** Copies the part of a nested value that is number `index` at its depth. False if its shape is wrong. */
@@ -168,7 +180,10 @@ class Tensor {
       throw new InputError(`${this.name} must hold numbers of shape [${this.shape}], but got ${typeOf(value)}.`);
     }
     const number = Number(value);
-    if (this.dtype === "float32") return number;
+    if (this.dtype === "float32") {
+      if (Number.isFinite(Math.fround(number)) || !Number.isFinite(number)) return number;
+      throw this.#cannotActOn(`${value}, which is too large for float32`);
+    }
     const { least, most } = TYPES[this.dtype];
     if (Number.isInteger(number) && least <= number && number <= most) return number;
     throw new InputError(
@@ -190,9 +205,14 @@ class Tensor {
     const { view } = this;
     for (let i = 0; i < view.length; i++) {
       if (Number.isFinite(view[i])) continue;
-      const found = Number.isNaN(view[i]) ? "NaN" : "infinity, or a number too large for float32";
-      throw new InputError(`${this.name} holds ${found}. A policy cannot act on that: check where it came from.`);
+      if (Number.isNaN(view[i])) throw this.#cannotActOn("NaN");
+      const [bounds, infinity] = view[i] > 0 ? [this.#high, "inf"] : [this.#low, "-inf"];
+      if (bounds[i % bounds.length] !== infinity) throw this.#cannotActOn("infinity, which is outside its space");
     }
+  }
+
+  #cannotActOn(found) {
+    return new InputError(`${this.name} holds ${found}. A policy cannot act on that: check where it came from.`);
   }
 
   #checkMask() {
@@ -206,7 +226,7 @@ class Tensor {
 
   #checkBounds() {
     this.view.forEach((value, index) => {
-      const [low, high] = this.bounds[index];
+      const [low, high] = this.#bounds[index];
       if (value < low || value > high) {
         throw new InputError(`${this.name} holds ${value}, outside its space of ${low} to ${high}.`);
       }
@@ -257,7 +277,6 @@ function reader(space, tensors) {
 }
 
 function discreteBounds(space) {
-  if (space.type === "Box") return null;
   if (space.type === "MultiBinary") return Array(sizeOf(space.shape)).fill([0, 1]);
   const [starts, counts] = [space.start, space.nvec ?? space.n].map((nested) => [nested].flat(Infinity));
   return starts.map((start, index) => [start, start + counts[index] - 1]);
