@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import policyport
 from policyport import InputError, package
 from policyport.bundle.reading import open_bundle
 from policyport.contract.training import CHECKS_FILE, training_of
 from policyport.deploy.packaging.android import java
+from policyport.deploy.packaging.android.clamping import clamped_spaces
 from policyport.verification.training import State, TrainingChecks
 from tests.deploy.android import Built, build_library, must
 from tests.deploy.bundles import AWKWARD, RENAMED, trace_of
@@ -90,6 +92,42 @@ def test_bad_input_is_named_and_leaves_the_state(bundles, built, driver):
     assert short == "! java.lang.IllegalArgumentException: obs has 4 values, expected 5 values."
     assert "obs holds NaN" in nan
     assert_same_action(np.array(second), action[1])
+
+
+@pytest.fixture(scope="module")
+def lidar(tmp_path_factory):
+    """It clamps four readings. The fifth reaches its state as it is, and the sixth its scores."""
+    import torch
+
+    class Driver(torch.nn.Module):
+        def forward(self, obs, total):
+            total = total + obs[:, :4].clamp(max=10).sum(1, keepdim=True) / 10 - 2 + obs[:, 4:5]
+            return torch.cat([total, 5 + obs[:, 5:] - obs[:, 5:].abs()], 1).argmax(1).int(), total
+
+    folder = tmp_path_factory.mktemp("lidar")
+    options = {"example_state": torch.zeros(1), "settings": {"observation_bounds": "0,inf"}}
+    policyport.export(Driver(), folder / "bundle", obs_shape=(6,), to="c", **options)
+    package(folder / "bundle", "android", folder / "module")
+    return Built.of(folder / "module", folder / "build")
+
+
+def test_infinity_is_legal_where_the_space_allows_it_and_the_result_is_finite(lidar, driver):
+    far = [np.inf] * 4  # which adds 2 to the total; the action is 0 once that is above 5
+    refused = {
+        "obs holds -Infinity, outside its space": [-np.inf, 9, 9, 9, 9, 0],
+        "not be finite": [*far, np.inf, 0],
+        "would not be finite": [*far, 0, np.inf],
+    }
+    steps = [[*far, 0, 0], *refused.values(), [*far, 0, 0], [*far, 0, 0]]
+    first, *errors, second, third = lidar.call(driver, "Policy", [("act", obs) for obs in steps])
+    assert [first, second, third] == [1, 1, 0]
+    assert all(text in error for text, error in zip(refused, errors, strict=True))
+
+
+def test_finds_the_infinities_that_a_policy_clamps(lidar):
+    with open_bundle(lidar.module.with_name("bundle")) as bundle:
+        (space,) = clamped_spaces(bundle).values()
+    assert np.isinf(space.high).tolist() == [True] * 4 + [False] * 2 and np.isfinite(space.low).all()
 
 
 def test_names_stay_text(bundles, built, driver):
@@ -175,8 +213,6 @@ def test_the_litert_back_end_is_packaged_alone(bundles, tmp_path):
 
 
 def test_litert_needs_a_batch_of_one(copy_of, tmp_path):
-    import policyport
-
     bundle = copy_of("doubling")
     policyport.export(bundle, bundle, to=["tflite", "c"], batch=4)
     with pytest.raises(InputError, match=r"takes 4 rows at once.*--batch 1"):

@@ -8,13 +8,15 @@ import numpy as np
 
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role, TensorSpec
-from policyport.contract.spaces import Box, Leaf
+from policyport.contract.spaces import Box, Leaf, box
 from policyport.contract.training import Port, Training, noise_of, observed
 from policyport.deploy.names import spaces_by_name
 from policyport.deploy.packaging.android import java
+from policyport.targets.c.checks import allows_infinity, refused_infinities
 
 _PRIMITIVES = {"float32": "float", "int32": "int", "uint8": "byte", "bool": "boolean"}
 _MOST_BOUNDS = 1000  # a method's code, array literals included, may take 64 KB
+_MOST_RUNS = _MOST_BOUNDS // 3
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Field:
     index: int
     variable: str
     space: Leaf | None
+    clamped: Box | None = None  # for an input that takes infinity: where the policy makes that finite
 
     @property
     def primitive(self) -> str:
@@ -63,6 +66,10 @@ class Field:
             if len(low) > _MOST_BOUNDS or not (np.ptp(low) or np.ptp(high)):
                 low, high = low.min(keepdims=True), high.max(keepdims=True)
             text += f".within({java.ints(low)}, {java.ints(high)})"
+        if self.clamped is not None and space is not None:
+            runs = [refused_infinities(x, math.prod(spec.shape)) for x in (space, self.clamped)]
+            if max(map(len, runs)) <= _MOST_RUNS:
+                text += f".infinite({', '.join(java.ints(np.ravel(x)) for x in runs)})"
         return text
 
     def put(self, struct: str) -> str:
@@ -84,10 +91,17 @@ def struct_dtype(specs: Iterable[TensorSpec]) -> np.dtype:
     return np.dtype(members, align=True)
 
 
-def policy_structs(manifest: Manifest) -> dict[str, list[Field]]:
+def policy_structs(manifest: Manifest, clamped: Mapping[str, Box] | None = None) -> dict[str, list[Field]]:
+    """`clamped` is what `clamping.clamped_spaces` found. Without it, no infinity counts as clamped."""
     signature = manifest.signature
+    inputs = [
+        replace(x, clamped=(clamped or {}).get(x.spec.name, box(x.spec.shape, low=0, high=0)))
+        if x.space is not None and allows_infinity(x.space)
+        else x
+        for x in fields(signature.step_inputs, spaces_by_name(manifest))
+    ]
     return {
-        "inputs": fields(signature.step_inputs, spaces_by_name(manifest)),
+        "inputs": inputs,
         "outputs": fields(signature.step_outputs),
         "state": fields(signature.having(Role.STATE)),
         "next_state": fields(signature.having(Role.NEXT_STATE)),

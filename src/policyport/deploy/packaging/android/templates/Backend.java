@@ -15,10 +15,15 @@ public abstract class Backend {
     interface Program {
         void run();
 
+        /** Whether {@code run} throws if an infinite reading turns into NaN, where a ReLU or an argmax could hide it. */
+        default boolean noticesNaN() {
+            return false;
+        }
+
         default void close() {}
     }
 
-    /** A program that updates {@code state} in place. It may use {@code nextState} on the way. */
+    /** A program that writes {@code outputs} and {@code nextState}, and leaves {@code state} as it is. */
     abstract Program openPolicy(Struct inputs, Struct state, Struct outputs, Struct nextState);
 
     /** The resource with the steps that the self-test replays. */

@@ -27,15 +27,15 @@ public final class LiteRtBackend extends Backend {
 
     @Override
     Program openPolicy(Struct inputs, Struct state, Struct outputs, Struct nextState) {
-        return open("policy", byName(inputs, state), byName(outputs, nextState), () -> state.fill(nextState.memory));
+        return open("policy", byName(inputs, state), byName(outputs, nextState));
     }
 
     @Override
     Program openProgram(String name, Struct inputs, Struct outputs) {
-        return open(name, byName(inputs), byName(outputs), () -> {});
+        return open(name, byName(inputs), byName(outputs));
     }
 
-    private Program open(String name, Map<String, Object> inputs, Map<String, Object> outputs, Runnable after) {
+    private Program open(String name, Map<String, Object> inputs, Map<String, Object> outputs) {
         ByteBuffer model = read("{{ package_path }}/" + name + ".tflite");
         Interpreter interpreter = new Interpreter(model, new Interpreter.Options().setNumThreads(1));
         return new Program() {
@@ -44,7 +44,6 @@ public final class LiteRtBackend extends Backend {
                 rewind(inputs);
                 rewind(outputs);
                 interpreter.runSignature(inputs, outputs, "serving_default");
-                after.run();
             }
 
             @Override

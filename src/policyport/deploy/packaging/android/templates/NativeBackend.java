@@ -21,7 +21,20 @@ public final class NativeBackend extends Backend {
 
     @Override
     Program openPolicy(Struct inputs, Struct state, Struct outputs, Struct nextState) {
-        return open(PROGRAMS.indexOf("policy"), inputs, state, outputs);
+        Program inPlace = open(PROGRAMS.indexOf("policy"), inputs, nextState, outputs);
+        boolean hasStatus = hasStatus();
+        return new Program() {
+            @Override
+            public void run() {
+                nextState.fill(state.memory);
+                inPlace.run();
+            }
+
+            @Override
+            public boolean noticesNaN() {
+                return hasStatus;
+            }
+        };
     }
 
     @Override
@@ -31,12 +44,20 @@ public final class NativeBackend extends Backend {
 
     private static Program open(int program, Struct inputs, Struct state, Struct outputs) {
         ByteBuffer workspace = ByteBuffer.allocateDirect(workspaceBytes(program));
-        return () -> run(program, inputs.memory, state.memory, outputs.memory, workspace);
+        return () -> {
+            // The inputs were checked as they were put in, so only the result can be refused.
+            if (run(program, inputs.memory, state.memory, outputs.memory, workspace) != 0) {
+                throw new IllegalArgumentException(
+                        "The action or the next state would not be finite for these inputs. Check their size and units.");
+            }
+        };
     }
 
     private static native int workspaceBytes(int program);
 
-    private static native void run(
+    private static native boolean hasStatus();
+
+    private static native int run(
             int program, ByteBuffer inputs, ByteBuffer state, ByteBuffer outputs, ByteBuffer workspace);
 
     /** Runs the self-test on a desktop JVM. */

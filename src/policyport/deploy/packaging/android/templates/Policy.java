@@ -7,7 +7,8 @@ package {{ package }};
  * the environment accepts, and holds the state of one episode. One thread at a time may use an instance.
  *
  * <p>An input that is null, has the wrong length or holds an impossible value, such as NaN, raises
- * IllegalArgumentException and leaves the state as it was.
+ * IllegalArgumentException and leaves the state as it was. So does a step whose action or next state would
+ * not be finite. Infinity is a legal reading where the space allows it.
  */
 public final class Policy implements AutoCloseable {
     final Struct inputs = {{ struct(inputs) }};
@@ -29,5 +30,21 @@ public final class Policy implements AutoCloseable {
     @Override
     public void close() {
         program.close();
+    }
+
+    private void run() {
+        if (!program.noticesNaN()) {
+            for (Tensor tensor : inputs.tensors) {
+                tensor.checkClamped();
+            }
+        }
+        program.run();
+        {% for field in outputs if field.spec.role.value == "action" %}
+        outputs.tensor({{ field.index }}).checkFinite();
+        {% endfor %}
+        for (Tensor tensor : nextState.tensors) {
+            tensor.checkFinite();
+        }
+        state.fill(nextState.memory);
     }
 }

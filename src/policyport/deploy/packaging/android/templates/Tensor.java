@@ -2,6 +2,7 @@
 package {{ package }};
 
 import java.nio.ByteBuffer;
+import java.nio.FloatBuffer;
 import java.util.Random;
 
 /** One named array in a Struct. It checks what is put into it. */
@@ -16,6 +17,9 @@ final class Tensor {
         }
     }
 
+    private static final int PLUS_INFINITY = 2;
+    private static final int MINUS_INFINITY = 4;
+
     final String name;
     final Type type;
     final int size;
@@ -25,11 +29,14 @@ final class Tensor {
     private int[] low = {Integer.MIN_VALUE};
     private int[] high = {Integer.MAX_VALUE};
     private int[] maskGroups = {};
+    private int[] outside;
+    private int[] unclamped = {};
 
     Tensor(String name, Type type, int size) {
         this.name = name;
         this.type = type;
         this.size = size;
+        outside = new int[] {0, size, PLUS_INFINITY | MINUS_INFINITY};
     }
 
     /** Inclusive bounds: one for each value, or one for all. */
@@ -45,6 +52,16 @@ final class Tensor {
         return this;
     }
 
+    /**
+     * Lets infinity in. Each array lists runs of values as a start, a length and the infinities that are meant:
+     * those outside the space, and those that the policy does not make finite itself.
+     */
+    Tensor infinite(int[] outside, int[] unclamped) {
+        this.outside = outside;
+        this.unclamped = unclamped;
+        return this;
+    }
+
     int byteCount() {
         return size * type.bytes;
     }
@@ -52,10 +69,11 @@ final class Tensor {
     void put(float... values) {
         checkLength(values == null ? -1 : values.length);
         for (float value : values) {
-            if (Float.isNaN(value) || Float.isInfinite(value)) {
-                throw refusal("holds " + value + ". A policy cannot act on that");
+            if (Float.isNaN(value)) {
+                throw refusal("holds NaN. A policy cannot act on that");
             }
         }
+        checkInfinities(FloatBuffer.wrap(values), outside, ", outside its space");
         memory.asFloatBuffer().put(values);
         checkMask();
     }
@@ -140,6 +158,32 @@ final class Tensor {
                 return memory.getInt(4 * index);
             default:
                 return memory.get(index) & 0xFF;
+        }
+    }
+
+    void checkClamped() {
+        checkInfinities(memory.asFloatBuffer(), unclamped,
+                ", which the policy does not clamp, and this back end would not notice a NaN. Clamp it first");
+    }
+
+    /** Checks a result. */
+    void checkFinite() {
+        for (int i = 0; type == Type.FLOAT32 && i < size; i++) {
+            float value = memory.getFloat(4 * i);
+            if (Float.isNaN(value) || Float.isInfinite(value)) {
+                throw refusal("would hold " + value + " for these inputs. Check their size and units");
+            }
+        }
+    }
+
+    private void checkInfinities(FloatBuffer values, int[] runs, String reason) {
+        for (int run = 0; run < runs.length; run += 3) {
+            for (int i = runs[run]; i < runs[run] + runs[run + 1]; i++) {
+                float value = values.get(i);
+                if (Float.isInfinite(value) && (runs[run + 2] & (value > 0 ? PLUS_INFINITY : MINUS_INFINITY)) != 0) {
+                    throw refusal("holds " + value + reason);
+                }
+            }
         }
     }
 

@@ -6,8 +6,8 @@ package {{ package }};
  * The policy with weights that learn on this device, by {{ training.objective }}. It starts from the exported weights, and
  * {@code act} uses what has been learned so far. One thread at a time may use an instance.
  *
- * <p>An input that is null, has the wrong length or holds an impossible value, such as NaN, raises
- * IllegalArgumentException and leaves the weights as they were.
+ * <p>An input that is null, has the wrong length or holds an impossible value, such as NaN or infinity,
+ * raises IllegalArgumentException and leaves the weights as they were.
  */
 public final class Trainer implements AutoCloseable {
     /** How many rows {@code train} takes. */
@@ -75,6 +75,10 @@ public final class Trainer implements AutoCloseable {
     public void close() {
         program.close();
         step.close();
+    }
+
+    private void run() {
+        program.run();
     }
 
     private void adopt(Struct source) {

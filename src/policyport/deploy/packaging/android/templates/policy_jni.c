@@ -3,22 +3,40 @@
 
 #include "policy.h"
 
-static void run_policy(void *in, void *state, void *out, void *workspace) {
-    {{ prefix }}_act_with(in, state, out, workspace);
+/* The C of earlier releases returns no status, and nor does a training step. */
+{% macro returning(prefix, call) %}
+#ifdef {{ prefix | upper }}_STATUS_OK
+    return {{ prefix }}_{{ call }};
+#else
+    {{ prefix }}_{{ call }};
+    return 0;
+#endif
+{%- endmacro %}
+static int run_policy(void *in, void *state, void *out, void *workspace) {
+{{ returning(prefix, "act_with(in, state, out, workspace)") }}
+}
+
+static jboolean has_status(JNIEnv *env, jclass owner) {
+    (void)env, (void)owner;
+#ifdef {{ prefix | upper }}_STATUS_OK
+    return JNI_TRUE;
+#else
+    return JNI_FALSE;
+#endif
 }
 {% for name, prefix in training_prefixes.items() %}
 
 #include "{{ name }}.h"
 
-static void run_{{ name }}(void *in, void *state, void *out, void *workspace) {
+static int run_{{ name }}(void *in, void *state, void *out, void *workspace) {
     (void)state;
-    {{ prefix }}_run_with(in, out, workspace);
+{{ returning(prefix, "run_with(in, out, workspace)") }}
 }
 {% endfor %}
 
 static const struct program {
     size_t input_bytes, state_bytes, output_bytes, workspace_bytes;
-    void (*run)(void *in, void *state, void *out, void *workspace);
+    int (*run)(void *in, void *state, void *out, void *workspace);
 } programs[] = {
     {sizeof({{ prefix }}_inputs), sizeof({{ prefix }}_state), sizeof({{ prefix }}_outputs), {{ prefix | upper }}_WORKSPACE_BYTES, run_policy},
 {% for name, prefix in training_prefixes.items() %}
@@ -52,15 +70,15 @@ static jint workspace_bytes(JNIEnv *env, jclass owner, jint index) {
     return program ? (jint)program->workspace_bytes + 1 : 0; /* an empty buffer may have no address */
 }
 
-static void run(
+static jint run(
     JNIEnv *env, jclass owner, jint index, jobject inputs, jobject state, jobject outputs, jobject workspace) {
     const struct program *program = find(env, index);
-    if (!program) return;
+    if (!program) return 0;
     void *in = memory_of(env, inputs, program->input_bytes);
     void *memory = memory_of(env, state, program->state_bytes);
     void *out = memory_of(env, outputs, program->output_bytes);
     void *scratch = memory_of(env, workspace, (size_t)workspace_bytes(env, owner, index));
-    if (in && memory && out && scratch) program->run(in, memory, out, scratch);
+    return in && memory && out && scratch ? program->run(in, memory, out, scratch) : 0;
 }
 
 #define BUFFER "Ljava/nio/ByteBuffer;"
@@ -68,7 +86,8 @@ static void run(
 JNIEXPORT jint JNICALL JNI_OnLoad(JavaVM *vm, void *reserved) {
     static const JNINativeMethod methods[] = {
         {"workspaceBytes", "(I)I", (void *)workspace_bytes},
-        {"run", "(I" BUFFER BUFFER BUFFER BUFFER ")V", (void *)run},
+        {"hasStatus", "()Z", (void *)has_status},
+        {"run", "(I" BUFFER BUFFER BUFFER BUFFER ")I", (void *)run},
     };
     JNIEnv *env;
     (void)reserved;
