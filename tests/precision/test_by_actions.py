@@ -119,6 +119,7 @@ def test_tuning_starts_from_float32_and_says_that_it_stays_there(trace, tmp_path
         "train": "imitation",
         "precision": "float16",
         "trace": trace,
+        "max_error": 0.01,
     }
     policyport.export(NETWORK, tmp_path / "out", **options)
     assert policyport.verify(tmp_path / "out").passed
@@ -133,7 +134,9 @@ def test_tuning_starts_from_float32_and_says_that_it_stays_there(trace, tmp_path
 def test_too_short_a_trace_is_refused(exported, tmp_path):
     short = record(tmp_path / "short.npz", OBSERVATIONS[:10])
     with pytest.raises(policyport.InputError, match="has 10 steps"):
-        policyport.export(exported("float32"), tmp_path / "out", precision="int8", trace=short)
+        policyport.export(
+            exported("float32"), tmp_path / "out", precision="int8", trace=short, max_error=0.05
+        )
 
 
 @pytest.mark.filterwarnings("ignore:.*stay above int8")

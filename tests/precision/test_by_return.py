@@ -93,6 +93,15 @@ def test_verify_plays_by_the_stored_rule(accepted):
     assert report.precision["tflite"]["loss"]["high"] <= 0.03
 
 
+def test_verify_replays_a_recording_in_a_file_that_was_accepted_by_its_return(accepted, tmp_path):
+    own, trace = policyport.load(accepted[0]), tmp_path / "recorded.npz"
+    policyport.record(lambda obs: 1 - own.act(obs), short_cartpole, trace)
+    with pytest.raises(policyport.VerificationError, match="differs in 1 of the steps"):
+        policyport.verify(accepted[0], target="tflite", trace=trace)
+    policyport.record(own.act, short_cartpole, trace)
+    assert policyport.verify(accepted[0], target="tflite", trace=trace).witness == ["a recording"]
+
+
 def test_a_layer_that_loses_the_return_is_raised(tmp_path):
     with pytest.warns(UserWarning, match="stay above int8"):
         report = export(balancer(30), tmp_path, head="argmax", to=["tflite"])
@@ -136,6 +145,59 @@ def test_an_original_no_better_than_chance_cannot_be_judged_by_its_return(tmp_pa
     falling[1].weight.data = -torch.eye(2)
     with pytest.raises(policyport.InputError, match=r"no clear gain.*pass --max-error"):
         export(falling, tmp_path, head="argmax", to=["tflite"])
+    with pytest.raises(policyport.InputError, match="no clear gain"):
+        export(falling, tmp_path, head="argmax", to=["tflite"], max_error=0.05, max_loss=0.1)
     with pytest.warns(UserWarning, match="only --max-error judged"):
         export(falling, tmp_path, head="argmax", to=["tflite"], max_error=0.05)
     assert manifest_of(tmp_path)["targets"]["tflite"]["precision"]["max_loss"] is None
+
+
+class Bets(gym.Env):
+    """A guess at the observation's sign pays 0.2 on average, under a luck of ±1."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1, (8,)), gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = self.np_random.uniform(-1, 1, 8).astype("f4")
+        return self.obs, {}
+
+    def step(self, action):
+        luck = self.np_random.standard_normal(2)[action]
+        return self.obs, 0.2 * (action == (self.obs[0] > 0)) + luck, True, False, {}
+
+
+def test_a_gain_that_luck_hides_gets_the_episodes_that_it_needs(tmp_path):
+    guess = torch.nn.Linear(8, 2, bias=False)
+    guess.weight.data = torch.outer(torch.tensor([-1.0, 1.0]), torch.eye(8)[0])
+    report = export(guess, tmp_path, Bets, head="argmax", to=["tflite"], precision="float16")
+    assert report.precision["tflite"]["loss"]["high"] <= 0.03
+
+
+class Cruise(gym.Env):
+    """Full throttle is worse here than a random policy, so only the actions can judge a file."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (16,)), gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.np_random.random(16, "f4"), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.np_random.random(16, "f4"), -float(action[0] ** 2), False, self.steps == 320, {}
+
+
+class LateSteering(torch.nn.Linear):
+    def forward(self, obs, steps):
+        return torch.where(steps < 300, 1.0, super().forward(obs)), steps + 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_limit_on_the_error_holds_to_the_end_of_an_episode(tmp_path):
+    torch.manual_seed(0)
+    options = {"example_state": torch.zeros(1), "precision": "float16", "to": ["tflite"], "episodes": 1}
+    with pytest.raises(policyport.VerificationError, match="the limit is 1e-06") as refusal:
+        export(LateSteering(16, 1), tmp_path, Cruise, max_error=1e-6, **options)
+    assert refusal.value.report.checks[0].mismatch.step % 320 >= 300

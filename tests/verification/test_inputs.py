@@ -48,6 +48,30 @@ def test_the_original_is_asked_in_float64(tmp_path):
         )
 
 
+@pytest.mark.parametrize("shown_by", ["example", "trace", "statistics"])
+def test_float64_is_tried_without_an_environment(shown_by, tmp_path):
+    """At 30,000, float32's steps are 0.002, which is small but past the tolerance."""
+    np.savez(statistics := tmp_path / "statistics.npz", mean=[3e4, 0.0], std=[1.0, 1.0])
+    rows = np.random.default_rng(0).normal([3e4, 0], 1, (30, 2))
+    np.savez(
+        tmp_path / "trace.npz", obs=rows, action=np.tanh(rows - [3e4, 0]), episode_start=np.ones(30, bool)
+    )
+    options = {"example": rows[0], "trace": tmp_path / "trace.npz", "obs_shape": (2,)}
+    keyword = "obs_shape" if shown_by == "statistics" else shown_by
+    with pytest.raises(policyport.VerificationError, match=r"float64.*--tolerance"):
+        policyport.export(
+            Formula(torch.tanh), tmp_path / "out", normalizer=statistics, **{keyword: options[keyword]}
+        )
+
+
+def test_coarse_features_pass_if_they_always_were_float32(tmp_path):
+    np.savez(statistics := tmp_path / "statistics.npz", mean=[3e4, 0.0], std=[1.0, 1.0])
+    example = np.float32([3e4, 0])
+    assert policyport.export(
+        Formula(torch.tanh), tmp_path / "out", normalizer=statistics, example=example
+    ).passed
+
+
 def test_the_order_of_ties_in_topk_is_warned_of(tmp_path):
     report = policyport.export(Formula(lambda x: x.topk(3)[1]), tmp_path, obs_shape=(8,))
     assert "topk" in report.warnings[0]

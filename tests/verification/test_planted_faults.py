@@ -188,9 +188,8 @@ def test_fault_is_caught(subject, fault, cause, good, tmp_path, monkeypatch):
         _export(replace(captured, graph=faulty), subject, tmp_path / "out")
     assert not caught.value.report.passed
     assert not (tmp_path / "out").exists()
-    if subject is not Drawing:  # a distribution can be checked only against the live original
-        with pytest.raises(policyport.VerificationError, match=cause):
-            policyport.verify(_swapped_in(bundle, faulty, tmp_path / "swapped"))
+    with pytest.raises(policyport.VerificationError, match=cause):
+        policyport.verify(_swapped_in(bundle, faulty, tmp_path / "swapped"))
 
 
 def _swapped_in(bundle, graph, folder):

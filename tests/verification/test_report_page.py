@@ -2,14 +2,20 @@ import html
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
 import torch
 
 import policyport
+from policyport.bundle.reading import open_bundle
+from policyport.contract.facts import KnownFact, Origin
+from policyport.verification.html import render
+from policyport.verification.report import Report
+from policyport.workflows.checking import new_report
 from tests.policies.modules import Recurrent
-from tests.support import AVAILABLE, HAS_COMPILER
+from tests.support import AVAILABLE, HAS_COMPILER, STORED_BUNDLE
 
 NAME = "<script>alert('x')</script>"
 
@@ -26,6 +32,16 @@ def snippet(bundle, target):
     return html.unescape(
         re.search(f"<h3>{target}</h3><pre>(.*?)</pre>", (bundle / "report.html").read_text(), re.S)[1]
     )
+
+
+def test_both_reports_list_each_fact_with_its_origin():
+    with open_bundle(STORED_BUNDLE) as stored:
+        manifest = replace(stored.manifest, facts=(KnownFact("activation", "elu", Origin.FILES, NAME),))
+    report = new_report(manifest, 1e-4)
+    assert report.to_json()["facts"] == manifest.to_json()["facts"]
+    assert Report.from_json(report.to_json()).facts == list(manifest.facts)
+    row = "".join(f"<td>{cell}</td>" for cell in ("activation", "elu", "files", NAME))
+    assert row in html.unescape(render(report, manifest)) and NAME not in render(report, manifest)
 
 
 class TestThePage:

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from policyport.cli.terminal import print_json, print_lines, print_table
+from policyport.contract.findings import Finding, Level, lines
 from policyport.verification.precision_table import precision_table
 
 if TYPE_CHECKING:
     from policyport.verification.report import Report
+
+_LABELS = {
+    Level.NOTE: "Note: ",
+    Level.LEFT_TO_USER: "Left to you: ",
+    Level.WARNING: "Warning: ",
+    Level.NOT_CHECKED: "Not checked: ",
+}
 
 
 def print_report(report: Report, as_json: bool, verdict: str) -> None:
@@ -33,10 +41,14 @@ def print_report(report: Report, as_json: bool, verdict: str) -> None:
     if report.precision:
         headings, *cells = precision_table(report.precision)
         print_table(headings, cells)
-    print_lines("Note: ", report.notes)
-    print_lines("Warning: ", report.warnings)
-    print_lines("Not checked: ", report.not_checked)
-    print_lines("", [f"{verdict}. {report.coverage}"])
+    print_lines("Fact: ", map(str, report.facts))
+    print_findings(report.findings, [Level.NOTE, Level.WARNING, Level.NOT_CHECKED])
+    print_lines("", [f"{verdict}. {report.coverage}"])  # which ends with what is left to the user
+
+
+def print_findings(findings: Sequence[Finding], levels: Iterable[Level]) -> None:
+    for level in levels:
+        print_lines(_LABELS[level], lines(findings, level))
 
 
 def print_walks(summaries: Mapping[str, Mapping[str, Any]], heading: str) -> None:

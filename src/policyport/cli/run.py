@@ -6,8 +6,9 @@ from typer import Option
 
 import policyport
 from policyport.cli.options import Bundle, Episodes, Json, Target, TargetReturn, Verbose
-from policyport.cli.results import print_walks
+from policyport.cli.results import print_findings, print_walks
 from policyport.cli.terminal import print_json, print_lines, print_table, working
+from policyport.contract.findings import Level
 from policyport.contract.walks import summary
 
 
@@ -55,6 +56,7 @@ def run(
                 "lengths": lengths,
                 **played.walk,
                 "warnings": list(played.warnings),
+                "findings": [finding.to_json() for finding in played.findings],
             }
         )
         return
@@ -72,4 +74,4 @@ def run(
             ),
         )
         print_lines("", [f"Mean return: {mean:.1f}"])
-    print_lines("Warning: ", played.warnings)
+    print_findings(played.findings, Level)

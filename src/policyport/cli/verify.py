@@ -17,11 +17,12 @@ def verify(
     ] = None,
     env: Env = None,
     target: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Run only this target, and fail if it cannot run.")
+        list[str] | None, Option(metavar="NAME", help="Run only this target, instead of all.")
     ] = None,
     tolerance: Tolerance = None,
     episodes: Episodes = 3,
     target_return: TargetReturn = None,
+    trust: Annotated[bool, Option("--trust", help="Run C that this machine did not write.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -35,6 +36,7 @@ def verify(
             tolerance=tolerance,
             episodes=episodes,
             target_return=target_return,
+            trust=trust,
         )
     print_report(
         report, as_json, f"Verified {bundle} in {', '.join(dict.fromkeys(x.target for x in report.checks))}"

@@ -9,7 +9,7 @@ from typing import Any
 from policyport.contract import fields
 
 FLOAT32, FLOAT16, INT8 = "float32", "float16", "int8"
-DEFAULT_MAX_LOSS = DEFAULT_MAX_ERROR = 0.03
+DEFAULT_MAX_LOSS = 0.03
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Witness(str, Enum):
     READING = "policyport's reading of the files"
     RECORDING = "a recording"
     TUNING = "the training program that tuned it"
-    STORED = "the trace that was stored at export"  # for a bundle whose report names none
+    STORED = "the trace that was stored at export"  # all that is left of the original in a bundle
 
 
 @dataclass(frozen=True)

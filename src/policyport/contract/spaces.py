@@ -36,6 +36,8 @@ class Box:
     dtype: str
     low: np.ndarray
     high: np.ndarray
+    # The type that the policy's own space or example has, such as "float64", if it says. It is not stored.
+    source_dtype: str = ""
 
 
 def box(
@@ -46,7 +48,9 @@ def box(
         raise InputError(f"The shape {shape} must hold between 1 and {MAX_TENSOR_ELEMENTS:,} elements.")
     least, most = {"uint8": (0, 255), "bool": (0, 1)}.get(name, (-np.inf, np.inf))
     low, high = (np.clip(np.asarray(bound, np.float64), least, most) for bound in (low, high))
-    return Box(shape, name, np.broadcast_to(low, shape), np.broadcast_to(high, shape))
+    # A type that comes by name is one of the signature's, and says nothing about the source.
+    source_dtype = "" if isinstance(dtype, str) else np.dtype(dtype).name
+    return Box(shape, name, np.broadcast_to(low, shape), np.broadcast_to(high, shape), source_dtype)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,11 @@ class Trace:
     outputs: Arrays = field(default_factory=dict)
     # By action name: the original's score of each choice along a last axis, to tell a tie from a fault.
     scores: Arrays = field(default_factory=dict)
+    # `take` and `join` drop the following two, which belong to a whole trace.
+    # Of a sampling policy: further steps, whose noise is not neutral.
+    drawn: Trace | None = None
+    # The observations that came in float64, as they were before they were rounded into `inputs`.
+    unrounded: Arrays = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.episode_start)
@@ -26,6 +31,10 @@ class Trace:
     def episodes(self) -> list[np.ndarray]:
         """The step numbers of each episode."""
         return np.split(np.arange(len(self)), np.flatnonzero(self.episode_start[1:]) + 1)
+
+    def is_finite(self) -> np.ndarray:
+        """Say for each step whether its inputs hold no infinity."""
+        return np.all([np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in self.inputs.values()], axis=0)
 
     def take(self, steps: np.ndarray) -> Trace:
         inputs, outputs, scores = (

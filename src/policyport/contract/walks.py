@@ -50,20 +50,10 @@ def walk_warnings(walks: Sequence[Walk], scene: str) -> list[Finding]:
     fix = "Check that the settings, the network and the scene belong together, and the order of the joints."
     if fallen:
         seconds = min(walk.seconds for walk in fallen)
-        return [
-            warning(
-                "robot-fell",
-                f"The robot fell in {len(fallen)} of {len(walks)} walks in {scene}, after {seconds:.1f} s.",
-                fix,
-            )
-        ]
+        text = f"The robot fell in {len(fallen)} of {len(walks)} walks in {scene}, after {seconds:.1f} s."
+        return [warning("robot-fell", text, fix)]
     if still:
         metres = math.hypot(*still[0].path[-1])
-        return [
-            warning(
-                "robot-stands-still",
-                f"The robot stands still in {scene}: it went {metres:.2f} m in {still[0].seconds:g} s.",
-                fix,
-            )
-        ]
+        text = f"The robot stands still in {scene}: it went {metres:.2f} m in {still[0].seconds:g} s."
+        return [warning("robot-stands-still", text, fix)]
     return []

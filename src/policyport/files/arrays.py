@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,14 @@ from numpy.lib import format as npy
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.signature import EPISODE_START, Role, Signature, TensorSpec, default_names
+from policyport.contract.spaces import Space, box, leaves
 from policyport.contract.trace import Arrays, Trace
 from policyport.contract.values import as_rows
 from policyport.files.reading import open_archive
 
 _SCORES = "scores/"
+# Steps with real noise stand apart, since readers of the other arrays count on their noise being neutral.
+_DRAWN = "drawn/"
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -47,20 +51,32 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def write_trace(path: Path, trace: Trace) -> None:
+    drawn = _to_arrays(trace.drawn) if trace.drawn else {}
+    write_arrays(path, _to_arrays(trace) | {_DRAWN + name: array for name, array in drawn.items()})
+
+
+def _to_arrays(trace: Trace) -> Arrays:
     scores = {_SCORES + name: array for name, array in trace.scores.items()}
-    write_arrays(path, {**trace.inputs, EPISODE_START: trace.episode_start, **trace.outputs, **scores})
+    return {**trace.inputs, EPISODE_START: trace.episode_start, **trace.outputs, **scores}
 
 
-def read_trace(path: Path, signature: Signature) -> Trace:
-    """Read the steps of a policy with `signature`. Extra outputs may be absent; absent noise is neutral."""
+def read_trace(path: Path, signature: Signature, observation_space: Space | None = None) -> Trace:
+    """Read the steps of a policy with `signature`. Extra outputs may be absent; absent noise is neutral.
+
+    An observation may be infinite where `observation_space` allows that, and anywhere if none is given.
+    """
     arrays = read_arrays(path)
+    drawn = {name.removeprefix(_DRAWN): array for name, array in arrays.items() if name.startswith(_DRAWN)}
     try:
-        return _from_arrays(arrays, signature)
+        trace = _from_arrays(arrays, signature, observation_space)
+        if f"{_DRAWN}{EPISODE_START}" not in arrays:
+            return trace
+        return replace(trace, drawn=_from_arrays(drawn, signature, observation_space))
     except InputError as error:
         raise InputError(f"{path} is not a trace of this policy: {error}") from error
 
 
-def _from_arrays(arrays: Arrays, signature: Signature) -> Trace:
+def _from_arrays(arrays: Arrays, signature: Signature, observation_space: Space | None) -> Trace:
     for prefix, role in (("obs", Role.OBSERVATION), ("action", Role.ACTION)):  # as before any --rename
         specs = signature.having(role)
         plain = dict(zip(default_names(prefix, (spec.path for spec in specs)), specs, strict=True))
@@ -75,8 +91,15 @@ def _from_arrays(arrays: Arrays, signature: Signature) -> Trace:
         raise InputError("its first step must start an episode.")
     for spec in signature.having(Role.NOISE):
         arrays.setdefault(spec.name, spec.zeros(len(episode_start)) + np.float32(spec.neutral))
+    known = leaves(observation_space) if observation_space else {}
+    floats = [spec for spec in signature.having(Role.OBSERVATION) if spec.dtype == "float32"]
+    bounds = {spec: known.get(spec.path) or box(()) for spec in floats}
     inputs, outputs = (
-        {spec.name: as_rows(spec, arrays[spec.name]) for spec in side if spec.name in arrays}
+        {
+            spec.name: as_rows(spec, arrays[spec.name], bounds.get(spec))
+            for spec in side
+            if spec.name in arrays
+        }
         for side in (signature.step_inputs, signature.step_outputs)
     )
     if any(len(array) != len(episode_start) for array in (inputs | outputs).values()):
@@ -85,4 +108,5 @@ def _from_arrays(arrays: Arrays, signature: Signature) -> Trace:
     for name, array in scores.items():
         if array.dtype.kind != "f" or array.shape[:-1] != outputs[name].shape or not array.size:
             raise InputError(f"the scores of {name} do not fit it.")
-    return Trace(inputs, episode_start, outputs, scores)
+    unrounded = {spec.name: arrays[spec.name] for spec in floats if arrays[spec.name].dtype == np.float64}
+    return Trace(inputs, episode_start, outputs, scores, unrounded=unrounded)

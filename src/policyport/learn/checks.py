@@ -31,9 +31,11 @@ def make_checks(
 ) -> TrainingChecks:
     training, rng = programs.training, np.random.default_rng(0)
     state, batches, answers = State.first(training, weights), [], []
+    # The training step skips a batch that holds infinity, so such a batch would check nothing.
+    realistic = np.flatnonzero(trace.is_finite())[:_REALISTIC_STEPS]
 
     def some_rows(count: int) -> Arrays:
-        steps = rng.integers(min(len(trace), _REALISTIC_STEPS), size=count)
+        steps = realistic[rng.integers(len(realistic), size=count)]
         return {spec.name: trace.inputs[spec.name][steps] for spec in observed(manifest.signature)}
 
     def acted_on(rows: Arrays) -> Arrays:

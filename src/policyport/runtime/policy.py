@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from policyport.bundle.reading import open_bundle
-from policyport.contract.errors import InputError
-from policyport.contract.manifest import Manifest
+from policyport.bundle.reading import Bundle, open_bundle
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.infinity import InfinityLimits, read_limits
+from policyport.contract.manifest import REPORT_FILE, Manifest
 from policyport.contract.signature import Role
 from policyport.contract.spaces import nest
 from policyport.contract.values import require_finite
@@ -26,9 +27,15 @@ class Policy:
     Get one from `policyport.load`. `act` and `step` keep one episode's state; `predict` keeps none.
     """
 
-    def __init__(self, manifest: Manifest, runner: Runner, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        runner: Runner,
+        seed: int | None = None,
+        infinity: InfinityLimits | None = None,
+    ) -> None:
         require_policy(manifest)
-        self._manifest, self._runner = manifest, runner
+        self._manifest, self._runner, self._infinity = manifest, runner, infinity
         self._reader = InputReader(manifest)
         signature = manifest.signature
         self._actions, self._noise = signature.having(Role.ACTION), signature.having(Role.NOISE)
@@ -136,6 +143,8 @@ class Policy:
         if self._rng is not None:
             noise = self._noise
             inputs |= neutral_noise(noise, rows) if deterministic else draw_noise(noise, rows, self._rng)
+        if self._infinity is not None:
+            self._infinity.check(inputs)
         outputs = self._runner(inputs)
         require_finite(self._finite_outputs, outputs)
         return outputs
@@ -155,6 +164,14 @@ def require_policy(manifest: Manifest) -> None:
             "This bundle holds a model, not a policy: it does not map observations to actions. "
             "Run its policy.onnx in onnxruntime, or export again with --task step."
         )
+
+
+def infinity_limits(bundle: Bundle, target: str) -> InfinityLimits | None:
+    """Read which infinite readings `target` may be given. A bundle also runs without its report."""
+    if bundle.damaged(REPORT_FILE):
+        return None
+    with as_input_error(f"{REPORT_FILE} in {bundle.folder} is not a report", "Export the policy again."):
+        return read_limits(bundle.report()).get(target)
 
 
 def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Policy:
@@ -179,4 +196,5 @@ def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Po
     with open_bundle(path) as bundle:
         require_policy(bundle.manifest)
         bundle.require_target(target)
-        return Policy(bundle.manifest, open_policy(target, bundle.folder, bundle.manifest), seed)
+        runner = open_policy(target, bundle.folder, bundle.manifest)
+        return Policy(bundle.manifest, runner, seed, infinity_limits(bundle, target))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -66,15 +67,19 @@ class Outcome:
 
 
 def apply_rule(
-    rule: Precision, manifest: Manifest, target: str, runner: Runner, steps: Trace, trial: ReturnTrial | None
+    rule: Precision,
+    manifest: Manifest,
+    target: str,
+    runner: Runner,
+    traces: Sequence[Trace],
+    trial: ReturnTrial | None,
 ) -> Outcome:
-    """Replay `steps`, and with a `trial` judge the return as well, if the rule has a limit for it."""
-    judge = BoundedJudge(manifest, rule.max_error)
-    checks = [replay_alone(judge, target, runner, steps)]
-    if checks[0].passed:
-        checks.append(
-            replay_together(judge, target, runner, _with_own_choices(manifest, runner, steps), checks[0])
-        )
+    """Replay `traces`, and with a `trial` judge the return as well, if the rule has a limit for it."""
+    judge, first = BoundedJudge(manifest, rule.max_error), traces[0]
+    checks = [replay_alone(judge, target, runner, steps) for steps in traces]
+    if all(check.passed for check in checks):
+        own = _with_own_choices(manifest, runner, first)
+        checks.append(replay_together(judge, target, runner, own, checks[0]))
     outcome = Outcome(rule, [replace(check, name=f"{rule.name} {check.name}") for check in checks])
     if not (outcome.passed and trial and rule.max_loss):
         return outcome
@@ -92,20 +97,18 @@ def note_outcome(verifier: Verifier, target: str, runner: Runner, outcome: Outco
         return
     if verifier.loop:
         verifier.record(target, verifier.loop.export(runner))
-    if higher := [f"{layer} in {kept}" for layer, kept in rule.layers.items() if kept != rule.name]:
-        report.add(
-            note("layers-kept", f"layers that are not in {rule.name}: {', '.join(higher)}.", target=target)
-        )
-    left_open = ["inputs unlike those that it was judged on, where its error may be larger."]
+    if higher := ", ".join(f"{layer} in {kept}" for layer, kept in rule.layers.items() if kept != rule.name):
+        report.add(note("layers-kept", f"layers that are not in {rule.name}: {higher}.", target=target))
+    report.add(not_checked("other-inputs", "inputs unlike those that it was judged on.", target=target))
     if rule.max_loss is None:
-        left_open.append("its return, which a small error in the actions can still lose.")
+        text = "its return, since its rule is the --max-error that was given."
+        report.add(not_checked("return", text, target=target))
     elif outcome.loss is None:
-        left_open.append("the return by which it was accepted. That needs --env.")
-    left_open += [
-        f"{output}, since its rule covers only actions. That is off by up to {error:.2g} of its scale."
-        for output, error in _extra_errors(verifier.manifest, runner, steps).items()
-    ]
-    report.add(*(not_checked("outside-rule", subject, target=target) for subject in left_open))
+        text = "the return by which it was accepted."
+        report.add(not_checked("return", text, "That needs --env.", target=target))
+    for output, error in _extra_errors(verifier.manifest, runner, steps).items():
+        text = f"{output}, since its rule covers only actions. That is off by up to {error:.2g} of its scale."
+        report.add(not_checked("extra-output", text, target=target))
 
 
 def _extra_errors(manifest: Manifest, runner: Runner, steps: Trace) -> dict[str, float]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.spaces import flatten, nest, pick
@@ -18,7 +19,8 @@ from policyport.runtime.policy import Policy
 from policyport.runtime.runners import Runner
 from policyport.verification.judge import Judge
 from policyport.verification.oracle import Oracle
-from policyport.verification.report import Check
+from policyport.verification.replay import EngineFault
+from policyport.verification.report import Check, Mismatch
 
 MAX_EPISODE_STEPS = 5000
 _MAX_EPISODE_VALUES = 150_000_000  # since every observation of an episode is kept
@@ -28,7 +30,6 @@ _MAX_EPISODE_VALUES = 150_000_000  # since every observation of an episode is ke
 class Rollouts:
     episodes: list[Episode]
     trace: Trace
-    unrounded: Arrays  # the observations' floats as the environment gave them, which may be in float64
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class ClosedLoop:
             outputs = recorder.see(observation, **keywords)
             return nest(self.manifest.action_space, {spec.path: outputs[spec.name][0] for spec in actions})
 
-        return Rollouts(self._play(act, recorder.reset), recorder.trace(), concatenate(recorder.unrounded))
+        return Rollouts(self._play(act, recorder.reset), recorder.trace())
 
     def export(self, runner: Runner) -> list[Episode]:
         policy = self._policy(runner)
@@ -77,12 +78,20 @@ class ClosedLoop:
 
         def act(observation: Any, **keywords: Any) -> Any:
             recorder.see(observation, **keywords)
-            action = recorder.taken = policy.act(observation, **keywords)
+            try:
+                action = recorder.taken = policy.act(observation, **keywords)
+            except InputError as error:  # the recorder has accepted the inputs, so the export is at fault
+                raise EngineFault(
+                    Mismatch(len(taken), "the step", "an action", "refused", str(error))
+                ) from error
             parts = flatten(self.manifest.action_space, action)
             taken.append({spec.name: np.array(parts[spec.path])[np.newaxis] for spec in actions})
             return action
 
-        episodes, seen = self._play(act, reset), recorder.trace()
+        try:
+            episodes, seen = self._play(act, reset), recorder.trace()
+        except EngineFault as fault:
+            return [], Check(target, "closed loop", len(taken), mismatch=fault.args[0])
         expected = Trace(
             seen.inputs, seen.episode_start, {key: seen.outputs[key] for key in taken[0]}, seen.scores
         )
@@ -109,7 +118,7 @@ class _Recorder:
         self._noise = neutral_noise(oracle.manifest.signature.having(Role.NOISE), 1)
         self._steps: list[Trace] = []
         self._floats = [x for x in oracle.manifest.signature.having(Role.OBSERVATION) if x.dtype == "float32"]
-        self.unrounded: list[Arrays] = []
+        self._unrounded: list[Arrays] = []
         self.reset()
 
     def reset(self) -> None:
@@ -126,9 +135,9 @@ class _Recorder:
         inputs = {name: array.copy() for name, array in self._reader.one(observation, keywords).items()}
         step, self._state = self._oracle.step(inputs | self._noise, self._state, taken=self.taken)
         self._steps.append(Trace(step.inputs, np.array([self._starts]), step.outputs, step.scores))
-        self.unrounded.append({x.name: np.array([pick(observation, x.path)], float) for x in self._floats})
+        self._unrounded.append({x.name: np.array([pick(observation, x.path)], float) for x in self._floats})
         self._starts = False
         return step.outputs
 
     def trace(self) -> Trace:
-        return Trace.join(self._steps)
+        return replace(Trace.join(self._steps), unrounded=concatenate(self._unrounded))

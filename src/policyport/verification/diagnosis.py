@@ -81,7 +81,7 @@ def _only_far_out(evidence: Evidence) -> bool:
     """Whether every wrong step has an input that is larger than most."""
     reach = np.zeros(len(evidence.trace))
     for spec in evidence.manifest.signature.having(Role.OBSERVATION):
-        values = evidence.trace.inputs[spec.name].reshape(len(reach), -1).astype(float)
+        values = np.nan_to_num(evidence.trace.inputs[spec.name]).reshape(len(reach), -1).astype(float)
         distance = np.abs(values - np.median(values, axis=0))
         reach = np.maximum(reach, (distance / (np.median(distance, axis=0) + 1e-12)).max(axis=1))
     return bool(reach[evidence.wrong].min() > np.median(reach))
@@ -100,7 +100,12 @@ def _only_large_integers(evidence: Evidence) -> bool:
 _CAUSES: tuple[tuple[Callable[[Evidence], bool], str], ...] = (
     (
         lambda evidence: not np.isfinite(evidence.expected).all(),
-        "the original itself gives NaN or infinity on a real input. Check its weights.",
+        "the original itself gives NaN or infinity on a real input. Check its weights, and that it clamps "
+        "any infinite reading.",
+    ),
+    (
+        lambda evidence: not evidence.trace.is_finite()[evidence.wrong].any(),
+        "only steps with an infinite reading differ. Clamp it before the policy does anything else with it.",
     ),
     (lambda evidence: not np.isfinite(evidence.actual).all(), "the export gives NaN or infinity."),
     (

@@ -21,6 +21,7 @@ _FAR = 30.0  # how many spreads away an edge lies where nothing else sets one
 
 
 _EXACT_STEPS, _LARGE_STEPS, _NEARBY_STEPS = 32, 16, 192
+_USUAL_EPISODES = (16, 8)  # how many, and how long
 _LARGEST_ID = 2**24  # where no bound is declared; beyond it float32 no longer counts
 
 
@@ -29,6 +30,13 @@ def probe_inputs(manifest: Manifest, original: Original, rng: np.random.Generato
     episodes = [(math.ceil(length * share), width) for length, width in _EPISODES]
     episodes[0] = (max(episodes[0][0], original.episode_length), episodes[0][1])
     return Trace.join([_drawn(manifest, original, length, width, rng) for length, width in episodes])
+
+
+def usual_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
+    """Make short episodes that lie where the policy's real inputs most likely do."""
+    count, length = _USUAL_EPISODES
+    episodes = range(math.ceil(count * _affordable_share(manifest)))
+    return Trace.join([_drawn(manifest, original, length, 1.0, rng) for _ in episodes])
 
 
 def exact_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
@@ -78,7 +86,7 @@ def nearby_inputs(manifest: Manifest, original: Original, real: Arrays, rng: np.
             if values.dtype.kind == "f":
                 scaled = values * np.exp(0.3 * rng.standard_normal(values.shape))
                 scaled = np.clip(scaled, free[name].low, free[name].high)
-                values = np.where((values % 1 == 0) & (way < 2), values, scaled)
+                values = np.where((values == np.rint(values)) & (way < 2), values, scaled)
             is_swapped = (way == 1) & (rng.random(values.shape) < min(1.5 / values[0].size, 0.5))
             values = np.where(is_swapped, made_up, values)
         inputs[name] = values.astype(made_up.dtype)
@@ -149,7 +157,8 @@ def _bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
 def _usual_spread(leaf: Leaf, example: np.ndarray | None) -> InputStatistics:
     low, high = _bounds(leaf)
     bounded = np.isfinite(low) & np.isfinite(high)
-    size = 1.0 if example is None else max(1.0, float(np.sqrt(np.mean(np.square(example, dtype=float)))))
+    seen = np.zeros(1) if example is None else np.nan_to_num(example, posinf=0, neginf=0)
+    size = max(1.0, float(np.sqrt(np.mean(np.square(seen, dtype=float)))))
     with np.errstate(invalid="ignore"):
         mean = np.where(bounded, (low + high) / 2, np.clip(0.0, low + size, high - size))
     return InputStatistics(mean, np.where(bounded, (high - low) / 4, size))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,32 +21,48 @@ _FIRST_SEED = 1_000_000
 _FEWEST_EPISODES, _FEWEST_PLAYED = 8, 10_000  # steps
 _FEWEST_STEPS = 64
 _CALIBRATION = (10_000, 2**27)  # the most steps, and the most bytes of them
-_STORED = (1000, 2**22)
-_STORED_EPISODES = 4
+_LONGEST_EPISODE = (100_000, 2**29)
+_ENOUGH_JUDGED = (20_000, 2**28)  # no further episode starts after this, however few there were
+_FEWEST_JUDGED = 1000
+_STORED = (10_000, 2**22)
 _RUN = 16  # neighbouring steps are alike, so a recording is dealt out in runs
 
 
 @dataclass(frozen=True)
 class RealSteps:
     calibration: Arrays  # every input, the state too, in random order
-    judged: Trace
+    stored: Trace  # for the bundle to keep
+    more: Sequence[Trace] = ()  # on which the limit must hold as well
+    cut_off_at: int | None = None  # where an episode that went on had to be ended
+
+    @property
+    def judged(self) -> list[Trace]:
+        return [self.stored, *self.more]
 
     @staticmethod
-    def from_play(loop: ClosedLoop, master: Runner) -> RealSteps:
-        seeds, sample = (
-            itertools.count(_FIRST_SEED),
-            _Sample(master, _steps_within(loop.manifest, *_CALIBRATION)),
-        )
-        for episodes in itertools.count(1):
+    def from_play(loop: ClosedLoop, master: Runner, recording: Trace | None) -> RealSteps:
+        """Play whole episodes to judge on, since the error of a state can grow to their very end."""
+        manifest, seeds = loop.manifest, itertools.count(_FIRST_SEED)
+        sample = _Sample(master, _steps_within(manifest, *_CALIBRATION))
+        for count in itertools.count(1):
             loop.episode(sample, next(seeds))
-            if episodes >= _FEWEST_EPISODES and sample.calls >= _FEWEST_PLAYED:
+            if count >= _FEWEST_EPISODES and sample.calls >= _FEWEST_PLAYED:
                 break
-        wanted, parts = _steps_within(loop.manifest, *_STORED), list[Trace]()
-        while sum(map(len, parts)) < wanted:
+        longest, enough = (_steps_within(manifest, *limit) for limit in (_LONGEST_EPISODE, _ENOUGH_JUDGED))
+        episodes, steps, cut_off_at = list[Trace](), 0, None
+        while steps < enough and (len(episodes) < _FEWEST_EPISODES or steps < _FEWEST_JUDGED):
             watched = _Watched(master)
-            loop.episode(watched, next(seeds), wanted // _STORED_EPISODES)
-            parts.append(watched.episode(loop.manifest))
-        return RealSteps(sample.shuffled(), Trace.join(parts))
+            if not loop.episode(watched, next(seeds), longest).finished:
+                cut_off_at = longest
+            episodes.append(watched.episode(manifest))
+            steps += len(episodes[-1])
+        stored, more = Trace.join(episodes), []
+        if steps > (room := _steps_within(manifest, *_STORED)):
+            first_steps = [episode[: max(room // len(episodes), 1)] for episode in stored.episodes()]
+            stored, more = stored.take(np.concatenate(first_steps)[:room]), [stored]
+        if recording:
+            more.append(recording)
+        return RealSteps(sample.shuffled(), stored, more, cut_off_at)
 
     @staticmethod
     def from_recording(manifest: Manifest, master: Runner, recording: Trace) -> RealSteps:
@@ -56,7 +72,10 @@ class RealSteps:
                 f"The trace has {len(recording)} steps, and --precision needs at least {_FEWEST_STEPS} to "
                 "calibrate on and to judge. Record more, or pass --env."
             )
-        rng, judged = np.random.default_rng(0), replace(recording, scores={})
+        rng, judged = (
+            np.random.default_rng(0),
+            Trace(recording.inputs, recording.episode_start, recording.outputs),
+        )
         if noise := manifest.signature.having(Role.NOISE):  # or the layers that scale it would have no effect
             noisy = Trace(recording.inputs | draw_noise(noise, len(recording), rng), recording.episode_start)
             drawn = play_back(master, manifest, noisy, one_by_one(noisy))

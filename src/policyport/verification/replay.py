@@ -18,9 +18,12 @@ _MOST_BATCH_STEPS = 32
 _ROWS_INTERFERE = (
     "one row alone is right, so rows of a batch affect each other, or the batch size is built in."
 )
+_DRAWS_DIFFER = (
+    "it turns the same noise into another action: its spread differs, or the model that it plans with."
+)
 
 
-class _EngineFault(PolicyportError):
+class EngineFault(PolicyportError):
     """The engine failed, or broke the signature, as the Mismatch in its arguments says."""
 
 
@@ -40,6 +43,15 @@ def replay_alone(judge: Judge, target: str, runner: Runner, trace: Trace) -> Che
     return _replay(judge, target, runner, trace, one_by_one(trace))
 
 
+def replay_drawn(judge: Judge, target: str, runner: Runner, trace: Trace) -> list[Check]:
+    """Replay the steps with real noise, if the trace has any."""
+    if trace.drawn is None:
+        return []
+    check = replay_alone(judge, target, runner, trace.drawn)
+    mismatch = check.mismatch and replace(check.mismatch, cause=_DRAWS_DIFFER)
+    return [replace(check, name="replay with real noise", mismatch=mismatch)]
+
+
 def one_by_one(trace: Trace) -> np.ndarray:
     return np.arange(len(trace))[:, np.newaxis]
 
@@ -50,17 +62,17 @@ def _run_checked(runner: Runner, signature: Signature, inputs: Arrays, step: int
     try:
         outputs = runner(inputs)
     except Exception as error:
-        raise _EngineFault(Mismatch(step, "the call", "an action", "an error", first_line(error))) from error
+        raise EngineFault(Mismatch(step, "the call", "an action", "an error", first_line(error))) from error
     for spec in signature.outputs:
         wanted, got = f"{spec.dtype}{[rows, *spec.shape]}", outputs.get(spec.name)
         found = "missing" if got is None else f"{got.dtype}{list(got.shape)}"
         if found != wanted:
-            raise _EngineFault(
+            raise EngineFault(
                 Mismatch(step, spec.name, wanted, found, "the file does not have the manifest's signature.")
             )
     for _, spec in signature.state_pairs:
         if not np.isfinite(outputs[spec.name]).all():
-            raise _EngineFault(
+            raise EngineFault(
                 Mismatch(step, spec.name, "finite values", "NaN or infinity", "the state overflows.")
             )
     return outputs
@@ -101,7 +113,7 @@ def _replay(judge: Judge, target: str, runner: Runner, trace: Trace, schedule: n
     name, steps = f"replay, batch {schedule.shape[1]}", schedule.ravel()
     try:
         outputs = play_back(runner, judge.manifest, trace, schedule)
-    except _EngineFault as fault:
+    except EngineFault as fault:
         return Check(target, name, len(steps), mismatch=fault.args[0])
     return judge.check(target, name, trace.take(steps), outputs, steps)
 
@@ -116,7 +128,7 @@ def _lanes(trace: Trace, signature: Signature) -> np.ndarray:
     calls = min(max(map(len, episodes)), _MOST_BATCH_STEPS)
     lanes = []
     for lane in range(MANY_ROWS):
-        order = sorted(episodes, key=len, reverse=True)[:1] * (lane % 4 == 0)
+        order = [max(episodes, key=len)] if lane % 4 == 0 else []
         order += [episodes[index][: rng.integers(1, calls + 1)] for index in rng.permutation(len(episodes))]
         lanes.append(list(itertools.islice(itertools.chain.from_iterable(itertools.cycle(order)), calls)))
     return np.array(lanes).T

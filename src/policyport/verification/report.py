@@ -7,12 +7,9 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from policyport.contract.findings import (
-    Finding,
-    Level,
-    lines,
-    read_findings,
-)
+from policyport.contract.facts import KnownFact
+from policyport.contract.findings import Finding, Level, lines, read_findings
+from policyport.contract.infinity import InfinityLimits, read_limits
 from policyport.contract.reference import Witness
 
 ORIGINAL = "original"
@@ -74,10 +71,14 @@ class Report:
     env: str | None = None
     returns: dict[str, list[float]] = field(default_factory=dict)  # by target, and "original"; one per seed
     findings: list[Finding] = field(default_factory=list)
+    facts: list[KnownFact] = field(default_factory=list)  # that the export rests on, each with its origin
     witness: list[str] = field(default_factory=list)  # what the files were compared with
+    # Where that is the stored trace: the witnesses of the export that wrote it. They were not asked again.
+    trace_origin: list[str] = field(default_factory=list)
 
     walks: dict[str, dict[str, Any]] = field(default_factory=dict)  # in a scene: as `returns`, with `paths`
     precision: dict[str, dict[str, Any]] = field(default_factory=dict)  # by target: its rule and figures
+    infinity: dict[str, InfinityLimits] = field(default_factory=dict)  # for the targets that need limits
 
     def add(self, *findings: Finding) -> None:
         self.findings = list(dict.fromkeys([*self.findings, *findings]))
@@ -106,7 +107,11 @@ class Report:
     def coverage(self) -> str:
         """What the verdict covers, in one line."""
         sentences = [f"Witness: {' and '.join(self.witness)}."] if self.witness else []
-        sentences += [advice for witness, advice in _IF_ALONE.items() if self.witness == [witness]]
+        for witness, advice in _IF_ALONE.items():
+            if self.witness == [witness]:
+                sentences.append(advice)
+            elif self.witness == [Witness.STORED] and self.trace_origin == [witness]:
+                sentences += [f"Its steps came from {witness.value}.", advice]
         by_rule: dict[str, list[str]] = {}
         for target, figures in self.precision.items():
             judge = "the return" if figures["max_loss"] else "the actions' error"
@@ -115,6 +120,11 @@ class Report:
         if self.left_to_user:
             sentences.append(f"Left to you: {'; '.join(self.left_to_user)}.")
         return " ".join(sentences)
+
+    @property
+    def first_witnesses(self) -> list[str]:
+        """List what the bundle was compared with when its trace was written."""
+        return self.trace_origin if Witness.STORED in self.witness else self.witness
 
     @property
     def passed(self) -> bool:
@@ -133,6 +143,7 @@ class Report:
             "coverage": self.coverage,
             **data,
             **{key: lines(self.findings, level) for key, level in _LISTS.items()},
+            "facts": [fact.to_json() for fact in self.facts],
             "mean_returns": self.mean_returns,
         }
         return json.loads(json.dumps(complete), parse_constant=str)  # strict JSON has no NaN or Infinity
@@ -147,6 +158,9 @@ class Report:
         rest = {key: data[key] for key in ("env", "returns")}
         rest |= {key: data.get(key, {}) for key in ("walks", "precision")}
         rest["witness"] = data.get("witness") or [Witness.STORED.value]
+        rest["trace_origin"] = data.get("trace_origin", [])
+        rest["facts"] = [KnownFact.from_json(entry) for entry in data.get("facts", [])]
+        rest["infinity"] = read_limits(data)
         return cls(float(data["tolerance"]), checks, findings=read_findings(data, _LISTS), **rest)
 
     def failure(self) -> str:

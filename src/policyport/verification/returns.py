@@ -17,7 +17,8 @@ from policyport.verification.random_policy import random_runner
 
 _log = logging.getLogger(__name__)
 FIRST_SEED = 2_000_000
-MOST_EPISODES, MOST_STEPS = 10_000, 2_000_000  # for each file that is tried
+MOST_EPISODES, MOST_STEPS = 10_000, 2_000_000  # for the original's gain, and for each file that is tried
+_FLAT_STEPS = 50_000  # if no action has changed a return by then, the environment rewards none
 _FEWEST_EPISODES = 40
 _GROWTH = 1.25  # between one look at the interval and the next
 # At each look, so that over all of them a loss at the limit passes less than once in twenty.
@@ -81,36 +82,56 @@ class ReturnTrial:
         self._loop = loop
         self._original = _Player(loop, master)
         _log.info(f"Playing {loop.env.name} in float32, and at random")
-        random = _Player(loop, random_runner(loop.manifest, np.random.default_rng(0)))
-        theirs, ours = random.returns(_FEWEST_EPISODES), self._original.returns(_FEWEST_EPISODES)
-        self._random = float(theirs.mean())
-        if not (ours - theirs).mean() > _reach(ours - theirs, _FEWEST_EPISODES):
-            raise NoGain(
-                f"In {loop.env.name} the original's mean return is {ours.mean():.4g}, and a random policy's "
-                f"{self._random:.4g}, so it has no clear gain of which to lose a share. Check the "
-                "environment, or pass --max-error to judge the actions instead."
-            )
-        steps = np.mean([episode.steps for episode in self._original.episodes])
-        self._budget = min(int(MOST_STEPS / steps), MOST_EPISODES)
+        self._random = _Player(loop, random_runner(loop.manifest, np.random.default_rng(0)))
+        self._budget = self._original.budget()
+        self._gain_episodes = self._find_gain()
+
+    def _find_gain(self) -> int:
+        """Play more episodes until the original's gain is clear. Gives their number, or raises NoGain."""
+        episodes, budget = _FEWEST_EPISODES, min(self._budget, self._random.budget())
+        while True:
+            ours, theirs = self._original.returns(episodes), self._random.returns(episodes)
+            gain, reach = float((ours - theirs).mean()), _reach(ours - theirs, episodes)
+            if gain > reach:
+                return episodes
+            is_flat = np.array_equal(ours, theirs) and self._original.steps >= _FLAT_STEPS
+            if episodes >= budget or gain + reach < 0 or is_flat:
+                raise NoGain(
+                    f"In {episodes:,} episodes of {self._loop.env.name} the original's mean return is "
+                    f"{ours.mean():.4g}, and a random policy's {theirs.mean():.4g}, so it has no clear gain "
+                    "of which to lose a share. Check the environment, or pass --max-error without "
+                    "--max-loss, to judge the actions instead."
+                )
+            episodes = min(math.ceil(episodes * _GROWTH), budget)
+            _log.info(f"Playing {episodes:,} episodes of {self._loop.env.name} in float32, and at random")
 
     def judge(self, target: str, runner: Runner, limit: float) -> tuple[Loss, dict[str, float]]:
         """Also gives the mean returns on the seeds that were played."""
-        export = _Player(self._loop, runner)
+        export, random = _Player(self._loop, runner), float(self._random.returns(self._gain_episodes).mean())
 
         def losses_of(episodes: int) -> np.ndarray:
             _log.info(f"Playing {episodes:,} episodes of {self._loop.env.name} with {target}")
-            original = self._original.returns(episodes)
-            return (original - export.returns(episodes)) / abs(original.mean() - self._random)
+            gain = self._original.returns(max(episodes, self._gain_episodes)).mean() - random
+            return (self._original.returns(episodes) - export.returns(episodes)) / abs(gain)
 
         loss = decide(losses_of, limit, self._budget)
         original, own = (float(player.returns(loss.episodes).mean()) for player in (self._original, export))
-        return loss, {"export": own, "float32": original, "random": self._random}
+        return loss, {"export": own, "float32": original, "random": random}
 
 
 class _Player:
     def __init__(self, loop: ClosedLoop, runner: Runner) -> None:
         self._loop, self._runner = loop, runner
         self.episodes: list[Episode] = []
+
+    @property
+    def steps(self) -> int:
+        return sum(episode.steps for episode in self.episodes)
+
+    def budget(self) -> int:
+        """Say how many episodes of this player a verdict may take."""
+        self.returns(_FEWEST_EPISODES)
+        return min(MOST_STEPS * len(self.episodes) // self.steps, MOST_EPISODES)
 
     def returns(self, count: int) -> np.ndarray:
         """Those of the first `count` seeds. A robot's is the distance that it walked, or none if it fell."""

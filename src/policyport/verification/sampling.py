@@ -10,10 +10,14 @@ from policyport.contract.signature import Role, Signature
 from policyport.contract.trace import Arrays, Trace, concatenate
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.runners import Runner
+from policyport.verification.compare import differences, has_near_ties
 from policyport.verification.judge import Judge
 from policyport.verification.oracle import Oracle
+from policyport.verification.replay import one_by_one, play_back
 from policyport.verification.report import Check, Mismatch
+from policyport.verification.stability import SAFETY, shake, with_what_follows
 
+_DRAWN, _DRAWN_PER_EPISODE = 128, 16  # steps that a trace keeps with real noise
 _OBSERVATIONS = 8
 _ORIGINAL_DRAWS = 400
 _EXPORT_DRAWS = 4000
@@ -51,6 +55,8 @@ def check_same_noise(
 ) -> list[Check]:
     """Every target must turn the same noise into the action that the ONNX file takes."""
     signature, checks = judge.manifest.signature, []
+    if "onnx" not in runners:
+        return []
     neutral = trace.inputs | signature.initial_state(len(trace))
     noisy = neutral | draw_noise(signature.having(Role.NOISE), len(trace), rng)
     expected, greedy = (
@@ -66,6 +72,30 @@ def check_same_noise(
             check = judge.check(name, "same noise as onnx", expected.take(rows), actual, rows)
             checks.append(replace(check, near_ties=len(trace) - len(rows)))
     return checks
+
+
+def drawn_steps(judge: Judge, onnx: Runner, trace: Trace, rng: np.random.Generator) -> Trace | None:
+    """Play the first steps of `trace`'s episodes with real noise, in an ONNX file that draws as it should.
+
+    With neutral noise a planner tries nothing, and a Gaussian hides its spread. Steps at which rounding could
+    decide the action are left out, since other engines and processors must repeat these.
+    """
+    manifest, signature = judge.manifest, judge.manifest.signature
+    first = trace.take(np.concatenate([steps[:_DRAWN_PER_EPISODE] for steps in trace.episodes()])[:_DRAWN])
+    noise = signature.having(Role.NOISE)
+    asked = Trace(first.inputs | draw_noise(noise, len(first), rng), first.episode_start)
+    drawn = replace(asked, outputs=play_back(onnx, manifest, asked, one_by_one(asked)))
+    shaken = replace(asked, inputs=asked.inputs | shake(noise, asked.inputs, {}, rng))
+    again = play_back(onnx, manifest, shaken, one_by_one(shaken))
+    unstable = differences(manifest, drawn, again, judge.tolerance / SAFETY).differs
+    for scores in first.scores.values():
+        unstable |= [has_near_ties(row, judge.tolerance) for row in scores]
+    kept = np.flatnonzero(~with_what_follows(unstable, drawn, signature))
+    if not len(kept):
+        return None
+    stable = drawn.take(kept)
+    stable.episode_start[0] = True
+    return stable
 
 
 def _same_choice(signature: Signature, first: Arrays, second: Arrays) -> np.ndarray:

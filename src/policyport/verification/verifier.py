@@ -1,6 +1,7 @@
 """The order of the checks: against the original at export, and against a trace at any time after."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
@@ -15,14 +16,16 @@ from policyport.contract.trace import Trace
 from policyport.contract.walks import summary, walk_warnings
 from policyport.environments import Episode
 from policyport.runtime.runners import Runner
+from policyport.verification.bounds import check_bounds
 from policyport.verification.closed_loop import ClosedLoop
 from policyport.verification.compare import has_near_ties
-from policyport.verification.environment import check_bounds, check_precision
+from policyport.verification.float64 import check_float64
+from policyport.verification.infinity import limit_infinity, original_actor, target_actor
 from policyport.verification.judge import Judge
 from policyport.verification.oracle import Oracle, OutsideDomain
-from policyport.verification.replay import replay, replay_alone
+from policyport.verification.replay import replay, replay_alone, replay_drawn
 from policyport.verification.report import ORIGINAL, Check, Mismatch, Report
-from policyport.verification.sampling import check_distribution, check_same_noise
+from policyport.verification.sampling import check_distribution, check_same_noise, drawn_steps
 from policyport.verification.survey import FEWEST_STEPS, Survey
 
 _log = logging.getLogger(__name__)
@@ -33,6 +36,11 @@ _NOT_AS_RECORDED = (
     "a step, such as a normaliser, a clip or the scaling of actions; or the recorded one drew at random."
 )
 _NO_ENVIRONMENT = not_checked("no-environment", "Closed loop and returns: no environment was given (--env).")
+_NO_CLOSED_LOOP = not_checked(
+    "closed-loop", "Agreement in closed loop: that needs the original. Returns are shown."
+)
+_NO_DISTRIBUTION = not_checked("distribution", "The distribution of the draws: that needs the original.")
+_NO_DRAWS = not_checked("draws", "The draws: that trace holds no steps with real noise from an export.")
 
 
 @dataclass
@@ -53,7 +61,9 @@ class Verifier:
         oracle = Oracle(self.manifest, original.reference)
         self.report.witness += [original.witness.value, *original.more_witnesses]
         recorded = oracle.answer(self.recording) if self.recording else None
-        real = self._rollouts(oracle) + (recorded.steps if recorded else [])
+        played = self._rollouts(oracle)
+        self.report.checks += check_float64(self._judge, oracle, original, played, self.recording)
+        real = ([played] if played else []) + (recorded.steps if recorded else [])
         trace = self._with_probes(oracle, original, real)
         self._replay(trace)
         if self.recording and recorded and self.report.passed:
@@ -63,36 +73,49 @@ class Verifier:
         if self.report.passed and self.manifest.signature.having(Role.NOISE):
             _log.info("Comparing the distributions")
             self.report.checks.append(check_distribution(oracle, self.runners["onnx"], trace, self._rng))
+            trace = self.with_real_noise(trace)
+        if self.report.passed:
+            onnx = {"onnx": self.runners["onnx"]}
+            limit_infinity(self.manifest, original_actor(oracle), onnx, trace, self.report)
         if self.loop and self.report.passed:
             check_bounds(self.manifest, self.loop.env, trace, self.report)
             for target, runner in self.runners.items():
                 _log.info(f"Playing {self.loop.env.name} with {target}")
                 episodes, check = self.loop.export_against(oracle, self._judge, target, runner)
-                self.record(target, episodes)
                 self.report.checks.append(check)
+                if episodes:
+                    self.record(target, episodes)
         return trace
 
     def against_trace(self, trace: Trace) -> None:
+        signature = self.manifest.signature
         self._replay(trace)
-        if self.manifest.signature.having(Role.NOISE):
-            self.report.add(
-                not_checked("distribution", "The distribution of the draws: that needs the original.")
-            )
-        if missing := [
-            spec.name for spec in self.manifest.signature.step_outputs if spec.name not in trace.outputs
-        ]:
-            self.report.add(
-                not_checked("not-in-trace", f"{', '.join(missing)}: the trace does not hold them.")
-            )
+        if signature.having(Role.NOISE):
+            self.report.add(_NO_DISTRIBUTION if trace.drawn else _NO_DRAWS)
+        if missing := ", ".join(x.name for x in signature.step_outputs if x.name not in trace.outputs):
+            self.report.add(not_checked("not-in-trace", f"{missing}: the trace does not hold them."))
         if self.loop and self.report.passed:
-            self.report.add(
-                not_checked(
-                    "closed-loop", "Agreement in closed loop: that needs the original. Returns are shown."
-                )
-            )
+            self.report.add(_NO_CLOSED_LOOP)
             for target, runner in self.runners.items():
                 _log.info(f"Playing {self.loop.env.name} with {target}")
                 self.record(target, self.loop.export(runner))
+
+    def with_real_noise(self, trace: Trace) -> Trace:
+        """Give a sampling policy's trace steps with real noise, if it has none, and replay those."""
+        if trace.drawn or not (self.report.passed and self.manifest.signature.having(Role.NOISE)):
+            return trace
+        trace = replace(trace, drawn=drawn_steps(self._judge, self.runners["onnx"], trace, self._rng))
+        for target, runner in self.runners.items():
+            if target != "onnx":  # which has just written them
+                self.report.checks += replay_drawn(self._judge, target, runner, trace)
+        return trace
+
+    def limit_infinity(self, trace: Trace, reduced: Collection[str]) -> None:
+        """Try infinite readings in the other targets. Within its own limits, onnx stands for the original."""
+        if self.report.passed and self.manifest.kind == "policy":
+            witness = target_actor(self.manifest, self.runners["onnx"], self.report.infinity.get("onnx"))
+            others = {name: runner for name, runner in self.runners.items() if name != "onnx"}
+            limit_infinity(self.manifest, witness, others, trace, self.report, reduced)
 
     def against_recording(self, recording: Trace) -> None:
         """Replay the real policy's steps in targets that agree with the policy as it was passed."""
@@ -102,16 +125,16 @@ class Verifier:
             check = replay_alone(self._judge, target, runner, recording)
             cause = check.mismatch and replace(check.mismatch, cause=_NOT_AS_RECORDED)
             self.report.checks.append(replace(check, name="recording", mismatch=cause))
+            self.report.checks += replay_drawn(self._judge, target, runner, recording)
 
-    def _rollouts(self, oracle: Oracle) -> list[Trace]:
-        """Let the original play. Returns its episodes."""
+    def _rollouts(self, oracle: Oracle) -> Trace | None:
+        """Let the original play, if there is an environment. Returns its steps."""
         if self.loop is None:
-            return []
+            return None
         _log.info(f"Playing {self.loop.env.name} with the original")
         rollouts = self.loop.original(oracle)
         self.record(ORIGINAL, rollouts.episodes)
-        check_precision(oracle, rollouts, self.report)
-        return [rollouts.trace]
+        return rollouts.trace
 
     def _with_probes(self, oracle: Oracle, original: Original, real: list[Trace]) -> Trace:
         """Join the first steps of the `real` episodes with the original's answers on made-up inputs."""
@@ -147,6 +170,7 @@ class Verifier:
         for target, runner in self.runners.items():
             _log.info(f"Replaying {len(trace)} steps in {target}")
             self.report.checks += replay(self._judge, target, runner, trace)
+            self.report.checks += replay_drawn(self._judge, target, runner, trace)
         if self.report.passed and self.manifest.signature.having(Role.NOISE):
             self.report.checks += check_same_noise(self._judge, self.runners, trace, self._rng)
 
@@ -159,9 +183,8 @@ class Verifier:
                 self.report.add(*self.loop.env.findings, *walk_warnings(walks, self.loop.env.name))
             self.report.walks[name] = summary(walks) | {"paths": [walk.path for walk in walks]}
         if not all(episode.finished for episode in episodes):
-            self.report.add(
-                note("episodes-cut-off", f"Episodes of {name} were cut off at {self.loop.max_steps} steps.")
-            )
+            text = f"Episodes of {name} were cut off at {self.loop.max_steps} steps."
+            self.report.add(note("episodes-cut-off", text))
 
 
 def takes_one_action(manifest: Manifest, trace: Trace) -> bool:

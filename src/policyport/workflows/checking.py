@@ -63,10 +63,17 @@ class CheckOptions:
     def verifier(self, manifest: Manifest, runners: dict[str, Runner]) -> Verifier:
         loop = self.closed_loop(manifest)
         kind = ModelVerifier if manifest.kind == "model" else Verifier
-        recording = read_trace(self.recording, manifest.signature) if self.recording else None
-        return kind(
-            manifest, runners, Report(self.tolerance, findings=list(manifest.findings)), loop, recording
-        )
+        recording = read_recording(self.recording, manifest) if self.recording else None
+        return kind(manifest, runners, new_report(manifest, self.tolerance), loop, recording)
+
+
+def new_report(manifest: Manifest, tolerance: float) -> Report:
+    """Start a report with what the manifest has to tell."""
+    return Report(tolerance, findings=list(manifest.findings), facts=list(manifest.facts))
+
+
+def read_recording(path: Path, manifest: Manifest) -> Trace:
+    return read_trace(path, manifest.signature, manifest.observation_space)
 
 
 def open_target(target: str, folder: Path, manifest: Manifest) -> Runner:
@@ -116,7 +123,9 @@ def opened(
 
         name, env = as_path(env).name, partial(Scene, as_path(env), controller, command, seconds)
     elif names_code(name):
-        env = partial(load_object, name)
+        # The name goes into the bundle's report, so it must not hold this machine's folders.
+        location, _, factory = name.rpartition(":")
+        name, env = f"{Path(location).name}:{factory}", partial(load_object, name)
     with open_environment(env, can_build_in, name, renders) as made:
         yield made.unwrapped(manifest.wrappers) if manifest and manifest.wrappers else made
 

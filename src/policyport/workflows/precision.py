@@ -13,10 +13,9 @@ from typing import Any
 
 from policyport import targets
 from policyport.contract.errors import InputError, VerificationError
-from policyport.contract.findings import warning
+from policyport.contract.findings import not_checked, warning
 from policyport.contract.manifest import Manifest
 from policyport.contract.precision import (
-    DEFAULT_MAX_ERROR,
     DEFAULT_MAX_LOSS,
     FLOAT16,
     FLOAT32,
@@ -45,6 +44,9 @@ _ROOM = 2  # a bound that was measured is this many times the error, since other
 _SPARE_STEPS = 3  # and it lets this many more discrete actions differ
 _WARNED_SIZE = {INT8: 0.40, FLOAT16: 0.55}
 _TIMING = (3, 0.03)  # turns, and the seconds of each
+_NO_GAIN = warning(
+    "no-gain", "The original has no clear gain over a random policy, so only --max-error judged the files."
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class PrecisionOptions:
     name: str
     max_loss: float | None  # None without an environment
     max_error: float | None  # None where the return alone decides
+    needs_gain: bool = False  # whether `max_error` cannot stand in for a return that says nothing
 
     @staticmethod
     def of(
@@ -73,7 +76,9 @@ class PrecisionOptions:
         if name in (None, FLOAT32):
             return None
         if has_env:
-            return PrecisionOptions(name, float(max_loss or DEFAULT_MAX_LOSS), max_error and float(max_error))
+            needs_gain = max_loss is not None or max_error is None
+            max_error = None if max_error is None else float(max_error)
+            return PrecisionOptions(name, float(max_loss or DEFAULT_MAX_LOSS), max_error, needs_gain)
         if not has_trace:
             raise InputError(
                 f"--precision {name} can ruin a policy, so it needs something to be judged by. Pass --env, "
@@ -83,7 +88,12 @@ class PrecisionOptions:
             raise InputError(
                 "--max-loss judges the return, which needs --env. With --trace alone, pass --max-error."
             )
-        return PrecisionOptions(name, None, float(max_error or DEFAULT_MAX_ERROR))
+        if max_error is None:
+            raise InputError(
+                f"A trace does not show how much error this task bears, and --precision {name} adds some. "
+                "Pass --env, to judge the return, or say it with --max-error, such as 0.01."
+            )
+        return PrecisionOptions(name, None, float(max_error))
 
 
 def taking_precision(names: Iterable[str]) -> list[str]:
@@ -107,22 +117,19 @@ class Reduction:
         try:
             self._trial = ReturnTrial(loop, master) if loop else None
         except NoGain:
-            if wanted.max_error is None:
+            if wanted.needs_gain:
                 raise
             self._trial, self._wanted = None, replace(wanted, max_loss=None)
-            verifier.report.add(
-                warning(
-                    "no-gain",
-                    "The original has no clear gain over a random policy, "
-                    "so only --max-error judged the files.",
-                )
-            )
+            verifier.report.add(_NO_GAIN)
         _log.info("Calibrating")
         if loop:
-            self._real = RealSteps.from_play(loop, master)
+            self._real = RealSteps.from_play(loop, master, recording)
         else:
             assert recording is not None  # or the options would have been refused
             self._real = RealSteps.from_recording(manifest, master, recording)
+        if self._real.cut_off_at and manifest.signature.state_pairs:
+            text = f"The error past step {self._real.cut_off_at:,} of an episode, where it was cut off."
+            verifier.report.add(not_checked("longer-episodes", text))
 
     def write(self, policy: PolicyGraph, names: Sequence[str], options: TargetOptions) -> Manifest:
         """Give the manifest with each target's rule. Raises VerificationError if no plan passes."""
@@ -149,22 +156,21 @@ class Reduction:
         raise self._refusal(*next(iter(refused.items())))
 
     def _judge(self, name: str, runner: Runner, plan: Plan) -> Outcome:
-        wanted, steps = self._wanted, self._real.judged
-        max_error = wanted.max_error or self._measured_bound(name, runner, steps)
+        wanted, traces = self._wanted, self._real.judged
+        max_error = wanted.max_error or max(self._measured_bound(name, runner, steps) for steps in traces)
         rule = Precision(wanted.name, plan.layers, max_error, wanted.max_loss)
-        return apply_rule(rule, self._manifest, name, runner, steps, self._trial)
+        return apply_rule(rule, self._manifest, name, runner, traces, self._trial)
 
     def _measured_bound(self, name: str, runner: Runner, steps: Trace) -> float:
         """For `verify` to hold the file to where it has no environment."""
         check = replay_alone(BoundedJudge(self._manifest, math.inf), name, runner, steps)
-        error = check.max_error if check.max_error and math.isfinite(check.max_error) else 0.0
-        is_discrete = any(spec.dtype != "float32" for spec in self._manifest.signature.having(Role.ACTION))
-        return _rounded_up(
-            max(_ROOM * error + is_discrete * _SPARE_STEPS / len(steps), self._verifier.report.tolerance)
-        )
+        bound = _ROOM * check.max_error if check.max_error and math.isfinite(check.max_error) else 0.0
+        if any(spec.dtype != "float32" for spec in self._manifest.signature.having(Role.ACTION)):
+            bound += _SPARE_STEPS / max(len(steps), len(self._real.stored))
+        return _rounded_up(max(bound, self._verifier.report.tolerance))
 
     def _keep(self, name: str, runner: Runner, outcome: Outcome, plan: Plan) -> None:
-        verifier, report, steps = self._verifier, self._verifier.report, self._real.judged
+        verifier, report, steps = self._verifier, self._verifier.report, self._real.stored
         (self._folder / steps_file(name)).parent.mkdir(exist_ok=True)
         write_trace(self._folder / steps_file(name), steps)
         report.checks = [check for check in report.checks if check.target != name]
@@ -177,21 +183,18 @@ class Reduction:
             "float32_microseconds": float32_microseconds,
         }
         if plan.size > _WARNED_SIZE[self._wanted.name]:
-            report.add(
-                warning(
-                    "barely-smaller",
-                    f"so many layers stay above {self._wanted.name} that its weights take "
-                    f"{plan.size:.2f} of float32's size.",
-                    target=name,
-                )
+            text = (
+                f"so many layers stay above {self._wanted.name} that its weights take {plan.size:.2f} of "
+                "float32's size."
             )
+            report.add(warning("barely-smaller", text, target=name))
 
     def _time(self, runners: Sequence[Runner]) -> list[float]:
         """The microseconds of one `act` from Python, for each runner in its best turn."""
         (turns, seconds), policies = _TIMING, [Policy(self._manifest, runner, 0) for runner in runners]
         medians = [
             [
-                statistics.median(step_durations(policy, self._manifest, self._real.judged, seconds))
+                statistics.median(step_durations(policy, self._manifest, self._real.stored, seconds))
                 for policy in policies
             ]
             for _ in range(turns)

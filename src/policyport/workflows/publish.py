@@ -3,7 +3,7 @@
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from policyport.bundle.staging import Staging
 from policyport.contract.errors import InputError
 from policyport.contract.findings import Level, not_checked, warning
 from policyport.contract.manifest import REPORT_FILE, Manifest
+from policyport.contract.reference import Witness
 from policyport.contract.targets import TARGETS
 from policyport.contract.trace import TRACE_FILE, Trace
 from policyport.contract.training import TRAIN_FOLDER
@@ -54,17 +55,18 @@ def publish(
     verifier = checks.verifier(
         manifest, {name: open_target(name, folder, manifest) for name in draft.checked}
     )
-    trace = draft.compare(verifier)
+    if draft.earlier:
+        verifier.report.infinity = _unchanged(draft.earlier.infinity, set(draft.written) - {"onnx"})
+    trace = verifier.with_real_noise(draft.compare(verifier))
+    verifier.limit_infinity(trace, reduced)
     if precision and verifier.report.passed:
         manifest = Reduction(precision, verifier, folder).write(draft.policy, reduced, draft.options)
     if verifier.report.passed:
         check_training(verifier, draft.checked, folder, trace)
     for name, rule in draft.policy.manifest.reduced.items():
         if name not in manifest.reduced:
-            text, way_on = (
-                f"it was in {rule.name}, and is now in float32.",
-                "To reduce it again, export with --precision.",
-            )
+            text = f"it was in {rule.name}, and is now in float32."
+            way_on = "To reduce it again, export with --precision."
             verifier.report.add(warning("float32-again", text, way_on, target=name))
     report = _merged(draft.earlier, verifier.report, draft.written) if draft.earlier else verifier.report
     require_passed(report, manifest)
@@ -106,23 +108,24 @@ def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
     """Join the new results with the earlier ones that still hold because their files are unchanged."""
     repeated = {(check.target, check.name) for check in new.checks}
     kept = [c for c in earlier.checks if c.target not in written and (c.target, c.name) not in repeated]
-
-    def unchanged(by_target: dict[str, Any]) -> dict[str, Any]:
-        return {name: figures for name, figures in by_target.items() if name not in written}
-
     findings = [x for x in earlier.findings if x.target not in written]
     findings += [x for x in new.findings if x.target in written or x.level is Level.WARNING]
-    if written:
-        text = f"{', '.join(written)}: checked against the bundle's trace, not the live original."
-        findings.append(not_checked("checked-by-trace", text))
+    text = "against the live original. The bundle's trace stood in for it."
+    findings += [not_checked("checked-by-trace", text, target=name) for name in written]
     return replace(
         earlier,
         tolerance=new.tolerance,
         checks=new.checks + kept,
-        witness=list(dict.fromkeys(earlier.witness + new.witness)),
+        witness=[Witness.STORED.value, *new.witness],
+        trace_origin=earlier.first_witnesses,
         env=new.env or earlier.env,
-        returns=new.returns or unchanged(earlier.returns),
-        walks=new.walks or unchanged(earlier.walks),
-        precision=unchanged(earlier.precision) | new.precision,
+        returns=new.returns or _unchanged(earlier.returns, written),
+        walks=new.walks or _unchanged(earlier.walks, written),
+        precision=_unchanged(earlier.precision, written) | new.precision,
+        infinity=new.infinity,
         findings=list(dict.fromkeys(findings)),
     )
+
+
+def _unchanged(by_target: dict[str, Any], written: Collection[str]) -> dict[str, Any]:
+    return {name: figures for name, figures in by_target.items() if name not in written}

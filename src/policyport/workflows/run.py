@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.findings import Level, lines
+from policyport.contract.findings import Finding, Level, lines
 from policyport.contract.manifest import Manifest
 from policyport.contract.sections import duration, finite
 from policyport.contract.settings import numbers
@@ -26,7 +26,11 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Rollouts:
     episodes: list[Episode]
-    warnings: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
+
+    @property
+    def warnings(self) -> list[str]:
+        return lines(self.findings, Level.WARNING)
 
     @property
     def returns(self) -> list[float]:
@@ -98,9 +102,7 @@ def run(
                         play(environment, manifest.signature, policy.act, seed + number, max_steps, film)
                     )
             walks = [episode.walk for episode in played if episode.walk]
-            return Rollouts(
-                played, lines([*environment.findings, *walk_warnings(walks, environment.name)], Level.WARNING)
-            )
+            return Rollouts(played, [*environment.findings, *walk_warnings(walks, environment.name)])
 
 
 def _walking(env: Any, command: Any, seconds: Any) -> dict[str, Any]:

@@ -24,6 +24,14 @@ from policyport.verification.scores import check_scores
 from policyport.workflows.publish import write_targets
 
 _KEEP_THE_CHOICE = ("Cast", "Identity", "Reshape", "Squeeze")
+_ONE_ACTION = (
+    "The check was weak: the original took the same action on every input, as the files do, and has no "
+    "scores to compare. An untrained policy is like that."
+)
+_SCORES_COMPARED = (
+    "The original's actions say little, since they never vary or its scores often tie, so the scores were "
+    "compared as well."
+)
 
 
 def compare_scores(
@@ -32,24 +40,15 @@ def compare_scores(
     """Check each target's scores against the original's, for a policy whose actions alone prove little."""
     scores = {action: spec for action, spec in captured.scores.items() if action in trace.scores}
     if not scores:
-        text = (
-            "The check was weak: the original took the same action on every input, and has no scores to "
-            "compare. Is it trained?"
-        )
-        way_on = "" if report.env else "With --env it is also checked on real observations."
-        report.add(warning("one-action", text, way_on))
+        if trace.drawn is None:  # or else its draws have been compared
+            way_on = "" if report.env else "With --env it is also checked on real observations."
+            report.add(warning("one-action", _ONE_ACTION, way_on))
         return
     policy = PolicyGraph(captured.graph, captured.manifest, captured.fixed_batch)
     manifest, runners = _with_outputs(policy, captured.scores.values(), names, options)
     for name, runner in runners.items():
         report.checks.append(check_scores(name, runner, manifest, scores, trace, report.tolerance))
-    report.add(
-        note(
-            "scores-compared",
-            "The original's actions say little, since they never vary or its scores often tie, "
-            "so the scores were compared as well.",
-        )
-    )
+    report.add(note("scores-compared", _SCORES_COMPARED))
 
 
 def with_exported_scores(bundle: Bundle, trace: Trace) -> Trace:

@@ -43,11 +43,8 @@ def record_gradients(
     training = programs.training
     checks = make_checks(programs, verifier.manifest, read_weights(folder, training), trace, found.autodiff)
     checks.save(folder / CHECKS_FILE)
-    verifier.report.add(
-        note(
-            "training",
-            f"{TRAIN_FOLDER}/ trains {training.size:,} weights by {training.objective}. Its step was checked "
-            f"against {training.checked_against}.",
-        ),
-        *found.findings,
+    text = (
+        f"{TRAIN_FOLDER}/ trains {training.size:,} weights by {training.objective}. Its step was checked "
+        f"against {training.checked_against}."
     )
+    verifier.report.add(note("training-step", text), *found.findings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from policyport.bundle.reading import Bundle, command_to_add, write_weights
 from policyport.bundle.staging import Staging
 from policyport.contract.errors import InputError
-from policyport.contract.findings import Level, not_checked, note, warning
+from policyport.contract.findings import Finding, Level, not_checked, note, warning
 from policyport.contract.manifest import Manifest
 from policyport.contract.reference import Witness
 from policyport.contract.signature import Role
@@ -85,32 +86,32 @@ class Base:
         graph = free_batch(self.graph) if self.is_template else self.graph
         assert graph is not None  # it was freed at export, with other weights
         policy = PolicyGraph(graph, manifest, manifest.targets["onnx"].batch)
-        out = self.staging.destination.name
 
         def compare(verifier: Verifier) -> Trace:
             report, trace = verifier.report, self._retraced(engine, weights, verifier.runners["onnx"])
             verifier.against_trace(trace)
             report.witness = [Witness.TUNING.value]
-            report.add(*self.earlier.having(Level.LEFT_TO_USER))
-            report.add(
-                note("tuned", f"This policy was tuned, so its original is {tuned_from['checked_against']}.")
-            )
-            if extras := ", ".join(spec.name for spec in manifest.signature.having(Role.EXTRA)):
-                report.add(
-                    not_checked(
-                        "tuned-extras", f"{extras} in onnx, which the other targets were compared with."
-                    )
-                )
-            report.add(*(warning("tuning", text) for text in warnings))
-            for target, reason in self.left_out.items():
-                text = f"{target} was left out, as it cannot be checked here. {reason}"
-                report.add(
-                    warning("target-left-out", text, f"Add it later with: {command_to_add(target, out)}")
-                )
+            # Which infinities a network takes depends on its layers, and not on their weights.
+            report.infinity = {name: x for name, x in self.earlier.infinity.items() if name == "onnx"}
+            report.add(*self._findings(tuned_from), *(warning("tuning", text) for text in warnings))
             return trace
 
         draft = Draft(policy, TargetOptions.of(manifest), names, names, compare)
-        return publish(draft, self.staging, CheckOptions(env, self.earlier.tolerance))
+        report = publish(draft, self.staging, CheckOptions(env, self.earlier.tolerance))
+        # These may name this machine's folders, so the bundle does not keep them.
+        report.add(*(warning("target-cannot-run", why, target=name) for name, why in self.left_out.items()))
+        return report
+
+    def _findings(self, tuned_from: dict[str, Any]) -> Iterator[Finding]:
+        yield from self.earlier.having(Level.LEFT_TO_USER)
+        yield note("tuned", f"This policy was tuned, so its original is {tuned_from['checked_against']}.")
+        if extras := ", ".join(spec.name for spec in self.manifest.signature.having(Role.EXTRA)):
+            yield not_checked(
+                "tuned-extras", f"{extras} in onnx, which the other targets were compared with."
+            )
+        for target in self.left_out:
+            way_on = f"Add it later with: {command_to_add(target, self.staging.destination.name)}"
+            yield warning("target-left-out", f"{target} was left out, as it cannot be checked here.", way_on)
 
     def _retraced(self, engine: Engine, weights: np.ndarray, onnx: Runner) -> Trace:
         """Pair the old trace's inputs with what the learned weights do on them."""

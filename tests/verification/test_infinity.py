@@ -1,0 +1,103 @@
+"""Infinity is a legal reading where the space allows it and the policy makes a finite action of it."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import policyport
+from tests.policies.formulas import Formula, Walk, assert_acts_like
+from tests.policies.modules import mlp
+from tests.support import AVAILABLE
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TARGETS = [target for target in AVAILABLE if target != "savedmodel"]
+INF = np.inf
+
+
+class Lidar(Walk):
+    """Six ranges, of which the far ones read infinity, and two speeds."""
+
+    def __init__(self):
+        space = gymnasium.spaces.Box(np.float32([0] * 6 + [-INF] * 2), INF)
+        super().__init__(space, gymnasium.spaces.Discrete(3))
+
+    def reset(self, seed=None, options=None):
+        return self._read(super().reset(seed)[0]), {}
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return self._read(obs), *rest
+
+    def _read(self, obs):
+        return np.where((obs > 1) & (np.arange(8) < 6), INF, obs)
+
+
+DRIVER = Formula(
+    lambda x, net: net(torch.cat([x[:, :6].clamp(max=2) - 1, 3 * x[:, 6:]], 1)),
+    mlp(8, 16, 16, 3, activation=torch.nn.ReLU),
+)
+
+
+def _choose(obs):
+    return int(DRIVER(torch.tensor(obs)[None]).argmax())
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    """Most targets are added later, when only the bundle is left to show what the original does."""
+    out, trace = tmp_path_factory.mktemp("driver"), tmp_path_factory.mktemp("recorded") / "trace.npz"
+    policyport.record(_choose, Lidar, trace)
+    assert np.isinf(np.load(trace)["obs"]).any()
+    policyport.export(DRIVER, out, env=Lidar, trace=trace, head="argmax")
+    policyport.export(out, out, to=TARGETS)
+    assert policyport.verify(out, trace=trace, env=Lidar).passed
+    return out
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_range_that_the_policy_clamps_may_be_infinite(driver, target):
+    rows = np.float32([[INF] * 6 + [1, -1], [0, INF, 0, 0, INF, 1, -2, 2], [INF, 0, 0, 0, 0, 0, 3, 3]])
+    policy, expected = policyport.load(driver, target), list(map(_choose, rows))
+    assert [policy.act(row) for row in rows] == policy.predict(rows)[0].tolist() == expected
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_argmax_does_not_hide_an_infinity_that_became_nan(driver, target):
+    obs = np.float32([1] * 7 + [INF])
+    assert DRIVER(torch.tensor(obs)[None]).isnan().all()
+    with pytest.raises(policyport.InputError, match="infinit"):
+        policyport.load(driver, target).act(obs)
+
+
+def test_infinity_outside_the_space_is_refused(driver, tmp_path):
+    obs = np.float32([-INF] + [1] * 7)
+    with pytest.raises(policyport.InputError, match="outside its space"):
+        policyport.load(driver).act(obs)
+    np.savez(tmp_path / "trace.npz", obs=[obs], action=[_choose(obs)], episode_start=[True])
+    with pytest.raises(policyport.InputError, match="outside its space"):
+        policyport.verify(driver, trace=tmp_path / "trace.npz")
+
+
+def test_one_infinity_may_saturate_a_layer_where_two_give_nan(tmp_path):
+    network = mlp(4, 16, 2, activation=torch.nn.Tanh)
+    policyport.export(network, tmp_path, obs_shape=(4,), to=TARGETS)
+    assert_acts_like(tmp_path, network, np.float32([[INF, 0, 1, 2], [0, 1, 2, -INF]]))
+    for target in TARGETS:
+        with pytest.raises(policyport.InputError, match="infinit"):
+            policyport.load(tmp_path, target).act([INF, INF, 0, 0])
+
+
+class Integrator(torch.nn.Module):
+    def forward(self, obs, state):
+        return (state + obs).tanh(), state + obs
+
+
+def test_a_step_whose_next_state_is_not_finite_is_not_taken(tmp_path):
+    policyport.export(Integrator(), tmp_path, obs_shape=(1,), example_state=torch.zeros(1), to=TARGETS)
+    for target in TARGETS:
+        policy = policyport.load(tmp_path, target)
+        policy.act([0.5])
+        with pytest.raises(policyport.InputError, match="infinit"):
+            policy.act([INF])
+        assert policy.act([0.25]) == pytest.approx(np.tanh(0.75), abs=1e-5)
