@@ -7,6 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pytest
+
+import policyport
 
 STORED_BUNDLE = Path(__file__).parent / "bundles" / "format-1"
 TARGETS = ["onnx", "tflite", "savedmodel", "c"]
@@ -23,6 +26,17 @@ def manifest_of(bundle):
 
 def names_of(bundle, side):
     return [tensor["name"] for tensor in manifest_of(bundle)["signature"][side]]
+
+
+def codes_of(report):
+    return {finding.code for finding in report.findings}
+
+
+def open_facts(source, out, **options):
+    """What an export asks for: the usual value of each fact, by name."""
+    with pytest.raises(policyport.MissingFacts) as caught:
+        policyport.export(source, out, **options)
+    return caught.value.facts
 
 
 def snapshot(folder):

@@ -97,10 +97,15 @@ def test_overlapping_exports_succeed_and_leave_the_process_as_it_was(tmp_path):
         )
 
     policies = [make_policy("dqn", net(6, 4), CHOICE), Failing(6, 2), make_policy("dqn", net(6, 4), CHOICE)]
-    policyport.export(policies[0], tmp_path / "first", obs_shape=(6,))  # the imports change things for good
+    policyport.export(
+        policies[0], tmp_path / "first", obs_shape=(6,), normalizer=False
+    )  # the imports change things for good
     before = shared()
     with ThreadPoolExecutor(3) as pool:
-        jobs = [pool.submit(policyport.export, x, tmp_path / str(id(x)), obs_shape=(6,)) for x in policies]
+        jobs = [
+            pool.submit(policyport.export, x, tmp_path / str(id(x)), obs_shape=(6,), normalizer=False)
+            for x in policies
+        ]
     assert [type(job.exception()) for job in jobs] == [type(None), policyport.InputError, type(None)]
     assert shared() == before
 

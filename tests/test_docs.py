@@ -15,7 +15,7 @@ from tests.policies.modules import mlp
 from tests.support import AVAILABLE, HAS_COMPILER, names_of
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need another interpreter, a server or a checkpoint, and have tests of their own.
 ELSEWHERE = {"tf-agents.md", "serving.md", "architecture.md"}
 
@@ -37,7 +37,7 @@ def cartpole(*to, **options):
 def decision_transformer():
     from tests.policies.decision_transformer import SMALL, transformer
 
-    policyport.export(transformer(**SMALL), "out", context=3)
+    policyport.export(transformer(**SMALL), "out", context=3, return_scale=1000, normalizer=False)
     env = gymnasium.make("Pendulum-v1")
     return {"env": env, "obs": env.reset(seed=0)[0]}
 
@@ -100,6 +100,15 @@ def test_the_example_source_gets_memory_sampling_and_every_target(tmp_path, monk
             action, state = policy.predict(obs, state, deterministic=True)
             expected, hidden = agent.act(obs, hidden)
             np.testing.assert_allclose(action, expected, atol=1e-5)
+
+
+def test_the_manual_and_the_help_list_every_fact(cli):
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", (ROOT / "docs/facts.md").read_text(), re.MULTILINE)
+    assert [(name, meaning.lower()) for name, meaning in rows] == [
+        (name, meaning.lower()) for name, meaning in registry.all_settings()
+    ]
+    shown = cli("export", "--help").stdout
+    assert all(f"\n  {name} " in shown for name, _ in rows)
 
 
 def test_no_text_installs_policyport_by_its_bare_name():

@@ -13,7 +13,8 @@ from tests.support import STORED_BUNDLE, manifest_of, steps_of
 
 def test_public_names():
     assert sorted(policyport.__all__) == [
-        *("InputError", "Policy", "PolicyportError", "Report", "Trainer", "VerificationError", "__version__"),
+        *("InputError", "MissingFacts", "Policy", "PolicyportError", "Report", "Trainer"),
+        *("VerificationError", "__version__"),
         *(
             "bench",
             "export",

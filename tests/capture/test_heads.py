@@ -33,7 +33,7 @@ def test_heads(options, expected, tmp_path):
 
 
 def test_the_advice_for_several_outputs_works(tmp_path):
-    with pytest.raises(policyport.InputError, match="--set action=, one of: 0, 1"):
+    with pytest.raises(policyport.InputError, match="Choose from: 0, 1"):
         policyport.export(PAIR, tmp_path, obs_shape=(5,), head="argmax")
     policyport.export(PAIR, tmp_path, obs_shape=(5,), head="argmax", settings={"action": 1})
     assert policyport.load(tmp_path).step(OBS) == {"action": 1, "output_0": OBS.sum()}
@@ -67,7 +67,7 @@ def _file(ends, constants, body):
 
 def test_an_unnamed_action_among_rivals_is_not_guessed(tmp_path):
     model = _file("(float[B, 5] x) => (float[B, 5] a, float[B, 5] b)", "", "a = Exp(x) b = Neg(x)")
-    with pytest.raises(policyport.InputError, match="--set action=, with one of: a, b"):
+    with pytest.raises(policyport.InputError, match="Choose from: a, b"):
         policyport.export(model, tmp_path)
     policyport.export(model, tmp_path, settings={"action": "b"})
     assert_same_action(policyport.load(tmp_path).act(OBS), -OBS)

@@ -38,6 +38,7 @@ def export(program, folder, **options):
     options = {"controller": options.pop("controller", None) or program.save(folder), **options}
     if isinstance(program, Mjlab):
         options.setdefault("obs_shape", program.width)
+        options.setdefault("settings", {"period": 0.02})
     return net, policyport.export(net, folder / "out", **options)
 
 
@@ -256,10 +257,9 @@ def test_settings_of_another_network_or_without_their_base(tmp_path):
         policyport.export(network(63), tmp_path / "out", controller=file)
 
 
-def test_what_mjlabs_metadata_lacks_is_warned_of_until_it_is_set(tmp_path):
-    warnings = " ".join(export(Mjlab(), tmp_path)[1].warnings)
-    assert "--set period" in warnings
-    assert "--set term_sizes" in warnings
+def test_what_mjlabs_metadata_lacks_is_asked_for(tmp_path):
+    with pytest.raises(policyport.MissingFacts, match=r"--set period=0\.02"):
+        export(Mjlab(), tmp_path, settings={})
     _, report = export(Mjlab(), tmp_path, settings={"period": 0.01, "term_sizes": "height_scan:5"})
     assert (report.warnings, manifest_of(tmp_path / "out")["controller"]["period"]) == ([], 0.01)
 

@@ -10,7 +10,14 @@ from torch.distributions import Categorical, Normal
 
 import policyport
 from policyport import InputError
-from tests.support import AVAILABLE, CHOSEN, assert_same_action, names_of, replay_in_onnxruntime
+from tests.support import (
+    AVAILABLE,
+    CHOSEN,
+    assert_same_action,
+    names_of,
+    open_facts,
+    replay_in_onnxruntime,
+)
 from tests.wrappers.stacks import assert_plays_alike, drawing
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -170,8 +177,9 @@ def test_a_saved_model_acts_like_its_script(name, tmp_path):
     agent, x = trained(AGENTS[name]), rows("atari" in name)
     expected = agent.act(torch.tensor(x).float())
     outputs = ["q_values"] * isinstance(agent, Dqn)
-    report = policyport.export(save(agent.saved(), tmp_path), tmp_path / "out", to=TARGETS, outputs=outputs)
-    assert "--set activation" in " ".join(report.warnings)
+    file, settings = save(agent.saved(), tmp_path), {"activation": "tanh" if name == "ppo" else "relu"}
+    assert open_facts(file, tmp_path / "out") == settings
+    policyport.export(file, tmp_path / "out", to=TARGETS, outputs=outputs, settings=settings)
     assert_acts(tmp_path / "out", x, expected)
     if outputs:
         assert_same_action(replayed(tmp_path / "out", x)["q_values"], agent.q_values.numpy())
@@ -201,7 +209,9 @@ def test_continuous_ppo_is_exported_with_its_wrappers(is_live, tmp_path):
     np.savez(tmp_path / "rms.npz", mean=env.obs_rms.mean, var=env.obs_rms.var)
     source = agent if is_live else save(agent.saved(), tmp_path)
     options = {"env": "Pendulum-v1", "episodes": 1, "outputs": ["value", "log_prob"], "to": TARGETS}
-    policyport.export(source, tmp_path / "out", normalizer=tmp_path / "rms.npz", **options)
+    usual = {"clip_observations": 10} if is_live else {"clip_observations": 10, "activation": "tanh"}
+    assert open_facts(source, tmp_path / "out", normalizer=tmp_path / "rms.npz", **options) == usual
+    policyport.export(source, tmp_path / "out", normalizer=tmp_path / "rms.npz", settings=usual, **options)
 
     seen = torch.tensor(np.clip(env.observation(rows()), -10, 10)).float()
     mean = agent.actor_mean(seen)
@@ -215,12 +225,12 @@ def test_continuous_ppo_is_exported_with_its_wrappers(is_live, tmp_path):
 @slow
 @pytest.mark.parametrize("make", [ContinuousPpo, AGENTS["dqn"]])
 def test_sampling(make, tmp_path):
-    report = policyport.export(
-        save(trained(make).saved(), tmp_path), tmp_path / "out", sample=True, normalizer=False
-    )
+    file, options = save(trained(make).saved(), tmp_path), {"sample": True, "normalizer": False}
+    usual = open_facts(file, tmp_path / "out", **options)
+    assert usual.keys() == {"activation", "action_bounds" if make is ContinuousPpo else "epsilon"}
+    report = policyport.export(file, tmp_path / "out", settings=usual, **options)
     assert "distribution" in [check.name for check in report.checks]
     assert any(name.startswith("noise") for name in names_of(tmp_path / "out", "inputs"))
-    assert ("clipping actions" in report.left_to_user) == (make is ContinuousPpo)
 
 
 @slow
@@ -294,10 +304,10 @@ def test_continuous_ppo_in_its_own_wrappers_is_normalised_once(tmp_path):
     real.env.obs_rms.mean, real.env.obs_rms.var = np.float32([1, 0, -1]), np.float32([0.01, 4, 1])
     np.savez(tmp_path / "rms.npz", mean=real.env.obs_rms.mean, var=real.env.obs_rms.var)
     file = save(agent.saved(), tmp_path)
-    with pytest.raises(InputError, match="saves no statistics"):
-        policyport.export(file, tmp_path / "out", env=make, wrappers="all")
+    with pytest.raises(InputError, match="has seen no observation"):
+        policyport.export(file, tmp_path / "out", env=make, wrappers="all", settings={"activation": "tanh"})
     for options in ({"env": real}, {"env": make, "normalizer": tmp_path / "rms.npz"}):
-        policyport.export(file, tmp_path / "out", wrappers="all", **options)
+        policyport.export(file, tmp_path / "out", wrappers="all", settings={"activation": "tanh"}, **options)
         assert_plays_alike(
             real, lambda obs: agent.actor_mean(torch.tensor(obs)).numpy(), tmp_path / "out", ["onnx"]
         )

@@ -13,7 +13,15 @@ import torch
 
 import policyport
 from policyport import InputError
-from tests.support import AVAILABLE, CHOSEN, assert_same_action, manifest_of, names_of, replay_in_onnxruntime
+from tests.support import (
+    AVAILABLE,
+    CHOSEN,
+    assert_same_action,
+    manifest_of,
+    names_of,
+    open_facts,
+    replay_in_onnxruntime,
+)
 
 TARGETS = [target for target in CHOSEN if target in AVAILABLE]
 MEAN, STD = np.array([0.0, 100.0, -2.0]), np.array([1.0, 20.0, 0.05])
@@ -300,11 +308,10 @@ BARE = {
 def test_bare_weights_give_their_sizes(d3, tmp_path, name):
     params, settings = BARE[name](d3)
     algo = build(d3, name, **params)
-    assert_predicts(
-        algo, saved(algo, tmp_path, "save_model"), tmp_path, settings={"algorithm": name, **settings}
-    )
-    assert "no observation scaler" in notes_of(tmp_path)
-    assert ("the activation relu" in notes_of(tmp_path)) == ("activation" not in settings)
+    file = saved(algo, tmp_path, "save_model")
+    usual = open_facts(file, tmp_path / "out", **as_(name))
+    assert usual.keys() >= {"activation", "normalizer", *settings}
+    assert_predicts(algo, file, tmp_path, **as_(name, **usual | settings))
 
 
 @slow
@@ -312,7 +319,10 @@ def test_bare_weights_of_images_need_their_size_and_scaler(d3, tmp_path):
     algo = build(
         d3, "BC", (1, 36, 36), encoder=False, observation_scaler=d3.preprocessing.PixelObservationScaler()
     )
-    file, settings = saved(algo, tmp_path, "save_model"), {"algorithm": "bc"}
+    file, settings = (
+        saved(algo, tmp_path, "save_model"),
+        {"algorithm": "bc", "activation": "relu", "action_bounds": "-1,1"},
+    )
     with pytest.raises(InputError, match="observation_scaler=pixel"):
         policyport.export(file, tmp_path / "out", settings=settings, obs_shape=(1, 36, 36))
     assert_predicts(
@@ -324,7 +334,10 @@ def test_bare_weights_of_images_need_their_size_and_scaler(d3, tmp_path):
 def test_an_environment_tells_quantiles_from_actions(d3, tmp_path):
     encoder = d3.models.VectorEncoderFactory([8], "tanh")
     algo = build(d3, "DQN", (4,), 2, encoder, q_func_factory=d3.models.QRQFunctionFactory())
-    file, settings = saved(algo, tmp_path, "save_model"), {"algorithm": "DQN", "activation": "tanh"}
+    file, settings = (
+        saved(algo, tmp_path, "save_model"),
+        {"algorithm": "DQN", "activation": "tanh", "normalizer": False},
+    )
     with pytest.raises(InputError, match="64 outputs may be actions, or quantiles"):
         policyport.export(file, tmp_path / "out", settings=settings)
     assert_predicts(algo, file, tmp_path, settings=settings, env="CartPole-v1", episodes=1)
@@ -398,7 +411,7 @@ def as_(algorithm, **settings):
 REFUSED = {
     "truncated or damaged": lambda d3, at: (truncated(saved(build(d3, "DQN"), at)), {}),
     "not a file from `save`": lambda d3, at: (written(at, b"some text"), {}),
-    "--set algorithm=, one of: AWAC": lambda d3, at: (bare(d3, at, "DQN"), {}),
+    "one of: AWAC": lambda d3, at: (bare(d3, at, "DQN"), {}),
     "no algorithm PPO": lambda d3, at: (bare(d3, at, "DQN"), as_("PPO")),
     r"imitator\S+ is left over": lambda d3, at: (bare(d3, at, "DiscreteBCQ"), as_("DQN")),
     "Check --set algorithm": lambda d3, at: (bare(d3, at, "DQN"), as_("SAC")),

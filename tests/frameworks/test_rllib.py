@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import policyport
 from policyport import InputError
-from tests.support import AVAILABLE, CHOSEN, assert_same_action, names_of
+from tests.support import AVAILABLE, CHOSEN, assert_same_action, codes_of, names_of, open_facts
 
 ray = pytest.importorskip("ray")
 pytest.importorskip("tensorflow")  # first, or RLlib turns its eager execution off for every other test
@@ -245,7 +245,7 @@ def test_the_new_stack(name, tmp_path):
     _, steps = trained(configured(kind, **settings), tmp_path / "run")
     targets = [target for target in CHOSEN if target in AVAILABLE and target != "savedmodel"]
     report = assert_exports(tmp_path / "run", steps, tmp_path / "out", targets)
-    assert any("without the tanh" in warning for warning in report.warnings) == (name == "sac")
+    assert ("mean-without-tanh" in codes_of(report)) == (name == "sac")
 
 
 @slow
@@ -271,12 +271,10 @@ def test_a_module_of_bc_alone(normalizes, tmp_path):
     perturb(runner.module)
     steps = played(runner)
     runner.module.save_to_path(tmp_path / "module")
-    source, settings = (
-        (tmp_path / "module", {}) if normalizes else (runner.module, {"normalize_actions": False})
-    )
-    report = assert_exports(source, steps, tmp_path / "out", settings=settings)
-    assert any("--set normalize_actions" in warning for warning in report.warnings) == normalizes
-    assert any("without its connectors" in warning for warning in report.warnings)
+    source = tmp_path / "module" if normalizes else runner.module
+    usual = {"normalize_actions": "true", "clip_actions": "false", "normalizer": False}
+    assert open_facts(source, tmp_path / "out") == usual
+    assert_exports(source, steps, tmp_path / "out", settings=usual | {"normalize_actions": normalizes})
 
 
 @slow
@@ -295,9 +293,9 @@ def test_one_module_of_several(tmp_path):
     )
     trained(config, tmp_path / "run")
     for settings, message in (
-        ({}, "--set module= and one of: player, referee"),
-        ({"module": "coach"}, "no module coach"),
-        ({"module": "player"}, "--set agent= and one of"),
+        ({}, "Choose from: player, referee"),
+        ({"module": "coach"}, "module=coach names nothing"),
+        ({"module": "player"}, "--set agent="),
     ):
         with pytest.raises(InputError, match=message):
             policyport.export(tmp_path / "run", tmp_path / "out", settings=settings)

@@ -387,11 +387,9 @@ def test_memory_that_nothing_starts_is_refused(tmp_path):
 
 
 @slow
-def test_an_environment_without_a_primer_is_warned_of(tmp_path):
-    policy, env = recurrent(modules.GRUModule)
-    report = policyport.export(policy, tmp_path, env=environment(envs.InitTracker()), episodes=1, to=TARGETS)
-    assert "no primer" in " ".join(report.warnings)
-    assert_acts_like(tmp_path, policy, env)
+def test_an_environment_without_a_primer_is_refused(tmp_path):
+    with pytest.raises(policyport.InputError, match=r"no primer.*make_tensordict_primer"):
+        policyport.export(recurrent(modules.GRUModule)[0], tmp_path, env=environment(envs.InitTracker()))
 
 
 def test_transforms_are_not_dropped_for_another_source(tmp_path):

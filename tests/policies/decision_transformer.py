@@ -57,7 +57,8 @@ def _(folder):
     mean, std = np.linspace(-1, 1, 11), np.linspace(0.1, 3, 11)
     np.savez(folder / "states.npz", mean=mean, std=std)
     episode = padded_loop(model, 3600, mean=mean, std=std)
-    return Subject(folder / "model", {"normalizer": folder / "states.npz"}, episode, {"target_return": 3600})
+    options = {"normalizer": folder / "states.npz", "context": 20, "return_scale": 1000}
+    return Subject(folder / "model", options, episode, {"target_return": 3600})
 
 
 @policy("decision-transformer-past-its-context")
@@ -65,5 +66,5 @@ def _(folder):
     model = transformer(
         **SMALL, action_tanh=False, activation_function="gelu_new", scale_attn_by_inverse_layer_idx=True
     )
-    options = {"context": 4, "return_scale": 50}
+    options = {"context": 4, "return_scale": 50, "normalizer": False}
     return Subject(model, options, padded_loop(model, -30, context=4, scale=50), {"target_return": -30})

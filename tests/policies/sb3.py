@@ -66,7 +66,7 @@ def _row(name, algorithm, observations, actions, kind="MlpPolicy", options=(), *
         model = make(algorithm, kind, Toy(observations, actions), **settings)
         model.exploration_rate = 0.3 if hasattr(model, "exploration_rate") else None
         model.save(folder / "model.zip", exclude=["exploration_rate"] * (model.exploration_rate is None))
-        return Subject(folder / "model.zip", dict(options), predicting(model))
+        return Subject(folder / "model.zip", {"normalizer": False, **dict(options)}, predicting(model))
 
 
 _ALL = ["value", "log_prob", "logits"]
@@ -141,4 +141,4 @@ def custom_extractor():
 def _(folder):
     model = make("PPO", env=Toy(VECTOR, TORQUES), policy_kwargs=custom_extractor())
     model.save(folder / "model.zip")
-    return Subject(folder / "model.zip", {"trust": True}, predicting(model))
+    return Subject(folder / "model.zip", {"trust": True, "normalizer": False}, predicting(model))

@@ -7,7 +7,7 @@ import pytest
 
 import policyport
 from tests.robots.checks import assert_draws_alike, assert_exports, observations, play
-from tests.support import names_of
+from tests.support import names_of, open_facts
 
 ONE, BY_KEY = {"obs": (7,)}, {"proprio": (7,), "state": (9,)}
 NORMAL = {"distribution_type": "normal"}
@@ -152,12 +152,10 @@ def test_value_and_log_probability(name, tmp_path):
     assert_exports(trained.folder, tmp_path / "out", rows, play(rows, act))
 
 
-def test_what_a_pickle_does_not_say_is_warned_of_or_refused(tmp_path):
-    warnings = " ".join(policyport.export(Trained("ppo", tmp_path / "a").pickle, tmp_path / "out").warnings)
-    assert "--set activation=swish" in warnings
-    assert "--set normalize_observations" in warnings
-    with pytest.raises(policyport.InputError, match=r"--set activation.*--set algorithm"):
-        policyport.export(Trained("sac", tmp_path / "b").pickle, tmp_path / "out")
+@pytest.mark.parametrize(("name", "usual"), [("ppo", "swish"), ("sac", None)])
+def test_what_a_pickle_does_not_say_is_asked_for(name, usual, tmp_path):
+    asked = open_facts(Trained(name, tmp_path).pickle, tmp_path / "out")
+    assert asked == {"normalize_observations": "true", "activation": usual}
 
 
 @pytest.mark.parametrize("damage", ["truncated", "missing", "pointer"])

@@ -11,6 +11,7 @@ from gymnasium.spaces import Discrete, Tuple
 import policyport
 from tests.robots.checks import assert_draws_alike, assert_exports, observations, play
 from tests.robots.toy import BOUNDED, HIGH, LOW, space_of
+from tests.support import codes_of, open_facts
 
 ONE = {"obs": (7,)}
 BOUNDS = {"action_bounds": (LOW, HIGH)}
@@ -147,7 +148,7 @@ def test_files_and_live_players_act_as_the_framework_does(name, train, tmp_path)
     rows = observations(ONE)
     answers = answers_of(player, rows)
     report = assert_exports(folder, tmp_path / "files", rows, answers, settings=settings)
-    assert ["is not used" in warning for warning in report.warnings] == [True] * (name == "no clamp")
+    assert ("setting-not-used" in codes_of(report)) == (name == "no clamp")
     assert_exports(player, tmp_path / "live", rows, answers)
 
 
@@ -205,6 +206,21 @@ def test_the_best_checkpoint_and_else_the_latest(train, tmp_path):
         (folder / "nn" / name).write_bytes((folder / "nn/toy.pth").read_bytes())
     assert policyport.inspect(folder)["checkpoint"].endswith("toy.pth")
     (folder / "nn/toy.pth").unlink()
-    report = policyport.export(folder, tmp_path / "out")
-    assert "ep100" in str(report.notes)
-    assert "--set action_bounds=-1,1" in str(report.warnings)
+    assert "ep100" in str(
+        policyport.export(folder, tmp_path / "out", settings={"action_bounds": "-1,1"}).notes
+    )
+
+
+def test_what_the_files_do_not_say_is_asked_for_at_once(train, tmp_path):
+    player, folder, settings = train("shared")
+    assert open_facts(folder, tmp_path / "out") == {"action_bounds": "-1,1"}
+    next(folder.rglob("*.yaml")).unlink()
+    usual = {
+        "activation": "elu",
+        "mu_activation": "none",
+        "action_bounds": "-1,1",
+        "clip_observations": "inf",
+    }
+    assert open_facts(folder, tmp_path / "out") == usual
+    rows = observations(ONE)
+    assert_exports(folder, tmp_path / "out", rows, answers_of(player, rows), settings=usual | settings)

@@ -10,7 +10,7 @@ import yaml
 
 import policyport
 from tests.robots.checks import assert_draws_alike, assert_exports, observations, play
-from tests.support import names_of
+from tests.support import names_of, open_facts
 
 V2, V3, V4, V6 = "2.3.3", "3.3.0", "4.0.1", "6.1.0"
 ONE, GROUPS = {"policy": (7,)}, {"joints": (5,), "command": (3,)}
@@ -246,6 +246,13 @@ def test_value_and_log_probability(name, train, tmp_path):
     assert_exports(runner, tmp_path / "live", rows, answers)
 
 
+def test_a_policy_of_release_2_without_its_runner_is_asked_for_the_normalizer(train, tmp_path):
+    runner, folder, _ = train("2 log std")
+    assert open_facts(runner.alg.policy, tmp_path / "out") == {"normalizer": False}
+    rows = observations(ONE)
+    assert_exports(runner.alg.policy, tmp_path / "out", rows, answers_of(runner, rows), normalizer=folder)
+
+
 def test_clip_actions(train, tmp_path):
     runner, folder, _ = train("2 mlp", clip_actions=0.5)
     rows = observations(ONE)
@@ -266,10 +273,10 @@ def test_the_runs_own_file_is_a_witness_and_settles_the_activation(name, kind, t
     config.write_text(config.read_text().replace("activation:", "forgotten:"))
     report = assert_exports(folder, tmp_path / "out", rows, answers)
     assert "exported/policy" in report.coverage
-    assert not any("activation" in warning for warning in report.warnings)
-    with pytest.raises(policyport.InputError, match=r"acts differently .* --set activation=(silu|elu)"):
+    assert [fact.origin for fact in report.facts if fact.name == "activation"] == ["evidence"]
+    with pytest.raises(policyport.InputError, match=r"acts differently .* --set activation=(swish|elu)"):
         policyport.export(folder, tmp_path / "out", settings={"activation": "tanh"})
-    report = policyport.export(folder / "model_0.pt", tmp_path / "earlier")
+    report = policyport.export(folder / "model_0.pt", tmp_path / "earlier", settings={"activation": "elu"})
     assert "exported" not in report.coverage
     assert any("another iteration" in note for note in report.notes)
 

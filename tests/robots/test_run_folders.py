@@ -11,7 +11,7 @@ import yaml
 from torch import nn
 
 import policyport
-from tests.support import assert_same_action, manifest_of, snapshot
+from tests.support import assert_same_action, codes_of, manifest_of, open_facts, snapshot
 
 OBS = np.float32([0.5, -7, 3, 20])
 MEAN, STD = torch.tensor([[1.0, -2, 0, 4]]), torch.tensor([[2.0, 0.5, 0.02, 3]])
@@ -102,9 +102,9 @@ def test_isaac_labs_unset_switch_counts_before_the_older_one(run, out):
     assert_same_action(policyport.load(out).act(OBS), run.policy["actor"](torch.tensor(OBS)).detach().numpy())
 
 
-def test_a_default_is_warned_of_until_it_is_set(run, out):
+def test_without_a_config_the_activation_is_asked_for(run, out):
     run.config.unlink()
-    assert "--set activation=elu" in policyport.export(run.file, out).warnings[0]
+    assert open_facts(run.file, out) == {"activation": "elu"}
     assert not policyport.export(run.file, out, settings={"activation": "tanh"}).warnings
     run.assert_exported(out)
 
@@ -120,10 +120,12 @@ def test_an_exported_file_without_the_normaliser(run, out):
     torch.jit.script(run.policy["actor"]).save(run.folder / "exported/policy.pt")
     (run.folder / "exported/policy.onnx").write_bytes(b"version https://git-lfs.github.com/spec/v1")
     run.configure(class_name="MyActorCritic")
-    report = policyport.export(run.file, out)
+    assert open_facts(run.file, out) == {"stock_class": None}  # which the exported file cannot show
+    with pytest.raises(policyport.InputError, match=r"What MyActorCritic computes.*live object"):
+        policyport.export(run.file, out, settings={"stock_class": False})
+    report = policyport.export(run.file, out, settings={"stock_class": True})
     run.assert_exported(out)
-    assert "MyActorCritic, which is not rsl_rl's own" in report.warnings[0]
-    assert "exported/policy.pt lacks the checkpoint's normaliser" in report.warnings[1]
+    assert "own-export-lacks-normalizer" in codes_of(report)
     assert any("Did not use the run's own exported/policy.onnx" in note for note in report.notes)
 
 
@@ -180,6 +182,13 @@ FAULTS = {
         lambda run: run.save(obs_norm_state_dict={k: torch.ones(1, 3) for k in STATISTICS}),
         "is for 3 numbers",
     ),
+    "a std that the config lacks": (
+        lambda run: (
+            run.configure(state_dependent_std=False),
+            run.save(model_state_dict=run.policy.state_dict()),
+        ),
+        "state_dependent_std is false",
+    ),
     "NaN": (lambda run: run.save({"actor.2.bias": torch.full((8,), torch.nan)}), "NaN"),
 }
 
@@ -230,13 +239,28 @@ def test_an_expression_is_never_run(output, tmp_path, out, monkeypatch):
 
 
 def test_a_retyped_module_takes_weights_and_normaliser_from_the_checkpoint(run, out):
-    report = policyport.export(mlp(), out, weights=run.file, obs_shape=4)
-    assert "by shape and order" in report.warnings[0]
-    assert "also holds its normaliser" in report.warnings[1]
-    policyport.export(mlp(), out, weights=run.file, normalizer=run.file, obs_shape=4)
+    assert open_facts(mlp(), out, weights=run.file, obs_shape=4) == {"normalizer": None}
+    report = policyport.export(mlp(), out, weights=run.file, normalizer=run.file, obs_shape=4)
+    assert "weights-matched-by-order" in codes_of(report)
     run.assert_exported(out)
     with pytest.raises(policyport.InputError, match="lacks weights"):
         policyport.export(mlp()[:3], out, weights=run.file, obs_shape=4)
+
+
+def test_layers_of_one_shape_are_matched_by_order_only_if_the_user_says_so(tmp_path, out):
+    class Backwards(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.second, self.first = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, obs):
+            return self.second(self.first(obs).tanh())
+
+    actor = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    weights = {"std": torch.ones(4), **nn.ModuleDict({"actor": actor}).state_dict()}
+    torch.save({"model_state_dict": weights, "iter": 1, "infos": None}, tmp_path / "model_1.pt")
+    asked = open_facts(Backwards(), out, weights=tmp_path / "model_1.pt", obs_shape=4)
+    assert asked == {"layers_in_order": "true"}
 
 
 def test_weights_are_the_students_and_not_the_teachers(tmp_path, out):

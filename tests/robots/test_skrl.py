@@ -7,9 +7,9 @@ import torch
 import yaml
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-import policyport
 from tests.robots.checks import assert_draws_alike, assert_exports, observations, play
 from tests.robots.toy import BOUNDED, HIGH, LOW, Toy
+from tests.support import open_facts
 
 OLD, NEW = "1.4.3", "2.1.1"
 ONE = {"obs": (7,)}
@@ -217,7 +217,7 @@ def test_files_and_live_agents_act_as_the_framework_does(name, train, tmp_path):
         answers = play(rows, lambda row: greedy(agent, row))
     report = assert_exports(folder, tmp_path / "files", rows, answers, settings=settings)
     assert "Took checkpoints/best_agent.pt, the run's best checkpoint." in report.notes
-    assert all("is not used" in warning for warning in report.warnings)
+    assert not report.warnings
     assert_exports(agent, tmp_path / "live", rows, answers)
 
 
@@ -252,12 +252,14 @@ def test_the_latest_checkpoint_without_its_config(train, tmp_path):
     agent, folder, _ = train("shared with an expression")
     (folder / "checkpoints/best_agent.pt").rename(folder / "checkpoints/agent_100.pt")
     (folder / "params/agent.yaml").unlink()
-    with pytest.raises(policyport.InputError, match="--set activation"):
-        policyport.export(folder, tmp_path / "out")
-    rows = [{"obs": row["obs"].clip(-4, 5)} for row in observations(ONE)]  # within the config's own clip
+    settings = {"activation": "elu", "output": "tanh(ACTIONS) / 2 - 1", "action_bounds": "-inf,inf"}
+    settings["clip_threshold"] = 3
+    if not hasattr(agent, "_observation_preprocessor"):
+        settings["release"] = 1
+    assert open_facts(folder, tmp_path / "out").keys() == settings.keys()
+    rows = observations(ONE)
     with torch.no_grad():
         answers = play(rows, lambda row: greedy(agent, row))
-    settings = {"activation": "elu", "output": "tanh(ACTIONS) / 2 - 1"}
     assert "agent_100.pt" in str(
         assert_exports(folder, tmp_path / "out", rows, answers, settings=settings).notes
     )

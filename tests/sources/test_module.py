@@ -143,14 +143,13 @@ def _globals():
     return generators, patched, torch.is_grad_enabled(), logging.root.manager.disable
 
 
-def test_a_forward_pass_that_changes_its_inputs_keys_is_warned_of(tmp_path):
+def test_a_forward_pass_that_changes_its_inputs_keys_is_noted(tmp_path):
     class Popping(nn.Module):
         def forward(self, obs):
             return obs.pop("a") + obs["b"].mul_(2)
 
     example = {"a": torch.ones(2), "b": torch.ones(2)}
-    with pytest.warns(UserWarning, match=r"changes its input's keys \(a\)"):
-        policyport.export(Popping(), tmp_path, example=example)
+    assert "changes its input's keys (a)" in policyport.export(Popping(), tmp_path, example=example).notes[0]
     assert {key: part.tolist() for key, part in example.items()} == {"a": [1, 1], "b": [1, 1]}
     assert policyport.load(tmp_path).act({"a": [1, 2], "b": [3, 4]}).tolist() == [7, 10]
 
@@ -237,8 +236,7 @@ def test_wrappers_are_built_in_or_named(tmp_path):
     for seed in range(20):
         env.reset(seed=seed)
     statistics, net = copy.deepcopy(env.env.obs_rms), mlp(3, 4, 1)
-    with pytest.warns(UserWarning, match="Not built in: RescaleAction.*your job"):
-        policyport.export(net, tmp_path, env=env, episodes=1)
+    assert "the wrappers RescaleAction" in policyport.export(net, tmp_path, env=env, episodes=1).left_to_user
     obs = np.array([0.6, 0.8, 1.0], "f4")
     scaled = ((obs - statistics.mean) / np.sqrt(statistics.var + 1e-8)).astype("f4")
     np.testing.assert_allclose(policyport.load(tmp_path).act(obs), call(net, scaled), atol=1e-5)
@@ -290,8 +288,10 @@ def test_weights_reach_a_layer_behind_a_lambda_and_leftovers_are_named(tmp_path)
     trained, obs = Through(), np.ones(3, "f4")
     saved = trained.state_dict() | {"critic.weight": torch.ones(1)}
     torch.save({"model": saved, "obs_rms": {"mean": torch.ones(3)}}, tmp_path / "weights.pt")
-    with pytest.warns(UserWarning, match="also holds obs_rms, which is not built in"):
-        report = policyport.export(Through(), tmp_path, obs_shape=(3,), weights=tmp_path / "weights.pt")
+    options = {"obs_shape": (3,), "weights": tmp_path / "weights.pt"}
+    with pytest.raises(policyport.MissingFacts, match="also holds obs_rms"):
+        policyport.export(Through(), tmp_path, **options)
+    report = policyport.export(Through(), tmp_path, normalizer=False, **options)
     assert "parts of weights.pt: critic" in " ".join(report.notes)
     np.testing.assert_allclose(policyport.load(tmp_path).act(obs), call(trained, obs), atol=1e-6)
 

@@ -22,6 +22,8 @@ def normalized(path, obs):
         ({"mean": [1, 2], "var": [1, 1], "epsilon": 3}, [4, 0.5]),
         ({"mean": [1, 2], "std": [2, 1e-4], "clip": 5}, [4, 5]),
         ({"mean": [[1, 2]], "std": 2, "count": 7}, [4, 0.5]),
+        ({"mean": [1, 2], "var": [4, 0], "clipob": 10}, [4, 10]),
+        ({"mean": 1, "std": 2, "eps": 1e-8, "clip_range": [-3, 3]}, [3, 1]),
     ],
 )
 def test_the_formula_in_both_formats(fields, expected, tmp_path):
@@ -56,6 +58,9 @@ def test_json_as_people_save_it(data, tmp_path):
         ('{"mean": [1, NaN], "std": [1, 1]}', "holds NaN"),
         ('{"mean": [1, 2], "var": [1, -1]}', "not below"),
         ('{"mean": ["1,5", 2], "std": [1, 1]}', "1,5"),
+        ('{"mean": 1, "std": 2, "gain": 3}', "`gain`, whose part in the formula is not known"),
+        ('{"mean": 1, "std": 0.5, "eps": 0.5}', "an epsilon beside `std`"),
+        ('{"mean": 0, "var": 1, "count": 0.0001}', "has seen no observation"),
         ('{"mean": [1, 2], ', "not valid JSON"),
         ("[" * 200 + "]" * 200, "nested deeper than the limit"),
     ],

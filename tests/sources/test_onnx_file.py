@@ -1,5 +1,6 @@
 """ONNX files beyond the table of policies: names, batches, opsets and what is refused."""
 
+import re
 import shutil
 
 import numpy as np
@@ -54,14 +55,14 @@ def test_rows_stay_apart_in_a_file_written_for_one(tmp_path):
 
 
 def test_a_dynamic_batch_whose_rows_mix_acts_row_by_row(tmp_path):
-    with pytest.warns(UserWarning, match="rows of a batch affect each other"):
-        export(write(tmp_path, CENTRED.format("n")), tmp_path)
+    export(write(tmp_path, CENTRED.format("n")), tmp_path)
+    assert re.search("rows of a batch affect each other", " ".join(manifest_of(tmp_path / "out")["notes"]))
     np.testing.assert_allclose(in_one_call(tmp_path, ROWS), ROWS - ROWS.mean(1, keepdims=True), atol=1e-6)
 
 
 def test_a_fixed_first_axis_whose_rows_mix_is_part_of_the_observation(tmp_path):
-    with pytest.warns(UserWarning, match=r"one observation of Box\(.*\(4, 5\)"):
-        policy = export(write(tmp_path, CENTRED.format(4)), tmp_path)
+    policy = export(write(tmp_path, CENTRED.format(4)), tmp_path)
+    assert re.search(r"one observation of Box\(.*\(4, 5\)", " ".join(manifest_of(tmp_path / "out")["notes"]))
     np.testing.assert_allclose(policy.act(ROWS), ROWS - ROWS.mean(), atol=1e-6)
 
 
@@ -77,8 +78,8 @@ def test_a_batch_of_three_in_constants_is_freed(tmp_path, recwarn):
 
 def test_a_batch_that_is_unrolled_is_filled_with_copies(tmp_path):
     graph = "(float[2, 5] x) => (float[2, 5] y) { a, b = Split(x) c = Concat<axis = 0>(a, b) y = Neg(c) }"
-    with pytest.warns(UserWarning, match="each row costs as much as 2"):
-        export(write(tmp_path, graph), tmp_path)
+    export(write(tmp_path, graph), tmp_path)
+    assert re.search("each row costs as much as 2", " ".join(manifest_of(tmp_path / "out")["notes"]))
     np.testing.assert_array_equal(in_one_call(tmp_path, ROWS), -ROWS)
 
 
@@ -93,8 +94,8 @@ def test_an_op_that_is_newer_than_our_opset(tmp_path):
 
 def test_rows_with_weights_of_their_own_are_one_observation(tmp_path):
     file = write(tmp_path, "(float[4, 5] x) => (float[4, 5] y) { y = Add(x, bias) }", bias=(4, 5))
-    with pytest.warns(UserWarning, match="one observation"):
-        np.testing.assert_allclose(export(file, tmp_path).act(ROWS), first_output(file, x=ROWS), atol=1e-6)
+    np.testing.assert_allclose(export(file, tmp_path).act(ROWS), first_output(file, x=ROWS), atol=1e-6)
+    assert re.search("one observation", " ".join(manifest_of(tmp_path / "out")["notes"]))
 
 
 @pytest.mark.parametrize(("rows", "batch"), [("1", 1), ("n", None)])

@@ -13,7 +13,7 @@ from torch import nn
 
 import policyport
 from tests.policies.formulas import Formula, assert_acts_like
-from tests.support import assert_same_action
+from tests.support import assert_same_action, open_facts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS = np.random.default_rng(0).normal(size=(3, 4)).astype("f4")
@@ -76,7 +76,7 @@ def test_torchscript_inside_a_module(tmp_path):
 def test_a_saved_policy_needs_no_trust(algorithm, env, tmp_path):
     model = algorithm("MlpLstmPolicy" if algorithm is sb3_contrib.RecurrentPPO else "MlpPolicy", env, seed=0)
     model.policy.save(tmp_path / "policy.pth")
-    policyport.export(tmp_path / "policy.pth", tmp_path / "out")
+    policyport.export(tmp_path / "policy.pth", tmp_path / "out", normalizer=False)
     rows = ROWS[:, : model.observation_space.shape[0]]
     assert_same_action(
         policyport.load(tmp_path / "out").predict(rows)[0], model.predict(rows, deterministic=True)[0]
@@ -98,22 +98,12 @@ def test_the_statistics_of_another_run_are_not_built_in(tmp_path):
         policyport.load(tmp_path / "out").predict(rows)[0], model.predict(rows, deterministic=True)[0]
     )
     sb3.SAC("MlpPolicy", "Pendulum-v1", buffer_size=20, seed=0).learn(5).save(tmp_path / "plain")
-    with pytest.raises(policyport.InputError, match="may be another run's"):
-        policyport.export(tmp_path / "plain.zip", tmp_path / "out")
+    assert open_facts(tmp_path / "plain.zip", tmp_path / "out") == {"normalizer": False}
+    with pytest.raises(policyport.InputError, match="does not fit the last observation"):
+        policyport.export(tmp_path / "plain.zip", tmp_path / "out", normalizer=tmp_path / "vecnormalize.pkl")
     sb3.SAC("MlpPolicy", other, buffer_size=20).learn(50).save(tmp_path / "plain")
     other.save(tmp_path / "vecnormalize.pkl")
     assert not policyport.export(tmp_path / "plain.zip", tmp_path / "out").warnings
-
-
-def test_no_key_of_a_statistics_file_is_dropped(tmp_path):
-    (tmp_path / "s.json").write_text(
-        json.dumps({"mean": 1, "std": 0.5, "eps": 0.5, "clip_range": [-2, 2], "gain": 3})
-    )
-    report = policyport.export(
-        nn.Identity(), tmp_path / "out", obs_shape=(2,), normalizer=tmp_path / "s.json"
-    )
-    assert all(any(word in warning for warning in report.warnings) for word in ("`gain`", "std + epsilon"))
-    assert_same_action(policyport.load(tmp_path / "out").act([2.5, 9]), np.float32([1.5, 2]))
 
 
 @pytest.mark.parametrize(

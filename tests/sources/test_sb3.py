@@ -15,7 +15,7 @@ import policyport
 from policyport.sources.sb3.run_folder import normalizer_candidates
 from tests.policies.environments import IMAGE, TORQUES, VECTOR, Toy
 from tests.policies.sb3 import custom_extractor, make, normalized
-from tests.support import manifest_of
+from tests.support import manifest_of, open_facts
 
 OBS = np.linspace(-4, 4, 6, dtype="f4")
 
@@ -45,7 +45,7 @@ def edit(path, settings=lambda data: None, weights=lambda saved: saved):
 
 @pytest.fixture
 def saved(tmp_path):
-    model = make("PPO", env=Toy(VECTOR, TORQUES))
+    model = make("A2C", env=Toy(VECTOR, TORQUES)).learn(5)
     model.save(tmp_path / "model.zip")
     return model, tmp_path / "model.zip"
 
@@ -106,7 +106,7 @@ def test_the_normalizer_beside_a_zip_is_used_and_named(trained_normalized, tmp_p
     env.save(tmp_path / "stats.pkl")
     assert "from stats.pkl" in assert_acts_like(tmp_path / "model.zip", model, seen=env.normalize_obs(OBS))
     env.save(tmp_path / "vecnormalize.pkl")
-    with pytest.raises(policyport.InputError, match=r"Several files.*stats\.pkl.*vecnormalize\.pkl"):
+    with pytest.raises(policyport.MissingFacts, match=r"stats\.pkl or .*vecnormalize\.pkl"):
         policyport.export(tmp_path / "model.zip", tmp_path / "out")
 
 
@@ -115,7 +115,7 @@ def test_a_model_trained_under_a_missing_normalizer_is_refused(trained_normalize
     for source in (tmp_path / "model.zip", type(model).load(tmp_path / "model.zip")):
         with pytest.raises(policyport.InputError, match=r"trained under VecNormalize.*--no-normalizer"):
             policyport.export(source, tmp_path / "out")
-    assert "as asked" in assert_acts_like(tmp_path / "model.zip", model, normalizer=False)
+    assert_acts_like(tmp_path / "model.zip", model, normalizer=False)
 
 
 def test_a_live_model_and_its_environment_are_left_as_they_were(trained_normalized, tmp_path):
@@ -141,7 +141,7 @@ def test_a_checkpoint_as_users_have_it(form, saved, tmp_path):
         "in its folder": lambda: (tmp_path / "run").mkdir() or path.rename(tmp_path / "run/model.zip").parent,
         "prefixed": lambda: tmp_path / "model",
     }
-    assert "No VecNormalize was found" in assert_acts_like(sources[form](), model)
+    assert_acts_like(sources[form](), model)
 
 
 def test_shared_layers_and_settings_of_old_releases(saved):
@@ -185,15 +185,15 @@ def test_code_in_fields_that_acting_does_not_need_is_ignored(saved, tmp_path):
     "place", ["policy_class", "policy_kwargs", "observation_space", "weights", "normalizer"]
 )
 def test_code_that_acting_would_need_is_refused_by_name(place, saved, tmp_path):
-    path, code = saved[1], RunsCode(tmp_path / "ran")
+    path, code, normalizer = saved[1], RunsCode(tmp_path / "ran"), None
     if place == "normalizer":
-        (tmp_path / "vecnormalize.pkl").write_bytes(pickle.dumps(code))
+        (normalizer := tmp_path / "vecnormalize.pkl").write_bytes(pickle.dumps(code))
     elif place == "weights":
         edit(path, weights=lambda saved: code)
     else:
         edit(path, lambda data: data.update({place: pickled(code)}))
     with pytest.raises(policyport.InputError, match=r"mkdir.*--trust"):
-        policyport.export(path, tmp_path / "out")
+        policyport.export(path, tmp_path / "out", normalizer=normalizer)
     assert not (tmp_path / "ran").exists()
 
 
@@ -233,16 +233,19 @@ def test_the_image_layout(options, shape, assumed, tmp_path):
     )
     model.save(tmp_path / "model.zip")
     image = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    notes = assert_acts_like(tmp_path / "model.zip", model, image, **options)
+    notes = assert_acts_like(tmp_path / "model.zip", model, image, normalizer=False, **options)
     assert ("channels-last" in notes) == assumed
     assert manifest_of(tmp_path / "bundle")["signature"]["inputs"][0]["dtype"] == "uint8"
 
 
-def test_a_discrete_action_includes_the_start_of_its_space(tmp_path):
-    model = make("PPO", env=Toy(VECTOR, spaces.Discrete(3, start=-1)))
-    with pytest.warns(UserWarning, match="ignores the start"):
-        policyport.export(model, tmp_path)
-    assert policyport.load(tmp_path).act(OBS) == model.predict(OBS, deterministic=True)[0] - 1
+@pytest.mark.parametrize("space", [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([3, 2], start=[-1, 4])])
+def test_the_start_of_a_discrete_space_is_added_only_if_the_user_says_so(space, tmp_path):
+    model, options = make("PPO", env=Toy(VECTOR, space)), {"env": Toy(VECTOR, space), "episodes": 1}
+    assert open_facts(model, tmp_path, **options) == {"add_action_start": "false"}
+    for adds in (False, True):
+        policyport.export(model, tmp_path, settings={"add_action_start": adds}, **options)
+        expected = model.predict(OBS, deterministic=True)[0] + (space.start if adds else 0)
+        np.testing.assert_array_equal(policyport.load(tmp_path).act(OBS), expected)
 
 
 def test_extra_outputs_are_the_models_own(tmp_path):
@@ -264,7 +267,7 @@ def test_a_new_vec_normalize_never_passes_for_the_trained_one(trained_normalized
         return VecNormalize(DummyVecEnv([lambda: Toy(VECTOR, TORQUES)]))
 
     model, env = trained_normalized
-    with pytest.raises(policyport.InputError, match="trained under VecNormalize"):
+    with pytest.raises(policyport.InputError, match="has seen no observation"):
         policyport.export(tmp_path / "model.zip", tmp_path / "out", env=factory)
     env.save(tmp_path / "stats.pkl")
     used = factory()
@@ -284,13 +287,61 @@ def test_a_vec_normalize_that_is_left_to_the_caller_is_not_built_in_too(trained_
 
     model, env = trained_normalized
     env.save(tmp_path / "stats.pkl")
-    with pytest.warns(UserWarning, match="Not built in: VecNormalize, Own"):
-        assert_acts_like(tmp_path / "model.zip", model, env=Own(env), episodes=1)
+    notes = assert_acts_like(tmp_path / "model.zip", model, env=Own(env), episodes=1)
+    assert "Not built in: VecNormalize, Own" in notes
 
 
-def test_an_environment_with_other_action_bounds_is_warned_of(saved, tmp_path):
-    with pytest.warns(UserWarning, match=r"accepts Box\(-1, 1.*gives Box\(-2, 10.*RescaleAction"):
-        policyport.export(saved[1], tmp_path / "out", env=Toy(VECTOR, spaces.Box(-1, 1, (2,))), episodes=1)
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (Toy(VECTOR, spaces.Box(-1, 1, (2,))), r"accepts Box\(-1, 1.*gives Box\(-2, 10"),
+        (Toy(spaces.Box(-99, 99, (6,)), TORQUES), r"returns Box\(-99, 99.*was trained on Box"),
+    ],
+)
+def test_an_environment_with_other_bounds_is_refused_unless_the_user_vouches(env, message, saved):
+    model, path = saved
+    with pytest.raises(policyport.InputError, match=f"{message}.*--set ignore_bounds=true"):
+        policyport.export(path, path.parent / "out", env=env)
+    assert_acts_like(path, model, env=env, episodes=1, settings={"ignore_bounds": True})
+
+
+def test_statistics_are_the_zips_own_only_if_the_two_were_saved_together(tmp_path):
+    runs = {}
+    for name in ("first", "second"):
+        env = normalized(epsilon=1e-8 if name == "first" else 0.5)
+        runs[name] = make("A2C", env=env).learn(5), env
+        runs[name][0].save(tmp_path / f"{name}.zip")
+        env.save(tmp_path / "vecnormalize.pkl")
+    assert open_facts(tmp_path / "first.zip", tmp_path / "out") == {
+        "normalizer": str(tmp_path / "vecnormalize.pkl")
+    }
+    model, env = runs["second"]
+    assert_acts_like(tmp_path / "second.zip", model, seen=env.normalize_obs(OBS))
+
+
+def test_a_normalizer_that_the_model_never_had_is_refused(saved, tmp_path):
+    normalized().save(tmp_path / "stats.pkl")
+    for options in ({"normalizer": tmp_path / "stats.pkl"}, {"env": normalized()}):
+        with pytest.raises(policyport.InputError, match="trained without VecNormalize"):
+            policyport.export(saved[1], tmp_path / "out", **options)
+
+
+@pytest.mark.slow
+def test_wrappers_in_other_processes_are_named(tmp_path):
+    import gymnasium
+    from stable_baselines3.common.monitor import Monitor
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    for wrap, left in (
+        (Monitor, []),
+        (gymnasium.wrappers.FlattenObservation, ["the wrappers FlattenObservation"]),
+    ):
+        env = SubprocVecEnv([lambda wrap=wrap: wrap(gymnasium.make("Pendulum-v1"))], start_method="fork")
+        model = make("PPO", env=env)
+        assert policyport.export(model, tmp_path).left_to_user == left
+        env.close()
+    with pytest.raises(policyport.InputError, match=r"other processes.*env="):
+        policyport.export(model, tmp_path)
 
 
 def test_a_custom_policy_gets_all_its_weights(tmp_path):
@@ -303,7 +354,7 @@ def test_a_custom_policy_gets_all_its_weights(tmp_path):
 
     model = make("PPO", WithActor, Toy(VECTOR, TORQUES))
     model.save(tmp_path / "model.zip")
-    assert_acts_like(tmp_path / "model.zip", model, trust=True)
+    assert_acts_like(tmp_path / "model.zip", model, trust=True, normalizer=False)
 
 
 def test_defaults_of_release_1_0(tmp_path):
@@ -311,7 +362,7 @@ def test_defaults_of_release_1_0(tmp_path):
     model = make("PPO", env=Toy(VECTOR, TORQUES), policy_kwargs=custom_extractor() | {"net_arch": []})
     model.policy_kwargs, model.policy._squash_output = custom_extractor() | {"squash_output": True}, True
     model.save(tmp_path / "model.zip")
-    assert_acts_like(tmp_path / "model.zip", model, trust=True)
+    assert_acts_like(tmp_path / "model.zip", model, trust=True, normalizer=False)
 
 
 def save_as_the_zoo_does(model, folder, settings):
@@ -346,5 +397,5 @@ def test_what_only_the_zoos_config_shows_is_not_dropped(tmp_path):
     source = save_as_the_zoo_does(make("SAC", env=Toy(VECTOR, TORQUES)), tmp_path, settings)
     with pytest.raises(policyport.InputError, match="trained under VecNormalize"):
         policyport.export(source, tmp_path / "out")
-    with pytest.warns(UserWarning, match=r"Not built in: TimeFeatureWrapper, VecFrameStack\(2\)"):
-        policyport.export(source, tmp_path / "out", normalizer=False)
+    report = policyport.export(source, tmp_path / "out", normalizer=False)
+    assert "the wrappers TimeFeatureWrapper, VecFrameStack(2)" in report.left_to_user

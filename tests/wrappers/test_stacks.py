@@ -160,8 +160,9 @@ def test_a_recording_of_the_innermost_environment_checks_the_export(tmp_path):
 
 def test_the_default_leaves_wrappers_out_and_names_the_option(tmp_path):
     env = wrappers.FrameStackObservation(drawing(), 2)
-    with pytest.warns(UserWarning, match="Not built in: FrameStackObservation.*--wrappers all"):
-        export_wrapped(env, tmp_path, to=[], wrappers=None)
+    _, report = export_wrapped(env, tmp_path, to=[], wrappers=None)
+    assert report.left_to_user == ["the wrappers FrameStackObservation"]
+    assert "--wrappers all" in report.notes[0]
     assert names_of(tmp_path, "inputs") == ["obs"]
     assert "wrappers" not in manifest_of(tmp_path)
 
@@ -174,7 +175,7 @@ def test_the_normalizer_option_fills_a_normaliser_at_any_depth(tmp_path):
     np.savez(tmp_path / "rms.npz", mean=real.env.obs_rms.mean, var=real.env.obs_rms.var, epsilon=1e-8)
     fresh = stack(wrappers.NormalizeObservation)
     fresh.env.update_running_mean = False
-    with pytest.warns(UserWarning, match="has seen no observation"):
+    with pytest.raises(policyport.InputError, match="has seen no observation"):
         export_wrapped(fresh, tmp_path / "blank", to=[])
     network, _ = export_wrapped(fresh, tmp_path / "out", to=[], normalizer=tmp_path / "rms.npz")
     assert_plays_alike(

@@ -166,6 +166,6 @@ def test_a_zoo_run_that_names_no_environment_asks_for_one(tmp_path):
         policyport.export(checkpoint, tmp_path / "out", wrappers="all")
 
 
-def test_with_no_wrappers_to_see_the_option_warns(tmp_path):
-    with pytest.warns(UserWarning, match="found no wrappers"):
-        policyport.export(Network(np.ones(3), 1), tmp_path, obs_shape=[3], wrappers="all")
+def test_with_no_environment_any_wrappers_are_left_to_the_user(tmp_path):
+    report = policyport.export(Network(np.ones(3), 1), tmp_path, obs_shape=[3], wrappers="all")
+    assert "any wrappers" in report.left_to_user[0]

@@ -18,8 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command(cls=export.ExportCommand)(export.export)
 for command in (
-    export.export,
     verify.verify,
     inspect.inspect,
     run.run,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperCommand
 
 import policyport
 from policyport.cli.options import TARGET_LIST, Env, Episodes, Json, TargetReturn, Tolerance, Verbose
@@ -19,6 +20,14 @@ from policyport.contract.names import printable
 
 if TYPE_CHECKING:
     from policyport.verification.report import Report
+
+
+class ExportCommand(TyperCommand):
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        from policyport.sources.registry import all_settings
+
+        with formatter.section("Facts for --set, which the export asks for where the files lack them"):
+            formatter.write_dl(list(all_settings()))
 
 
 def export(

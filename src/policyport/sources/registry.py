@@ -88,6 +88,16 @@ def load(given: Any, options: Options, own: Mapping[str, Any]) -> LoadedPolicy |
     return loaded
 
 
+def all_settings() -> dict[tuple[str, str], list[str]]:
+    """List what --set takes: the sources of each fact, by its name and meaning."""
+    subjects = {"every policy": FOR_EVERY_POLICY, "a controller": FOR_CONTROLLERS}
+    found: dict[tuple[str, str], list[str]] = {}
+    for subject, settings in (*subjects.items(), *((source.name, source.settings) for source in SOURCES)):
+        for setting in settings:
+            found.setdefault((setting.name, setting.meaning), []).append(subject)
+    return dict(sorted(found.items()))
+
+
 def describe_checkpoint(given: PathLike) -> dict[str, Any]:
     path = locate(given)
     if path.suffix.lower() in (".yaml", ".yml") and path.is_file():

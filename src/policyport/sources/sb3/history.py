@@ -16,7 +16,6 @@ ATTRIBUTES = ("num_timesteps", "buffer_size", "observation_space", "_last_obs", 
 
 @dataclass(frozen=True)
 class History:
-    has_trained: bool = True
     was_normalized: bool | None = None  # under VecNormalize; None where it does not show
     last_seen: Any = None  # the last observation, as the policy saw it
     last_raw: Any = (
@@ -28,13 +27,13 @@ class History:
         """Read the ATTRIBUTES that a model has, live or saved."""
         seen, raw = (model.get(name) for name in ("_last_obs", "_last_original_obs"))
         seen = seen if trees.arrays(seen) else None
-        has_trained = model.get("num_timesteps") != 0 or seen is not None
         if "buffer_size" in model:
             shown = True if _left_its_space(model, raw, seen) else None
-            return cls(has_trained, shown or zoo_normalizes, seen, raw)
+            return cls(shown or zoo_normalizes, seen, raw)
         # On-policy, the raw one is kept only under VecNormalize, and is the first of training.
+        has_trained = model.get("num_timesteps") != 0 or seen is not None
         shown = raw is not None if has_trained and "_last_original_obs" in model else None
-        return cls(has_trained, zoo_normalizes if shown is None else shown or bool(zoo_normalizes), seen)
+        return cls(zoo_normalizes if shown is None else shown or bool(zoo_normalizes), seen)
 
 
 def _left_its_space(model: Mapping[str, Any], raw: Any, seen: Any) -> bool:

@@ -33,7 +33,7 @@ def normalizer_evidence(agent: Agent, options: Options) -> Evidence:
         was_normalized=agent.history.was_normalized,
         trained_in=agent.trained_in,
         is_live=agent.checkpoint is None,
-        where=_WHERE if agent.history.has_trained else "",
+        where=_WHERE,
         misfit=partial(_misfit, agent),
     )
 
