@@ -7,12 +7,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from policyport.contract.errors import as_input_error
+from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import Manifest
 from policyport.contract.targets import target_named
 
 # Named arrays in, named arrays out. Inputs are contiguous and have the signature's types.
 Runner = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
+
+_REFUSALS = {  # by the statuses in policy.h
+    1: "An input holds NaN. A policy cannot act on that: check where it came from.",
+    2: "An input holds an index or an infinity outside its space. Check where it came from.",
+    3: "A mask allows no legal action. At least one must be true (true = allowed).",
+    4: "The action or the next state would not be finite for these inputs. Check their size and units.",
+}
+
+
+class RefusedStep(InputError):
+    """C or WebAssembly returned a status for a bad reading, and took no step."""
+
+
+def require_taken(status: int | None) -> None:
+    """Raise RefusedStep for any status but zero. A WebAssembly module that checks nothing returns None."""
+    if status:
+        raise RefusedStep(_REFUSALS.get(status, f"The policy refused the step, with status {status}."))
 
 
 class Shortcut(NamedTuple):

@@ -12,8 +12,8 @@ from policyport.contract.targets import WASM
 from policyport.contract.trace import concatenate
 from policyport.extras import require
 from policyport.files.reading import read_json
-from policyport.runtime.c.library import Fields, Struct, require_taken
-from policyport.runtime.runners import Runner
+from policyport.runtime.c.library import Fields, Struct
+from policyport.runtime.runners import Runner, require_taken
 
 _PAGE_BYTES = 2**16
 _CHUNK_BYTES = 2**20  # a batch goes through in chunks, since a module's memory never shrinks

@@ -24,6 +24,6 @@ def size(target: str, folder: Path) -> int:
     return importlib.import_module(TARGETS[target].writer).size(folder)
 
 
-def write_program(target: str, program: Program, folder: Path, name: str, **settings: str) -> None:
+def write_program(target: str, program: Program, folder: Path, name: str, **settings: object) -> None:
     """Write any static program, for `runtime.runners.open_program` to run."""
     importlib.import_module(TARGETS[target].writer).write_program(program, folder, name, **settings)

@@ -9,9 +9,9 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.targets import C
 from policyport.files.reading import read_json
-from policyport.runtime.c.library import Frame, Library, Struct, require_taken
+from policyport.runtime.c.library import Frame, Library, Struct
 from policyport.runtime.c.shortcut import make_shortcut
-from policyport.runtime.runners import Runner, Shortcut
+from policyport.runtime.runners import Runner, Shortcut, require_taken
 
 
 class _PolicyRunner:

@@ -12,24 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from policyport.contract.errors import InputError
 from policyport.runtime.c.compiler import load_library
+from policyport.runtime.runners import require_taken
 
 Tensor = tuple[str, str, Sequence[int]]  # name, dtype and shape
 Fields = dict[str, np.ndarray]
-
-_REFUSALS = {  # by the statuses in policy.h
-    1: "An input holds NaN. A policy cannot act on that: check where it came from.",
-    2: "An input holds an index or an infinity outside its space. Check where it came from.",
-    3: "A mask allows no legal action. At least one must be true (true = allowed).",
-    4: "The action or the next state would not be finite for these inputs. Check their size and units.",
-}
-
-
-def require_taken(status: int | None) -> None:
-    """Raise InputError if a step was refused. A WebAssembly module that checks nothing returns None."""
-    if status:
-        raise InputError(_REFUSALS.get(status, f"The policy refused the step, with status {status}."))
 
 
 class Struct:
