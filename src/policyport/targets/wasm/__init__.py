@@ -45,7 +45,7 @@ def size(folder: Path) -> int:
 def write_program(program: Program, folder: Path, name: str, checks: Checks | None = None) -> None:
     """Write `name`.wasm, and `name`.wasm.json, which lists its structs."""
     with tempfile.TemporaryDirectory(prefix="policyport-") as scratch:
-        c.write_program(program, Path(scratch), _PREFIX, checks)
+        c.write_program(program, Path(scratch), _PREFIX, checks=checks)
         source = render(__package__, "module.c", is_policy=False, is_checked=checks is not None)
         module = compile_module(source, Path(scratch))
         layout = (Path(scratch) / f"{_PREFIX}.json").read_bytes()
