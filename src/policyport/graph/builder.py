@@ -129,6 +129,13 @@ class Builder:
         self.graph.opset_imports.update({**inner.opset_imports, "": OPSET})
         return [Tensor(self, value) for value in outputs]
 
+    def inline(self, model: ir.Model, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Call a finished policy, keeping the names of its constants apart from those given later."""
+        copy = model.clone()
+        for name in sorted(copy.graph.initializers, key=len, reverse=True):  # so that each new name is free
+            copy.graph.initializers[name].name = f"policy/{name}"
+        return self.call(copy, inputs)
+
     def build(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> ir.Model:
         """The finished model, with its ends in this order and under these names."""
         self.graph.inputs.clear()

@@ -9,7 +9,7 @@ from onnxscript import optimizer
 
 from policyport.contract.errors import InputError
 from policyport.graph.builder import name_ends
-from policyport.graph.origins import layer_of
+from policyport.graph.origins import layer_of, strip_origins
 
 RANDOM_OPS = (
     "RandomNormal",
@@ -19,8 +19,6 @@ RANDOM_OPS = (
     "Multinomial",
     "Bernoulli",
 )
-# Tracers record source lines and paths, which have no place in a shipped file. Messages name the layer.
-_KEPT_METADATA = ("namespace", "pkg.torch.onnx.name_scopes")
 
 
 def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
@@ -51,7 +49,7 @@ def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
         common.NameFixPass(),
     )(model)
     name_ends(model, ends)
-    _strip_metadata(model)
+    strip_origins(model, variables)
     return model
 
 
@@ -110,15 +108,3 @@ def _unless_random(node: ir.Node) -> bool | None:
 
 def _nodes(model: ir.Model) -> Iterator[ir.Node]:
     return iter(ir.traversal.RecursiveGraphIterator(model.graph))
-
-
-def _strip_metadata(model: ir.Model) -> None:
-    model.graph.metadata_props.clear()
-    for value in (*model.graph.inputs, *model.graph.initializers.values()):
-        value.metadata_props.clear()
-    for node in _nodes(model):
-        node.doc_string = None
-        for key in set(node.metadata_props) - set(_KEPT_METADATA):
-            del node.metadata_props[key]
-        for value in node.outputs:
-            value.metadata_props.clear()

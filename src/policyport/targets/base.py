@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from policyport.bundle.folders import manifest_without_folders
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest, TargetInfo
+from policyport.contract.training import training_of
+from policyport.graph.origins import strip_origins
 
 if TYPE_CHECKING:
     from policyport.graph.program import Program
@@ -38,13 +41,21 @@ class TargetOptions:
 
 @dataclass(frozen=True)
 class PolicyGraph:
-    """A policy's graph, whose inputs and outputs are the signature's, by name and in order."""
+    """A policy's graph, whose inputs and outputs are the signature's, by name and in order.
+
+    Every model file is written from one, so here this machine's folders leave the graph and the manifest.
+    """
 
     onnx: ir.Model  # shared by all targets, so none may change it
     manifest: Manifest
     fixed_batch: int | None = None  # where the graph works for only this many rows
     reduced: Program | None = None  # `one_row` with weights of lower precision, to write in its place
     _programs: dict[int, Program] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        learning = training_of(self.manifest).layout if self.manifest.training else ()
+        strip_origins(self.onnx, [weight.name for weight in learning])
+        object.__setattr__(self, "manifest", manifest_without_folders(self.manifest))
 
     def one_row(self) -> Program:
         """A graph that works only for some larger batch gets copies of the row."""

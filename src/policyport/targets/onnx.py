@@ -24,12 +24,15 @@ if TYPE_CHECKING:
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
     info = TargetInfo(policy.fixed_batch, {"opset": str(options.opset)})
-    proto = _at_opset(_serialize(policy.onnx), options.opset)
-    onnx.helper.set_model_props(
-        proto, {**policy.manifest.metadata, METADATA_KEY: policy.manifest.embedded("onnx", info)}
-    )
-    (folder / ONNX.path).write_bytes(proto.SerializeToString())
+    metadata = {**policy.manifest.metadata, METADATA_KEY: policy.manifest.embedded("onnx", info)}
+    (folder / ONNX.path).write_bytes(to_bytes(policy.onnx, options.opset, metadata))
     return info
+
+
+def to_bytes(model: ir.Model, opset: int, metadata: dict[str, str]) -> bytes:
+    proto = _at_opset(_serialize(model), opset)
+    onnx.helper.set_model_props(proto, metadata)
+    return proto.SerializeToString()
 
 
 def write_program(program: Program, folder: Path, name: str) -> None:

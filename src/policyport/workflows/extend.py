@@ -5,12 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from policyport.bundle.folders import free_of_folders
 from policyport.bundle.reading import Bundle, open_bundle
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
 from policyport.contract.targets import ONNX, TARGETS, target_names
 from policyport.contract.trace import Trace
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER
+from policyport.files.paths import record_without_folders
 from policyport.files.reading import PathLike
 from policyport.graph.lower import lower
 from policyport.targets.base import PolicyGraph, TargetOptions
@@ -31,10 +33,11 @@ def draft_from_bundle(
     `chosen` holds the target options that the user gave. The others stay as the bundle has them. A lower
     precision that none of `names` takes is meant for the targets that the bundle has.
     """
-    with open_bundle(source) as bundle:
+    with open_bundle(source) as stored, free_of_folders(stored) as bundle:
         bundle.check()
-        bundle.require_target("onnx")
-        manifest, trace, earlier = bundle.manifest, bundle.trace(), stored_report(bundle)
+        stored.require_target("onnx")
+        manifest, trace = bundle.manifest, bundle.trace()
+        earlier = record_without_folders(stored_report(bundle))
         if reduces and not any(TARGETS[name].takes_precision for name in names):
             names = [
                 *names,

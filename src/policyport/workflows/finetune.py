@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from policyport.bundle.folders import free_of_folders
 from policyport.bundle.reading import Bundle, open_bundle
 from policyport.bundle.staging import staged
 from policyport.contract.errors import InputError
@@ -20,6 +21,7 @@ from policyport.contract.trace import Trace
 from policyport.contract.values import as_rows
 from policyport.environments import Environment
 from policyport.files.arrays import read_trace
+from policyport.files.paths import without_folders
 from policyport.files.reading import PathLike, as_path, sha256
 from policyport.frontends.patches import own_randomness, quiet
 from policyport.learn.dqn import Dqn
@@ -78,7 +80,7 @@ def finetune(
     with quiet(), own_randomness(seed % 2**32), ExitStack() as stack:
         staging = stack.enter_context(staged(out))  # first: `out` may be `bundle`, which reading locks
         _log.info(f"Loading {target}")
-        with open_bundle(bundle) as stored:
+        with open_bundle(bundle) as parent, free_of_folders(parent) as stored:
             engine = Engine(stored, target)
             kind, objective = _LEARNERS[engine.training.objective], engine.training.objective
             rate = kind.default_rate(engine.training.size) if learning_rate is None else learning_rate
@@ -86,7 +88,7 @@ def finetune(
             _check_request(objective, plan, env, trace)
             environments = [_playable(stack, env, stored.manifest) for _ in range(2 if env else 0)]
             material = [_demonstrations(Path(trace), stored.manifest)] if trace else environments
-            origin = _origin(stored, plan, environments, trace)
+            origin = _origin(parent, plan, env, environments, trace)
             base = Base.copied(stored, staging)
         checkpoint = _checkpoint(staging.destination, origin)
         run = checkpoint.load(Run(engine.weights, engine.new_optimizer(), engine.weights))
@@ -117,13 +119,15 @@ def _check_request(objective: str, plan: Plan, env: Any, trace: PathLike | None)
         raise InputError(f"--discount must lie between 0 and 1, not {plan.discount}.")
 
 
-def _origin(bundle: Bundle, plan: Plan, envs: list[Environment], trace: PathLike | None) -> dict[str, Any]:
+def _origin(
+    bundle: Bundle, plan: Plan, env: Any, envs: list[Environment], trace: PathLike | None
+) -> dict[str, Any]:
     material: dict[str, Any]
     if trace is not None:
         material = {"trace": Path(trace).name, "trace_sha256": sha256(Path(trace))}
     else:
-        material = {"env": envs[0].name, "discount": plan.discount}
-        if (factory := Path(envs[0].name.rpartition(":")[0])).is_file():
+        material = {"env": without_folders(envs[0].name), "discount": plan.discount}
+        if isinstance(env, str) and (factory := Path(env.rpartition(":")[0])).is_file():
             material["env_sha256"] = sha256(factory)
     return {
         "bundle": bundle.folder.resolve().name,
