@@ -2,11 +2,12 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 import policyport
-from tests.support import manifest_of
+from tests.support import STORED_BUNDLE, manifest_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -43,6 +44,33 @@ def test_an_edited_file_is_kept(name, old, bundle, exported):
     assert f"{name}.edited" in warning
     assert (bundle / f"{name}.edited").read_text() == edited
     assert not policyport.export(exported, bundle).warnings
+
+
+def test_tuned_weights_outlive_whatever_replaces_their_bundle(tmp_path):
+    def weights(folder):
+        return (folder / "train/weights.bin").read_bytes()
+
+    base, out, shown = tmp_path / "base", tmp_path / "out", tmp_path / "shown.npz"
+    obs = np.random.default_rng(0).normal(size=(100, 3)).astype(np.float32)
+    np.savez(shown, obs=obs, action=obs[:, :1], episode_start=np.ones(100, bool))
+    policyport.export(torch.nn.Linear(3, 1), base, obs_shape=(3,), train="imitation")
+    policyport.finetune(base, out, trace=shown, steps=20)
+    first = weights(out)
+    policyport.export(out, out, opset=17)
+    assert weights(out) == first and not list(out.glob("tuned.kept*"))
+    (warning,) = policyport.finetune(base, out, trace=shown, steps=20, seed=1).report.warnings
+    second = weights(out)
+    assert "tuned.kept" in warning and weights(out / "tuned.kept") == first != second
+    policyport.export(base, out)
+    assert weights(out / "tuned.kept1") == second and policyport.verify(out / "tuned.kept1").passed
+    assert not policyport.export(base, out).warnings
+
+
+def test_an_earlier_releases_manifest_is_not_taken_for_edited(tmp_path):
+    bundle = shutil.copytree(STORED_BUNDLE, tmp_path / "bundle")
+    for _ in range(2):
+        policyport.export(bundle, bundle)
+    assert not list(bundle.glob("*.edited*"))
 
 
 @pytest.mark.parametrize("target", ["onnx", "tflite"])

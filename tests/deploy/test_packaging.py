@@ -3,10 +3,14 @@
 import errno
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from policyport import InputError, package
+from policyport.deploy.packaging.folder import whole_folder
 from tests.support import snapshot
 
 pytestmark = pytest.mark.xdist_group("deploy")
@@ -76,6 +80,49 @@ def test_keeps_the_users_files(bundles, tmp_path, change, message):
     assert snapshot(tmp_path) == before
 
 
+KILLED = """
+import os, sys
+from pathlib import Path
+from policyport.deploy.packaging import folder
+
+out, event, can_exchange = Path(sys.argv[1]), sys.argv[2], sys.argv[3] == "True"
+def die(name, arguments):
+    if name == event and (name != "os.rename" or arguments[1] == str(out)):
+        os._exit(9)
+if not can_exchange:
+    folder._exchange = lambda first, second: False
+with folder.whole_folder(out) as new:
+    (new / "model").write_text("new")
+    sys.addaudithook(die)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a swap in one step, and locks")
+@pytest.mark.parametrize(
+    ("event", "can_exchange", "left", "restored"),
+    [("open", True, "old", "old"), ("shutil.rmtree", True, "new", "new"), ("os.rename", False, None, "old")],
+)
+def test_a_killed_writer_leaves_a_whole_package(tmp_path, event, can_exchange, left, restored):
+    def write(name):
+        with whole_folder(tmp_path / name) as new:
+            (new / "model").write_text("old")
+
+    write("out")
+    command, model = (
+        [sys.executable, "-c", KILLED, tmp_path / "out", event, str(can_exchange)],
+        tmp_path / "out/model",
+    )
+    assert subprocess.run(command, check=False).returncode == 9
+    assert (model.read_text() if model.exists() else None) == left
+    write("other")
+    assert model.read_text() == restored and sorted(x.name for x in tmp_path.iterdir()) == ["other", "out"]
+
+
+def test_a_package_may_stand_in_its_bundle(copy_of):
+    bundle = copy_of("doubling")
+    assert (package(bundle, "triton", bundle).folder / "1/model.onnx").exists()
+
+
 @pytest.mark.parametrize("kind", ["triton", "tf-serving", "android"])
 def test_a_full_disk_changes_nothing(bundles, tmp_path, monkeypatch, kind):
     def full(*arguments):
@@ -83,7 +130,7 @@ def test_a_full_disk_changes_nothing(bundles, tmp_path, monkeypatch, kind):
 
     package(bundles("lstm"), kind, tmp_path / "earlier")
     before = snapshot(tmp_path)
-    monkeypatch.setattr(shutil, "copyfile", full)
+    monkeypatch.setattr(Path, "write_bytes", full)
     for out in ("earlier", "new/deeper"):
         with pytest.raises(InputError, match="No space left"):
             package(bundles("lstm"), kind, tmp_path / out)

@@ -8,8 +8,9 @@ whoever comes next can finish them.
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from policyport.contract.errors import InputError, as_input_error
@@ -17,6 +18,7 @@ from policyport.contract.manifest import MANIFEST_FILE, Manifest
 from policyport.files.reading import read_json
 
 PENDING = ".policyport-pending"
+STAGING = ".policyport-staging-"
 
 
 @contextmanager
@@ -40,6 +42,38 @@ def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator
         yield
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def hidden_folder(
+    parent: Path, prefix: str = STAGING, rescue: Callable[[Path], None] | None = None
+) -> Iterator[Path]:
+    """Make a folder to write in, and remove it afterwards. First remove those that killed writers left.
+
+    `rescue` may take something out of each before it goes. A writer that still runs holds its folder's lock.
+    """
+
+    def remove(folder: Path) -> None:
+        if rescue:
+            rescue(folder)
+        shutil.rmtree(folder)
+
+    for stale in parent.glob(f"{prefix}*"):
+        with suppress(OSError), locked(stale, wait=False):
+            remove(stale)
+    with ExitStack() as held:
+        while True:  # until it is locked, another writer takes it for a stale one
+            folder = parent / f"{prefix}{uuid.uuid4().hex}"
+            folder.mkdir()
+            with suppress(FileNotFoundError):
+                held.enter_context(locked(folder))
+            if folder.exists():
+                break
+        try:
+            yield folder
+        finally:
+            with suppress(OSError):  # the next writer tries again
+                remove(folder)
 
 
 @contextmanager

@@ -65,10 +65,20 @@ class Bundle:
         """The files that are there, but not as they were written. That may be the manifest itself."""
         present = [name for name in self.damaged() if (self.folder / name).is_file()]
         changed = [name for name in present if not self.has_converted_line_ends(name)]
-        is_as_written = json.loads(self.manifest.dumps()) == read_json(self.folder / MANIFEST_FILE)
-        if is_as_written and "onnx" in self.manifest.targets and not self.damaged(ONNX.path):
-            is_as_written = self.manifest.embedded("onnx", self.manifest.targets["onnx"]) in self._carried()
-        return changed if is_as_written else [*changed, MANIFEST_FILE]
+        return changed if self._is_manifest_as_written() else [*changed, MANIFEST_FILE]
+
+    def _is_manifest_as_written(self) -> bool:
+        """Compare what the manifests say, not their text: a later release spells out more."""
+        stored, understood = read_json(self.folder / MANIFEST_FILE), json.loads(self.manifest.dumps())
+        if any(understood.get(key) != value for key, value in stored.items()):
+            return False
+        if "onnx" not in self.manifest.targets or self.damaged(ONNX.path):
+            return True
+        text, info = self._carried(), self.manifest.targets["onnx"]
+        with suppress(ValueError, InputError):
+            data, _ = json.JSONDecoder().raw_decode(text, text.rindex('{\n  "format_version"'))
+            return Manifest.from_json(data).dumps() == self.manifest.embedded("onnx", info)
+        return False
 
     def check(self, *roots: str) -> None:
         damaged = self.damaged(*roots)

@@ -3,19 +3,29 @@
 import itertools
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from policyport.bundle.commit import PENDING, finish_pending, flush, inside, listed_files, locked
-from policyport.bundle.reading import open_bundle
+from policyport.bundle.commit import (
+    PENDING,
+    finish_pending,
+    flush,
+    hidden_folder,
+    inside,
+    listed_files,
+    locked,
+)
+from policyport.bundle.reading import Bundle, open_bundle
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, warning
 from policyport.contract.manifest import MANIFEST_FILE, Manifest
+from policyport.contract.targets import ONNX
+from policyport.contract.training import WEIGHTS_FILE
 from policyport.files.reading import PathLike, as_path, sha256
 
-_STAGING = ".policyport-staging-"
+_KEPT_BUNDLE = "tuned.kept"
 
 
 @dataclass(frozen=True)
@@ -25,19 +35,42 @@ class Staging:
     folder: Path
     destination: Path
 
-    def keep_edited_files(self) -> list[str]:
-        """Copy aside the earlier bundle's files that the user has changed. Returns a warning for each."""
+    def keep_earlier_work(self) -> list[Finding]:
+        """Copy aside what the commit would destroy: files that the user changed, and tuned weights."""
         if not (self.destination / MANIFEST_FILE).exists():
             return []
-        warnings = []
         with open_bundle(self.destination) as earlier:
+            findings = [self._keep_tuned(earlier)] if self._loses_tuned_weights(earlier) else []
             for name in earlier.edited():
                 path = inside(self.destination, name)
-                places = (Path(f"{path}.edited{number or ''}") for number in itertools.count())
-                kept = next(place for place in places if not os.path.lexists(place))
-                shutil.copy2(path, kept)
-                warnings.append(f"{name} had been edited since its export. Your version is kept as {kept}.")
-        return warnings
+                kept = shutil.copy2(path, _free_place(f"{path}.edited"))
+                text = f"{name} had been edited since its export. Your version is kept as {kept}."
+                findings.append(warning("edited-file-kept", text))
+        return findings
+
+    def keep_edited_files(self) -> list[str]:
+        return list(map(str, self.keep_earlier_work()))
+
+    def _loses_tuned_weights(self, earlier: Bundle) -> bool:
+        files = earlier.manifest.files
+        name = WEIGHTS_FILE if WEIGHTS_FILE in files else ONNX.path
+        stays = (self.folder / name).is_file() and sha256(self.folder / name) == files.get(name)
+        return earlier.manifest.tuned_from is not None and not stays
+
+    def _keep_tuned(self, earlier: Bundle) -> Finding:
+        """Nothing tells whether there is another copy, and no export can make these weights again."""
+        names = [name for name in earlier.manifest.files if inside(earlier.folder, name).is_file()]
+        kept = _free_place(str(self.destination / _KEPT_BUNDLE))
+        with hidden_folder(self.destination) as copy:
+            earlier.copy([*names, MANIFEST_FILE], copy)
+            for path in (*copy.rglob("*"), copy):
+                flush(path)
+            copy.rename(kept)
+        return warning(
+            "tuned-bundle-kept",
+            f"The bundle that was replaced held other tuned weights. It is kept whole as {kept}.",
+            "Delete that folder if you no longer need them.",
+        )
 
     def commit(self, manifest: Manifest) -> Manifest:
         """Publish everything in the folder. Returns the manifest with its files listed."""
@@ -63,16 +96,13 @@ def staged(out: PathLike) -> Iterator[Staging]:
     if destination.exists() and not destination.is_dir():
         raise InputError(f"{out} is a file. A bundle is a folder: choose another output path.")
     created = [folder for folder in (destination, *destination.parents) if not folder.exists()]
-    folder = destination / f"{_STAGING}{uuid.uuid4().hex}"
     try:
         with ExitStack() as held:
             destination.mkdir(parents=True, exist_ok=True)
             with locked(destination):
                 finish_pending(destination)
                 _check_ours(destination, ())
-                _sweep(destination)
-                folder.mkdir()
-                held.enter_context(locked(folder))
+                folder = held.enter_context(hidden_folder(destination))
             yield Staging(folder, destination)
     except OSError as error:
         if isinstance(error.filename, (str, Path)) and not _is_on_the_way(Path(error.filename), destination):
@@ -82,7 +112,6 @@ def staged(out: PathLike) -> Iterator[Staging]:
             "Check the free space and permissions there. An earlier bundle is unchanged."
         ) from error
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):  # stops at the first folder that holds something
             for empty in created:
                 empty.rmdir()
@@ -107,11 +136,9 @@ def _check_ours(destination: Path, names: Iterable[str]) -> None:
             )
 
 
-def _sweep(destination: Path) -> None:
-    """Remove what killed exports left. One that is still running holds the lock on its folder."""
-    for stale in destination.glob(f"{_STAGING}*"):
-        with suppress(OSError), locked(stale, wait=False):
-            shutil.rmtree(stale)
+def _free_place(path: str) -> Path:
+    places = (Path(f"{path}{number or ''}") for number in itertools.count())
+    return next(place for place in places if not os.path.lexists(place))
 
 
 def _is_on_the_way(path: Path, destination: Path) -> bool:

@@ -1,21 +1,27 @@
 """Writing a folder that appears whole or not at all, and never at the cost of a user's file.
 
 A bundle is replaced file by file, since its readers hold a lock. A package's readers know of no lock, so here
-the folder itself is renamed into place.
+the folder itself changes places with the earlier one, in one step.
 """
 
+import ctypes
 import json
+import os
 import shutil
-import tempfile
+import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from policyport.bundle.commit import flush, locked
+from policyport.bundle.commit import STAGING, flush, hidden_folder
 from policyport.contract.errors import InputError
 from policyport.files.reading import read_json, sha256
 
 RECORD = ".policyport-package.json"  # the sha256 of each file that we wrote
+
+_SET_ASIDE = "old"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # macOS calls that flag RENAME_SWAP
 
 
 @contextmanager
@@ -27,16 +33,16 @@ def whole_folder(out: Path) -> Iterator[Path]:
         created = [folder for folder in destination.parents if not folder.exists()]
         _check_replaceable(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".policyport-", dir=destination.parent) as scratch:
-            new = Path(scratch, "new")
+        with hidden_folder(destination.parent, _prefix(destination), _put_back) as scratch:
+            new = scratch / "new"
             new.mkdir()
             yield new
             (new / RECORD).write_text(json.dumps(_hashes(new), indent=2) + "\n")
             for path in new.rglob("*"):
                 flush(path)
-            with locked(destination.parent):
-                _check_replaceable(destination)
-                _swap(new, destination, Path(scratch, "old"))
+            _check_replaceable(destination)
+            _move_in(new, destination)
+            flush(destination.parent)
     except (OSError, shutil.Error) as error:
         raise InputError(
             f"Cannot write the package to {out}: {error.strerror or error}. "
@@ -48,14 +54,35 @@ def whole_folder(out: Path) -> Iterator[Path]:
                 empty.rmdir()
 
 
-def _swap(new: Path, destination: Path, old: Path) -> None:
+def _prefix(destination: Path) -> str:
+    """Windows has no lock to tell a killed writer from one that is writing a neighbouring package."""
+    return f"{STAGING}{zlib.crc32(bytes(destination)):08x}" if sys.platform == "win32" else STAGING
+
+
+def _move_in(new: Path, destination: Path) -> None:
     if destination.exists():
-        destination.rename(old)
-    try:
-        new.rename(destination)
-    finally:
-        if old.exists() and not destination.exists():
-            old.rename(destination)
+        if _exchange(new, destination):
+            return
+        new.with_name(_SET_ASIDE).mkdir()
+        destination.rename(new.with_name(_SET_ASIDE) / destination.name)
+    new.rename(destination)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step. Returns False where the system or the file system cannot."""
+    if sys.platform == "win32":
+        return False
+    libc, one, other = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
+    if hasattr(libc, "renameat2"):
+        return libc.renameat2(_AT_FDCWD, one, _AT_FDCWD, other, _RENAME_EXCHANGE) == 0
+    return hasattr(libc, "renamex_np") and libc.renamex_np(one, other, _RENAME_EXCHANGE) == 0
+
+
+def _put_back(scratch: Path) -> None:
+    """Restore a package that was set aside for one that never moved in."""
+    for old in scratch.glob(f"{_SET_ASIDE}/*"):
+        if not scratch.with_name(old.name).exists():
+            old.rename(scratch.with_name(old.name))
 
 
 def _hashes(folder: Path) -> dict[str, str]:
