@@ -52,13 +52,13 @@ def export_scaling(factor, out):
     policyport.export(layer, out, obs_shape=(1,))
 
 
-def _export_counting(out):
+def _export_counting(out, by=1):
     """Its state is one number per row."""
     import torch
 
     class Counting(torch.nn.Module):
         def forward(self, obs, count):
-            return obs * count[:, None], count + 1
+            return obs * count[:, None], count + by
 
     policyport.export(Counting(), out, obs_shape=(2,), example_state=torch.zeros(()))
 
@@ -66,6 +66,8 @@ def _export_counting(out):
 def export(name, out, corpus=None):
     if name == "counting":
         _export_counting(out)
+    elif name == "counting-tens":
+        _export_counting(out, 10)
     elif name == "int8":
         export("masked", out)
         recording = shutil.copy(out / "trace.npz", out.with_name("int8.npz"))

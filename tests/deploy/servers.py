@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -178,6 +179,24 @@ def play_sequences(server, bundle, players=3):
 
     with ThreadPoolExecutor(players) as pool:
         list(pool.map(play_from, range(players)))
+
+
+def reload_under_a_carried_state(server, folder, counting_tens):
+    """Replace the policy "counting" in `folder`, between two steps of a client that carries its state."""
+
+    def step(**state):
+        status, reply = server.request(
+            "POST", predict_path(folder.name), {"inputs": {"obs": [[1, 1]], **state}}
+        )
+        return reply["outputs"]["next_state_h"] if status == 200 else (status, reply["error"])
+
+    old = step(state_h=step())
+    assert old == [2]
+    shutil.copytree(counting_tens, folder, dirs_exist_ok=True)
+    eventually(lambda: [step() for _ in range(8)] == [[10]] * 8)
+    for status, error in (step(state_h=old) for _ in range(8)):
+        assert status == 400 and "memory of another policy" in error
+    assert [step(state_h=[0]), step(state_h=[10]), step(state_h=[0.5])] == [[10], [20], [10.5]]
 
 
 def eventually(condition, seconds=60):

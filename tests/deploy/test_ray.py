@@ -23,6 +23,7 @@ from tests.deploy.servers import (
     play,
     play_sequences,
     predict_path,
+    reload_under_a_carried_state,
     running,
 )
 
@@ -43,8 +44,13 @@ def folder(bundles, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(bundles, folder):
-    with running(folder, *map(bundles, NAMES), "--ray") as server:
+def counting(bundles, tmp_path_factory):
+    return shutil.copytree(bundles("counting"), tmp_path_factory.mktemp("ray") / "counting")
+
+
+@pytest.fixture(scope="module")
+def cluster(bundles, folder, counting):
+    with running(folder, counting, *map(bundles, NAMES), "--ray") as server:
         yield server
 
 
@@ -113,6 +119,10 @@ def test_reloads_without_dropping_a_request(cluster, bundles, folder):
         shutil.copytree(bundles("tripling"), folder, dirs_exist_ok=True)
         eventually(lambda: replies[-30:] == [(200, {"predictions": [[3]]})] * 30)
     assert {status for status, _ in replies} == {200}
+
+
+def test_no_replica_feeds_a_carried_state_to_the_next_policy(cluster, bundles, counting):
+    reload_under_a_carried_state(cluster, counting, bundles("counting-tens"))
 
 
 def test_replaces_a_replica_that_is_killed_under_load(cluster, folder):

@@ -1,5 +1,6 @@
 """`serve` keeps an episode's state for a client that was written for Triton."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,11 +9,17 @@ from starlette.exceptions import HTTPException
 from tritonclient.utils import InferenceServerException
 
 from policyport import InputError
-from policyport.deploy.serving import episodes
+from policyport.deploy.serving import episodes, issued_states
 from policyport.deploy.serving.episodes import Episodes, SequenceStep
 from policyport.deploy.serving.model import Model
 from tests.deploy.bundles import AWKWARD
-from tests.deploy.servers import infer_path, play_sequences, running, triton_step
+from tests.deploy.servers import (
+    infer_path,
+    play_sequences,
+    reload_under_a_carried_state,
+    running,
+    triton_step,
+)
 
 pytestmark = pytest.mark.xdist_group("deploy")
 
@@ -103,8 +110,25 @@ def test_only_an_abandoned_episode_gives_up_its_place(step, monkeypatch):
     assert step(3, starts=True) == 0
 
 
-def test_an_episode_outlives_a_reload_if_its_state_fits(step, bundles):
+def test_an_episode_finishes_on_the_policy_that_it_began_on(step, bundles):
+    tens = Model("policy", bundles("counting-tens"), "onnx")
     step(1, starts=True)
-    assert step(1, model=Model("policy", bundles("counting"), "onnx")) == 1
-    with pytest.raises(InputError, match="replaced by a policy with another state"):
+    assert [step(1, model=tens), step(1, model=tens)] == [1, 2]
+    assert [step(1, starts=True, model=tens), step(1, model=tens)] == [0, 10]
+    with pytest.raises(InputError, match="replaced by a policy with other tensors"):
         step(1, model=Model("policy", bundles("lstm"), "onnx"))
+
+
+def test_a_carried_state_is_not_fed_to_the_next_policy(copy_of, bundles):
+    folder = copy_of("counting")
+    with running(folder) as server:
+        reload_under_a_carried_state(server, folder, bundles("counting-tens"))
+
+
+def test_busy_episodes_do_not_push_out_a_slow_ones_state(monkeypatch):
+    monkeypatch.setattr(issued_states, "MAX_STATES", 3)
+    states, chain = issued_states.IssuedStates(), [bytes([number]) for number in range(10)]
+    states.advance("model", "old", [], [b"slow"])
+    for given, issued in itertools.pairwise(chain):
+        states.advance("model", "old", [given], [issued])
+    assert states.advance("model", "new", [b"slow", b"", b"made by hand", chain[-2]], []) == [0, 3]

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from prometheus_client import Metric
@@ -19,6 +18,7 @@ from policyport.contract.errors import InputError
 from policyport.deploy.serving import open_inference, tf_serving
 from policyport.deploy.serving.bodies import Claim, Room, length_header, read_body, to_json
 from policyport.deploy.serving.episodes import Episodes
+from policyport.deploy.serving.issued_states import Advance
 from policyport.deploy.serving.metrics import Metrics, exposition
 from policyport.deploy.serving.model import VERSION, Model, brief
 
@@ -36,12 +36,14 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 def build_app(
     models: Mapping[str, Model],
     metrics: Metrics,
+    advance: Advance,
     collect: Callable[[], list[Metric]] | None = None,
     episodes: Episodes | None = None,
 ) -> Starlette:
     """`models` may change at any time. A request keeps the model that it started with.
 
-    Without `episodes`, a request that asks the server to keep its state is refused.
+    Without `episodes`, a request that asks the server to keep its state is refused. The server is then one of
+    several replicas, so `advance` waits for another process.
     """
 
     room = Room()
@@ -59,6 +61,22 @@ def build_app(
 
         return endpoint
 
+    async def work(answer: Callable[..., Response], model: Model, body: bytes, *more: Any) -> Response:
+        waits = episodes is None and model.signature.state_pairs
+        if model.step_seconds < _INLINE_SECONDS and len(body) < _INLINE_BYTES and not waits:
+            return answer(model, body, *more)
+        if len(body) < _LARGE_BYTES:
+            return await run_in_threadpool(answer, model, body, *more)
+        return await asyncio.wrap_future(_LARGE_WORK.submit(answer, model, body, *more))
+
+    async def infer(request: Request, model: Model, claim: Claim) -> Response:
+        json_bytes = length_header(request, open_inference.JSON_LENGTH)
+        body = await read_body(request, model, claim, json_bytes)
+        return await work(open_inference.infer, model, body, json_bytes, advance, episodes)
+
+    async def predict(request: Request, model: Model, claim: Claim) -> Response:
+        return await work(tf_serving.predict, model, await read_body(request, model, claim), advance)
+
     def about(describe: Callable[[Model], Any]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             return _json(describe(_find(models, request)))
@@ -69,8 +87,8 @@ def build_app(
         return Response(exposition((collect or metrics.collect)()), media_type=_PROMETHEUS_TEXT)
 
     per_model = [
-        ("POST", "/v2", "/infer", inference("v2", partial(_infer, episodes))),
-        ("POST", "/v1", ":predict", inference("tf-serving", _predict)),
+        ("POST", "/v2", "/infer", inference("v2", infer)),
+        ("POST", "/v1", ":predict", inference("tf-serving", predict)),
         ("GET", "/v2", "/ready", about(lambda model: {"name": model.name, "ready": True})),
         ("GET", "/v2", "", about(open_inference.metadata)),
         ("GET", "/v1", "/metadata", about(tf_serving.metadata)),
@@ -98,24 +116,6 @@ def _find(models: Mapping[str, Model], request: Request) -> Model:
     if version != VERSION:
         raise HTTPException(404, f"{name} has no version {brief(version)}, only {VERSION}.")
     return models[name]
-
-
-async def _infer(episodes: Episodes | None, request: Request, model: Model, claim: Claim) -> Response:
-    json_bytes = length_header(request, open_inference.JSON_LENGTH)
-    body = await read_body(request, model, claim, json_bytes)
-    return await _work(open_inference.infer, model, body, json_bytes, episodes)
-
-
-async def _predict(request: Request, model: Model, claim: Claim) -> Response:
-    return await _work(tf_serving.predict, model, await read_body(request, model, claim))
-
-
-async def _work(answer: Callable[..., Response], model: Model, body: bytes, *more: Any) -> Response:
-    if model.step_seconds < _INLINE_SECONDS and len(body) < _INLINE_BYTES:
-        return answer(model, body, *more)
-    if len(body) < _LARGE_BYTES:
-        return await run_in_threadpool(answer, model, body, *more)
-    return await asyncio.wrap_future(_LARGE_WORK.submit(answer, model, body, *more))
 
 
 def _fixed(content: Any) -> Endpoint:

@@ -181,7 +181,7 @@ def parse_object(text: bytes) -> dict[str, Any]:
     try:
         parsed = orjson.loads(text)
     except orjson.JSONDecodeError:
-        try:  # this parser also reads NaN and Infinity, so that the refusal can name their input
+        try:  # this parser also reads Infinity, which a space may allow, and NaN, to name its input
             parsed = json.loads(text.decode("utf-8-sig"))
         except (ValueError, RecursionError) as error:
             raise InputError(f"The body is not valid JSON: {error}.") from None

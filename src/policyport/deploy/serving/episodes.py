@@ -9,7 +9,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from policyport.contract.errors import InputError
-from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.signature import Role
 from policyport.contract.trace import Arrays
 from policyport.deploy.sequences import IDLE_SECONDS, MAX_EPISODES
 from policyport.deploy.serving.model import Model, brief
@@ -43,7 +43,7 @@ class SequenceStep:
 
 @dataclass
 class _Episode:
-    state_specs: tuple[TensorSpec, ...]
+    model: Model  # that it began on, and stays on through a reload: its state means nothing to another
     state: Arrays = field(default_factory=dict)  # empty until the first step is taken
     turn: threading.Lock = field(default_factory=threading.Lock)
     last_used: float = field(default_factory=time.monotonic)
@@ -63,9 +63,9 @@ class Episodes:
     def act(self, model: Model, step: SequenceStep, inputs: Arrays) -> Arrays:
         """Take one step from the episode's state, and keep the next state."""
         _check_inputs(model, inputs)
-        episode = _Episode(model.signature.having(Role.STATE)) if step.starts else self._find(model, step)
+        episode = _Episode(model) if step.starts else self._find(model, step)
         with episode.turn:
-            outputs = model.act(inputs | episode.state)
+            outputs = episode.model.act(inputs | episode.state)
             episode.state = {old.name: outputs[new.name] for old, new in model.signature.state_pairs}
             episode.last_used = time.monotonic()
         with self._lock:
@@ -83,9 +83,9 @@ class Episodes:
                 f"The sequence {brief(step.id)} was not started, has ended, or was idle for more than "
                 f"{IDLE_SECONDS} seconds. Set sequence_start at the first step of an episode."
             )
-        if episode.state_specs != model.signature.having(Role.STATE):
+        if episode.model.signature != model.signature:
             raise InputError(
-                f"{model.name} was replaced by a policy with another state since the sequence "
+                f"{model.name} was replaced by a policy with other tensors since the sequence "
                 f"{brief(step.id)} began. Set sequence_start to begin again."
             )
         return episode

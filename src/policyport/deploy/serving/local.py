@@ -9,6 +9,7 @@ import uvicorn
 from policyport.deploy.serving.app import build_app
 from policyport.deploy.serving.connections import LimitedConnection
 from policyport.deploy.serving.episodes import Episodes
+from policyport.deploy.serving.issued_states import IssuedStates
 from policyport.deploy.serving.metrics import Metrics
 from policyport.deploy.serving.model import Model
 from policyport.deploy.serving.process import GRACE_SECONDS, listen, on_stop_signal, url
@@ -29,7 +30,7 @@ class LocalServer:
         self._listener = listen(host, port)
         self.url = url(host, self._listener.getsockname()[1])
         config = uvicorn.Config(
-            build_app(models, metrics, episodes=Episodes()),
+            build_app(models, metrics, IssuedStates().advance, episodes=Episodes()),
             http=LimitedConnection,
             lifespan="off",
             ws="none",

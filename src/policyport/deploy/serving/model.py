@@ -11,8 +11,9 @@ from policyport.bundle.reading import open_bundle
 from policyport.contract.errors import InputError, as_input_error, first_line
 from policyport.contract.manifest import MANIFEST_FILE
 from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.targets import ONNX
 from policyport.contract.trace import Arrays
-from policyport.contract.values import as_rows
+from policyport.contract.values import as_rows, require_finite
 from policyport.deploy.names import spaces_by_name
 from policyport.files.reading import sha256
 from policyport.runtime.noise import draw_noise
@@ -32,6 +33,8 @@ class Model:
             bundle.require_target(target)
             self._runner = open_policy(target, bundle.folder, bundle.manifest)
             self.sha256 = sha256(bundle.folder / MANIFEST_FILE)
+        # Adding a target changes the manifest, but neither the policy nor this file.
+        self.policy_id = bundle.manifest.files.get(ONNX.path, self.sha256)
         self.name, self.target = name, target
         self.signature = signature = bundle.manifest.signature
         self.inputs = {spec.name: spec for spec in signature.inputs}
@@ -69,17 +72,14 @@ class Model:
             raise InputError(
                 f"The policy cannot act on these values of {', '.join(given)} ({first_line(error)})."
             ) from error
-        for spec in self.signature.outputs:
-            if spec.dtype == "float32" and not np.isfinite(outputs[spec.name]).all():
-                raise InputError(
-                    f"{spec.name} would hold NaN or infinity for these values of {', '.join(given)}. "
-                    "Check their size and units."
-                )
+        require_finite(self.signature.outputs, outputs)  # JSON has no number for the others
         return {spec.name: np.ascontiguousarray(outputs[spec.name]) for spec in self.signature.outputs}
 
     def _check_complete(self, given: Collection[str]) -> None:
         if missing := [spec.name for spec in self.needed(given) if spec.name not in given]:
-            hint = " Pass all of the state, or none to start an episode." * (missing[-1] in self._state)
+            hint = (
+                " Pass all of the state, or none to start an episode." if missing[-1] in self._state else ""
+            )
             raise InputError(f"The request lacks the input {', '.join(missing)}.{hint}")
 
     def _warm_up(self) -> float:

@@ -13,6 +13,7 @@ from policyport.contract.targets import TARGETS
 from policyport.contract.trace import Arrays
 from policyport.deploy.serving.bodies import json_array, parse_object, to_json
 from policyport.deploy.serving.episodes import Episodes, SequenceStep
+from policyport.deploy.serving.issued_states import Advance, act_on_carried_state
 from policyport.deploy.serving.model import VERSION, Model, brief, check_rows
 
 JSON_LENGTH = "inference-header-content-length"
@@ -35,7 +36,9 @@ def metadata(model: Model) -> dict[str, Any]:
     }
 
 
-def infer(model: Model, body: bytes, json_bytes: int | None, episodes: Episodes | None) -> Response:
+def infer(
+    model: Model, body: bytes, json_bytes: int | None, advance: Advance, episodes: Episodes | None
+) -> Response:
     if json_bytes is not None and not 0 < json_bytes <= len(body):
         raise InputError(f"The header {JSON_LENGTH} is {json_bytes}, but must be from 1 to {len(body)}.")
     request = parse_object(body[:json_bytes])
@@ -46,7 +49,7 @@ def infer(model: Model, body: bytes, json_bytes: int | None, episodes: Episodes 
     wanted = _wanted_outputs(model, request, usual, parameters.get("binary_data_output") is True)
     inputs = _read_inputs(model, request, memoryview(body)[json_bytes or len(body) :])
     if not is_sequence:
-        return _respond(reply, wanted, model.act(inputs))
+        return _respond(reply, wanted, act_on_carried_state(model, inputs, advance))
     if episodes is None:
         raise InputError(
             "On Ray any replica may take the next step, so the server keeps no episode state and cannot "

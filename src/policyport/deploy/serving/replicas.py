@@ -15,12 +15,14 @@ import ray
 from prometheus_client import Metric
 from ray import serve
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 
 from policyport.bundle.reading import open_bundle
 from policyport.contract.errors import first_line
 from policyport.contract.manifest import MANIFEST_FILE
 from policyport.contract.targets import TARGETS
 from policyport.deploy.serving.app import build_app
+from policyport.deploy.serving.issued_states import IssuedStates
 from policyport.deploy.serving.metrics import Metrics, merged
 from policyport.deploy.serving.model import Model
 from policyport.deploy.serving.ray_connection import is_loopback, keep_grpc_on_loopback
@@ -55,11 +57,18 @@ class Parcel:
 
 
 class Depot:
-    """Holds the newest parcels and everyone's metrics. No inference request depends on it."""
+    """Holds the newest parcels and everyone's metrics, and knows which policy gave out each state.
+
+    Only a request to a policy with memory depends on it.
+    """
 
     def __init__(self) -> None:
         self._parcels: dict[str, Parcel] = {}
         self._reports: dict[str, tuple[float, list[Metric]]] = {}
+        self._states = IssuedStates()
+
+    def advance(self, name: str, policy: str, given: list[bytes], issued: list[bytes]) -> list[int]:
+        return self._states.advance(name, policy, given, issued)
 
     def put(self, name: str, parcel: Parcel) -> None:
         self._parcels[name] = parcel
@@ -101,6 +110,14 @@ class _Replica:
                 log.warning("Still serving the earlier %s: %s", name, first_line(error))
                 self.metrics.count_reload(name, "refused")
 
+    def advance(self, name: str, policy: str, given: list[bytes], issued: list[bytes]) -> list[int]:
+        """Ask the depot: replicas switch at different times, and any may take an episode's next step."""
+        try:
+            return ray.get(self._depot.advance.remote(name, policy, given, issued), timeout=_PATIENCE_SECONDS)
+        except ray.exceptions.RayError as error:
+            detail = "The server cannot tell just now which policy the state belongs to. Try again."
+            raise HTTPException(503, detail, {"Retry-After": "1"}) from error
+
     def collect(self) -> list[Metric]:
         """A scrape reaches one replica, which answers for all."""
         others = {}
@@ -115,4 +132,4 @@ def replica_app(depot: Any, names: list[str]) -> Starlette:
         keep_grpc_on_loopback()
     replica = _Replica(depot, names)
     threading.Thread(target=replica.follow_depot, name="reloader", daemon=True).start()
-    return build_app(replica.models, replica.metrics, replica.collect)
+    return build_app(replica.models, replica.metrics, replica.advance, replica.collect)

@@ -9,6 +9,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.signature import TensorSpec
 from policyport.contract.trace import Arrays
 from policyport.deploy.serving.bodies import json_array, parse_object, to_json
+from policyport.deploy.serving.issued_states import Advance, act_on_carried_state
 from policyport.deploy.serving.model import VERSION, Model, brief, check_rows
 
 SIGNATURE = "serving_default"
@@ -47,7 +48,7 @@ def _tensor_infos(specs: Iterable[TensorSpec]) -> dict[str, Any]:
     }
 
 
-def predict(model: Model, body: bytes) -> Response:
+def predict(model: Model, body: bytes, advance: Advance) -> Response:
     request = parse_object(body)
     if request.get("signature_name") not in (None, "", SIGNATURE):
         raise InputError(f"There is no signature {brief(request['signature_name'])}, only {SIGNATURE}.")
@@ -56,7 +57,8 @@ def predict(model: Model, body: bytes) -> Response:
         raise InputError('The request needs either "instances" or "inputs", and not both.')
     given = _columns(request["instances"]) if by_row else request["inputs"]
     named = given if isinstance(given, dict) else {_only_input(model): given}
-    outputs = model.act({name: json_array(model.input_named(name), value) for name, value in named.items()})
+    inputs = {name: json_array(model.input_named(name), value) for name, value in named.items()}
+    outputs = act_on_carried_state(model, inputs, advance)
     result = next(iter(outputs.values())) if len(outputs) == 1 else _rows(outputs) if by_row else outputs
     return Response(to_json({"predictions" if by_row else "outputs": result}), media_type="application/json")
 
