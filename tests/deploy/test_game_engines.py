@@ -24,6 +24,7 @@ from tests.support import manifest_of
 
 pytestmark = pytest.mark.xdist_group("deploy")
 
+AGREED = {"godot": {"scale_actions": True, "shift_choices": "true"}, "unity": {"shift_choices": True}}
 # The ops that a file may hold. Each is in the table of Sentis 2.1's manual.
 SENTIS_OPS = """
     Abs Add And ArgMax AveragePool Cast Concat Constant Conv Cos Div Elu Equal Exp Expand Floor Gather
@@ -156,7 +157,10 @@ def play_in_godot(side_python, tmp_path):
     """Packages a bundle and plays its trace, with the action space that the README gives."""
 
     def play(bundle):
-        written, trace = package(bundle, "godot", tmp_path / "out"), trace_of(bundle)
+        written, trace = (
+            package(bundle, "godot", tmp_path / "out", settings=AGREED["godot"]),
+            trace_of(bundle),
+        )
         source = re.search(r"return (\{.*\})", (written.folder / "README.md").read_text(), re.DOTALL)[1]
         np.save(tmp_path / "obs.npy", joined(trace, names(bundle, "observation", "action_mask")).astype("f4"))
         command = [side_python("onnxruntime-1.15"), "-I", Path(__file__).with_name("godot_plug_in.py")]
@@ -184,7 +188,7 @@ def play_in_godot(side_python, tmp_path):
         ("shifted", 1, -1, "add -1 to get `action`"),
         ("determinant", 1, 0, "README"),
         ("pendulum", 2, 0, "multiply by 2 and add 0"),
-        ("hybrid", [3, 3, 1, 1, 1], [1, 1, 0, 0, 0], "`action_aim` is scaled .* multiply by 3 and add 1"),
+        ("hybrid", [3, 3, 1, 1, 1], [1, 1, 0, 0, 0], "multiply by 3 and add 1 .* scale `action_aim` back"),
     ],
 )
 def test_godot_takes_the_originals_actions(bundle, play_in_godot, name, times, plus, note):
@@ -241,7 +245,7 @@ class MlAgents:
 
 
 def in_unity(bundle, tmp_path):
-    package(bundle, "unity", tmp_path / "out", name="Agent 1.0")
+    package(bundle, "unity", tmp_path / "out", name="Agent 1.0", settings=AGREED["unity"])
     return MlAgents(tmp_path / "out/Agent 1.0.onnx")
 
 
@@ -335,6 +339,9 @@ def test_the_unity_file_is_read_back_as_one_of_ml_agents(bundle, tmp_path):
     [
         ("godot", "lstm", r"has memory \(state_0, state_1\).* --to c"),
         ("godot", "mlp", "clamps actions to ±1, and 'action' has no bounds"),
+        ("godot", "pendulum", r"clamps actions to ±1.*multiply by 2.*\n.* --set scale_actions=true$"),
+        ("godot", "shifted", r"add -1 to get `action`.*\n.* --set shift_choices=true$"),
+        ("unity", "shifted", r"add -1 to get `action`.*\n.* --set shift_choices=true$"),
         ("godot", "integers", "how many choices"),
         ("unity", "integers", "how many choices"),
         ("unity", "determinant", r"cannot be written for Unity.*\n  Det in layer"),
@@ -347,10 +354,23 @@ def test_refuses_what_the_engine_would_change(bundle, tmp_path, kind, name, mess
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("godot", {"scale_actions": "false"}, "--set scale_actions=true"),
+        ("godot", {"scale_actions": "maybe"}, "neither true nor false"),
+        ("unity", {"scale_actions": True}, "Unknown setting scale_actions"),
+    ],
+)
+def test_only_a_clear_yes_opts_in(bundle, tmp_path, kind, settings, message):
+    with pytest.raises(InputError, match=message):
+        package(bundle("pendulum"), kind, tmp_path / "out", settings=settings)
+
+
 @pytest.mark.parametrize(("kind", "name"), [("godot", "pendulum"), ("godot", "shifted"), ("unity", "gru")])
 def test_a_file_that_acts_otherwise_is_not_written(bundle, tmp_path, monkeypatch, kind, name):
     source, right = bundle(name), wrapping.from_floats
     monkeypatch.setattr(wrapping, "from_floats", lambda x, spec: right(x * -1, spec))
     with pytest.raises(VerificationError, match=f"not written, because {kind.title()}"):
-        package(source, kind, tmp_path / "out")
+        package(source, kind, tmp_path / "out", settings=AGREED[kind])
     assert not list(tmp_path.iterdir())

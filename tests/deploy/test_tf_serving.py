@@ -5,20 +5,19 @@ import pytest
 
 from policyport import package
 from tests.deploy.bundles import AWKWARD
-from tests.support import assert_same_action, snapshot
+from tests.support import snapshot
 
 pytestmark = pytest.mark.xdist_group("deploy")
 
 
-def test_warm_up_requests_run_and_come_from_the_trace(bundles, tmp_path, tf_serving_schemas):
+def test_warm_up_requests_run_and_are_made_up(bundles, tmp_path, tf_serving_schemas):
     for name in ("lstm", AWKWARD):
         package(bundles(name), "tf-serving", tmp_path)
     recurrent, nested = tf_serving_schemas("warm-up", tmp_path / "lstm" / "1", tmp_path / AWKWARD / "1")
     assert {request["model"] for request in nested} == {AWKWARD}
     actions = np.concatenate([request["action_hip"] for request in nested])
-    assert len(actions) == 44
-    assert_same_action(actions, np.load(bundles(AWKWARD) / "trace.npz")["action_hip"][:44])
-    assert_same_action(np.array(recurrent[0]["action"]), np.load(bundles("lstm") / "trace.npz")["action"][:1])
+    assert len(np.unique(actions, axis=0)) == 44 and np.isfinite(recurrent[0]["action"]).all()
+    assert not (actions[:, None] == np.load(bundles(AWKWARD) / "trace.npz")["action_hip"]).all(-1).any()
 
 
 def test_each_run_adds_a_version(bundles, tmp_path):

@@ -11,13 +11,16 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from google.protobuf import text_format
+from gymnasium.spaces import Box, Dict, Discrete
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import InferenceServerException
 
-from policyport import package
+from policyport import export, package
 from tests.deploy.bundles import AWKWARD, trace_of
 from tests.deploy.servers import HOST, Server, eventually, play_sequences, triton_step
+from tests.deploy.test_game_engines import OneStep
 from tests.support import assert_same_action, replay_in_onnxruntime
 
 pytestmark = pytest.mark.xdist_group("deploy")
@@ -68,7 +71,6 @@ def in_file(values):
 def test_config_describes_the_file(bundles, tmp_path, name, scheduler):
     package(bundles(name), "triton", tmp_path)
     config, file = read_config(tmp_path / name), tmp_path / name / "1" / "model.onnx"
-    assert (file.read_bytes() == (bundles(name) / "policy.onnx").read_bytes()) == (name != "counting")
     assert config.max_batch_size == 256
     assert (config.name, config.platform) == (name, "onnxruntime_onnx")
     assert config.WhichOneof("scheduling_choice") == scheduler
@@ -98,10 +100,77 @@ def test_rows_keep_their_own_scalar_state(bundles, tmp_path):
     assert state.tolist() == [[2], [3], [4]] and action.tolist() == [[1, 1], [2, 2], [3, 3]]
 
 
+def session_of(bundle, tmp_path):
+    return onnxruntime.InferenceSession(
+        package(bundle, "triton", tmp_path / "models").folder / "1/model.onnx"
+    )
+
+
+def test_a_bad_row_gets_a_status_and_no_action(bundles, tmp_path):
+    trace = trace_of(bundles("masked"))
+    obs, mask = trace["obs"][:5].copy(), trace["action_mask"][:5].copy()
+    obs[1, 0], mask[3] = np.nan, False
+    feed = {"obs": obs, "action_mask": mask}
+    action, status = session_of(bundles("masked"), tmp_path).run(["action", "status"], feed)
+    assert status.tolist() == [0, 1, 0, 3, 0]
+    assert action.tolist() == np.where(status, -1, trace["action"][:5]).tolist()
+
+
+def test_a_refused_row_keeps_its_state(bundles, tmp_path):
+    obs = np.array([[1, 1], [np.nan, 1], [np.inf, 1], [3e38, 1]], "f4")
+    feed = {"obs": obs, "state_h": np.full((4, 1), 2, "f4")}
+    state, action, status = session_of(bundles("counting"), tmp_path).run(None, feed)
+    assert status.tolist() == [0, 1, 4, 4] and state.ravel().tolist() == [3, 2, 2, 2]
+    assert action[0].tolist() == [2, 2] and np.isnan(action[1:]).all()
+
+
+class Lidar(torch.nn.Module):
+    """Clamps its range, but not its speed, and looks up an id that no space bounds."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.net = torch.nn.Embedding(3, 1), torch.nn.Linear(4, 3)
+
+    def forward(self, obs):
+        looked_up = self.table(obs["gear"]) + self.table(obs["id"][:, 0])
+        parts = [looked_up, obs["range"].clamp(max=5), obs["speed"], obs["speed"] - obs["speed"] / 2]
+        return self.net(torch.cat(parts, 1)).argmax(1)
+
+
+class Track(OneStep):
+    observation_space = Dict(
+        gear=Discrete(3), id=Box(0, 2, (1,), np.int32), range=Box(0, np.inf, (1,)), speed=Box(0, np.inf, (1,))
+    )
+    action_space = Discrete(3)
+
+
+def test_a_wild_index_or_infinity_fails_no_other_row(tmp_path):
+    torch.manual_seed(0)
+    policy = Lidar()
+    export(policy, tmp_path / "lidar", env=Track, episodes=1, opset=13)
+    feed = {
+        "gear": np.array([1, 1, 3, 1, 1, 1], "i4"),
+        "id": np.array([[2], [2], [2], [99], [2], [2]], "i4"),
+        "range": np.array([[1], [np.inf], [1], [1], [-np.inf], [1]], "f4"),
+        "speed": np.array([[1], [1], [1], [1], [1], [np.inf]], "f4"),
+    }
+    action, status = session_of(tmp_path / "lidar", tmp_path).run(
+        None, {f"obs_{k}": x for k, x in feed.items()}
+    )
+    assert status.tolist() == [0, 0, 2, 2, 2, 4]
+    assert action.tolist() == [
+        *policy({k: torch.tensor(x[:2]) for k, x in feed.items()}).tolist(),
+        -1,
+        -1,
+        -1,
+        -1,
+    ]
+    assert onnx.load(tmp_path / "models/lidar/1/model.onnx").opset_import[0].version == 13
+
+
 def test_the_notes_say_what_triton_leaves_to_clients(bundles, tmp_path):
-    masked, lstm = (" ".join(package(bundles(name), "triton", tmp_path).notes) for name in ("masked", "lstm"))
-    assert "acts on NaN" in masked and "a mask that allows nothing" in masked
-    assert "acts on NaN" in lstm and "mask" not in lstm and "one row" in lstm and "5 minutes" in lstm
+    lstm = " ".join(package(bundles("lstm"), "triton", tmp_path).notes)
+    assert "The output status is 0" in lstm and "one row" in lstm and "5 minutes" in lstm
     assert "--name" in package(bundles(AWKWARD), "triton", tmp_path).notes[-1] and "--name" not in lstm
     config = read_config(tmp_path / "lstm")
     places = config.instance_group[0].count * config.sequence_batching.oldest.max_candidate_sequences
@@ -166,7 +235,7 @@ def test_triton_has_the_limits_that_the_notes_state(real_triton):
         return triton_step(v2, "counting", feed, sequence_id=sequence_id, sequence_start=True, **more)
 
     with real_triton.triton() as v2:
-        assert np.isnan(start(1, [[np.nan, 1]], sequence_end=True)["action"][0, 0])
+        assert start(1, [[np.nan, 1]], sequence_end=True)["status"].ravel().tolist() == [1]
         with pytest.raises(InferenceServerException, match="batch-size 1"):
             start(1, [[1, 1]] * 2)
         for sequence_id in range(1, 2049):

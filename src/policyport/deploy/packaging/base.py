@@ -1,11 +1,16 @@
 """What every kind of package takes and gives."""
 
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from policyport.bundle.folders import folders_in, overwrite_folders
 from policyport.bundle.reading import Bundle
+from policyport.contract.findings import Finding, Level
 from policyport.contract.settings import Settings
+from policyport.contract.targets import ONNX
+from policyport.targets.base import PolicyGraph
+from policyport.targets.onnx import read_graph
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,23 @@ class PackageOptions:
 class Package:
     name: str
     folder: Path
-    notes: list[str]  # how to use it, and what remains the caller's job
+    findings: list[Finding]  # how to use it, and what remains the caller's job
+
+    @property
+    def notes(self) -> list[str]:
+        """The findings, each as a line of text."""
+        return spelled_out(self.findings)
+
+
+def spelled_out(findings: list[Finding]) -> list[str]:
+    return [f"Left to you: {x}." if x.level is Level.LEFT_TO_USER else str(x) for x in findings]
+
+
+def read_policy(bundle: Bundle) -> PolicyGraph:
+    bundle.require_target("onnx")
+    graph = read_graph(bundle.folder / ONNX.path)
+    manifest = replace(bundle.manifest, training=None)  # so no weight needs its name
+    return PolicyGraph(graph, manifest, manifest.targets["onnx"].batch)
 
 
 def write_file(path: Path, content: str | bytes) -> None:
@@ -29,6 +50,7 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 def copy_file(bundle: Bundle, name: str, path: Path) -> None:
-    """Copy a file of the bundle that has been checked against its hash."""
+    """Copy a file of the bundle that has been checked against its hash, less any folders in it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(bundle.folder / name, path)
+    overwrite_folders(path, folders_in(bundle))

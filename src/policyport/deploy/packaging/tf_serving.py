@@ -1,4 +1,4 @@
-"""A new version of a model in TensorFlow Serving's layout, with warm-up requests from the trace."""
+"""A new version of a model in TensorFlow Serving's layout, with made-up requests to warm it up."""
 
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -6,12 +6,14 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from policyport.bundle.reading import Bundle
+from policyport.contract.findings import left_to_user, note
 from policyport.contract.shell import command_line
 from policyport.contract.signature import Role
 from policyport.contract.targets import SAVEDMODEL
 from policyport.contract.trace import Arrays
 from policyport.deploy.packaging.base import Package, PackageOptions, copy_file, write_file
 from policyport.deploy.packaging.folder import whole_folder
+from policyport.deploy.packaging.made_up import made_up_steps
 from policyport.extras import require
 
 WARM_UP_FILE = "assets.extra/tf_serving_warmup_requests"
@@ -37,10 +39,19 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
                 tensors = {name: tf.make_tensor_proto(x).SerializeToString() for name, x in inputs.items()}
                 writer.write(_prediction_log(options.name, tensors))
     flags = [f"--model_name={options.name}", f"--model_base_path={base.absolute()}", "--rest_api_port=8501"]
-    notes = [f"Run: {command_line('tensorflow_model_server', *flags)}"]
-    if own := bundle.manifest.signature.having(Role.STATE, Role.NOISE):
-        notes.append(f"TensorFlow Serving fills nothing in: send {', '.join(spec.name for spec in own)} too.")
-    return Package(options.name, version, notes)
+    findings = [note("run-server", f"Run: {command_line('tensorflow_model_server', *flags)}")]
+    if own := ", ".join(spec.name for spec in bundle.manifest.signature.having(Role.STATE, Role.NOISE)):
+        findings.append(
+            left_to_user("send-every-input", f"send {own} too, as TensorFlow Serving fills nothing in")
+        )
+    findings.append(
+        left_to_user(
+            "check-readings",
+            "check each reading before you send it, as TensorFlow Serving only runs the model. "
+            "`policyport serve` answers the same REST API, and refuses a bad one",
+        )
+    )
+    return Package(options.name, version, findings)
 
 
 def _versions(base: Path) -> list[int]:
@@ -48,7 +59,8 @@ def _versions(base: Path) -> list[int]:
 
 
 def _warm_up_inputs(bundle: Bundle) -> Iterator[Arrays]:
-    trace, fixed_batch, first = bundle.trace(), bundle.manifest.targets["savedmodel"].batch, 0
+    trace = made_up_steps(bundle, sum(_WARM_UP_ROWS))
+    fixed_batch, first = bundle.manifest.targets["savedmodel"].batch, 0
     for wanted in _WARM_UP_ROWS:
         rows = fixed_batch or wanted
         steps = np.arange(first, first + rows) % len(trace)

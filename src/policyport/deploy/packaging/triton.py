@@ -1,21 +1,29 @@
 """A model in a Triton model repository, for the ONNX Runtime backend."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
+import numpy as np
 
 from policyport.bundle.reading import Bundle
-from policyport.contract.manifest import METADATA_KEY
+from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.shell import command_line
 from policyport.contract.signature import Role, Signature, TensorSpec
-from policyport.contract.targets import ONNX
-from policyport.deploy.packaging.base import Package, PackageOptions, copy_file, write_file
+from policyport.contract.trace import Arrays
+from policyport.deploy.packaging.base import Package, PackageOptions, read_policy, write_file
+from policyport.deploy.packaging.checking import require_passed, stored_tolerance
 from policyport.deploy.packaging.folder import whole_folder
+from policyport.deploy.packaging.row_status import status_spec, with_row_status
 from policyport.deploy.sequences import IDLE_SECONDS, MAX_EPISODES
+from policyport.runtime.batching import any_rows
+from policyport.runtime.onnx import open_program
+from policyport.targets.base import TargetOptions
+from policyport.targets.onnx import to_bytes
 from policyport.templating import render
+from policyport.verification.judge import Judge
+from policyport.verification.replay import replay
+from policyport.verification.report import Report
 
 MAX_BATCH = 256
 INSTANCES = 2  # Triton's default on a CPU, stated because its limit on episodes is for each instance
@@ -24,76 +32,59 @@ _TYPES = {"float32": "TYPE_FP32", "int32": "TYPE_INT32", "uint8": "TYPE_UINT8", 
 
 
 def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
-    bundle.require_target("onnx")
-    signature, fixed_batch = bundle.manifest.signature, bundle.manifest.targets["onnx"].batch
-    scalar_states = [pair for pair in signature.state_pairs if not _dims(pair[0], fixed_batch)]
+    policy, opset = read_policy(bundle), TargetOptions.of(bundle.manifest).opset
+    signature, fixed_batch = policy.manifest.signature, policy.fixed_batch
+    # Triton has no empty dims, and its states have no `reshape`.
+    columns = [spec for spec in signature.having(Role.STATE) if not _dims(spec, fixed_batch)]
     with whole_folder(out / options.name) as folder:
         write_file(folder / "config.pbtxt", _config(options.name, signature, fixed_batch))
-        file = folder / "1" / "model.onnx"
-        if scalar_states:
-            write_file(file, _with_states_as_columns(bundle.folder / ONNX.path, scalar_states))
-        else:
-            copy_file(bundle, ONNX.path, file)
+        model = with_row_status(policy, columns)
+        write_file(folder / "1" / "model.onnx", to_bytes(model, opset, policy.manifest.metadata))
+        _check(bundle, folder / "1", columns)
     command = command_line("tritonserver", f"--model-repository={out.absolute()}")
-    notes = [f"Run: {command}", *_notes_for_clients(signature, fixed_batch)]
+    findings = [note("run-server", f"Run: {command}"), *_for_clients(signature, fixed_batch)]
     if quote(options.name) != options.name:
-        notes.append(
-            "Triton does not decode URLs, so its HTTP client will not find a model of this name. "
-            "Choose a --name of ASCII letters, digits, hyphens and underscores."
-        )
-    return Package(options.name, out / options.name, notes)
+        text = "Triton does not decode URLs, so its HTTP client will not find a model of this name."
+        way_on = "Choose a --name of ASCII letters, digits, hyphens and underscores."
+        findings.append(note("name-not-in-urls", text, way_on))
+    return Package(options.name, out / options.name, findings)
 
 
-def _notes_for_clients(signature: Signature, fixed_batch: int | None) -> list[str]:
-    notes = []
+def _check(bundle: Bundle, folder: Path, columns: Sequence[TensorSpec]) -> None:
+    """Replay the trace. A row that the file refused would have no action, and so differ."""
+    manifest, file = bundle.manifest, open_program(folder, "model")
+
+    def step(inputs: Mapping[str, np.ndarray]) -> Arrays:
+        outputs = file({**inputs, **{spec.name: inputs[spec.name][:, np.newaxis] for spec in columns}})
+        return {x.name: outputs[x.name].reshape(-1, *x.shape) for x in manifest.signature.outputs}
+
+    judge, runner = Judge(manifest, stored_tolerance(bundle)), any_rows(step, manifest.targets["onnx"].batch)
+    require_passed(Report(judge.tolerance, replay(judge, "Triton's model", runner, bundle.trace())))
+
+
+def _for_clients(signature: Signature, fixed_batch: int | None) -> list[Finding]:
+    findings = []
     if signature.state_pairs:
-        notes.append(
+        text = (
             "Triton keeps the state: give each episode a sequence_id, sequence_start at its first step and "
             f"sequence_end at its last. Without that it holds one of {MAX_EPISODES:,} places until it has "
             f"been idle for {IDLE_SECONDS // 60} minutes."
         )
+        findings.append(note("sequences", text))
     if fixed_batch:
-        notes.append(f"Triton cannot batch this policy, so each request holds {fixed_batch} row(s).")
+        text = f"Triton cannot batch this policy, so each request holds {fixed_batch} row(s)."
+        findings.append(note("fixed-batch", text))
     elif signature.state_pairs:
-        notes.append("Each request holds one row. Triton batches the steps of different episodes.")
-    if noise := signature.having(Role.NOISE):
-        notes.append(f"Clients must draw {', '.join(f'{spec.name} ({spec.noise})' for spec in noise)}.")
-    # A check inside the graph would fail the whole batch, and so the requests of other clients.
-    unchecked = "NaN and infinity"
-    if any(spec.mask_groups for spec in signature.inputs):
-        unchecked += ", and on a mask that allows nothing"
-    notes.append(
-        f"Triton checks no values, so clients must: it acts on {unchecked}. `policyport serve` refuses those."
+        text = "Each request holds one row. Triton batches the steps of different episodes."
+        findings.append(note("one-row", text))
+    if noise := ", ".join(f"{spec.name} ({spec.noise})" for spec in signature.having(Role.NOISE)):
+        findings.append(left_to_user("draw-noise", f"draw {noise} in each client"))
+    text = (
+        f"The output {status_spec(signature).name} is 0 for each row that was acted on. Otherwise the row "
+        "has no action and its state is unchanged: 1 is NaN, 2 a value outside its space, 3 a mask that "
+        "allows nothing, and 4 a result that is not finite."
     )
-    return notes
-
-
-def _with_states_as_columns(file: Path, pairs: Sequence[tuple[TensorSpec, TensorSpec]]) -> bytes:
-    """Give states of the shape [batch] the shape [batch, 1]. Triton's states have no `reshape`."""
-    model = ir.load(file)
-    graph = model.graph
-    ends = {value.name: value for value in (*graph.inputs, *graph.outputs)}
-    for before, after in pairs:
-        state, next_state = ends[before.name], ends[after.name]
-        column, next_column = (
-            ir.Value(name=value.name, type=value.type, shape=ir.Shape([*(value.shape or ()), 1]))
-            for value in (state, next_state)
-        )
-        graph.inputs[graph.inputs.index(state)] = column
-        graph.outputs[graph.outputs.index(next_state)] = next_column
-        flat = ir.Value()
-        state.replace_all_uses_with(flat)
-        next_state.name = None
-        graph.extend([*_reshape(column, [-1], flat), *_reshape(next_state, [-1, 1], next_column)])
-    graph.sort()
-    NameFixPass()(model)
-    model.metadata_props.pop(METADATA_KEY, None)  # that signature is no longer this file's
-    return ir.to_proto(model).SerializeToString()
-
-
-def _reshape(value: ir.Value, shape: list[int], result: ir.Value) -> list[ir.Node]:
-    constant = ir.node("Constant", [], {"value": ir.tensor(shape, ir.DataType.INT64)})
-    return [constant, ir.node("Reshape", [value, *constant.outputs], outputs=[result])]
+    return [*findings, note("row-status", text)]
 
 
 def _config(name: str, signature: Signature, fixed_batch: int | None) -> str:
@@ -102,6 +93,7 @@ def _config(name: str, signature: Signature, fixed_batch: int | None) -> str:
         "config.pbtxt",
         name=name,
         signature=signature,
+        status=status_spec(signature),
         fixed_batch=fixed_batch,
         max_batch=MAX_BATCH,
         max_episodes=MAX_EPISODES,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from policyport.bundle.reading import Bundle, command_to_add
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, note
 from policyport.contract.training import TRAIN_FOLDER, WEIGHTS_FILE, training_of
 from policyport.deploy.packaging.android import java
 from policyport.deploy.packaging.android.module import BACKENDS, Module
@@ -14,7 +15,7 @@ from policyport.deploy.packaging.folder import whole_folder
 
 
 def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
-    backends, notes = _choose_backends(bundle, options.backend)
+    backends, findings = _choose_backends(bundle, options.backend)
     package = java.check_package(options.java_package or java.default_package(options.name))
     recordings = {name: recorded_steps(bundle, BACKENDS[name].target) for name in backends}
     source = bundle.manifest.source
@@ -39,8 +40,8 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
         for path in ("src/main/AndroidManifest.xml", "consumer-rules.pro", "README.md", "build.gradle.kts"):
             module.write(path, **parts)
         module.write_class("PolicyTest", "androidTest", **parts)
-    notes.append(f"Back ends: {', '.join(backends)}. README.md there shows how an app uses {package}.Policy.")
-    return Package(options.name, out, notes)
+    usage = f"Back ends: {', '.join(backends)}. README.md there shows how an app uses {package}.Policy."
+    return Package(options.name, out, [*findings, note("usage", usage)])
 
 
 def _add_trainer(module: Module) -> None:
@@ -51,9 +52,9 @@ def _add_trainer(module: Module) -> None:
     module.copy(WEIGHTS_FILE, f"resources/{module.package_path}")
 
 
-def _choose_backends(bundle: Bundle, wanted: str | None) -> tuple[list[str], list[str]]:
+def _choose_backends(bundle: Bundle, wanted: str | None) -> tuple[list[str], list[Finding]]:
     """The back ends to include, and a note on any that was left out."""
-    targets, notes = bundle.manifest.targets, []
+    targets, findings = bundle.manifest.targets, []
     if wanted and wanted not in BACKENDS:
         raise InputError(f"Unknown back end {wanted!r}. Choose from: {', '.join(BACKENDS)}.")
     chosen = [wanted] if wanted else [name for name, backend in BACKENDS.items() if backend.target in targets]
@@ -69,5 +70,5 @@ def _choose_backends(bundle: Bundle, wanted: str | None) -> tuple[list[str], lis
         if chosen == ["litert"]:
             raise InputError(f"{problem} Export it again with --batch 1.")
         chosen.remove("litert")
-        notes.append(f"LiteRT was left out: {problem}")
-    return chosen, notes
+        findings.append(note("backend-left-out", f"LiteRT was left out: {problem}"))
+    return chosen, findings

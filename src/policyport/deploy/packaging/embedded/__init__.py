@@ -5,6 +5,7 @@ from pathlib import Path
 
 from policyport._version import __version__
 from policyport.bundle.reading import Bundle
+from policyport.contract.findings import note
 from policyport.contract.targets import C
 from policyport.deploy.packaging.base import Package, PackageOptions, copy_file, write_file
 from policyport.deploy.packaging.checking import require_passed
@@ -47,4 +48,4 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
         footprint = footprint_of(folder / "src", library)
         write_file(folder / "README.md", render(__package__, "README.md", footprint=footprint, **values))
     usage = "README.md there shows how to build it, and to run its self-test on your board."
-    return Package(options.name, out, [footprint.summary, usage])
+    return Package(options.name, out, [note("footprint", footprint.summary), note("usage", usage)])

@@ -10,14 +10,22 @@ import onnx_ir as ir
 
 from policyport.bundle.reading import Bundle
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, note
 from policyport.contract.manifest import Manifest
 from policyport.contract.names import identifiers
 from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import describe
 from policyport.contract.trace import Arrays
-from policyport.deploy.packaging.base import Package, PackageOptions
-from policyport.deploy.packaging.games.heads import Head, heads_of, is_unbounded, notes_on_starts
-from policyport.deploy.packaging.games.wrapping import call_policy, filled, join, read_policy, spans, split
+from policyport.deploy.packaging.base import Package, PackageOptions, read_policy, spelled_out
+from policyport.deploy.packaging.games.conversions import (
+    SCALE_ACTIONS,
+    SHIFT_CHOICES,
+    Conversion,
+    agreed_jobs,
+    shifts,
+)
+from policyport.deploy.packaging.games.heads import Head, heads_of, is_unbounded
+from policyport.deploy.packaging.games.wrapping import call_policy, filled, join, spans, split
 from policyport.deploy.packaging.games.writing import as_floats, write_checked
 from policyport.graph import stages
 from policyport.graph.builder import Builder, Tensor, op
@@ -57,18 +65,19 @@ class Layout:
 def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     policy = read_policy(bundle)
     layout = _layout(policy)
-    model, notes = _wrap(policy, layout), _notes(bundle.manifest, layout)
+    jobs = agreed_jobs(_conversions(layout), options.settings, (SCALE_ACTIONS, SHIFT_CHOICES), "Godot")
+    model, findings = _wrap(policy, layout), jobs + _notes(bundle.manifest, layout)
     labels = identifiers(spec.name for spec in layout.observed)
     readme = render(
         __package__,
         "godot.md",
         parts=list(zip(labels, layout.observed, spans(layout.observed), strict=True)),
         entries=_action_space(layout.heads),
-        notes=notes,
+        notes=spelled_out(findings),
     )
     write_checked(bundle, out, options.name, model, readme, {"Godot": partial(_plug_in, layout)})
     usage = f"Set {options.name}.onnx as the Sync node's model. README.md there says what the game gives it."
-    return Package(options.name, out, [usage, *notes])
+    return Package(options.name, out, [note("usage", usage), *findings])
 
 
 def _layout(policy: PolicyGraph) -> Layout:
@@ -170,18 +179,35 @@ def _action_space(heads: list[Head]) -> list[tuple[str, int, str]]:
     return [(key, size, kind) for key, (_, size, kind) in zip(keys, entries, strict=True)]
 
 
-def _notes(manifest: Manifest, layout: Layout) -> list[str]:
-    notes = [
-        f"The plug-in clamps actions to ±1, so `{head.label}` is scaled into that range. To get it back, "
-        f"multiply by {_numbers(scaling.half_range)} and add {_numbers(scaling.middle)}."
+def _conversions(layout: Layout) -> list[Conversion]:
+    scalings = [
+        Conversion(
+            SCALE_ACTIONS,
+            f"The plug-in clamps actions to ±1, so `{head.label}` can only pass it scaled into that range",
+            f"multiply by {_numbers(scaling.half_range)} and add {_numbers(scaling.middle)} in `set_action`, "
+            f"to scale `{head.label}` back from ±1",
+        )
         for head in layout.heads
         if (scaling := layout.scalings.get(head.spec.name))
     ]
+    return scalings + shifts(layout.heads)
+
+
+def _notes(manifest: Manifest, layout: Layout) -> list[Finding]:
     if layout.logits:
-        notes.append("With Deterministic Inference off, the plug-in draws from the policy's logits.")
-    elif layout.has_log_stds or manifest.signature.having(Role.NOISE):
-        notes.append("The action is the deterministic one, even with Deterministic Inference off.")
-    return notes + notes_on_starts(layout.heads)
+        return [
+            note(
+                "engine-draws",
+                "With Deterministic Inference off, the plug-in draws from the policy's logits.",
+            )
+        ]
+    if layout.has_log_stds or manifest.signature.having(Role.NOISE):
+        return [
+            note(
+                "deterministic", "The action is the deterministic one, even with Deterministic Inference off."
+            )
+        ]
+    return []
 
 
 def _numbers(values: np.ndarray) -> str:

@@ -75,11 +75,3 @@ def is_unbounded(leaf: Leaf) -> bool:
 
 def _bounded(leaf: Leaf, output: ir.Value) -> Leaf:
     return box(leaf.shape, leaf.dtype, *proven_range(output)) if is_unbounded(leaf) else leaf
-
-
-def notes_on_starts(heads: list[Head]) -> list[str]:
-    return [
-        f"The engine counts choices from 0: add {head.starts.squeeze().tolist()} to get `{head.label}`."
-        for head in heads
-        if not head.is_continuous and head.starts.any()
-    ]

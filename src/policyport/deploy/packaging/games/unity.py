@@ -11,25 +11,25 @@ from onnx_ir.passes.common import DeduplicateHashedInitializersPass, RemoveUnuse
 
 from policyport.bundle.reading import Bundle
 from policyport.contract.errors import InputError
+from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.names import identifiers
 from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.contract.trace import Arrays
 from policyport.deploy.names import spaces_by_name
-from policyport.deploy.packaging.base import Package, PackageOptions
+from policyport.deploy.packaging.base import Package, PackageOptions, read_policy, spelled_out
 from policyport.deploy.packaging.games import sentis
-from policyport.deploy.packaging.games.heads import Head, heads_of, notes_on_starts
+from policyport.deploy.packaging.games.conversions import SHIFT_CHOICES, agreed_jobs, shifts
+from policyport.deploy.packaging.games.heads import Head, heads_of
 from policyport.deploy.packaging.games.sensors import Sensor, sensor_for
 from policyport.deploy.packaging.games.wrapping import (
     call_policy,
     filled,
     from_floats,
-    inline,
     join,
-    read_policy,
     spans,
     split,
 )
-from policyport.deploy.packaging.games.writing import as_floats, write_checked
+from policyport.deploy.packaging.games.writing import as_floats, check_with_noise, write_checked
 from policyport.graph.builder import Builder, Tensor, op
 from policyport.graph.older_opsets import downgrade
 from policyport.graph.tidy import tidy
@@ -76,15 +76,19 @@ class Layout:
 def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     policy = read_policy(bundle)
     layout = _layout(policy)
-    model, notes = _finish(sentis.for_sentis(_wrap(policy, layout)), layout), _notes(layout)
+    jobs = agreed_jobs(shifts(layout.discrete), options.settings, [SHIFT_CHOICES], "Unity")
+    step = sentis.for_sentis(_wrap(policy, layout))
+    model, findings = _finish(step, layout), jobs + _notes(layout)
     labels = identifiers(sensor.spec.name for sensor in layout.sensors.values())
-    readme = render(__package__, "unity.md", layout=layout, labels=labels, notes=notes)
+    readme = render(__package__, "unity.md", layout=layout, labels=labels, notes=spelled_out(findings))
     engines = {"Unity's deterministic inference": partial(_model_runner, layout, _TWIN)}
-    if not layout.signature.having(Role.NOISE):  # the trace holds no draws
+    if layout.signature.having(Role.NOISE):
+        check_with_noise(bundle, step, "Unity", partial(_model_runner, layout, "", takes_noise=True))
+    else:
         engines["Unity"] = partial(_model_runner, layout, "")
     write_checked(bundle, out, options.name, model, readme, engines)
     usage = f"Set {options.name}.onnx as the Model in Behavior Parameters. README.md there has the settings."
-    return Package(options.name, out, [usage, *notes])
+    return Package(options.name, out, [note("usage", usage), *findings])
 
 
 def _layout(policy: PolicyGraph) -> Layout:
@@ -130,11 +134,11 @@ def _finish(step: ir.Model, layout: Layout) -> ir.Model:
     inputs = layout.declare_inputs(builder)
     given, names = list(inputs.values()), [str(value.name) for value in step.graph.outputs]
     neutral = [filled(given[0], spec.shape, spec.neutral) for spec in noise]
-    outputs = deterministic = dict(zip(names, inline(step, given + neutral), strict=True))
+    outputs = deterministic = dict(zip(names, builder.inline(step, given + neutral), strict=True))
     if noise:
         _refuse_remembered_draws(step, len(noise))
         draws = [op(_RANDOM_OPS[spec.noise], like) for spec, like in zip(noise, neutral, strict=True)]
-        outputs = dict(zip(names, inline(step, given + draws), strict=True))
+        outputs = dict(zip(names, builder.inline(step, given + draws), strict=True))
     twins = {_TWIN + name: tensor for name, tensor in deterministic.items() if name != "recurrent_out"}
     constants: dict[str, list] = {"version_number": [_MODEL_VERSION], "memory_size": [layout.memory_size]}
     if layout.continuous:
@@ -168,7 +172,7 @@ def _refuse_remembered_draws(step: ir.Model, noise_inputs: int) -> None:
         )
 
 
-def _model_runner(layout: Layout, prefix: str, file: Runner) -> Runner:
+def _model_runner(layout: Layout, prefix: str, file: Runner, takes_noise: bool = False) -> Runner:
     """Model ML-Agents' ModelRunner, reading the actions whose names start with `prefix`."""
     state = layout.signature.having(Role.STATE)
 
@@ -180,6 +184,8 @@ def _model_runner(layout: Layout, prefix: str, file: Runner) -> Runner:
             feed["action_masks"] = allowed.reshape(rows, -1).astype(np.float32)
         if state:
             feed["recurrent_in"] = as_floats(inputs, state)[:, np.newaxis]
+        if takes_noise:
+            feed |= {f"noise_{i}": inputs[x.name] for i, x in enumerate(layout.signature.having(Role.NOISE))}
         outputs = file(feed)
         results: Arrays = {}
         if layout.continuous:
@@ -203,15 +209,14 @@ def _unpacked(floats: np.ndarray, specs: tuple[TensorSpec, ...]) -> Arrays:
     }
 
 
-def _notes(layout: Layout) -> list[str]:
-    notes = []
+def _notes(layout: Layout) -> list[Finding]:
+    findings = []
     if layout.memory_size:
-        notes.append(
-            "Call RequestDecision() in OnEpisodeBegin(). Otherwise ML-Agents can start an episode with the "
-            "memory that it computes when the last one ends, instead of zeros."
-        )
+        job = "call RequestDecision() in OnEpisodeBegin(), so that each episode's memory starts as zeros"
+        findings.append(left_to_user("request-first-decision", job))
     if layout.discrete and not layout.mask:
-        notes.append("The policy takes no mask of its branches, so WriteDiscreteActionMask has no effect.")
+        text = "The policy takes no mask of its branches, so WriteDiscreteActionMask has no effect."
+        findings.append(note("no-mask", text))
     if layout.signature.having(Role.NOISE):
-        notes.append("Actions are drawn unless Deterministic Inference is on. Only that mode was checked.")
-    return notes + notes_on_starts(layout.discrete)
+        findings.append(note("engine-draws", "Actions are drawn unless Deterministic Inference is on."))
+    return findings

@@ -5,29 +5,11 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
-import onnx_ir as ir
 
-from policyport.bundle.reading import Bundle
 from policyport.contract.signature import TensorSpec
-from policyport.contract.targets import ONNX
 from policyport.graph import stages
 from policyport.graph.builder import Tensor, op
 from policyport.targets.base import PolicyGraph
-from policyport.targets.onnx import read_graph
-
-
-def read_policy(bundle: Bundle) -> PolicyGraph:
-    bundle.require_target("onnx")
-    graph = read_graph(bundle.folder / ONNX.path)
-    return PolicyGraph(graph, bundle.manifest, bundle.manifest.targets["onnx"].batch)
-
-
-def inline(model: ir.Model, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Call `model`, keeping the names of its constants apart from those that the builder gives later."""
-    copy = model.clone()
-    for name in sorted(copy.graph.initializers, key=len, reverse=True):  # so that each new name is free
-        copy.graph.initializers[name].name = f"policy/{name}"
-    return inputs[0].builder.call(copy, inputs)
 
 
 def call_policy(policy: PolicyGraph, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -36,7 +18,7 @@ def call_policy(policy: PolicyGraph, inputs: Mapping[str, Tensor]) -> dict[str, 
     given = [inputs[spec.name] for spec in signature.inputs]
     if rows > 1:
         given = [op("Concat", *[tensor] * rows, axis=0) for tensor in given]
-    results = inline(policy.onnx, given)
+    results = given[0].builder.inline(policy.onnx, given)
     if rows > 1:
         results = [stages.window(tensor, 0, 0, 1) for tensor in results]
     return {

@@ -1,6 +1,7 @@
 """Writing an engine's file, once the trace has been replayed through a model of that engine."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.deploy.packaging.base import write_file
 from policyport.deploy.packaging.checking import require_passed, stored_tolerance
 from policyport.deploy.packaging.folder import whole_folder
+from policyport.deploy.packaging.made_up import made_up_steps
 from policyport.runtime.onnx import open_program
 from policyport.runtime.runners import Runner
 from policyport.verification.judge import Judge
@@ -29,9 +31,7 @@ EngineModel = Callable[[Runner], Runner]
 def write_checked(
     bundle: Bundle, out: Path, name: str, model: ir.Model, readme: str, engines: Mapping[str, EngineModel]
 ) -> None:
-    signature, trace = bundle.manifest.signature, bundle.trace()
-    acting = Signature(signature.inputs, signature.having(Role.NEXT_STATE, Role.ACTION))
-    judge = Judge(replace(bundle.manifest, signature=acting), stored_tolerance(bundle))
+    judge, trace = _judge(bundle), bundle.trace()
     with whole_folder(out) as folder:
         onnx.save(ir.to_proto(model), folder / f"{name}.onnx")
         write_file(folder / "README.md", readme)
@@ -40,6 +40,21 @@ def write_checked(
             _log.info(f"Replaying the trace as {engine} would")
             report.checks += replay(judge, engine, around(file), trace)
         require_passed(report)
+
+
+def check_with_noise(bundle: Bundle, model: ir.Model, engine: str, around: EngineModel) -> None:
+    """Hold `model`, which takes as inputs the noise that the engine will draw, to policy.onnx."""
+    judge, steps = _judge(bundle), made_up_steps(bundle, count=64, episode_length=8)
+    with tempfile.TemporaryDirectory(prefix="policyport-") as scratch:
+        onnx.save(ir.to_proto(model), Path(scratch, "step.onnx"))
+        runner = around(open_program(Path(scratch), "step"))
+    require_passed(Report(judge.tolerance, replay(judge, engine, runner, steps)))
+
+
+def _judge(bundle: Bundle) -> Judge:
+    signature = bundle.manifest.signature
+    acting = Signature(signature.inputs, signature.having(Role.NEXT_STATE, Role.ACTION))
+    return Judge(replace(bundle.manifest, signature=acting), stored_tolerance(bundle))
 
 
 def as_floats(arrays: Mapping[str, np.ndarray], specs: tuple[TensorSpec, ...]) -> np.ndarray:

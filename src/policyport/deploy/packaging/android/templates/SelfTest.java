@@ -3,7 +3,7 @@ package {{ package }};
 
 import java.nio.ByteBuffer;
 
-/** Replays recorded steps on this device, and compares each action with the one that the original took. */
+/** Replays made-up steps on this device, and compares each output with that of the verified policy. */
 public final class SelfTest {
     private SelfTest() {}
 

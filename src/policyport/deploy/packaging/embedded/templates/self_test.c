@@ -1,4 +1,4 @@
-/* Written by policyport {{ version }}, from the bundle's trace. */
+/* Written by policyport {{ version }}. The inputs are made up, and the bounds are those of the verified policy. */
 #include "{{ stem }}_self_test.h"
 
 #include <limits.h>

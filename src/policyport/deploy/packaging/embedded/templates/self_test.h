@@ -1,4 +1,4 @@
-/* Replays steps that the original policy took, to check this board and this compiler. */
+/* Replays made-up steps, to check this board and this compiler. */
 #ifndef {{ PP }}_SELF_TEST_H_INCLUDED
 #define {{ PP }}_SELF_TEST_H_INCLUDED
 
