@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from policyport.contract.reference import Original
+from policyport.contract.reference import InputStatistics, Original
 from policyport.contract.signature import Role
 from policyport.contract.spaces import Box, leaves
 from policyport.contract.trace import Arrays, Trace
@@ -14,14 +14,14 @@ from policyport.verification.oracle import Oracle
 from policyport.verification.probes import usual_inputs
 from policyport.verification.report import Check
 
-_CONSTANT = 1e-3  # a smaller std is a normaliser's epsilon, and says nothing about the feature's resolution
+_CONSTANT, _ON_GRID = 1e-3, 0.05  # a std, and a share of one step of float32
 _LARGEST_COUNT = 2**16  # a smaller whole number is a count, a flag or an id, and was never rounded
 _ROUNDED = (
     "its observations are float64, and rounding them to the signature's float32 changes the original's own "
     "action. Subtract an origin from large values, such as map coordinates, in the environment and from the "
     "normaliser's mean."
 )
-_IF_FLOAT32 = "If they are float32 after all, show that with --env or --trace."
+_IF_FLOAT32 = "If they are float32 after all, or constant, show that with --env or --trace."
 _IF_HARMLESS = "If an error of {:.1e} of the action's scale is harmless, say so with --tolerance."
 
 
@@ -56,7 +56,12 @@ def _float64_features(
     oracle: Oracle, original: Original, played: Trace | None, recording: Trace | None
 ) -> Arrays:
     """Flag, by input, the elements that are float64 by what was seen, declared or measured."""
-    features = {name: np.array(True) for x in (played, recording) if x for name in _rounded_inputs(x)}
+    features = {  # the real steps say all that there is to say about an element that never varies
+        name: (trace.inputs[name] != trace.inputs[name][0]).any(axis=0)
+        for trace in (recording, played)
+        if trace
+        for name in _rounded_inputs(trace)
+    }
     if played:  # the environment has shown what it gives, whatever it declares
         return features
     spaces = leaves(oracle.manifest.observation_space)
@@ -65,10 +70,17 @@ def _float64_features(
         if not isinstance(leaf, Box) or spec.dtype != "float32" or spec.mask_groups:
             continue
         if leaf.source_dtype == "float64":
-            features[spec.name] = np.array(True)
+            features.setdefault(spec.name, np.array(True))
         elif statistics and not leaf.source_dtype and not recording:
-            features[spec.name] = statistics.std > _CONSTANT
+            features[spec.name] = ~_is_float32_constant(statistics)
     return features
+
+
+def _is_float32_constant(statistics: InputStatistics) -> np.ndarray:
+    """Flag the features whose spread is no more than a normaliser's epsilon, around a number of float32."""
+    nearest = statistics.mean.astype(np.float32)
+    is_on_grid = np.abs(statistics.mean - nearest) <= _ON_GRID * np.spacing(np.abs(nearest))
+    return is_on_grid & (statistics.std <= _CONSTANT)
 
 
 def _takes_float64(oracle: Oracle, original: Original, features: Arrays, rng: np.random.Generator) -> bool:
