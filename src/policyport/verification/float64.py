@@ -14,7 +14,9 @@ from policyport.verification.oracle import Oracle
 from policyport.verification.probes import usual_inputs
 from policyport.verification.report import Check
 
-_CONSTANT, _ON_GRID = 1e-3, 0.05  # a std, and a share of one step of float32
+_EPSILON_STD = 2e-4  # up to this, a std is mostly the usual epsilon of 1e-8 under the root
+_PRIOR_STD = 1e-3  # running statistics that start at a variance of 1 leave this much on a constant
+_ON_GRID = 0.05  # of one step of float32
 _LARGEST_COUNT = 2**16  # a smaller whole number is a count, a flag or an id, and was never rounded
 _ROUNDED = (
     "its observations are float64, and rounding them to the signature's float32 changes the original's own "
@@ -37,7 +39,10 @@ def check_float64(
     if not features or not _takes_float64(oracle, original, features, rng):
         return []
     rounded = [trace for trace in real if _rounded_inputs(trace)]
-    for trace in [*rounded, *_made_up(oracle, original, features, rng)]:
+    made_up = _made_up(oracle, original, features, rng)
+    if rounded:
+        made_up = [_with_constants_of(rounded[0], trace) for trace in made_up]
+    for trace in [*rounded, *made_up]:
         if (check := _compare(judge, oracle, trace)) and check.mismatch:
             advice = [_ROUNDED]
             if not rounded:
@@ -56,12 +61,7 @@ def _float64_features(
     oracle: Oracle, original: Original, played: Trace | None, recording: Trace | None
 ) -> Arrays:
     """Flag, by input, the elements that are float64 by what was seen, declared or measured."""
-    features = {  # the real steps say all that there is to say about an element that never varies
-        name: (trace.inputs[name] != trace.inputs[name][0]).any(axis=0)
-        for trace in (recording, played)
-        if trace
-        for name in _rounded_inputs(trace)
-    }
+    features = {name: np.array(True) for x in (played, recording) if x for name in _rounded_inputs(x)}
     if played:  # the environment has shown what it gives, whatever it declares
         return features
     spaces = leaves(oracle.manifest.observation_space)
@@ -70,17 +70,17 @@ def _float64_features(
         if not isinstance(leaf, Box) or spec.dtype != "float32" or spec.mask_groups:
             continue
         if leaf.source_dtype == "float64":
-            features.setdefault(spec.name, np.array(True))
+            features[spec.name] = np.array(True)
         elif statistics and not leaf.source_dtype and not recording:
-            features[spec.name] = ~_is_float32_constant(statistics)
+            features[spec.name] = ~_is_constant(statistics)
     return features
 
 
-def _is_float32_constant(statistics: InputStatistics) -> np.ndarray:
-    """Flag the features whose spread is no more than a normaliser's epsilon, around a number of float32."""
+def _is_constant(statistics: InputStatistics) -> np.ndarray:
+    """Flag the features whose spread does not show that they were finer than float32."""
     nearest = statistics.mean.astype(np.float32)
     is_on_grid = np.abs(statistics.mean - nearest) <= _ON_GRID * np.spacing(np.abs(nearest))
-    return is_on_grid & (statistics.std <= _CONSTANT)
+    return statistics.std <= np.where(is_on_grid, _PRIOR_STD, _EPSILON_STD)
 
 
 def _takes_float64(oracle: Oracle, original: Original, features: Arrays, rng: np.random.Generator) -> bool:
@@ -109,6 +109,16 @@ def _made_up(oracle: Oracle, original: Original, features: Arrays, rng: np.rando
         )
         for x in traces
     ]
+
+
+def _with_constants_of(real: Trace, made_up: Trace) -> Trace:
+    """Give the elements that never vary in the `real` steps their one value, such as a robot's masses."""
+    unrounded = dict(made_up.unrounded)
+    for name in _rounded_inputs(real):
+        is_constant = (real.inputs[name] == real.inputs[name][0]).all(axis=0)
+        unrounded[name] = np.where(is_constant, real.unrounded[name][0], unrounded[name])
+    inputs = made_up.inputs | {name: values.astype(np.float32) for name, values in unrounded.items()}
+    return replace(made_up, inputs=inputs, unrounded=unrounded)
 
 
 def _unrounded(values: np.ndarray, is_float64: np.ndarray, rng: np.random.Generator) -> np.ndarray:
