@@ -183,6 +183,25 @@ def test_the_normalizer_option_fills_a_normaliser_at_any_depth(tmp_path):
     )
 
 
+class RarelyBlind(gym.Wrapper):
+    def step(self, action):
+        observation, *rest = self.env.step(action)
+        if observation.sum() > 1e6:
+            observation[0] = 0
+        return observation, *rest
+
+
+class RarelyWeak(gym.Wrapper):
+    def step(self, action):
+        return super().step(action / 2 if action.sum() > 1e6 else action)
+
+
+@pytest.mark.parametrize("wrapper", [RarelyBlind, RarelyWeak])
+def test_a_step_that_play_alone_shows_to_be_harmless_is_asked_about(wrapper, tmp_path):
+    with pytest.raises(policyport.MissingFacts, match=f"{wrapper.__name__} changed no observation"):
+        export_wrapped(wrapper(drawing()), tmp_path, to=[])
+
+
 class Smoothed(gym.ObservationWrapper):
     average = 0.0
 

@@ -16,7 +16,6 @@ from policyport.contract.settings import (
     ACTION_BRANCHES,
     ADD_ACTION_START,
     YES_OR_NO,
-    Settings,
     action_box,
 )
 from policyport.contract.spaces import Box, Constant, Discrete, KeyPath, Leaf, MultiDiscrete, Space
@@ -25,11 +24,15 @@ from policyport.frontends.step import Categorical, StepOutput
 from policyport.processing.actions import ActionStep, Argmax, Clip, Offset, Rescale, Squash
 from policyport.sources.base import LoadedPolicy, Options
 
-# The words by which a dict names what a policy computes beside its action.
+# The keys of a dict that name something other than a part of the action.
 _NO_ACTION = re.compile(
-    r"(^|[^a-z])(v|vf|vals?|values?|vpred|critic|baseline|q|qf|adv|advantages?|log_?(p|pi|probs?)|neglogp(acs)?"
-    r"|entropy|(log_?)?(std|sigma|var)|state|hidden|memory|features?|latent|aux|info|extras?)([^a-z]|$)",
-    re.IGNORECASE,
+    r"""(^|[^a-z])(
+        v|vf|vals?|values?|vpred|critic|baseline|q|qf|adv|advantages?
+        |mu|mean|loc|scale|(log_?)?(std|sigma|var)|logits|(log_?)?(p|pi|probs?)|neglogp(acs)?|entropy
+        |state|hidden|memory|features?|latent|aux|info|extras?
+        |out(put)?s?|dense|lambda|activation|identity|tf  # as Keras and TensorFlow name what has no name
+    )([^a-z]|$)""",
+    re.IGNORECASE | re.VERBOSE,
 )
 
 
@@ -88,7 +91,7 @@ def action_head(policy: LoadedPolicy, options: Options) -> ActionHead:
             f"--set action=, one of: {', '.join(map(_spelled, places.values()))}."
         )
     (place,) = places.values()
-    space, steps = HEADS[kind](spaces.leaves(whole)[place].shape, env_space, options.settings)
+    space, steps = HEADS[kind](spaces.leaves(whole)[place].shape, env_space, options.facts)
     return replace(head, space=space, places={(): place}, steps=steps)
 
 
@@ -149,14 +152,12 @@ def _spelled(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def _argmax(
-    shape: tuple[int, ...], env_space: Space | None, settings: Settings
-) -> tuple[Space, list[ActionStep]]:
+def _argmax(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[ActionStep]]:
     if not shape:
         raise InputError(
             "--head argmax needs one score per action, but the network returns one number. Leave it out."
         )
-    if branches := ACTION_BRANCHES.read(settings):
+    if branches := ACTION_BRANCHES.read(facts.given):
         if shape != (sum(branches),):
             raise InputError(
                 f"action_branches add up to {sum(branches)}, but the network returns {shape}. Give the "
@@ -172,50 +173,41 @@ def _argmax(
     return space, [Argmax(space)]
 
 
-def _tanh(
-    shape: tuple[int, ...], env_space: Space | None, settings: Settings
-) -> tuple[Space, list[ActionStep]]:
-    space = _bounds(shape, env_space, settings)
+def _tanh(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[ActionStep]]:
+    space = _bounds(shape, env_space, facts)
     if space and np.isfinite([space.low, space.high]).all():
         return space, [Squash(), Rescale(space)]
     return spaces.box(shape, low=-1, high=1), [Squash()]
 
 
-def _clip(
-    shape: tuple[int, ...], env_space: Space | None, settings: Settings
-) -> tuple[Space, list[ActionStep]]:
-    space = _bounds(shape, env_space, settings)
-    if space is None or not np.isfinite([space.low, space.high]).any():
-        raise _no_bounds("clip", shape, env_space)
+def _clip(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[ActionStep]]:
+    space = _needed_bounds("clip", shape, env_space, facts)
     return space, [Clip(space)]
 
 
-def _rescale(
-    shape: tuple[int, ...], env_space: Space | None, settings: Settings
-) -> tuple[Space, list[ActionStep]]:
-    space = _bounds(shape, env_space, settings)
-    if space is None or not np.isfinite([space.low, space.high]).all():
-        raise _no_bounds("rescale", shape, env_space)
+def _rescale(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[ActionStep]]:
+    space = _needed_bounds("rescale", shape, env_space, facts)
     return space, [Clip(spaces.box(shape, low=-1, high=1), "[-1, 1]"), Rescale(space)]
 
 
-def _bounds(shape: tuple[int, ...], env_space: Space | None, settings: Settings) -> Box | None:
-    if given := ACTION_BOUNDS.read(settings):
+def _bounds(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> Box | None:
+    if given := ACTION_BOUNDS.read(facts.given):
         return action_box(shape, given)
     if isinstance(env_space, Box) and env_space.shape == shape:
         return replace(env_space, dtype="float32")
     return None
 
 
-def _no_bounds(kind: str, shape: tuple[int, ...], env_space: Space | None) -> InputError:
-    found = (
-        f"the environment accepts {spaces.describe(env_space)}. Give them with"
-        if env_space
-        else "none are known. Pass --env, or"
-    )
-    return InputError(
-        f"--head {kind} needs bounds for an action of shape {shape}, but {found} {ACTION_BOUNDS}."
-    )
+def _needed_bounds(kind: str, shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> Box:
+    """A clip needs at least one finite bound, and a rescaling all of them."""
+    suffices = np.any if kind == "clip" else np.all
+    if (space := _bounds(shape, env_space, facts)) and suffices(np.isfinite([space.low, space.high])):
+        return space
+    needs = f"--head {kind} needs bounds for an action of shape {shape}"
+    if ACTION_BOUNDS.name in facts.given:
+        raise InputError(f"{needs}. Give finite ones, like {ACTION_BOUNDS}.")
+    found = f"the environment accepts {spaces.describe(env_space)}" if env_space else "no --env shows them"
+    return action_box(shape, facts.settle(ACTION_BOUNDS, f"{needs}, but {found}.", "-1,1"))
 
 
 HEADS = {"argmax": _argmax, "tanh": _tanh, "clip": _clip, "rescale": _rescale}

@@ -59,9 +59,11 @@ def outline(policy: LoadedPolicy, options: Options) -> Outline:
         )
     around: Surroundings
     if options.controller:
-        around = Controlled(policy, options.controller)
+        around = Controlled(policy, options.controller, options.facts)
     else:
-        around = Wrapped(policy, options.wrappers) if options.wrappers else Surroundings(policy)
+        around = (
+            Wrapped(policy, options.wrappers, options.facts) if options.wrappers else Surroundings(policy)
+        )
     head = action_head(policy, options)
     _check_actions(head.space, options)
     return Outline(policy, options, head, around)

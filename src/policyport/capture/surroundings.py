@@ -10,6 +10,7 @@ from policyport.capture.inputs import PolicyInputs
 from policyport.contract import spaces
 from policyport.contract.controller import KNOWN_TERMS, Controller
 from policyport.contract.errors import InputError
+from policyport.contract.facts import Facts
 from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.manifest import Stage
 from policyport.contract.reference import Original, Reference, Witness
@@ -60,13 +61,13 @@ class Surroundings:
 class Controlled(Surroundings):
     controller: Controller
 
-    def __init__(self, policy: LoadedPolicy, file: ControllerFile) -> None:
+    def __init__(self, policy: LoadedPolicy, file: ControllerFile, facts: Facts) -> None:
         super().__init__(policy)
         if policy.action_mask or policy.scalars:
             raise InputError(
                 "This policy takes more than an observation, so no controller fits it. Leave it out."
             )
-        self.controller = fitted(file.controller, policy.preprocessing.space)
+        self.controller = fitted(file.controller, policy.preprocessing.space, facts)
         self.observation_space = self.controller.observation_space
         built_in = f"Built in the controller from {file.name}, in the format of {file.kind}."
         self.findings = [note("controller-built-in", built_in), *file.findings]

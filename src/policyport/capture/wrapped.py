@@ -9,11 +9,14 @@ from policyport.capture.inputs import PolicyInputs
 from policyport.capture.surroundings import Parts, Surroundings
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
+from policyport.contract.facts import Facts
 from policyport.contract.findings import left_to_user
 from policyport.contract.manifest import Stage
 from policyport.contract.reference import Original, Reference, ReferenceInput, ReferenceOutput
+from policyport.contract.settings import PLAIN_STEPPING
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Space
+from policyport.environments.watching import WATCHED_STEPS
 from policyport.frontends import trees
 from policyport.processing.normalizer_choice import has_seen_nothing
 from policyport.processing.observations import Normalize
@@ -24,7 +27,7 @@ from policyport.sources.base import LoadedPolicy
 
 
 class Wrapped(Surroundings):
-    def __init__(self, policy: LoadedPolicy, stack: Stack) -> None:
+    def __init__(self, policy: LoadedPolicy, stack: Stack, facts: Facts) -> None:
         super().__init__(policy)
         if stack.actions and (policy.action_mask or policy.observation_masks):
             raise InputError(
@@ -34,6 +37,8 @@ class Wrapped(Surroundings):
         self._stack, self.wrappers, self.keeps_choices = stack, tuple(stack.built_in), not stack.actions
         if blank := next((step for step in stack.normalizers.values() if step.is_blank), None):
             raise InputError(f"{has_seen_nothing(blank)} Pass those of training with --normalizer FILE.")
+        if stack.only_played:
+            _require_plain_stepping(", ".join(stack.only_played), facts)
         self.findings = [*stack.findings, *(left_to_user("emulator", job) for job in stack.emulator_jobs)]
         if stack.observations:
             self.observation_space = stack.bare.observation_space
@@ -92,6 +97,18 @@ class Wrapped(Surroundings):
         statistics = {name: found for name, found in inner.statistics.items() if name in others}
         statistics |= {x.name: measured[x.path] for x in observed if x.path in measured}
         return replace(inner, statistics=statistics, example={})
+
+
+def _require_plain_stepping(names: str, facts: Facts) -> None:
+    where = (
+        f"Those of {names} changed no observation and no action in {WATCHED_STEPS} steps at random, but "
+        "their code does not rule out a rare change."
+    )
+    if not facts.settle(PLAIN_STEPPING, where, "true"):
+        raise InputError(
+            f"What the step or reset of {names} changes cannot be built in. Move it into the method "
+            "`observation` or `action`, or leave out --wrappers all."
+        )
 
 
 def _fitted(tensors: Any, space: Space, taker: str) -> Parts:

@@ -88,7 +88,8 @@ def positive(value: Any) -> float:
 
 
 def file_or_none(value: Any) -> Path | Literal[False]:
-    return False if value is False or text(value).lower() == "none" else Path(value)
+    is_none = value is False or (isinstance(value, str) and value.strip().lower() == "none")
+    return False if is_none else Path(value)
 
 
 def class_name(value: str) -> str:
@@ -132,6 +133,12 @@ IGNORE_BOUNDS = Setting(
     "ignore_bounds", "true", flag, "whether --env differs from training only in the bounds that it declares"
 )
 ANY_TIE_ORDER = Setting("any_tie_order", "true", flag, "whether equal values may come in any order")
+PLAIN_STEPPING = Setting(
+    "plain_stepping",
+    "true",
+    flag,
+    "whether your wrappers' own step and reset never change what passes through",
+)
 ACTION = Setting("action", "NAME", text, "which of the network's outputs is the action")
 ACTION_BOUNDS = Setting("action_bounds", "-2,2", bounds, "the low and the high bound of the action")
 ACTION_BRANCHES = Setting("action_branches", "3,2", lengths, "how many choices each part of the action has")
@@ -155,7 +162,13 @@ STOCK_CLASS = Setting(
 PERIOD = Setting("period", "0.02", positive, "the seconds between two steps of the controller")
 TERM_SIZES = Setting("term_sizes", "height_scan:187", shapes, "the size of each term of the observation")
 KEYWORD_FACTS = ("normalizer", "context", "return_scale")  # which have options of their own too
-FOR_EVERY_POLICY: tuple[Setting[Any], ...] = (NORMALIZER, OBSERVATION_BOUNDS, IGNORE_BOUNDS, ANY_TIE_ORDER)
+FOR_EVERY_POLICY: tuple[Setting[Any], ...] = (
+    NORMALIZER,
+    OBSERVATION_BOUNDS,
+    IGNORE_BOUNDS,
+    PLAIN_STEPPING,
+    ANY_TIE_ORDER,
+)
 FOR_CONTROLLERS: tuple[Setting[Any], ...] = (PERIOD, TERM_SIZES)
 FOR_ROBOTS = (ACTIVATION, ACTION_BOUNDS, CLIP_OBSERVATIONS)
 FOR_BARE_NETWORKS = (ACTION, ACTION_BOUNDS, ACTION_BRANCHES)

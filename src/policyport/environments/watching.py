@@ -1,6 +1,9 @@
 """Finding out whether a wrapper's own `step` and `reset` change what passes through them."""
 
+import ast
 import copy
+import inspect
+import textwrap
 from typing import Any
 
 from policyport.contract.errors import as_input_error
@@ -19,6 +22,44 @@ def has_own_stepping(wrapper: Any) -> bool:
         for name in ("step", "reset")
     }
     return not owners <= {*_BASES, *_BASES_OF_VECTORS}
+
+
+def plainly_hands_on(wrapper: Any) -> bool:
+    """Whether the code of `step` and `reset` shows that they pass actions and observations on untouched.
+
+    Play alone cannot show that, since a change may come only rarely.
+    """
+    own = [x for x in type(wrapper).__mro__ if x.__name__ not in (*_BASES, *_BASES_OF_VECTORS)]
+    methods = [vars(base)[name] for base in own for name in ("step", "reset") if name in vars(base)]
+    try:
+        trees = [ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(x)))).body[0] for x in methods]
+    except (OSError, TypeError, SyntaxError):  # as for a class that was typed at a prompt
+        return False
+    return all(isinstance(tree, ast.FunctionDef) and _hands_on(tree) for tree in trees)
+
+
+def _hands_on(method: ast.FunctionDef) -> bool:
+    """Whether it calls inward once, with its own action, and returns the observation that it got."""
+    nodes, inward = list(ast.walk(method)), (f"self.env.{method.name}", f"super().{method.name}")
+    calls = [x for x in nodes if isinstance(x, ast.Call) and ast.unparse(x.func) in inward]
+    actions = [x.arg for x in method.args.args[1:2]] if method.name == "step" else []
+    if len(calls) != 1 or [ast.unparse(x) for x in calls[0].args[: len(actions)]] != actions:
+        return False
+    bound = [_first(x.targets[0]) for x in nodes if isinstance(x, ast.Assign) and x.value is calls[0]]
+    passing = {*actions, *map(ast.unparse, bound)}
+    stored = (
+        x for x in nodes if isinstance(getattr(x, "ctx", None), (ast.Store, ast.Del)) and x not in bound
+    )
+    if any(ast.unparse(x).partition("[")[0] in passing for x in stored):
+        return False
+    returned = (x.value for x in nodes if isinstance(x, ast.Return))
+    return all(
+        x is calls[0] or (x and bound and ast.unparse(_first(x)) == ast.unparse(bound[0])) for x in returned
+    )
+
+
+def _first(node: ast.expr) -> ast.expr:
+    return node.elts[0] if isinstance(node, ast.Tuple) and node.elts else node
 
 
 class _Watched:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 from policyport.contract import spaces
 from policyport.contract.controller import Controller, Term
 from policyport.contract.errors import InputError
+from policyport.contract.facts import Facts
 from policyport.contract.findings import Finding
 from policyport.contract.settings import TERM_SIZES
 from policyport.contract.spaces import Space
@@ -22,8 +24,15 @@ class ControllerFile:
     findings: Sequence[Finding] = ()
 
 
-def fitted(controller: Controller, space: Space) -> Controller:
+def fitted(controller: Controller, space: Space, facts: Facts) -> Controller:
     """Check that the terms fill a network that takes `space`, and tell each which input it goes to."""
+    controller = _assigned(controller, space)
+    if controller.width is None:
+        ask_for_sizes(controller, facts)
+    return controller
+
+
+def _assigned(controller: Controller, space: Space) -> Controller:
     leaves = spaces.leaves(space)
     widths = {path: math.prod(leaf.shape) for path, leaf in leaves.items()}
     named = {term.input for term in controller.observation}
@@ -55,9 +64,7 @@ def with_width(controller: Controller, width: int, whose: str, by_step: bool = F
     known = sum(term.size * count for term, count in zip(terms, copies, strict=True))
     unknown = {term.name for term in terms if not term.size}
     if len(unknown) > 1:
-        if by_step:
-            return controller
-        raise unknown_sizes(controller)
+        return controller
     share = sum(count for term, count in zip(terms, copies, strict=True) if not term.size)
     if (width <= known or (width - known) % share) if unknown else width != known:
         raise InputError(
@@ -67,8 +74,10 @@ def with_width(controller: Controller, width: int, whose: str, by_step: bool = F
     return controller.with_sizes(dict.fromkeys(unknown, (width - known) // max(share, 1)))
 
 
-def unknown_sizes(controller: Controller) -> InputError:
-    return InputError(
+def ask_for_sizes(controller: Controller, facts: Facts) -> NoReturn:
+    where = (
         f"The sizes of some of the controller's terms are not known: {controller.list_widths()}. "
         f"Give them like {TERM_SIZES}."
     )
+    facts.settle(TERM_SIZES, where)  # which asks, unless the user gave only some
+    raise InputError(where)

@@ -23,7 +23,7 @@ from policyport.contract.spaces import KeyPath, Leaf, Space
 from policyport.contract.values import as_row
 from policyport.files.arrays import read_arrays
 from policyport.frontends import trees
-from policyport.processing.controller_fit import unknown_sizes
+from policyport.processing.controller_fit import ask_for_sizes
 from policyport.processing.normalizer_choice import Evidence, ObservationOptions, choose_steps
 from policyport.processing.observations import Normalize, ObservationStep
 
@@ -131,7 +131,7 @@ def plan_preprocessing(
         space = spaces.box(options.obs_shape)
     elif options.controller:
         if (width := options.controller.controller.width) is None:
-            raise unknown_sizes(options.controller.controller)
+            ask_for_sizes(options.controller.controller, options.facts)
         space = spaces.box((width,))
     elif options.trace and (recorded := read_arrays(options.trace).get("obs")) is not None:
         space = spaces.box(recorded.shape[1:], recorded.dtype)

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from policyport.contract.errors import InputError
-from policyport.contract.findings import Finding, warning
+from policyport.contract.findings import Finding, note
 from policyport.environments import Environment, Layers
 from policyport.environments.classes import kinds
 from policyport.environments.emulator import POOLING, emulator_jobs
-from policyport.environments.watching import WATCHED_STEPS, has_own_stepping, what_stepping_changes
+from policyport.environments.watching import (
+    has_own_stepping,
+    plainly_hands_on,
+    what_stepping_changes,
+)
 from policyport.environments.wrappers import (
     all_wrappers,
     is_from_library,
@@ -38,6 +42,7 @@ class Stack:
     built_in: list[str] = field(default_factory=list)  # the names of their classes
     seen: list[str] = field(default_factory=list)  # the names of all
     emulator_jobs: list[str] = field(default_factory=list)
+    only_played: list[str] = field(default_factory=list)  # whose own step and reset were harmless in play
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -130,11 +135,10 @@ def _require_plain_stepping(wrapper: Any, stack: Stack, may_play: bool) -> None:
         code = type(wrapper).step.__code__
         place = f"{code.co_filename}:{code.co_firstlineno}"
         raise cannot_build_in(wrapper, f"its step or reset changes {changed}, at {place}")
-    text = (
-        f"The step and reset of {name} are not built in. In {WATCHED_STEPS} steps at random, they changed "
-        "no observation and no action."
-    )
-    stack.findings.append(warning("wrapper-judged-by-play", text))
+    if not plainly_hands_on(wrapper):
+        stack.only_played.append(name)
+    text = f"The step and reset of {name} change no observation and no action, so they are not built in."
+    stack.findings.append(note("stepping-left-out", text))
 
 
 def with_normalizer(stack: Stack, chosen: Normalize | None) -> Stack:

@@ -67,7 +67,7 @@ def _within_ppo_wrappers(run: Run, actor: Actor, planned: Preprocessing) -> tupl
     """Continuous PPO normalises observations, clips them, and clips actions, all in its environment."""
     options, found = run.options, [step for step in planned.steps if isinstance(step, Normalize)]
     is_in_wrappers = bool(options.wrappers and options.wrappers.normalizers)
-    if options.normalizer is None and not (found or is_in_wrappers):
+    if options.normalizer is None and not (found or is_in_wrappers or (actor.live and options.env)):
         why = (
             "CleanRL's continuous PPO trains on normalised observations, but saves no statistics: they stay "
             "in the environment's NormalizeObservation, as its obs_rms."

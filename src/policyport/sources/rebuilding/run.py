@@ -228,10 +228,12 @@ class Run:
             given = spaces.Dict({})
         order: Sequence[str | int] = names or (list(given.spaces) if is_set else ["policy"])
         if missing := [str(name) for name in order if name not in given.spaces]:
-            raise InputError(
+            where = (
                 f"The policy observes the groups {', '.join(map(str, order))}, and the shape of "
                 f"{', '.join(missing)} is not known. Give each like {OBSERVATION_GROUPS}."
             )
+            self.facts.settle(OBSERVATION_GROUPS, where)  # which asks, unless the user gave other groups
+            raise InputError(where)
         groups = {name: given.spaces[name] for name in order}
         return groups[order[0]] if is_set and len(order) == 1 else spaces.Dict(groups)
 

@@ -23,7 +23,7 @@ class ZooRun:
     frames: int = 1  # in its VecFrameStack
     env_wrappers: tuple[Named, ...] = ()
     vec_env_wrappers: tuple[Named, ...] = ()
-    normalizes: bool | None = None  # None without a config, or where it normalises only rewards
+    normalizes: bool | None = None  # None where the config does not say, or normalises only rewards
     config: Path | None = None
 
     @property
@@ -45,7 +45,13 @@ def read_zoo_run(checkpoint: Path) -> ZooRun:
         settings = _settings(read_yaml(config))
         single, vector = (_named(settings.get(key)) for key in ("env_wrapper", "vec_env_wrapper"))
         frames = fields.number(settings.get("frame_stack") or 1)
-        return ZooRun(max(frames, 1), single, vector, _normalizes(settings.get("normalize")), config)
+        # The Zoo's default is not to normalise. Anyone's config may be silent because the script decides.
+        normalizes = _normalizes(settings.get("normalize", False if _is_the_zoos(config) else None))
+        return ZooRun(max(frames, 1), single, vector, normalizes, config)
+
+
+def _is_the_zoos(config: Path | None) -> bool:
+    return config is not None and config.with_name("args.yml").is_file()
 
 
 def _settings(data: Any) -> dict[str, Any]:
@@ -79,7 +85,7 @@ def _normalizes(setting: Any) -> bool | None:
         setting = _parsed(ast.parse(setting.strip(), mode="eval").body)
     if isinstance(setting, dict):  # whose statistics file says the rest, where there is one
         return True if setting.get("norm_obs", True) else None
-    return bool(setting)
+    return None if setting is None else bool(setting)
 
 
 def _parsed(node: ast.expr) -> Any:
@@ -125,7 +131,7 @@ def normalizer_candidates(checkpoint: Path) -> list[Path]:
 def is_named_for(path: Path, checkpoint: Path) -> bool:
     """Whether the place or the name of one of those files ties it to `checkpoint`, as its tools save them."""
     stem = checkpoint.name.removesuffix(".zip")
-    is_zoo_run = path.parent != checkpoint.parent or _config_of(checkpoint) is not None
+    is_zoo_run = path.parent != checkpoint.parent or _is_the_zoos(_config_of(checkpoint))
     is_same_step = _FROM_CALLBACK.fullmatch(path.stem) is not None  # those of other steps are no candidates
     return is_zoo_run or is_same_step or re.match(rf"{re.escape(stem)}[-_.]", path.name) is not None
 

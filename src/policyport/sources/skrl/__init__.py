@@ -21,7 +21,7 @@ OUTPUT = known.Setting(
     "what the model makes of its last layer",
 )
 RELEASE = known.Setting(
-    "release", "1", lambda value: int(str(value).partition(".")[0]), "skrl's major release"
+    "release", "1", lambda value: int(str(value).partition(".")[0]), "the major release of skrl that saved it"
 )
 CLIP_THRESHOLD = known.Setting(
     "clip_threshold", "5", known.positive, "the limit to which the preprocessor clips observations"

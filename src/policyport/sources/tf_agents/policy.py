@@ -153,6 +153,10 @@ def _step(agent: TracedAgent, inner: Mapping[str, Value], sample: bool) -> tuple
     (step_type,), rewards, discounts = (
         [agent.inputs[key] for key in specs.scalars[name]] for name in ("step_type", "reward", "discount")
     )
+    if any(x in value.origins for x in discounts for value in trees.arrays(output).values()):
+        raise InputError(
+            "The action depends on the discount, which an export lacks. Put it in the observation."
+        )
     fixed = {discount: discount.filled(1) for discount in discounts}
     if not (reads_started := _first_step_differs(agent, step_type)):
         fixed[step_type] = step_type.filled(MID)
