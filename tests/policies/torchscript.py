@@ -74,7 +74,7 @@ class HistoryAndClock(nn.Module):
 
 @policy("torchscript-history-and-clock")
 def _(folder):
-    return saved(torch.jit.script(HistoryAndClock()), folder)
+    return saved(torch.jit.script(HistoryAndClock()), folder, settings={"initial_memory": "saved"})
 
 
 class LazyMemory(nn.Module):

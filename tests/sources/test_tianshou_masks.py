@@ -36,7 +36,24 @@ def test_anything_else_in_info_is_named(tmp_path):
     policy = DiscreteQLearningPolicy(model=Informed("bonus"), action_space=CHOICES)
     with pytest.raises(policyport.InputError, match=r"info\['bonus'\]"):
         policyport.export(policy, tmp_path, env=Walk(SEEN, CHOICES, {"bonus": np.ones(3)}))
-    assert "info['bonus']" in policyport.export(policy, tmp_path, obs_shape=(3,)).warnings[0]
+    with pytest.raises(policyport.InputError, match=r"info\['bonus'\].*Move that"):
+        policyport.export(policy, tmp_path, obs_shape=(3,), normalizer=False)
+    with pytest.raises(policyport.MissingFacts, match=r"info\['bonus'\]") as asked:
+        policyport.export(policy, tmp_path, env=Walk(SEEN, CHOICES))
+    assert policyport.export(policy, tmp_path, env=Walk(SEEN, CHOICES), settings=asked.value.facts).passed
+
+
+class Logging(Net):
+    def forward(self, obs, state=None, info=None):
+        self.level = info.get("level")
+        if info.get("debug"):
+            print(f"level {self.level}")
+        return super().forward(obs, state, info)
+
+
+def test_info_that_is_only_logged_and_passed_on_is_no_obstacle(tmp_path):
+    policy = DiscreteQLearningPolicy(model=Logging(state_shape=3, action_shape=3), action_space=CHOICES)
+    assert not policyport.export(policy, tmp_path, env=Walk(SEEN, CHOICES, {"level": 1})).warnings
 
 
 def test_one_agent_of_a_pettingzoo_game(tmp_path):
@@ -48,7 +65,7 @@ def test_one_agent_of_a_pettingzoo_game(tmp_path):
     both = MultiAgentPolicy({"white": agent, "black": agent})
     with pytest.raises(policyport.InputError, match="white, black"):
         policyport.export(both, tmp_path)
-    policyport.export(both, tmp_path, settings={"agent": "black"})
+    policyport.export(both, tmp_path, settings={"agent": "black"}, normalizer=False)
     obs = np.float32([0.3, -0.2, 0.9])
     worst, middle, _ = network(obs[None])[0][0].argsort().tolist()
     assert policyport.load(tmp_path).act({"obs": obs, "mask": np.isin(range(3), [worst, middle])}) == middle

@@ -23,22 +23,39 @@ def export(source, folder, **options):
     return policyport.load(folder / "out")
 
 
-def test_a_used_module_is_left_as_it_is_and_its_saved_state_starts_episodes(tmp_path):
+def test_a_used_module_is_left_as_it_is_and_its_reset_starts_episodes(tmp_path):
     script = torch.jit.script(LstmInBuffers())
     call(script, OBS)
     before = script.hidden_state.clone()
-    with pytest.warns(UserWarning, match=r"call reset_memory\(\) before"):
-        policy = export(script, tmp_path)
+    policy = export(script, tmp_path)
     assert script.training
     assert torch.equal(script.hidden_state, before)
-    assert names_of(tmp_path / "out", "inputs") == [
-        "obs",
-        "state_cell_state",
-        "state_hidden_state",
-        "state_started",
-    ]
+    assert names_of(tmp_path / "out", "inputs") == ["obs", "state_cell_state", "state_hidden_state"]
     assert manifest_of(tmp_path / "out")["targets"]["onnx"]["batch"] is None
+    script.reset_memory()
     np.testing.assert_allclose(policy.act(OBS), call(script, OBS), atol=1e-6)
+
+
+class Totals(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total, self.calls = torch.zeros(1, 5), 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls % 1000 == 0:
+            print(self.calls)
+        self.total = self.total + x
+        return self.total
+
+
+def test_memory_that_is_not_blank_and_has_no_reset_is_asked_about(tmp_path):
+    script = torch.jit.script(Totals())
+    call(script, OBS)
+    with pytest.raises(policyport.MissingFacts, match="memory in total,") as asked:
+        export(script, tmp_path)
+    assert list(asked.value.facts) == ["initial_memory"]
+    np.testing.assert_allclose(export(script, tmp_path, settings={"initial_memory": "zeros"}).act(OBS), OBS)
 
 
 class Smoothed(nn.Module):
@@ -52,6 +69,16 @@ def test_a_state_that_no_layer_sizes_needs_an_example(tmp_path):
         export(script, tmp_path)
     policy = export(script, tmp_path, example_state=torch.ones(5))
     np.testing.assert_allclose([policy.act(OBS), policy.act(OBS)], [OBS + 1, OBS + (OBS + 1) / 2], atol=1e-6)
+
+
+class OwnStart(Smoothed):
+    @torch.jit.export
+    def initial_state(self, rows: int) -> Tensor:
+        return torch.full((rows, 5), 3.0)
+
+
+def test_a_state_starts_as_the_module_says(tmp_path):
+    np.testing.assert_allclose(export(torch.jit.script(OwnStart()), tmp_path).act(OBS), OBS + 3, atol=1e-6)
 
 
 class OptionalState(nn.Module):

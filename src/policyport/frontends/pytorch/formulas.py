@@ -94,10 +94,7 @@ def _digamma(x: torch.Tensor) -> torch.Tensor:
 
 def _sort(x: torch.Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:
     """The exporter lacks the stable sort, but writes the other one as ONNX's TopK, which is stable."""
-    result = torch.sort(x, dim, descending)
-    if stable:  # an alias, by which `hazards` knows that the order is settled
-        return torch.return_types.sort((result[0], torch.ops.aten.alias(result[1])))
-    return result
+    return torch.sort(x, dim, descending)
 
 
 def _kth_value(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:

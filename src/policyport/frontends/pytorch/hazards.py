@@ -1,14 +1,15 @@
-"""What a traced program does that an export cannot follow: mixing rows, and ordering equal values."""
+"""How a traced program lets the batch affect a row: by branching on its size, or by mixing rows."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from policyport.frontends.patches import Patch, patched
-from policyport.frontends.purity.watching import is_the_policys, place_of
+from policyport.frontends.purity.watching import is_the_policys
 
 _TAKE_ONLY_A_SHAPE = (
     "sym_size",
@@ -35,7 +36,6 @@ _WORK_ALONG_AN_AXIS = {
     "argsort",
 }
 _BATCH_SIZES = (1, 2, 3, 5, 2**20)
-_ALWAYS_STABLE = 16  # PyTorch sorts up to this many values by insertion
 
 
 @contextmanager
@@ -47,7 +47,9 @@ def noting_size_branches() -> Iterator[list[str]]:
         expression, frame = condition.node.expr, sys._getframe(1)
         if is_the_policys(frame) and len(symbols := list(expression.free_symbols)) == 1:
             outcomes = {str(expression.subs(symbols[0], size)) for size in _BATCH_SIZES}
-            places.extend([place_of(frame)] * (len(outcomes) > 1))
+            if len(outcomes) > 1:
+                # A note goes into the bundle, which names no folder of this machine.
+                places.append(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}")
         return bool(decide(condition))
 
     with patched(Patch(torch.SymBool, "__bool__", noting)):
@@ -74,22 +76,6 @@ def row_mixing_op(program: Any) -> str | None:
         is_along_rows = any(axis % given[0].ndim in batch_axes(given[0]) for axis in axes)
         if is_along_rows or (counts and max(counts) != 1):
             return _name(node)
-    return None
-
-
-def arbitrary_order_op(program: Any) -> str | None:
-    """Name an op whose indices are used, and whose order of equal values PyTorch leaves open."""
-    for node in _in_use(program):
-        if (
-            _name(node) == "getitem"
-            and node.args[1] == 1
-            and _name(source := node.args[0]) in ("topk", "sort")
-        ):
-            length = _tensors(source.args[0])[0].shape[_argument(source, "dim")]
-            is_short = isinstance(length, int) and length <= _ALWAYS_STABLE
-            is_stable = is_short or all(_name(user) == "alias" for user in node.users)
-            if _name(source) == "topk" or not is_stable:
-                return _name(source)
     return None
 
 

@@ -1,17 +1,74 @@
 """Turning what a module keeps in its own attributes and buffers into state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
+from policyport.contract.facts import Facts
 from policyport.contract.spaces import contract_dtype
 from policyport.frontends import trees
+from policyport.frontends.patches import own_randomness
 from policyport.frontends.purity.trials import memory_error
-from policyport.frontends.purity.values import with_numbers
+from policyport.frontends.purity.values import contents, with_numbers
+from policyport.frontends.pytorch.copies import private_copy, traceable_copy
+from policyport.frontends.pytorch.purity import examine
+from policyport.frontends.pytorch.resets import find_resets, has_resets, left_to_zero, reset
+
+
+def start_episode(
+    module: torch.nn.Module, call: Callable[[torch.nn.Module], Any], facts: Facts
+) -> dict[str, np.ndarray]:
+    """Find the memory of `module`, and set it as an episode starts. Returns its values then, by name.
+
+    `call` makes one forward pass with a copy of the module.
+
+    Raises:
+        InputError: The module keeps memory that cannot be state, or acts on a clock or on Python's draws.
+    """
+    resets = find_resets(partial(private_copy, module)) if has_resets(module) else []
+    probe = traceable_copy(module)
+    with own_randomness(0):
+        reset(probe, resets)
+    if not (remembered := examine(probe, partial(call, probe)).remembered):
+        return {}
+    with own_randomness(0):
+        reset(module, resets)
+    start = initial_memory(_with_zeros_for_none(module, remembered, call), remembered)
+
+    def after_reset(memory: Mapping[str, Any]) -> dict[str, Any]:
+        with holding(probe, memory) as kept:
+            reset(probe, resets)
+        return kept
+
+    for name in left_to_zero(remembered, after_reset, start, resets, facts):
+        _set(module, name, with_numbers(attrgetter(name)(module), 0))
+        start[name] = np.zeros_like(start[name])
+    return start
+
+
+def _with_zeros_for_none(
+    module: torch.nn.Module, remembered: Mapping[str, Any], call: Callable[[torch.nn.Module], Any]
+) -> torch.nn.Module:
+    """Copy `module` with zeros where its memory starts as None, if it then acts alike.
+
+    The reference keeps the None, so verification checks that on other inputs too.
+    """
+    filled = traceable_copy(module)
+    for name, later in remembered.items():
+        with suppress(AttributeError):
+            if attrgetter(name)(filled) is None and torch.is_tensor(later):
+                _set(filled, name, torch.zeros_like(later))
+
+    def first_steps(copy: torch.nn.Module) -> Any:
+        with own_randomness(0):
+            return [contents(list(trees.leaves(call(copy)).values())) for _ in range(2)]
+
+    return filled if first_steps(traceable_copy(filled)) == first_steps(traceable_copy(module)) else module
 
 
 def initial_memory(untouched: torch.nn.Module, remembered: Mapping[str, Any]) -> dict[str, np.ndarray]:

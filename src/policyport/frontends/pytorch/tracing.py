@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from policyport.contract.errors import InputError, first_line, raise_if_ours
-from policyport.contract.findings import warning
+from policyport.contract.findings import note
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import KeyPath
 from policyport.frontends import trees
@@ -19,7 +18,7 @@ from policyport.frontends.purity.watching import Watch, watching
 from policyport.frontends.pytorch.calling import describe_tensors
 from policyport.frontends.pytorch.draws import Sampler
 from policyport.frontends.pytorch.exporting import to_graph, to_program, users_line
-from policyport.frontends.pytorch.hazards import arbitrary_order_op, noting_size_branches, row_mixing_op
+from policyport.frontends.pytorch.hazards import noting_size_branches, row_mixing_op
 from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.pytorch.substitutes import PADDED_ATTENTION, traceable_pytorch
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
@@ -52,7 +51,7 @@ def trace_step(
         purity = examine(module, lambda: flat.call(_repeated(row, rows)))
         purity.require_pure()
         neutral = [torch.full((1, *x.shape), 0.5) for x in draws]
-        graph, rows, hazards = _export(flat, row + neutral, rows, purity.watch)
+        graph, rows, batch = _export(flat, row + neutral, rows, purity.watch)
 
     # A bare squeeze() drops the batch axis from a batch of one.
     loses_batch = rows == 1 or any(_squeezes_all(node) for node in graph.graph)
@@ -60,12 +59,9 @@ def trace_step(
     for (path, result), output in zip(results.items(), feeds[0].builder.call(graph, feeds), strict=True):
         shape, dtype = result.shape[1:], result.numpy().dtype
         outputs[path] = (op("Reshape", output, [-1, *shape]) if loses_batch else output).typed(shape, dtype)
-    return TracedStep(
-        trees.filled(flat.output, outputs),
-        rows == 1,
-        [warning("tracing", text) for text in hazards.warnings],
-        breaks_ties_arbitrarily=bool(hazards.ordering),
-    )
+    text = f"The policy {batch}. The export acts on each row as the policy does on that row alone."
+    findings = [note("rows-act-alone", text)] if batch else []
+    return TracedStep(trees.filled(flat.output, outputs), rows == 1, findings)
 
 
 class _FlatStep(torch.nn.Module):
@@ -120,26 +116,13 @@ def _rehearse(
     return 1, {path: x if x.shape[:1] == (1,) else x.unsqueeze(0) for path, x in results.items()}
 
 
-@dataclass
-class _Hazards:
-    batch: str = ""  # how the result for one row depends on the batch
-    ordering: str | None = None
-
-    @property
-    def warnings(self) -> list[str]:
-        batch = f"The policy {self.batch}. The export acts on each row as the policy does on that row alone."
-        ordering = (
-            f"The policy uses the indices of {self.ordering}, whose order PyTorch leaves open for equal "
-            "values. The export takes the first of equals, and may differ there: inputs with ties were not "
-            "tried. torch.sort(..., stable=True) settles the order."
-        )
-        return [batch] * bool(self.batch) + [ordering] * bool(self.ordering)
-
-
 def _export(
     flat: _FlatStep, row: Sequence[torch.Tensor], rows: int, eager: Watch
-) -> tuple[ir.Model, int, _Hazards]:
-    """Trace for any number of rows, or else for one. Also returns the rows that the graph was given."""
+) -> tuple[ir.Model, int, str]:
+    """Trace for any number of rows, or else for one.
+
+    Also returns the rows that the graph was given, and how the result for one row depends on the batch.
+    """
     batch = ""
     if rows > 1:
         with suppress(InputError):  # some ops trace only at fixed sizes; any other fault comes again below
@@ -150,12 +133,10 @@ def _export(
             elif mixing := row_mixing_op(program):
                 batch = f"lets the rows of a batch affect each other, in {mixing}"
             elif _takes_any_rows(program):
-                ordering = arbitrary_order_op(program)
-                return to_graph(program), rows, _Hazards(ordering=ordering)
-        batch = batch or "acts otherwise in a larger batch" * _depends_on_batch(flat, row)
-    program = _program(flat, _repeated(row, 1), None, eager)
-    hazards = _Hazards(batch, arbitrary_order_op(program))
-    return to_graph(program), 1, hazards
+                return to_graph(program), rows, ""
+        if not batch and _depends_on_batch(flat, row):
+            batch = "acts otherwise in a larger batch"
+    return to_graph(_program(flat, _repeated(row, 1), None, eager)), 1, batch
 
 
 def _program(flat: _FlatStep, tensors: list[torch.Tensor], size: Any, eager: Watch) -> Any:

@@ -1,7 +1,9 @@
 """Finding out how a TorchScript module wants one observation, and the state that it takes as an argument."""
 
 import itertools
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +20,10 @@ from policyport.frontends.pytorch.calling import (
     split_state,
 )
 from policyport.frontends.pytorch.recording import cause
-from policyport.frontends.torchscript.loading import Saved
+from policyport.frontends.torchscript.loading import Saved, attributes
+
+_GIVES_A_STATE = re.compile(r"(get_)?(init|initial|zero|reset)(_(hidden|states?|memory|recurrent))*")
+_HOLDS_A_STATE = re.compile(r"(^|[._])([hc]_?0|(init|initial)_(hidden|states?|memory|h|c)\w*)$")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Call:
     arguments: tuple[str, ...]  # the names of those that the observation fills
     state_arguments: int
     first_state: Any  # what they are given as an episode starts; a tuple for several
+    first_state_origin: str = ""  # in words that can follow "starts as"
 
     def __call__(self, module: torch.jit.ScriptModule, observation: Tensors, state: Any) -> tuple[Any, Any]:
         """The module's output and the state that it returns."""
@@ -53,8 +59,8 @@ def find_call(saved: Saved, template: Any, row: Tensors, example_state: Any) -> 
         needed = rest[:1]
     states = list(_first_states(module, needed, example_state))
     errors: list[Exception] = []
-    for batched, integers, state in itertools.product((True, False), (None, torch.float32), states):
-        call = Call(Convention(template, integers), batched, names, len(needed), state)
+    for batched, integers, (state, origin) in itertools.product((True, False), (None, torch.float32), states):
+        call = Call(Convention(template, integers), batched, names, len(needed), state, origin)
         try:
             with torch.no_grad():
                 call(saved.load() if errors else module, row, copied(state))
@@ -98,8 +104,13 @@ def _returns_its_like(module: torch.jit.ScriptModule, argument: Any) -> bool:
     )
 
 
-def _first_states(module: torch.jit.ScriptModule, formal: list[Any], example: Any) -> Iterator[Any]:
-    """What the state arguments may start as: the example, None, or zeros that fit a recurrent layer."""
+def _first_states(
+    module: torch.jit.ScriptModule, formal: list[Any], example: Any
+) -> Iterator[tuple[Any, str]]:
+    """List what the state arguments may start as, each with its origin.
+
+    That is the example, what the module itself gives, None, or else zeros that fit a recurrent layer.
+    """
     if example is not None and not formal:
         raise InputError(
             "The module's forward takes no state. Leave out example_state=: buffers are found without it."
@@ -111,17 +122,33 @@ def _first_states(module: torch.jit.ScriptModule, formal: list[Any], example: An
             if axis is None or all(
                 x.dim() >= axis and x.shape[axis : axis + 1] != (1,) for x in parts.values()
             ):
-                yield trees.filled(
-                    example, {p: x if axis is None else x.unsqueeze(axis) for p, x in parts.items()}
-                )
+                rows = {path: x if axis is None else x.unsqueeze(axis) for path, x in parts.items()}
+                yield trees.filled(example, rows), "example_state"
+    elif formal and (own := list(_own_states(module))):
+        yield from own
     elif all(argument.type.kind() == "OptionalType" for argument in formal):
-        yield (None,) * len(formal) if len(formal) > 1 else None
+        yield (None,) * len(formal) if len(formal) > 1 else None, "None"
+    elif held := [name for name in attributes(module) if _HOLDS_A_STATE.search(name)]:
+        raise InputError(
+            f"The module's forward takes a state, and it holds {', '.join(held)}, from which that may "
+            "start. In Python, pass the state that starts an episode as example_state=."
+        )
     else:
         widths = [weight.shape[1] for name, weight in module.named_parameters() if "weight_hh" in name]
         for width in dict.fromkeys(widths):
             for shape in ((widths.count(width), 1, width), (1, width)):
                 zeros = tuple(_zeros(argument.type, shape) for argument in formal)
-                yield zeros if len(formal) > 1 else zeros[0]
+                yield zeros if len(formal) > 1 else zeros[0], "zeros, as in PyTorch's recurrent layers"
+
+
+def _own_states(module: torch.jit.ScriptModule) -> Iterator[tuple[Any, str]]:
+    """Ask methods such as `initial_state`, which may take the size of a batch."""
+    for name in filter(_GIVES_A_STATE.fullmatch, module._c._method_names()):
+        method = getattr(module, name)
+        sizes = [1 for argument in method.schema.arguments[1:] if not argument.has_default_value()]
+        with suppress(RuntimeError), torch.no_grad():
+            if trees.arrays(state := method(*sizes)):
+                yield trees.map_arrays(torch.Tensor.detach, state), f"what {name}() gives"
 
 
 def _zeros(kind: Any, shape: tuple[int, ...]) -> Any:

@@ -1,5 +1,6 @@
 """A module that keeps its memory inside, as a pure function of the observation and that memory."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,24 +8,28 @@ import torch
 from torch.utils import _pytree as pytree
 
 from policyport.contract.errors import InputError
+from policyport.contract.facts import Facts
 from policyport.frontends import trees
+from policyport.frontends.patches import own_randomness
+from policyport.frontends.purity.values import with_numbers
 from policyport.frontends.pytorch.calling import Tensors
 from policyport.frontends.pytorch.recording import cause
+from policyport.frontends.pytorch.resets import find_resets, has_resets, left_to_zero, reset
 from policyport.frontends.torchscript.calling import Call, copied
+from policyport.frontends.torchscript.counters import is_only_logged
 from policyport.frontends.torchscript.loading import Saved, attributes, set_attribute
 
 ARGUMENT = ""  # the name, among the attributes, of the state that forward takes and returns
 Memory = dict[str, Any]
 
 _REHEARSAL_STEPS = 4
-_RESETS = ("reset", "reset_memory", "reset_state")
 
 
 @dataclass(frozen=True)
 class Stepper:
     module: torch.jit.ScriptModule
     call: Call
-    first: Memory  # as saved, which is how an episode starts
+    first: Memory  # as an episode starts
     later: Memory  # laid out as it is at every other step
 
     def __call__(self, observation: Tensors, memory: Memory) -> tuple[Any, Memory]:
@@ -39,18 +44,32 @@ class Stepper:
         """Whether the first step runs other code, say because the memory is None until then."""
         return _layout(self.first) != _layout(self.later)
 
-    def disagreeing_reset(self) -> str | None:
-        """The module's own way to start an episode, if the saved memory is not what that gives."""
-        for name in filter(self.module._c._has_method, _RESETS):
-            method = getattr(self.module, name)
-            if all(argument.has_default_value() for argument in method.schema.arguments[1:]):
-                saved = {key: value for key, value in self.first.items() if key != ARGUMENT}
-                for key, value in copied(saved).items():
-                    set_attribute(self.module, key, value)
-                method()
-                if not _same(_among(attributes(self.module), saved), saved):
-                    return name
-        return None
+
+def start_episode(saved: Saved, call: Call, row: Tensors, facts: Facts) -> tuple[Saved, Stepper]:
+    """Save the module anew as it is when an episode starts, and find its memory."""
+    module, given = saved.load(), saved
+    if resets := find_resets(saved.load) if has_resets(module) else []:
+        with own_randomness(0):
+            reset(module, resets)
+        saved = Saved(module.save_to_buffer(), saved.origin)
+    stepper = find_memory(saved, call, row)
+    inside = [name for name in stepper.later if name != ARGUMENT]
+    if not inside:
+        return given, find_memory(given, call, row) if resets else stepper
+
+    def after_reset(memory: Mapping[str, Any]) -> Memory:
+        probe = saved.load()
+        for name, value in memory.items():
+            set_attribute(probe, name, value)
+        reset(probe, resets)
+        return _among(attributes(probe), inside)
+
+    if zeros := left_to_zero(_among(stepper.later, inside), after_reset, stepper.first, resets, facts):
+        for name in zeros:
+            set_attribute(module, name, with_numbers(stepper.first[name], 0))
+        saved = Saved(module.save_to_buffer(), saved.origin)
+        stepper = find_memory(saved, call, row)
+    return saved, stepper
 
 
 def find_memory(saved: Saved, call: Call, row: Tensors) -> Stepper:
@@ -75,7 +94,12 @@ def find_memory(saved: Saved, call: Call, row: Tensors) -> Stepper:
         held = attributes(module)
         written |= {name for name, mark in _marks(held).items() if not _same_marks(mark, marks[name])}
         history.append(copied(_among(held, written)) | {ARGUMENT: copied(state)})
-    names = [name for name in untouched if name in written] + [ARGUMENT] * bool(call.state_arguments)
+    logged = {
+        name for name in written if isinstance(held[name], (int, float)) and is_only_logged(module, name)
+    }
+    names = [name for name in untouched if name in written - logged]
+    if call.state_arguments:
+        names.append(ARGUMENT)
     memories = [_among(untouched | memory, names) for memory in history]
     _check_steady(memories)
     return Stepper(module, call, _among(untouched | {ARGUMENT: call.first_state}, names), memories[0])
@@ -120,9 +144,3 @@ def _plain(leaf: Any) -> Any:
 def _layout(tree: Any) -> tuple[list[Any], Any]:
     leaves, structure = pytree.tree_flatten(tree)
     return list(map(_plain, leaves)), structure
-
-
-def _same(a: Memory, b: Memory) -> bool:
-    return _layout(a) == _layout(b) and all(
-        torch.equal(x, y) for x, y in zip(trees.arrays(a).values(), trees.arrays(b).values(), strict=True)
-    )

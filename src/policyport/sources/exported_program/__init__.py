@@ -7,13 +7,14 @@ from policyport.contract.settings import FOR_BARE_NETWORKS
 from policyport.environments.classes import comes_from, kinds
 from policyport.extras import require
 from policyport.files.reading import zip_members
+from policyport.frontends.initial_memory import INITIAL_MEMORY
 from policyport.sources.base import LoadedPolicy, Source, StateOptions
 
 
 class ExportedProgram(Source):
     name = "a torch.export program"
     options = StateOptions
-    settings = FOR_BARE_NETWORKS
+    settings = (*FOR_BARE_NETWORKS, INITIAL_MEMORY)
 
     def match(self, thing: Any) -> bool:
         if isinstance(thing, Path):

@@ -2,15 +2,19 @@
 
 from typing import Any
 
-from policyport.contract.settings import ADD_ACTION_START, AGENT
+from policyport.contract.settings import ADD_ACTION_START, AGENT, Setting, flag
 from policyport.environments.classes import comes_from, kinds
 from policyport.sources.base import LoadedPolicy, Source, WeightsOptions
+
+INFO_STAYS_EMPTY = Setting(
+    "info_stays_empty", "true", flag, "whether the environment never gives what the network looks for in info"
+)
 
 
 class Tianshou(Source):
     name = "a Tianshou policy"
     options = WeightsOptions
-    settings = (AGENT, ADD_ACTION_START)
+    settings = (AGENT, ADD_ACTION_START, INFO_STAYS_EMPTY)
 
     def match(self, thing: Any) -> bool:
         """Tianshou's bare networks are left to the source for modules."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,8 @@ from policyport.contract.spaces import KeyPath
 from policyport.environments.classes import kinds
 from policyport.environments.spaces import read_space
 from policyport.frontends import trees
-from policyport.frontends.patches import Patch
+from policyport.frontends.patches import Patch, own_randomness
+from policyport.frontends.purity.values import contents
 from policyport.frontends.pytorch.calling import Tensors, as_tensors, repeat
 from policyport.frontends.pytorch.copies import traceable_copy
 from policyport.frontends.pytorch.network import either
@@ -27,7 +28,7 @@ from policyport.frontends.step import StepInput, StepOutput
 from policyport.processing.preprocessing import Preprocessing
 from policyport.sources.base import Options
 from policyport.sources.tianshou.agent import set_deterministic
-from policyport.sources.tianshou.info import InfoSpy, InfoUse, info_use
+from policyport.sources.tianshou.info import InfoSpy, mask_key_in_info
 from policyport.sources.tianshou.reference import bcq_allowed, other_outputs
 
 
@@ -62,13 +63,20 @@ class Forward:
             result.act = bcq_allowed(policy, result).int().argmax(dim=-1)
         return batch, result
 
-    def info_keys(self, policy: Any, observation: Any) -> list[str]:
-        """List what the forward pass looks for in `info`."""
-        batch, spy = Batch(obs=_stacked(trees.map_arrays(self._cast, observation))), InfoSpy()
-        vars(batch)["info"] = spy
-        with suppress(Exception):  # any fault comes again in the real call
-            policy(batch, None)
-        return spy.asked
+    def results_with(self, policy: Any, observation: Any, info: InfoSpy) -> Any:
+        """Give the contents of two steps' results, or the error that they meet. `policy` stays as it is."""
+        batch, state, found = Batch(obs=_stacked(trees.map_arrays(self._cast, observation))), None, []
+        vars(batch)["info"] = info
+        policy = traceable_copy(policy)  # which may keep what it finds
+        try:
+            with own_randomness(0), redirect_stdout(None):
+                for _ in range(2):
+                    result = policy(batch, state)
+                    state = result.get("state")
+                    found += [contents(x) for x in state_tensors(result).values()]
+        except Exception as error:
+            return error
+        return found
 
     def _step(self, parts: Any, inputs: StepInput, state: Mapping[str, torch.Tensor]) -> StepOutput:
         names = self.state_names
@@ -87,7 +95,6 @@ class Rehearsal(NamedTuple):
     forward: Forward
     output: StepOutput  # of two rows
     starts_at_zero: bool  # whether a state of zeros stands for having none
-    info: InfoUse
 
 
 def rehearse(original: Any, preprocessing: Preprocessing, options: Options) -> Rehearsal:
@@ -99,9 +106,9 @@ def rehearse(original: Any, preprocessing: Preprocessing, options: Options) -> R
         try:
             with traceable_pytorch(*tensor_patches(parts["policy"])):
                 policy = parts["policy"]
-                info = info_use(forward.info_keys(policy, observation), options.env)
-                mask = torch.ones(2, sum(mask_groups(policy)), dtype=torch.bool) if info.mask_key else None
-                forward = replace(forward, mask_key=info.mask_key)
+                act = partial(forward.results_with, policy, observation)
+                mask_key = mask_key_in_info(act, partial(_open_mask, policy), options)
+                forward, mask = replace(forward, mask_key=mask_key), _open_mask(policy) if mask_key else None
                 _settle_action_type(
                     partial(forward.call, policy, observation, None, mask), policy, original["policy"]
                 )
@@ -116,12 +123,16 @@ def rehearse(original: Any, preprocessing: Preprocessing, options: Options) -> R
             errors.append(error)
         else:
             is_same = (torch.allclose(x, again[name], equal_nan=True) for name, x in first.next_state.items())
-            return Rehearsal(forward, first, all(is_same), info)
+            return Rehearsal(forward, first, all(is_same))
     raise InputError(
         f"The policy fails on observations of {spaces.describe(preprocessing.network_space)} "
         f"({first_line(errors[0])}). Check --env or --obs-shape. Its network must run on the CPU, and also "
         "take torch tensors where it takes numpy arrays, as it does with torch.as_tensor."
     ) from errors[0]
+
+
+def _open_mask(policy: Any) -> torch.Tensor:
+    return torch.ones(2, sum(mask_groups(policy)), dtype=torch.bool)
 
 
 def mask_groups(policy: Any) -> list[int]:

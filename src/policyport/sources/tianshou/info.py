@@ -1,36 +1,59 @@
 """What a network reads from `info`, which a Collector fills from the environment."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
 
 from policyport.contract.errors import InputError
-from policyport.environments import Environment
 from policyport.environments.drivers import MASK_KEYS
+from policyport.sources.base import Options
+from policyport.sources.tianshou import INFO_STAYS_EMPTY
+
+_ANY_KEY = "*"  # is asked for by going through all keys
 
 
-@dataclass(frozen=True)
-class InfoUse:
-    mask_key: str | None = None  # becomes the input `action_mask`
-    warnings: tuple[str, ...] = ()
+class _Unusable:
+    """A value that can be passed on, kept and printed. Any other use fails."""
+
+    def __init__(self, truth: bool) -> None:
+        self._truth = truth
+
+    def __bool__(self) -> bool:
+        return self._truth
+
+    def __format__(self, spec: str) -> str:
+        return ""
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError
+
+    __hash__ = None  # type: ignore[assignment]
 
 
 class InfoSpy:
-    """Stands in for an `info` that holds nothing of what is asked for, and notes what that is."""
+    """Stands in for an `info` that holds only `entries`, and notes what is asked for."""
 
-    def __init__(self) -> None:
-        self.asked: list[str] = []
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self._entries = entries
+        self.asked: dict[str, None] = {}
 
     def __contains__(self, key: object) -> bool:
-        self.asked.append(str(key))
-        return False
+        self.asked[str(key)] = None
+        return key in self._entries
 
-    def __getitem__(self, key: object) -> Any:
-        self.asked.append(str(key))
-        raise KeyError(key)
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):  # Batch indexes its parts by row
+            raise IndexError(key)
+        self.asked[key] = None
+        return self._entries[key]
 
     def __getattr__(self, key: str) -> Any:
-        self.asked += [] if key.startswith("_") else [key]
+        if not key.startswith("_") and key in self:
+            return self._entries[key]
         raise AttributeError(key)
+
+    def __iter__(self) -> Any:
+        self.asked[_ANY_KEY] = None
+        return iter(self._entries)
 
     def __len__(self) -> int:
         return 1  # so that `if info:` goes on to ask
@@ -38,26 +61,63 @@ class InfoSpy:
     def is_empty(self, recurse: bool = False) -> bool:
         return False
 
-    def get(self, key: object, default: Any = None) -> Any:
-        self.asked.append(str(key))
-        return default
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._entries[key] if key in self else default
 
     def keys(self) -> Any:
         return self
 
+    def values(self) -> list[Any]:
+        return [self._entries[key] for key in self]
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(key, self._entries[key]) for key in self]
+
     get_keys = keys
 
 
-def info_use(asked: list[str], env: Environment | None) -> InfoUse:
-    """Decide what becomes of the keys that were `asked` for. One that `env` lacks was never there."""
-    if env:
-        env.reset(0)
-        given = set(env.info)
-        asked = [key for key in asked if key in given or key in MASK_KEYS]
-    mask_key = next((key for key in asked if key in MASK_KEYS), None)
-    others = ", ".join(f"info[{key!r}]" for key in dict.fromkeys(asked) if key not in MASK_KEYS)
-    problem = f"The network reads {others}, and an export has no `info`."
-    if others and env:
-        raise InputError(f"{problem} Move that into the observation, with a wrapper.")
-    warning = f"{problem} It acts as if that were missing. If it is not, move it into the observation."
-    return InfoUse(mask_key, (warning,) if others else ())
+def mask_key_in_info(act: Callable[[InfoSpy], Any], mask: Callable[[], Any], options: Options) -> str | None:
+    """Name the key under which the network reads the action mask, if it does.
+
+    Args:
+        act: Plays a few steps with such an `info`. Gives something that is equal for equal results, or the
+            error that they meet.
+        mask: Makes a mask that allows every action.
+        options: For the environment, and the user's answer.
+
+    Raises:
+        InputError: Any other key can change the action.
+    """
+    spy = InfoSpy({})
+    usual = act(spy)
+    masks = {}
+    if mask_key := next((key for key in spy.asked if key in MASK_KEYS), None):
+        masks = {mask_key: mask()}
+        spy = InfoSpy(masks)
+        usual = act(spy)
+
+    is_needed = isinstance(usual, (KeyError, AttributeError))
+    if isinstance(usual, Exception) and not is_needed:  # the rehearsal meets it again, and explains it
+        return mask_key
+    keys = [key for key in spy.asked if key not in MASK_KEYS]
+    for count, _ in enumerate(keys, 1):  # which grows, where one key leads to another
+        spies = [InfoSpy(masks | dict.fromkeys(keys[:count], _Unusable(truth))) for truth in (True, False)]
+        results = [act(spy) for spy in spies]
+        keys += [key for key in spies[0].asked if key not in (*keys, *MASK_KEYS)]
+        if is_needed or results != [usual, usual]:
+            _refuse_unless_never_given(keys[count - 1 :], is_needed, options)
+            break
+    return mask_key
+
+
+def _refuse_unless_never_given(keys: Collection[str], is_needed: bool, options: Options) -> None:
+    named = ", ".join("all of `info`" if key == _ANY_KEY else f"info[{key!r}]" for key in keys)
+    problem = f"The network reads {named}, and an export has no `info`."
+    if options.env and not is_needed and _ANY_KEY not in keys:
+        options.env.reset(0)
+        where = f"{problem} --env does not give that as an episode starts. See whether its step() ever does."
+        if set(options.env.info).isdisjoint(keys) and options.facts.settle(
+            INFO_STAYS_EMPTY, where, usual=True
+        ):
+            return
+    raise InputError(f"{problem} Move that into the observation, with a wrapper.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
-from policyport.contract.findings import note, warning
+from policyport.contract.findings import note
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.spaces import Box, Leaf
 from policyport.environments.classes import kinds
@@ -45,7 +45,7 @@ _BCQ_FAULT = (
 def describe_agent(agent: Agent, options: WeightsOptions) -> LoadedPolicy:
     policy, request = agent.parts["policy"], options.request
     _check_trainable(agent.parts, request.train)
-    preprocessing, (forward, output, starts_at_zero, info) = _rehearsed(agent, options)
+    preprocessing, (forward, output, starts_at_zero) = _rehearsed(agent, options)
     space = _action_space(policy, output, options)
     state = {name: np.zeros(x.shape[1:], np.float32) for name, x in output.next_state.items()}
     mask = spaces.leaves(preprocessing.network_space).get(("mask",)) if honours_mask(policy) else None
@@ -60,25 +60,25 @@ def describe_agent(agent: Agent, options: WeightsOptions) -> LoadedPolicy:
         stages.append(Stage("choose", "its deterministic action"))
     if mask:
         stages.append(Stage("mask", "actions that obs['mask'] forbids are never chosen"))
-    if info.mask_key:
-        stages.append(Stage("mask", f"action_mask goes to the network as info[{info.mask_key!r}]"))
-    findings = [warning("info", text) for text in info.warnings]
+    if forward.mask_key:
+        stages.append(Stage("mask", f"action_mask goes to the network as info[{forward.mask_key!r}]"))
+    findings = []
     if "IQNPolicy" in kinds(policy):
         findings.append(note("fixed-quantiles", _FIXED_QUANTILES))
     if has_bcq_fault(policy):
-        findings.append(warning("tianshou-bcq", _BCQ_FAULT))
+        findings.append(note("tianshou-bcq", _BCQ_FAULT))
     return LoadedPolicy(
         Provenance("tianshou", agent.algorithm, versions=versions("tianshou", "torch")),
         preprocessing,
         TorchNetwork(agent.parts, forward, tensor_patches(policy)),
-        collecting(agent.parts, request.wanted, info.mask_key),
+        collecting(agent.parts, request.wanted, forward.mask_key),
         space,
         list(_action_steps(policy, space)),
         counts_from_zero=True,
         stages=stages,
         initial_state=state,
         reads_started=not starts_at_zero,
-        action_mask=mask_groups(policy) if info.mask_key else (),
+        action_mask=mask_groups(policy) if forward.mask_key else (),
         observation_masks={("mask",): [mask.shape[-1]] * math.prod(mask.shape[:-1])} if mask else {},
         exploration_rate=_epsilon(policy) if explores else None,
         is_distributional=bool(kinds(policy) & {"C51Policy", "QRDQNPolicy"}),

@@ -7,6 +7,7 @@ from policyport.contract.settings import FOR_BARE_NETWORKS
 from policyport.environments.classes import comes_from
 from policyport.extras import require
 from policyport.files.reading import zip_members
+from policyport.frontends.initial_memory import INITIAL_MEMORY
 from policyport.sources.base import LoadedPolicy, Source, StateOptions
 from policyport.sources.torchscript.archive import facts
 
@@ -14,7 +15,7 @@ from policyport.sources.torchscript.archive import facts
 class TorchScript(Source):
     name = "a TorchScript module"
     options = StateOptions
-    settings = FOR_BARE_NETWORKS
+    settings = (*FOR_BARE_NETWORKS, INITIAL_MEMORY)
 
     def match(self, thing: Any) -> bool:
         if isinstance(thing, Path):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from policyport.contract.errors import InputError, first_line
-from policyport.contract.findings import note, warning
+from policyport.contract.findings import note
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput
 from policyport.frontends import trees
@@ -17,7 +17,7 @@ from policyport.frontends.step import StepOutput
 from policyport.frontends.torchscript.calling import Call, copied, find_call
 from policyport.frontends.torchscript.loading import Saved
 from policyport.frontends.torchscript.network import TorchScriptNetwork
-from policyport.frontends.torchscript.stepping import ARGUMENT, find_memory
+from policyport.frontends.torchscript.stepping import ARGUMENT, start_episode
 from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, StateOptions, versions
 from policyport.sources.torchscript.archive import for_the_cpu
@@ -30,22 +30,17 @@ def describe_script(thing: Any, options: StateOptions) -> LoadedPolicy:
     template = preprocessing.network_row() if example is None else example
     row = as_tensors(preprocessing.network_row())
     call = find_call(saved, template, row, options.example_state)
-    stepper = find_memory(saved, call, row)
+    saved, stepper = start_episode(saved, call, row, options.facts)
     network, name = TorchScriptNetwork(saved, stepper, row), stepper.module.original_name
 
-    notes, warnings = [], []
+    findings = []
     if inside := [attribute for attribute in stepper.later if attribute != ARGUMENT]:
-        notes.append(
-            f"What the module keeps in {', '.join(inside)} is now explicit state. An episode starts from the "
-            "values that were saved."
+        findings.append(
+            note("memory-is-state", f"What the module keeps in {', '.join(inside)} is now state.")
         )
-    if call.first_state is not None and options.example_state is None:
-        notes.append("The state that forward takes starts as zeros, or None. Else pass example_state=.")
-    if method := stepper.disagreeing_reset():
-        warnings.append(
-            f"The module was saved with another state than its {method}() gives, perhaps in mid-episode. "
-            f"Episodes start from the saved one. If that is wrong, call {method}() before saving it."
-        )
+    if call.state_arguments and options.example_state is None:
+        text = f"The state that forward takes starts as {call.first_state_origin}."
+        findings.append(note("initial-state", text))
     return LoadedPolicy(
         Provenance("torchscript", name, versions=versions("torch")),
         preprocessing,
@@ -56,10 +51,7 @@ def describe_script(thing: Any, options: StateOptions) -> LoadedPolicy:
         stages=[Stage("network", name)],
         initial_state=network.initial_state,
         reads_started=network.reads_started,
-        findings=[
-            *(note("torchscript-state", x) for x in notes),
-            *(warning("torchscript-reset", x) for x in warnings),
-        ],
+        findings=findings,
     )
 
 
