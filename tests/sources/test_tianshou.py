@@ -1,6 +1,7 @@
 """These also run on Tianshou 0.5 and 1.2."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.policies.tianshou import CLIPPED, gaussian_actor, lively
 from tests.policies.tianshou_kinds import MAJOR, collecting, gaussian, layer, make_policy, net, with_critic
 
 OBS = np.linspace(-4, 4, 6, dtype="f4")
+export = partial(policyport.export, normalizer=False)
 
 
 def ppo(seed):
@@ -41,9 +43,10 @@ def test_weights_tolerate_what_only_training_uses(tmp_path):
         saved | {"critic7.weight": torch.ones(2), "actor_old.weight": torch.ones(2)}, tmp_path / "policy.pth"
     )
     blank, _ = ppo(1)
-    report = policyport.export(blank, tmp_path / "out", weights=tmp_path / "policy.pth")
+    with pytest.raises(policyport.MissingFacts, match="VectorEnvNormObs"):
+        policyport.export(blank, tmp_path / "out", weights=tmp_path / "policy.pth")
+    export(blank, tmp_path / "out", weights=tmp_path / "policy.pth")
     assert_acts_like(tmp_path / "out", trained)
-    assert any("VectorEnvNormObs" in note for note in report.notes)
     assert blank.training
     assert not any(value for name, value in vars(blank).items() if name.endswith("deterministic_eval"))
 
@@ -63,7 +66,7 @@ def test_weights_must_be_those_of_the_acting_network(change, message, tmp_path):
     policy, _ = ppo(0)
     torch.save(change(policy.state_dict()), tmp_path / "policy.pth")
     with pytest.raises(policyport.InputError, match=message):
-        policyport.export(policy, tmp_path / "out", weights=tmp_path / "policy.pth")
+        export(policy, tmp_path / "out", weights=tmp_path / "policy.pth")
 
 
 def test_statistics_saved_with_the_weights_are_built_in(tmp_path):
@@ -97,7 +100,7 @@ def test_what_the_high_level_api_saves(tmp_path):
     factory = EnvFactoryRegistered(task="CartPole-v1", venv_type=VectorEnvType.DUMMY)
     DQNExperimentBuilder(factory, config, training).build().run(run_name="run")
     (saved,) = tmp_path.rglob("policy.pt")
-    policyport.export(saved, tmp_path / "out", trust=True, outputs=["q_values"])
+    export(saved, tmp_path / "out", trust=True, outputs=["q_values"])
     expected = torch.load(saved, weights_only=False).policy.model(OBS[None, :4])[0][0].detach()
     np.testing.assert_allclose(
         policyport.load(tmp_path / "out").step(OBS[:4])["q_values"], expected, atol=1e-5
@@ -106,21 +109,20 @@ def test_what_the_high_level_api_saves(tmp_path):
 
 def test_the_first_layer_gives_the_shape_where_nothing_else_does(tmp_path):
     policy = make_policy("dqn", lively(net(6, 4)), CHOICE)
-    assert any("first layer" in note for note in policyport.export(policy, tmp_path).notes)
+    assert any("first layer" in note for note in export(policy, tmp_path).notes)
     assert_acts_like(tmp_path, policy)
 
 
 def test_the_report_says_that_iqn_has_fixed_quantiles(tmp_path):
     subject = all_policies()["tianshou-iqn"](tmp_path)
     assert any(
-        "fixed quantiles" in note
-        for note in policyport.export(subject.source, tmp_path, **subject.options).notes
+        "fixed quantiles" in note for note in export(subject.source, tmp_path, **subject.options).notes
     )
 
 
 def test_a_mask_inside_the_observation_needs_a_legal_action(tmp_path):
     subject = all_policies()["tianshou-dqn-masked"](tmp_path)
-    policyport.export(subject.source, tmp_path, **subject.options)
+    export(subject.source, tmp_path, **subject.options)
     with pytest.raises(policyport.InputError, match="obs_mask allows no legal action"):
         policyport.load(tmp_path).act({"obs": OBS, "mask": np.zeros(4, bool)})
 
@@ -131,7 +133,7 @@ def test_numpy_and_pytorch_are_as_they_were_after_a_network_fails(tmp_path):
 
     policy, before = make_policy("dqn", net(6, 4), CHOICE), patched()
     with pytest.raises(policyport.InputError, match="fails on observations"):
-        policyport.export(policy, tmp_path, obs_shape=(5,))
+        export(policy, tmp_path, obs_shape=(5,))
     assert patched() == before
 
 
@@ -179,7 +181,7 @@ def test_an_algorithm_that_acts_through_a_covered_policy(name, tmp_path):
     trained, policy = around_a_policy(name)
     torch.save(trained.state_dict(), tmp_path / "policy.pth")
     blank = lively(around_a_policy(name)[0])
-    policyport.export(blank, tmp_path / "out", weights=tmp_path / "policy.pth")
+    export(blank, tmp_path / "out", weights=tmp_path / "policy.pth")
     assert_acts_like(tmp_path / "out", policy)
 
 
@@ -193,12 +195,12 @@ def test_weights_whose_names_suggest_training_are_loaded_if_acting_uses_them(tmp
 
     trained, path = build(0), tmp_path / "policy.pth"
     torch.save(trained.state_dict(), path)
-    policyport.export(build(1), tmp_path / "out", weights=path, outputs=["q_values"])
+    export(build(1), tmp_path / "out", weights=path, outputs=["q_values"])
     q_values = policyport.load(tmp_path / "out").step(OBS)["q_values"]
     np.testing.assert_allclose(q_values, trained.model(OBS[None])[0][0].detach(), atol=1e-5)
     torch.save(trained.model.state_dict(prefix="model."), path)
     with pytest.raises(policyport.InputError, match="target_encoder"):
-        policyport.export(build(1), tmp_path / "out", weights=path)
+        export(build(1), tmp_path / "out", weights=path)
 
 
 def test_statistics_saved_as_plain_fields_are_built_in(tmp_path):
@@ -210,5 +212,5 @@ def test_statistics_saved_as_plain_fields_are_built_in(tmp_path):
 
 def test_the_example_may_be_a_batch(tmp_path):
     obs = {"agent_id": "first", "obs": OBS, "mask": np.arange(4) == 2}
-    policyport.export(make_policy("dqn", lively(net(6, 4)), CHOICE), tmp_path, example=Batch(obs))
+    export(make_policy("dqn", lively(net(6, 4)), CHOICE), tmp_path, example=Batch(obs))
     assert policyport.load(tmp_path).act(obs) == 2

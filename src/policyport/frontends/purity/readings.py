@@ -35,9 +35,13 @@ _COUNTING_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread
 _CALENDARS = ("localtime", "gmtime", "ctime", "asctime", "strftime")
 _FROM_THE_SYSTEM = (os.urandom, uuid.uuid4, secrets.randbelow, secrets.token_bytes, secrets.token_hex)
 _MAKERS = (np.random.default_rng, np.random.RandomState, random.Random, random.SystemRandom)
+_SHARED = {
+    id(vars(module)["random"].__self__): name
+    for module, name in ((random, "Python's `random`"), (np.random, "`numpy.random`"))
+}
 _NO_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state", "spawn")
 _LATER = (0.01, 0.3, 1, 7, 61, 601, *(3600 * 5**n for n in range(7)))  # seconds
-_REDRAWS, _LARGE = 8, 10**6
+_REDRAWS, _LARGE, _MOST_CLOCK_READS = 8, 10**6, 32
 _UNIT = (sys.float_info.min, 1 - sys.float_info.epsilon)
 _CALENDAR_FIELDS = "tm_year tm_mon tm_mday tm_hour tm_min tm_sec tm_wday tm_yday tm_isdst"
 _Calendar = namedtuple("_Calendar", _CALENDAR_FIELDS)  # type: ignore[misc]  # struct_time has no subclasses
@@ -52,6 +56,7 @@ class Readings:
     tracks: bool = True
     sources: dict[str, None] = field(default_factory=dict)  # that were read, in order
     _seeded: set[str] = field(default_factory=set)
+    _clock_reads: int = 0
     _thread: int = field(default_factory=threading.get_ident)
 
     def stand_in(self, value: Any, name: str) -> Any:
@@ -81,11 +86,7 @@ class Readings:
     def _function(self, function: Any, name: str) -> Any:
         owner, called = getattr(function, "__self__", None), getattr(function, "__name__", "")
         if isinstance(owner, GENERATORS):
-            shared = {
-                id(random.random.__self__): "Python's `random`",
-                id(np.random.rand.__self__): "`numpy.random`",
-            }  # type: ignore[attr-defined]
-            return self._method_of(owner, shared.get(id(owner), name), function)
+            return self._method_of(owner, _SHARED.get(id(owner), name), function)
         if _among(function, _MAKERS):
             return _Proxy(function, name, lambda value, _: value, partial(self._generator, function))
         if _among(function, (np.random.seed, *_FROM_THE_SYSTEM)):
@@ -132,6 +133,9 @@ class Readings:
         if isinstance(now, datetime.date):
             return self._read(source, lambda: now, others=[now + datetime.timedelta(0, x) for x in _LATER])
         unit = 10**9 if called.endswith("_ns") else 1
+        self._clock_reads += 1
+        if self.decisions and self._clock_reads > _MOST_CLOCK_READS:  # it waits in a loop, so let time fly
+            now += type(now)(unit * 4 ** min(self._clock_reads - _MOST_CLOCK_READS, 20))
         later = [now + type(now)(seconds * unit) for seconds in _LATER]
         return self._read(source, lambda: now, others=later, bounds=(_UNIT[0], sys.float_info.max))
 
@@ -188,7 +192,7 @@ def _among(value: Any, candidates: Sequence[Any]) -> bool:
 
 def _convert(function: Any, *args: Any) -> Any:
     result = function(*(tuple(map(plain, x)) if isinstance(x, tuple) else x for x in args))
-    return _Calendar(*result) if isinstance(result, time.struct_time) else result
+    return _Calendar._make(result) if isinstance(result, time.struct_time) else result
 
 
 def _calendar_at(function: Any, args: Sequence[Any], moment: float) -> Any:
@@ -198,7 +202,7 @@ def _calendar_at(function: Any, args: Sequence[Any], moment: float) -> Any:
 
 def _other_draws(value: Any, draw: Callable[[], Any], possible: Sequence[Any]) -> list[Any]:
     is_numeric = isinstance(value, (np.ndarray, list, *NUMBERS))
-    rare = [with_numbers(value, x) if is_numeric and isinstance(x, NUMBERS) else x for x in possible]
+    rare = [with_numbers(value, float(x)) if is_numeric and isinstance(x, NUMBERS) else x for x in possible]
     others = {contents(x): x for x in (*rare, *(draw() for _ in range(_REDRAWS)))}
     others.pop(contents(value), None)
     return list(others.values())

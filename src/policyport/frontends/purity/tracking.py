@@ -93,7 +93,7 @@ def tracked(value: Any, origin: Origin) -> Any:
     def track(leaf: Any) -> Any:
         leaf = plain(leaf)
         leaf = leaf.item() if isinstance(leaf, np.number) else leaf
-        kind = type(leaf)
+        kind: Any = type(leaf)
         if kind is np.ndarray:
             twin = leaf.view(_tracking(kind))
         elif kind in (int, float, str):
@@ -106,8 +106,9 @@ def tracked(value: Any, origin: Origin) -> Any:
         return twin
 
     result = mapped(value, track)
-    if type(result) in _SIZED:
-        result = _counting(type(result))(result, *([result.maxlen] if isinstance(result, deque) else []))
+    container: Any = type(result)
+    if container in _SIZED:
+        result = _counting(container)(result, *([result.maxlen] if isinstance(result, deque) else []))
         result._origin = origin
     return result
 
@@ -194,7 +195,7 @@ def _tracking(kind: type) -> Any:
         "__float__": _converter(float),
     }
     if kind is np.ndarray:
-        methods["__array_finalize__"] = lambda self, base: vars(self).update(getattr(base, "__dict__", {}))
+        methods["__array_finalize__"] = lambda self, base: self.__dict__.update(getattr(base, "__dict__", {}))
         methods["__getitem__"] = lambda self, index: applied(operator.getitem, self, index)
         methods["item"] = lambda self, *index: applied(np.ndarray.item, self, *index)
         return type(kind.__name__, (_Tracked, kind), methods)

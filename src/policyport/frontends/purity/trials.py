@@ -29,7 +29,7 @@ _ACTION = ""  # among the names of the slots that a trial changes
 _USUAL_NUMBERS = (0, 1, 2, 3, -1, 0.37, *(10**power - less for power in (1, 2, 3, 4, 6) for less in (0, 1)))
 _MOST_NUMBERS, _LARGEST_NUMBER = 64, 10**7  # a number may become the length of an array
 _MOST_COMBINATIONS = 128
-_SPARE_LINES = 100_000  # that a trial may run beyond ten times those of a usual call
+_SPARE_LINES = 2000  # that a trial may run beyond ten times those of a usual call
 
 
 @dataclass
@@ -50,6 +50,7 @@ Outcome = Callable[[Trial], Any]
 class Purity:
     watch: Watch
     remembered: dict[str, Any] = field(default_factory=dict)  # changes the action; by name, with a value
+    written: Sequence[str] = ()  # all that each call changes, logs and caches too
 
     def require_pure(self) -> None:
         if self.remembered:
@@ -112,7 +113,9 @@ def examine(root: Any, call: Callable[[], Any], outcome: Outcome) -> Purity:
         raise FrozenReadingError(read)
     if keys := [name for name in causes if name in trials.looked_up]:  # as state, it would match no key
         raise memory_error(keys)
-    return Purity(watch, {name: after[name].value if name in after else None for name in causes})
+    return Purity(
+        watch, {name: after[name].value if name in after else None for name in causes}, list(steady)
+    )
 
 
 class _Policy:

@@ -1,6 +1,6 @@
 """Turning what a module keeps in its own attributes and buffers into state."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter
@@ -92,6 +92,16 @@ def initial_memory(untouched: torch.nn.Module, remembered: Mapping[str, Any]) ->
         except ValueError:
             raise memory_error([name], ", since its shape changes") from None
     return initial
+
+
+def plain_tensors(module: torch.nn.Module, names: Collection[str]) -> dict[str, torch.Tensor]:
+    """Pick, of the attributes `names`, the tensors that are neither buffers nor parameters."""
+    held = {
+        f"{path}.{key}".removeprefix("."): value
+        for path, part in module.named_modules()
+        for key, value in vars(part).items()
+    }
+    return {name: held[name] for name in names if torch.is_tensor(held.get(name))}
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from policyport.frontends.pytorch.calling import describe_tensors
 from policyport.frontends.pytorch.draws import Sampler
 from policyport.frontends.pytorch.exporting import to_graph, to_program, users_line
 from policyport.frontends.pytorch.hazards import noting_size_branches, row_mixing_op
+from policyport.frontends.pytorch.memory import holding, plain_tensors
 from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.pytorch.substitutes import PADDED_ATTENTION, traceable_pytorch
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
@@ -50,6 +51,7 @@ def trace_step(
         draws = sampler.declare(noise) if noise else []
         purity = examine(module, lambda: flat.call(_repeated(row, rows)))
         purity.require_pure()
+        flat.keep_apart(plain_tensors(module, purity.written))
         neutral = [torch.full((1, *x.shape), 0.5) for x in draws]
         graph, rows, batch = _export(flat, row + neutral, rows, purity.watch)
 
@@ -72,12 +74,15 @@ class _FlatStep(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.policy, paths = module, list(trees.arrays(inputs))
+        logs: dict[str, torch.Tensor] = {}  # the exporter refuses a write to these, but not to copies of them
 
         def call(tensors: list[torch.Tensor]) -> StepOutput:
             sampler.begin(tensors[len(paths) :])
             copies = (x.clone() for x in tensors)  # the step may write to them
-            return step(trees.filled(inputs, dict(zip(paths, copies, strict=False))))
+            with holding(module, logs):
+                return step(trees.filled(inputs, dict(zip(paths, copies, strict=False))))
 
+        self.keep_apart = logs.update
         self.call = call  # a closure, because the exporter copies and restores a module's attributes
 
     def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
