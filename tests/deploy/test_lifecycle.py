@@ -6,7 +6,9 @@ import signal
 import socket
 
 import pytest
+import torch
 
+import policyport
 from tests.deploy.bundles import export_scaling
 from tests.deploy.servers import HOST, eventually, load, predict_path, running
 
@@ -44,6 +46,12 @@ def test_reloads_without_dropping_a_request(copy_of, bundles):
         (200, x) for x in (2, 5, 3)
     }
     assert "Still serving the earlier policy: policy.onnx in" in log and "Traceback" not in log
+
+
+def test_takes_infinity_that_the_policy_clamps(tmp_path):
+    policyport.export(torch.nn.Hardtanh(-5, 5), tmp_path / "policy", obs_shape=(1,))
+    with running(tmp_path / "policy") as server:
+        assert server.request("POST", PATH, {"instances": [[float("inf")]]}) == (200, {"predictions": [[5]]})
 
 
 def test_follows_a_link_and_takes_its_name(bundles, tmp_path):

@@ -32,8 +32,10 @@ _ONLY_NUMBERS = (".npz", ".bin")
 def manifest_without_folders(manifest: Manifest) -> Manifest:
     names = [x.name for x in fields(manifest) if x.name not in (*_INTERFACE, "training")]
     described = {name: record_without_folders(getattr(manifest, name)) for name in names}
-    metadata = {key: text for key, text in described["metadata"].items() if not _names_the_user(key, text)}
-    return replace(manifest, **described | {"metadata": metadata})
+    described["metadata"] = {
+        key: x for key, x in described["metadata"].items() if not _names_the_user(key, x)
+    }
+    return replace(manifest, **described)
 
 
 def _names_the_user(key: str, text: str) -> bool:

@@ -161,7 +161,7 @@ class _JsonGauge:
 
     def _follow_nesting(self, text: bytes) -> None:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._escape = b"\\" * text.endswith(b"\\")
+        self._escape = b"\\" if text.endswith(b"\\") else b""
         marks = np.frombuffer(text.translate(None, _NOT_STRUCTURE), np.uint8)
         if not marks.size:
             return

@@ -30,7 +30,7 @@ static const {{ pp }}_self_test_step {{ pp }}_self_test_steps[{{ PP }}_SELF_TEST
         const {{ pp }}_self_test_step *recorded = &{{ pp }}_self_test_steps[step];
         const {{ pp }}_outputs *low = &recorded->low, *high = &recorded->high;
         if (recorded->starts_episode) {{ pp }}_reset(state);
-        memset(out, 0xFF, sizeof *out); /* so that an output which is not written cannot pass */
+        memset(out, 0xFF, sizeof *out); /* so that a step that is refused, and writes no output, cannot pass */
         {{ pp }}_act_with(&recorded->in, state, out, workspace);
 {% for member in library.outputs %}
 {% set at = member.name ~ "[i]" %}
