@@ -5,12 +5,15 @@ import shutil
 import signal
 import socket
 
+import numpy as np
 import pytest
 import torch
 
 import policyport
+from policyport.deploy.serving.model import Model
 from tests.deploy.bundles import export_scaling
 from tests.deploy.servers import HOST, eventually, load, predict_path, running
+from tests.policies.modules import mlp
 
 pytestmark = pytest.mark.xdist_group("deploy")
 
@@ -52,6 +55,12 @@ def test_takes_infinity_that_the_policy_clamps(tmp_path):
     policyport.export(torch.nn.Hardtanh(-5, 5), tmp_path / "policy", obs_shape=(1,))
     with running(tmp_path / "policy") as server:
         assert server.request("POST", PATH, {"instances": [[float("inf")]]}) == (200, {"predictions": [[5]]})
+
+
+def test_refuses_infinity_that_an_argmax_would_hide(tmp_path):
+    policyport.export(mlp(2, 16, 3), tmp_path / "policy", obs_shape=(2,), head="argmax")
+    with pytest.raises(policyport.InputError, match="obs holds infinity"):
+        Model("policy", tmp_path / "policy", "onnx").act({"obs": np.full((1, 2), np.inf, "f4")})
 
 
 def test_follows_a_link_and_takes_its_name(bundles, tmp_path):

@@ -38,8 +38,7 @@ V2 = {
     "short data": (v2(data=[0] * 4), "obs declares shape [1, 5], but its data has shape [4]"),
     "no data": (v2(data=None), 'obs needs either "data"'),
     "NaN": (v2(data=[float("nan")] * 5), "obs holds NaN"),
-    "infinity": (v2(data=[float("-inf")] * 5), "obs holds infinity"),
-    "past float32": (v2(data=[1e39] * 5), "obs holds infinity, or a number too large"),
+    "past float32": (v2(data=[1e39] * 5), "a number is too large for float32"),
     "past float64": (v2(data=[10**400] * 5), "obs holds a number too large"),
     "strings": (v2(data=["1"] * 5), "obs must hold float32 values of shape [batch, 5], but holds a string"),
     "null": (v2(data=[0, 0, None, 0, 0]), "but holds null"),
@@ -69,6 +68,7 @@ TF = {
     "past int32": (AWKWARD, {"inputs": NESTED | {"class": [2**31]}}, "class is int32"),
     "index that the engine refuses": (AWKWARD, {"inputs": NESTED | {"class": [99]}}, "class"),
     "scaled image": (AWKWARD, {"inputs": NESTED | {EYE: [[[0.5] * 3] * 2]}}, f"{EYE} is uint8"),
+    "infinity that is not clamped": ("doubling", {"inputs": [[float("inf")]]}, "infinity"),
     "overflow inside": ("doubling", {"inputs": [[3e38]]}, "action would hold NaN or infinity"),
 }
 

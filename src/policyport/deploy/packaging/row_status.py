@@ -4,13 +4,14 @@ A server batches the requests of many clients, so an op that failed on one row w
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from itertools import accumulate, pairwise
 
 import numpy as np
 import onnx_ir as ir
 
+from policyport.contract.infinity import SIGNS, InfinityLimits
 from policyport.contract.names import identifiers
 from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.contract.spaces import Box, Leaf
@@ -42,7 +43,9 @@ def status_spec(signature: Signature) -> TensorSpec:
     return TensorSpec(name, Role.EXTRA, "int32", ())
 
 
-def with_row_status(policy: PolicyGraph, columns: Sequence[TensorSpec]) -> ir.Model:
+def with_row_status(
+    policy: PolicyGraph, columns: Sequence[TensorSpec], infinity: InfinityLimits | None
+) -> ir.Model:
     """Build the graph. The states in `columns` are scalars, which it takes and gives as [batch, 1]."""
     builder, signature, spaces = Builder(), policy.manifest.signature, spaces_by_name(policy.manifest)
     ends = {
@@ -52,6 +55,8 @@ def with_row_status(policy: PolicyGraph, columns: Sequence[TensorSpec]) -> ir.Mo
     faults = [
         x for spec in signature.step_inputs for x in _faults(spec, given[spec.name], spaces.get(spec.name))
     ]
+    if infinity:
+        faults.append((Status.NOT_FINITE, _is_beyond(infinity, given)))
     first = next(iter(given.values()))
     is_bad = _status(faults, first) > 0
     for spec in signature.step_inputs:
@@ -95,6 +100,20 @@ def _faults(spec: TensorSpec, x: Tensor, space: Leaf | None) -> Iterator[Fault]:
     for start, stop in pairwise(accumulate(spec.mask_groups, initial=0)):
         group = stages.window(x.reshape((sum(spec.mask_groups),)), 1, start, stop).typed((stop - start,))
         yield Status.NO_LEGAL_ACTION, op("Not", _any(group.astype(bool)))
+
+
+def _is_beyond(limits: InfinityLimits, given: Mapping[str, Tensor]) -> Tensor:
+    """Do as `InfinityLimits.check`: find the rows whose infinities the policy turns into NaN, unseen."""
+    parts = [given[name].reshape((math.prod(given[name].shape),)) for name in limits.spans]
+    values, beyond = op("Concat", *parts, axis=1), []
+    for sign, infinity in SIGNS.items():
+        refuses = [np.ones(part.shape, bool) for part in parts]
+        for flags, spans in zip(refuses, limits.spans.values(), strict=True):
+            for start, stop in spans[sign]:
+                flags[start:stop] = False
+        beyond.append(op("And", op("Equal", values, infinity), np.concatenate(refuses)))
+    count = op("ReduceSum", op("IsInf", values).astype(np.int32), [1], keepdims=0)
+    return op("And", _any(op("Or", *beyond)), count > (1 if limits.any_one else 0))
 
 
 def _guard_lookups(builder: Builder, nodes: Sequence[ir.Node]) -> Iterator[Fault]:

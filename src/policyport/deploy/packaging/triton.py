@@ -18,6 +18,7 @@ from policyport.deploy.packaging.row_status import status_spec, with_row_status
 from policyport.deploy.sequences import IDLE_SECONDS, MAX_EPISODES
 from policyport.runtime.batching import any_rows
 from policyport.runtime.onnx import open_program
+from policyport.runtime.policy import infinity_limits
 from policyport.targets.base import TargetOptions
 from policyport.targets.onnx import to_bytes
 from policyport.templating import render
@@ -38,7 +39,7 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     columns = [spec for spec in signature.having(Role.STATE) if not _dims(spec, fixed_batch)]
     with whole_folder(out / options.name) as folder:
         write_file(folder / "config.pbtxt", _config(options.name, signature, fixed_batch))
-        model = with_row_status(policy, columns)
+        model = with_row_status(policy, columns, infinity_limits(bundle, "onnx"))
         write_file(folder / "1" / "model.onnx", to_bytes(model, opset, policy.manifest.metadata))
         _check(bundle, folder / "1", columns)
     command = command_line("tritonserver", f"--model-repository={out.absolute()}")

@@ -17,7 +17,7 @@ from policyport.contract.values import as_rows, require_finite
 from policyport.deploy.names import spaces_by_name
 from policyport.files.reading import sha256
 from policyport.runtime.noise import draw_noise
-from policyport.runtime.policy import require_policy
+from policyport.runtime.policy import infinity_limits, require_policy
 from policyport.runtime.runners import open_policy
 
 MAX_ROWS = 4096
@@ -32,6 +32,7 @@ class Model:
             require_policy(bundle.manifest)
             bundle.require_target(target)
             self._runner = open_policy(target, bundle.folder, bundle.manifest)
+            self._infinity = infinity_limits(bundle, target)
             self.sha256 = sha256(bundle.folder / MANIFEST_FILE)
         # Adding a target changes the manifest, but neither the policy nor this file.
         self.policy_id = bundle.manifest.files.get(ONNX.path, self.sha256)
@@ -66,6 +67,8 @@ class Model:
         rows = _common_rows(inputs)
         for spec in absent:
             inputs |= draw_noise([spec], rows, self._rng) if spec.noise else {spec.name: spec.zeros(rows)}
+        if self._infinity:
+            self._infinity.check(inputs)
         try:
             outputs = self._runner(inputs)
         except Exception as error:  # it ran when it was loaded, so these values are the cause

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from policyport.contract.errors import InputError, first_line
-from policyport.contract.manifest import MANIFEST_FILE
+from policyport.contract.manifest import MANIFEST_FILE, REPORT_FILE
 from policyport.contract.names import printable
 from policyport.contract.targets import TARGETS
 from policyport.deploy.serving.metrics import Metrics
@@ -53,7 +53,7 @@ class Reloader:
         stamps: dict[Path, tuple[int, ...]] = {}
         with suppress(OSError, KeyError):  # loading says what is missing
             root = folder / TARGETS[self._target].path
-            for path in (folder / MANIFEST_FILE, root, *root.rglob("*")):
+            for path in (folder / MANIFEST_FILE, root, *root.rglob("*"), folder / REPORT_FILE):
                 found = path.stat()
                 stamps[path] = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
         return stamps

@@ -19,7 +19,7 @@ from starlette.exceptions import HTTPException
 
 from policyport.bundle.reading import open_bundle
 from policyport.contract.errors import first_line
-from policyport.contract.manifest import MANIFEST_FILE
+from policyport.contract.manifest import MANIFEST_FILE, REPORT_FILE
 from policyport.contract.targets import TARGETS
 from policyport.deploy.serving.app import build_app
 from policyport.deploy.serving.issued_states import IssuedStates
@@ -45,7 +45,8 @@ class Parcel:
         """Refuses a bundle that does not run here, before any replica sees it."""
         with open_bundle(folder) as bundle:  # held, so that what is loaded is what is read
             sha256 = Model(name, folder, target).sha256
-            paths = (MANIFEST_FILE, *bundle.files_under(TARGETS[target].path))
+            listed = bundle.files_under(TARGETS[target].path, REPORT_FILE)
+            paths = (MANIFEST_FILE, *(path for path in listed if (bundle.folder / path).exists()))
             return cls(target, sha256, {path: (bundle.folder / path).read_bytes() for path in paths})
 
     def load(self, name: str) -> Model:
