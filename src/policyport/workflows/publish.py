@@ -75,7 +75,7 @@ def publish(
     write_trace(folder / TRACE_FILE, for_storage(trace, report.tolerance))
     (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2) + "\n", "utf-8", newline="\n")
     (folder / PAGE_FILE).write_text(render(report, manifest), "utf-8", newline="\n")
-    report.add(*(warning("edited-file-kept", text) for text in staging.keep_edited_files()))
+    report.add(*staging.keep_earlier_work())
     staging.commit(manifest)
     return report
 
