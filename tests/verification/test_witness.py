@@ -86,7 +86,5 @@ def test_the_report_names_a_factory_without_its_folder_and_leaves_the_bounds_to_
     out, network = tmp_path / "out", Formula(lambda x: 9 * x[:, :1])
     report = policyport.export(network, out, env=f"{factory}:make", episodes=1)
     assert report.env == "envs.py:make"
-    assert [(x.level, x.code) for x in report.findings if "bounds" in x.text] == [
-        ("left_to_user", "outside-bounds")
-    ]
+    assert (report.left_to_user, report.warnings) == (["keeping action within its bounds"], [])
     assert not [file for file in out.iterdir() if tmp_path.name.encode() in file.read_bytes()]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from policyport.contract.findings import left_to_user
+from policyport.contract.findings import left_to_user, note
 from policyport.contract.manifest import Manifest
 from policyport.contract.reference import Witness
 from policyport.contract.signature import Role
@@ -11,7 +11,7 @@ from policyport.contract.trace import Trace
 from policyport.environments import Environment
 from policyport.verification.report import Report
 
-_USE_A_HEAD = "; --head clip, tanh or rescale builds that in"
+_USE_A_HEAD = "To build the bounds in, pass --head clip, tanh or rescale."
 
 
 def check_bounds(manifest: Manifest, env: Environment, trace: Trace, report: Report) -> None:
@@ -23,8 +23,9 @@ def check_bounds(manifest: Manifest, env: Environment, trace: Trace, report: Rep
         slack = report.tolerance * np.maximum(np.abs(actions), 1)
         is_outside = (actions < space.low - slack) | (actions > space.high + slack)
         if is_outside.any() and not has_range(ours[spec.path]).all():
-            job = (
-                f"keeping {spec.name} within the bounds of {env.name}, {describe(space)} (the original's own "
-                f"runs from {actions.min():.3g} to {actions.max():.3g}{advice})"
+            text = (
+                f"The original's own {spec.name} runs from {actions.min():.3g} to {actions.max():.3g}, "
+                f"outside the bounds of {env.name}, {describe(space)}."
             )
-            report.add(left_to_user("outside-bounds", job))
+            report.add(note("outside-bounds", text, advice))
+            report.add(left_to_user("outside-bounds", f"keeping {spec.name} within its bounds"))
