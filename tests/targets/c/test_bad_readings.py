@@ -58,6 +58,8 @@ def driver():
         seen = op("Tanh", graphs.dense(op("Min", ranges, np.float32(10)).typed((37,)), 3, 0) + memory)
         opposed = np.array([[1, 2, 3], [-3, -2, -1]], np.float32)
         scores = seen + op("MatMul", op("Concat", heading, heading, axis=1), opposed)
+        # As a sampler's test for a possible choice does, this hides a NaN from the argmax.
+        scores = op("Where", op("Greater", scores, np.float32(-1e6)), scores, np.float32(-1e9))
         choice = op("ArgMax", scores, axis=1, keepdims=0).astype(np.int32)
         return [seen + height * 2, seen + speed, choice]
 

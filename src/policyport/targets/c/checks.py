@@ -14,7 +14,7 @@ from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import Box, Leaf, leaves
 from policyport.contract.training import noise_of, observed, training_of
 from policyport.graph.primitives import FLOAT
-from policyport.graph.program import Program, Value
+from policyport.graph.program import PRODUCTS, Program, Value
 from policyport.targets.c import text
 from policyport.targets.c.structs import Member
 
@@ -54,11 +54,13 @@ class Checks:
         if not any(map(allows_infinity, self.spaces.values())):
             return []
         found = [node.inputs[0] for node in program.nodes if node.op == "argmax"]
-        discrete = {program.outputs[name] for name in self.actions if program.outputs[name].dtype != FLOAT}
+        # Between the last layers and a discrete action, a comparison or a cast would hide it too.
+        tail = {program.outputs[name] for name in self.actions if program.outputs[name].dtype != FLOAT}
         for node in reversed(program.nodes):
-            if node.output in discrete:
-                found += node.inputs
-                discrete.update(value for value in node.inputs if value.dtype != FLOAT)
+            if node.output in tail and node.op not in PRODUCTS:
+                tail.update(node.inputs)
+                if node.output.dtype != FLOAT:
+                    found += node.inputs
         return [value for value in dict.fromkeys(found) if value.dtype == FLOAT and value.node]
 
     def statements(self, struct: Iterable[Member]) -> list[str]:
