@@ -160,6 +160,7 @@ FAULTS = {
     ),
     "a circle": (lambda run: run.configure(activation="${.activation}"), "does not resolve"),
     "unknown activation": (lambda run: run.configure(activation="snake"), "Unknown activation 'snake'"),
+    "an empty activation": (lambda run: run.configure(activation=""), r"line \d, has an empty name"),
     "a pointer": (lambda run: run.file.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
     "truncated": (lambda run: run.file.write_bytes(run.file.read_bytes()[:900]), "truncated"),
     "code": (lambda run: run.save(infos=Exploit(run.folder / "ran")), "would run code"),

@@ -15,7 +15,7 @@ import policyport
 from policyport.sources.sb3.run_folder import normalizer_candidates
 from tests.policies.environments import IMAGE, TORQUES, VECTOR, Toy
 from tests.policies.sb3 import custom_extractor, make, normalized
-from tests.support import manifest_of, open_facts
+from tests.support import codes_of, manifest_of, open_facts
 
 OBS = np.linspace(-4, 4, 6, dtype="f4")
 
@@ -287,8 +287,16 @@ def test_a_vec_normalize_that_is_left_to_the_caller_is_not_built_in_too(trained_
 
     model, env = trained_normalized
     env.save(tmp_path / "stats.pkl")
-    notes = assert_acts_like(tmp_path / "model.zip", model, env=Own(env), episodes=1)
-    assert "Not built in: VecNormalize, Own" in notes
+    with pytest.warns(UserWarning, match="Not built in: VecNormalize, Own"):
+        assert_acts_like(tmp_path / "model.zip", model, env=Own(env), episodes=1)
+
+
+def test_a_normalizer_that_is_built_in_is_not_left_to_the_caller_too(tmp_path):
+    from gymnasium.wrappers import NormalizeObservation
+
+    model = make("A2C", env=(env := NormalizeObservation(Toy()))).learn(20)
+    report = policyport.export(model, tmp_path, env=env, episodes=1)
+    assert ("normalizer-built-in" in codes_of(report), report.left_to_user) == (True, [])
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ def test_the_default_leaves_wrappers_out_and_names_the_option(tmp_path):
     env = wrappers.FrameStackObservation(drawing(), 2)
     _, report = export_wrapped(env, tmp_path, to=[], wrappers=None)
     assert report.left_to_user == ["the wrappers FrameStackObservation"]
-    assert "--wrappers all" in report.notes[0]
+    assert "--wrappers all" in report.warnings[0]
     assert names_of(tmp_path, "inputs") == ["obs"]
     assert "wrappers" not in manifest_of(tmp_path)
 

@@ -144,13 +144,21 @@ class Controller:
             position_limits=top.ranges("position_limits", count),
             command_limits=top.ranges("command_limits", 3),
             wheels=wheels,
-            motors=top.get("motors", lambda x: tuple(map(whole_number, np.reshape(x, count))), None),
+            motors=_read_motors(top, count),
             history_layout=top.get("history_layout", settings.one_of("term", "time"), "term"),
             history_fill=top.get("history_fill", settings.one_of("first", "zeros"), "first"),
         )
         top.refuse_unknown()
         _check_terms(controller, top)
         return controller
+
+
+def _read_motors(top: Section, count: int) -> tuple[int, ...] | None:
+    if (numbers := top.any_numbers("motors", count)) is None:
+        return None
+    if top.is_typed and len(set(numbers)) < count:
+        raise top.error("motors", "lists a motor twice")
+    return top.get("motors", lambda _: tuple(map(whole_number, numbers)))
 
 
 def _read_action(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +24,19 @@ _DESCRIPTIVE = re.compile(
 )
 
 
+class Located(dict[Any, Any]):
+    """A mapping as a person wrote it, which knows the line of each key."""
+
+    def __init__(self, entries: Any = (), lines: Mapping[str, int] | None = None) -> None:
+        super().__init__(entries)
+        self.lines = dict(lines or {})
+
+
+def line_of(data: Any, key: str) -> str:
+    """Say where `key` stands in `data`, in words that can follow a file's name."""
+    return f", line {data.lines[key]}," if isinstance(data, Located) and key in data.lines else ""
+
+
 class Section:
     def __init__(self, data: Any, origin: str, path: str = "") -> None:
         self.origin, self.path, self._read = origin, path, set[str]()
@@ -30,13 +44,14 @@ class Section:
             raise InputError(
                 f"{path or 'The top'} of {origin} must be a mapping of keys to values. Correct it."
             )
-        self.data = {str(key): value for key, value in data.items()}
+        self.is_typed = isinstance(data, Located)  # by a person, and not stored in a bundle
+        self.data = Located(((str(key), x) for key, x in data.items()), getattr(data, "lines", None))
 
     def __contains__(self, key: str) -> bool:
         return self.data.get(key) not in (None, [], {})
 
     def error(self, key: str, problem: str, fix: str = "Correct it.") -> InputError:
-        return InputError(f"{self._name(key)} in {self.origin} {problem}. {fix}")
+        return InputError(f"{self._name(key)} in {self.origin}{line_of(self.data, key)} {problem}. {fix}")
 
     def get(self, key: str, parse: Callable[[Any], T], default: D = REQUIRED) -> T | D:
         self._read.add(key)
@@ -44,7 +59,8 @@ class Section:
             if default is REQUIRED:
                 raise self.error(key, "is missing", "Add it.")
             return default
-        with as_input_error(f"{self._name(key)} in {self.origin} cannot be read", "Correct it."):
+        place = f"{self._name(key)} in {self.origin}{line_of(self.data, key)}"
+        with as_input_error(f"{place} cannot be read", "Correct it."):
             return parse(self.data[key])
 
     def section(self, key: str) -> Section:
@@ -74,7 +90,7 @@ class Section:
 
     def ranges(self, key: str, count: int) -> Ranges | None:
         """Read a low and a high bound for each of `count` values, or one pair for all."""
-        pairs = self.get(key, lambda x: np.broadcast_to(np.array(x, float).reshape(-1, 2), (count, 2)), None)
+        pairs = self.get(key, partial(_pairs, count=count, is_typed=self.is_typed), None)
         if pairs is None or (np.abs(pairs) >= LARGEST).all():
             return None
         if not (pairs[:, 0] <= pairs[:, 1]).all():
@@ -100,10 +116,12 @@ class Section:
 
     def refuse_unknown(self, harmless: Collection[str] = ()) -> None:
         """Any key that was not read could be one that a changed program acts on."""
-        unread = (key for key in self.data if key in self and key not in (*self._read, *harmless))
+        unread = (key for key in self.data if key not in (*self._read, *harmless))
         if key := next((key for key in unread if not _DESCRIPTIVE.search(key)), None):
             like = difflib.get_close_matches(key, [*self._read, *harmless], 1)
             fix = f"Is it {like[0]}? " if like else ""
+            if self.data[key] is None:
+                fix += "It has no value: write `key: 0.25`, with a colon, a space and a decimal point. "
             raise self.error(
                 key, "is unknown, and may change how the robot acts", f"{fix}If it does not, remove it."
             )
@@ -121,8 +139,37 @@ def _list(value: Any) -> list[Any]:
     return value
 
 
+def _array(value: Any) -> np.ndarray:
+    """Read a number, or lists of numbers."""
+    if isinstance(value, (list, tuple)):
+        parts = list(map(_array, value))
+        if len({part.shape for part in parts}) > 1:
+            raise ValueError("its lists differ in length")
+        return np.array(parts)
+    try:
+        return np.array(float(value))
+    except (TypeError, ValueError):
+        raise ValueError(f"{value!r} is no number") from None
+
+
+def _pairs(value: Any, count: int, is_typed: bool) -> np.ndarray:
+    if isinstance(value, dict) and value.keys() == {"low", "high"}:
+        ends = [_array(value[side]) for side in ("low", "high")]
+        if any(end.shape not in ((), (count,)) for end in ends):
+            raise ValueError(f"low and high each need one number, or {count}")
+        return np.stack([np.broadcast_to(end, count) for end in ends], axis=1)
+    pairs, ways = _array(value), "one pair [low, high] for all, a pair for each, or {low: [...], high: [...]}"
+    if pairs.shape not in ((2,), (1, 2), (count, 2)):
+        raise ValueError(f"it must be the ranges of {count} values: {ways}")
+    if is_typed and pairs.shape == (2, 2) and pairs[0].max() < pairs[1].min():
+        raise ValueError(
+            "it may be two pairs, or the lows and then the highs: write {low: [...], high: [...]}"
+        )
+    return np.broadcast_to(pairs, (count, 2))
+
+
 def finite(value: Any) -> np.ndarray:
-    values = np.array(value, float)
+    values = _array(value)
     if not np.isfinite(values).all():
         raise ValueError("it must hold finite numbers")
     return values

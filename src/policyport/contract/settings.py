@@ -29,6 +29,8 @@ class Setting(Generic[T]):
             return None
         value = settings[self.name]
         with as_input_error(f"--set {self.name}={value} cannot be read", f"Write it like {self}."):
+            if value is None or (isinstance(value, str) and not value.strip()):
+                raise ValueError("it is empty")
             return self.parse(value)
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.findings import Finding, left_to_user, note
+from policyport.contract.findings import Finding, left_to_user, warning
 from policyport.contract.settings import (
     IGNORE_BOUNDS,
     OBSERVATION_BOUNDS,
@@ -77,11 +77,11 @@ class Preprocessing:
         findings = list(self.findings)
         if wrappers:
             text = (
-                f"Not built in: {wrappers}. The export takes what these wrappers return, and gives what they "
-                "accept."
+                f"Not built in: {wrappers}. What these wrappers do remains your job: the export takes what "
+                "they return, and gives what they accept."
             )
             findings += [
-                note("wrappers-left-out", text, "To build them in, pass --wrappers all."),
+                warning("wrappers-left-out", text, "To build them in, pass --wrappers all."),
                 left_to_user("wrappers-left-out", f"the wrappers {wrappers}"),
             ]
         return replace(

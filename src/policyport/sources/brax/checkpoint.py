@@ -8,7 +8,6 @@ from torch.nn.functional import softplus, softsign
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.settings import (
-    ACTIVATION,
     YES_OR_NO,
     text,
 )
@@ -27,7 +26,7 @@ from policyport.sources.rebuilding.layers import (
     widths,
 )
 from policyport.sources.rebuilding.normalizers import read_statistics
-from policyport.sources.rebuilding.run import COMMON_ACTIVATIONS, Run
+from policyport.sources.rebuilding.run import Run
 from policyport.sources.rebuilding.saved import Saved
 from policyport.sources.rebuilding.tensors import SavedTensors
 
@@ -110,7 +109,7 @@ def _activations(run: Run, saved: Saved) -> list[str]:
         _USUAL_ACTIVATIONS.get(_algorithm(run, saved)),
     )
     where = "It is an argument of the network factory, whose default is swish for PPO and relu for SAC."
-    names = run.fact(ACTIVATION, stated, where, usual, COMMON_ACTIVATIONS)
+    names = run.activations(stated, where, usual)
     return ["gelu_tanh" if name == "gelu" else name for name in names]  # as JAX computes it
 
 

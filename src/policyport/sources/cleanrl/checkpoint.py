@@ -7,7 +7,6 @@ from torch import nn
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
-from policyport.contract.settings import ACTIVATION
 from policyport.sources.cleanrl import PIXEL_RANGE, STRIDES
 from policyport.sources.foreign import refuse_other_jax
 from policyport.sources.rebuilding import heads, layers
@@ -15,7 +14,7 @@ from policyport.sources.rebuilding.actions import Actions
 from policyport.sources.rebuilding.actor import Actor
 from policyport.sources.rebuilding.convolutions import convolution
 from policyport.sources.rebuilding.networks import ActorCritic, Trunk
-from policyport.sources.rebuilding.run import COMMON_ACTIVATIONS, Run
+from policyport.sources.rebuilding.run import Run
 from policyport.sources.rebuilding.tensors import SavedTensors
 from policyport.sources.torch_weights import load_file, some
 
@@ -47,7 +46,7 @@ def rebuild(run: Run) -> Actor:
 
 
 def _activation(run: Run, usual: str) -> tuple[str, ...]:
-    return run.fact(ACTIVATION, None, _IN_SCRIPT, usual, COMMON_ACTIVATIONS)
+    return run.activations(None, _IN_SCRIPT, usual)
 
 
 def _deterministic(run: Run, tensors: SavedTensors) -> Actor:

@@ -21,7 +21,7 @@ from policyport.sources.onnx_file import OnnxFile
 
 # Each format by keys of which a file has one, with its reader.
 _FORMATS: dict[str, tuple[tuple[str, ...], Callable[[Section], Imported]]] = {
-    "policyport": (("default_position", "observation"), lambda top: Imported(dict(top.data))),
+    "policyport": (("default_position", "observation"), lambda top: Imported(top.data)),
     "unitree_rl_gym": (("default_angles", "kps", "cmd_scale"), unitree_gym.read),
     "unitree_rl_lab": (("joint_ids_map", "step_dt"), unitree_lab.read),
     "Isaac Lab": (("articulations",), isaac_lab.read),
@@ -48,7 +48,8 @@ def read_controller(path: Path, facts: Facts) -> ControllerFile:
         )
         found.data["period"] = facts.settle(PERIOD, where, 0.02)
     # Through JSON, so that an imported controller is read exactly as it would be from `inspect`.
-    controller = Controller.from_json(json.loads(json.dumps(found.data, default=str)), top.origin)
+    data = found.data if kind == "policyport" else json.loads(json.dumps(found.data, default=str))
+    controller = Controller.from_json(data, top.origin)
     controller = _with_sizes(controller, TERM_SIZES.read(facts.given) or {})
     if found.width:
         controller = with_width(controller, found.width, f"{path.name} states", by_step=True)

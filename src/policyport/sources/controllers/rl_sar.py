@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from policyport.contract.errors import InputError
-from policyport.contract.sections import Section, duration, joint_names, whole_number
+from policyport.contract.sections import Located, Section, duration, joint_names, whole_number
 from policyport.contract.settings import one_of, positive
 from policyport.files.yaml_files import read_yaml
 from policyport.sources.controllers.imported import Imported, bounds, in_robot_order, input_term
@@ -78,7 +78,8 @@ def _over_base(file: Section) -> Section:
         raise InputError(
             f"{base} is for {', '.join(above.data)}, not {robot}. Put the base.yaml of {robot} there."
         )
-    return Section(above.section(robot).data | file.section(key).data, f"{file.origin} and its base.yaml")
+    below, own = above.section(robot).data, file.section(key).data
+    return Section(Located(below | own, below.lines | own.lines), f"{file.origin} and its base.yaml")
 
 
 def _term(name: str, top: Section, count: int, wheels: Collection[int]) -> dict[str, Any]:

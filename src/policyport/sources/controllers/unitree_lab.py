@@ -51,6 +51,7 @@ def read(top: Section) -> Imported:
     if (ranges := top.section("commands").section("base_velocity").section("ranges")).data:
         speeds = ("lin_vel_x", "lin_vel_y", "ang_vel_z")
         found.data["command_limits"] = [ranges.numbers(name, 2, per="bounds") for name in speeds]
+        ranges.refuse_unknown(["heading"])
     top.refuse_unknown()
     return found
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from policyport.contract import settings
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_NESTING
+from policyport.contract.sections import line_of
 from policyport.files.pickles import read_inert
 from policyport.files.reading import check_file, read_json
 from policyport.files.yaml_files import read_yaml
@@ -47,7 +48,8 @@ class Config:
         return key in self.parts()
 
     def __str__(self) -> str:
-        return f"{'.'.join(self.path)} in {self.origin}"
+        line = line_of(self._find(self.path[:-1])[1], self.path[-1]) if self.path else ""
+        return f"{'.'.join(self.path)} in {self.origin}{line}"
 
     def parts(self) -> dict[str, Config]:
         """Give each entry of a mapping or a list."""

@@ -121,12 +121,15 @@ class Run:
         return self.facts.settle(setting, where, usual, possible)
 
     def activations(
-        self, count: int, stated: Config | None, where: str, usual: str | None
+        self, stated: Config | None, where: str, usual: str | None, has_hidden: bool = True
     ) -> tuple[str, ...]:
-        """Name the activation of `count` hidden layers: one for all, or one for each."""
-        if count == 0:
+        """Name the activation of the hidden layers, if there are any: one for all, or one for each."""
+        if not has_hidden:
             return ("identity",)
-        return self.fact(ACTIVATION, stated, where, usual, COMMON_ACTIVATIONS)
+        if "" in (names := self.fact(ACTIVATION, stated, where, usual, COMMON_ACTIVATIONS)):
+            place = "--set activation" if self.is_set(ACTIVATION) else stated
+            raise InputError(f"{place} has an empty name. Write `identity` for a layer with no activation.")
+        return names
 
     def leave_unused(self, setting: Setting[Any], why: str) -> None:
         if self.is_set(setting):

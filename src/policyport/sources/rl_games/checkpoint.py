@@ -81,7 +81,7 @@ def _mlp(run: Run, tensors: SavedTensors, activate_last: bool = True) -> nn.Modu
     options, mlp = run.config["network.mlp"], nn.Sequential()
     if tensors:
         linears, where = layers.numbered(tensors), "It is `network.mlp.activation` in the training's config."
-        names = run.activations(len(linears) - (not activate_last), options["activation"], where, "elu")
+        names = run.activations(options["activation"], where, "elu", activate_last or len(linears) > 1)
         mlp = layers.mlp(linears, names, activate_last=activate_last)
     run.expect(options["units"], list, layers.widths(mlp)[: None if activate_last else -1])
     return mlp

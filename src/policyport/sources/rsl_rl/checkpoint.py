@@ -58,7 +58,7 @@ class _Part:
             layers.numbered(self.mlp),
             "It is `activation` in the training's config of the policy.",
         )
-        names = self.run.activations(len(linears) - 1, self.config["activation"], where, "elu")
+        names = self.run.activations(self.config["activation"], where, "elu", len(linears) > 1)
         if "crelu" in names and not self.run.config.origin:
             raise InputError(
                 "crelu is ReLU in rsl_rl 1.0, and CELU later. Pass --set activation=relu, or celu."

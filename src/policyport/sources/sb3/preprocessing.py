@@ -69,7 +69,7 @@ def _left_out(agent: Agent, options: Options, stacks_frames: bool) -> list[str]:
         left_out.remove(UNSEEN_WORKERS)
     if options.env:
         built_in = {type(wrapper).__name__ for wrapper in options.env.layers.built_in}
-        left_out = [name for name in left_out if name not in built_in.intersection(agent.zoo.wrappers)]
+        left_out = [name for name in left_out if name not in built_in]
         stacks_frames = stacks_frames or "VecFrameStack" in built_in
     if options.wrappers:  # the config may name a wrapper as an earlier release did, or one that is left off
         seen = {name.lower(): name for name in options.wrappers.seen}

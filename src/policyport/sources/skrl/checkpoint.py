@@ -115,7 +115,7 @@ def _model(run: Run, tensors: SavedTensors, role: str) -> networks.Containers:
     # One plain stack: as skrl built it up to 1.2, or as most hand-written models are.
     *hidden, last = *layers.numbered(tensors.first("net_container", "net")), *filter(None, [last])
     where = "See the definition of the policy's model."
-    names = run.activations(len(hidden), config["hidden_activation"], where, usual=None)
+    names = run.activations(config["hidden_activation"], where, None, bool(hidden))
     built.add("net", "STATES", layers.mlp(hidden, names, activate_last=True))
     run.expect(config["hiddens"], list, layers.widths(built))
     stated = (
