@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +123,16 @@ def test_infinity_is_legal_where_the_space_allows_it_and_the_result_is_finite(li
     first, *errors, second, third = lidar.call(driver, "Policy", [("act", obs) for obs in steps])
     assert [first, second, third] == [1, 1, 0]
     assert all(text in error for text, error in zip(refused, errors, strict=True))
+
+
+def test_a_back_end_that_can_drop_a_nan_takes_only_what_the_policy_clamps(lidar, driver, tmp_path):
+    source = next(lidar.module.rglob("NativeBackend.java")).read_text()
+    (tmp_path / "NativeBackend.java").write_text(source.replace("= hasStatus();", "= false;"))
+    blind = Built(lidar.module, shutil.copytree(lidar.folder, tmp_path / "build"))
+    must("javac", "-cp", blind.folder, "-d", blind.folder, tmp_path / "NativeBackend.java")
+    steps = [[*[np.inf] * 4, 0, 0], [0, 0, 0, 0, 0, np.inf]]
+    clamped, other = blind.call(driver, "Policy", [("act", obs) for obs in steps])
+    assert clamped == 1 and "obs holds Infinity, which the policy does not clamp" in other
 
 
 def test_finds_the_infinities_that_a_policy_clamps(lidar):

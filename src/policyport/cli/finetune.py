@@ -27,6 +27,7 @@ def finetune(
         float | None, Option(metavar="X", help="At the start, instead of the objective's own.")
     ] = None,
     discount: Annotated[float, Option(metavar="X", help="Of future rewards, per step.")] = 0.99,
+    trust: Annotated[bool, Option("--trust", help="Run C that this machine did not write.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -42,6 +43,7 @@ def finetune(
             seed=seed,
             learning_rate=learning_rate,
             discount=discount,
+            trust=trust,
         )
     if as_json:
         print_json({**tuned.report.to_json(), "tuned_from": tuned.tuned_from, "resumed_at": tuned.resumed_at})

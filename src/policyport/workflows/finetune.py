@@ -32,6 +32,7 @@ from policyport.learn.schedule import Checkpoint, drive
 from policyport.learn.trainer import Engine
 from policyport.verification.report import Report
 from policyport.workflows.checking import check_playable, opened
+from policyport.workflows.trust import require_trusted
 from policyport.workflows.tuned import Base
 
 _log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ def finetune(
     seed: int = 0,
     learning_rate: float | None = None,
     discount: float = 0.99,
+    trust: bool = False,
 ) -> Tuned:
     """Keep training a bundle that was exported with `train`. The same call resumes an interrupted run.
 
@@ -68,6 +70,7 @@ def finetune(
         trace: For imitation, the recorded actions to fit.
         steps: Steps of the environment, or for imitation updates.
         target: The engine that learns.
+        trust: Compile and run the bundle's C even if this machine did not write it.
 
     Returns:
         What was learned from what, and the report on the new bundle.
@@ -81,6 +84,7 @@ def finetune(
         staging = stack.enter_context(staged(out))  # first: `out` may be `bundle`, which reading locks
         _log.info(f"Loading {target}")
         with open_bundle(bundle) as parent, free_of_folders(parent) as stored:
+            require_trusted(parent, parent.manifest.targets, trust, instead="")
             engine = Engine(stored, target)
             kind, objective = _LEARNERS[engine.training.objective], engine.training.objective
             rate = kind.default_rate(engine.training.size) if learning_rate is None else learning_rate

@@ -16,10 +16,11 @@ from policyport.contract.manifest import REPORT_FILE, Manifest
 from policyport.contract.reference import Witness
 from policyport.contract.targets import TARGETS
 from policyport.contract.trace import TRACE_FILE, Trace
-from policyport.contract.training import TRAIN_FOLDER
+from policyport.contract.training import ACT, TRAIN_FOLDER
 from policyport.files.arrays import write_trace
 from policyport.graph.program import Program
 from policyport.targets.base import PolicyGraph, TargetOptions
+from policyport.targets.c.checks import Checks
 from policyport.verification.html import PAGE_FILE, render
 from policyport.verification.report import Report
 from policyport.verification.verifier import Verifier, for_storage
@@ -100,7 +101,9 @@ def _write_programs(draft: Draft, manifest: Manifest, folder: Path) -> None:
     for target, (name, program) in itertools.product(draft.written, draft.programs.items()):
         _log.info("Writing %s for %s", name, target)
         prefix = manifest.targets[target].settings.get("prefix", TargetOptions.prefix)
-        settings = {} if prefix == TargetOptions.prefix else {"prefix": f"{prefix}_{name}"}
+        settings: dict[str, object] = {} if prefix == TargetOptions.prefix else {"prefix": f"{prefix}_{name}"}
+        if name == ACT and target in ("c", "wasm"):
+            settings["checks"] = Checks.of_training_act(manifest)
         targets.write_program(target, program, folder, name, **settings)
 
 

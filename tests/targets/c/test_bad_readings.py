@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import policyport
 from policyport.contract import spaces
-from policyport.contract.errors import InputError
 from policyport.contract.signature import Role, Signature
 from policyport.graph.builder import op
 from policyport.runtime.c.library import Struct
+from policyport.runtime.runners import RefusedStep, open_program
+from tests.policies.modules import mlp
 from tests.targets.c import graphs
 from tests.targets.c.toolchains import AVX2, Toolchain
 
@@ -143,5 +145,13 @@ def test_a_runner_raises_for_a_status(target, tmp_path, c_compiler):
     run, (good, arrays, statuses) = graphs.runner(graph, tmp_path, target), readings(graph, 3 * len(CASES))
     run(good)
     for row in np.flatnonzero(statuses):
-        with pytest.raises(InputError, match=MESSAGES[statuses[row]]):
+        with pytest.raises(RefusedStep, match=MESSAGES[statuses[row]]):
             run({name: array[row : row + 2] for name, array in arrays.items()})
+
+
+def test_the_act_program_of_training_refuses_them_too(tmp_path, c_compiler):
+    policyport.export(mlp(3, 8, 2), tmp_path, obs_shape=(3,), head="argmax", to="c", train="dqn")
+    act, weights = open_program("c", tmp_path / "train", "train_act"), tmp_path / "train/weights.bin"
+    for reading, status in ((np.nan, NAN), (np.inf, NOT_FINITE)):
+        with pytest.raises(RefusedStep, match=MESSAGES[status]):
+            act({"weights": np.fromfile(weights, "<f4"), "obs": np.full((1, 3), reading, np.float32)})

@@ -16,6 +16,9 @@ pytestmark = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C compiler")
 QUICK = {"seconds": 0.001, "batch": 2}
 COMMANDS = {
     "bench": lambda bundle, **trust: policyport.bench(bundle, **QUICK, **trust),
+    "finetune": lambda bundle, **trust: policyport.finetune(
+        bundle, bundle.parent / "f", env="CartPole-v1", steps=1, **trust
+    ),
     "embedded": lambda bundle, **trust: policyport.package(bundle, "embedded", bundle.parent / "e", **trust),
 }
 
@@ -23,9 +26,9 @@ COMMANDS = {
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     torch.manual_seed(0)
-    net = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+    net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
     folder = tmp_path_factory.mktemp("trust") / "bundle"
-    policyport.export(net, folder, obs_shape=(3,), head="argmax", to="c,tflite", train="dqn", prefix="arm")
+    policyport.export(net, folder, obs_shape=(4,), head="argmax", to="c,tflite", train="dqn", prefix="arm")
     return folder
 
 

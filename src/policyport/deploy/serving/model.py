@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from policyport.deploy.names import spaces_by_name
 from policyport.files.reading import sha256
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.policy import infinity_limits, require_policy
-from policyport.runtime.runners import open_policy
+from policyport.runtime.runners import RefusedStep, open_policy
 
 MAX_ROWS = 4096
 VERSION = "1"  # also after a reload, so that clients which name the version keep working
@@ -90,13 +91,15 @@ class Model:
         inputs = {spec.name: spec.zeros(1) for spec in self.signature.inputs}
         for spec in self.signature.having(Role.OBSERVATION):
             inputs[spec.name][0] = np.clip(0, self._spaces[spec.name].low, self._spaces[spec.name].high)
-        for spec in self.signature.having(Role.ACTION_MASK):
-            inputs[spec.name][...] = True
+        for spec in self.signature.inputs:
+            if spec.mask_groups:
+                inputs[spec.name][...] = True
         times = []
         with as_input_error(f"The {self.target} engine cannot run {self.name}", "Export it again."):
             for _ in range(3):
                 start = time.perf_counter()
-                self._runner(inputs)
+                with suppress(RefusedStep):  # the policy need not have a finite action for zeros
+                    self._runner(inputs)
                 times.append(time.perf_counter() - start)
         return min(times)
 

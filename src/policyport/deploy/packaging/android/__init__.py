@@ -7,6 +7,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding, note
 from policyport.contract.training import TRAIN_FOLDER, WEIGHTS_FILE, training_of
 from policyport.deploy.packaging.android import java
+from policyport.deploy.packaging.android.clamping import clamped_spaces
 from policyport.deploy.packaging.android.module import BACKENDS, Module
 from policyport.deploy.packaging.android.self_test import file_for, recorded_steps
 from policyport.deploy.packaging.android.tensors import policy_structs, trainer_structs
@@ -20,7 +21,7 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     recordings = {name: recorded_steps(bundle, BACKENDS[name].target) for name in backends}
     source = bundle.manifest.source
     parts = {
-        **policy_structs(bundle.manifest),
+        **policy_structs(bundle.manifest, clamped_spaces(bundle)),
         "title": java.comment(f"A {source.framework} {source.algorithm} policy"),
         "steps": {name: steps for name, (steps, _) in recordings.items()},
         "backends": {name: BACKENDS[name] for name in backends},
