@@ -48,9 +48,6 @@ class Staging:
                 findings.append(warning("edited-file-kept", text))
         return findings
 
-    def keep_edited_files(self) -> list[str]:
-        return list(map(str, self.keep_earlier_work()))
-
     def _loses_tuned_weights(self, earlier: Bundle) -> bool:
         files = earlier.manifest.files
         name = WEIGHTS_FILE if WEIGHTS_FILE in files else ONNX.path
