@@ -194,7 +194,10 @@ def replayed(bundle, x):
 def test_a_live_agent_takes_weights(name, tmp_path):
     agent, file = trained(AGENTS[name]), tmp_path / "weights.pt"
     torch.save(agent.saved(), file)
-    policyport.export(AGENTS[name](), tmp_path / "out", weights=file, to=TARGETS, sample=True)
+    settings = {"epsilon": 0.05} if name == "c51" else {}
+    policyport.export(
+        AGENTS[name](), tmp_path / "out", weights=file, to=TARGETS, sample=True, settings=settings
+    )
     assert_acts(tmp_path / "out", rows(), agent.act(torch.tensor(rows())))
 
 

@@ -12,7 +12,7 @@ from typer import Option
 from typer.core import TyperCommand
 
 import policyport
-from policyport.cli.options import TARGET_LIST, Env, Episodes, Json, TargetReturn, Tolerance, Verbose
+from policyport.cli.options import TARGET_LIST, Env, Episodes, Json, TargetReturn, Tolerance, Verbose, pairs
 from policyport.cli.results import print_report
 from policyport.cli.terminal import working
 from policyport.contract.errors import InputError, MissingFacts
@@ -137,7 +137,7 @@ def export(
             head=head,
             sample=sample,
             outputs=",".join(outputs or []).split(","),
-            rename=_pairs(rename or [], "--rename", "a new name", "obs=s_t"),
+            rename=pairs(rename or [], "--rename", "a new name", "obs=s_t"),
             task=task,
             context=context,
             return_scale=return_scale,
@@ -157,7 +157,7 @@ def export(
             max_loss=max_loss,
             max_error=max_error,
         )
-        given = _pairs(settings or [], "--set", "a value", "action=mean")
+        given = pairs(settings or [], "--set", "a value", "action=mean")
     report = _with_answers(exporting, given, as_json, verbose)
     print_report(report, as_json, f"Verified, and written to {out}")
 
@@ -188,10 +188,3 @@ def _shape(text: str) -> tuple[int, ...]:
     if not lengths or not all(part.isdecimal() for part in lengths):
         raise InputError(f"--obs-shape {text} is no shape. Write it like 47, or 84,84,4.")
     return tuple(map(int, lengths))
-
-
-def _pairs(texts: list[str], flag: str, second: str, example: str) -> dict[str, str]:
-    for text in texts:
-        if "=" not in text:
-            raise InputError(f"{flag} {text} lacks {second}. Write it like {example}.")
-    return {name.strip(): value for name, _, value in (text.partition("=") for text in texts)}

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from policyport.contract.errors import InputError
 from policyport.contract.targets import TARGETS
 
 TARGET_LIST = ", ".join(TARGETS)
@@ -29,3 +30,11 @@ Tolerance = Annotated[
         help="How far a continuous action may be off, as a share of its scale: 1e-4, or a bundle's own.",
     ),
 ]
+
+
+def pairs(texts: list[str], flag: str, second: str, example: str) -> dict[str, str]:
+    """Read the values of a repeatable option such as --set NAME=VALUE."""
+    for text in texts:
+        if "=" not in text:
+            raise InputError(f"{flag} {text} lacks {second}. Write it like {example}.")
+    return {name.strip(): value for name, _, value in (text.partition("=") for text in texts)}

@@ -5,8 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import policyport
-from policyport.cli.export import _pairs
-from policyport.cli.options import Bundle, Json, Verbose
+from policyport.cli.options import Bundle, Json, Verbose, pairs
 from policyport.cli.terminal import print_json, print_lines, working
 
 
@@ -44,7 +43,7 @@ def package(
             name=name,
             backend=backend,
             java_package=java_package,
-            settings=_pairs(settings or [], "--set", "a value", "name=value"),
+            settings=pairs(settings or [], "--set", "a value", "name=value"),
             trust=trust,
         )
     if as_json:

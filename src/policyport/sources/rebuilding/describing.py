@@ -31,20 +31,16 @@ def describe_rebuilt(
     run: Run, read: Callable[[Run], Saved], rebuild: Callable[[Run, Saved], Actor]
 ) -> LoadedPolicy:
     saved = read(run)
-
-    def build(reading: Run) -> Actor:
-        actor = rebuild(reading, saved)
-        actor.layers.eval()
-        with reading.checking_sizes(actor.observation_space):
-            saved.refuse_leftovers()
-            check_finite(actor.layers)
-            actor.actions.apply(actor.act(ReferenceInput(zero_row(actor.observation_space))).action)
-        return actor
-
-    actor = build(run)
+    actor = _evaluating(rebuild(run, saved))
+    saved.refuse_leftovers()
+    check_finite(actor.layers)
     space, options = actor.observation_space, run.options
     own = as_step(saved.statistics, space, run.checkpoint.name) if saved.statistics else None
-    actor, recordings = held_against_exported(actor, own, run, build)
+    with run.checking_sizes(space):
+        actor.actions.apply(actor.act(ReferenceInput(zero_row(space))).action)
+    actor, recordings = held_against_exported(
+        actor, own, run, lambda other: _evaluating(rebuild(other, saved))
+    )
     if isinstance(given := options.normalizer, Normalize):
         options = replace(options, normalizer=as_step(given.statistics[()], space, given.origin))
     evidence = Evidence("a normaliser", saved=own)
@@ -57,6 +53,11 @@ def describe_rebuilt(
     policy = described(actor, run, planned, reference, own)
     provenance = replace(policy.provenance, file=run.checkpoint.name)
     return replace(policy, provenance=provenance, witness=Witness.READING, recordings=recordings)
+
+
+def _evaluating(actor: Actor) -> Actor:
+    actor.layers.eval()
+    return actor
 
 
 def describe_live(actor: Actor, run: Run) -> LoadedPolicy:

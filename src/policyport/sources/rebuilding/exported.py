@@ -85,7 +85,9 @@ def held_against_exported(
 
 def _agrees(recording: _Recording, run: Run, rebuild: Callable[[Run], Actor], facts: Facts) -> bool:
     try:
-        return recording.error_of(rebuild(run.assuming(facts))) <= DEFAULT_TOLERANCE
+        actor = rebuild(run.assuming(facts))
+        with run.checking_sizes(actor.observation_space):
+            return recording.error_of(actor) <= DEFAULT_TOLERANCE
     except InputError:  # these facts do not fit the tensors
         return False
 
