@@ -53,8 +53,10 @@ def _average(self, obs):
     ],
 )
 def test_a_number_or_tensor_that_is_kept_becomes_state(build, name, tmp_path):
-    report = policyport.export(build(), tmp_path, obs_shape=(2,), to=["tflite"])
-    assert name in report.warnings[0]
+    report = policyport.export(
+        build(), tmp_path, obs_shape=(2,), to=["tflite"], settings={"initial_memory": "saved"}
+    )
+    assert name in report.notes[0]
     assert names_of(tmp_path, "inputs") == ["obs", f"state_{name}"]
     original, policy = build(), policyport.load(tmp_path, "tflite")
     for obs in np.random.default_rng(0).normal(size=(750, 2)).astype("f4"):
@@ -209,6 +211,8 @@ def test_a_window_that_no_replay_would_reach_is_refused_by_name(module, named, t
 def test_timers_counters_and_draws_that_change_no_action_pass(tmp_path):
     def step(self, obs):
         start = monotonic()
+        while monotonic() - start < 1e-5:  # keeps a rate
+            pass
         if self.table is None or start - self.built > 60:  # a cache that expires
             self.table, self.built = torch.arange(2.0).exp(), start
         self.scratch[:] = self.table * 2
@@ -273,10 +277,13 @@ def test_logs_and_caches_are_no_memory(tmp_path, request):
         assert len([[] for _ in range(5000)])  # enough new objects to set off a collection
         self.calls += 1
         self.log.append(1)
+        self.total += obs.sum()
         self.latest = obs * 2
         return self.latest + 1
 
-    assert not policyport.export(Keeping(step, calls=0, log=[]), tmp_path, obs_shape=(2,)).warnings
+    module = Keeping(step, calls=0, log=[])
+    module.total = torch.zeros(())
+    assert not policyport.export(module, tmp_path, obs_shape=(2,)).warnings
     assert names_of(tmp_path, "inputs") == ["obs"]
 
 
@@ -290,5 +297,23 @@ def test_logs_and_caches_are_no_memory(tmp_path, request):
     ],
 )
 def test_each_row_acts_as_it_would_alone(formula, said, tmp_path):
-    assert said in policyport.export(Formula(formula), tmp_path, obs_shape=(2,)).warnings[0]
+    assert said in policyport.export(Formula(formula), tmp_path, obs_shape=(2,)).notes[0]
     assert_acts_like(tmp_path, Formula(formula), np.float32([[1, 2], [9000, 0]] * 60))
+
+
+@pytest.mark.slow
+def test_a_keras_model_may_count_its_calls_but_not_act_on_that(tmp_path):
+    import keras
+
+    def counting(gain):
+        calls = [0]
+
+        def scale(x):
+            calls[0] += 1
+            return x * gain(calls[0])
+
+        return keras.Sequential([keras.Input((3,)), keras.layers.Lambda(scale)])
+
+    with pytest.raises(policyport.InputError, match=r"memory in scale\.calls"):
+        policyport.export(counting(lambda n: 0.0 if 1080 <= n % 1440 < 1200 else 1.0), tmp_path)
+    assert policyport.export(counting(lambda n: 0.5), tmp_path).passed

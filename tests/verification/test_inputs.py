@@ -72,11 +72,6 @@ def test_coarse_features_pass_if_they_always_were_float32(tmp_path):
     ).passed
 
 
-def test_the_order_of_ties_in_topk_is_warned_of(tmp_path):
-    report = policyport.export(Formula(lambda x: x.topk(3)[1]), tmp_path, obs_shape=(8,))
-    assert "topk" in report.warnings[0]
-
-
 class Lookup(nn.Embedding):
     def forward(self, obs):
         return super().forward(obs[:, 0].long()) * obs[:, 1:].log().sum(1, keepdim=True)

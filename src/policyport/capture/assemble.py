@@ -60,7 +60,7 @@ class Captured:
     training: TrainingGraph | None = None
 
 
-def assemble(outline: Outline, breaks_ties_arbitrarily: bool) -> Captured:
+def assemble(outline: Outline) -> Captured:
     """Build the graph, the manifest and the reference of a policy whose facts are all known.
 
     Raises:
@@ -107,7 +107,7 @@ def assemble(outline: Outline, breaks_ties_arbitrarily: bool) -> Captured:
         graph,
         manifest,
         around.original(
-            _original(outline, signature, breaks_ties_arbitrarily or traced.breaks_ties_arbitrarily),
+            _original(outline, signature),
             signature,
         ),
         fixed_batch,
@@ -244,7 +244,7 @@ def _findings(outline: Outline, traced: TracedStep, fixed_batch: int | None) -> 
         )
 
 
-def _original(outline: Outline, signature: Signature, breaks_ties_arbitrarily: bool) -> Original:
+def _original(outline: Outline, signature: Signature) -> Original:
     policy = outline.policy
     first, statistics = next(iter(policy.preprocessing.steps), None), dict(policy.statistics)
     if isinstance(first, Normalize):
@@ -259,7 +259,6 @@ def _original(outline: Outline, signature: Signature, breaks_ties_arbitrarily: b
         policy.episode_length,
         witness=policy.witness or (Witness.OWN if policy.is_bare else Witness.FRAMEWORK),
         more_witnesses=[f"{Witness.RECORDING.value} of the run's own {name}" for name in policy.recordings],
-        breaks_ties_arbitrarily=breaks_ties_arbitrarily,
     )
 
 

@@ -119,7 +119,6 @@ class TracedStep:
     output: StepOutput
     one_row_only: bool = False  # whether the graph is right only for a batch of one
     findings: Sequence[Finding] = ()
-    breaks_ties_arbitrarily: bool = False  # the library does, so the graph cannot follow it on equal values
     # Where the library can name the parameters in the graph, and differentiate an objective of the heads.
     trainable: Callable[[Builder, str, HeadsOf], TrainableNetwork] | None = None
 

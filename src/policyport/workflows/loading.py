@@ -8,7 +8,7 @@ from typing import Any
 
 from policyport.capture.assemble import Captured, assemble
 from policyport.capture.outline import Outline, outline
-from policyport.capture.ties import settle_ties
+from policyport.capture.ties import in_stable_order, settle_ties
 from policyport.contract.errors import InputError, MissingFacts
 from policyport.contract.facts import Facts
 from policyport.contract.settings import NORMALIZER
@@ -49,10 +49,11 @@ class Loader:
                 read = self._read(facts)
                 if isinstance(read, LoadedGraph):
                     return Captured(read.graph, read.manifest, read.original, read.fixed_batch)
-                breaks_ties_arbitrarily = settle_ties(read.policy, facts)
+                if settle_ties(read.policy, facts):
+                    read = replace(read, policy=in_stable_order(read.policy))
                 if not facts.open:
                     _log.info("Tracing the policy")
-                    return assemble(read, breaks_ties_arbitrarily)
+                    return assemble(read)
             except InputError as error:
                 if not facts.open:
                     raise

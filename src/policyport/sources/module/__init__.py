@@ -5,6 +5,7 @@ from typing import Any
 
 from policyport.contract.settings import FOR_BARE_NETWORKS, Setting, flag
 from policyport.environments.classes import comes_from
+from policyport.frontends.initial_memory import INITIAL_MEMORY
 from policyport.sources.base import LoadedPolicy, ModuleOptions, Source
 
 IN_ORDER = Setting(
@@ -15,7 +16,7 @@ IN_ORDER = Setting(
 class Module(Source):
     name = "a torch.nn.Module"
     options = ModuleOptions
-    settings = (*FOR_BARE_NETWORKS, IN_ORDER)
+    settings = (*FOR_BARE_NETWORKS, IN_ORDER, INITIAL_MEMORY)
 
     def match(self, thing: Any) -> bool:
         owner = thing.__self__ if inspect.ismethod(thing) else thing

@@ -10,6 +10,7 @@ import torch
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, first_line, raise_if_ours
+from policyport.contract.facts import Facts
 from policyport.contract.findings import note
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput
@@ -19,9 +20,8 @@ from policyport.frontends.pytorch.calling import Convention, Tensors, as_tensors
 from policyport.frontends.pytorch.copies import traceable_copy
 from policyport.frontends.pytorch.distributions import with_actions
 from policyport.frontends.pytorch.greedy import neutral_draws, refusing_nan
-from policyport.frontends.pytorch.memory import holding, initial_memory
+from policyport.frontends.pytorch.memory import holding, start_episode
 from policyport.frontends.pytorch.network import TorchNetwork
-from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.processing.normalizer_choice import Evidence
 from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
@@ -39,7 +39,7 @@ def describe_module(thing: Any, options: ModuleOptions, stated_space: Space | No
     planned = plan_preprocessing(options, stated_space, example=example, evidence=evidence)
     preprocessing, convention = _way_to_call(loaded.module, planned, example, options.example_state)
     row = as_tensors(preprocessing.network_row())
-    initial, memory = convention.initial_state(), _find_memory(loaded.module, convention, row)
+    initial, memory = convention.initial_state(), _find_memory(loaded.module, convention, row, options.facts)
     output_space, changed_keys = _rehearse(traceable_copy(loaded.module), convention, row, bool(memory))
     names = trees.state_names([*initial, *memory], _state_name)
     chooses = any(leaf.dtype != "float32" for leaf in spaces.leaves(output_space).values())
@@ -125,11 +125,12 @@ def _state_name(key: spaces.KeyPath | str) -> str:
     return key.replace(".", "_") if isinstance(key, str) else trees.path_name(key)
 
 
-def _find_memory(original: torch.nn.Module, convention: Convention, row: Tensors) -> dict[str, np.ndarray]:
-    """Give the first value of each attribute that one call leaves for the next."""
-    module = traceable_copy(original)
+def _find_memory(
+    original: torch.nn.Module, convention: Convention, row: Tensors, facts: Facts
+) -> dict[str, np.ndarray]:
+    """Reset `original`, and give the first value of each attribute that one call leaves for the next."""
 
-    def call() -> Any:
+    def call(module: torch.nn.Module) -> Any:
         state = {path: x.unsqueeze(0).clone() for path, x in convention.initial_state().items()}
         observation = convention.arguments(module, trees.map_arrays(torch.clone, row))
         output, next_state = convention.call(module, observation, state)
@@ -137,11 +138,10 @@ def _find_memory(original: torch.nn.Module, convention: Convention, row: Tensors
 
     try:
         with torch.no_grad():
-            remembered = examine(module, call).remembered
+            return start_episode(original, call, facts)
     except Exception as error:
         raise_if_ours(error)
         return {}  # the rehearsal meets the fault again, and explains it
-    return initial_memory(original, remembered)
 
 
 def _actions(output: Any, sample: bool) -> Any:

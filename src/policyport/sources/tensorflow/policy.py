@@ -21,6 +21,7 @@ from policyport.frontends.tensorflow import greedy
 from policyport.frontends.tensorflow.draws import Draws
 from policyport.frontends.tensorflow.functions import plain_nest, trace_function, trace_signature
 from policyport.frontends.tensorflow.network import TensorFlowNetwork
+from policyport.frontends.tensorflow.purity import require_pure
 from policyport.frontends.tensorflow.saved_model import Port, SavedModel
 from policyport.frontends.tensorflow.values import Value, batch_sizes, probe
 from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
@@ -104,6 +105,7 @@ def describe_model(model: Any, options: ExampleOptions) -> LoadedPolicy:
     fix = "Check --obs-shape, --env or example=. It must take a batch of observations."
     with calling_user_code(f"The {name} cannot be called on {spaces.describe(space)}", fix):
         specs = [tf.TensorSpec((rows, *shapes[path]), dtypes[path]) for path in shapes]
+        require_pure(model, call, specs)
         function = tf.function(call).get_concrete_function(*specs)
     probes = _probes(shapes, dtypes, rows)
     output = StepOutput(trace_function(function, list(probes.values()), rows))
