@@ -23,7 +23,7 @@ torch.onnx.export(network.make().eval(), (torch.zeros(1, 17),), "bare.onnx")
 """
 SAVE_SB3 = """
 from stable_baselines3 import PPO
-PPO("MlpPolicy", "Pendulum-v1").save("model.zip")
+PPO("MlpPolicy", "Pendulum-v1", n_steps=64).learn(64).save("model.zip")
 """
 # policyport keeps TensorBoard from importing TensorFlow, so the bare script is spared that too.
 BARE_SB3 = """

@@ -45,7 +45,7 @@ def export_float32(folder, case, env, out):
     options |= {key: folder / options[key] for key in options.keys() & {"controller", "config", "normalizer"}}
     if folder.name.startswith("tianshou"):
         source, options = corpus_policy(case["kind"]), options | {"weights": source}
-    policyport.export(source, out, to=TARGETS, **options)
+    policyport.export(source, out, to=TARGETS, **options, **case.get("answers", {}))
 
 
 def measure(folder, case, env, scratch, episodes):

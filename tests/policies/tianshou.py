@@ -90,7 +90,7 @@ def _row(name, kind, network, actions=CHOICE, observations=VECTOR, options=(), e
             made.eps = made.eps_inference = 0.3
         return Subject(
             made,
-            {"example": observations.sample() if MAJOR == 0 else None, **dict(options)},
+            {"example": observations.sample() if MAJOR == 0 else None, "normalizer": False, **dict(options)},
             collecting(made),
         )
 
@@ -198,7 +198,7 @@ def _(folder):
         with mock.patch("torch.rand", return_value=torch.tensor([[0.125, 0.375, 0.625, 0.875]])):
             return list(collecting(made)(steps))
 
-    return Subject(made, {"obs_shape": (6,)}, episode)
+    return Subject(made, {"obs_shape": (6,), "normalizer": False}, episode)
 
 
 @policy("tianshou-ppo-normalised")
@@ -224,4 +224,4 @@ if MAJOR > 1:  # before, the Atari networks were examples and not part of the pa
         torch.manual_seed(0)
         network = ScaledObsInputActionReprNet(lively(DQNet(c=4, h=44, w=44, action_shape=4)))
         made = make_policy("dqn", network, CHOICE, spaces.Box(0, 255, (4, 44, 44), np.uint8))
-        return Subject(made, {}, collecting(made))
+        return Subject(made, {"normalizer": False}, collecting(made))

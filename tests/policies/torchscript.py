@@ -153,4 +153,4 @@ class Drawing(nn.Module):
 
 @policy("torchscript-sampling")
 def _(folder):
-    return saved(torch.jit.script(Drawing()), folder, sample=True)
+    return saved(torch.jit.script(Drawing()), folder, sample=True, settings={"action": "all"})

@@ -223,4 +223,10 @@ def test_what_the_files_do_not_say_is_asked_for_at_once(train, tmp_path):
     }
     assert open_facts(folder, tmp_path / "out") == usual
     rows = observations(ONE)
-    assert_exports(folder, tmp_path / "out", rows, answers_of(player, rows), settings=usual | settings | {"activation": "swish"})
+    assert_exports(
+        folder,
+        tmp_path / "out",
+        rows,
+        answers_of(player, rows),
+        settings=usual | settings | {"activation": "swish"},
+    )

@@ -13,6 +13,7 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_MODEL_BYTES
 from policyport.contract.manifest import METADATA_KEY
 from policyport.files.reading import check_file
+from policyport.graph.origins import strip_origins
 
 Model = ir.Model
 
@@ -65,6 +66,7 @@ def read_model(source: Path | onnx.ModelProto, origin: str) -> ir.Model:
         )(model)
     model.ir_version = max(model.ir_version, 4)  # before that, weights had to be inputs too
     _check_ops(model, origin)
+    strip_origins(model)
     return model
 
 

@@ -128,7 +128,7 @@ class NumpyLayer(Layer):
         def function(row: Any) -> Any:
             if self.has_formula:
                 return formulas.FORMULAS[self.name](wrapper, row, remember)
-            return self._call(wrapper, row)
+            return self.call(wrapper, row)
 
         patches = [
             if_traced(x, "flatten", formulas.flatten) for x in (gymnasium.spaces, gymnasium.spaces.utils)
@@ -151,9 +151,9 @@ class NumpyLayer(Layer):
             return as_arrays((wrapper.reset() if memory is None else wrapper.step(None))[0]), wrapper
         if self.has_formula and self.name == "AtariPreprocessing":
             return formulas.atari_frame(self.apart, row), None
-        return as_arrays(self._call(self.apart, row)), None
+        return as_arrays(self.call(self.apart, row)), None
 
-    def _call(self, wrapper: Any, row: Any) -> Any:
+    def call(self, wrapper: Any, row: Any) -> Any:
         if not is_vectorised(wrapper):
             return getattr(wrapper, self.method)(row)
         batch = getattr(wrapper, f"{self.method}s")(trees.map_arrays(lambda x: x[np.newaxis], row))

@@ -70,7 +70,7 @@ def _ops_on(layer: NumpyLayer, sample: Any) -> list[int]:
     builder, parts = Builder(), trees.arrays(sample)
     inputs = {at: builder.input(str(at), spaces.contract_dtype(x.dtype), x.shape) for at, x in parts.items()}
     with suppress(UntraceableError):  # it may yet be built in as a table
-        traced = trace_numpy(lambda row: layer._call(layer.apart, row), trees.filled(sample, inputs))
+        traced = trace_numpy(lambda row: layer.call(layer.apart, row), trees.filled(sample, inputs))
         return [behind(x.value) for x in trees.arrays(traced).values()]
     return []
 
