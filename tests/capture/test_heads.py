@@ -41,7 +41,7 @@ def test_the_advice_for_several_outputs_works(tmp_path):
 
 def test_actions_outside_the_bounds_are_left_to_the_user(tmp_path):
     report = policyport.export(SAME, tmp_path, env=_env(spaces.Box(-1, 1, (5,))))
-    assert "--head clip" in report.warnings[0]
+    assert any("--head clip" in note for note in report.notes)
     assert report.coverage.endswith("Left to you: keeping action within its bounds.")
 
 

@@ -66,7 +66,7 @@ def test_a_range_that_the_policy_clamps_may_be_infinite(driver, target):
 def test_an_argmax_does_not_hide_an_infinity_that_became_nan(driver, target):
     obs = np.float32([1] * 7 + [INF])
     assert DRIVER(torch.tensor(obs)[None]).isnan().all()
-    with pytest.raises(policyport.InputError, match="infinity|not be finite"):
+    with pytest.raises(policyport.InputError, match=r"infinity|not be finite"):
         policyport.load(driver, target).act(obs)
 
 
@@ -84,7 +84,7 @@ def test_one_infinity_may_saturate_a_layer_where_two_give_nan(tmp_path):
     policyport.export(network, tmp_path, obs_shape=(4,), to=TARGETS)
     assert_acts_like(tmp_path, network, np.float32([[INF, 0, 1, 2], [0, 1, 2, -INF]]))
     for target in TARGETS:
-        with pytest.raises(policyport.InputError, match="infinity|not be finite"):
+        with pytest.raises(policyport.InputError, match=r"infinity|not be finite"):
             policyport.load(tmp_path, target).act([INF, INF, 0, 0])
 
 
@@ -98,6 +98,13 @@ def test_a_step_whose_next_state_is_not_finite_is_not_taken(tmp_path):
     for target in TARGETS:
         policy = policyport.load(tmp_path, target)
         policy.act([0.5])
-        with pytest.raises(policyport.InputError, match="infinity|not be finite"):
+        with pytest.raises(policyport.InputError, match=r"infinity|not be finite"):
             policy.act([INF])
         assert policy.act([0.25]) == pytest.approx(np.tanh(0.75), abs=1e-5)
+
+
+def test_a_file_without_its_report_takes_no_infinity(tmp_path):
+    policyport.export(torch.nn.Linear(2, 3), tmp_path / "out", obs_shape=(2,), head="argmax")
+    (tmp_path / "out/policy.onnx").rename(tmp_path / "policy.onnx")
+    with pytest.raises(policyport.InputError, match="holds infinity in element 1"):
+        policyport.load(tmp_path / "policy.onnx").act([0, np.inf])

@@ -64,6 +64,16 @@ def test_float64_is_tried_without_an_environment(shown_by, tmp_path):
         )
 
 
+def test_a_constant_float64_feature_is_not_magnified_by_its_normaliser(tmp_path):
+    mass = 8.90746237
+    np.savez(statistics := tmp_path / "statistics.npz", mean=[mass, 0.0], var=[0.0, 1.0])
+    env = Walk(gymnasium.spaces.Box(np.array([mass, -1]), np.array([mass, 1]), dtype=np.float64))
+    policyport.export(Formula(torch.tanh), tmp_path / "out", env=env, normalizer=statistics, to=AVAILABLE)
+    for target in AVAILABLE:
+        action = policyport.load(tmp_path / "out", target).act([mass, 0.5])
+        assert action == pytest.approx([0, np.tanh(0.5)], abs=1e-5)
+
+
 def test_coarse_features_pass_if_they_always_were_float32(tmp_path):
     np.savez(statistics := tmp_path / "statistics.npz", mean=[3e4, 0.0], std=[1.0, 1.0])
     example = np.float32([3e4, 0])

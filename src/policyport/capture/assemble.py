@@ -74,7 +74,8 @@ def assemble(outline: Outline) -> Captured:
     output = head.read(traced.output, request.outputs)
     action, later_stages = _final_action(policy, head, output, inputs, request.sample)
     _check_request(request, output, inputs)
-    action_space, (action, last_stages) = outline.action_space, around.action(action, head.space, inputs)
+    action_space = around.action_space(head.space)
+    action, last_stages = around.action(action, head.space, inputs)
     heads = training_heads(request.train, policy, head, traced, inputs) if request.train else None
 
     outputs = inputs.next_state | {x: action[x.path] for x in specs_of(action_space, "action", Role.ACTION)}

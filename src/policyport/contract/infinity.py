@@ -46,6 +46,10 @@ class InfinityLimits:
                 )
 
     @classmethod
+    def allowing_none(cls, inputs: Sequence[str]) -> InfinityLimits:
+        return cls({name: {sign: [] for sign in SIGNS} for name in inputs}, any_one=False)
+
+    @classmethod
     def from_json(cls, data: Any) -> InfinityLimits:
         spans = {
             name: {

@@ -79,4 +79,3 @@ class Original:
     cases: Sequence[dict[str, np.ndarray]] = ()  # for a model: batches of valid inputs, by name
     witness: Witness = Witness.FRAMEWORK
     more_witnesses: Sequence[str] = ()  # what else the reference rests on, or has agreed with
-    breaks_ties_arbitrarily: bool = False  # so that no export can follow it where inputs are equal

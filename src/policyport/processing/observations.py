@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +21,7 @@ from policyport.graph import stages
 from policyport.graph.builder import Tensor, op
 
 Tensors = dict[Any, Tensor]
+_MAGNIFIED = 1e-5  # in units of std
 
 
 class ObservationStep(Protocol):
@@ -56,6 +57,21 @@ class Normalize(ObservationStep):
     original: Callable[[Any], Any]  # normalises a nested observation, for the reference
     is_blank: bool = False  # running statistics that have seen no observation
     wrapper: str = ""  # the class that gathered them, where that is known
+    # The parts in which a reading that equals the rounded mean stands for the mean itself.
+    exact_at_mean: tuple[KeyPath, ...] = ()
+
+    def given(self, space: Space) -> Normalize:
+        """Keep constant features of a float64 `space` exact, such as the masses of MuJoCo's Humanoid.
+
+        Their std is only an epsilon, which would magnify what float32 rounds off them.
+        """
+        wide = [at for at, x in spaces.leaves(space).items() if getattr(x, "source_dtype", "") == "float64"]
+        magnified = [
+            path
+            for path, part in self.statistics.items()
+            if np.any(np.abs(part.mean - part.mean.astype(np.float32)) > _MAGNIFIED * part.std)
+        ]
+        return replace(self, exact_at_mean=tuple(path for path in magnified if path in wide))
 
     @property
     def stage(self) -> Stage:
@@ -87,9 +103,17 @@ class Normalize(ObservationStep):
             path: stages.normalize(observation[path], part.mean, part.std, part.clip)
             for path, part in self.statistics.items()
         }
+        for path in self.exact_at_mean:
+            is_mean = op("Equal", observation[path], self.statistics[path].mean.astype(np.float32))
+            normalized[path] = op("Where", is_mean, np.float32(0), normalized[path])
         return observation | normalized, {}
 
     def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
+        for path in self.exact_at_mean:
+            values, mean = spaces.pick(observation, path), self.statistics[path].mean
+            if values.dtype == np.float32:  # verification also asks with the unrounded ones
+                exact = np.where(values == mean.astype(np.float32), mean, values)
+                observation = trees.filled(observation, {path: exact})
         return self.original(observation), None
 
 

@@ -84,9 +84,11 @@ class Preprocessing:
                 warning("wrappers-left-out", text, "To build them in, pass --wrappers all."),
                 left_to_user("wrappers-left-out", f"the wrappers {wrappers}"),
             ]
-        return replace(
-            self, space=space, example=self.example or _real_row(space, options), findings=findings
-        )
+        steps = list(self.steps)
+        if steps and isinstance(steps[0], Normalize):
+            steps[0] = steps[0].given(space)
+        example = self.example or _real_row(space, options)
+        return replace(self, space=space, steps=steps, example=example, findings=findings)
 
     def telling(self, *findings: Finding) -> Preprocessing:
         return replace(self, findings=[*self.findings, *findings])
@@ -187,7 +189,8 @@ def _within(space: Space, bounds: tuple[np.ndarray, np.ndarray] | None) -> Space
     def narrowed(path: KeyPath, leaf: Leaf) -> Space:
         if not isinstance(leaf, spaces.Box):
             return leaf
-        return spaces.box(leaf.shape, leaf.dtype, np.clip(leaf.low, *bounds), np.clip(leaf.high, *bounds))
+        within = spaces.box(leaf.shape, leaf.dtype, np.clip(leaf.low, *bounds), np.clip(leaf.high, *bounds))
+        return replace(within, source_dtype=leaf.source_dtype)
 
     problem = f"observation_bounds do not fit {spaces.describe(space)}"
     with as_input_error(problem, "Give two numbers, or two arrays of the observation's shape."):

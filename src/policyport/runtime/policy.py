@@ -166,12 +166,15 @@ def require_policy(manifest: Manifest) -> None:
         )
 
 
-def infinity_limits(bundle: Bundle, target: str) -> InfinityLimits | None:
-    """Read which infinite readings `target` may be given. A bundle also runs without its report."""
-    if bundle.damaged(REPORT_FILE):
-        return None
+def infinity_limits(bundle: Bundle) -> dict[str, InfinityLimits]:
+    """Read the limits of each target that has any. Where no report shows that they were tried, none is legal."""
     with as_input_error(f"{REPORT_FILE} in {bundle.folder} is not a report", "Export the policy again."):
-        return read_limits(bundle.report()).get(target)
+        if REPORT_FILE in bundle.manifest.files and not bundle.damaged(REPORT_FILE):
+            report = bundle.report()
+            if "infinity" in report:
+                return read_limits(report)
+    floats = [x.name for x in bundle.manifest.signature.having(Role.OBSERVATION) if x.dtype == "float32"]
+    return dict.fromkeys(bundle.manifest.targets, InfinityLimits.allowing_none(floats))
 
 
 def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Policy:
@@ -197,4 +200,4 @@ def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Po
         require_policy(bundle.manifest)
         bundle.require_target(target)
         runner = open_policy(target, bundle.folder, bundle.manifest)
-        return Policy(bundle.manifest, runner, seed, infinity_limits(bundle, target))
+        return Policy(bundle.manifest, runner, seed, infinity_limits(bundle).get(target))

@@ -127,8 +127,6 @@ def _episode(
             values = _masks(spec, length, 0.0 if width == EDGE else 0.6, rng)
         elif spec.dtype == "float32":
             values = _floats(leaf, spread or _usual_spread(leaf, example), length, width, rng)
-            if original.breaks_ties_arbitrarily:  # values at an edge would be equal
-                values += (np.median(values, axis=0) - values) * 0.01 * rng.random(values.shape)
         else:
             values = _integers(leaf, spread, example, length, width, rng)
         if spec.role is Role.TARGET_RETURN:

@@ -9,7 +9,7 @@ from typing import Any
 
 from policyport.contract.facts import KnownFact
 from policyport.contract.findings import Finding, Level, lines, read_findings
-from policyport.contract.infinity import InfinityLimits, read_limits
+from policyport.contract.infinity import InfinityLimits
 from policyport.contract.reference import Witness
 
 ORIGINAL = "original"
@@ -160,7 +160,6 @@ class Report:
         rest["witness"] = data.get("witness") or [Witness.STORED.value]
         rest["trace_origin"] = data.get("trace_origin", [])
         rest["facts"] = [KnownFact.from_json(entry) for entry in data.get("facts", [])]
-        rest["infinity"] = read_limits(data)
         return cls(float(data["tolerance"]), checks, findings=read_findings(data, _LISTS), **rest)
 
     def failure(self) -> str:

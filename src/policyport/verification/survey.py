@@ -37,9 +37,7 @@ class Survey:
         if found:
             found += self._answered(boundary_probes(self.oracle, Trace.join(found), rng))
         parts = self._stable(found + self._answered(large_integers(manifest, original, rng)))
-        if not original.breaks_ties_arbitrarily:
-            parts += self._stable(self._answered(exact_inputs(manifest, original, rng)), are_exact=True)
-        return parts
+        return parts + self._stable(self._answered(exact_inputs(manifest, original, rng)), are_exact=True)
 
     @property
     def findings(self) -> list[Finding]:

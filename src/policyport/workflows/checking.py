@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -25,7 +25,7 @@ from policyport.extras import require
 from policyport.files.arrays import read_trace
 from policyport.files.reading import as_path
 from policyport.processing.wrappers import can_build_in
-from policyport.runtime.policy import require_policy
+from policyport.runtime.policy import infinity_limits, require_policy
 from policyport.runtime.runners import Runner, open_policy, open_program
 from policyport.sources.user_code import load_object, names_code
 from policyport.verification.closed_loop import ClosedLoop
@@ -83,13 +83,13 @@ def open_target(target: str, folder: Path, manifest: Manifest) -> Runner:
 
 def stored_report(bundle: Bundle) -> Report:
     with as_input_error(f"{REPORT_FILE} in {bundle.folder} is not a report", "Export the policy again."):
-        return Report.from_json(bundle.report())
+        return replace(Report.from_json(bundle.report()), infinity=infinity_limits(bundle))
 
 
 def check_playable(manifest: Manifest, env: Environment, target_return: float | None) -> None:
     require_policy(manifest)
     env.check_observations(manifest.observation_space)
-    env.check_actions(manifest.action_space)
+    env.check_actions(manifest.action_space, manifest.ignores_action_start)
     if manifest.signature.having(Role.TARGET_RETURN) and target_return is None:
         raise InputError("This policy aims for a return. To play episodes with it, pass --target-return.")
 

@@ -18,6 +18,7 @@ from policyport.contract.targets import TARGETS
 from policyport.contract.trace import TRACE_FILE, Trace
 from policyport.contract.training import ACT, TRAIN_FOLDER
 from policyport.files.arrays import write_trace
+from policyport.files.paths import record_without_folders
 from policyport.graph.program import Program
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c.checks import Checks
@@ -73,6 +74,7 @@ def publish(
     require_passed(report, manifest)
 
     _log.info("Saving the bundle")
+    report = replace(report, findings=record_without_folders(report.findings))
     write_trace(folder / TRACE_FILE, for_storage(trace, report.tolerance))
     (folder / REPORT_FILE).write_text(json.dumps(report.to_json(), indent=2) + "\n", "utf-8", newline="\n")
     (folder / PAGE_FILE).write_text(render(report, manifest), "utf-8", newline="\n")

@@ -39,7 +39,7 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     columns = [spec for spec in signature.having(Role.STATE) if not _dims(spec, fixed_batch)]
     with whole_folder(out / options.name) as folder:
         write_file(folder / "config.pbtxt", _config(options.name, signature, fixed_batch))
-        model = with_row_status(policy, columns, infinity_limits(bundle, "onnx"))
+        model = with_row_status(policy, columns, infinity_limits(bundle).get("onnx"))
         write_file(folder / "1" / "model.onnx", to_bytes(model, opset, policy.manifest.metadata))
         _check(bundle, folder / "1", columns)
     command = command_line("tritonserver", f"--model-repository={out.absolute()}")

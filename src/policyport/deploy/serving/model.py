@@ -33,7 +33,7 @@ class Model:
             require_policy(bundle.manifest)
             bundle.require_target(target)
             self._runner = open_policy(target, bundle.folder, bundle.manifest)
-            self._infinity = infinity_limits(bundle, target)
+            self._infinity = infinity_limits(bundle).get(target)
             self.sha256 = sha256(bundle.folder / MANIFEST_FILE)
         # Adding a target changes the manifest, but neither the policy nor this file.
         self.policy_id = bundle.manifest.files.get(ONNX.path, self.sha256)
