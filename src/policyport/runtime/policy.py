@@ -167,7 +167,7 @@ def require_policy(manifest: Manifest) -> None:
 
 
 def infinity_limits(bundle: Bundle) -> dict[str, InfinityLimits]:
-    """Read the limits of each target that has any. Where no report shows that they were tried, none is legal."""
+    """Read each target's limits, if it has any. Without a report of their trial, no infinity is legal."""
     with as_input_error(f"{REPORT_FILE} in {bundle.folder} is not a report", "Export the policy again."):
         if REPORT_FILE in bundle.manifest.files and not bundle.damaged(REPORT_FILE):
             report = bundle.report()
