@@ -11,6 +11,7 @@ from time import monotonic
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -195,6 +196,8 @@ def _deadline(self, obs):
         (Keeping(lambda _, x: x * (datetime.datetime.now().weekday() < 5)), "clock .datetime.now"),
         (Keeping(lambda _, x: x * (time.localtime().tm_yday != 200)), "clock .time.localtime"),
         (Keeping(lambda _, x: x * (time.strftime("%m%d") != "0229")), "clock .time.strftime"),
+        (Keeping(lambda _, x: x * (pd.Timestamp.now().dayofyear != 200)), "clock .Timestamp.now"),
+        (Keeping(lambda _, x: x * bool(np.is_busday(np.datetime64("today")))), "clock .numpy.datetime64"),
         (Keeping(_own_import), "clock .time.time_ns"),
         (Keeping(_deadline), "clock .time.perf_counter"),
         (Keeping(lambda _, x: x * (random.randrange(10**6) != 7)), "Python's `random`"),

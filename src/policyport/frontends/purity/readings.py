@@ -30,7 +30,6 @@ from policyport.frontends.purity.watching import is_the_policys
 CLOCK, CHANCE = "the clock", "random numbers from"  # how the names of these sources begin
 
 _MODULES = (time, timeit, datetime, random, secrets, uuid, os, math, np, np.random)
-_DATES = (datetime.datetime, datetime.date)
 _COUNTING_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _CALENDARS = ("localtime", "gmtime", "ctime", "asctime", "strftime")
 _FROM_THE_SYSTEM = (os.urandom, uuid.uuid4, secrets.randbelow, secrets.token_bytes, secrets.token_hex)
@@ -41,6 +40,7 @@ _SHARED = {
 }
 _NO_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state", "spawn")
 _LATER = (0.01, 0.3, 1, 7, 61, 601, *(3600 * 5**n for n in range(7)))  # seconds
+_HOURS = (*range(1, 24), *range(24, 24 * 32, 24), *range(24 * 30, 24 * 366, 24 * 30))  # for untracked times
 _REDRAWS, _LARGE, _MOST_CLOCK_READS = 8, 10**6, 32
 _UNIT = (sys.float_info.min, 1 - sys.float_info.epsilon)
 _CALENDAR_FIELDS = "tm_year tm_mon tm_mday tm_hour tm_min tm_sec tm_wday tm_yday tm_isdst"
@@ -61,7 +61,13 @@ class Readings:
 
     def stand_in(self, value: Any, name: str) -> Any:
         """Give what takes the place of `value`, which the policy holds as `name`. Most values stay."""
-        if _among(value, (*_MODULES, *_DATES)):
+        if value is np.datetime64:
+            return _Proxy(value, name, lambda value, _: value, self._numpy_time)
+        if (
+            _among(value, _MODULES)
+            or _is_date_class(value)
+            or (inspect.ismodule(value) and value.__name__ == "pandas")
+        ):
             return _Proxy(value, name, self.stand_in)
         if isinstance(value, GENERATORS):
             return _Proxy(value, name, partial(self._method_of, value, name))
@@ -96,7 +102,7 @@ class Readings:
         if owner is math:
             return partial(applied, function)
         is_time = owner is time and called.removesuffix("_ns") in (*_COUNTING_CLOCKS, *_CALENDARS)
-        if is_time or (_among(owner, _DATES) and called in ("now", "utcnow", "today")):
+        if is_time or (_is_date_class(owner) and called in ("now", "utcnow", "today")):
             return partial(self._clock, function, f"{CLOCK} ({owner.__name__}.{called})")  # type: ignore[union-attr]
         return function
 
@@ -138,6 +144,13 @@ class Readings:
             now += type(now)(unit * 4 ** min(self._clock_reads - _MOST_CLOCK_READS, 20))
         later = [now + type(now)(seconds * unit) for seconds in _LATER]
         return self._read(source, lambda: now, others=later, bounds=(_UNIT[0], sys.float_info.max))
+
+    def _numpy_time(self, *args: Any) -> Any:
+        now = np.datetime64(*args)
+        if not (args and isinstance(args[0], str) and args[0].lower() in ("now", "today")):
+            return now
+        later = [(now + np.timedelta64(hours, "h")).astype(now.dtype) for hours in _HOURS]
+        return self._read(f"{CLOCK} (numpy.datetime64)", lambda: now, others=later)
 
     def _read(
         self,
@@ -188,6 +201,11 @@ class _Proxy:
 
 def _among(value: Any, candidates: Sequence[Any]) -> bool:
     return any(value is candidate for candidate in candidates)
+
+
+def _is_date_class(value: Any) -> bool:
+    """pandas' Timestamp is one too."""
+    return type(value) is not _Proxy and inspect.isclass(value) and issubclass(value, datetime.date)
 
 
 def _convert(function: Any, *args: Any) -> Any:

@@ -100,6 +100,8 @@ def tracked(value: Any, origin: Origin) -> Any:
             twin = _tracking(kind)(leaf)
         elif kind in _TIMES:
             twin = _tracking(kind)(*leaf.__reduce__()[1])
+        elif isinstance(leaf, datetime.datetime):  # as of pandas
+            twin = _tracking(datetime.datetime).combine(leaf.date(), leaf.timetz())
         else:
             return leaf
         twin._origin, twin._plain = origin, leaf

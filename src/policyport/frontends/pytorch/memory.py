@@ -1,6 +1,6 @@
 """Turning what a module keeps in its own attributes and buffers into state."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter
@@ -12,12 +12,13 @@ import torch
 from policyport.contract.facts import Facts
 from policyport.contract.spaces import contract_dtype
 from policyport.frontends import trees
+from policyport.frontends.initial_memory import keep_as_saved
 from policyport.frontends.patches import own_randomness
 from policyport.frontends.purity.trials import memory_error
 from policyport.frontends.purity.values import contents, with_numbers
 from policyport.frontends.pytorch.copies import private_copy, traceable_copy
 from policyport.frontends.pytorch.purity import examine
-from policyport.frontends.pytorch.resets import find_resets, has_resets, left_to_zero, reset
+from policyport.frontends.pytorch.resets import find_resets, has_resets, left_to_zero, reset, resets_of_memory
 
 
 def start_episode(
@@ -31,24 +32,64 @@ def start_episode(
         InputError: The module keeps memory that cannot be state, or acts on a clock or on Python's draws.
     """
     resets = find_resets(partial(private_copy, module)) if has_resets(module) else []
-    probe = traceable_copy(module)
-    with own_randomness(0):
-        reset(probe, resets)
+    probe = _reset_copy(module, resets, seed=0)
     if not (remembered := examine(probe, partial(call, probe)).remembered):
+        own = ["reset"]
+        if "reset" in resets and _first_steps(module, call) != _first_steps(
+            _reset_copy(module, own, 0), call
+        ):
+            keep_as_saved(facts, own)
         return {}
-    with own_randomness(0):
-        reset(module, resets)
-    start = initial_memory(_with_zeros_for_none(module, remembered, call), remembered)
+    initial_memory(probe, remembered)  # which refuses what is no attribute, before any is set
 
-    def after_reset(memory: Mapping[str, Any]) -> dict[str, Any]:
+    def after_reset(memory: Mapping[str, Any], methods: Sequence[str]) -> dict[str, Any]:
         with holding(probe, memory) as kept:
-            reset(probe, resets)
+            reset(probe, methods)
         return kept
 
+    if resets := resets_of_memory(module, resets, remembered, after_reset):
+        _reset(module, resets, remembered, call, facts)
+    start = initial_memory(_with_zeros_for_none(module, remembered, call), remembered)
     for name in left_to_zero(remembered, after_reset, start, resets, facts):
         _set(module, name, with_numbers(attrgetter(name)(module), 0))
         start[name] = np.zeros_like(start[name])
     return start
+
+
+def _reset(
+    module: torch.nn.Module,
+    resets: Sequence[str],
+    memory: Collection[str],
+    call: Callable[[torch.nn.Module], Any],
+    facts: Facts,
+) -> None:
+    """Call `resets`. If they draw something that is no memory, such as a goal, that stays as it is."""
+    one, other = (_reset_copy(module, resets, seed) for seed in (0, 1))
+    start = {}
+    for name in memory:
+        with suppress(AttributeError):  # `initial_memory` refuses one that only a step creates
+            start[name] = attrgetter(name)(one)
+            _set(other, name, start[name])
+    if _first_steps(one, call) == _first_steps(other, call):
+        with own_randomness(0):
+            reset(module, resets)
+        return
+    keep_as_saved(facts, resets)
+    for name, value in start.items():
+        _set(module, name, value)
+
+
+def _reset_copy(module: torch.nn.Module, resets: Sequence[str], seed: int) -> torch.nn.Module:
+    copy = traceable_copy(module)
+    with own_randomness(seed):
+        reset(copy, resets)
+    return copy
+
+
+def _first_steps(module: torch.nn.Module, call: Callable[[torch.nn.Module], Any]) -> Any:
+    copy = traceable_copy(module)
+    with own_randomness(0):
+        return [contents(list(trees.leaves(call(copy)).values())) for _ in range(2)]
 
 
 def _with_zeros_for_none(
@@ -63,12 +104,7 @@ def _with_zeros_for_none(
         with suppress(AttributeError):
             if attrgetter(name)(filled) is None and torch.is_tensor(later):
                 _set(filled, name, torch.zeros_like(later))
-
-    def first_steps(copy: torch.nn.Module) -> Any:
-        with own_randomness(0):
-            return [contents(list(trees.leaves(call(copy)).values())) for _ in range(2)]
-
-    return filled if first_steps(traceable_copy(filled)) == first_steps(traceable_copy(module)) else module
+    return filled if _first_steps(filled, call) == _first_steps(module, call) else module
 
 
 def initial_memory(untouched: torch.nn.Module, remembered: Mapping[str, Any]) -> dict[str, np.ndarray]:

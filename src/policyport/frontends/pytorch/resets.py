@@ -15,12 +15,20 @@ from policyport.frontends.patches import own_randomness
 from policyport.frontends.purity.values import contents, with_numbers
 
 # Isaac Lab and rsl_rl have reset, and legged_gym reset_memory. reset_parameters is no such method.
-_RESET = re.compile(r"(reset|clear)(_(memory|memories|hidden|states?|history|episode|buffers?|rnn|lstm))*")
+_MEMORY = r"(_(memory|memories|hidden|states?|history|episode|buffers?|rnn|lstm))"
+_RESET = re.compile(
+    rf"(reset|clear|on_reset){_MEMORY}*|(init|initiali[sz]e|zero){_MEMORY}+"
+    r"|(new|start|begin)_episode|(on_)?episode_(start|begin)"
+)
 _FLAGS, _INDICES = re.compile(r"done|mask|terminat"), re.compile(r"(ids?|idx|indices)$")
+_COUNTS = re.compile(r"batch|size|num|envs|^(n|b|bs|bsz)$", re.IGNORECASE)
+
+# Puts parts of the memory into the module, calls the methods that it is given, and gives those parts then.
+AfterReset = Callable[[Mapping[str, Any], Sequence[str]], Mapping[str, Any]]
 
 
 def find_resets(copy: Callable[[], torch.nn.Module]) -> list[str]:
-    """Name the methods that start an episode, by their dotted paths. `copy` makes a module to try them on."""
+    """Name the methods that may start an episode, by dotted paths. `copy` makes a module to try them on."""
     return [name for name in _candidates(copy()) if _keeps_weights(copy(), name)]
 
 
@@ -33,14 +41,38 @@ def reset(module: torch.nn.Module, resets: Sequence[str]) -> None:
     for name in resets:
         # One may fail on memory that is still None. `left_to_zero` finds whatever stays unset.
         with suppress(Exception), torch.no_grad():
-            path, _, last = name.rpartition(".")
-            method = getattr(dict(module.named_modules())[path], last)
-            method(*map(_for_one_environment, _required(method)))
+            method = _method(module, name)
+            if (arguments := _arguments(method)) is not None:
+                method(*arguments)
+
+
+def resets_of_memory(
+    module: torch.nn.Module, resets: Sequence[str], memory: Mapping[str, Any], after_reset: AfterReset
+) -> list[str]:
+    """Keep the outermost of `resets` that set `memory`. Any other may wipe what training left.
+
+    A normaliser's reset is such a method. One that takes the first observation, say, cannot be tried, and
+    so counts.
+    """
+
+    def sets_memory(name: str) -> bool:
+        if _arguments(_method(module, name)) is None:
+            return any(part.startswith(_owner(name)) for part in memory)
+        tried = (with_numbers(dict(memory), number) for number in (1, 0))
+        return any(_contents_of(held) != _contents_of(after_reset(held, [name])) for held in tried)
+
+    with own_randomness():
+        owners = {name: _owner(name) for name in resets if sets_memory(name)}
+    return [
+        name
+        for name, owner in owners.items()
+        if not any(owner != other and owner.startswith(other) for other in owners.values())
+    ]
 
 
 def left_to_zero(
     memory: Mapping[str, Any],
-    after_reset: Callable[[Mapping[str, Any]], Mapping[str, Any]],
+    after_reset: AfterReset,
     start: Mapping[str, Any],
     resets: Sequence[str],
     facts: Facts,
@@ -49,18 +81,18 @@ def left_to_zero(
 
     Args:
         memory: Each part as it is in mid-episode, by name.
-        after_reset: Puts such parts into the module, resets it, and gives what they are then.
+        after_reset: Shows what methods make of such parts.
         start: Each part as the module holds it, once it is reset.
-        resets: The methods that do so.
+        resets: The methods that set this memory.
         facts: Where the answer comes from.
     """
     with own_randomness():
-        one, other = (_contents_of(after_reset(with_numbers(dict(memory), number))) for number in (1, 0))
+        one, other = (_contents_of(after_reset(with_numbers(dict(memory), x), resets)) for x in (1, 0))
     unset = [name for name in memory if one[name] != other[name]]
-    if len(unset) == len(memory):  # so no method is a reset of this memory, and a blank one shows the start
+    if not resets:  # so a blank memory shows the start
         # Any step would have replaced a None, or turned a flag.
         has_not_acted = any(start[name] is None or isinstance(start[name], bool) for name in memory)
-        unset, resets = [name for name in unset if not (has_not_acted or _is_blank(start[name]))], ()
+        unset = [name for name in unset if not (has_not_acted or _is_blank(start[name]))]
     return unset if unset and starts_from_zeros(facts, unset, resets) else []
 
 
@@ -78,9 +110,8 @@ def _candidates(module: torch.nn.Module) -> Iterator[str]:
         is_script = isinstance(part, torch.jit.ScriptModule)
         if isinstance(part, (torch.nn.ModuleDict, torch.nn.ParameterDict)):  # whose clear() drops the layers
             continue
-        for name in sorted(filter(_RESET.fullmatch, part._c._method_names() if is_script else dir(part)))[
-            ::-1
-        ]:
+        names = filter(_RESET.fullmatch, part._c._method_names() if is_script else dir(part))
+        for name in sorted(names, key=lambda name: name == "reset"):
             if callable(getattr(part, name)) and not isinstance(getattr(part, name), torch.nn.Module):
                 yield f"{path}.{name}".removeprefix(".")
 
@@ -98,6 +129,22 @@ def _keeps_weights(module: torch.nn.Module, name: str) -> bool:
     return weights() == before
 
 
+def _owner(name: str) -> str:
+    """What the names of all that belongs to the module of this method begin with."""
+    return name[: name.rfind(".") + 1]
+
+
+def _method(module: torch.nn.Module, name: str) -> Any:
+    path, _, last = name.rpartition(".")
+    return getattr(dict(module.named_modules())[path], last)
+
+
+def _arguments(method: Any) -> list[Any] | None:
+    """Give what `method` needs for one environment, or None if a name does not tell that."""
+    arguments = [_for_one_environment(name) for name in _required(method)]
+    return None if any(x is None for x in arguments) else arguments
+
+
 def _required(method: Any) -> list[str]:
     if isinstance(method, torch.ScriptMethod):
         return [x.name for x in method.schema.arguments[1:] if not x.has_default_value()]
@@ -108,4 +155,8 @@ def _required(method: Any) -> list[str]:
 def _for_one_environment(argument: str) -> Any:
     if _FLAGS.search(argument):
         return torch.ones(1, dtype=torch.bool)
-    return torch.zeros(1, dtype=torch.long) if _INDICES.search(argument) else 1  # else a number of them
+    if _INDICES.search(argument):
+        return torch.zeros(1, dtype=torch.long)
+    if argument == "device":
+        return torch.device("cpu")
+    return 1 if _COUNTS.search(argument) else None

@@ -1,6 +1,6 @@
 """A module that keeps its memory inside, as a pure function of the observation and that memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from policyport.frontends.patches import own_randomness
 from policyport.frontends.purity.values import with_numbers
 from policyport.frontends.pytorch.calling import Tensors
 from policyport.frontends.pytorch.recording import cause
-from policyport.frontends.pytorch.resets import find_resets, has_resets, left_to_zero, reset
+from policyport.frontends.pytorch.resets import find_resets, has_resets, left_to_zero, reset, resets_of_memory
 from policyport.frontends.torchscript.calling import Call, copied
 from policyport.frontends.torchscript.counters import is_only_logged
 from policyport.frontends.torchscript.loading import Saved, attributes, set_attribute
@@ -47,29 +47,40 @@ class Stepper:
 
 def start_episode(saved: Saved, call: Call, row: Tensors, facts: Facts) -> tuple[Saved, Stepper]:
     """Save the module anew as it is when an episode starts, and find its memory."""
-    module, given = saved.load(), saved
-    if resets := find_resets(saved.load) if has_resets(module) else []:
-        with own_randomness(0):
-            reset(module, resets)
-        saved = Saved(module.save_to_buffer(), saved.origin)
+    given, candidates = saved, find_resets(saved.load) if has_resets(saved.load()) else []
+    saved = _after(given, candidates)
     stepper = find_memory(saved, call, row)
     inside = [name for name in stepper.later if name != ARGUMENT]
     if not inside:
-        return given, find_memory(given, call, row) if resets else stepper
+        return given, find_memory(given, call, row) if candidates else stepper
 
-    def after_reset(memory: Mapping[str, Any]) -> Memory:
+    def after_reset(memory: Mapping[str, Any], methods: Sequence[str]) -> Memory:
         probe = saved.load()
         for name, value in memory.items():
             set_attribute(probe, name, value)
-        reset(probe, resets)
+        reset(probe, methods)
         return _among(attributes(probe), inside)
 
+    resets = resets_of_memory(stepper.module, candidates, _among(stepper.later, inside), after_reset)
+    if resets != candidates:
+        saved = _after(given, resets)
+        stepper = find_memory(saved, call, row)
     if zeros := left_to_zero(_among(stepper.later, inside), after_reset, stepper.first, resets, facts):
+        module = saved.load()
         for name in zeros:
             set_attribute(module, name, with_numbers(stepper.first[name], 0))
         saved = Saved(module.save_to_buffer(), saved.origin)
         stepper = find_memory(saved, call, row)
     return saved, stepper
+
+
+def _after(saved: Saved, resets: Sequence[str]) -> Saved:
+    if not resets:
+        return saved
+    module = saved.load()
+    with own_randomness(0):
+        reset(module, resets)
+    return Saved(module.save_to_buffer(), saved.origin)
 
 
 def find_memory(saved: Saved, call: Call, row: Tensors) -> Stepper:
