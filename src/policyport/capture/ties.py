@@ -20,7 +20,7 @@ from policyport.frontends.step import StepOutput
 from policyport.sources.base import LoadedPolicy
 
 _PYTORCH = ("policyport.frontends.pytorch", "policyport.frontends.torchscript")  # others define the order
-_SPREADS = (1, 2, 4, 0, 1, 10, 2, 100, 4, 1, 3, 2)  # of the whole numbers in each episode
+_SPREADS = (1, 2, 4, 0, 1, 10, 2, 100, 4, 1, 3, 2, 10_000)  # of the whole numbers in each episode
 _STEPS = 8
 _ROUNDING = 1e-5  # a sum over the same values in another order differs by this much
 

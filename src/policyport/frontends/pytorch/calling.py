@@ -4,7 +4,8 @@ import inspect
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class Convention:
     state: Any = None  # a template, or None for a module without memory
     state_axis: int = 0
     state_has_axis: bool = False  # whether the template already has a batch axis of length one
+    takes_float64: bool = False  # so that rounding such an observation first would hide what that loses
 
     def initial_state(self) -> Tensors:
         """Give one row of the state that starts an episode, without a batch axis."""
@@ -34,11 +36,13 @@ class Convention:
 
     def arguments(self, module: torch.nn.Module, observation: Mapping[KeyPath, torch.Tensor]) -> Any:
         floats = _float_type(module)
-        cast = {
-            path: x.to(floats if x.is_floating_point() or self.integers is torch.float32 else _natural(x))
-            for path, x in observation.items()
-        }
-        return trees.filled(self.observation, cast)
+
+        def cast(x: torch.Tensor) -> torch.Tensor:
+            if self.takes_float64 and x.dtype == torch.float64:
+                return x
+            return x.to(floats if x.is_floating_point() or self.integers is torch.float32 else _natural(x))
+
+        return trees.filled(self.observation, {path: cast(x) for path, x in observation.items()})
 
     def call(self, module: torch.nn.Module, observation: Any, state: Tensors) -> tuple[Any, Tensors]:
         """Return the module's output and its next state. `observation` is from `arguments`."""
@@ -80,6 +84,10 @@ def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state:
         except Exception as error:
             errors.append(error)
         else:
+            with suppress(Exception), torch.no_grad():
+                wide = replace(convention, takes_float64=True)
+                wide.call(module, wide.arguments(module, widened(batch)), start)
+                return wide
             return convention
     is_stub = isinstance(errors[0], NotImplementedError) and re.search(r"^$|\bforward\b", str(errors[0]))
     if is_stub or not inspect.signature(module.forward).parameters:
@@ -106,6 +114,10 @@ def describe_tensors(tensors: Iterable[torch.Tensor]) -> str:
 def as_tensors(tree: Any) -> Tensors:
     """Copy each numpy array in `tree` to a tensor, by path."""
     return {path: torch.from_numpy(np.array(x, order="C")) for path, x in trees.arrays(tree).items()}
+
+
+def widened(observation: Tensors) -> Tensors:
+    return {path: x.double() if x.is_floating_point() else x for path, x in observation.items()}
 
 
 def repeat(row: torch.Tensor, rows: int) -> torch.Tensor:

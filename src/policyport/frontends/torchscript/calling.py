@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from policyport.frontends.pytorch.calling import (
     as_tensors,
     describe_tensors,
     split_state,
+    widened,
 )
 from policyport.frontends.pytorch.recording import cause
 from policyport.frontends.torchscript.loading import Saved, attributes
@@ -67,6 +68,10 @@ def find_call(saved: Saved, template: Any, row: Tensors, example_state: Any) -> 
         except Exception as error:
             errors.append(error)
         else:
+            with suppress(Exception), torch.no_grad():
+                wide = replace(call, observation=replace(call.observation, takes_float64=True))
+                wide(module, widened(row), copied(state))
+                return wide
             return call
     given = describe_tensors(row.values())
     failure = f"fails on a batch of {given} ({cause(errors[0])})" if errors else "needs more than that"
