@@ -40,10 +40,8 @@ class KnownFact:
     source: str = ""  # the file that states it, or the recording that shows it
 
     def __str__(self) -> str:
-        if self.origin is Origin.USER:
-            return f"{self.name}={self.value}, as you said"
-        verb = "shows" if self.origin is Origin.EVIDENCE else "says"
-        return f"{self.name}={self.value}, as {self.source} {verb}"
+        origins = {Origin.FILES: f"from {self.source}", Origin.EVIDENCE: f"as {self.source} shows"}
+        return f"{self.name}={self.value}, {origins.get(self.origin, 'as you said')}"
 
     def to_json(self) -> dict[str, str]:
         return asdict(self) | {"origin": self.origin.value}

@@ -16,7 +16,7 @@ from policyport.capture.assemble import Captured
 from policyport.capture.heads import HEADS
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.facts import Facts
-from policyport.contract.manifest import Manifest
+from policyport.contract.findings import Finding
 from policyport.contract.reference import DEFAULT_TOLERANCE
 from policyport.contract.signature import STANDARD_EXTRAS
 from policyport.contract.targets import target_names
@@ -149,10 +149,8 @@ def export(
                 checks = replace(checks, env=played)
             robot = as_path(controller) if controller else None
             captured = Loader(thing, options, own, robot, recording, limit).capture(facts)
-            manifest = _with_file_name(captured.manifest, source, own)
-            if wants_all(wrappers) and options.wrappers is None:
-                manifest = replace(manifest, findings=(*manifest.findings, NO_WRAPPERS_KNOWN))
-            captured = replace(captured, manifest=manifest)
+            unseen = [NO_WRAPPERS_KNOWN] if wants_all(wrappers) and options.wrappers is None else []
+            captured = _labelled(captured, own.get("weights", source), unseen)
             draft = _draft(captured, request.train, staging.folder, names, target_options)
         if is_later:
             checks = replace(checks, env=stack.enter_context(opened(env, draft.policy.manifest)))
@@ -178,10 +176,12 @@ def _refuse_with_controller(controller: PathLike | None, request: Request, wrapp
         raise InputError("--train needs a policy with no state, and a controller has some. Leave one out.")
 
 
-def _with_file_name(manifest: Manifest, source: Any, own: Mapping[str, Any]) -> Manifest:
-    if manifest.source.file or not isinstance(source, (str, os.PathLike)):
-        return manifest
-    return replace(manifest, source=replace(manifest.source, file=Path(own.get("weights", source)).name))
+def _labelled(captured: Captured, source: Any, findings: Sequence[Finding]) -> Captured:
+    """Add to the manifest what no source knows: the name of the file that the user gave, and `findings`."""
+    manifest = captured.manifest
+    name = manifest.source.file or (Path(source).name if isinstance(source, (str, os.PathLike)) else "")
+    provenance, findings = replace(manifest.source, file=name), (*manifest.findings, *findings)
+    return replace(captured, manifest=replace(manifest, source=provenance, findings=findings))
 
 
 def _draft(
