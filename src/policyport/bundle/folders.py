@@ -1,7 +1,6 @@
 """Keeping the exporting machine's folders and user out of manifests and of what is made from a bundle."""
 
 import getpass
-import hashlib
 import json
 import re
 import tempfile
@@ -27,6 +26,8 @@ _INTERFACE = ("signature", "observation_space", "action_space", "constant_output
 _NAMES_A_PERSON = re.compile("user|author|owner|creat|export|host", re.IGNORECASE)
 _SHORTEST = 8  # bytes. Fewer could turn up among the weights by chance.
 _ONLY_NUMBERS = (".npz", ".bin")
+_C_FILES = (".c", ".h")
+_IN_A_COMMENT = re.compile(rb"(?<=/\*).*?(?=\*/)", re.DOTALL)
 
 
 def manifest_without_folders(manifest: Manifest) -> Manifest:
@@ -56,15 +57,26 @@ def overwrite_folders(file: Path, folders: Sequence[str]) -> None:
     """Write over each of `folders` in a copy of a bundle's file.
 
     No length changes, so a file of any format stays valid and keeps its weights, in lower precision too.
+    In C only comments change: the folders come from the bundle, and must not alter code that was trusted.
     """
     if not folders or file.suffix in _ONLY_NUMBERS:
         return
-    content = file.read_bytes()
-    for folder in folders:
-        digest = hashlib.sha256(folder.encode()).hexdigest()  # so that names that differed still do
-        for spelling in _spellings(folder, file.suffix):
-            content = content.replace(spelling, f"{digest:_<{len(spelling)}}".encode()[: len(spelling)])
-    file.write_bytes(content)
+    # Numbered, so that names that differed still do. A digest would confirm a guess at the user's name.
+    covers = {
+        spelling: f"dir{number}".encode().ljust(len(spelling), b"_")
+        for number, folder in enumerate(folders)
+        for spelling in _spellings(folder, file.suffix)
+    }
+
+    def overwritten(content: bytes) -> bytes:
+        for spelling, cover in covers.items():
+            content = content.replace(spelling, cover)
+        return content
+
+    if file.suffix in _C_FILES:
+        file.write_bytes(_IN_A_COMMENT.sub(lambda found: overwritten(found[0]), file.read_bytes()))
+    else:
+        file.write_bytes(overwritten(file.read_bytes()))
 
 
 @contextmanager
@@ -114,7 +126,7 @@ def _spellings(folder: str, suffix: str) -> list[bytes]:
     texts = [folder, json.dumps(folder)[1:-1], folder.lstrip("/")]
     if suffix == ".pb":  # TensorFlow takes only identifiers for names
         texts.append(re.sub(r"[^A-Za-z0-9]+", "_", folder).lstrip("_"))
-    if suffix in (".c", ".h"):  # a comment holds the end of a long name, in ASCII
+    if suffix in _C_FILES:  # a comment holds the end of a long name, in ASCII
         texts += [re.sub(r"[^ -~]|[*?\\]", "_", folder[start:]) for start in range(len(folder))]
     is_path = re.compile(r"[/\\_]").search
     return [text.encode() for text in texts if len(text) >= _SHORTEST and is_path(text)]

@@ -134,7 +134,6 @@ def _origin(
         if isinstance(env, str) and (factory := Path(env.rpartition(":")[0])).is_file():
             material["env_sha256"] = sha256(factory)
     return {
-        "bundle": bundle.folder.resolve().name,
         "manifest_sha256": sha256(bundle.folder / MANIFEST_FILE),
         **material,
         "seed": plan.seed,
@@ -144,7 +143,7 @@ def _origin(
 
 def _checkpoint(folder: Path, origin: dict[str, Any]) -> Checkpoint:
     """Name the checkpoint for all that shapes a run but its length and engine, so no other picks it up."""
-    key = hashlib.sha256(repr(origin | {"bundle": None}).encode()).hexdigest()
+    key = hashlib.sha256(repr(origin).encode()).hexdigest()
     return Checkpoint(folder / f".policyport-finetune-{key[:16]}.npz")
 
 
