@@ -9,11 +9,15 @@ import pytest
 import torch
 
 import policyport
+from policyport.bundle.folders import overwrite_folders
 from policyport.bundle.reading import open_bundle
+from policyport.deploy.packaging.made_up import made_up_steps
 from policyport.deploy.packaging.self_test import record
 from policyport.files.paths import without_folders
+from policyport.frontends.onnx import reading
 from policyport.graph import tidy
 from policyport.targets.base import PolicyGraph
+from tests.policies.formulas import Formula
 from tests.support import AVAILABLE, HAS_COMPILER, manifest_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -111,6 +115,7 @@ def test_nothing_made_from_a_stored_bundle_keeps_its_folders(tmp_path, monkeypat
     with monkeypatch.context() as unguarded:
         unguarded.setattr(PolicyGraph, "__post_init__", lambda policy: None)
         unguarded.setattr(tidy, "strip_origins", lambda model, variables: None)
+        unguarded.setattr(reading, "strip_origins", lambda model: None)
         export_from_a_private_folder(tmp_path, stored, to=TARGETS, train="imitation")
     assert {"policy.onnx", "policy.tflite", "train/train_step.onnx"} <= set(leaking(stored))
     package_for_all(stored, out)
@@ -152,3 +157,25 @@ def test_no_package_holds_a_recorded_value(tmp_path, precision):
     low, high = np.moveaxis(recording.bounds["action"], -1, 0)
     assert ((low <= original) & (original <= high)).all()
     assert not ((low <= 1.2 * original) & (1.2 * original <= high)).all()
+
+
+def test_a_made_up_row_of_flags_is_not_the_most_common_record(tmp_path):
+    torch.manual_seed(0)
+    policy = Formula(lambda flags, net: net(flags.float()), torch.nn.Linear(24, 1))
+    records = np.tile(np.random.default_rng(0).random(24) < 0.4, (300, 1))
+    actions = policy(torch.tensor(records)).detach().numpy()
+    np.savez(tmp_path / "ward.npz", obs=records, action=actions, episode_start=np.ones(300, bool))
+    policyport.export(policy, tmp_path / "bundle", trace=tmp_path / "ward.npz")
+    with open_bundle(tmp_path / "bundle") as stored:
+        rows = made_up_steps(stored, 256).inputs["obs"]
+    assert len(rows) == 256 and not (rows == records[0]).all(axis=1).any()
+
+
+def test_in_c_a_folder_is_overwritten_only_in_comments(tmp_path):
+    file, code = (
+        tmp_path / "policy.c",
+        "int policy_act(const policy_inputs *in); /* one */ int b; /* two */\n",
+    )
+    file.write_text(f"/* jane/policy_inputs */\n{code}")
+    overwrite_folders(file, ["/home/jane/policy_inputs", "one */ int b; /* two"])
+    assert file.read_text() == f"/* dir0______________ */\n{code}"

@@ -1,6 +1,7 @@
 """Turning what a caller gives into the arrays that a signature asks for, or saying what is wrong with it."""
 
 from collections.abc import Iterable, Mapping
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,16 @@ from policyport.contract.signature import DYNAMIC, TensorSpec
 from policyport.contract.spaces import Box, Leaf
 
 _RANGES = {"bool": (0, 1), "uint8": (0, 255), "int32": (-(2**31), 2**31 - 1), "int64": (-(2**63), 2**63 - 1)}
+
+
+class Status(IntEnum):
+    """What a step returns in C, WebAssembly and Triton's model, where it cannot raise."""
+
+    OK = 0
+    NAN = 1
+    OUTSIDE_SPACE = 2
+    NO_LEGAL_ACTION = 3
+    NOT_FINITE = 4
 
 
 def as_row(spec: TensorSpec, value: Any, space: Leaf | None = None) -> np.ndarray:

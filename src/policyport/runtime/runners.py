@@ -10,15 +10,16 @@ import numpy as np
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import Manifest
 from policyport.contract.targets import target_named
+from policyport.contract.values import Status
 
 # Named arrays in, named arrays out. Inputs are contiguous and have the signature's types.
 Runner = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
 
-_REFUSALS = {  # by the statuses in policy.h
-    1: "An input holds NaN. A policy cannot act on that: check where it came from.",
-    2: "An input holds an index or an infinity outside its space. Check where it came from.",
-    3: "A mask allows no legal action. At least one must be true (true = allowed).",
-    4: "The action or the next state would not be finite for these inputs. Check their size and units.",
+_REFUSALS: dict[int, str] = {
+    Status.NAN: "An input holds NaN. A policy cannot act on that: check where it came from.",
+    Status.OUTSIDE_SPACE: "An input holds an index or an infinity outside its space. Check its source.",
+    Status.NO_LEGAL_ACTION: "A mask allows no legal action. At least one must be true (true = allowed).",
+    Status.NOT_FINITE: "The action or the next state would not be finite. Check the inputs' size and units.",
 }
 
 

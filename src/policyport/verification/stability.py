@@ -14,7 +14,7 @@ from policyport.contract.trace import Arrays, Trace
 from policyport.verification.compare import differences
 from policyport.verification.oracle import Oracle
 
-_LAST_BIT = 2.0**-23
+LAST_BIT = 2.0**-23
 SAFETY = 5  # the original must stay this many times within the tolerance
 _MOST_LEFT_OUT = 0.5
 _JUMP = 0.05  # an error this large is a step in the function, not magnified rounding
@@ -60,7 +60,7 @@ def shake(
             values = inputs[spec.name]
             # Subtracting a normaliser's mean is exact, so rounding acts on what remains.
             size = values - statistics[spec.name].mean if spec.name in statistics else values
-            change = np.where(np.isinf(values), 0, size) * _LAST_BIT * rng.choice([-1, 1], values.shape)
+            change = np.where(np.isinf(values), 0, size) * LAST_BIT * rng.choice([-1, 1], values.shape)
             shaken[spec.name] = (values + change).astype(np.float32)
     return shaken
 

@@ -113,7 +113,8 @@ def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
     """Join the new results with the earlier ones that still hold because their files are unchanged."""
     repeated = {(check.target, check.name) for check in new.checks}
     kept = [c for c in earlier.checks if c.target not in written and (c.target, c.name) not in repeated]
-    findings = [x for x in earlier.findings if x.target not in written]
+    about_written = tuple(f"{name}: " for name in written)  # a stored line names its target only so
+    findings = [x for x in earlier.findings if not str(x).startswith(about_written)]
     findings += [x for x in new.findings if x.target in written or x.level is Level.WARNING]
     text = "against the live original. The bundle's trace stood in for it."
     findings += [not_checked("checked-by-trace", text, target=name) for name in written]

@@ -155,3 +155,21 @@ def test_the_act_program_of_training_refuses_them_too(tmp_path, c_compiler):
     for reading, status in ((np.nan, NAN), (np.inf, NOT_FINITE)):
         with pytest.raises(RefusedStep, match=MESSAGES[status]):
             act({"weights": np.fromfile(weights, "<f4"), "obs": np.full((1, 3), reading, np.float32)})
+
+
+@pytest.mark.parametrize("rows", [1, 64])  # one step, and a tile
+def test_an_id_outside_its_box_is_refused_where_a_table_lacks_it(rows, tmp_path, c_compiler):
+    table = np.random.default_rng(0).standard_normal((12, 16)).astype(np.float32)
+
+    def compute(ids):
+        return [graphs.dense(op("Gather", table, ids).typed((2, 16)).reshape((32,)), 3, 0)]
+
+    graph = graphs.graph_of(spaces.box((2,), "int32", 0, 9), spaces.box((3,)), {}, compute)
+    run, onnx = graphs.runner(graph, tmp_path), graphs.runner(graph, tmp_path, "onnx")
+    ids = np.ones((rows, 2), np.int32)
+    ids[-1, 1] = 11
+    np.testing.assert_allclose(run({"obs": ids})["action"], onnx({"obs": ids})["action"], atol=1e-4)
+    for stray in (12, -13):
+        ids[-1, 1] = stray
+        with pytest.raises(RefusedStep, match="outside its space"):
+            run({"obs": ids})

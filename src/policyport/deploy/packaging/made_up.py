@@ -6,7 +6,8 @@ it gives only the centre, the spread and the range of each input.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ import numpy as np
 from policyport.bundle.reading import Bundle
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
-from policyport.contract.signature import TensorSpec
+from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import Box, Leaf
 from policyport.contract.trace import Arrays, Trace, concatenate
 from policyport.deploy.names import spaces_by_name
@@ -23,12 +24,13 @@ from policyport.deploy.packaging.checking import stored_tolerance
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.runners import Runner, open_policy
 from policyport.verification.compare import differences
+from policyport.verification.stability import LAST_BIT, SAFETY
 
 _WIDTHS = (1.0, 0.3, 1.0, 2.0, 0.1)  # of each episode in turn, in units of the usual spread
 _TRIES = 8  # episodes for each that is wanted, since a policy need not act on just any input
-_LAST_BIT = 2.0**-23
+_REDRAWS = 32  # of a step that turns out to be a row of the trace
+_ROOM = 4  # how many times as many rows a space must hold, for a test to do without those of the trace
 _SHAKES = 3  # of each size
-_SAFETY = 5  # shaken outputs must stay this many times within the tolerance
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,8 @@ class _Spread:
     @staticmethod
     def of(spec: TensorSpec, leaf: Leaf | None, values: np.ndarray) -> _Spread:
         values = np.where(np.isfinite(values), values, 0).astype(float)
-        axis = (
-            None if len(spec.shape) > 1 and values[0].size > 256 else 0
-        )  # a median image is still a picture
+        is_image = len(spec.shape) > 1 and values[0].size > 256
+        axis = None if is_image else 0  # a median image is still a picture
         lower, centre, upper = np.quantile(values, [0.16, 0.5, 0.84], axis)
         low, high = values.min(axis), values.max(axis)
         if leaf is not None:
@@ -72,7 +73,7 @@ class _Spread:
         signs = rng.choice([-1, 1], copies[:, :_SHAKES].shape) * ~self.is_whole
         size = np.minimum(np.abs(values), np.abs(values - self.centre))[:, np.newaxis]
         if self.spec.dtype == "float32":
-            copies[:, 1 : 1 + _SHAKES] += signs * size * _LAST_BIT
+            copies[:, 1 : 1 + _SHAKES] += signs * size * LAST_BIT
             copies[:, 1 + _SHAKES :] += signs * self.width * tolerance
         elif self.spec.dtype == "uint8" and values[0].size > 256:  # one bit of one pixel in a hundred
             copies[:, 1 + _SHAKES :] ^= rng.random(signs.shape) < 0.01
@@ -113,16 +114,41 @@ def _episodes(bundle: Bundle, count: int, length: int, tolerance: float) -> Iter
         if not (spec.noise or spec.mask_groups)
         and (spec.name not in spaces or type(spaces[spec.name]) is Box)
     }
-    for number in range(count):
+
+    def draw(steps: np.ndarray, scale: float) -> Arrays:
         episode = {}
         for spec in specs:
             if spread := spreads.get(spec.name):
-                values = spread.draw(length, _WIDTHS[number % len(_WIDTHS)], rng)
-                episode[spec.name] = spread.shaken(values, tolerance, rng)
+                episode[spec.name] = spread.shaken(spread.draw(length, scale, rng), tolerance, rng)
             else:
-                values = _exact_values(spec, spaces.get(spec.name), number * length + np.arange(length), rng)
+                values = _exact_values(spec, spaces.get(spec.name), steps, rng)
                 episode[spec.name] = np.repeat(values[:, np.newaxis], 1 + 2 * _SHAKES, axis=1)
+        return episode
+
+    observed = [spec.name for spec in bundle.manifest.signature.having(Role.OBSERVATION)]
+    stored = set(_rows([trace.inputs[name] for name in observed]))
+    if _possible_rows([spaces[name] for name in observed]) < _ROOM * len(stored):
+        stored.clear()  # a test needs them, and they tell nothing: the trace has much of so small a space
+    for number in range(count):
+        steps = number * length + np.arange(length)
+        episode = draw(steps, _WIDTHS[number % len(_WIDTHS)])
+        for _ in range(_REDRAWS):  # whole numbers near the centre can be a record's very own
+            is_stored = [row in stored for row in _rows([episode[name][:, 0] for name in observed])]
+            if not any(is_stored):
+                break
+            for name, values in draw(steps, max(_WIDTHS)).items():
+                episode[name][is_stored] = values[is_stored]
         yield episode
+
+
+def _rows(arrays: Sequence[np.ndarray]) -> list[bytes]:
+    return [b"".join(part.tobytes() for part in row) for row in zip(*arrays, strict=True)]
+
+
+def _possible_rows(spaces: Sequence[Leaf]) -> float:
+    if any(space.dtype == "float32" for space in spaces):
+        return math.inf
+    return math.prod(x for space in spaces for x in np.ravel(space.high - space.low + 1.0).tolist())
 
 
 def _exact_values(
@@ -173,7 +199,7 @@ def _steady_steps(manifest: Manifest, played: list[Trace], tolerance: float) -> 
     """Count the steps before the first at which another processor's rounding could fail a right file."""
     exact, differs = played[0], np.zeros(len(played[0]), bool)
     for number, shaken in enumerate(played[1:]):
-        wrong = differences(manifest, exact, shaken.outputs, tolerance / _SAFETY).wrong
+        wrong = differences(manifest, exact, shaken.outputs, tolerance / SAFETY).wrong
         for name in wrong:  # the larger shakes look for near-ties, and do move a continuous output
             if number < _SHAKES or exact.outputs[name].dtype.kind != "f":
                 differs |= wrong[name]

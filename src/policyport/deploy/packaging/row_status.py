@@ -5,7 +5,6 @@ A server batches the requests of many clients, so an op that failed on one row w
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from enum import IntEnum
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -15,6 +14,7 @@ from policyport.contract.infinity import SIGNS, InfinityLimits
 from policyport.contract.names import identifiers
 from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.contract.spaces import Box, Leaf
+from policyport.contract.values import Status
 from policyport.deploy.names import spaces_by_name
 from policyport.graph import stages
 from policyport.graph.builder import Builder, Tensor, op
@@ -23,17 +23,6 @@ from policyport.graph.tidy import tidy
 from policyport.targets.base import PolicyGraph
 
 _READ_NO_NUMBERS = ("Shape", "Size", "IsNaN", "IsInf")
-
-
-class Status(IntEnum):
-    """As the C target numbers them. A row with several faults gets the lowest."""
-
-    OK = 0
-    NAN = 1
-    OUTSIDE_SPACE = 2
-    NO_LEGAL_ACTION = 3
-    NOT_FINITE = 4
-
 
 Fault = tuple[Status, Tensor]  # with a boolean for each row
 
@@ -159,6 +148,7 @@ def _by_row(found: Tensor, rows_of: Tensor, fixed_batch: int | None) -> Tensor |
 
 
 def _status(faults: Sequence[Fault], rows_of: Tensor) -> Tensor:
+    """A row with several faults gets the lowest status."""
     status = op("Expand", np.int32(Status.OK), _row_count(rows_of)).typed(())
     for code, found in sorted(faults, key=lambda fault: fault[0], reverse=True):
         status = op("Where", found, np.int32(code), status).typed(())

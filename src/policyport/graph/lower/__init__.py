@@ -106,6 +106,6 @@ def _explain(problems: Sequence[Problem]) -> str:
     lines = ["The tflite, savedmodel, c and wasm targets lack these ops:"]
     for (op, reason), names in layers.items():
         more = f" and {len(names) - _LAYERS_SHOWN} more" if len(names) > _LAYERS_SHOWN else ""
-        where = f"layer{'s' * (len(names) > 1)} {', '.join(names[:_LAYERS_SHOWN])}{more}"
+        where = f"{'layers' if len(names) > 1 else 'layer'} {', '.join(names[:_LAYERS_SHOWN])}{more}"
         lines.append(f"  {op} in {where}{f' ({reason})' if reason else ''}; supported by: onnx")
     return "\n".join([*lines, "Export with --to onnx alone, or replace these layers."])

@@ -44,7 +44,7 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
         "step": unit.statements(lines),
         **_entry(unit, interface, "act", "in", "state", "out"),
         "tile": None,
-        "checks_scores": bool(checks.scores(program)),
+        "checks_suspects": bool(checks.scores(program) or checks.lookups(program)),
         "controller": controller_constants(policy.manifest.controller, unit.prefix),
     }
     if tile := tile_rows(program, workspace_bytes):

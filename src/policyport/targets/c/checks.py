@@ -63,9 +63,19 @@ class Checks:
                     found += node.inputs
         return [value for value in dict.fromkeys(found) if value.dtype == FLOAT and value.node]
 
+    def lookups(self, program: Program) -> list[tuple[Value, int]]:
+        """List the computed indices, each with its table's length, if an integer may stray from its Box.
+
+        A lookup would hide that: it clamps its index into the table.
+        """
+        if not any(map(_can_stray, self.spaces.values())):
+            return []
+        gathers = (node for node in program.nodes if node.op == "gather" and node.inputs[1].const is None)
+        return [(node.inputs[1], node.inputs[0].shape[node.attrs["axis"]]) for node in gathers]
+
     def statements(self, struct: Iterable[Member]) -> list[str]:
         """Write the body of `pp_check_inputs`, for this struct of inputs."""
-        lines = ["(void)in;", "*has_infinity = 0;"]
+        lines = ["(void)in;", "*is_suspect = 0;"]
         for member in struct:
             if (spec := self.inputs.get(member.tensor)) is None:
                 continue
@@ -73,7 +83,9 @@ class Checks:
             if member.dtype == FLOAT:
                 lines += text.block("", _floats(member, space))
             elif space is not None and not isinstance(space, Box):
-                lines += text.block("", _indices(member, space))
+                lines += text.block("", _if_outside(member, space, "return PP_STATUS_OUTSIDE_SPACE;"))
+            elif space is not None and _can_stray(space):
+                lines += text.block("", _if_outside(member, space, "*is_suspect = 1;"))
             if spec.mask_groups:
                 lines += text.block("", _mask(member, spec.mask_groups))
         return [*lines, "return PP_STATUS_OK;"]
@@ -105,17 +117,27 @@ def _floats(member: Member, space: Leaf | None) -> list[str]:
         lines.append(
             f"if (found && pp_is_outside({array}, found, runs, {len(runs)})) return PP_STATUS_OUTSIDE_SPACE;"
         )
-    return [*lines, "*has_infinity |= found;"]
+    return [*lines, "*is_suspect |= found;"]
 
 
-def _indices(member: Member, space: Leaf) -> list[str]:
+def _can_stray(space: Leaf) -> bool:
+    """Whether this is a Box of integers, such as ids, that is narrower than its type."""
+    if not isinstance(space, Box) or space.dtype not in ("int32", "uint8"):
+        return False
+    limits = np.iinfo(space.dtype)
+    return bool((space.low > limits.min).any() or (space.high < limits.max).any())
+
+
+def _if_outside(member: Member, space: Leaf, statement: str) -> list[str]:
+    limits = np.iinfo(np.int32)
     bounds = np.stack([np.ravel(space.low), np.ravel(space.high)], axis=1)
+    bounds = np.clip(bounds, limits.min, limits.max).astype(int)
     bounds, row = (bounds[:1], "0") if (bounds == bounds[0]).all() else (bounds, "i")
     index = f"in->{member.name}[i]"
-    refusal = f"if ({index} < bounds[{row}][0] || {index} > bounds[{row}][1]) return PP_STATUS_OUTSIDE_SPACE;"
+    test = f"if ({index} < bounds[{row}][0] || {index} > bounds[{row}][1]) {statement}"
     return [
         *_table("bounds", bounds.tolist()),
-        *text.block(f"for (int i = 0; i < {member.size}; i++)", [refusal]),
+        *text.block(f"for (int i = 0; i < {member.size}; i++)", [test]),
     ]
 
 

@@ -109,7 +109,8 @@ def store(body: Body, view: View, counters: Sequence[str], vector: str) -> str:
 
 
 def _element(body: Body, view: View, counters: Sequence[str]) -> str:
-    return body.element(view, counters) + " != 0" * (view.dtype == BOOL)
+    element = body.element(view, counters)
+    return f"{element} != 0" if view.dtype == BOOL else element
 
 
 def _vector_loop(

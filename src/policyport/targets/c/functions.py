@@ -35,7 +35,8 @@ def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
     for name, value in program.inputs.items():
         body.views[value] = View.whole(given[name], value.shape)
     scores = interface.checks.scores(program) if interface.checks else []
-    results = compute(body, program, scores)
+    lookups = interface.checks.lookups(program) if interface.checks else []
+    results = compute(body, program, [*scores, *(indices for indices, _ in lookups)])
 
     places = {member.tensor: _buffer("out", member) for member in interface.outputs} | state
     for name, view in list(results.items()):
@@ -43,8 +44,14 @@ def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
             del results[name]
         elif view.buffer in state.values():  # a part of the old state, which is about to be overwritten
             results[name] = body.copied(view)
+    for indices, count in lookups:
+        view = body.dense(indices)
+        index = body.element(View(view.buffer, (view.size,), (1,), view.offset), ["i"])
+        refusal = f"if ({index} < 0 || {index} >= {count}) return PP_STATUS_OUTSIDE_SPACE;"
+        each = f"for (int i = 0; is_suspect && i < {view.size}; i++)"
+        body.add("check the indices", text.block(each, [refusal]))
     for view in map(body.dense, scores):
-        is_lost = f"has_infinity && pp_scan({body.pointer(view)}, {view.size}) & PP_HAS_NAN"
+        is_lost = f"is_suspect && pp_scan({body.pointer(view)}, {view.size}) & PP_HAS_NAN"
         body.add("check the scores", [f"if ({is_lost}) return PP_STATUS_NOT_FINITE;"])
     for name, view in results.items():
         if interface.must_be_finite(name, view):

@@ -29,7 +29,8 @@ class Group:
     def remark(self) -> str:
         ops = ", ".join(dict.fromkeys(node.op for node in self.nodes if node.op != "reshape"))
         layer = self.first.layer[-80:]
-        return f"{layer}{': ' * bool(layer)}{ops} -> {list(self.output.shape)}"
+        result = f"{ops} -> {list(self.output.shape)}"
+        return f"{layer}: {result}" if layer else result
 
 
 def fuse(program: Program, kept: Sequence[Value] = ()) -> list[Group]:

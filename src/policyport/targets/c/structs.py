@@ -22,9 +22,11 @@ class Member:
 
     @property
     def declaration(self) -> str:
-        notes = [f'"{self.tensor}"'] * (self.name != self.tensor)
-        notes += [f"shape {list(self.shape)}, row-major"] * (len(self.shape) > 1)
-        notes += ["boolean: zero is false"] * (self.dtype == BOOL)
+        notes = [] if self.name == self.tensor else [f'"{self.tensor}"']
+        if len(self.shape) > 1:
+            notes.append(f"shape {list(self.shape)}, row-major")
+        if self.dtype == BOOL:
+            notes.append("boolean: zero is false")
         line = f"{text.C_TYPES[self.dtype]} {self.name}[{self.size}];"
         return f"{line} {text.comment('; '.join(notes))}" if notes else line
 

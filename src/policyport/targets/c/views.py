@@ -75,7 +75,7 @@ class View:
         """The position in the buffer, given a counter for each of the first axes."""
         pairs = zip(counters, self.strides, strict=False)
         terms = [name if step == 1 else f"{name} * {step}" for name, step in pairs if step and name != "0"]
-        return " + ".join([str(self.offset)] * bool(self.offset) + terms) or "0"
+        return " + ".join([str(self.offset), *terms] if self.offset else terms) or "0"
 
 
 def merge_axes(*views: View) -> list[View]:

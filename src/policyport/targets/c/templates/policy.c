@@ -21,16 +21,16 @@ static int {{ pp }}_act_tile(const {{ pp }}_inputs *in, {{ pp }}_state *state, {
     int first = {{ PP }}_STATUS_OK;
     (void)state;
     for (int row = 0; row < rows; row++) {
-        int has_infinity;
-        statuses[row] = (int8_t){{ pp }}_check_inputs(in + row, &has_infinity);
-{% if checks_scores %}
-        if (!statuses[row] && has_infinity) statuses[row] = -1; /* only a step of its own checks its scores */
+        int is_suspect;
+        statuses[row] = (int8_t){{ pp }}_check_inputs(in + row, &is_suspect);
+{% if checks_suspects %}
+        if (!statuses[row] && is_suspect) statuses[row] = -1; /* only a step of its own looks further */
 {% endif %}
     }
 {{ tile_step }}
 
     for (int row = 0; row < rows; row++) {
-{% if checks_scores %}
+{% if checks_suspects %}
         if (statuses[row] < 0) statuses[row] = (int8_t){{ pp }}_act_with(in + row, state ? state + row : NULL, out + row, workspace);
 {% endif %}
         if (!first) first = statuses[row];

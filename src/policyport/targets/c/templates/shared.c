@@ -9,7 +9,8 @@
 {% endfor %}
 {% if checks %}
 
-{{ PP }}_INLINE int {{ pp }}_check_inputs(const {{ pp }}_inputs *in, int *has_infinity) {
+/* A suspect input is legal, but may spoil what is computed from it: an infinity, or an integer outside its Box. */
+{{ PP }}_INLINE int {{ pp }}_check_inputs(const {{ pp }}_inputs *in, int *is_suspect) {
 {{ checks }}
 }
 {% endif %}

@@ -3,6 +3,7 @@
 
 const FORMAT_VERSION = 1;
 const PAGE_BYTES = 65536;
+const OUTSIDE_SPACE = 2; // a status of the module's step
 const TYPES = {
   float32: { View: Float32Array },
   int32: { View: Int32Array, least: -(2 ** 31), most: 2 ** 31 - 1 },
@@ -113,8 +114,10 @@ class Policy {
       if (deterministic) tensor.view.fill(tensor.neutral);
       else drawNoise(tensor, this.#random);
     }
-    // Every input has passed, so only the result can be refused. The module then leaves the state as it was.
-    if (this.#run()) {
+    // Every input has passed, so only what is computed from them can be refused. The module then leaves the state as it was.
+    const status = this.#run();
+    if (status === OUTSIDE_SPACE) throw new InputError("An input holds an index outside its space.");
+    if (status) {
       throw new InputError(
         "The action or the next state would not be finite for these inputs, so the step was not taken. " +
           "Check their size and units, and clamp any infinity that the policy does not clamp itself.",

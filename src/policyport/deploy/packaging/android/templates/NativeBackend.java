@@ -7,6 +7,8 @@ import java.util.List;
 
 /** Runs the policy as compiled C. It needs no other library, and nothing of Android's. */
 public final class NativeBackend extends Backend {
+    private static final int OUTSIDE_SPACE = 2; // a status in policy.h
+
     /** In the order of the table in policy_jni.c. */
     private static final List<String> PROGRAMS = Arrays.asList("{{ programs | join('", "') }}");
 
@@ -45,8 +47,10 @@ public final class NativeBackend extends Backend {
     private static Program open(int program, Struct inputs, Struct state, Struct outputs) {
         ByteBuffer workspace = ByteBuffer.allocateDirect(workspaceBytes(program));
         return () -> {
-            // The inputs were checked as they were put in, so only the result can be refused.
-            if (run(program, inputs.memory, state.memory, outputs.memory, workspace) != 0) {
+            // The inputs were checked as they were put in, so only what is computed from them can be refused.
+            int status = run(program, inputs.memory, state.memory, outputs.memory, workspace);
+            if (status == OUTSIDE_SPACE) throw new IllegalArgumentException("An input holds an index outside its space.");
+            if (status != 0) {
                 throw new IllegalArgumentException(
                         "The action or the next state would not be finite for these inputs. Check their size and units.");
             }
