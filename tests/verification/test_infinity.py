@@ -108,3 +108,35 @@ def test_a_file_without_its_report_takes_no_infinity(tmp_path):
     (tmp_path / "out/policy.onnx").rename(tmp_path / "policy.onnx")
     with pytest.raises(policyport.InputError, match="holds infinity in element 1"):
         policyport.load(tmp_path / "policy.onnx").act([0, np.inf])
+
+
+@pytest.mark.parametrize("witness", ["env", "trace"])
+def test_an_original_that_makes_nan_of_real_readings_is_refused(witness, tmp_path):
+    network, trace = mlp(8, 16, 16, 3, activation=torch.nn.ReLU), tmp_path / "trace.npz"
+    policyport.record(lambda obs: int(network(torch.tensor(obs)).argmax()), Lidar, trace)
+    given = {"env": Lidar} if witness == "env" else {"trace": trace}
+    with pytest.raises(
+        policyport.InputError, match="hold infinity, which the original policy turns into NaN"
+    ):
+        policyport.export(network, tmp_path / "out", head="argmax", **given)
+
+
+def test_training_takes_the_infinities_that_the_policy_clamps(tmp_path):
+    policyport.export(DRIVER, tmp_path, env=Lidar, episodes=1, head="argmax", train="dqn", to=TARGETS)
+    for target in TARGETS:
+        trainer = policyport.load_trainer(tmp_path, target)
+        rows = trainer.description["batch"]
+        obs = np.random.default_rng(0).uniform(0, 2, (rows, 8)).astype(np.float32)
+
+        def loss(name, element, reading, obs=obs, rows=rows, trainer=trainer):
+            batch = {"obs": obs.copy(), "next_obs": obs.copy(), "action": np.ones(rows, int)}
+            batch[name][0, element] = reading
+            batch |= {"reward": np.ones(rows), "discount": np.full(rows, 0.9)}
+            return trainer.train(*trainer.initial(), batch, 1e-3)[2]
+
+        for name in ("obs", "next_obs"):
+            assert loss(name, 0, INF) == loss(name, 0, 2)
+            with pytest.warns(RuntimeWarning, match="skipped"):
+                assert np.isnan([loss(name, 0, np.nan), loss(name, 7, INF)]).all()
+        with pytest.raises(policyport.InputError, match=r"infinity|not be finite"):
+            trainer.act(trainer.initial()[0], np.float32([1] * 7 + [INF]))

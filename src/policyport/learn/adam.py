@@ -16,7 +16,7 @@ from policyport.graph.primitives import FLOAT, INT
 from policyport.graph.program import Value
 
 # Some engines turn infinity into the largest float, so finite means well below that.
-_HUGE = 1e37
+HUGE = 1e37
 # The moments of an unused weight would decay into subnormal numbers, which are very slow on many processors.
 _LEAST_GRADIENT = 1e-15
 
@@ -50,7 +50,7 @@ def update(
 
     # An engine may drop a NaN at a ReLU or a clip, so the inputs are watched as well as the results.
     sizes = [ops.absolute(x) for x in (squares, learning_rate, *watched) if x.dtype == FLOAT]
-    sound = reduce(operator.add, (ops.reshape(ops.reduce_sum(x), [1]) for x in sizes)) < _HUGE
+    sound = reduce(operator.add, (ops.reshape(ops.reduce_sum(x), [1]) for x in sizes)) < HUGE
     # Part by part, which lets each choice join the loop that computes the part.
     parts = zip((first, second, lag, share1, share2), before, strict=True)
     return {

@@ -31,7 +31,7 @@ def make_checks(
 ) -> TrainingChecks:
     training, rng = programs.training, np.random.default_rng(0)
     state, batches, answers = State.first(training, weights), [], []
-    # The training step skips a batch that holds infinity, so such a batch would check nothing.
+    # The training step may skip a batch that holds infinity, and such a batch would check nothing.
     realistic = np.flatnonzero(trace.is_finite())[:_REALISTIC_STEPS]
 
     def some_rows(count: int) -> Arrays:

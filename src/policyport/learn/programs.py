@@ -13,7 +13,7 @@ from policyport.graph import ops
 from policyport.graph.differentiate import gradients
 from policyport.graph.lower import optimize
 from policyport.graph.primitives import FLOAT
-from policyport.graph.program import Program, Value
+from policyport.graph.program import PRODUCTS, Program, Value
 from policyport.graph.simplify import simplify
 from policyport.learn import adam
 from policyport.learn.distributions import Gaussian, distribution_of
@@ -78,10 +78,25 @@ def _step(loss_and_gradient: Program, objective: str) -> Program:
     optimizer, rate = Value((optimizer_size(objective, weights.size),), FLOAT), Value((1,), FLOAT)
     lagging = {target: adam.target_weights(weights, optimizer)} if objective == "dqn" else {}
     loss, gradient = loss_and_gradient.call(lagging).values()
-    watched = [loss, *(x for _, x in batch)]
+    watched = [loss, *(x for _, given in batch for x in _to_watch(given, loss))]
     *state, skipped = adam.update(weights, optimizer, gradient, rate, SETTINGS[objective], watched).items()
     inputs = [("weights", weights), ("optimizer", optimizer), *batch, ("learning_rate", rate)]
     return _program(inputs, [*state, ("loss", loss), skipped])
+
+
+def _to_watch(given: Value, loss: Value) -> list[Value]:
+    """List what must be finite of one input. It may hold infinity, if that is clamped before any layer."""
+    if given.dtype != FLOAT:
+        return []
+    derived, entering = {given}, list[Value]()
+    for node in Program({}, {"loss": loss}).nodes:
+        if node.op in PRODUCTS:
+            entering += [x for x in node.inputs if x in derived and x not in entering]
+        elif derived.intersection(node.inputs):
+            derived.add(node.output)
+    if not entering or given in entering:
+        return [given]
+    return [*entering, ops.select(ops.absolute(given) > adam.HUGE, 0, given)]  # a clamp may drop a NaN
 
 
 def _act(network: Network, objective: str, layout: Layout) -> Program:

@@ -18,6 +18,7 @@ from policyport.contract.values import require_finite
 from policyport.files.reading import PathLike
 from policyport.runtime.inputs import InputReader
 from policyport.runtime.noise import draw_noise
+from policyport.runtime.policy import infinity_limits
 from policyport.runtime.runners import Runner, open_program
 
 
@@ -29,11 +30,17 @@ class Engine:
         bundle.require_target(target)
         bundle.check(TRAIN_FOLDER)
         self.weights = read_weights(bundle.folder, self.training)
-        self.act: Runner = open_program(target, bundle.folder / TRAIN_FOLDER, ACT)
+        self._act = open_program(target, bundle.folder / TRAIN_FOLDER, ACT)
+        self._infinity = infinity_limits(bundle).get(target)
         self.step: Runner = open_program(target, bundle.folder / TRAIN_FOLDER, STEP)
         self.noise = noise_of(self.training)
         self.no_noise = {spec.name: spec.zeros(1) for spec in self.noise}
         self._actions = self.manifest.signature.having(Role.ACTION)
+
+    def act(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        if self._infinity:
+            self._infinity.check(inputs)
+        return self._act(inputs)
 
     def new_optimizer(self) -> np.ndarray:
         return np.zeros(self.training.step.inputs[1].shape, np.float32)

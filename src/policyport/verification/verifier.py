@@ -22,7 +22,7 @@ from policyport.verification.compare import has_near_ties
 from policyport.verification.float64 import check_float64
 from policyport.verification.infinity import limit_infinity, original_actor, target_actor
 from policyport.verification.judge import Judge
-from policyport.verification.oracle import Oracle, OutsideDomain
+from policyport.verification.oracle import Answers, Oracle, OutsideDomain
 from policyport.verification.replay import replay, replay_alone, replay_drawn
 from policyport.verification.report import ORIGINAL, Check, Mismatch, Report
 from policyport.verification.sampling import check_distribution, check_same_noise, drawn_steps
@@ -63,6 +63,7 @@ class Verifier:
         recorded = oracle.answer(self.recording) if self.recording else None
         played = self._rollouts(oracle)
         self.report.checks += check_float64(self._judge, oracle, original, played, self.recording)
+        _refuse_lost_infinity(played, self.recording, recorded)
         real = ([played] if played else []) + (recorded.steps if recorded else [])
         trace = self._with_probes(oracle, original, real)
         self._replay(trace)
@@ -185,6 +186,21 @@ class Verifier:
         if not all(episode.finished for episode in episodes):
             text = f"Episodes of {name} were cut off at {self.loop.max_steps} steps."
             self.report.add(note("episodes-cut-off", text))
+
+
+def _refuse_lost_infinity(played: Trace | None, recording: Trace | None, recorded: Answers | None) -> None:
+    """An argmax of NaN is an ordinary index, so the files could agree on actions that mean nothing."""
+    lost = 0
+    if played:
+        has_nan = [np.isnan(x).reshape(len(x), -1).any(axis=1) for x in played.scores.values()]
+        lost += np.count_nonzero(~played.is_finite() & np.any(has_nan, axis=0))
+    if recording and recorded:
+        lost += len(np.setdiff1d(np.flatnonzero(~recording.is_finite()), recorded.kept))
+    if lost:
+        raise InputError(
+            f"{lost} real observations hold infinity, which the original policy turns into NaN, so its "
+            "actions on them mean nothing. Clamp the readings, in the policy or in the environment."
+        )
 
 
 def takes_one_action(manifest: Manifest, trace: Trace) -> bool:
