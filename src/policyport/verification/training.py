@@ -27,6 +27,7 @@ _RATE = np.array([1e-3], np.float32)
 _SLACK = 10  # a gradient magnifies the rounding of the forward pass, which gets the tolerance itself
 _KINK = 0.02  # how far a gradient may move when rounding puts one value on the other side of a ReLU or a tie
 _SMALLEST_SHARE = 0.01  # a parameter's error counts against at least this share of the whole gradient
+_FAR = 1e30  # beyond any clamp, yet finite
 _MOST_ACTED = 256
 
 
@@ -153,18 +154,26 @@ def _differences(
 
 
 def _unskipped(step: Runner, training: Training, checks: TrainingChecks) -> Mismatch | None:
-    """Put a NaN, and then an infinity, into each input of the batch."""
-    state = State.first(training, checks.weights)
-    feeds = checks.feeds(0, state)
+    """Put a NaN, and then an infinity, into each input of the batch. Only a clamped one may pass."""
+    feeds = checks.feeds(0, State.first(training, checks.weights))
+
+    def step_with(name: str, value: float) -> Arrays:
+        spoiled = feeds[name].copy()
+        spoiled.flat[-1] = value
+        return step(feeds | {name: spoiled})
+
+    def is_clamped(name: str, outputs: Arrays) -> bool:
+        far = step_with(name, _FAR)
+        return not far["skipped"][0] and all(np.allclose(outputs[key], far[key]) for key in far)
+
     for port in (port for port in training.step.inputs[2:] if port.dtype == "float32"):
         for poison in (np.nan, np.inf):
-            spoiled = feeds[port.name].copy()
-            spoiled.flat[-1] = poison
-            outputs = step(feeds | {port.name: spoiled})
+            outputs = step_with(port.name, poison)
             kept = all(
                 np.array_equal(outputs[f"next_{name}"], feeds[name]) for name in ("weights", "optimizer")
             )
-            if not (kept and outputs["skipped"][0]):
+            is_skipped = kept and outputs["skipped"][0]
+            if not (is_skipped or (np.isinf(poison) and is_clamped(port.name, outputs))):
                 cause = f"this engine does not notice {poison} in {port.name}."
                 return Mismatch(0, "the update", "no update", "applied or unreported", cause)
     return None
