@@ -173,8 +173,12 @@ def infinity_limits(bundle: Bundle) -> dict[str, InfinityLimits]:
             report = bundle.report()
             if "infinity" in report:
                 return read_limits(report)
-    floats = [x.name for x in bundle.manifest.signature.having(Role.OBSERVATION) if x.dtype == "float32"]
-    return dict.fromkeys(bundle.manifest.targets, InfinityLimits.allowing_none(floats))
+    return dict.fromkeys(bundle.manifest.targets, _no_infinity(bundle.manifest))
+
+
+def _no_infinity(manifest: Manifest) -> InfinityLimits:
+    observed = manifest.signature.having(Role.OBSERVATION)
+    return InfinityLimits.allowing_none([spec.name for spec in observed if spec.dtype == "float32"])
 
 
 def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Policy:
@@ -195,7 +199,8 @@ def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Po
     if target == "onnx" and path.is_file() and path.suffix != ".json":
         from policyport.runtime.onnx import open_alone
 
-        return Policy(*open_alone(path), seed)
+        manifest, runner = open_alone(path)
+        return Policy(manifest, runner, seed, _no_infinity(manifest))
     with open_bundle(path) as bundle:
         require_policy(bundle.manifest)
         bundle.require_target(target)
