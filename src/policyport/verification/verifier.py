@@ -193,7 +193,7 @@ def _refuse_lost_infinity(played: Trace | None, recording: Trace | None, recorde
     lost = 0
     if played:
         has_nan = [np.isnan(x).reshape(len(x), -1).any(axis=1) for x in played.scores.values()]
-        lost += np.count_nonzero(~played.is_finite() & np.any(has_nan, axis=0))
+        lost += int(np.sum(~played.is_finite() & np.any(has_nan, axis=0)))
     if recording and recorded:
         lost += len(np.setdiff1d(np.flatnonzero(~recording.is_finite()), recorded.kept))
     if lost:
