@@ -102,7 +102,7 @@ class Env:
 
 def config_of(name):
     version, shapes, kind, options, normalizes = CASES[name]
-    is_student = "student" in name
+    options, is_student = {"activation": "elu"} | options, "student" in name
     roles = ("student", "teacher") if is_student else ("actor", "critic")
     algorithm = (
         {"class_name": "Distillation", "gradient_length": 2}
@@ -111,7 +111,7 @@ def config_of(name):
     )
     config = {"num_steps_per_env": 8, "save_interval": 1, "algorithm": algorithm, "logger": "tensorboard"}
     if version in (V4, V6):
-        own = {key: value for key, value in options.items() if key.startswith(("rnn", "cnn"))}
+        own = {key: value for key, value in options.items() if key.startswith(("rnn", "cnn", "activation"))}
         for role, more in zip(roles, (options, own), strict=True):
             config[role] = {
                 "class_name": kind,
@@ -251,6 +251,13 @@ def test_a_policy_of_release_2_without_its_runner_is_asked_for_the_normalizer(tr
     assert open_facts(runner.alg.policy, tmp_path / "out") == {"normalizer": False}
     rows = observations(ONE)
     assert_exports(runner.alg.policy, tmp_path / "out", rows, answers_of(runner, rows), normalizer=folder)
+
+
+def test_one_action(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(Env, "num_actions", 1)
+    runner, folder, _ = train("2 mlp")
+    rows = observations(ONE)
+    assert_exports(folder, tmp_path / "out", rows, answers_of(runner, rows))
 
 
 def test_clip_actions(train, tmp_path):

@@ -26,8 +26,8 @@ from policyport.sources.base import LoadedPolicy, Options
 
 # The keys of a dict that name something other than a part of the action.
 _NO_ACTION = re.compile(
-    r"""(^|[^a-z])(
-        v|vf|vals?|values?|vpred|critic|baseline|q|qf|adv|advantages?
+    r"""value|critic|(^|[^a-z])(
+        v|vf|vals?|vpred|baseline|q|qf|adv|advantages?
         |mu|mean|loc|scale|(log_?)?(std|sigma|var)|logits|(log_?)?(p|pi|probs?)|neglogp(acs)?|entropy
         |state|hidden|memory|features?|latent|aux|info|extras?
         |out(put)?s?|dense|lambda|activation|identity|tf  # as Keras and TensorFlow name what has no name
@@ -119,9 +119,8 @@ def _action_among(parts: Mapping[KeyPath, Space], options: Options) -> KeyPath:
     elif not by_name:
         raise InputError(f"The network returns one tensor, so {ACTION} names nothing. Leave it out.")
     tensors = spaces.leaves(whole)
-    # A value, a log-probability and an entropy are one float each.
-    likely = [path for path, leaf in tensors.items() if leaf.dtype != "float32" or leaf.low.size > 1]
-    usual = _spelled(likely[0]) if len(likely) == 1 else None
+    likely = [path for path, leaf in tensors.items() if not _is_one_float(leaf)]
+    usual = "all" if _are_named_as_actions(tensors) else _spelled(likely[0]) if len(likely) == 1 else None
     where = (
         f"It returns {spaces.describe(whole)}: see its forward pass. With `all`, every part is the action."
     )
@@ -138,7 +137,16 @@ def _is_all_action(whole: Space, options: Options) -> bool:
         return False
     if options.env:
         return tensors.keys() == spaces.leaves(options.env.action_space).keys()
-    return all(isinstance(path[0], str) and not _NO_ACTION.search(_spelled(path)) for path in tensors)
+    return _are_named_as_actions(tensors) and not any(map(_is_one_float, tensors.values()))
+
+
+def _are_named_as_actions(paths: Collection[KeyPath]) -> bool:
+    return all(path and isinstance(path[0], str) and not _NO_ACTION.search(_spelled(path)) for path in paths)
+
+
+def _is_one_float(leaf: Leaf) -> bool:
+    """As a value, a log-probability and an entropy are, whatever they are called."""
+    return leaf.dtype == "float32" and leaf.low.size == 1
 
 
 def _parts(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space]]:

@@ -39,7 +39,7 @@ def settle_ties(policy: LoadedPolicy, facts: Facts) -> bool:
         f"The action depends on how {op} orders equal values, which PyTorch leaves open. An export takes "
         "the first of equals first. To settle that in the policy itself, use torch.sort(..., stable=True)."
     )
-    if not facts.settle(ANY_TIE_ORDER, problem, usual=True):
+    if not facts.settle(ANY_TIE_ORDER, problem, usual="true"):
         raise InputError(problem)
     return True
 

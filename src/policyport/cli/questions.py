@@ -9,6 +9,8 @@ import typer
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Question, as_typed
 from policyport.contract.names import printable
+from policyport.contract.settings import NORMALIZER
+from policyport.files.reading import as_path, check_file
 
 
 def can_ask() -> bool:
@@ -29,6 +31,8 @@ def _answer(question: Question) -> Any:
         answer = typer.prompt(f"{setting.name} (like {setting.example})", usual, err=True).strip()
         try:
             value = setting.read({setting.name: answer})
+            if setting is NORMALIZER and value:
+                check_file(as_path(value))
         except InputError as error:
             typer.echo(printable(str(error)), err=True)
         else:

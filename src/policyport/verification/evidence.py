@@ -13,6 +13,7 @@ from policyport.verification.oracle import Oracle
 # Most wrong readings fail on the first few steps, so those are tried first.
 _LENGTHS = (8, 2000)
 _FEWEST_TELLING_STEPS = 8
+_FEWEST_TELLING_CHOICES = 64  # a wrong reading often makes the same choice
 
 
 def takes_recorded_actions(
@@ -20,7 +21,8 @@ def takes_recorded_actions(
 ) -> bool:
     """Replay `recording` in the original. One whose action hardly ever changes agrees with no reading."""
     oracle, recording = Oracle(manifest, reference), recording.take(np.arange(len(recording))[: _LENGTHS[-1]])
-    if _telling_steps(recording) < _FEWEST_TELLING_STEPS:
+    has_floats = any(x.dtype.kind == "f" for x in recording.outputs.values())
+    if _telling_steps(recording) < (_FEWEST_TELLING_STEPS if has_floats else _FEWEST_TELLING_CHOICES):
         return False
     for length in _LENGTHS:
         steps = recording.take(np.arange(len(recording))[:length])

@@ -96,11 +96,7 @@ def _stack(
     shapes = [place["weight"].take(4).shape for place in places]
     is_atari = [shape[-1] for shape in shapes] == [8, 4, 3] and shapes[0][1] == 4
     strides = (run.known(STRIDES) or (4, 2, 1)) if is_atari else run.fact(STRIDES, None, _IN_SCRIPT, "4,2,1")
-    top = (
-        (run.known(PIXEL_RANGE) or 255)
-        if is_atari
-        else run.fact(PIXEL_RANGE, None, _IN_SCRIPT, 255, (255, 1))
-    )
+    top = run.fact(PIXEL_RANGE, None, _IN_SCRIPT, 255, (255, 1))
     if len(strides) != len(places):
         raise InputError(f"{run.checkpoint} has {len(places)} convolutions. Give each one's like {STRIDES}.")
     later = itertools.takewhile(bool, (tensors[index] for index in itertools.count(2 * len(places) + 1, 2)))

@@ -2,7 +2,7 @@
 
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Checkpoint:
     networks: dict[str, dict[str, Any]]  # state dicts, by d3rlpy's name for each network
     config: Any = None
     version: str = ""
+    modules: dict[str, list[str]] = field(default_factory=dict)  # of each network, those without tensors too
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -57,7 +58,8 @@ def read(path: Path, trust: bool) -> Checkpoint:
         saved, config, version = load_file(file, trust), None, ""
     with as_input_error(f"{file} holds no weights of d3rlpy", "Save the algorithm again."):
         networks = {name: dict(part) for name, part in saved.items() if not name.endswith("optim")}
-    return Checkpoint(file, networks, config, version)
+    modules = {name: list(getattr(saved[name], "_metadata", ())) for name in networks}
+    return Checkpoint(file, networks, config, version, modules)
 
 
 def _is_whole(file: Path) -> bool:

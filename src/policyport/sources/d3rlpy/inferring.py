@@ -33,6 +33,7 @@ _MADE_BY = {
 SCALER_UNKNOWN = f"Weights from `save_model` do not hold the config's `observation_scaler`. {WITH_CONFIG}"
 _PICK_AMONG_DRAWS = ("bcq", "bear", "crr")
 _IN_CONFIG = f"Weights from `save_model` do not say it: see the algorithm's config. {WITH_CONFIG}"
+_SCALED_TO = f"They are those of its MinMaxActionScaler, and -1,1 without one. {WITH_CONFIG}"
 
 Tensors = dict[str, Any]
 
@@ -52,11 +53,11 @@ def infer_config(saved: Checkpoint, options: Options) -> dict[str, Any]:
         facts.settle(ACTIVATION, _IN_CONFIG, "relu", ACTIVATIONS),
     )
     actions = _action_size(networks, options)
-    params: dict[str, Any] = {
-        field: _encoder(networks[next((x for x in names if x in networks), names[0])], activation)
-        for field, names in _MADE_BY.items()
-        if field in fields
-    }
+    params: dict[str, Any] = {}
+    for field in filter(fields.__contains__, _MADE_BY):
+        name = next((x for x in _MADE_BY[field] if x in networks), _MADE_BY[field][0])
+        modules = [module.removeprefix("0.") for module in saved.modules[name]]
+        params[field] = _encoder(networks[name], modules, activation)
     params["policy_type"] = "stochastic" if "_mu.weight" in networks.get("imitator", ()) else "deterministic"
     params["share_encoder"] = False  # a shared one is saved with each network that uses it
     if critic:
@@ -64,8 +65,7 @@ def infer_config(saved: Checkpoint, options: Options) -> dict[str, Any]:
         params["q_func_factory"] = _q_function(critic, actions if is_discrete else 1, options)
     params |= _acting_parameters(kind, options)
     if not is_discrete:
-        where = f"They are those of its MinMaxActionScaler, and -1,1 without one. {WITH_CONFIG}"
-        box = action_box((actions,), facts.settle(ACTION_BOUNDS, where, "-1,1", ("-1,1", "-2,2")))
+        box = action_box((actions,), facts.settle(ACTION_BOUNDS, _SCALED_TO, "-1,1", ("-1,1", "-2,2")))
         if not spaces.same_bounds(box, spaces.box(box.shape, low=-1, high=1)):
             params["action_scaler"] = _typed("min_max", minimum=box.low.tolist(), maximum=box.high.tolist())
     elif ACTION_BOUNDS.name in options.settings:
@@ -124,6 +124,10 @@ def _config_class(saved: Checkpoint, options: Options) -> Any:
     if ALGORITHM.name not in options.settings:  # nothing stands in for it, so ask what every algorithm needs
         options.facts.settle(ACTIVATION, _IN_CONFIG, "relu")
         options.facts.settle(NORMALIZER, SCALER_UNKNOWN, False)
+        if any("_mu.weight" in saved.networks.get(name, ()) for name in ("policy", "vae_decoder")) or (
+            "targ_policy" in saved.networks
+        ):
+            options.facts.settle(ACTION_BOUNDS, _SCALED_TO, "-1,1")
     given = options.facts.settle(ALGORITHM, f"{_IN_CONFIG} It is one of: {listed}.")
     for kind in known.values():
         if names_config(given, kind):
@@ -137,7 +141,7 @@ def _typed(kind: str, **params: Any) -> dict[str, Any]:
     return {"type": kind, "params": params}
 
 
-def _encoder(network: Tensors, activation: str) -> dict[str, Any]:
+def _encoder(network: Tensors, modules: list[str], activation: str) -> dict[str, Any]:
     """Each layer is followed by its activation, any norms, and any dropout, which shifts the numbering."""
     is_pixel = "_encoder._cnn_layers.0.weight" in network
     prefix = "_encoder._cnn_layers." if is_pixel else "_encoder._layers."
@@ -150,8 +154,12 @@ def _encoder(network: Tensors, activation: str) -> dict[str, Any]:
     norms = len(weights) // len(layers) - 1
     has_batch_norm = any(key.startswith(prefix) and key.endswith("running_mean") for key in network)
     has_dropout = len(layers) > 1 and layers[1] > 2 + norms
+    last = "_encoder._last_layers." if is_pixel else prefix
+    places = [int(name.split(".")[2]) for name in modules if name.startswith(last)]
+    after_last_layer = max(places, default=-1) - (0 if is_pixel else layers[-1])
     shared = {
         "activation": activation,
+        "exclude_last_activation": after_last_layer == norms + has_dropout,
         "use_batch_norm": has_batch_norm,
         "dropout_rate": 0.0 if has_dropout else None,
     }

@@ -21,6 +21,7 @@ from policyport.sources.base import LoadedPolicy, StateOptions, versions
 from policyport.sources.user_code import needed_arguments
 
 _KEY = re.compile(r"key|rng|seed", re.IGNORECASE)
+_BRAX_EXTRAS = {"log_prob", "raw_action", "distribution_params", "value"}
 Call = Callable[[Any, Any, Any], tuple[Any, Any]]  # observation, state and key to output and next state
 
 
@@ -77,7 +78,8 @@ def _first(rows: Any) -> Any:
 
 
 def _has_extras(output: Any) -> bool:
-    return isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping)
+    is_pair = isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping)
+    return is_pair and output[1].keys() <= _BRAX_EXTRAS
 
 
 def _way_to_call(function: Any, observation: Any, state: Any) -> Call:

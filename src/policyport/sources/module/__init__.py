@@ -11,12 +11,15 @@ from policyport.sources.base import LoadedPolicy, ModuleOptions, Source
 IN_ORDER = Setting(
     "layers_in_order", "true", flag, "whether the module defines its layers in the order in which they act"
 )
+ONLY_TRAINING = Setting(
+    "only_training", "true", flag, "whether only training uses the weights that the module has no place for"
+)
 
 
 class Module(Source):
     name = "a torch.nn.Module"
     options = ModuleOptions
-    settings = (*FOR_BARE_NETWORKS, IN_ORDER, INITIAL_MEMORY)
+    settings = (*FOR_BARE_NETWORKS, IN_ORDER, ONLY_TRAINING, INITIAL_MEMORY)
 
     def match(self, thing: Any) -> bool:
         owner = thing.__self__ if inspect.ismethod(thing) else thing

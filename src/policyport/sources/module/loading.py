@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,20 +11,28 @@ from typing import Any
 import torch
 
 from policyport.contract.errors import InputError
+from policyport.contract.facts import Facts
 from policyport.contract.findings import Finding, note, warning
 from policyport.frontends.pytorch.copies import check_finite, has_half_precision, private_copy
 from policyport.sources import torch_weights
 from policyport.sources.base import ModuleOptions
-from policyport.sources.module import IN_ORDER
+from policyport.sources.module import IN_ORDER, ONLY_TRAINING
 from policyport.sources.module.robot_weights import is_order_plain, load_by_order, unused_parts
 from policyport.sources.rebuilding.run import RunOptions
 from policyport.sources.robot_checkpoints import saved_policy
 
 _STATISTICS = re.compile(
     r"(^ob|obs|state|input|feature)\w*(rms|norm|mean|std|var|scaler|stats|filter)|normali[sz]|running_?(mean|stat)"
-    r"|^(rms|mean|norm_?stats|scaler_?stats)$",
+    r"|(^|[._])(rms|mean|mu|var|norm|scaler|(norm|scaler)?stats)($|[._])",
     re.IGNORECASE,
 )
+_FOR_TRAINING = re.compile(
+    r"critic|value|target|teacher|optim|reward|discriminator|entropy|temperature|(^|[._])("
+    r"(v|vf|q|qf)\d?|val|ret|returns?|adv|advantages?|aux|loss(es)?|(log_?)?alpha|log_?(std|sigma)|sigma|std"
+    r")($|[._])",
+    re.IGNORECASE,
+)
+_DEEPEST = 3
 
 
 class _Method(torch.nn.Module):
@@ -51,8 +59,7 @@ def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
         _load_weights(module, options.weights, options, findings) if options.weights else ([], [])
     )
     if lacking and options.weights:
-        text = f"The module has no place for these parts of {options.weights.name}: {', '.join(lacking)}."
-        findings.append(note("weights-left-over", text))
+        findings.append(_left_over(lacking, options.weights, options.facts))
     check_finite(module)
     if has_half_precision(module):
         module.float()
@@ -65,6 +72,15 @@ def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
         module, name = _Method(module, thing.__name__), f"{name}.{thing.__name__}"
     statistics = list(filter(_STATISTICS.search, dict.fromkeys(lacking + beside)))
     return LoadedModule(module, name, findings, statistics)
+
+
+def _left_over(parts: list[str], path: Path, facts: Facts) -> Finding:
+    """The module of training had these `parts`, and its forward pass may have used them."""
+    text = f"The module has no place for these parts of {path.name}: {', '.join(parts)}."
+    is_unclear = not all(_FOR_TRAINING.search(part) or _STATISTICS.search(part) for part in parts)
+    if is_unclear and not facts.settle(ONLY_TRAINING, f"{text} See the forward pass of training.", "true"):
+        raise InputError(f"{text} Build it as it was built for training.")
+    return note("weights-left-over", text)
 
 
 def _load_weights(
@@ -112,5 +128,17 @@ def _load_by_name(module: torch.nn.Module, loaded: Any, path: Path) -> tuple[lis
     inside = [name for name in unused if (part := name.partition(".")[0]) in parts or part.isdigit()]
     torch_weights.refuse_unused(inside, str(path))
     is_nested = isinstance(loaded, Mapping) and any(isinstance(part, Mapping) for part in loaded.values())
-    beside = [str(key) for key, part in loaded.items() if part is not None] if is_nested else []
+    beside = (
+        [name for name in _names_in(loaded, parts) if not _FOR_TRAINING.search(name)] if is_nested else []
+    )
     return sorted({name.partition(".")[0] for name in unused}), beside
+
+
+def _names_in(checkpoint: Mapping[Any, Any], parts: Collection[str], depth: int = 0) -> Iterator[str]:
+    """Give the dotted name of all that a checkpoint keeps, but for layers and the module's own `parts`."""
+    for key, held in checkpoint.items():
+        name = torch_weights.without_wrappers(str(key))
+        if isinstance(held, Mapping) and depth < _DEEPEST:
+            yield from (f"{name}.{inner}" for inner in _names_in(held, parts, depth + 1))
+        elif held is not None and "." not in name and name not in parts:
+            yield name

@@ -128,7 +128,7 @@ def _mask_groups(mask: Port, unity: MlAgents | None, options: Options) -> Sequen
 def _findings(roles: Roles, layout: Layout, space: Space) -> Iterator[Finding]:
     if roles.states:
         pairs = ", ".join(f"{name} from {output}" for name, output in roles.states.items())
-        yield note("state-pairs", f"Taken as state, which starts as zeros: {pairs}.")
+        yield note("state-pairs", f"These are state, which starts as zeros: {pairs}.")
     if roles.extras or roles.left_out:
         left_out = f" Left out: {', '.join(roles.left_out)}." if roles.left_out else ""
         action = " with ".join(trees.leaves(roles.action).values())

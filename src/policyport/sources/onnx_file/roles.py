@@ -77,11 +77,15 @@ def _action_among(outputs: list[str], wiring: Wiring, options: Options) -> str:
         if named := [name for name in candidates if name.lower() in names]:
             candidates = named
             break
+    # A value and a log-probability are one float each, so that size shows nothing.
+    likely = [name for name in candidates if not (wiring.row_size(name) == 1 and wiring.is_float(name))]
     if options.env and len(candidates) > 1:
         sizes = _sizes_of(options.env.action_space)
-        candidates = [name for name in candidates if wiring.row_size(name) in (None, *sizes)] or candidates
-    # A value and a log-probability are one float each.
-    likely = [name for name in candidates if not (wiring.row_size(name) == 1 and wiring.is_float(name))]
+        fitting = [name for name in candidates if wiring.row_size(name) in (None, *sizes)]
+        if fitting and (len(fitting) > 1 or fitting[0] in likely):
+            candidates, likely = fitting, [name for name in likely if name in fitting]
+        else:
+            likely = []
     where = "The file does not name it: see the order in which the exported module returned its outputs."
     return options.facts.choose(ACTION, candidates, where, likely[0] if len(likely) == 1 else None)
 

@@ -54,7 +54,7 @@ COMMON_ACTIVATIONS = (
     "identity",
 )
 NO_CLIP = "-inf,inf"
-_COMMON_BOUNDS = ("-1,1", "-2,2", "-3,3", "-0.5,0.5", "-0.4,0.4", "0,1")
+COMMON_BOUNDS = ("-1,1", "-2,2", "-3,3", "-0.5,0.5", "-0.4,0.4", "0,1")
 
 
 @dataclass(frozen=True)
@@ -260,7 +260,7 @@ class Run:
             self.facts.found(ACTION_BOUNDS, (space.low, space.high), "the environment")
             return space.low, space.high
         where = f"{use} They are those of the environment's action space: --env shows them too."
-        return self.facts.settle(ACTION_BOUNDS, where, usual, _COMMON_BOUNDS if rescales else ())
+        return self.facts.settle(ACTION_BOUNDS, where, usual, COMMON_BOUNDS if rescales else ())
 
 
 def run_folder(checkpoint: Path) -> Path:

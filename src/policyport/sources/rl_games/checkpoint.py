@@ -7,13 +7,14 @@ from torch import nn
 
 from policyport.contract import settings, spaces
 from policyport.contract.errors import InputError
+from policyport.contract.facts import as_typed
 from policyport.sources.rebuilding import heads, layers, networks
-from policyport.sources.rebuilding.actions import Actions
+from policyport.sources.rebuilding.actions import Actions, Bounds
 from policyport.sources.rebuilding.actor import Actor
 from policyport.sources.rebuilding.config import Config
 from policyport.sources.rebuilding.normalizers import read_statistics
 from policyport.sources.rebuilding.recurrent import Recurrent
-from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, Run
+from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, COMMON_BOUNDS, NO_CLIP, Run
 from policyport.sources.rebuilding.saved import Saved
 from policyport.sources.rebuilding.tensors import SavedTensors
 from policyport.sources.rl_games import MU_ACTIVATION
@@ -118,14 +119,28 @@ def _gaussian(run: Run, network: SavedTensors, model: str) -> tuple[heads.Head, 
     limit = run.config["env.clip_actions"].get(settings.positive, math.inf)
     actions = Actions.within(mean.out_features)
     if run.config["config.clip_actions"].flag(True):
-        use = "rl_games rescales actions to them, but does not save them."
-        stated = (-limit, limit) if math.isfinite(limit) else None
-        bounds = run.bounds(mean.out_features, use, "-1,1", stated, rescales=True)
-        is_free = run.is_set(settings.ACTION_BOUNDS) and np.isinf(bounds[1]).all()
+        bounds = _rescaled_to(run, mean.out_features, limit)
+        is_free = (run.is_set(settings.ACTION_BOUNDS) or not run.config.origin) and np.isinf(bounds[1]).all()
         actions, limit = actions if is_free else actions.rescaled(bounds), math.inf
     else:
         run.leave_unused(settings.ACTION_BOUNDS, "the config does not clamp and rescale")
     return head, actions.clipped(run.config.top["task.env.clipActions"].get(settings.positive, limit))
+
+
+def _rescaled_to(run: Run, size: int, limit: float) -> Bounds:
+    if run.config.origin:
+        use = "rl_games rescales actions to them, but does not save them."
+        return run.bounds(size, use, "-1,1", (-limit, limit) if math.isfinite(limit) else None, rescales=True)
+    # Not even the environment shows whether they are used.
+    where = (
+        "rl_games clamps actions and rescales them to those of the environment's action space. If the config "
+        f"has `clip_actions: False`, give {NO_CLIP}."
+    )
+    space = run.options.env.action_space if run.options.env else None
+    shown = [as_typed((space.low, space.high))] if isinstance(space, spaces.Box) else COMMON_BOUNDS
+    return run.fact(
+        settings.ACTION_BOUNDS, run.config["env.clip_actions"], where, shown[0], (*shown, NO_CLIP)
+    )
 
 
 def _squashed(run: Run, size: int) -> tuple[heads.Head, Actions]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from policyport.contract import settings, spaces
 from policyport.contract.errors import InputError
+from policyport.contract.findings import left_to_user
 from policyport.sources.rebuilding import convolutions, heads, layers, networks
 from policyport.sources.rebuilding.actions import Actions
 from policyport.sources.rebuilding.actor import Actor
@@ -104,6 +105,8 @@ def rebuild(run: Run, saved: Saved) -> Actor:
         critic = other.trunk()[0]
     head, actions = _head(run, part, layers.widths(trunk)[-1])
     actions = actions.clipped(run.config["clip_actions"].get(settings.positive, None))
+    if not run.config.origin:  # rsl_rl itself clips nothing
+        run.findings.append(left_to_user("environment-clips", "any clip that the environment applies"))
     return Actor(part.role, networks.ActorCritic(trunk, head, critic), space, actions)
 
 
@@ -132,14 +135,15 @@ def _distribution(run: Run, part: _Part) -> str:
 
 def _head(run: Run, part: _Part, width: int) -> tuple[heads.Head, Actions]:
     kind, options = _distribution(run, part), part.config["distribution_cfg"]
-    std_range, unit = options["std_range"].get(settings.numbers, None), Actions.within(width // 2, 1)
+    std_range = options["std_range"].get(settings.numbers, None)
     if kind == "beta":
         where = "It is `action_range` in the config of the Beta distribution."
-        actions = unit.rescaled(run.fact(settings.ACTION_BOUNDS, options["action_range"], where, "-1,1"))
+        bounds = run.fact(settings.ACTION_BOUNDS, options["action_range"], where, "-1,1")
+        actions = Actions.within(width // 2, 1).rescaled(bounds)
         return heads.BetaHead(actions.log_scale), actions
     if kind == "squashedgaussian":
         middle, half = (part.tensors[f"distribution.range_{x}"].take().numpy() for x in ("offset", "scale"))
-        actions = unit.rescaled((middle - half, middle + half))
+        actions = Actions.within(width // 2, 1).rescaled((middle - half, middle + half))
         logs = (-5, 2) if std_range is None else np.log(std_range.clip(1e-6)).tolist()
         return heads.SquashedHead(heads.log_std_between(*logs), actions.log_scale), actions
     std, stated = part.tensors.first(*_STDS), options["std_type"] or part.config["noise_std_type"]

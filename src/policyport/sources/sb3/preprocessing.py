@@ -28,6 +28,10 @@ from policyport.sources.sb3.normalizer import normalizer_evidence
 _HER_KEYS = ("observation", "desired_goal")
 _HER = left_to_user("her-goals", "joining observation and desired_goal, in that order, into the one input")
 
+_UNSEEN_WRAPPERS = left_to_user(
+    "wrappers-unseen", "any Gymnasium wrapper of training, such as NormalizeObservation, which no zip shows"
+)
+
 
 def agent_preprocessing(agent: Agent, options: Options) -> Preprocessing:
     own = read_space(agent.policy.observation_space)
@@ -50,11 +54,20 @@ def agent_preprocessing(agent: Agent, options: Options) -> Preprocessing:
     )
     if turned:
         steps.append(ChannelsFirst(turned))
-    planned = Preprocessing(raw, steps, findings=[*findings, _HER] if agent.algorithm == "HER" else findings)
+    if agent.algorithm == "HER":
+        findings.append(_HER)
+    if not (options.env or agent.trained_in or steps) and _is_unbounded(own):
+        findings.append(_UNSEEN_WRAPPERS)
+    planned = Preprocessing(raw, steps, findings=findings)
     if options.env:
         options.env.check_observations(move_channels(own, turned, 0, -1), stacked)
         check_declared_bounds(own, planned, options)
     return planned.completed(options, _left_out(agent, options, frame is not None))
+
+
+def _is_unbounded(space: Space) -> bool:
+    """As a wrapper that normalises leaves it."""
+    return all(np.isinf([leaf.low, leaf.high]).all() for leaf in spaces.leaves(space).values())
 
 
 def _left_out(agent: Agent, options: Options, stacks_frames: bool) -> list[str]:

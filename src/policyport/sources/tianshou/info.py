@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
+from tianshou.data import Batch
+
 from policyport.contract.errors import InputError
 from policyport.environments.drivers import MASK_KEYS
 from policyport.sources.base import Options
@@ -35,6 +37,10 @@ class InfoSpy:
     def __init__(self, entries: dict[str, Any]) -> None:
         self._entries = entries
         self.asked: dict[str, None] = {}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return Batch  # for a network that checks before it asks
 
     def __contains__(self, key: object) -> bool:
         self.asked[str(key)] = None
@@ -117,7 +123,7 @@ def _refuse_unless_never_given(keys: Collection[str], is_needed: bool, options: 
         options.env.reset(0)
         where = f"{problem} --env does not give that as an episode starts. See whether its step() ever does."
         if set(options.env.info).isdisjoint(keys) and options.facts.settle(
-            INFO_STAYS_EMPTY, where, usual=True
+            INFO_STAYS_EMPTY, where, usual="true"
         ):
             return
     raise InputError(f"{problem} Move that into the observation, with a wrapper.")
