@@ -84,6 +84,11 @@ def test_a_recording_that_no_value_explains_settles_nothing(checkpoint, tmp_path
     assert caught.value.facts == USUAL
 
 
+def test_an_environment_does_not_show_that_rl_games_rescaled(checkpoint, tmp_path):
+    env = Toy(spaces.Box(-9, 9, (4,)), spaces.Box(-2, 2, (2,)))
+    assert open_facts(checkpoint[0], tmp_path / "out", env=env)["action_bounds"] == "[-2,-2],[2,2]"
+
+
 def test_a_recording_of_one_action_is_no_evidence(checkpoint, tmp_path):
     trace = record(tmp_path / "real.npz", checkpoint[1][[0] * 40], ROWS[[0] * 40])
     assert open_facts(checkpoint[0], tmp_path / "out", trace=trace) == USUAL
@@ -138,7 +143,11 @@ class Returning(nn.Module):
 
 @pytest.mark.parametrize(
     ("pack", "usual"),
-    [(lambda value, action: (value, action), "1"), (lambda value, action: {"v": value, "pi": action}, "pi")],
+    [
+        (lambda value, action: (value, action), "1"),
+        (lambda value, action: {"v": value, "pi": action}, "pi"),
+        (lambda value, action: {"statevalue": value, "torque": action}, "torque"),
+    ],
 )
 def test_a_value_is_never_shipped_as_the_action(pack, usual, tmp_path):
     module = Returning(pack)
@@ -146,6 +155,16 @@ def test_a_value_is_never_shipped_as_the_action(pack, usual, tmp_path):
     actions = module.actor(torch.tensor(ROWS)).detach().numpy()
     policyport.export(module, tmp_path / "out", trace=record(tmp_path / "real.npz", actions))
     assert origins(tmp_path / "out") == {"action": (usual, "evidence")}
+
+
+def test_one_float_may_be_a_value_whatever_its_name_or_the_environment(tmp_path):
+    module = Returning(lambda value, action: {"worth": value, "torque": action})
+    assert open_facts(module, tmp_path / "out", obs_shape=4) == {"action": "all"}
+    graph = """g (float[B, 3] obs) => (float[B, 3] y1, float[B, 1] y2) {
+        y1 = Tanh(obs) y2 = ReduceMean<axes = [1]>(obs)
+    }"""
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
+    assert open_facts(model, tmp_path / "out", env="Pendulum-v1") == {"action": None}
 
 
 def test_an_environment_shows_that_every_output_acts(tmp_path):

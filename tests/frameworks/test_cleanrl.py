@@ -178,6 +178,8 @@ def test_a_saved_model_acts_like_its_script(name, tmp_path):
     expected = agent.act(torch.tensor(x).float())
     outputs = ["q_values"] * isinstance(agent, Dqn)
     file, settings = save(agent.saved(), tmp_path), {"activation": "tanh" if name == "ppo" else "relu"}
+    if "atari" in name:
+        settings["pixel_range"] = 255
     assert open_facts(file, tmp_path / "out") == settings
     policyport.export(file, tmp_path / "out", to=TARGETS, outputs=outputs, settings=settings)
     assert_acts(tmp_path / "out", x, expected)

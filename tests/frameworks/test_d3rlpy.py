@@ -315,6 +315,17 @@ def test_bare_weights_give_their_sizes(d3, tmp_path, name):
 
 
 @slow
+@pytest.mark.parametrize("more", [{}, {"dropout_rate": 0.1}, {"use_layer_norm": True}])
+def test_bare_weights_show_that_the_last_layer_has_no_activation(d3, tmp_path, more):
+    encoder = d3.models.VectorEncoderFactory([8, 8], "relu", exclude_last_activation=True, **more)
+    algo = build(d3, "TD3", encoder=encoder)
+    file = saved(algo, tmp_path, "save_model")
+    usual = open_facts(file, tmp_path / "out")
+    assert usual.keys() == {"algorithm", "activation", "normalizer", "action_bounds"}
+    assert_predicts(algo, file, tmp_path, settings=usual | {"algorithm": "TD3"})
+
+
+@slow
 def test_bare_weights_of_images_need_their_size_and_scaler(d3, tmp_path):
     algo = build(
         d3, "BC", (1, 36, 36), encoder=False, observation_scaler=d3.preprocessing.PixelObservationScaler()

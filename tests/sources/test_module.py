@@ -15,7 +15,7 @@ from torch import nn
 import policyport
 from tests.policies import all_policies
 from tests.policies.modules import call, mlp
-from tests.support import manifest_of, names_of, snapshot
+from tests.support import manifest_of, names_of, open_facts, snapshot
 
 
 def export_row(name, folder):
@@ -293,6 +293,31 @@ def test_weights_reach_a_layer_behind_a_lambda_and_leftovers_are_named(tmp_path)
         policyport.export(Through(), tmp_path, **options)
     report = policyport.export(Through(), tmp_path, normalizer=False, **options)
     assert "parts of weights.pt: critic" in " ".join(report.notes)
+    np.testing.assert_allclose(policyport.load(tmp_path).act(obs), call(trained, obs), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("inside", "beside", "asked"),
+    [
+        ({"action_scale": torch.ones(1)}, {}, {"only_training": "true"}),
+        ({}, {"mu": torch.ones(3), "sigma": torch.ones(3)}, {"normalizer": None}),
+        ({}, {"x_mean": np.ones(3), "x_std": np.ones(3)}, {"normalizer": None}),
+        ({}, {"extra": {"obs_rms": {"mean": torch.ones(3)}}}, {"normalizer": None}),
+    ],
+)
+def test_weights_that_may_have_acted_are_asked_about(inside, beside, asked, tmp_path):
+    torch.save({"model": Through().state_dict() | inside, **beside}, tmp_path / "weights.pt")
+    assert open_facts(Through(), tmp_path / "out", obs_shape=(3,), weights=tmp_path / "weights.pt") == asked
+
+
+def test_what_only_training_keeps_is_not_asked_about(tmp_path):
+    trained, obs = Through(), np.ones(3, "f4")
+    optimizer = torch.optim.Adam(trained.parameters()).state_dict()
+    kept = {"optimizer": optimizer, "reward_rms": {"mean": 0.5}, "mean_return": 3.0, "scaler": {"scale": 2.0}}
+    torch.save(
+        {"model": trained.state_dict(), "args": {"max_grad_norm": 0.5}, **kept}, tmp_path / "weights.pt"
+    )
+    policyport.export(Through(), tmp_path, obs_shape=(3,), weights=tmp_path / "weights.pt")
     np.testing.assert_allclose(policyport.load(tmp_path).act(obs), call(trained, obs), atol=1e-6)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+from tianshou.data import Batch
 from tianshou.utils.net.common import Net
 
 import policyport
@@ -32,8 +33,14 @@ def test_a_mask_in_info_becomes_an_input(tmp_path):
     assert policyport.load(tmp_path).act([0, 1, 0.5], action_mask=[1, 0, 1]) == 2
 
 
-def test_anything_else_in_info_is_named(tmp_path):
-    policy = DiscreteQLearningPolicy(model=Informed("bonus"), action_space=CHOICES)
+class Checking(Informed):
+    def forward(self, obs, state=None, info=None):
+        return super().forward(obs, state, info if isinstance(info, Batch) else {})
+
+
+@pytest.mark.parametrize("model", [Informed, Checking])
+def test_anything_else_in_info_is_named(model, tmp_path):
+    policy = DiscreteQLearningPolicy(model=model("bonus"), action_space=CHOICES)
     with pytest.raises(policyport.InputError, match=r"info\['bonus'\]"):
         policyport.export(policy, tmp_path, env=Walk(SEEN, CHOICES, {"bonus": np.ones(3)}))
     with pytest.raises(policyport.InputError, match=r"info\['bonus'\].*Move that"):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +24,17 @@ from policyport.sources.robot_checkpoints import saved_policy
 
 _STATISTICS = re.compile(
     r"(^ob|obs|state|input|feature)\w*(rms|norm|mean|std|var|scaler|stats|filter)|normali[sz]|running_?(mean|stat)"
-    r"|(^|[._])(rms|mean|mu|var|norm|scaler|(norm|scaler)?stats)($|[._])",
+    r"|^(rms|mean|norm_?stats|scaler_?stats)$",
     re.IGNORECASE,
 )
+# These are as common among a run's options, so they count only as the names of arrays.
+_MOMENTS = re.compile(r"(^|[._])(rms|mean|mu|var|norm|scaler|stats)($|[._])", re.IGNORECASE)
 _FOR_TRAINING = re.compile(
     r"critic|value|target|teacher|optim|reward|discriminator|entropy|temperature|(^|[._])("
-    r"(v|vf|q|qf)\d?|val|ret|returns?|adv|advantages?|aux|loss(es)?|(log_?)?alpha|log_?(std|sigma)|sigma|std"
-    r")($|[._])",
+    r"(v|vf|q|qf)\d?|val|ret|returns?|adv|advantages?|aux|loss(es)?|(log_?)?alpha|log_?(std|sigma)"
+    r")($|[._])|^(actor_|action_)?(std|sigma)$",
     re.IGNORECASE,
 )
-_DEEPEST = 3
 
 
 class _Method(torch.nn.Module):
@@ -70,7 +72,7 @@ def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
         findings.append(warning("widened-to-float32", text))
     if inspect.ismethod(thing):
         module, name = _Method(module, thing.__name__), f"{name}.{thing.__name__}"
-    statistics = list(filter(_STATISTICS.search, dict.fromkeys(lacking + beside)))
+    statistics = list(dict.fromkeys([*filter(_STATISTICS.search, lacking), *beside]))
     return LoadedModule(module, name, findings, statistics)
 
 
@@ -86,7 +88,7 @@ def _left_over(parts: list[str], path: Path, facts: Facts) -> Finding:
 def _load_weights(
     module: torch.nn.Module, path: Path, options: ModuleOptions, findings: list[Finding]
 ) -> tuple[list[str], list[str]]:
-    """Returns the parts of the state dict that the module lacks, and what else the file holds."""
+    """Returns the parts of the state dict that the module lacks, and the file's other statistics."""
     saved = None
     with suppress(InputError):  # weights that fit by name need no config, and damage is reported below
         saved = saved_policy(path, RunOptions(trust=options.trust, is_normalizer=True))
@@ -128,17 +130,26 @@ def _load_by_name(module: torch.nn.Module, loaded: Any, path: Path) -> tuple[lis
     inside = [name for name in unused if (part := name.partition(".")[0]) in parts or part.isdigit()]
     torch_weights.refuse_unused(inside, str(path))
     is_nested = isinstance(loaded, Mapping) and any(isinstance(part, Mapping) for part in loaded.values())
-    beside = (
-        [name for name in _names_in(loaded, parts) if not _FOR_TRAINING.search(name)] if is_nested else []
-    )
+    beside = _statistics_in(loaded, parts) if is_nested else []
     return sorted({name.partition(".")[0] for name in unused}), beside
 
 
-def _names_in(checkpoint: Mapping[Any, Any], parts: Collection[str], depth: int = 0) -> Iterator[str]:
-    """Give the dotted name of all that a checkpoint keeps, but for layers and the module's own `parts`."""
-    for key, held in checkpoint.items():
-        name = torch_weights.without_wrappers(str(key))
-        if isinstance(held, Mapping) and depth < _DEEPEST:
-            yield from (f"{name}.{inner}" for inner in _names_in(held, parts, depth + 1))
-        elif held is not None and "." not in name and name not in parts:
-            yield name
+def _statistics_in(checkpoint: Mapping[Any, Any], own_parts: Collection[str]) -> list[str]:
+    named = [
+        str(key) for key, part in checkpoint.items() if part is not None and _STATISTICS.search(str(key))
+    ]
+    arrays = [
+        ".".join(map(str, path))
+        for path, x in _held(checkpoint)
+        if getattr(x, "ndim", 0) and "." not in str(path[-1]) and path[-1] not in own_parts  # so of no layer
+    ]
+    arrays = [name for name in arrays if _STATISTICS.search(name) or _MOMENTS.search(name)]
+    return list(filterfalse(_FOR_TRAINING.search, named)) or list(filterfalse(_FOR_TRAINING.search, arrays))
+
+
+def _held(part: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(part, Mapping) and len(path) < 4:  # a pickle may hold itself
+        for key, inner in part.items():
+            yield from _held(inner, (*path, key))
+    else:
+        yield path, part
