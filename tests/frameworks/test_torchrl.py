@@ -372,7 +372,7 @@ def test_running_statistics_stay_as_they_were_and_frame_skipping_is_left_to_the_
         (lambda: {"env": environment(takes=spaces.Box(-1, 1, (3,)))}, "does not write action as"),
         (lambda: {"obs_shape": (5,)}, "reads observation, fails on"),
         (lambda: {"example": {"other": np.zeros(4, "f4")}}, "reads observation, but"),
-        (lambda: {"settings": {"action": "loc"}}, "Say which is the action"),
+        (lambda: {"settings": {"action": "loc"}}, "action=loc names nothing"),
         (lambda: {"head": "argmax"}, "--head does not apply"),
     ],
 )

@@ -132,10 +132,10 @@ def test_a_trained_dqn_is_refused_with_plain_rounding_and_passes_with_ours(corpu
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(policyport.VerificationError, match="loses"):
         round_plainly(patch)
-        export(checkpoint, tmp_path, shorter, to=["tflite"])
+        export(checkpoint, tmp_path, shorter, to=["tflite"], normalizer=False)
     assert not snapshot(tmp_path)
 
-    figures = export(checkpoint, tmp_path, shorter, to=["tflite"]).precision["tflite"]
+    figures = export(checkpoint, tmp_path, shorter, to=["tflite"], normalizer=False).precision["tflite"]
     assert figures["bytes"] < 0.40 * figures["float32_bytes"]
     assert mean_return(policyport.load(tmp_path, "tflite").act, env) == 500
 

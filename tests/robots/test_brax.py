@@ -108,7 +108,8 @@ def test_folders_pickles_and_functions_act_as_the_framework_does(name, tmp_path)
     report = assert_exports(trained.folder, tmp_path / "folder", rows, answers)
     assert not report.warnings
     assert names_of(tmp_path / "folder", "inputs") == ["obs_proprio" if "key" in name else "obs"]
-    assert_exports(trained.pickle, tmp_path / "pickle", rows, answers, settings=trained.settings)
+    settings = open_facts(trained.pickle, tmp_path / "pickle") | trained.settings
+    assert_exports(trained.pickle, tmp_path / "pickle", rows, answers, settings=settings)
     report = assert_exports(infer, tmp_path / "live", rows, answers, example=trained.pack(rows[1]))
     assert report.witness == ["the framework's own way of acting"]
 

@@ -216,7 +216,7 @@ def test_files_and_live_agents_act_as_the_framework_does(name, train, tmp_path):
     with torch.no_grad():
         answers = play(rows, lambda row: greedy(agent, row))
     report = assert_exports(folder, tmp_path / "files", rows, answers, settings=settings)
-    assert "Took checkpoints/best_agent.pt, the run's best checkpoint." in report.notes
+    assert "Took best_agent.pt, the run's best checkpoint." in report.notes
     assert not report.warnings
     assert_exports(agent, tmp_path / "live", rows, answers)
 

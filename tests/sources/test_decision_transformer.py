@@ -20,6 +20,7 @@ from tests.support import HAS_COMPILER, manifest_of
 
 RNG = np.random.default_rng(0)
 STEPS = [{"obs": RNG.normal(size=3).astype("f4"), "reward": RNG.normal() * 100} for _ in range(12)]
+AS_TRAINED = {"return_scale": 1000, "normalizer": False}
 
 
 def assert_acts_like(bundle, episode):
@@ -48,7 +49,7 @@ def test_an_old_folder_with_a_context_of_one_and_no_remote_code(folder, tmp_path
     )
     (folder / "custom.py").write_text("raise SystemExit('remote code ran')")
     edit_config(folder, auto_map={"AutoModel": "custom.Model"}, attn_implementation="someone/kernel")
-    policyport.export(folder, tmp_path / "out", context=1)
+    policyport.export(folder, tmp_path / "out", context=1, **AS_TRAINED)
     assert_acts_like(tmp_path / "out", padded_loop(model, 500, context=1))
     assert inspect(str(folder))["state_dim"] == "3"
     policy, obs = policyport.load(tmp_path / "out"), np.ones((2, 3))
@@ -70,21 +71,21 @@ class Mirrored(transformers.DecisionTransformerModel):
 
 def test_a_subclass_that_returns_a_loss_acts_through_the_inherited_pass(tmp_path):
     model = transformer(ForTheTrainer, **SMALL).train()
-    policyport.export(model, tmp_path / "out", context=5)
+    policyport.export(model, tmp_path / "out", context=5, **AS_TRAINED)
     assert model.training
     assert_acts_like(tmp_path / "out", padded_loop(transformer(**SMALL), 500, context=5))
 
 
 def test_a_subclass_acts_through_its_own_pass(tmp_path):
     model = transformer(Mirrored, **SMALL)
-    policyport.export(model, tmp_path / "out", context=5, to=["c"] * HAS_COMPILER)
+    policyport.export(model, tmp_path / "out", context=5, to=["c"] * HAS_COMPILER, **AS_TRAINED)
     assert_acts_like(tmp_path / "out", padded_loop(model, 500, context=5))
 
 
 def test_closed_loop_needs_a_target_and_clips_to_the_environment(tmp_path):
     model = transformer(**SMALL, action_tanh=False)
     model.predict_action[0].weight.data *= 10
-    options = {"env": lambda: gymnasium.make("Pendulum-v1", max_episode_steps=15), "context": 3}
+    options = {"env": lambda: gymnasium.make("Pendulum-v1", max_episode_steps=15), "context": 3} | AS_TRAINED
     with pytest.raises(InputError, match="--target-return"):
         policyport.export(model, tmp_path / "out", **options)
     report = policyport.export(model, tmp_path / "out", target_return=-100, **options)

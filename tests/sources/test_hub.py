@@ -127,7 +127,7 @@ def test_a_stable_baselines3_repository(publish, tmp_path):
     model = DQN("MlpPolicy", "CartPole-v1", buffer_size=1, seed=0)
     model.save(tmp_path / "files/dqn-CartPole-v1.zip")
     publish("someone/dqn-CartPole-v1")
-    policyport.export("someone/dqn-CartPole-v1", "out")
+    policyport.export("someone/dqn-CartPole-v1", "out", normalizer=False)
     rows = np.random.default_rng(0).normal(size=(20, 4)).astype("f4")
     expected = model.predict(rows, deterministic=True)[0]
     np.testing.assert_array_equal(policyport.load("out").predict(rows)[0], expected)

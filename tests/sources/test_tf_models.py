@@ -91,7 +91,8 @@ def test_a_function_with_a_loop_a_branch_and_nested_ends(tmp_path):
         x = x + 1 if tf.reduce_sum(weight) > 100 else x - 1
         return x, {"far": tf.cast(obs["pair"][1] > 0, tf.int32)}
 
-    policyport.export(act, tmp_path, to=AVAILABLE, example={"pair": ([0.0] * 4, np.float32(0))})
+    example = {"pair": ([0.0] * 4, np.float32(0))}
+    policyport.export(act, tmp_path, to=AVAILABLE, example=example, settings={"action": "all"})
     given = {"pair": (ROWS, ROWS[:, 0])}
     (x, flags), (expected, expected_flags) = actions(tmp_path, given), act(given)
     np.testing.assert_allclose(x, expected, atol=1e-5)

@@ -43,7 +43,9 @@ def test_further_draws_become_noise_inputs(tmp_path):
             d.Exponential(_positive(x)).sample(),
         )
 
-    report = policyport.export(Formula(draws), tmp_path, obs_shape=(3,), sample=True, to=["tflite"])
+    report = policyport.export(
+        Formula(draws), tmp_path, obs_shape=(3,), sample=True, to=["tflite"], settings={"action": "all"}
+    )
     assert "distribution" in [check.name for check in report.checks]
     choice, centre, _ = policyport.load(tmp_path).predict(np.float32([1, 3, 2]), deterministic=True)[0]
     assert (choice.tolist(), centre.round(3).tolist()) == ([0, 1, 0], [1, 3, 2])

@@ -19,7 +19,7 @@ from torch import nn
 import policyport
 from policyport.frontends.pytorch import tracing
 from policyport.sources.base import Options, Request
-from policyport.workflows import export as exporting
+from policyport.workflows.loading import Loader
 from tests.policies.modules import mlp
 
 MEAN, VAR, EPSILON = torch.tensor([0.5, -1.0, 0.0, 2.0]), torch.tensor([1.0, 0.2, 1e-4, 4.0]), 1e-5
@@ -166,14 +166,13 @@ def good(tmp_path_factory):
 
 
 def _captured(module, obs_shape=None, head=None, sample=False, **own):
-    return exporting.capture(
-        module, Options(obs_shape=obs_shape, request=Request(sample=sample, head=head)), own
-    )
+    options = Options(obs_shape=obs_shape, request=Request(sample=sample, head=head))
+    return Loader(module, options, own, None, None, 1e-4).capture(options.facts)
 
 
 def _export(captured, subject, out):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exporting, "capture", lambda *_: captured)
+        patch.setattr(Loader, "capture", lambda *_: captured)
         return policyport.export(subject(), out, **subject.options)
 
 
@@ -212,9 +211,9 @@ def _stubborn(scale=1.0):
 def test_scores_expose_a_fault_behind_a_single_action(tmp_path, monkeypatch):
     options = {"obs_shape": (4,), "head": "argmax"}
     captured, faulty = (_captured(_stubborn(scale), **options) for scale in (1.0, 1.1))
-    monkeypatch.setattr(exporting, "capture", lambda *_: captured)
+    monkeypatch.setattr(Loader, "capture", lambda *_: captured)
     assert [check.name for check in policyport.export(None, tmp_path, **options).checks][-1] == "scores"
-    monkeypatch.setattr(exporting, "capture", lambda *_: replace(captured, graph=faulty.graph))
+    monkeypatch.setattr(Loader, "capture", lambda *_: replace(captured, graph=faulty.graph))
     with pytest.raises(policyport.VerificationError, match=r"\(scores\)"):
         policyport.export(None, tmp_path, **options)
 

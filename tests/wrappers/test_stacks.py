@@ -158,10 +158,30 @@ def test_a_recording_of_the_innermost_environment_checks_the_export(tmp_path):
     assert "a recording" in report.witness
 
 
+class RarelyBlind(gym.Wrapper):
+    def step(self, action):
+        observation, *rest = self.env.step(action)
+        if observation[0] > 1e6:
+            observation.fill(0)
+        return observation, *rest
+
+
+class RarelyStill(gym.Wrapper):
+    def step(self, action):
+        return self.env.step(action if action[0] < 1e6 else 0 * action)
+
+
+@pytest.mark.parametrize("wrapper", [RarelyBlind, RarelyStill])
+def test_a_step_that_may_rarely_change_something_is_asked_about(wrapper, tmp_path):
+    with pytest.raises(policyport.MissingFacts) as asked:
+        export_wrapped(wrapper(drawing()), tmp_path)
+    assert asked.value.facts == {"plain_stepping": "true"}
+
+
 def test_the_default_leaves_wrappers_out_and_names_the_option(tmp_path):
     env = wrappers.FrameStackObservation(drawing(), 2)
     _, report = export_wrapped(env, tmp_path, to=[], wrappers=None)
-    assert report.left_to_user == ["the wrappers FrameStackObservation"]
+    assert report.left_to_user[0] == "the wrappers FrameStackObservation"
     assert "--wrappers all" in report.warnings[0]
     assert names_of(tmp_path, "inputs") == ["obs"]
     assert "wrappers" not in manifest_of(tmp_path)

@@ -84,7 +84,8 @@ def test_a_zoo_config_leaves_the_environment_that_it_wraps_as_it_was(tmp_path):
 def test_gymnasiums_vector_wrappers(tmp_path):
     members = gym.vector.SyncVectorEnv([lambda: wrappers.FrameStackObservation(drawing(), 2)] * 2)
     env = vector.NormalizeObservation(vector.FlattenObservation(vector.RescaleAction(members, -1, 1)))
-    env.reset(seed=0)
+    for seed in range(3):
+        env.reset(seed=seed)
     env.update_running_mean = False
     env = vector.ClipAction(vector.TransformObservation(env, lambda rows: np.tanh(rows[:, ::-1])))
     network = Network(np.ones(8), 3)
@@ -98,8 +99,8 @@ def test_gymnasiums_vector_wrappers(tmp_path):
 
 
 def test_wrappers_in_other_processes_are_refused(tmp_path):
-    env = gym.make_vec("Pendulum-v1", 1, vectorization_mode="async")
-    with pytest.raises(policyport.InputError, match="cannot see any wrapper inside the workers"):
+    env = gym.make_vec("Pendulum-v1", 1, vectorization_mode="async", wrappers=[wrappers.ClipAction])
+    with pytest.raises(policyport.InputError, match="ClipAction"):
         policyport.export(Network(np.ones(3), 1), tmp_path, env=env, wrappers="all")
     env.close()
 

@@ -141,6 +141,8 @@ def _list(value: Any) -> list[Any]:
 
 def _array(value: Any) -> np.ndarray:
     """Read a number, or lists of numbers."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
     if isinstance(value, (list, tuple)):
         parts = list(map(_array, value))
         if len({part.shape for part in parts}) > 1:

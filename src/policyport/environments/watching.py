@@ -3,7 +3,9 @@
 import ast
 import copy
 import inspect
+import re
 import textwrap
+from itertools import takewhile
 from typing import Any
 
 from policyport.contract.errors import as_input_error
@@ -29,7 +31,7 @@ def plainly_hands_on(wrapper: Any) -> bool:
 
     Play alone cannot show that, since a change may come only rarely.
     """
-    own = [x for x in type(wrapper).__mro__ if x.__name__ not in (*_BASES, *_BASES_OF_VECTORS)]
+    own = takewhile(lambda x: x.__name__ not in (*_BASES, *_BASES_OF_VECTORS), type(wrapper).__mro__)
     methods = [vars(base)[name] for base in own for name in ("step", "reset") if name in vars(base)]
     try:
         trees = [ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(x)))).body[0] for x in methods]
@@ -47,15 +49,23 @@ def _hands_on(method: ast.FunctionDef) -> bool:
         return False
     bound = [_first(x.targets[0]) for x in nodes if isinstance(x, ast.Assign) and x.value is calls[0]]
     passing = {*actions, *map(ast.unparse, bound)}
-    stored = (
-        x for x in nodes if isinstance(getattr(x, "ctx", None), (ast.Store, ast.Del)) and x not in bound
-    )
-    if any(ast.unparse(x).partition("[")[0] in passing for x in stored):
+    written = (x for node in nodes if (x := _written_by(node)) and x not in bound)
+    if any(re.split(r"[\[.]", ast.unparse(x))[0] in passing for x in written):
         return False
     returned = (x.value for x in nodes if isinstance(x, ast.Return))
     return all(
         x is calls[0] or (x and bound and ast.unparse(_first(x)) == ast.unparse(bound[0])) for x in returned
     )
+
+
+def _written_by(node: ast.AST) -> ast.AST | None:
+    """Find what `node` may change: a target, an `out=`, or the object of a method that stands by itself."""
+    match node:
+        case (
+            ast.keyword(arg="out", value=target) | ast.Expr(value=ast.Call(func=ast.Attribute(value=target)))
+        ):
+            return target
+    return node if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)) else None
 
 
 def _first(node: ast.expr) -> ast.expr:

@@ -107,8 +107,10 @@ def remote_wrappers(env: Any) -> list[str]:
         printed = core.env_method("__str__", indices=0)[0]
         names = re.findall(r"<(\w+)(?=<\w+(?:<| instance))", printed)
         return [name for name in names if name not in NEUTRAL]
+    if not is_vectorised(core) or first_member(core) is not None:
+        return []
     factories = getattr(core, "env_fns", None) or getattr(core, "_env_fns", None)  # Gymnasium's, Tianshou's
-    if not (is_vectorised(core) and factories) or first_member(core) is not None:
+    if not factories:
         return []
     with closing(factories[0]()) as twin:
         return [type(wrapper).__name__ for wrapper in _wrappers(twin) if not is_neutral(wrapper)]

@@ -41,7 +41,7 @@ def test_int8_is_a_third_of_the_size_and_acts_alike(site, node):
     actions = network(torch.tensor(obs)).detach().numpy()
     np.savez(site / "int8.npz", obs=obs[:64], action=actions[:64], episode_start=np.arange(64) == 0)
     options = {"obs_shape": (17,), "to": ["wasm"], "precision": "int8", "trace": site / "int8.npz"}
-    figures = policyport.export(network, site / "int8", **options).precision["wasm"]
+    figures = policyport.export(network, site / "int8", max_error=0.05, **options).precision["wasm"]
     assert (site / "int8/wasm/policy.wasm").stat().st_size < 0.40 * figures["float32_bytes"]
     calls = (f"results.push(policy.act({js(row)}));" for row in obs[64:])
     results = node(write_script(site, "policy = await open('int8');", *calls))

@@ -160,6 +160,5 @@ def _agent(
         f"Each agent has its own {'MeanStdFilter' if has_filter else 'spaces'}, and your `policy_mapping_fn` "
         f"says which one the module {module_id} acts for."
     )
-    return agents[
-        options.facts.choose(AGENT, list(agents), where, module_id if module_id in fitting else None)
-    ]
+    names = list(fitting | agents)  # the first stands in while the fact is open
+    return agents[options.facts.choose(AGENT, names, where, module_id if module_id in fitting else None)]

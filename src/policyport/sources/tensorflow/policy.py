@@ -103,12 +103,14 @@ def describe_model(model: Any, options: ExampleOptions) -> LoadedPolicy:
         return StepOutput(trees.map_arrays(lambda x: np.asarray(x)[:1], plain_nest(call(*parts))))
 
     fix = "Check --obs-shape, --env or example=. It must take a batch of observations."
-    with calling_user_code(f"The {name} cannot be called on {spaces.describe(space)}", fix):
+    failure = f"The {name} cannot be called on {spaces.describe(space)}"
+    with calling_user_code(failure, fix):
         specs = [tf.TensorSpec((rows, *shapes[path]), dtypes[path]) for path in shapes]
-        require_pure(model, call, specs)
         function = tf.function(call).get_concrete_function(*specs)
     probes = _probes(shapes, dtypes, rows)
     output = StepOutput(trace_function(function, list(probes.values()), rows))
+    with calling_user_code(failure, fix):  # which runs it, so only after its ops proved to have no effect
+        require_pure(model, call, specs)
     return LoadedPolicy(
         provenance("keras" if is_keras else "tensorflow", name),
         preprocessing,
