@@ -32,14 +32,19 @@ CASES = {
         NORMAL | {"state_dependent_std": True, "noise_std_type": "log", "activation": "elu"},
         {"activation": "elu", "noise_std_type": "log"},
     ),
-    "sac": ("sac", ONE, {}, {"algorithm": "sac"}),
+    "sac": ("sac", ONE, {}, {"algorithm": "sac", "activation": "relu"}),
     "sac layer norm": (
         "sac",
         ONE,
         {"policy_network_layer_norm": True, "activation": "leaky_relu"},
         {"activation": "leaky_relu"},
     ),
-    "sac normal": ("sac", ONE, NORMAL | {"policy_network_layer_norm": True}, {"algorithm": "sac"}),
+    "sac normal": (
+        "sac",
+        ONE,
+        NORMAL | {"policy_network_layer_norm": True},
+        {"algorithm": "sac", "activation": "relu"},
+    ),
     "deep and not normalised": (
         "ppo",
         ONE,
