@@ -49,9 +49,9 @@ def decision_transformer():
 
     torch.manual_seed(0)
     config = DecisionTransformerConfig(state_dim=11, act_dim=3, hidden_size=128, n_layer=3, max_ep_len=1000)
-    return Subject(DecisionTransformerModel(config).eval(), {"context": 20, (
-        "return_scale"
-): 1000, "normalizer": False})
+    return Subject(
+        DecisionTransformerModel(config).eval(), {"context": 20, "return_scale": 1000, "normalizer": False}
+    )
 
 
 def _goals(float32, float16=None, int8=None):
