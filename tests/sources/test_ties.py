@@ -29,7 +29,7 @@ class Nearest(torch.nn.Module):
 def test_an_order_that_changes_the_action_is_asked_about(module, op, tmp_path):
     with pytest.raises(policyport.MissingFacts, match=f"how {op}.*stable=True") as asked:
         policyport.export(module, tmp_path, obs_shape=20)
-    assert asked.value.facts == {"any_tie_order": True}
+    assert asked.value.facts == {"any_tie_order": "true"}
 
 
 def test_any_order_is_that_of_the_stable_sort(tmp_path):

@@ -7,7 +7,8 @@ import jax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from policyport.frontends import trees
-from policyport.frontends.purity.trials import Trial, examine
+from policyport.frontends.purity.examining import examine
+from policyport.frontends.purity.trials import Trial
 from policyport.frontends.purity.values import contents
 
 

@@ -158,3 +158,16 @@ def _of_every_module() -> frozenset[str]:
     import torch
 
     return frozenset(vars(torch.nn.Module()))
+
+
+def changed_slots(before: Mapping[str, Slot], after: Mapping[str, Slot]) -> list[str]:
+    return [name for name in after if name in before and before[name].mark != after[name].mark]
+
+
+def created_slots(before: Mapping[str, Slot], after: Mapping[str, Slot]) -> list[str]:
+    new = [name for name in after if name not in before]
+    return [name for name in new if not is_inside(name, [*new, *changed_slots(before, after)])]
+
+
+def is_inside(name: str, owners: Iterable[str]) -> bool:
+    return any(name.startswith((f"{owner}.", f"{owner}[")) for owner in owners)

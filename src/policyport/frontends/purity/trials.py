@@ -1,26 +1,21 @@
-"""Finding out what a policy's action rests on, besides its inputs.
+"""Trying whether a slot, a clock or a draw can change the action.
 
-What a call changes is found by comparison. Whether that, a clock or a draw can change the action is found by
-trials, each of which starts from the same contents and takes one decision another way. A counter thus shows
-without being played up to its threshold, and one that is only logged passes.
+Each trial starts from the same contents and takes one decision another way. A counter thus shows without
+being played up to its threshold, and one that is only logged passes.
 """
 
-import io
 import itertools
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
-from policyport.contract.errors import InputError
-from policyport.frontends import trees
-from policyport.frontends.patches import own_randomness, patched
-from policyport.frontends.purity.readings import CHANCE, CLOCK, Readings
-from policyport.frontends.purity.slots import ABSENT, Slot, slots_of
+from policyport.frontends.patches import patched
+from policyport.frontends.purity.readings import Readings
+from policyport.frontends.purity.slots import ABSENT, Slot, changed_slots, created_slots, is_inside, slots_of
 from policyport.frontends.purity.tracking import Decision, Decisions, Origin, Sources, numbers_in, tracked
 from policyport.frontends.purity.values import array_contents, contents, is_array, mapped, with_numbers
 from policyport.frontends.purity.watching import EndlessLoop, Watch, watching
@@ -46,79 +41,9 @@ class Trial:
 Outcome = Callable[[Trial], Any]
 
 
-@dataclass(frozen=True)
-class Purity:
-    watch: Watch
-    remembered: dict[str, Any] = field(default_factory=dict)  # changes the action; by name, with a value
-    written: Sequence[str] = ()  # all that each call changes, logs and caches too
+class Examined:
+    """A policy, with the code that it has run and the objects that this code can reach."""
 
-    def require_pure(self) -> None:
-        if self.remembered:
-            raise memory_error(self.remembered)
-
-
-class FrozenReadingError(InputError):
-    """The action depends on a clock or on random draws, which `sources` names."""
-
-    def __init__(self, sources: Sequence[str]) -> None:
-        self.sources = sources
-        if any(name.startswith(CLOCK) for name in sources):
-            rest = "one moment. Pass the time in the observation, or count steps in a state."
-        else:
-            rest = "one draw. Turn exploration off, or draw with the tensor library and pass --sample."
-        super().__init__(
-            f"The policy's action depends on {', '.join(sources)}, and an export would freeze {rest}"
-        )
-
-    def __reduce__(self) -> tuple[type, tuple[Collection[str]]]:
-        return type(self), (self.sources,)
-
-
-def memory_error(names: Iterable[str], reason: str = "") -> InputError:
-    return InputError(
-        f"The policy keeps memory in {', '.join(names)}: calls change that, and later actions depend on it. "
-        f"An export would freeze it{reason}. Make it a state that the policy takes and returns (for a plain "
-        "module or function, with example_state=), or stop changing it in eval mode."
-    )
-
-
-def examine(root: Any, call: Callable[[], Any], outcome: Outcome) -> Purity:
-    """Find the memory of `call`, which acts with the module, function or wrapper `root` on fixed inputs.
-
-    Raises:
-        FrozenReadingError: Its action depends on a clock, or on random numbers from Python or numpy.
-    """
-    with own_randomness():
-        untouched = slots_of(root, (), {})
-        with watching() as watch:
-            call()  # which also builds whatever is built once
-        policy = _Policy(root, watch)
-        before, readings = policy.slots(), Readings()
-        with _standing_in(readings, before):
-            call()
-        after = policy.slots()
-        steady = {name: before[name].value for name in _changed(before, after)}
-        once = {name: untouched[name].value for name in _changed(untouched, before)}
-        once |= dict.fromkeys(_created(untouched, slots_of(root, (), {})), ABSENT)
-        if not (steady or once or readings.sources):
-            return Purity(watch)
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            trials = _Trials(
-                policy, (outcome, lambda _: contents(list(trees.leaves(call()).values()))), after, steady
-            )
-            causes = trials.causes()
-            causes += trials.first_call_causes({name: x for name, x in once.items() if name not in steady})
-    if read := [name for name in causes if name.startswith((CLOCK, CHANCE))]:
-        raise FrozenReadingError(read)
-    if keys := [name for name in causes if name in trials.looked_up]:  # as state, it would match no key
-        raise memory_error(keys)
-    return Purity(
-        watch, {name: after[name].value if name in after else None for name in causes}, list(steady)
-    )
-
-
-class _Policy:
     def __init__(self, root: Any, watch: Watch) -> None:
         self.ran, self.most_lines = dict(watch.ran), 10 * watch.lines + _SPARE_LINES
         self._root, self._others = root, [*watch.objects.values(), *watch.closures()]
@@ -127,21 +52,8 @@ class _Policy:
         return slots_of(self._root, self._others, self.ran)
 
 
-def _changed(before: Mapping[str, Slot], after: Mapping[str, Slot]) -> list[str]:
-    return [name for name in after if name in before and before[name].mark != after[name].mark]
-
-
-def _created(before: Mapping[str, Slot], after: Mapping[str, Slot]) -> list[str]:
-    new = [name for name in after if name not in before]
-    return [name for name in new if not _is_inside(name, [*new, *_changed(before, after)])]
-
-
-def _is_inside(name: str, owners: Iterable[str]) -> bool:
-    return any(name.startswith((f"{owner}.", f"{owner}[")) for owner in owners)
-
-
 @contextmanager
-def _standing_in(readings: Readings, slots: Mapping[str, Slot]) -> Iterator[None]:
+def standing_in(readings: Readings, slots: Mapping[str, Slot]) -> Iterator[None]:
     with patched(readings.imports), ExitStack() as undo:
         for name, slot in slots.items():
             if (stand_in := readings.stand_in(slot.value, name)) is not slot.value:
@@ -183,9 +95,9 @@ class _Plan:
     bases: tuple[_Result, ...]  # of the plans that it extends, whose effects are not its own
 
 
-class _Trials:
+class Trials:
     def __init__(
-        self, policy: _Policy, outcomes: Sequence[Outcome], slots: dict[str, Slot], memory: dict[str, Any]
+        self, policy: Examined, outcomes: Sequence[Outcome], slots: dict[str, Slot], memory: dict[str, Any]
     ) -> None:
         self._policy, self._slots = policy, slots
         # Some code takes no tracked value, but only the plain type.
@@ -296,7 +208,7 @@ class _Trials:
             )
         ends: dict[str, Any] | None = None
         try:
-            with _standing_in(readings, others), watching(self._policy.most_lines) as watch:
+            with standing_in(readings, others), watching(self._policy.most_lines) as watch:
                 ends = {_ACTION: self._outcome(trial)}
         except (Exception, EndlessLoop, SystemExit):
             ends = None
@@ -312,13 +224,13 @@ class _Trials:
 
     def _restore(self, after: Mapping[str, Slot], varied: Collection[str], notes_changes: bool) -> None:
         """Undo a trial. What it changed beyond the known memory is memory too."""
-        for name in _created(self._slots, after):
-            if not _is_inside(name, varied):
+        for name in created_slots(self._slots, after):
+            if not is_inside(name, varied):
                 self._slots[name] = Slot(ABSENT, None, after[name].set)
                 self._copies[name] = ABSENT
-        for name in [*_changed(self._slots, after), *varied]:
+        for name in [*changed_slots(self._slots, after), *varied]:
             slot = self._slots[name]
-            if name not in varied and _is_inside(name, varied):
+            if name not in varied and is_inside(name, varied):
                 continue
             if name not in varied and contents(after[name].value) != contents(self._copies[name]):
                 if notes_changes:
@@ -355,7 +267,7 @@ def _combined(branches: list[tuple[_Plan, _Result]]) -> Iterator[_Plan]:
             yield _Plan(forced, sources, tuple(result for _, result in group))
 
 
-def _is_named(name: str, policy: _Policy) -> bool:
+def _is_named(name: str, policy: Examined) -> bool:
     last = name.replace(" ", ".").rpartition(".")[2]
     return any(last in code.co_names or last in code.co_freevars for code in policy.ran)
 

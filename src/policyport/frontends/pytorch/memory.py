@@ -14,7 +14,7 @@ from policyport.contract.spaces import contract_dtype
 from policyport.frontends import trees
 from policyport.frontends.initial_memory import keep_as_saved
 from policyport.frontends.patches import own_randomness
-from policyport.frontends.purity.trials import memory_error
+from policyport.frontends.purity.examining import memory_error
 from policyport.frontends.purity.values import contents, with_numbers
 from policyport.frontends.pytorch.copies import private_copy, traceable_copy
 from policyport.frontends.pytorch.purity import examine

@@ -14,14 +14,14 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from policyport.frontends import trees
-from policyport.frontends.purity import trials
+from policyport.frontends.purity import examining, trials
 from policyport.frontends.purity.tracking import Sources
 from policyport.frontends.purity.values import array_contents, contents, mapped
 
 _OVERWRITE = ("copy_", "fill_", "zero_")  # without reading their first argument
 
 
-def examine(module: torch.nn.Module, call: Callable[[], Any]) -> trials.Purity:
+def examine(module: torch.nn.Module, call: Callable[[], Any]) -> examining.Purity:
     """Find out what `call`, a forward pass of `module` on fixed inputs, keeps. That changes `module`.
 
     Raises:
@@ -39,7 +39,7 @@ def examine(module: torch.nn.Module, call: Callable[[], Any]) -> trials.Purity:
         trial.describe_array = lineages.describe
         return [contents(leaf, lineages.describe) for leaf in trees.leaves(results).values()]
 
-    return trials.examine(module, seeded, outcome)
+    return examining.examine(module, seeded, outcome)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from policyport.frontends.purity.trials import Trial, examine
+from policyport.frontends.purity.examining import examine
+from policyport.frontends.purity.trials import Trial
 from policyport.frontends.purity.values import contents
 
 

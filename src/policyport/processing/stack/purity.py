@@ -12,8 +12,9 @@ from policyport.contract.spaces import Leaf, Space
 from policyport.frontends import trees
 from policyport.frontends.numpy.array import UntraceableError
 from policyport.frontends.numpy.tracing import located, trace_numpy
+from policyport.frontends.purity.examining import FrozenReadingError, examine
 from policyport.frontends.purity.readings import CHANCE
-from policyport.frontends.purity.trials import FrozenReadingError, Trial, examine
+from policyport.frontends.purity.trials import Trial
 from policyport.frontends.purity.values import contents
 from policyport.graph.builder import Builder
 from policyport.processing.stack.layers import Layer, NumpyLayer, cannot_build_in

@@ -1,40 +1,24 @@
-"""A private copy of a plain module with --weights in it, and what that file held besides."""
+"""A private copy of a plain module with --weights in it."""
 
 import inspect
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from policyport.contract.errors import InputError
-from policyport.contract.facts import Facts
 from policyport.contract.findings import Finding, note, warning
 from policyport.frontends.pytorch.copies import check_finite, has_half_precision, private_copy
 from policyport.sources import torch_weights
 from policyport.sources.base import ModuleOptions
-from policyport.sources.module import IN_ORDER, ONLY_TRAINING
+from policyport.sources.module import IN_ORDER
+from policyport.sources.module.leftovers import names_statistics, settle_left_over, statistics_in
 from policyport.sources.module.robot_weights import is_order_plain, load_by_order, unused_parts
 from policyport.sources.rebuilding.run import RunOptions
 from policyport.sources.robot_checkpoints import saved_policy
-
-_STATISTICS = re.compile(
-    r"(^ob|obs|state|input|feature)\w*(rms|norm|mean|std|var|scaler|stats|filter)|normali[sz]|running_?(mean|stat)"
-    r"|^(rms|mean|norm_?stats|scaler_?stats)$",
-    re.IGNORECASE,
-)
-# These are as common among a run's options, so they count only as the names of arrays.
-_MOMENTS = re.compile(r"(^|[._])(rms|mean|mu|var|norm|scaler|stats)($|[._])", re.IGNORECASE)
-_FOR_TRAINING = re.compile(
-    r"critic|value|target|teacher|optim|reward|discriminator|entropy|temperature|(^|[._])("
-    r"(v|vf|q|qf)\d?|val|ret|returns?|adv|advantages?|aux|loss(es)?|(log_?)?alpha|log_?(std|sigma)"
-    r")($|[._])|^(actor_|action_)?(std|sigma)$",
-    re.IGNORECASE,
-)
 
 
 class _Method(torch.nn.Module):
@@ -61,7 +45,7 @@ def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
         _load_weights(module, options.weights, options, findings) if options.weights else ([], [])
     )
     if lacking and options.weights:
-        findings.append(_left_over(lacking, options.weights, options.facts))
+        findings.append(settle_left_over(lacking, options.weights, options.facts))
     check_finite(module)
     if has_half_precision(module):
         module.float()
@@ -72,17 +56,8 @@ def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
         findings.append(warning("widened-to-float32", text))
     if inspect.ismethod(thing):
         module, name = _Method(module, thing.__name__), f"{name}.{thing.__name__}"
-    statistics = list(dict.fromkeys([*filter(_STATISTICS.search, lacking), *beside]))
+    statistics = list(dict.fromkeys([*filter(names_statistics, lacking), *beside]))
     return LoadedModule(module, name, findings, statistics)
-
-
-def _left_over(parts: list[str], path: Path, facts: Facts) -> Finding:
-    """The module of training had these `parts`, and its forward pass may have used them."""
-    text = f"The module has no place for these parts of {path.name}: {', '.join(parts)}."
-    is_unclear = not all(_FOR_TRAINING.search(part) or _STATISTICS.search(part) for part in parts)
-    if is_unclear and not facts.settle(ONLY_TRAINING, f"{text} See the forward pass of training.", "true"):
-        raise InputError(f"{text} Build it as it was built for training.")
-    return note("weights-left-over", text)
 
 
 def _load_weights(
@@ -119,7 +94,7 @@ def _load_weights(
             f"The module has no place for {unused}, which the policy in {path.name} acts with. Add those "
             f"layers, or export {path.name} itself."
         )
-    return [part for part in lacking if not _STATISTICS.search(part)], beside
+    return [part for part in lacking if not names_statistics(part)], beside
 
 
 def _load_by_name(module: torch.nn.Module, loaded: Any, path: Path) -> tuple[list[str], list[str]]:
@@ -130,26 +105,5 @@ def _load_by_name(module: torch.nn.Module, loaded: Any, path: Path) -> tuple[lis
     inside = [name for name in unused if (part := name.partition(".")[0]) in parts or part.isdigit()]
     torch_weights.refuse_unused(inside, str(path))
     is_nested = isinstance(loaded, Mapping) and any(isinstance(part, Mapping) for part in loaded.values())
-    beside = _statistics_in(loaded, parts) if is_nested else []
+    beside = statistics_in(loaded, parts) if is_nested else []
     return sorted({name.partition(".")[0] for name in unused}), beside
-
-
-def _statistics_in(checkpoint: Mapping[Any, Any], own_parts: Collection[str]) -> list[str]:
-    named = [
-        str(key) for key, part in checkpoint.items() if part is not None and _STATISTICS.search(str(key))
-    ]
-    arrays = [
-        ".".join(map(str, path))
-        for path, x in _held(checkpoint)
-        if getattr(x, "ndim", 0) and "." not in str(path[-1]) and path[-1] not in own_parts  # so of no layer
-    ]
-    arrays = [name for name in arrays if _STATISTICS.search(name) or _MOMENTS.search(name)]
-    return list(filterfalse(_FOR_TRAINING.search, named)) or list(filterfalse(_FOR_TRAINING.search, arrays))
-
-
-def _held(part: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(part, Mapping) and len(path) < 4:  # a pickle may hold itself
-        for key, inner in part.items():
-            yield from _held(inner, (*path, key))
-    else:
-        yield path, part
