@@ -48,7 +48,7 @@ def test_the_original_is_asked_in_float64(tmp_path):
         )
 
 
-@pytest.mark.parametrize("shown_by", ["example", "trace", "statistics"])
+@pytest.mark.parametrize("shown_by", ["example", "tensor", "trace", "statistics"])
 def test_float64_is_tried_without_an_environment(shown_by, tmp_path):
     """At 30,000, float32's steps are 0.002, which is small but past the tolerance."""
     np.savez(statistics := tmp_path / "statistics.npz", mean=[3e4, 0.0], std=[1.0, 1.0])
@@ -56,12 +56,40 @@ def test_float64_is_tried_without_an_environment(shown_by, tmp_path):
     np.savez(
         tmp_path / "trace.npz", obs=rows, action=np.tanh(rows - [3e4, 0]), episode_start=np.ones(30, bool)
     )
-    options = {"example": rows[0], "trace": tmp_path / "trace.npz", "obs_shape": (2,)}
-    keyword = "obs_shape" if shown_by == "statistics" else shown_by
+    options = {
+        "example": {"example": rows[0]},
+        "tensor": {"example": torch.tensor(rows[0])},
+        "trace": {"trace": tmp_path / "trace.npz"},
+        "statistics": {"obs_shape": (2,)},
+    }
     with pytest.raises(policyport.VerificationError, match=r"float64.*--tolerance"):
-        policyport.export(
-            Formula(torch.tanh), tmp_path / "out", normalizer=statistics, **{keyword: options[keyword]}
-        )
+        policyport.export(Formula(torch.tanh), tmp_path / "out", normalizer=statistics, **options[shown_by])
+
+
+class Surveyor(nn.Linear):
+    def __init__(self, spread):
+        super().__init__(2, 1)
+        self.spread = spread
+
+    def forward(self, obs):
+        origin = torch.tensor([5.4e6, 4.5e5], dtype=torch.float64)
+        return super().forward(((obs - origin) / self.spread).float())
+
+
+@pytest.mark.parametrize("form", ["module", "onnx", "program"])
+def test_an_origin_inside_the_network_shows_where_float64_observations_lie(form, tmp_path):
+    def export(source):
+        example = (torch.zeros(1, 2).double(),)
+        if form == "onnx":
+            torch.onnx.export(source, example, tmp_path / "map.onnx", dynamo=False)
+            source = tmp_path / "map.onnx"
+        elif form == "program":
+            source = torch.export.export(source, example)
+        return policyport.export(source, tmp_path / "out", obs_shape=2)
+
+    with pytest.raises(policyport.VerificationError, match="float64"):
+        export(Surveyor(spread=1))
+    assert export(Surveyor(spread=1e5)).passed
 
 
 def test_a_constant_float64_feature_is_not_magnified_by_its_normaliser(tmp_path):

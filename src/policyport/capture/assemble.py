@@ -32,6 +32,7 @@ from policyport.contract.training import Autodiff, Head
 from policyport.frontends import trees
 from policyport.frontends.step import StepInput, StepOutput, TracedStep
 from policyport.graph.builder import Tensor
+from policyport.graph.offsets import large_offsets
 from policyport.graph.tidy import check_exportable, first_outputs, tidy
 from policyport.processing.observations import Normalize
 from policyport.sources.base import LoadedPolicy, Request
@@ -107,10 +108,7 @@ def assemble(outline: Outline) -> Captured:
     return Captured(
         graph,
         manifest,
-        around.original(
-            _original(outline, signature),
-            signature,
-        ),
+        replace(around.original(_original(outline, signature), signature), offsets=large_offsets(graph)),
         fixed_batch,
         {action: spec for action, (spec, _) in scores.items()},
         _training_graph(whole, heads, manifest, policy, traced.one_row_only) if heads else None,

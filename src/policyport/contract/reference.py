@@ -79,3 +79,4 @@ class Original:
     cases: Sequence[dict[str, np.ndarray]] = ()  # for a model: batches of valid inputs, by name
     witness: Witness = Witness.FRAMEWORK
     more_witnesses: Sequence[str] = ()  # what else the reference rests on, or has agreed with
+    offsets: Mapping[str, np.ndarray] = field(default_factory=dict)  # that it subtracts, by input name

@@ -67,7 +67,11 @@ def with_arrays(example: Any) -> Any:
         parts = children(tree)
         return tree if parts is None else _like(tree, {key: convert(part) for key, part in parts.items()})
 
-    return map_arrays(as_numpy, convert(example))
+    return map_arrays(_keeping_float64, convert(example))
+
+
+def _keeping_float64(array: Any) -> np.ndarray:
+    return array.detach().cpu().numpy() if str(array.dtype) == "torch.float64" else as_numpy(array)
 
 
 def _is_numbers(tree: Any) -> bool:

@@ -34,6 +34,8 @@ def check_float64(
 
     `played` holds the original's steps in an environment, and `recording` those of `--trace`.
     """
+    around_offsets = {name: InputStatistics.of(offset, 1) for name, offset in original.offsets.items()}
+    original = replace(original, statistics={**around_offsets, **original.statistics})
     real = [trace for trace in (played, recording) if trace]
     rng, features = np.random.default_rng(0), _float64_features(oracle, original, played, recording)
     if not features or not _takes_float64(oracle, original, features, rng):

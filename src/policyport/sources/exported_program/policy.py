@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -20,15 +19,18 @@ from policyport.sources.module.policy import describe_module
 class _Program(torch.nn.Module):
     """Calls a program with an observation and a state, and fills up a batch that it has fixed."""
 
-    def __init__(self, program: Any, rows: int | None, is_spread: bool) -> None:
+    def __init__(self, program: Any, rows: int | None, is_spread: bool, is_float64: bool) -> None:
         super().__init__()
         self.program, self._rows, self._is_spread = program.module(), rows, is_spread
+        self._is_float64 = is_float64
 
     def train(self, mode: bool = True) -> Any:
         return self  # a program has the mode that it was exported in, and refuses to change it
 
     def forward(self, observation: Any, *state: Any) -> Any:
         arguments = (*observation, *state) if self._is_spread else (observation, *state)
+        if self._is_float64:
+            arguments = pytree.tree_map(lambda x: x.double() if x.is_floating_point() else x, arguments)
         if self._rows in (None, 1):
             return self.program(*arguments)
         filled = pytree.tree_map(
@@ -48,7 +50,7 @@ def describe_program(thing: Any, options: StateOptions) -> LoadedPolicy:
             "The torch.export program must take only tensors, whose lengths are fixed but for the batch. "
             "Export it again so, or pass the module that it was made from."
         )
-    rows = [np.zeros(x.shape[1:], trees.as_numpy(torch.empty(0, dtype=x.dtype)).dtype) for x in examples]
+    rows = [trees.with_arrays(torch.zeros(x.shape[1:], dtype=x.dtype)) for x in examples]
     arguments, keywords = pytree.tree_unflatten(rows, program.call_spec.in_spec)
     if keywords:
         raise InputError(
@@ -56,10 +58,9 @@ def describe_program(thing: Any, options: StateOptions) -> LoadedPolicy:
         )
     observed = arguments if options.example_state is None else arguments[:-1]
     batch = examples[0].shape[0] if isinstance(examples[0].shape[0], int) else None
-    module, space = (
-        _Program(program, batch, len(observed) > 1),
-        trees.space_of(observed if len(observed) > 1 else observed[0]),
-    )
+    is_float64 = {x.dtype for x in examples if x.is_floating_point()} == {torch.float64}
+    module = _Program(program, batch, len(observed) > 1, is_float64)
+    space = trees.space_of(observed if len(observed) > 1 else observed[0])
     policy = describe_module(module, ModuleOptions(**vars(options)), space)
     slow = note(
         "batch-built-in",
