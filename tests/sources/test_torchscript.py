@@ -67,7 +67,7 @@ def test_a_state_that_no_layer_sizes_needs_an_example(tmp_path):
     script = torch.jit.script(Smoothed())
     with pytest.raises(InputError, match=r"forward takes x, h.*example_state="):
         export(script, tmp_path)
-    policy = export(script, tmp_path, example_state=torch.ones(5))
+    policy = export(script, tmp_path, example_state=torch.ones(5).double())
     np.testing.assert_allclose([policy.act(OBS), policy.act(OBS)], [OBS + 1, OBS + (OBS + 1) / 2], atol=1e-6)
 
 

@@ -121,7 +121,7 @@ def _first_states(
             "The module's forward takes no state. Leave out example_state=: buffers are found without it."
         )
     if example is not None:
-        example = trees.with_arrays(example)
+        example = trees.with_arrays(trees.map_arrays(trees.as_numpy, example))  # a state is float32
         parts = as_tensors(example)
         for axis in (0, 1, None):  # where the batch axis goes, if the example lacks one
             if axis is None or all(
