@@ -64,8 +64,7 @@ def _deciding_op(policy: LoadedPolicy) -> str | None:
         with own_randomness(0), order:
             return list(_outputs(policy, episode))
 
-    rng, first = np.random.default_rng(0), TieOrder()
-    is_tried = False
+    rng, is_tried = np.random.default_rng(0), False
     for spread in _SPREADS:
         # Two steps show whether there is any such op, since the first of an episode may run other code.
         episode, first = list(_tied_observations(policy, spread, _STEPS if is_tried else 2, rng)), TieOrder()

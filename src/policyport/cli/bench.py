@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import policyport
-from policyport.cli.options import Bundle, Json, Verbose
+from policyport.cli.options import Bundle, Json, TrustC, Verbose
 from policyport.cli.terminal import print_json, print_lines, print_table, working
 
 
@@ -15,7 +15,7 @@ def bench(
     target: Annotated[list[str] | None, Option(metavar="NAME", help="Time only this target.")] = None,
     batch: Annotated[int, Option(metavar="N", min=1, help="The rows in a batch.")] = 256,
     seconds: Annotated[float, Option(metavar="S", help="How long to take each measurement for.")] = 0.5,
-    trust: Annotated[bool, Option("--trust", help="Run C that this machine did not write.")] = False,
+    trust: TrustC = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import policyport
-from policyport.cli.options import TARGET_LIST, Bundle, Json, Verbose
+from policyport.cli.options import TARGET_LIST, Bundle, Json, TrustC, Verbose
 from policyport.cli.results import print_report
 from policyport.cli.terminal import print_json, working
 
@@ -27,7 +27,7 @@ def finetune(
         float | None, Option(metavar="X", help="At the start, instead of the objective's own.")
     ] = None,
     discount: Annotated[float, Option(metavar="X", help="Of future rewards, per step.")] = 0.99,
-    trust: Annotated[bool, Option("--trust", help="Run C that this machine did not write.")] = False,
+    trust: TrustC = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:

@@ -30,6 +30,7 @@ Tolerance = Annotated[
         help="How far a continuous action may be off, as a share of its scale: 1e-4, or a bundle's own.",
     ),
 ]
+TrustC = Annotated[bool, typer.Option("--trust", help="Run C that this machine did not write.")]
 
 
 def pairs(texts: list[str], flag: str, second: str, example: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import policyport
-from policyport.cli.options import Bundle, Json, Verbose, pairs
+from policyport.cli.options import Bundle, Json, TrustC, Verbose, pairs
 from policyport.cli.terminal import print_json, print_lines, working
 
 
@@ -30,7 +30,7 @@ def package(
         list[str] | None,
         Option("--set", metavar="NAME=VALUE", help="Game engines: a fact that DIR lacks. Repeatable."),
     ] = None,
-    trust: Annotated[bool, Option("--trust", help="Run C that this machine did not write.")] = False,
+    trust: TrustC = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:

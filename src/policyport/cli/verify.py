@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import policyport
-from policyport.cli.options import Bundle, Env, Episodes, Json, TargetReturn, Tolerance, Verbose
+from policyport.cli.options import Bundle, Env, Episodes, Json, TargetReturn, Tolerance, TrustC, Verbose
 from policyport.cli.results import print_report
 from policyport.cli.terminal import working
 
@@ -22,7 +22,7 @@ def verify(
     tolerance: Tolerance = None,
     episodes: Episodes = 3,
     target_return: TargetReturn = None,
-    trust: Annotated[bool, Option("--trust", help="Run C that this machine did not write.")] = False,
+    trust: TrustC = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:

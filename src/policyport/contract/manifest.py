@@ -11,12 +11,7 @@ from policyport.contract import fields, space_json
 from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.facts import KnownFact
-from policyport.contract.findings import (
-    Finding,
-    Level,
-    lines,
-    read_findings,
-)
+from policyport.contract.findings import Finding, Level, lines, read_findings
 from policyport.contract.precision import Precision
 from policyport.contract.settings import ADD_ACTION_START, flag
 from policyport.contract.signature import Role, Signature

@@ -12,9 +12,7 @@ import numpy as np
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import Finding
-from policyport.contract.settings import (
-    IGNORE_BOUNDS,
-)
+from policyport.contract.settings import IGNORE_BOUNDS
 from policyport.contract.spaces import Space
 from policyport.environments.classes import kinds
 from policyport.environments.drivers import Single, Transition, driver_for

@@ -14,10 +14,7 @@ import numpy as np
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import Finding, left_to_user, warning
-from policyport.contract.settings import (
-    IGNORE_BOUNDS,
-    OBSERVATION_BOUNDS,
-)
+from policyport.contract.settings import IGNORE_BOUNDS, OBSERVATION_BOUNDS
 from policyport.contract.signature import Role, specs_of
 from policyport.contract.spaces import KeyPath, Leaf, Space
 from policyport.contract.values import as_row

@@ -13,10 +13,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding
 from policyport.contract.manifest import Manifest, Provenance, Stage
 from policyport.contract.reference import InputStatistics, Original, ReferenceInput, Witness
-from policyport.contract.settings import (
-    KEYWORD_FACTS,
-    Setting,
-)
+from policyport.contract.settings import KEYWORD_FACTS, Setting
 from policyport.contract.signature import Role
 from policyport.contract.spaces import KeyPath, Space
 from policyport.frontends.step import Network, StepOutput

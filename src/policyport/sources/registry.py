@@ -9,12 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from policyport.contract.errors import InputError
-from policyport.contract.settings import (
-    FOR_CONTROLLERS,
-    FOR_EVERY_POLICY,
-    KEYWORD_FACTS,
-    refuse_unknown,
-)
+from policyport.contract.settings import FOR_CONTROLLERS, FOR_EVERY_POLICY, KEYWORD_FACTS, refuse_unknown
 from policyport.environments.torchrl import transforms_of
 from policyport.files.reading import PathLike, as_path, check_file
 from policyport.sources import hub, torch_file

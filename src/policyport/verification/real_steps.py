@@ -72,10 +72,8 @@ class RealSteps:
                 f"The trace has {len(recording)} steps, and --precision needs at least {_FEWEST_STEPS} to "
                 "calibrate on and to judge. Record more, or pass --env."
             )
-        rng, judged = (
-            np.random.default_rng(0),
-            Trace(recording.inputs, recording.episode_start, recording.outputs),
-        )
+        rng = np.random.default_rng(0)
+        judged = Trace(recording.inputs, recording.episode_start, recording.outputs)
         if noise := manifest.signature.having(Role.NOISE):  # or the layers that scale it would have no effect
             noisy = Trace(recording.inputs | draw_noise(noise, len(recording), rng), recording.episode_start)
             drawn = play_back(master, manifest, noisy, one_by_one(noisy))

@@ -15,14 +15,7 @@ from policyport import targets
 from policyport.contract.errors import InputError, VerificationError
 from policyport.contract.findings import not_checked, warning
 from policyport.contract.manifest import Manifest
-from policyport.contract.precision import (
-    DEFAULT_MAX_LOSS,
-    FLOAT16,
-    FLOAT32,
-    INT8,
-    Precision,
-    steps_file,
-)
+from policyport.contract.precision import DEFAULT_MAX_LOSS, FLOAT16, FLOAT32, INT8, Precision, steps_file
 from policyport.contract.signature import Role
 from policyport.contract.targets import TARGETS
 from policyport.contract.trace import Trace

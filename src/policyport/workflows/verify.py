@@ -78,16 +78,17 @@ def verify(
             stored.require_target(name)
         require_trusted(stored, chosen, trust)
         recording = read_recording(as_path(trace), manifest) if trace else None
+        steps = recording or stored.trace()
         runners = {name: _open(stored, name, chosen) for name in chosen}
         reduced = {name: runners.pop(name) for name in manifest.reduced if name in runners}
         verifier = checks.verifier(manifest, runners)
         if runners:
-            verifier.against_trace(recording or stored.trace())
+            verifier.against_trace(steps)
         if runners and recording and not recording.scores and not verifier.report.passed:
             verifier = _allowing_for_ties(stored, verifier, recording)
         _apply_rules(stored, verifier, reduced, recording)
         if manifest.training:
-            check_training(verifier, chosen, stored.folder, stored.trace())
+            check_training(verifier, chosen, stored.folder, stored.trace() if recording else steps)
     report = verifier.report
     if recording:
         report.witness = [Witness.RECORDING.value]

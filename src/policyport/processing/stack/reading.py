@@ -9,11 +9,7 @@ from policyport.contract.findings import Finding, note
 from policyport.environments import Environment, Layers
 from policyport.environments.classes import kinds
 from policyport.environments.emulator import POOLING, emulator_jobs
-from policyport.environments.watching import (
-    has_own_stepping,
-    plainly_hands_on,
-    what_stepping_changes,
-)
+from policyport.environments.watching import has_own_stepping, plainly_hands_on, what_stepping_changes
 from policyport.environments.wrappers import (
     all_wrappers,
     is_from_library,

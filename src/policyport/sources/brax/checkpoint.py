@@ -7,24 +7,13 @@ from torch.nn.functional import softplus, softsign
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
-from policyport.contract.settings import (
-    YES_OR_NO,
-    text,
-)
+from policyport.contract.settings import YES_OR_NO, text
 from policyport.sources.brax import ALGORITHM, MEAN_CLIP, NORMALIZE, OBSERVATION_KEY
 from policyport.sources.brax.parameters import as_tensors, read_parameters
 from policyport.sources.rebuilding import heads, networks
 from policyport.sources.rebuilding.actions import Actions
 from policyport.sources.rebuilding.actor import Actor
-from policyport.sources.rebuilding.layers import (
-    Lambda,
-    Vector,
-    input_width,
-    linear,
-    mlp,
-    norm,
-    widths,
-)
+from policyport.sources.rebuilding.layers import Lambda, Vector, input_width, linear, mlp, norm, widths
 from policyport.sources.rebuilding.normalizers import read_statistics
 from policyport.sources.rebuilding.run import Run
 from policyport.sources.rebuilding.saved import Saved
@@ -104,10 +93,8 @@ def _algorithm(run: Run, saved: Saved) -> str | None:
 
 
 def _activations(run: Run, saved: Saved) -> list[str]:
-    stated, usual = (
-        run.config["network_factory_kwargs.activation"],
-        _USUAL_ACTIVATIONS.get(_algorithm(run, saved)),
-    )
+    stated = run.config["network_factory_kwargs.activation"]
+    usual = _USUAL_ACTIVATIONS.get(_algorithm(run, saved))
     where = "It is an argument of the network factory, whose default is swish for PPO and relu for SAC."
     names = run.activations(stated, where, usual)
     return ["gelu_tanh" if name == "gelu" else name for name in names]  # as JAX computes it

@@ -10,11 +10,7 @@ import torch
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.reference import ReferenceInput, Witness
-from policyport.contract.settings import (
-    ACTION_BOUNDS,
-    CLIP_OBSERVATIONS,
-    NORMALIZER,
-)
+from policyport.contract.settings import ACTION_BOUNDS, CLIP_OBSERVATIONS, NORMALIZER
 from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.step import StepOutput
 from policyport.processing.normalizer_choice import ask_for_statistics
@@ -73,10 +69,8 @@ def _within_ppo_wrappers(run: Run, actor: Actor, planned: Preprocessing) -> tupl
             "in the environment's NormalizeObservation, as its obs_rms."
         )
         ask_for_statistics(options, why)
-    limit, has_clip = (
-        run.known(CLIP_OBSERVATIONS),
-        any(x.clip for step in found for x in step.statistics.values()),
-    )
+    limit = run.known(CLIP_OBSERVATIONS)
+    has_clip = any(x.clip for step in found for x in step.statistics.values())
     if not has_clip and (options.normalizer or NORMALIZER.name in run.facts.open):
         where = "The script clips them after normalising, in the TransformObservation of its `make_env`."
         limit = run.fact(CLIP_OBSERVATIONS, None, where, 10)

@@ -48,10 +48,8 @@ def infer_config(saved: Checkpoint, options: Options) -> dict[str, Any]:
         name: {key.removeprefix("0."): x for key, x in found.items()}
         for name, found in saved.networks.items()
     }
-    critic, activation = (
-        networks.get("q_funcs", {}),
-        facts.settle(ACTIVATION, _IN_CONFIG, "relu", ACTIVATIONS),
-    )
+    critic = networks.get("q_funcs", {})
+    activation = facts.settle(ACTIVATION, _IN_CONFIG, "relu", ACTIVATIONS)
     actions = _action_size(networks, options)
     params: dict[str, Any] = {}
     for field in filter(fields.__contains__, _MADE_BY):

@@ -119,10 +119,8 @@ def _from_file(path: Path, options: D3rlpyOptions) -> Agent:
         ):
             config, is_inferred = infer_config(saved, options), True
         if beside.is_file():
-            text, way_on = (
-                f"Did not use the {beside.name} beside it.",
-                f"To do so, leave out {', '.join(is_set)}.",
-            )
+            text = f"Did not use the {beside.name} beside it."
+            way_on = f"To do so, leave out {', '.join(is_set)}."
             findings.append(note("config-not-used", text, way_on))
     agent = Agent(_create(config, saved.file))
     agent.findings = findings

@@ -23,12 +23,7 @@ from policyport.sources.decision_transformer.options import (
     TransformerOptions,
 )
 from policyport.sources.decision_transformer.reference import own_forward, plain_loop
-from policyport.sources.decision_transformer.window import (
-    SCALARS,
-    Steps,
-    Window,
-    return_statistics,
-)
+from policyport.sources.decision_transformer.window import SCALARS, Steps, Window, return_statistics
 
 
 def describe_step(

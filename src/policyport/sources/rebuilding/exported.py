@@ -16,10 +16,7 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.facts import Facts
 from policyport.contract.findings import note
 from policyport.contract.reference import DEFAULT_TOLERANCE, InputStatistics, ReferenceInput
-from policyport.contract.settings import (
-    ACTIVATION,
-    STOCK_CLASS,
-)
+from policyport.contract.settings import ACTIVATION, STOCK_CLASS
 from policyport.files.reading import check_file
 from policyport.frontends import trees
 from policyport.processing.observations import Normalize

@@ -38,19 +38,17 @@ AS_LIVE_OBJECT = (
 )
 # What the frameworks offer, for evidence to choose from. No two are equal on ordinary inputs.
 COMMON_ACTIVATIONS = (
-    *(
-        "elu",
-        "relu",
-        "tanh",
-        "swish",
-        "selu",
-        "gelu",
-        "leaky_relu",
-        "mish",
-        "sigmoid",
-        "softplus",
-        "softsign",
-    ),
+    "elu",
+    "relu",
+    "tanh",
+    "swish",
+    "selu",
+    "gelu",
+    "leaky_relu",
+    "mish",
+    "sigmoid",
+    "softplus",
+    "softsign",
     "identity",
 )
 NO_CLIP = "-inf,inf"

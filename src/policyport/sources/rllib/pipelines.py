@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from policyport.contract.errors import InputError
-from policyport.contract.settings import (
-    AGENT,
-    YES_OR_NO,
-)
+from policyport.contract.settings import AGENT, YES_OR_NO
 from policyport.contract.spaces import Box, leaves
 from policyport.environments.spaces import read_space
 from policyport.files.pickles import Inert
@@ -69,10 +66,8 @@ def _action_fitting(module: Any, options: Options) -> tuple[bool, bool]:
     boxes = (x for x in leaves(read_space(module.action_space)).values() if isinstance(x, Box))
     if not any(np.isfinite([box.low, box.high]).any() for box in boxes):
         return False, False
-    facts, where = (
-        options.facts,
-        "It is an argument of the config's `environment()`, which a module does not keep.",
-    )
+    facts = options.facts
+    where = "It is an argument of the config's `environment()`, which a module does not keep."
     normalizes = facts.settle(NORMALIZE_ACTIONS, where, "true", YES_OR_NO)
     if normalizes and NORMALIZE_ACTIONS.name not in facts.open:
         return True, False

@@ -55,10 +55,8 @@ class _Part:
         return networks.Trunk(networks.Joined(dict(self._encoders(space))), memory, body), space
 
     def _mlp(self) -> nn.Module:
-        linears, where = (
-            layers.numbered(self.mlp),
-            "It is `activation` in the training's config of the policy.",
-        )
+        linears = layers.numbered(self.mlp)
+        where = "It is `activation` in the training's config of the policy."
         names = self.run.activations(self.config["activation"], where, "elu", len(linears) > 1)
         if "crelu" in names and not self.run.config.origin:
             raise InputError(

@@ -23,8 +23,8 @@ def normalizer_evidence(agent: Agent, options: Options) -> Evidence:
     files = normalizer_candidates(agent.checkpoint) if agent.checkpoint else []
     own = []
     if options.normalizer is None and agent.history.was_normalized is not False:
-        own = [path for path in files if _is_own(path, agent, len(files) == 1, options.trust)]
         read = {path: read_normalizer(path, options.trust) for path in files}
+        own = [path for path in files if _is_own(path, read[path], agent, len(files) == 1, options.trust)]
         files = [path for path, found in read.items() if not (found and _misfit(agent, found))]
     return Evidence(
         "VecNormalize",
@@ -38,7 +38,7 @@ def normalizer_evidence(agent: Agent, options: Options) -> Evidence:
     )
 
 
-def _is_own(path: Path, agent: Agent, is_only: bool, trust: bool) -> bool:
+def _is_own(path: Path, found: Normalize | None, agent: Agent, is_only: bool, trust: bool) -> bool:
     """Whether the statistics in `path` are shown to be this checkpoint's. To lie beside it is not enough."""
     assert agent.checkpoint is not None
     if is_only and is_named_for(path, agent.checkpoint):
@@ -49,7 +49,6 @@ def _is_own(path: Path, agent: Agent, is_only: bool, trust: bool) -> bool:
     wrapper = load_vec_normalize(path, trust)
     if trees.arrays(wrapper.old_obs) and _holds(seen, wrapper.normalize_obs(wrapper.old_obs)):
         return True
-    found = read_normalizer(path, trust)
     return found is not None and (_distance(found, agent) or (np.inf,))[0] < 1e-5
 
 

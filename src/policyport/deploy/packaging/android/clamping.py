@@ -12,13 +12,11 @@ import numpy as np
 from policyport.bundle.reading import Bundle
 from policyport.contract.signature import Role
 from policyport.contract.spaces import Box, leaves
-from policyport.contract.targets import ONNX
 from policyport.contract.trace import Arrays
+from policyport.deploy.packaging.base import read_policy
 from policyport.graph.primitives import FLOAT, PRIMITIVES
 from policyport.graph.program import PRODUCTS, Program
-from policyport.targets.base import PolicyGraph
 from policyport.targets.c.checks import allows_infinity
-from policyport.targets.onnx import read_graph
 
 _MOST_TRIALS = 256  # for each input and sign; what they leave open counts as not clamped
 
@@ -30,10 +28,8 @@ def clamped_spaces(bundle: Bundle) -> dict[str, Box]:
     endless = {name: x for name, x in spaces.items() if isinstance(x, Box) and allows_infinity(x)}
     if not endless:
         return {}
-    bundle.require_target(ONNX.name)
-    graph = PolicyGraph(read_graph(bundle.folder / ONNX.path), manifest, manifest.targets["onnx"].batch)
     kept = manifest.signature.having(Role.NEXT_STATE, Role.ACTION)
-    program = graph.one_row()
+    program = read_policy(bundle).one_row()
     program = Program(program.inputs, {spec.name: program.outputs[spec.name] for spec in kept})
     row = {name: array[:1] for name, array in bundle.trace().inputs.items()}
     row = {name: np.nan_to_num(x, posinf=1, neginf=-1) for name, x in row.items()}

@@ -21,14 +21,7 @@ from policyport.deploy.packaging.games import sentis
 from policyport.deploy.packaging.games.conversions import SHIFT_CHOICES, agreed_jobs, shifts
 from policyport.deploy.packaging.games.heads import Head, heads_of
 from policyport.deploy.packaging.games.sensors import Sensor, sensor_for
-from policyport.deploy.packaging.games.wrapping import (
-    call_policy,
-    filled,
-    from_floats,
-    join,
-    spans,
-    split,
-)
+from policyport.deploy.packaging.games.wrapping import call_policy, filled, from_floats, join, spans, split
 from policyport.deploy.packaging.games.writing import as_floats, check_with_noise, write_checked
 from policyport.graph.builder import Builder, Tensor, op
 from policyport.graph.older_opsets import downgrade
