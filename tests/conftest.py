@@ -1,6 +1,8 @@
 import functools
 import gc
+import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -18,11 +20,12 @@ ROOT = Path(__file__).parents[1]
 os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(ROOT / ".pytest_cache" / "zig"))
 # What only `make test-all` runs, besides tests marked slow: these paths, and users of these fixtures.
 SLOW_PATHS = (
-    *("deploy", "learn", "test_fuzz.py", "test_random_policies.py", "targets/test_onnx_nodes.py"),
+    *("serving", "packaging", "learn", "test_fuzz.py", "test_random_policies.py", "cli/test_commands.py"),
     *("targets/test_layers.py", "targets/c/test_instruction_sets.py", "targets/c/test_policies.py"),
-    *("targets/test_savedmodel.py", "sources/test_decision_transformer.py", "cli/test_commands.py"),
-    *("targets/test_formulas.py", "sources/test_other_files.py", "verification/test_inputs.py"),
-    *("robots", "frameworks", "controllers/test_formats.py", "sources/test_tf_models.py"),
+    *("targets/test_savedmodel.py", "targets/test_formulas.py", "targets/test_onnx_nodes.py"),
+    *("sources/rebuilding", "sources/test_decision_transformer.py", "sources/test_other_files.py"),
+    *(f"sources/test_{name}.py" for name in ("cleanrl", "d3rlpy", "rllib", "torchrl", "tf_models")),
+    *("robots/test_formats.py", "verification/test_inputs.py"),
 )
 SLOW_FIXTURES = {"corpus", "side_python", "release"}
 
@@ -97,6 +100,41 @@ def cli():
         return subprocess.run(command, capture_output=True, text=True, check=False, **keywords)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def bundles(tmp_path_factory, request):
+    """Gives the bundle of a name, which is exported on first use. Tests that change one take a copy."""
+    from tests.policies import bundles as table
+
+    root = tmp_path_factory.mktemp("bundles")
+
+    def find(name):
+        if not (root / name).exists():
+            corpus = request.getfixturevalue("corpus") if name in table.CORPUS else None
+            table.export(name, root / name, corpus)
+        return root / name
+
+    return find
+
+
+@pytest.fixture
+def copy_of(bundles, tmp_path):
+    return lambda name, folder="policy": shutil.copytree(bundles(name), tmp_path / folder)
+
+
+@pytest.fixture(scope="session")
+def tf_serving_schemas(side_python):
+    """Reads something with TensorFlow Serving's own protobuf classes."""
+
+    def read(*arguments):
+        script = ROOT / "tests/serving/tf_serving_schemas.py"
+        command = [side_python("tensorflow-serving"), script, *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return read
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,10 +21,10 @@ import numpy as np
 import pytest
 
 import policyport
-from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import Options
 from policyport.sources.registry import source_for
 from policyport.sources.sb3 import StableBaselines3
+from policyport.steps.preprocessing import plan_preprocessing
 from tests.support import STORED_BUNDLE, manifest_of
 
 MEMORY_CAP = 2 * 2**30
@@ -209,7 +209,7 @@ def test_damaged_input_is_read_or_clearly_refused(reader, tmp_path):
     ids=["deep", "wide", "huge", "cut"],
 )
 def test_a_pickle_that_would_exhaust_the_machine_is_refused(data, tmp_path):
-    from policyport.processing.normalizer_files import read_normalizer
+    from policyport.steps.normalizer_files import read_normalizer
 
     (tmp_path / "vecnormalize.pkl").write_bytes(data)
     with pytest.raises(policyport.InputError, match="damaged"):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import policyport
-from policyport.contract.shell import command_line, split_command
 from policyport.runtime.c.compiler import find_compiler
+from policyport.shell import command_line, split_command
 from tests.support import STORED_BUNDLE
 
 ODD_WORDS = [r"C:\My runs\it's", "R&D (1)", "a^b|c", "ends in\\", 'say "hi"', "%OS%", "tflite,c", ""]
@@ -71,7 +71,7 @@ def wine_python(tmp_path):
 def test_cmd_takes_a_printed_command(wine_python, tmp_path):
     (tmp_path / "show.py").write_text("import json, sys; print(json.dumps(sys.argv[1:]))")
     script = (
-        "import os, sys; from policyport.contract.shell import command_line; "
+        "import os, sys; from policyport.shell import command_line; "
         f"os.system(command_line(sys.executable, 'show.py', *{ODD_WORDS!r}))"
     )
     assert json.loads(wine_python("-c", script)) == ODD_WORDS

@@ -11,11 +11,11 @@ import torch
 import policyport
 from policyport.bundle.folders import overwrite_folders
 from policyport.bundle.reading import open_bundle
-from policyport.deploy.packaging.made_up import made_up_steps
-from policyport.deploy.packaging.self_test import record
 from policyport.files.paths import without_folders
 from policyport.frontends.onnx import reading
 from policyport.graph import tidy
+from policyport.packaging.made_up import made_up_steps
+from policyport.packaging.self_test import record
 from policyport.targets.base import PolicyGraph
 from tests.policies.formulas import Formula
 from tests.support import AVAILABLE, HAS_COMPILER, manifest_of

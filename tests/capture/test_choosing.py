@@ -10,9 +10,9 @@ from policyport.contract import spaces
 from policyport.contract.manifest import Provenance
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import Bernoulli, Categorical, Gaussian, StepOutput
-from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources import registry
 from policyport.sources.base import LoadedPolicy
+from policyport.steps.preprocessing import plan_preprocessing
 from tests.policies.modules import mlp
 
 

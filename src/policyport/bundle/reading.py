@@ -16,12 +16,12 @@ from policyport.bundle.commit import PENDING, settled
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import MANIFEST_FILE, REPORT_FILE, Manifest
 from policyport.contract.precision import steps_file
-from policyport.contract.shell import command_line
 from policyport.contract.targets import ONNX, TARGETS, target_named
 from policyport.contract.trace import TRACE_FILE, Trace
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER, WEIGHTS_FILE, Training
 from policyport.files.arrays import read_trace
 from policyport.files.reading import PathLike, as_path, read_json, sha256
+from policyport.shell import command_line
 
 CONVERTED_LINE_ENDS = (
     "its line ends were converted between LF and CRLF, as Git does on Windows. Put the line `* -text` in a "
@@ -181,3 +181,16 @@ def read_weights(folder: Path, training: Training) -> np.ndarray:
 
 def write_weights(folder: Path, weights: np.ndarray) -> None:
     (folder / WEIGHTS_FILE).write_bytes(weights.astype("<f4").tobytes())
+
+
+def bundle_folder(path: PathLike) -> Path:
+    """Links stay unresolved: `current -> v7` is named current, and may point elsewhere tomorrow."""
+    folder = Path(os.path.abspath(as_path(path)))  # noqa: PTH100
+    return folder.parent if folder.name == MANIFEST_FILE and folder.is_file() else folder
+
+
+def check_model_name(name: str, fix: str) -> str:
+    """A model's name is one part of a URL, and one folder."""
+    if name in ("", ".", "..") or not name.isprintable() or "/" in name or os.sep in name:
+        raise InputError(f"{name!r} cannot name a model, which takes printable text without a slash. {fix}")
+    return name

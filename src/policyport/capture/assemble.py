@@ -34,8 +34,8 @@ from policyport.frontends.step import StepInput, StepOutput, TracedStep
 from policyport.graph.builder import Tensor
 from policyport.graph.offsets import large_offsets
 from policyport.graph.tidy import check_exportable, first_outputs, tidy
-from policyport.processing.observations import Normalize
 from policyport.sources.base import LoadedPolicy, Request
+from policyport.steps.observations import Normalize
 
 _log = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ from policyport.contract.settings import (
 from policyport.contract.spaces import Box, Constant, Discrete, KeyPath, Leaf, MultiDiscrete, Space
 from policyport.frontends import trees
 from policyport.frontends.step import Categorical, StepOutput
-from policyport.processing.actions import ActionStep, Argmax, Clip, Offset, Rescale, Squash
 from policyport.sources.base import LoadedPolicy, Options
+from policyport.steps.actions import ActionStep, Argmax, Clip, Offset, Rescale, Squash
 
 # The keys of a dict that name something other than a part of the action.
 _NO_ACTION = re.compile(

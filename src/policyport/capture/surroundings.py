@@ -18,10 +18,10 @@ from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Box, KeyPath, Space
 from policyport.graph import stages
 from policyport.graph.builder import Tensor
-from policyport.processing.controller_fit import ControllerFile, fitted
-from policyport.processing.controller_steps import History, JointTargets, Terms
+from policyport.robots.fitting import ControllerFile, fitted
+from policyport.robots.reference import usual_readings, with_controller
+from policyport.robots.steps import History, JointTargets, Terms
 from policyport.sources.base import LoadedPolicy
-from policyport.verification.plain_controller import usual_readings, with_controller
 
 Parts = dict[KeyPath, Tensor]
 

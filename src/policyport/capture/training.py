@@ -28,9 +28,9 @@ from policyport.frontends.step import (
 )
 from policyport.graph.builder import Tensor
 from policyport.graph.parameters import layer_parameters, scores_behind
-from policyport.processing.actions import ActionStep, Clip
-from policyport.processing.preprocessing import Preprocessing
 from policyport.sources.base import LoadedPolicy
+from policyport.steps.actions import ActionStep, Clip
+from policyport.steps.preprocessing import Preprocessing
 
 _INSTEAD = "--train imitation fits any feed-forward policy."
 _DISTRIBUTIONAL = (

@@ -18,12 +18,12 @@ from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Space
 from policyport.environments.watching import WATCHED_STEPS
 from policyport.frontends import trees
-from policyport.processing.normalizer_choice import has_seen_nothing
-from policyport.processing.observations import Normalize
-from policyport.processing.stack.layers import StepLayer
-from policyport.processing.stack.purity import require_pure
-from policyport.processing.stack.reading import Stack
 from policyport.sources.base import LoadedPolicy
+from policyport.steps.normalizer_choice import has_seen_nothing
+from policyport.steps.observations import Normalize
+from policyport.steps.wrapping.layers import StepLayer
+from policyport.steps.wrapping.purity import require_pure
+from policyport.steps.wrapping.reading import Stack
 
 
 class Wrapped(Surroundings):

@@ -31,7 +31,7 @@ def serve(
 ) -> None:
     """Answer requests in the Open Inference Protocol and TensorFlow Serving's REST API."""
     with working(as_json=False, verbose=verbose):
-        from policyport.deploy import serving
+        from policyport import serving
 
         if ray or ray_address:
             count = replicas or _DEFAULT_REPLICAS

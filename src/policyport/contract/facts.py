@@ -20,7 +20,7 @@ import numpy as np
 from policyport.contract import fields
 from policyport.contract.errors import InputError, MissingFacts
 from policyport.contract.settings import NORMALIZER, Setting, Settings
-from policyport.contract.shell import command_line
+from policyport.shell import command_line
 
 T = TypeVar("T")
 _MOST_TRIALS = 500  # each loads the policy again

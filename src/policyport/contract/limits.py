@@ -10,3 +10,8 @@ MAX_ARCHIVE_BYTES = 8 * 2**30
 MAX_ARCHIVE_EXPANSION = 200
 # Small archives may expand freely: a trace of blank images compresses a thousandfold.
 FREE_ARCHIVE_BYTES = 256 * 2**20
+
+
+# How many episodes of one model a server keeps the state of, and for how long.
+MAX_EPISODES = 2048
+IDLE_SECONDS = 300  # Triton's default would forget an episode after one second without a step

@@ -15,7 +15,7 @@ from policyport.contract.findings import Finding, Level, lines, read_findings
 from policyport.contract.precision import Precision
 from policyport.contract.settings import ADD_ACTION_START, flag
 from policyport.contract.signature import Role, Signature
-from policyport.contract.spaces import Space, leaves
+from policyport.contract.spaces import Leaf, Space, leaves
 
 FORMAT_VERSION = 2  # which only a bundle with a file in lower precision needs
 MANIFEST_FILE, REPORT_FILE = "policy.json", "report.json"
@@ -84,6 +84,11 @@ class Manifest:
     def reduced(self) -> dict[str, Precision]:
         """The targets that are in lower precision."""
         return {name: info.precision for name, info in self.targets.items() if info.precision}
+
+    def spaces_by_name(self) -> dict[str, Leaf]:
+        """Give the space of each observation and action tensor."""
+        parts = {Role.OBSERVATION: leaves(self.observation_space), Role.ACTION: leaves(self.action_space)}
+        return {spec.name: parts[spec.role][spec.path] for spec in self.signature.having(*parts)}
 
     def to_json(self) -> dict[str, Any]:
         optional = {

@@ -8,11 +8,11 @@ import onnxruntime
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import METADATA_KEY, Manifest
-from policyport.contract.shell import command_line
 from policyport.contract.targets import ONNX
 from policyport.files.reading import check_file, parse_json
 from policyport.runtime.batching import any_rows
 from policyport.runtime.runners import Runner
+from policyport.shell import command_line
 
 _FATAL_ONLY = 4
 

@@ -17,9 +17,9 @@ from policyport.contract.settings import KEYWORD_FACTS, Setting
 from policyport.contract.signature import Role
 from policyport.contract.spaces import KeyPath, Space
 from policyport.frontends.step import Network, StepOutput
-from policyport.processing.actions import ActionStep
-from policyport.processing.normalizer_choice import ObservationOptions
-from policyport.processing.preprocessing import Preprocessing
+from policyport.steps.actions import ActionStep
+from policyport.steps.normalizer_choice import ObservationOptions
+from policyport.steps.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from policyport.contract.errors import InputError
 from policyport.contract.settings import FOR_CONTROLLERS, FOR_EVERY_POLICY, KEYWORD_FACTS, refuse_unknown
 from policyport.environments.torchrl import transforms_of
 from policyport.files.reading import PathLike, as_path, check_file
+from policyport.robots.formats.reading import describe_controller
 from policyport.sources import hub, torch_file
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source, flags
 from policyport.sources.cleanrl import CleanRL
-from policyport.sources.controllers.reading import describe_controller
 from policyport.sources.d3rlpy import D3rlpy
 from policyport.sources.decision_transformer import DecisionTransformer
 from policyport.sources.exported_program import ExportedProgram

@@ -9,14 +9,14 @@ from policyport.contract.errors import InputError
 from policyport.contract.settings import Setting
 from policyport.extras import require
 from policyport.files.torch_outline import torch_outline
-from policyport.processing.normalizer_files import by_formula
-from policyport.processing.observations import Normalize
 from policyport.sources.base import Options
 from policyport.sources.brax import OBSERVATION_KEY, Brax
 from policyport.sources.rebuilding.run import RunOptions
 from policyport.sources.rl_games import RlGames
 from policyport.sources.rsl_rl import RslRl
 from policyport.sources.skrl import CLIP_THRESHOLD, Skrl
+from policyport.steps.normalizer_files import by_formula
+from policyport.steps.observations import Normalize
 
 if TYPE_CHECKING:
     from policyport.sources.rebuilding.saved import Saved

@@ -7,8 +7,8 @@ from typing import Any
 from policyport.contract.errors import InputError
 from policyport.extras import require
 from policyport.files.reading import head, is_safetensors, zip_members
-from policyport.processing.normalizer_files import tianshou_statistics_beside
 from policyport.sources.base import Options
+from policyport.steps.normalizer_files import tianshou_statistics_beside
 
 BARE_WEIGHTS = (
     "holds only weights (a state dict), which do not say what network or policy they belong to. "

@@ -24,10 +24,10 @@ from policyport.environments import Environment, open_environment
 from policyport.extras import require
 from policyport.files.arrays import read_trace
 from policyport.files.reading import as_path
-from policyport.processing.wrappers import can_build_in
 from policyport.runtime.policy import infinity_limits, require_policy
 from policyport.runtime.runners import Runner, open_policy, open_program
 from policyport.sources.user_code import load_object, names_code
+from policyport.steps.wrappers import can_build_in
 from policyport.verification.closed_loop import ClosedLoop
 from policyport.verification.html import render
 from policyport.verification.judge import Judge
@@ -119,7 +119,7 @@ def opened(
                 f"{env} is a MuJoCo scene, which needs a robot's controller. Export with --controller."
             )
         require("mujoco", "mujoco")
-        from policyport.environments.scene import Scene
+        from policyport.robots.scene import Scene
 
         name, env = as_path(env).name, partial(Scene, as_path(env), controller, command, seconds)
     elif names_code(name):

@@ -14,10 +14,10 @@ from policyport.contract.facts import Facts
 from policyport.contract.settings import NORMALIZER
 from policyport.files.arrays import read_trace
 from policyport.files.reading import as_path
-from policyport.processing.observations import Normalize
+from policyport.robots.formats.reading import read_controller
 from policyport.sources import registry
 from policyport.sources.base import LoadedGraph, Options
-from policyport.sources.controllers.reading import read_controller
+from policyport.steps.observations import Normalize
 from policyport.verification.evidence import takes_recorded_actions
 from policyport.workflows.wrapping import with_chosen_normalizer
 

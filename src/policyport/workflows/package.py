@@ -2,12 +2,11 @@
 
 import importlib
 
-from policyport.bundle.reading import open_bundle
+from policyport.bundle.reading import bundle_folder, check_model_name, open_bundle
 from policyport.contract.errors import InputError
 from policyport.contract.settings import Settings
-from policyport.deploy.names import bundle_folder, check_model_name
-from policyport.deploy.packaging.base import Package, PackageOptions
 from policyport.files.reading import PathLike, as_path
+from policyport.packaging.base import Package, PackageOptions
 from policyport.runtime.policy import require_policy
 from policyport.workflows.trust import require_trusted
 
@@ -68,5 +67,5 @@ def package(
         elif kind == "android" and backend != "litert":
             require_trusted(stored, ["c"], trust, instead="Or leave C out with --backend litert.")
         options = PackageOptions(name, backend, java_package, settings or {})
-        writer = importlib.import_module(f"policyport.deploy.packaging.{KINDS[kind]}")
+        writer = importlib.import_module(f"policyport.packaging.{KINDS[kind]}")
         return writer.write(stored, as_path(out), options)

@@ -20,7 +20,7 @@ from policyport.contract.signature import Role
 from policyport.contract.targets import TARGETS
 from policyport.contract.trace import Trace
 from policyport.files.arrays import write_trace
-from policyport.precision.plans import Plan, Planner
+from policyport.graph.precision.plans import Plan, Planner
 from policyport.runtime.policy import Policy
 from policyport.runtime.runners import Runner, open_policy
 from policyport.targets.base import PolicyGraph, TargetOptions

@@ -16,9 +16,9 @@ from policyport.environments import Environment
 from policyport.files.arrays import write_arrays
 from policyport.files.reading import PathLike, as_path
 from policyport.frontends import trees
-from policyport.processing.stack.layers import StepLayer
-from policyport.processing.stack.reading import Stack, read_stack
-from policyport.processing.wrappers import wrapper_steps
+from policyport.steps.wrappers import wrapper_steps
+from policyport.steps.wrapping.layers import StepLayer
+from policyport.steps.wrapping.reading import Stack, read_stack
 from policyport.workflows.checking import DEFAULT_EPISODES, opened
 from policyport.workflows.wrapping import wants_all
 

@@ -9,11 +9,11 @@ from policyport.contract.errors import InputError
 from policyport.contract.findings import left_to_user
 from policyport.environments import Environment
 from policyport.environments.wrappers import first_member
-from policyport.processing.normalizer_files import read_normalizer
-from policyport.processing.stack.reading import read_stack, with_normalizer
-from policyport.processing.wrappers import NORMALIZERS
 from policyport.sources import registry
 from policyport.sources.base import Options
+from policyport.steps.normalizer_files import read_normalizer
+from policyport.steps.wrappers import NORMALIZERS
+from policyport.steps.wrapping.reading import read_stack, with_normalizer
 from policyport.workflows.checking import opened
 
 NO_WRAPPERS_KNOWN = left_to_user(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from policyport.graph import ops
+from policyport.graph.precision.rounding import to_float16, to_int8
 from policyport.graph.primitives import FLOAT, INT
 from policyport.graph.weights import Float16Weights, Int8Weights, by_channel, shaped_like
-from policyport.precision.rounding import to_float16, to_int8
 from policyport.runtime.runners import open_program
 from policyport.targets import wasm
 from tests.targets.c.programs import program_of, random_inputs

@@ -10,8 +10,8 @@ import policyport
 from policyport import targets
 from policyport.runtime.runners import open_program
 from policyport.targets.wasm.compiler import compile_module
-from tests.deploy.servers import client, play, running
 from tests.policies.modules import mlp
+from tests.serving.servers import client, play, running
 from tests.support import STORED_BUNDLE, manifest_of, snapshot
 from tests.targets.c import graphs
 from tests.targets.c import test_instruction_sets as primitives

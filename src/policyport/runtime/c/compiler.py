@@ -17,8 +17,8 @@ import platformdirs
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.names import printable
-from policyport.contract.shell import command_line, split_command
 from policyport.files.reading import sha256
+from policyport.shell import command_line, split_command
 
 MAX_CACHE_BYTES = 2**30
 

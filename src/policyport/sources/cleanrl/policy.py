@@ -13,15 +13,15 @@ from policyport.contract.reference import ReferenceInput, Witness
 from policyport.contract.settings import ACTION_BOUNDS, CLIP_OBSERVATIONS, NORMALIZER
 from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.step import StepOutput
-from policyport.processing.normalizer_choice import ask_for_statistics
-from policyport.processing.observations import ClipObservation, Normalize
-from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import LoadedPolicy, WeightsOptions
 from policyport.sources.cleanrl import EPSILON, checkpoint, live
 from policyport.sources.rebuilding.actor import Actor, zero_row
 from policyport.sources.rebuilding.config import Config
 from policyport.sources.rebuilding.describing import described
 from policyport.sources.rebuilding.run import Run, RunOptions
+from policyport.steps.normalizer_choice import ask_for_statistics
+from policyport.steps.observations import ClipObservation, Normalize
+from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
 def describe_agent(thing: Any, options: WeightsOptions) -> LoadedPolicy:

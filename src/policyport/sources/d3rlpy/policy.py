@@ -12,11 +12,11 @@ from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import KeyPath
 from policyport.environments.classes import kinds
-from policyport.processing.normalizer_choice import Evidence
-from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.d3rlpy import q_learning, transformer
 from policyport.sources.d3rlpy.loading import Agent
+from policyport.steps.normalizer_choice import Evidence
+from policyport.steps.preprocessing import plan_preprocessing
 
 
 def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:

@@ -10,9 +10,6 @@ from policyport.contract import spaces
 from policyport.contract.manifest import Provenance, Stage
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.processing.actions import Clip
-from policyport.processing.normalizer_choice import Evidence
-from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, versions
 from policyport.sources.decision_transformer.last_action import is_standard, last_action
 from policyport.sources.decision_transformer.options import (
@@ -24,6 +21,9 @@ from policyport.sources.decision_transformer.options import (
 )
 from policyport.sources.decision_transformer.reference import own_forward, plain_loop
 from policyport.sources.decision_transformer.window import SCALARS, Steps, Window, return_statistics
+from policyport.steps.actions import Clip
+from policyport.steps.normalizer_choice import Evidence
+from policyport.steps.preprocessing import plan_preprocessing
 
 
 def describe_step(

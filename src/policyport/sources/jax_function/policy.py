@@ -16,9 +16,9 @@ from policyport.frontends import trees
 from policyport.frontends.jax.network import JaxNetwork
 from policyport.frontends.jax.purity import require_pure
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, StateOptions, versions
 from policyport.sources.user_code import needed_arguments
+from policyport.steps.preprocessing import plan_preprocessing
 
 _KEY = re.compile(r"key|rng|seed", re.IGNORECASE)
 _BRAX_EXTRAS = {"log_prob", "raw_action", "distribution_params", "value"}

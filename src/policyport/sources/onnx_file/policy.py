@@ -18,10 +18,10 @@ from policyport.frontends.onnx.ports import Layout, Port
 from policyport.frontends.onnx.reading import Model
 from policyport.frontends.onnx.wiring import Wiring
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.onnx_file.ml_agents import MlAgents, read_ml_agents
 from policyport.sources.onnx_file.roles import Roles, find_roles, state_name
+from policyport.steps.preprocessing import plan_preprocessing
 
 
 def describe_file(model: Model, origin: str, options: Options) -> LoadedPolicy:

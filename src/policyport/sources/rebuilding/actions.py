@@ -13,7 +13,7 @@ from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.settings import ACTION_BOUNDS, action_box
 from policyport.frontends import trees
-from policyport.processing.actions import ActionStep, Clip, Rescale
+from policyport.steps.actions import ActionStep, Clip, Rescale
 
 Bounds = tuple[ArrayLike, ArrayLike]
 

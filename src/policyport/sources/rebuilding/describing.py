@@ -15,9 +15,6 @@ from policyport.frontends.pytorch.beta_draws import BETA_DRAWS
 from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.processing.normalizer_choice import Evidence, ask_for_statistics, has_seen_nothing
-from policyport.processing.observations import ClipObservation, Normalize
-from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import LoadedPolicy, versions
 from policyport.sources.rebuilding.actor import Actor, as_floats, zero_row
 from policyport.sources.rebuilding.exported import held_against_exported
@@ -25,6 +22,9 @@ from policyport.sources.rebuilding.normalizers import as_step, read_statistics
 from policyport.sources.rebuilding.run import Run
 from policyport.sources.rebuilding.saved import Saved
 from policyport.sources.rebuilding.tensors import SavedTensors
+from policyport.steps.normalizer_choice import Evidence, ask_for_statistics, has_seen_nothing
+from policyport.steps.observations import ClipObservation, Normalize
+from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
 def describe_rebuilt(

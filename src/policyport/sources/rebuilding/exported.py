@@ -19,13 +19,13 @@ from policyport.contract.reference import DEFAULT_TOLERANCE, InputStatistics, Re
 from policyport.contract.settings import ACTIVATION, STOCK_CLASS
 from policyport.files.reading import check_file
 from policyport.frontends import trees
-from policyport.processing.observations import Normalize
 from policyport.sources.base import LoadedPolicy, Source
 from policyport.sources.onnx_file import OnnxFile
 from policyport.sources.rebuilding.actor import Actor
 from policyport.sources.rebuilding.layers import linear_layers
 from policyport.sources.rebuilding.run import COMMON_ACTIVATIONS, Run
 from policyport.sources.torchscript import TorchScript
+from policyport.steps.observations import Normalize
 
 # Where Isaac Lab, mjlab and legged_gym put it.
 _PLACES = ("exported/*.pt", "exported/*.onnx", "*.onnx", "../exported/policies/*.pt")

@@ -9,9 +9,9 @@ from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Space
-from policyport.processing.normalizer_files import by_formula
-from policyport.processing.observations import Normalize
 from policyport.sources.rebuilding.tensors import SavedTensors
+from policyport.steps.normalizer_files import by_formula
+from policyport.steps.observations import Normalize
 
 
 def read_statistics(

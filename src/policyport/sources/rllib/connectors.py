@@ -17,14 +17,14 @@ from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Box, Discrete, Leaf, MultiDiscrete, Space
 from policyport.environments.spaces import read_space
 from policyport.frontends import trees
-from policyport.processing.actions import ActionStep, Clip, Rescale
-from policyport.processing.normalizer_choice import Evidence
-from policyport.processing.normalizer_files import read_normalizer
-from policyport.processing.observations import Normalize, ObservationStep
-from policyport.processing.parts import ForPart, Join
-from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import Options
 from policyport.sources.rllib.checkpoint import array, reading
+from policyport.steps.actions import ActionStep, Clip, Rescale
+from policyport.steps.normalizer_choice import Evidence
+from policyport.steps.normalizer_files import read_normalizer
+from policyport.steps.observations import Normalize, ObservationStep
+from policyport.steps.parts import ForPart, Join
+from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from policyport.contract.spaces import Box, leaves
 from policyport.environments.spaces import read_space
 from policyport.files.pickles import Inert
 from policyport.files.unpickling import revive
-from policyport.processing.normalizer_choice import Evidence
 from policyport.sources.base import Options
 from policyport.sources.rllib.checkpoint import (
     CLIP_ACTIONS,
@@ -23,6 +22,7 @@ from policyport.sources.rllib.checkpoint import (
     reading,
 )
 from policyport.sources.rllib.connectors import Connectors, Filter, Flattening, unknown_connector
+from policyport.steps.normalizer_choice import Evidence
 
 _INWARD, _OUTWARD = "env_to_module_connector", "module_to_env_connector"
 _BATCHING = "AddObservationsFromEpisodesToBatch"  # what changes an episode after this is not seen

@@ -11,9 +11,9 @@ from stable_baselines3.common.policies import BasePolicy
 from policyport.environments import Layers, read_layers
 from policyport.environments.classes import kinds
 from policyport.frontends.pytorch.copies import private_copy
-from policyport.processing.wrappers import can_build_in
 from policyport.sources.sb3.history import History
 from policyport.sources.sb3.run_folder import ZooRun
+from policyport.steps.wrappers import can_build_in
 
 
 @dataclass(frozen=True)

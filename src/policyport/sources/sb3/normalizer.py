@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from policyport.frontends import trees
-from policyport.processing.normalizer_choice import Evidence
-from policyport.processing.normalizer_files import load_vec_normalize, read_normalizer
-from policyport.processing.observations import Normalize
 from policyport.sources.base import Options
 from policyport.sources.sb3.agent import Agent
 from policyport.sources.sb3.run_folder import is_named_for, normalizer_candidates
+from policyport.steps.normalizer_choice import Evidence
+from policyport.steps.normalizer_files import load_vec_normalize, read_normalizer
+from policyport.steps.observations import Normalize
 
 _DRIFT = 0.25  # how far later statistics of the same run may move an observation, as a share of its size
 _WHERE = "This model does not show whether its environment was a VecNormalize: see the training script."

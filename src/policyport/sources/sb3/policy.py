@@ -15,7 +15,6 @@ from policyport.environments.classes import kinds
 from policyport.environments.spaces import read_space
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.processing.actions import ActionStep, Clip, Rescale
 from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.sb3.agent import Agent
 from policyport.sources.sb3.preprocessing import agent_preprocessing
@@ -26,6 +25,7 @@ from policyport.sources.sb3.reference import (
     other_outputs,
     predicting,
 )
+from policyport.steps.actions import ActionStep, Clip, Rescale
 
 
 def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:

@@ -12,18 +12,18 @@ from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Box, KeyPath, Space
 from policyport.environments.spaces import read_space
 from policyport.environments.wrappers import NEUTRAL, UNSEEN_WORKERS
-from policyport.processing.normalizer_choice import choose_steps
-from policyport.processing.observations import (
+from policyport.sources.base import Options
+from policyport.sources.sb3.agent import Agent
+from policyport.sources.sb3.normalizer import normalizer_evidence
+from policyport.steps.normalizer_choice import choose_steps
+from policyport.steps.observations import (
     ChannelsFirst,
     FrameStack,
     Normalize,
     ObservationStep,
     move_channels,
 )
-from policyport.processing.preprocessing import Preprocessing, as_in_environment, check_declared_bounds
-from policyport.sources.base import Options
-from policyport.sources.sb3.agent import Agent
-from policyport.sources.sb3.normalizer import normalizer_evidence
+from policyport.steps.preprocessing import Preprocessing, as_in_environment, check_declared_bounds
 
 _HER_KEYS = ("observation", "desired_goal")
 _HER = left_to_user("her-goals", "joining observation and desired_goal, in that order, into the one input")

@@ -24,9 +24,9 @@ from policyport.frontends.tensorflow.network import TensorFlowNetwork
 from policyport.frontends.tensorflow.purity import require_pure
 from policyport.frontends.tensorflow.saved_model import Port, SavedModel
 from policyport.frontends.tensorflow.values import Value, batch_sizes, probe
-from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import ExampleOptions, LoadedPolicy
 from policyport.sources.tensorflow.files import provenance
+from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 _DEFAULT_SIGNATURE = "serving_default"
 

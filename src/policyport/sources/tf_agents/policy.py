@@ -30,12 +30,12 @@ from policyport.frontends.tensorflow.values import (
     same_numbers,
     substitute,
 )
-from policyport.processing.actions import Clip
-from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, Options
 from policyport.sources.tensorflow.files import provenance
 from policyport.sources.tf_agents.reference import FIRST, MID, AgentReference, Inner, initial_state
 from policyport.sources.tf_agents.specs import SPECS_FILE, read_specs, specs_file
+from policyport.steps.actions import Clip
+from policyport.steps.preprocessing import plan_preprocessing
 
 _MOST_CHOICES = 2**16  # an integer with wider bounds is a quantity, not a choice
 # What a policy computes: "action", "state" or "extra", and then the path within that.

@@ -12,11 +12,11 @@ from policyport.contract.errors import InputError
 from policyport.contract.settings import AGENT
 from policyport.environments.classes import kinds
 from policyport.frontends.pytorch.copies import private_copy
-from policyport.processing.normalizer_files import from_fields
-from policyport.processing.observations import Normalize
-from policyport.processing.wrappers import from_tianshou
 from policyport.sources import torch_weights
 from policyport.sources.base import WeightsOptions
+from policyport.steps.normalizer_files import from_fields
+from policyport.steps.observations import Normalize
+from policyport.steps.wrappers import from_tianshou
 
 _REFUSED = {
     "BCQPolicy": "continuous BCQ draws candidate actions at random, one observation at a time",

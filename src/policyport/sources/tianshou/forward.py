@@ -25,11 +25,11 @@ from policyport.frontends.pytorch.network import either
 from policyport.frontends.pytorch.numpy_calls import TENSORS_AS_ARRAYS
 from policyport.frontends.pytorch.substitutes import traceable_pytorch
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.processing.preprocessing import Preprocessing
 from policyport.sources.base import Options
 from policyport.sources.tianshou.agent import set_deterministic
 from policyport.sources.tianshou.info import InfoSpy, mask_key_in_info
 from policyport.sources.tianshou.reference import bcq_allowed, other_outputs
+from policyport.steps.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)

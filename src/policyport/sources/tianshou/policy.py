@@ -18,8 +18,6 @@ from policyport.environments.spaces import read_space
 from policyport.frontends import trees
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import Bernoulli, StepOutput
-from policyport.processing.actions import ActionStep, Clip, Rescale, Squash
-from policyport.processing.preprocessing import Preprocessing
 from policyport.sources.base import LoadedPolicy, Options, WeightsOptions, versions
 from policyport.sources.tianshou.agent import Agent
 from policyport.sources.tianshou.forward import (
@@ -31,6 +29,8 @@ from policyport.sources.tianshou.forward import (
 )
 from policyport.sources.tianshou.preprocessing import agent_preprocessing
 from policyport.sources.tianshou.reference import collecting, honours_mask, is_q_learning
+from policyport.steps.actions import ActionStep, Clip, Rescale, Squash
+from policyport.steps.preprocessing import Preprocessing
 
 _FIXED_QUANTILES = (
     "IQN draws its quantile fractions at random. The export uses fixed quantiles, evenly spaced, "

@@ -12,11 +12,11 @@ from policyport.contract.spaces import Space
 from policyport.environments.drivers import as_tianshou_hands_it
 from policyport.environments.spaces import read_space
 from policyport.frontends import trees
-from policyport.processing.normalizer_choice import Evidence
-from policyport.processing.normalizer_files import tianshou_statistics_beside
-from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import WeightsOptions
 from policyport.sources.tianshou.agent import Agent
+from policyport.steps.normalizer_choice import Evidence
+from policyport.steps.normalizer_files import tianshou_statistics_beside
+from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
 def agent_preprocessing(

@@ -19,12 +19,12 @@ from policyport.frontends import trees
 from policyport.frontends.pytorch.copies import check_finite, private_copy, traceable_copy
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput
-from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources import torch_weights
 from policyport.sources.base import LoadedPolicy, WeightsOptions, versions
 from policyport.sources.torchrl import reading
 from policyport.sources.torchrl.acting import PATCHES, Acting
 from policyport.sources.torchrl.transforms import CONTROLLING, Transforms, private_env
+from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 _NO_TRANSFORMS = left_to_user(
     "no-transforms", "any transforms, which only a TransformedEnv as env would show"

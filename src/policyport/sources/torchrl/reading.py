@@ -18,8 +18,8 @@ from policyport.environments.torchrl import Entry, Key, as_key, by_path, transfo
 from policyport.frontends import trees
 from policyport.frontends.pytorch.distributions import describe_distribution
 from policyport.frontends.step import Categorical, StepOutput
-from policyport.processing.preprocessing import Preprocessing, plan_preprocessing
 from policyport.sources.base import Options, WeightsOptions
+from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 IS_INIT = ("is_init",)
 _RECURRENT = ("LSTMModule", "GRUModule")

@@ -18,9 +18,9 @@ from policyport.frontends.torchscript.calling import Call, copied, find_call
 from policyport.frontends.torchscript.loading import Saved
 from policyport.frontends.torchscript.network import TorchScriptNetwork
 from policyport.frontends.torchscript.stepping import ARGUMENT, start_episode
-from policyport.processing.preprocessing import plan_preprocessing
 from policyport.sources.base import LoadedPolicy, StateOptions, versions
 from policyport.sources.torchscript.archive import for_the_cpu
+from policyport.steps.preprocessing import plan_preprocessing
 
 
 def describe_script(thing: Any, options: StateOptions) -> LoadedPolicy:

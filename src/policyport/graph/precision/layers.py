@@ -1,0 +1,182 @@
+"""A program's layers, and the forms that each can take in lower precision."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyport.contract.precision import FLOAT16, FLOAT32, INT8
+from policyport.graph import ops
+from policyport.graph.precision.rounding import LARGEST_HALF, to_float16, to_int8
+from policyport.graph.primitives import FLOAT, Shape, windows
+from policyport.graph.program import PRODUCTS, Node, Program, Value, constant, multiplications, rebuild
+from policyport.graph.scales import fold_scales
+from policyport.graph.weights import INPUT_STEPS, Float16Weights, Int8Weights, by_channel, shaped_like
+
+_NARROWEST_INT8 = 8  # with fewer inputs or channels, its scales and padding outweigh what int8 saves
+_SMALLEST_TABLE = 1024  # a smaller one is more likely to hold settings, or the actions themselves
+_WORTH_BALANCING = 1.5  # how many times it must lower the layer's error, since it costs a pass over the input
+_LEAST_SPREAD = 0.1  # of the usual one, for an input that calibration saw lie still
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One constant, and the products or lookups that read it. A recurrent layer's may be many."""
+
+    name: str
+    weights: Value
+    nodes: tuple[Node, ...]
+
+    @property
+    def array(self) -> np.ndarray:
+        assert self.weights.const is not None
+        return self.weights.const
+
+    @property
+    def multiplications(self) -> int:
+        return sum(multiplications(node) for node in self.nodes if node.op in PRODUCTS)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether every channel reads the same inputs, unlike in a table or a grouped convolution."""
+        return all(
+            node.attrs["groups"] == 1
+            if node.op == "conv2d"
+            else node.op == "matmul" and self.weights.rank == 2
+            for node in self.nodes
+        )
+
+    def input_rows(self, node: Node, given: np.ndarray) -> tuple[np.ndarray, Shape]:
+        """View what a matrix's `node` is given as rows. Also gives the leading axes, which count them."""
+        if node.op == "matmul":
+            return given, given.shape[:-1]
+        geometry = {name: value for name, value in node.attrs.items() if name != "groups"}
+        patches = np.moveaxis(windows(given, self.weights.shape[1:3], fill=0, **geometry), 3, -1)
+        return patches, patches.shape[:3]
+
+
+@dataclass(frozen=True)
+class Form:
+    """A layer in one precision. A balanced one multiplies (x - centre) * factors, and adds `offset`."""
+
+    precision: str
+    weights: Value
+    balance: Balance | None = None
+
+    @property
+    def bytes(self) -> int:
+        per_channel = 8 * len(self.weights.scales) if isinstance(self.weights, Int8Weights) else 0
+        balance = sum(array.nbytes for array in vars(self.balance).values()) if self.balance else 0
+        return self.weights.size * np.dtype(self.precision).itemsize + per_channel + balance
+
+
+@dataclass(frozen=True)
+class Balance:
+    """Brings a layer's inputs to like ranges around zero, so that a large one takes no bits from others."""
+
+    centre: np.ndarray
+    factors: np.ndarray
+    offset: np.ndarray
+
+
+def find_layers(program: Program) -> list[Layer]:
+    readers: dict[Value, list[Node]] = {}
+    for node in program.nodes:
+        if (weights := _weights_of(node)) is not None:
+            readers.setdefault(weights, []).append(node)
+    return [
+        Layer(
+            f"#{number} {nodes[0].layer or weights.name or nodes[0].op} {list(weights.shape)}",
+            weights,
+            tuple(nodes),
+        )
+        for number, (weights, nodes) in enumerate(readers.items(), 1)
+    ]
+
+
+def _weights_of(node: Node) -> Value | None:
+    if node.op in PRODUCTS:
+        weights = node.inputs[1]
+    elif node.op == "gather" and node.attrs["axis"] == 0 and node.inputs[0].size >= _SMALLEST_TABLE:
+        weights = node.inputs[0]
+    else:
+        return None
+    return weights if weights.const is not None and weights.dtype == FLOAT else None
+
+
+def forms_of(layer: Layer, lowest: str, inputs: np.ndarray | None) -> list[Form]:
+    """List the layer's forms, from `lowest` up to float32. `inputs` are [rows, depth], for a matrix."""
+    forms, largest = [], np.abs(layer.array).max()
+    is_wide = min(by_channel(layer.array).shape) >= _NARROWEST_INT8
+    if lowest == INT8 and inputs is not None and is_wide and np.isfinite(largest):
+        forms.append(_int8_form(layer, inputs))
+    if largest <= LARGEST_HALF:
+        rounded = (
+            to_float16(layer.array, None)
+            if inputs is None
+            else shaped_like(layer.weights, to_float16(by_channel(layer.array), inputs))
+        )
+        forms.append(Form(FLOAT16, Float16Weights(layer.weights.shape, FLOAT, rounded, layer.weights.name)))
+    return [*forms, Form(FLOAT32, layer.weights)]
+
+
+def _int8_form(layer: Layer, inputs: np.ndarray) -> Form:
+    weights = by_channel(layer.array)
+    plain, plain_error = _int8_weights(layer, weights, inputs)
+    if layer.weights.rank > 2:  # a convolution's padding must stay zero
+        return Form(INT8, plain)
+    balance = _balance(weights, inputs)
+    balanced, error = _int8_weights(
+        layer, weights / balance.factors, (inputs - balance.centre) * balance.factors
+    )
+    return Form(INT8, balanced, balance) if _WORTH_BALANCING * error < plain_error else Form(INT8, plain)
+
+
+def _int8_weights(layer: Layer, weights: np.ndarray, inputs: np.ndarray) -> tuple[Int8Weights, float]:
+    """Round `weights`, and measure the error of the layer's outputs."""
+    integers, scales = to_int8(weights, inputs)
+    rounded, original = integers * scales[:, np.newaxis], layer.weights
+    bytes_in = _as_bytes(constant(inputs), [1]).const
+    error = float(np.linalg.norm(bytes_in @ rounded.T - inputs @ weights.T))
+    array = shaped_like(original, rounded)
+    return Int8Weights(original.shape, FLOAT, array, original.name, integers=integers, scales=scales), error
+
+
+def _balance(weights: np.ndarray, inputs: np.ndarray) -> Balance:
+    """Share each input's size evenly with its weights, as SmoothQuant does (Xiao and others, 2023)."""
+    centre = inputs.mean(axis=0)
+    spread, strength = (_not_too_small(np.abs(x).max(axis=0)) for x in (inputs - centre, weights))
+    return Balance(centre, np.sqrt(strength / spread), (weights.astype(float) @ centre).astype(FLOAT))
+
+
+def _not_too_small(sizes: np.ndarray) -> np.ndarray:
+    usual = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+    return np.maximum(sizes, _LEAST_SPREAD * usual)
+
+
+def with_forms(program: Program, forms: Mapping[Layer, Form], simulated: bool = False) -> Program:
+    """Put `forms` in their layers' places. A `simulated` program also rounds inputs, as the engines do."""
+    by_node = {node: form for layer, form in forms.items() for node in layer.nodes}
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        if node not in by_node:
+            return rebuild(node, inputs)
+        form, x = by_node[node], inputs[0]
+        if node.op == "gather":
+            return rebuild(node, [form.weights, inputs[1]])
+        if form.balance:
+            x = (x - form.balance.centre) * form.balance.factors
+        if simulated and form.precision == INT8:
+            x = _as_bytes(x, [1, 2, 3] if node.op == "conv2d" else [-1])
+        y = rebuild(node, [x, form.weights])
+        return y + form.balance.offset if form.balance else y
+
+    return fold_scales(program.rewrite(rule))  # which adds each offset to its layer's bias
+
+
+def _as_bytes(x: Value, axes: Sequence[int]) -> Value:
+    high, depth = (ops.relu(ops.reduce_max(side, axes)) for side in (x, -x))
+    step = (high + depth + 1e-30) / INPUT_STEPS
+    return ops.rint(x / step) * step

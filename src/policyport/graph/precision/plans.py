@@ -1,0 +1,128 @@
+"""Choosing each layer's precision by its effect on the action, from the smallest plan up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyport.contract.errors import InputError
+from policyport.contract.manifest import Manifest
+from policyport.contract.precision import FLOAT16, FLOAT32, INT8
+from policyport.contract.signature import Role
+from policyport.contract.trace import Arrays
+from policyport.graph.precision import calibration
+from policyport.graph.precision.layers import Form, Layer, find_layers, forms_of, with_forms
+from policyport.graph.program import Program
+from policyport.verification.compare import action_errors
+
+# Sizes are shares of float32's. These leave room for biases and a file's own tables, below 0.40 and 0.55.
+AIMED_SIZE = {INT8: 0.34, FLOAT16: 0.52}
+_LARGEST_SIZE = 0.75  # a larger file is not worth its loss
+_SENSITIVE = 4  # a layer whose share of the error is this many times its share of the cost starts higher
+_NEGLIGIBLE = 0.002  # an effect of all layers together at which none counts as sensitive
+_WORTH_A_TRIAL = 0.85  # of the last plan's effect
+# Where no action differed, the lower precision is still the likelier culprit.
+_LEAST_EFFECT = {INT8: 1e-4, FLOAT16: 1e-5, FLOAT32: 0.0}
+_WORST_ERROR = 1e3  # stands for NaN and infinity, so that effects can be compared
+# For calibrating and for measuring effects: the multiplications to spend, within the fewest and most steps.
+_CALIBRATING, _MEASURING = (2e10, 256, 8192), (1e9, 64, 2048)
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    layers: dict[str, str]  # the precision of each
+    # Of each layer alone: the actions' root mean square error, or the share that differ.
+    effects: dict[str, float]
+    size: float
+
+
+class Planner:
+    def __init__(self, one_row: Program, manifest: Manifest, lowest: str, steps: Arrays) -> None:
+        """`steps` are real inputs with their state, in random order."""
+        self._program, self._manifest, self._lowest = one_row, manifest, lowest
+        layers = find_layers(one_row)
+        if not layers:
+            raise InputError(
+                "This policy has no layer of weights to store in fewer bits. Leave out --precision."
+            )
+        self._multiplications = max(sum(layer.multiplications for layer in layers), 1)
+        self._float32_bytes = sum(layer.array.nbytes for layer in layers)
+        held_out = min(self._affordable(*_MEASURING), calibration.count(steps) // 4)
+        self._held_out = {name: array[:held_out] for name, array in steps.items()}
+        seen = {name: array[held_out:][: self._affordable(*_CALIBRATING)] for name, array in steps.items()}
+        inputs = calibration.layer_inputs(one_row, layers, seen)
+        # Each layer's present form comes first, and then those that it can be raised to.
+        self._forms = {layer: forms_of(layer, lowest, inputs.get(layer)) for layer in layers}
+        self._exact = self._actions({})
+        self._effects = {layer: self._measure(layer) for layer in layers}
+
+    def plans(self) -> Iterator[Plan]:
+        """Yield the smallest sensible plan, and then ones with about half the error of the one before."""
+        aimed = AIMED_SIZE[self._lowest]
+        while self._effect > _NEGLIGIBLE and (layer := self._worst(aimed)) and self._gain(layer) > _SENSITIVE:
+            self._raise(layer)
+        yield self._plan()
+        tried = self._effect
+        for most_size in (aimed, _LARGEST_SIZE):
+            while layer := self._worst(most_size):
+                self._raise(layer)
+                is_last = self._worst(most_size) is None
+                if self._effect < tried * (_WORTH_A_TRIAL if is_last else 0.5):
+                    yield self._plan()
+                    tried = self._effect
+
+    @property
+    def _effect(self) -> float:
+        return math.hypot(*self._effects.values())
+
+    @property
+    def _size(self) -> float:
+        return sum(forms[0].bytes for forms in self._forms.values()) / self._float32_bytes
+
+    def _worst(self, most_size: float) -> Layer | None:
+        """Find the layer that is best to raise, of those for which there is room."""
+        room = most_size - self._size
+        raisable = [x for x, forms in self._forms.items() if len(forms) > 1 and self._growth(x) <= room]
+        return max(raisable, key=self._gain, default=None)
+
+    def _growth(self, layer: Layer) -> float:
+        present, higher, *_ = self._forms[layer]
+        return (higher.bytes - present.bytes) / self._float32_bytes
+
+    def _gain(self, layer: Layer) -> float:
+        """The layer's share of the squared error, over its share of the weights or of the multiplications."""
+        cost = max(layer.array.nbytes / self._float32_bytes, layer.multiplications / self._multiplications)
+        return (self._effects[layer] / self._effect) ** 2 / cost
+
+    def _raise(self, layer: Layer) -> None:
+        del self._forms[layer][0]
+        self._effects[layer] = self._measure(layer)
+
+    def _measure(self, layer: Layer) -> float:
+        form = self._forms[layer][0]
+        if form.precision == FLOAT32:
+            return 0.0
+        errors, differs = action_errors(self._manifest, self._exact, self._actions({layer: form}))
+        typical = math.sqrt(np.mean(np.square(errors.clip(max=_WORST_ERROR))))
+        return max(typical, float(differs.mean()), _LEAST_EFFECT[form.precision])
+
+    def _actions(self, forms: Mapping[Layer, Form]) -> Arrays:
+        program = with_forms(self._program, forms, simulated=True)
+        actions = {x.name: program.outputs[x.name] for x in self._manifest.signature.having(Role.ACTION)}
+        return calibration.run(Program(program.inputs, actions), self._held_out)
+
+    def _plan(self) -> Plan:
+        chosen = {layer: forms[0] for layer, forms in self._forms.items()}
+        return Plan(
+            with_forms(self._program, chosen),
+            {layer.name: form.precision for layer, form in chosen.items()},
+            {layer.name: effect for layer, effect in self._effects.items()},
+            self._size,
+        )
+
+    def _affordable(self, multiplications: float, fewest: int, most: int) -> int:
+        return int(np.clip(multiplications / self._multiplications, fewest, most))

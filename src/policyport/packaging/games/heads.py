@@ -1,0 +1,77 @@
+"""Actions as game engines see them: continuous numbers, and discrete branches that count from zero."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from policyport.contract.errors import InputError
+from policyport.contract.names import identifiers
+from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.spaces import LARGE_BOUND, Box, Leaf, box, describe, leaves
+from policyport.graph.builder import Tensor
+from policyport.packaging.games.ranges import proven_range
+from policyport.targets.base import PolicyGraph
+
+
+@dataclass(frozen=True)
+class Head:
+    """One action tensor, flattened. Each element of a discrete one is a branch."""
+
+    spec: TensorSpec
+    leaf: Leaf
+    label: str  # its name, made safe for code and Markdown
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.spec.dtype == "float32"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.spec.shape)
+
+    @property
+    def starts(self) -> np.ndarray:
+        """The action that the first choice of each branch stands for."""
+        return np.ravel(self.leaf.low).astype(np.int32)
+
+    @property
+    def branches(self) -> list[int]:
+        """The number of choices in each branch."""
+        if self.is_continuous:
+            return []
+        return (np.ravel(self.leaf.high).astype(int) - self.starts + 1).tolist()
+
+    def choices(self, action: Tensor) -> Tensor:
+        """Give the index of each branch's choice."""
+        flat = action.reshape((self.size,)).astype(np.int32)
+        return flat - self.starts if self.starts.any() else flat
+
+    def action_of(self, choices: np.ndarray) -> np.ndarray:
+        """Turn the indices that an engine hands the game back into the policy's action."""
+        return (choices + self.starts).astype(self.spec.dtype).reshape(-1, *self.spec.shape)
+
+
+def heads_of(policy: PolicyGraph) -> list[Head]:
+    specs, spaces = policy.manifest.signature.having(Role.ACTION), leaves(policy.manifest.action_space)
+    outputs = {value.name: value for value in policy.onnx.graph.outputs}
+    heads = [
+        Head(spec, _bounded(spaces[spec.path], outputs[spec.name]), label)
+        for spec, label in zip(specs, identifiers(spec.name for spec in specs), strict=True)
+    ]
+    for head in heads:
+        if not head.is_continuous and is_unbounded(head.leaf):
+            raise InputError(
+                f"A game engine must know how many choices an integer action has, and {head.spec.name!r} is "
+                f"{describe(head.leaf)}. Export the policy with --env, or its scores with --head argmax."
+            )
+    return heads
+
+
+def is_unbounded(leaf: Leaf) -> bool:
+    return isinstance(leaf, Box) and bool(np.abs([leaf.low, leaf.high]).max() > LARGE_BOUND)
+
+
+def _bounded(leaf: Leaf, output: ir.Value) -> Leaf:
+    return box(leaf.shape, leaf.dtype, *proven_range(output)) if is_unbounded(leaf) else leaf

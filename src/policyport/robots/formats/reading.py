@@ -1,0 +1,101 @@
+"""Telling a controller's format from its content, and reading it."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from policyport.contract.controller import Controller
+from policyport.contract.errors import InputError
+from policyport.contract.facts import Facts
+from policyport.contract.findings import Level, left_to_user, lines
+from policyport.contract.sections import Section
+from policyport.contract.settings import PERIOD, TERM_SIZES
+from policyport.files.reading import check_file
+from policyport.files.yaml_files import read_yaml
+from policyport.robots.fitting import ControllerFile, with_width
+from policyport.robots.formats import isaac_lab, mjlab, rl_sar, unitree_gym, unitree_lab
+from policyport.robots.formats.imported import Imported
+from policyport.sources.onnx_file import OnnxFile
+
+# Each format by keys of which a file has one, with its reader.
+_FORMATS: dict[str, tuple[tuple[str, ...], Callable[[Section], Imported]]] = {
+    "policyport": (("default_position", "observation"), lambda top: Imported(top.data)),
+    "unitree_rl_gym": (("default_angles", "kps", "cmd_scale"), unitree_gym.read),
+    "unitree_rl_lab": (("joint_ids_map", "step_dt"), unitree_lab.read),
+    "Isaac Lab": (("articulations",), isaac_lab.read),
+    "mjlab": (("observation_names",), mjlab.read),
+}
+_RL_SAR = ("num_of_dofs", "dof_pos_scale", "rl_kp")
+
+
+def read_controller(path: Path, facts: Facts) -> ControllerFile:
+    """Raises InputError for a file of no known format, or one that cannot be followed exactly."""
+    check_file(path)
+    if OnnxFile().match(path):
+        from policyport.frontends.onnx.reading import metadata_of
+
+        top = mjlab.as_section(metadata_of(path), f"the metadata of {path}")
+    else:
+        content = read_yaml(path)
+        top = Section(content if isinstance(content, dict) else {}, str(path))
+    kind, found = _imported(top)
+    if kind == "mjlab" or PERIOD.name in facts.given:
+        where = (
+            "mjlab's metadata lacks it. It is the simulation's timestep times `decimation`, in the task's "
+            "config."
+        )
+        found.data["period"] = facts.settle(PERIOD, where, 0.02)
+    # Through JSON, so that an imported controller is read exactly as it would be from `inspect`.
+    data = found.data if kind == "policyport" else json.loads(json.dumps(found.data, default=str))
+    controller = Controller.from_json(data, top.origin)
+    controller = _with_sizes(controller, TERM_SIZES.read(facts.given) or {})
+    if found.width:
+        controller = with_width(controller, found.width, f"{path.name} states", by_step=True)
+    if controller.motors:
+        job = (
+            f"reading and driving the {controller.joint_count} joints as the robot's motors "
+            f"{list(controller.motors)}, in that order"
+        )
+        found.findings.append(left_to_user("motor-numbers", job))
+    return ControllerFile(controller, path.name, kind, found.findings)
+
+
+def _imported(top: Section) -> tuple[str, Imported]:
+    for kind, (keys, read) in _FORMATS.items():
+        if any(key in top for key in keys):
+            return kind, read(top)
+    inner = next(iter(top.data.values()), None)
+    if len(top.data) == 1 and isinstance(inner, dict) and inner.keys() & set(_RL_SAR):
+        return "rl_sar", rl_sar.read(top)
+    raise InputError(
+        f"There is no controller in {top.origin}. Pass the settings of unitree_rl_gym, unitree_rl_lab, "
+        "unitree_rl_mjlab or rl_sar, Isaac Lab's IO descriptors, an ONNX file with mjlab's metadata, or a "
+        "file in policyport's own format."
+    )
+
+
+def _with_sizes(controller: Controller, sizes: Mapping[str, tuple[int, ...]]) -> Controller:
+    open_names = [term.name for term in controller.observation if not term.size]
+    if unknown := sizes.keys() - set(open_names):
+        raise InputError(
+            f"--set term_sizes names {', '.join(unknown)}. The terms of unknown size are: "
+            f"{', '.join(open_names) or 'none'}."
+        )
+    return controller.with_sizes({name: math.prod(shape) for name, shape in sizes.items()})
+
+
+def describe_controller(path: Path) -> dict[str, Any]:
+    facts = Facts()
+    file = read_controller(path, facts)
+    remarks = lines(file.findings, Level.NOTE, Level.WARNING)
+    remarks += [f"Left to you: {job}." for job in lines(file.findings, Level.LEFT_TO_USER)]
+    remarks += [
+        f"Correct `{name}`, which is only the usual value. {x.where}" for name, x in facts.open.items()
+    ]
+    return {
+        "kind": f"a controller in the format of {file.kind}",
+        "notes": remarks,
+        "controller": file.controller.to_json(),
+    }

@@ -1,0 +1,169 @@
+"""The one rule that chooses a policy's normaliser."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from policyport.contract.errors import InputError
+from policyport.contract.facts import Facts
+from policyport.contract.findings import Finding, left_to_user, note
+from policyport.contract.settings import NORMALIZER, Settings
+from policyport.environments import Environment, Layers
+from policyport.robots.fitting import ControllerFile
+from policyport.steps.normalizer_files import read_normalizer
+from policyport.steps.observations import Normalize, ObservationStep
+from policyport.steps.wrappers import NORMALIZERS, wrapper_steps
+from policyport.steps.wrapping.reading import Stack
+
+
+@dataclass(frozen=True)
+class ObservationOptions:
+    """What the user says about the observation."""
+
+    env: Environment | None = None
+    normalizer: Path | Normalize | Literal[False] | None = None
+    obs_shape: tuple[int, ...] | None = None
+    trust: bool = False
+    trace: Path | None = None  # a recording, which holds real observations
+    facts: Facts = field(default_factory=Facts)
+    controller: ControllerFile | None = None  # whose terms are the observation
+    wrappers: Stack | None = None  # with --wrappers all, those beneath `env`
+
+    @property
+    def settings(self) -> Settings:
+        """What the user or evidence gave, by name."""
+        return self.facts.given
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a checkpoint shows about how its observations were prepared."""
+
+    wrapper: str = ""  # what its framework normalises with
+    saved: Normalize | None = None  # statistics inside the checkpoint
+    own_file: Path | None = None  # statistics that are shown to be this checkpoint's
+    nearby_files: Sequence[Path] = ()  # statistics that may be
+    was_normalized: bool | None = None  # None where it does not show
+    trained_in: Layers | None = None  # the environment that a live model holds
+    is_live: bool = False  # so that an environment which comes with it is the user's own statement
+    where: str = ""  # for the question: where training would have had one. Without it, nothing is asked.
+    unread: str = ""  # likewise, for statistics that the checkpoint holds in no form that is known
+    misfit: Callable[[Normalize], str] = lambda _: ""  # says how statistics contradict the checkpoint
+
+
+def choose_steps(
+    options: ObservationOptions, evidence: Evidence
+) -> tuple[list[ObservationStep], list[Finding]]:
+    """Decide on the steps ahead of the network. Returns them, and findings on the decision.
+
+    The user's choice counts first. Statistics that came with the checkpoint count before those of an
+    environment, which may have been made anew. If nothing settles it, the normaliser is an open fact.
+
+    Raises:
+        InputError: The statistics contradict the checkpoint or the environment.
+    """
+    given = options.env.layers if options.env else None
+    layers = [part for part in (evidence.trained_in, given) if part]
+    steps = wrapper_steps(evidence.trained_in) or wrapper_steps(given)
+    if options.normalizer is False:
+        return _with(steps, None), [left_to_user("no-normalizer", "any normalising")]
+    left_out = [name for part in layers for name in part.left_out if name in NORMALIZERS]
+    beneath = evidence.wrapper if evidence.wrapper in left_out else next(iter(left_out), None)
+    if beneath and evidence.wrapper in (beneath, ""):  # a framework's own may stand above another's
+        if options.normalizer:
+            raise InputError(
+                f"The environment's {beneath} lies beneath a wrapper that cannot be built in, so with "
+                f"another one observations would be normalised twice. Leave out --normalizer, "
+                f"or pass the environment without {beneath}."
+            )
+        is_stacked = all(beneath in part.left_out for part in layers if wrapper_steps(part))
+        return steps if is_stacked else _with(steps, None), []
+    chosen, findings = _normalizer(options, evidence, layers)
+    if chosen and (problem := evidence.misfit(chosen)):
+        raise InputError(
+            f"The normaliser from {chosen.origin} is not this model's: {problem}. Pass the one that it was "
+            "trained with as --normalizer, or --no-normalizer if it had none."
+        )
+    return _with(steps, chosen), findings
+
+
+def _normalizer(
+    options: ObservationOptions, evidence: Evidence, layers: list[Layers]
+) -> tuple[Normalize | None, list[Finding]]:
+    if given := options.normalizer:
+        return _unless_blank(read_normalizer(given, options.trust) if isinstance(given, Path) else given), []
+    if evidence.saved:
+        return evidence.saved, []
+    if path := evidence.own_file:
+        if found := read_normalizer(path, options.trust):
+            return _unless_blank(found), []
+        options.facts.found(NORMALIZER, False, path.name)
+        return None, [note("only-rewards-normalized", f"Found {path.name}, which normalises only rewards.")]
+    in_wrappers = [step for part in layers for step in wrapper_steps(part) if isinstance(step, Normalize)]
+    if trained := next((step for step in in_wrappers if not step.is_blank), None):
+        return trained, []
+    if in_wrappers:
+        ask_for_statistics(options, has_seen_nothing(in_wrappers[0]))
+    elif evidence.was_normalized is False:
+        options.facts.found(NORMALIZER, False, "the model")
+        if names := ", ".join(path.name for path in evidence.nearby_files):
+            text = f"Did not use {names}: this model shows that it was trained without {evidence.wrapper}."
+            return None, [note("normalizer-not-used", text)]
+    else:
+        _settle_absence(options, evidence, layers)
+    return None, []
+
+
+def _settle_absence(options: ObservationOptions, evidence: Evidence, layers: list[Layers]) -> None:
+    """No statistics are known to be the policy's. Ask for them, unless something says that it had none."""
+    wrappers = [type(wrapper).__name__ for part in layers for wrapper in part.built_in]
+    normalizes_only_rewards = evidence.wrapper in wrappers
+    is_in_stack = bool(options.wrappers and options.wrappers.normalizers)
+    if evidence.nearby_files:
+        files = [str(path) for path in evidence.nearby_files]
+        where = (
+            f"Nothing shows that {' or '.join(files)} is this model's {evidence.wrapper}, and not another "
+            "run's. Choose one with --normalizer FILE, or none with --no-normalizer."
+        )
+        options.facts.settle(NORMALIZER, where, files[0] if len(files) == 1 else None, [*files, False])
+    elif evidence.was_normalized and not normalizes_only_rewards:
+        where = f"This model was trained under {evidence.wrapper}, but its statistics were not found."
+        ask_for_statistics(options, where)
+    elif evidence.unread and not is_in_stack:
+        ask_for_statistics(options, evidence.unread)
+    elif evidence.where and (normalizes_only_rewards or (evidence.is_live and layers)):
+        options.facts.found(NORMALIZER, False, "the environment")
+    elif evidence.where and not is_in_stack:
+        where = f"{evidence.where} Pass its statistics with --normalizer FILE, or else --no-normalizer."
+        options.facts.settle(NORMALIZER, where, False, [False])
+
+
+def ask_for_statistics(options: ObservationOptions, why: str) -> None:
+    """Ask for the normaliser of a policy that seems to have had one."""
+    if NORMALIZER.name in options.settings:  # and it went to another normaliser of the environment
+        raise InputError(f"{why} Pass an environment that holds them.")
+    ways = (
+        "Give them with --normalizer FILE. If observations were not normalised, or you normalise them "
+        "yourself, pass --no-normalizer."
+    )
+    options.facts.settle(NORMALIZER, f"{why} {ways}", possible=[False])
+
+
+def has_seen_nothing(normalizer: Normalize) -> str:
+    return f"The normaliser from {normalizer.origin} has seen no observation, so it has no statistics."
+
+
+def _unless_blank(found: Normalize | None) -> Normalize | None:
+    if found and found.is_blank:
+        raise InputError(
+            f"{has_seen_nothing(found)} Pass those of training with --normalizer FILE, or --no-normalizer."
+        )
+    return found
+
+
+def _with(steps: Sequence[ObservationStep], chosen: Normalize | None) -> list[ObservationStep]:
+    """Put `chosen` in the place of the normaliser among `steps`, or else first."""
+    place = next((index for index, step in enumerate(steps) if isinstance(step, Normalize)), 0)
+    others = [step for step in steps if not isinstance(step, Normalize)]
+    return others if chosen is None else [*others[:place], chosen, *others[place:]]
