@@ -38,7 +38,7 @@ KINDS = {
 
 
 def export(monkeypatch, out, step, reference, space, description=(), **options):
-    def load(thing, options, own):
+    def load(thing, options):
         preprocessing = plan_preprocessing(options, spaces.box((3,)))
         network = TorchNetwork(thing, step)
         return LoadedPolicy(

@@ -10,7 +10,7 @@ import pytest
 from policyport.frontends.numpy import opencv
 from policyport.frontends.numpy.tracing import trace_numpy
 from policyport.graph.builder import Builder
-from policyport.steps.wrapping.layers import NumpyLayer
+from policyport.steps.wrappers.stepping import WrapperStep
 from tests.steps.stacks import drawing
 
 
@@ -94,7 +94,7 @@ def test_every_colour_gets_the_gray_of_opencv_and_of_gymnasium():
     wrapper = gym.wrappers.GrayscaleObservation(drawing(gym.spaces.Box(0, 255, (256, 256, 3), np.uint8)))
     for images in np.split(colours, 4):
         images = np.ascontiguousarray(images)
-        actual = in_onnxruntime(lambda x: NumpyLayer(wrapper, "observation").build(x, None), images)
+        actual = in_onnxruntime(lambda x: WrapperStep(wrapper, "observation").observe(x, None), images)
         assert np.array_equal(actual, [wrapper.observation(image) for image in images])
         actual = in_onnxruntime(lambda x: trace_numpy(lambda y: opencv.cvt_color(y, 7), x), images)
         assert np.array_equal(actual, [cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in images])

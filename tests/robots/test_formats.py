@@ -11,8 +11,9 @@ import torch
 import yaml
 
 import policyport
-from policyport.capture import surroundings
-from policyport.robots import steps as controller_steps
+from policyport.robots import step as controller_steps
+from policyport.robots.fitting import ControllerFile
+from policyport.robots.step import ControllerStep
 from tests.robots.programs import (
     KD,
     KP,
@@ -165,17 +166,21 @@ MISREADINGS = {
 
 @pytest.mark.parametrize("name", MISREADINGS)
 def test_a_misreading_in_the_graph_fails_verification(name, tmp_path, monkeypatch):
-    for step in ("Terms", "History", "JointTargets"):
-        right = getattr(surroundings, step)
-        monkeypatch.setattr(surroundings, step, lambda x, right=right: right(MISREADINGS[name](x)))
+    def misread(right):
+        return lambda step, *given: right(
+            replace(step, controller=MISREADINGS[name](step.controller)), *given
+        )
+
+    for method in ("initial_state", "observe", "act"):
+        monkeypatch.setattr(ControllerStep, method, misread(getattr(ControllerStep, method)))
     with pytest.raises(policyport.VerificationError):
         export(Lab(by_frame=True), tmp_path)
 
 
 @pytest.mark.parametrize("name", MISREADINGS)
 def test_a_misreading_of_the_file_differs_from_its_program(name, tmp_path, monkeypatch):
-    right, program = surroundings.fitted, Lab(by_frame=True)
-    monkeypatch.setattr(surroundings, "fitted", lambda *given: MISREADINGS[name](right(*given)))
+    right, program = ControllerFile.fitted, Lab(by_frame=True)
+    monkeypatch.setattr(ControllerFile, "fitted", lambda *given: MISREADINGS[name](right(*given)))
     net, _ = export(program, tmp_path)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_acts_like(program, net, tmp_path / "out")
@@ -190,15 +195,14 @@ def test_a_quaternion_read_as_xyzw_fails_verification(tmp_path, monkeypatch):
 
 
 def test_a_last_action_that_is_remembered_wrongly_fails_verification(tmp_path, monkeypatch):
-    right = surroundings.PolicyInputs.state
+    right = ControllerStep.act
 
-    def state(self, initial):
-        values, carry = right(self, initial)
-        return values, lambda after: carry(
-            {k: x * 1.01 if k == "last_action" else x for k, x in after.items()}
-        )
+    def act(step, action, state):
+        targets = right(step, action, state)
+        state["last_action"] *= 1.01
+        return targets
 
-    monkeypatch.setattr(surroundings.PolicyInputs, "state", state)
+    monkeypatch.setattr(ControllerStep, "act", act)
     with pytest.raises(policyport.VerificationError):
         export(Gym(), tmp_path)
 
@@ -214,7 +218,7 @@ FAULTS = [
     (Gym, "kps", [1, float("nan"), 1], "kps .* finite"),
     (Gym, "num_obs", 18, "add up to 20, but robot.yaml states 18: angular_velocity 3, gravity 3"),
     (Gym, "action_filter", 0.8, "action_filter .* is unknown"),
-    (Sar, "observations_history_priority", "space", "none of time, term"),
+    (Sar, "observations_history_priority", "space", "is 'space', which cannot be read"),
     (Sar, "observations_history", [0, 10**9], "over the limit"),
     (Lab, "observations.base_ang_vel.history_lenght", 2, "Is it history_length"),
     (

@@ -15,8 +15,8 @@ from huggingface_hub import constants
 
 import policyport
 from policyport import InputError, inspect
+from policyport.sources.base import Options
 from policyport.sources.decision_transformer.loading import load_model
-from policyport.sources.decision_transformer.options import TransformerOptions
 from policyport.sources.registry import locate
 from tests.policies.decision_transformer import SMALL, transformer
 from tests.policies.onnx_files import first_output, mlp_file
@@ -117,7 +117,7 @@ def test_a_decision_transformer_in_shards(publish, tmp_path):
     transformer(**SMALL).save_pretrained(tmp_path / "files", max_shard_size="70KB")
     assert len(list((tmp_path / "files").glob("*.safetensors"))) > 1
     publish("someone/dt-v1.5")
-    loaded = load_model(locate("someone/dt-v1.5"), TransformerOptions())
+    loaded = load_model(locate("someone/dt-v1.5"), Options())
     torch.testing.assert_close(loaded.state_dict(), transformer(**SMALL).state_dict(), rtol=0, atol=0)
 
 

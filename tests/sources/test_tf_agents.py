@@ -10,7 +10,7 @@ import pytest
 
 import policyport
 from policyport.sources.base import Options, Request
-from policyport.workflows.loading import Loader
+from policyport.workflows.loading import capture
 from tests.support import (
     AVAILABLE,
     assert_as_released,
@@ -126,8 +126,7 @@ def test_an_actor_has_logits_but_no_q_values(saved, tmp_path):
 
 def test_ppo_gives_its_value_and_its_normalisers_spread(saved, tmp_path):
     options = Options(request=Request(outputs=("value",)))
-    loader = Loader(saved / "ppo-batch-1" / "policy", options, {}, None, None, 1e-4)
-    spread = loader.capture(options.facts).original.statistics["obs"]
+    spread = capture(saved / "ppo-batch-1" / "policy", options, None, 1e-4).original.statistics["obs"]
     np.testing.assert_allclose([spread.mean, spread.std], [[3] * 4, [2] * 4], atol=0.7)
     assert spread.clip == 5
     policyport.export(saved / "ppo-batch-1" / "policy", tmp_path, outputs=["value"])

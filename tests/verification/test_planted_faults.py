@@ -19,7 +19,7 @@ from torch import nn
 import policyport
 from policyport.frontends.pytorch import tracing
 from policyport.sources.base import Options, Request
-from policyport.workflows.loading import Loader
+from policyport.workflows import loading
 from tests.policies.modules import mlp
 
 MEAN, VAR, EPSILON = torch.tensor([0.5, -1.0, 0.0, 2.0]), torch.tensor([1.0, 0.2, 1e-4, 4.0]), 1e-5
@@ -166,13 +166,13 @@ def good(tmp_path_factory):
 
 
 def _captured(module, obs_shape=None, head=None, sample=False, **own):
-    options = Options(obs_shape=obs_shape, request=Request(sample=sample, head=head))
-    return Loader(module, options, own, None, None, 1e-4).capture(options.facts)
+    options = Options(obs_shape=obs_shape, request=Request(sample=sample, head=head), **own)
+    return loading.capture(module, options, None, 1e-4)
 
 
 def _export(captured, subject, out):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Loader, "capture", lambda *_: captured)
+        patch.setattr("policyport.workflows.export.capture", lambda *_: captured)
         return policyport.export(subject(), out, **subject.options)
 
 
@@ -211,11 +211,15 @@ def _stubborn(scale=1.0):
 def test_scores_expose_a_fault_behind_a_single_action(tmp_path, monkeypatch):
     options = {"obs_shape": (4,), "head": "argmax"}
     captured, faulty = (_captured(_stubborn(scale), **options) for scale in (1.0, 1.1))
-    monkeypatch.setattr(Loader, "capture", lambda *_: captured)
-    assert [check.name for check in policyport.export(None, tmp_path, **options).checks][-1] == "scores"
-    monkeypatch.setattr(Loader, "capture", lambda *_: replace(captured, graph=faulty.graph))
+    monkeypatch.setattr("policyport.workflows.export.capture", lambda *_: captured)
+    assert [check.name for check in policyport.export(nn.Identity(), tmp_path, **options).checks][
+        -1
+    ] == "scores"
+    monkeypatch.setattr(
+        "policyport.workflows.export.capture", lambda *_: replace(captured, graph=faulty.graph)
+    )
     with pytest.raises(policyport.VerificationError, match=r"\(scores\)"):
-        policyport.export(None, tmp_path, **options)
+        policyport.export(nn.Identity(), tmp_path, **options)
 
 
 def test_a_single_action_without_scores_is_called_weak(tmp_path):

@@ -8,10 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from policyport.capture.choosing import choose, explore, scores_of
-from policyport.capture.heads import ActionHead
 from policyport.capture.inputs import PolicyInputs
 from policyport.capture.outline import Outline
-from policyport.capture.surroundings import Surroundings
 from policyport.capture.training import TrainingHeads, autodiff_of, training_heads, with_inner_choices
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
@@ -35,7 +33,8 @@ from policyport.graph.builder import Tensor
 from policyport.graph.offsets import large_offsets
 from policyport.graph.tidy import check_exportable, first_outputs, tidy
 from policyport.sources.base import LoadedPolicy, Request
-from policyport.steps.observations import Normalize
+from policyport.steps.base import Tree
+from policyport.steps.observations import conformed
 
 _log = logging.getLogger(__name__)
 
@@ -67,40 +66,54 @@ def assemble(outline: Outline) -> Captured:
     Raises:
         InputError: The policy cannot be traced, or lacks what the options ask of it.
     """
-    policy, head, around = outline.policy, outline.head, outline.around
-    request, inputs = outline.options.request, PolicyInputs()
-    traced, stages = _trace(policy, inputs, around, request.sample)
+    policy, options, request, inputs = (
+        outline.policy,
+        outline.options,
+        outline.options.request,
+        PolicyInputs(),
+    )
+    for role in policy.scalars:
+        inputs.add_scalar(role)
+    observation, states = inputs.observation(outline.observation_space, policy.observation_masks), []
+    for step in outline.steps:
+        states.append(inputs.state(step.initial_state(trees.space_of(observation))))
+        observation = step.observe(observation, states[-1])
+    traced, network_stages = _trace_network(policy, observation, inputs, request.sample)
     if request.train and policy.is_bare:
-        head = with_inner_choices(head, traced.output)
-    output = head.read(traced.output, request.outputs)
-    action, later_stages = _final_action(policy, head, output, inputs, request.sample)
-    _check_request(request, output, inputs)
-    action_space = around.action_space(head.space)
-    action, last_stages = around.action(action, head.space, inputs)
-    heads = training_heads(request.train, policy, head, traced, inputs) if request.train else None
+        outline = replace(outline, head=with_inner_choices(outline.head, traced.output))
+    output, action_space = outline.head.read(traced.output, request.outputs), outline.action_space
+    _check_request(request, output, inputs, explores=policy.exploration_rate is not None)
+    action, exploring = _own_action(policy, output, inputs, request.sample)
+    for step, state in zip(outline.steps[::-1], states[::-1], strict=True):
+        action = step.act(action, state)
+    action = conformed(action, action_space, "the environment takes")
+    heads = training_heads(request.train, outline, traced, inputs) if request.train else None
 
-    outputs = inputs.next_state | {x: action[x.path] for x in specs_of(action_space, "action", Role.ACTION)}
+    outputs = inputs.next_state()
+    outputs |= {x: spaces.pick(action, x.path) for x in specs_of(action_space, "action", Role.ACTION)}
     outputs |= _extra_outputs(output.extras, taken=[*inputs.by_spec, *outputs])
     signature = Signature(tuple(inputs.by_spec), tuple(outputs)).renamed(request.rename)
-    scores = _scores(signature, output) if around.keeps_choices else {}
-    ends = [*zip(signature.outputs, outputs.values(), strict=True), *scores.values()]
-    whole = _finished_graph(inputs, signature, ends, heads)
+    scores = _scores(signature, output) if outline.keeps_choices else {}
+    results = [*zip(signature.outputs, outputs.values(), strict=True), *scores.values()]
+    whole = _finished_graph(inputs, signature, results, heads)
     check_exportable(whole, has_noise_inputs=request.sample)
-    graph, fixed_batch = first_outputs(whole, len(ends)) if heads else whole, None
-    if traced.one_row_only:
+    graph, fixed_batch = first_outputs(whole, len(results)) if heads else whole, None
+    if one_row_only := traced.one_row_only or any(state.one_row_only for state in states):
         graph, fixed_batch = _for_any_batch(graph)
 
+    stages_in = [stage for step in outline.steps for stage in step.stages_in]
+    stages_out = [stage for step in outline.steps[::-1] for stage in step.stages_out]
     manifest = Manifest(
         policy.provenance,
         signature,
-        around.observation_space,
+        outline.observation_space,
         action_space,
-        built_in=(*stages, *later_stages, *last_stages),
-        controller=around.controller,
-        wrappers=around.wrappers,
-        facts=outline.options.facts.known(),
+        built_in=(*stages_in, *network_stages, *exploring, *stages_out),
+        controller=outline.controller,
+        wrappers=tuple(options.wrappers.built_in),
+        facts=options.facts.known(),
         findings=tuple(dict.fromkeys(_findings(outline, traced, fixed_batch))),
-        constant_outputs=dict(head.constants),
+        constant_outputs=dict(outline.head.constants),
         metadata=dict(policy.metadata),
     )
     for stage in manifest.built_in:
@@ -108,76 +121,59 @@ def assemble(outline: Outline) -> Captured:
     return Captured(
         graph,
         manifest,
-        replace(around.original(_original(outline, signature), signature), offsets=large_offsets(graph)),
+        replace(_original(outline, signature), offsets=large_offsets(graph)),
         fixed_batch,
         {action: spec for action, (spec, _) in scores.items()},
-        _training_graph(whole, heads, manifest, policy, traced.one_row_only) if heads else None,
+        _training_graph(whole, heads, manifest, outline, one_row_only) if heads else None,
     )
 
 
-def _trace(
-    policy: LoadedPolicy, inputs: PolicyInputs, around: Surroundings, sample: bool
+def _trace_network(
+    policy: LoadedPolicy, observation: Tree, inputs: PolicyInputs, sample: bool
 ) -> tuple[TracedStep, list[Stage]]:
-    """Build everything from the inputs to the network's own action."""
-    preprocessing = policy.preprocessing
-    space = preprocessing.space
-    observation, stages = around.observation(inputs)
-    for step in preprocessing.steps:
-        state, carry = inputs.state(step.initial_state(space))
-        space = step.output_space(space)
-        observation, next_state = step.build(observation, state)
-        carry(next_state)
-
-    state, carry = inputs.state(policy.initial_state)
+    """Build the network, and choose its action if it leaves that open."""
+    state, noise = inputs.state(policy.initial_state), inputs if sample else None
     given = StepInput(
-        spaces.nest(space, observation),
-        state,
+        observation,
+        dict(state),
         started=inputs.started() if policy.reads_started else None,
         action_mask=inputs.action_mask(policy.action_mask) if policy.action_mask else None,
+        reward=inputs.scalars.get(Role.REWARD),
         sample=sample,
-        **{role.value: inputs.scalar(role) for role in policy.scalars},
     )
     example = replace(
         trees.map_arrays(lambda x: np.ones((1, *x.shape), x.dtype), given),
-        observation=preprocessing.network_row(),
+        observation=policy.network_row(),
         state={name: start[np.newaxis] for name, start in policy.initial_state.items()},
     )
-    noise = inputs if sample else None
     traced = policy.network.trace(given, example, noise)
-    carry(traced.output.next_state)
-
-    stages += [*(step.stage for step in preprocessing.steps), *policy.stages]
-    if traced.output.action is None:
-        output, choice = choose(traced.output, noise)
-        return replace(traced, output=output), stages + choice
-    return traced, stages
+    state.update({name: traced.output.next_state[name] for name in state})
+    if traced.output.action is not None:
+        return traced, list(policy.stages)
+    output, choice = choose(traced.output, noise)
+    return replace(traced, output=output), [*policy.stages, *choice]
 
 
-def _final_action(
-    policy: LoadedPolicy, head: ActionHead, output: StepOutput, inputs: PolicyInputs, sample: bool
-) -> tuple[dict[KeyPath, Tensor], list[Stage]]:
-    """Build everything from the network's own action to the one that the environment takes."""
-    action, stages = dict(output.action), []
-    if not policy.is_bare:
-        action = {path: action[path].reshape(leaf.shape) for path, leaf in spaces.leaves(head.space).items()}
-    if sample and policy.exploration_rate is not None:
-        allowed = output.allowed if policy.action_mask or policy.observation_masks else None
-        action[()] = explore(output, action[()], policy.exploration_rate, inputs, allowed)
-        stages.append(Stage("sample", f"epsilon-greedy, with epsilon {policy.exploration_rate:g}"))
-    for step in (*policy.action_steps, *head.steps):
-        action = {path: step.build(x, path) for path, x in action.items()}
-        stages.append(step.stage)
-    return action, stages
+def _own_action(
+    policy: LoadedPolicy, output: StepOutput, inputs: PolicyInputs, sample: bool
+) -> tuple[Tree, list[Stage]]:
+    """Give the action that leaves the network, after any epsilon-greedy exploration."""
+    action = policy.shaped(output.action)
+    if not sample or policy.exploration_rate is None:
+        return action, []
+    allowed = output.allowed if policy.action_mask or policy.observation_masks else None
+    stage = Stage("sample", f"epsilon-greedy, with epsilon {policy.exploration_rate:g}")
+    return explore(output, action, policy.exploration_rate, inputs, allowed), [stage]
 
 
-def _check_request(request: Request, output: StepOutput, inputs: PolicyInputs) -> None:
+def _check_request(request: Request, output: StepOutput, inputs: PolicyInputs, explores: bool) -> None:
     if missing := [name for name in request.outputs if (name,) not in output.extras]:
         raise InputError(
             f"This policy has no {', '.join(missing)} to output. Leave that out of --outputs: Q-learning "
             "policies have q_values, discrete stochastic ones logits, stochastic ones log_prob, and "
             "on-policy actor-critics value."
         )
-    if request.sample and not any(spec.noise for spec in inputs.by_spec):
+    if request.sample and not explores and not any(spec.noise for spec in inputs.by_spec):
         raise InputError(
             "This policy is deterministic: it has no distribution to draw from. Leave out --sample."
         )
@@ -213,10 +209,10 @@ def _scores(signature: Signature, output: StepOutput) -> dict[str, tuple[TensorS
 def _finished_graph(
     inputs: PolicyInputs,
     signature: Signature,
-    ends: list[tuple[TensorSpec, Tensor]],
+    results: list[tuple[TensorSpec, Tensor]],
     heads: TrainingHeads | None,
 ) -> ir.Model:
-    outputs = {spec.name: x.astype(spec.dtype).reshape(spec.shape) for spec, x in ends}
+    outputs = {spec.name: x.astype(spec.dtype).reshape(spec.shape) for spec, x in results}
     outputs |= {f"head {index}": x for index, x in enumerate(heads.tensors.values() if heads else ())}
     named = dict(zip((spec.name for spec in signature.inputs), inputs.by_spec.values(), strict=True))
     return tidy(inputs.builder.build(named, outputs), heads.parameters if heads else ())
@@ -232,37 +228,44 @@ def _for_any_batch(graph: ir.Model) -> tuple[ir.Model, int | None]:
 
 
 def _findings(outline: Outline, traced: TracedStep, fixed_batch: int | None) -> Iterator[Finding]:
-    preprocessing = outline.policy.preprocessing
-    yield from outline.around.findings
-    for step in preprocessing.steps:
+    options = outline.options
+    yield from options.wrappers.findings
+    if options.controller and outline.controller:
+        yield from options.controller.findings_for(outline.controller)
+    for step in outline.steps:
         yield from step.findings
-    yield from (*preprocessing.findings, *outline.policy.findings, *traced.findings)
+    yield from (*outline.policy.preprocessing.findings, *outline.policy.findings, *traced.findings)
     if fixed_batch:
-        yield note(
-            "batch-fixed", "The batch is fixed at 1, as the network is written. `predict` runs row by row."
-        )
+        text = "The batch is fixed at 1, as the network is written. `predict` runs row by row."
+        yield note("batch-fixed", text)
 
 
 def _original(outline: Outline, signature: Signature) -> Original:
     policy = outline.policy
-    first, statistics = next(iter(policy.preprocessing.steps), None), dict(policy.statistics)
-    if isinstance(first, Normalize):
-        statistics.update(first.statistics.items())
+    statistics, example = dict(policy.statistics), policy.preprocessing.example
+    if any(step.stages_in for step in outline.outer_steps):  # what the source knows is of other observations
+        statistics, example = {key: x for key, x in statistics.items() if isinstance(key, Role)}, {}
+    if first := next((step for step in outline.steps if step.stages_in), None):
+        statistics.update(first.usual_observations.items())
     names: dict[KeyPath | Role, str] = {
         x.path if x.role is Role.OBSERVATION else x.role: x.name for x in signature.step_inputs
     }
+    witness = policy.witness or (Witness.OWN if policy.is_bare else Witness.FRAMEWORK)
+    others = [f"{Witness.RECORDING.value} of the run's own {name}" for name in policy.recordings]
+    if outline.controller and witness is not Witness.READING:
+        others.insert(0, Witness.READING.value)
     return Original(
         outline.reference,
         {names[key]: found for key, found in statistics.items() if key in names},
-        {names[path]: row for path, row in policy.preprocessing.example.items() if path in names},
-        policy.episode_length,
-        witness=policy.witness or (Witness.OWN if policy.is_bare else Witness.FRAMEWORK),
-        more_witnesses=[f"{Witness.RECORDING.value} of the run's own {name}" for name in policy.recordings],
+        {names[path]: row for path, row in example.items() if path in names},
+        max((step.episode_length for step in outline.steps), default=0),
+        witness=witness,
+        more_witnesses=others,
     )
 
 
 def _training_graph(
-    graph: ir.Model, heads: TrainingHeads, manifest: Manifest, policy: LoadedPolicy, one_row_only: bool
+    graph: ir.Model, heads: TrainingHeads, manifest: Manifest, outline: Outline, one_row_only: bool
 ) -> TrainingGraph:
     names = [str(value.name) for value in graph.graph.outputs][-len(heads.tensors) :]
     return TrainingGraph(
@@ -271,6 +274,6 @@ def _training_graph(
         dict(zip(heads.tensors, names, strict=True)),
         one_row_only,
         heads.original.library if heads.original else "",
-        autodiff_of(heads.original, manifest, policy.preprocessing) if heads.original else None,
+        autodiff_of(heads.original, manifest, outline) if heads.original else None,
         heads.findings,
     )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -74,3 +75,17 @@ def _log_prob_of_choice(scores: Tensor, action: Tensor) -> Tensor:
 
 def _row_sum(x: Tensor) -> Tensor:
     return op("ReduceSum", x.reshape((math.prod(x.shape),)), [1], keepdims=0)
+
+
+def original_scores(
+    choice: Categorical | Bernoulli, allowed: Any, library: Any, as_logits: bool = False
+) -> Any:
+    """Lay out scores as `scores_of` does, with no graph op, in numpy or a `library` like it."""
+    if isinstance(choice, Bernoulli):
+        pair = (choice.logits * 0, choice.logits) if as_logits else (1 - choice.probs, choice.probs)
+        return library.stack(pair, -1)
+    scores = choice.logits if allowed is None else library.where(allowed, choice.logits, FORBIDDEN)
+    if choice.groups:
+        places, exists = choice.layout()
+        scores = library.where(library.asarray(exists), scores[:, places], FORBIDDEN)
+    return scores

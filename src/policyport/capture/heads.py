@@ -22,7 +22,8 @@ from policyport.contract.spaces import Box, Constant, Discrete, KeyPath, Leaf, M
 from policyport.frontends import trees
 from policyport.frontends.step import Categorical, StepOutput
 from policyport.sources.base import LoadedPolicy, Options
-from policyport.steps.actions import ActionStep, Argmax, Clip, Offset, Rescale, Squash
+from policyport.steps.actions import Argmax, Clip, Offset, Rescale, Squash
+from policyport.steps.base import Step
 
 # The keys of a dict that name something other than a part of the action.
 _NO_ACTION = re.compile(
@@ -38,31 +39,34 @@ _NO_ACTION = re.compile(
 
 @dataclass(frozen=True)
 class ActionHead:
-    space: Space  # of the exported action
-    places: Mapping[KeyPath, KeyPath]  # where each of its leaves stands in the step's action
-    steps: Sequence[ActionStep] = ()  # those of --head, or the start of the space
-    others: Sequence[KeyPath] = ()  # the rest of what a bare network returns, which become extra outputs
-    constants: Mapping[str, Any] = field(default_factory=dict)  # what it returns that is no tensor
+    space: Space  # of the policy's action
+    steps: Sequence[Step] = ()  # those of --head, or the start of the space, in the order that it meets them
+    # For a bare network: where each part of the action stands in what it returns, the other tensors there,
+    # which become extra outputs, and what it returns that is no tensor.
+    places: Mapping[KeyPath, KeyPath] = field(default_factory=dict)
+    others: Sequence[KeyPath] = ()
+    constants: Mapping[str, Any] = field(default_factory=dict)
 
     def read(self, output: StepOutput, wanted: Collection[str]) -> StepOutput:
-        """Flatten the action of `output` by path, and its extras with the standard ones that are `wanted`."""
-        action = {path: spaces.pick(output.action, place) for path, place in self.places.items()}
+        """Pick out the action of `output`, and join its extras by path with the `wanted` standard ones."""
         extras = {path: spaces.pick(output.action, path) for path in self.others} | trees.arrays(
             output.extras
         )
+        if self.places:
+            parts = {path: spaces.pick(output.action, place) for path, place in self.places.items()}
+            output = replace(output, action=spaces.nest(self.space, parts))
         if argmax := next((step for step in self.steps if isinstance(step, Argmax)), None):
-            output = replace(
-                output, q_values=action[()], distribution=Categorical(action[()], argmax.branches)
-            )
+            scores = output.action
+            output = replace(output, q_values=scores, distribution=Categorical(scores, argmax.branches))
         standard = {(name,): x for name, x in output.standard_outputs().items() if name in wanted}
-        return replace(output, action=action, extras=standard | extras)
+        return replace(output, extras=standard | extras)
 
 
 def action_head(policy: LoadedPolicy, options: Options) -> ActionHead:
     """Decide what the action is. Raises InputError where --head does not fit."""
     whole = policy.action_space
     if not policy.is_bare:
-        head = ActionHead(whole, {path: path for path in spaces.leaves(whole)})
+        head = ActionHead(whole)
         return _with_start_settled(head, options.facts) if policy.counts_from_zero else head
     parts = dict(_parts(whole))
     root = policy.action_at or _action_among(parts, options)
@@ -73,7 +77,7 @@ def action_head(policy: LoadedPolicy, options: Options) -> ActionHead:
     beside = {path: leaf for path, leaf in spaces.walk(whole) if path[: len(root)] != root}
     head = ActionHead(
         space,
-        places,
+        places=places,
         others=[path for path, leaf in beside.items() if not isinstance(leaf, Constant)],
         constants={"_".join(map(str, at)): x.value for at, x in beside.items() if isinstance(x, Constant)},
     )
@@ -160,7 +164,7 @@ def _spelled(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def _argmax(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[ActionStep]]:
+def _argmax(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[Step]]:
     if not shape:
         raise InputError(
             "--head argmax needs one score per action, but the network returns one number. Leave it out."
@@ -181,19 +185,19 @@ def _argmax(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tu
     return space, [Argmax(space)]
 
 
-def _tanh(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[ActionStep]]:
+def _tanh(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[Step]]:
     space = _bounds(shape, env_space, facts)
     if space and np.isfinite([space.low, space.high]).all():
         return space, [Squash(), Rescale(space)]
     return spaces.box(shape, low=-1, high=1), [Squash()]
 
 
-def _clip(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[ActionStep]]:
+def _clip(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[Step]]:
     space = _needed_bounds("clip", shape, env_space, facts)
     return space, [Clip(space)]
 
 
-def _rescale(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[ActionStep]]:
+def _rescale(shape: tuple[int, ...], env_space: Space | None, facts: Facts) -> tuple[Space, list[Step]]:
     space = _needed_bounds("rescale", shape, env_space, facts)
     return space, [Clip(spaces.box(shape, low=-1, high=1), "[-1, 1]"), Rescale(space)]
 

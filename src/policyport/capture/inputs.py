@@ -1,8 +1,7 @@
 """The inputs of a policy's graph: the observation, the mask, state, noise and scalars."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,8 @@ from policyport.contract.names import identifiers
 from policyport.contract.signature import Role, TensorSpec, specs_of
 from policyport.contract.spaces import KeyPath, Space
 from policyport.graph import stages
-from policyport.graph.builder import Builder, Tensor, op
+from policyport.graph.builder import Builder, Tensor
+from policyport.steps.base import State, Tree
 
 
 class PolicyInputs:
@@ -20,58 +20,60 @@ class PolicyInputs:
 
     def __init__(self) -> None:
         self.builder = Builder()
+        self.scalars: dict[Role, Tensor] = {}
         self._tensors: dict[TensorSpec, Tensor] = {}
-        self._next_state: dict[TensorSpec, Tensor] = {}
+        self._states: dict[TensorSpec, tuple[State, np.ndarray]] = {}  # each with its initial value
+        self._started: Tensor | None = None
+        self._flag: State | None = None
 
     @property
     def by_spec(self) -> dict[TensorSpec, Tensor]:
-        """The inputs in the order of the signature."""
-        return dict(sorted(self._tensors.items(), key=lambda item: list(Role).index(item[0].role)))
+        """Give the inputs in the order of the signature, in which the flag `started` is the last state."""
 
-    @property
+        def place(spec: TensorSpec) -> tuple[int, bool]:
+            return list(Role).index(spec.role), spec in self._states and self._states[spec][0] is self._flag
+
+        return {spec: self._tensors[spec] for spec in sorted(self._tensors, key=place)}
+
     def next_state(self) -> dict[TensorSpec, Tensor]:
-        """The output that goes with each state input."""
-        return {
-            replace(spec, name=f"next_{spec.name}", role=Role.NEXT_STATE): self._next_state[spec]
-            for spec in self._tensors
-            if spec.role is Role.STATE
-        }
+        """Give the output that goes with each state input, as the steps have left it."""
+        outputs = {}
+        for spec in filter(self._states.__contains__, self.by_spec):
+            state, initial = self._states[spec]
+            following = replace(spec, name=f"next_{spec.name}", role=Role.NEXT_STATE)
+            outputs[following] = _shifted(state[str(spec.path[0])], initial, -1)
+        return outputs
 
-    def observation(self, space: Space, masks: Mapping[KeyPath, Sequence[int]]) -> dict[KeyPath, Tensor]:
+    def observation(self, space: Space, masks: Mapping[KeyPath, Sequence[int]]) -> Tree:
         specs = specs_of(space, "obs", Role.OBSERVATION)
         if not specs:
             raise InputError("The observation holds no numbers. Pass an example with at least one array.")
-        return {x.path: self._declare(replace(x, mask_groups=tuple(masks.get(x.path, ())))) for x in specs}
+        parts = {x.path: self._declare(replace(x, mask_groups=tuple(masks.get(x.path, ())))) for x in specs}
+        return spaces.nest(space, parts)
 
     def action_mask(self, groups: Sequence[int]) -> Tensor:
         spec = TensorSpec("action_mask", Role.ACTION_MASK, "bool", (sum(groups),), mask_groups=tuple(groups))
         return self._declare(spec)
 
-    def scalar(self, role: Role) -> Tensor:
-        return self._declare(TensorSpec(role.value, role, "float32", ()))
+    def add_scalar(self, role: Role) -> None:
+        self.scalars[role] = self._declare(TensorSpec(role.value, role, "float32", ()))
 
-    def state(self, initial: Mapping[str, np.ndarray]) -> tuple[dict[str, Tensor], Callable[[Any], None]]:
-        """Declare state. Returns its values, and a function that takes the next ones by the same names.
-
-        What is stored is the distance from `initial`, so that zeros start an episode.
-        """
-        specs, values = {}, {}
+    def state(self, initial: Mapping[str, np.ndarray]) -> State:
+        """Declare state. What is stored is the distance from `initial`, so that zeros start an episode."""
+        state = State()
+        state.started, state.scalars = self.started, self.scalars
         for name, start in initial.items():
             dtype = spaces.contract_dtype(start.dtype)
-            specs[name] = TensorSpec(self._free(f"state_{name}"), Role.STATE, dtype, start.shape, (name,))
-            values[name] = _shifted(self._declare(specs[name]), start, 1)
-
-        def carry(next_values: Mapping[str, Tensor]) -> None:
-            for name, spec in specs.items():
-                self._next_state[spec] = _shifted(next_values[name], initial[name], -1)
-
-        return values, carry
+            spec = TensorSpec(self._free(f"state_{name}"), Role.STATE, dtype, start.shape, (name,))
+            state[name], self._states[spec] = _shifted(self._declare(spec), start, 1), (state, start)
+        return state
 
     def started(self) -> Tensor:
-        """Declare a flag that is false at an episode's first step, and true after it."""
-        state, carry = self.state({"started": np.zeros((), np.float32)})
-        carry({"started": op("Max", state["started"], np.float32(1))})
-        return state["started"] > 0
+        """Give a flag that is false at an episode's first step, and true after it."""
+        if self._started is None:
+            self._flag = self.state({"started": np.zeros((), np.float32)})
+            self._started = self._flag.raise_flag("started")
+        return self._started
 
     def normal(self, name: str, shape: Sequence[int]) -> Tensor:
         return self._noise(name, shape, "normal", 0.0)

@@ -1,21 +1,28 @@
-"""A whole policy before it is traced: what it takes, what it gives, and how the original acts."""
+"""A whole policy before it is traced: its steps, what it takes and gives, and how the original acts."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 import numpy as np
 
+from policyport.capture.choosing import original_scores
 from policyport.capture.heads import ActionHead, action_head
-from policyport.capture.reference import whole_reference
-from policyport.capture.surroundings import Controlled, Surroundings
-from policyport.capture.wrapped import Wrapped
 from policyport.contract import spaces
+from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
-from policyport.contract.reference import Reference
+from policyport.contract.reference import ReferenceInput, ReferenceOutput
 from policyport.contract.settings import ADD_ACTION_START, IGNORE_BOUNDS
 from policyport.contract.signature import Role, Signature, TensorSpec, specs_of
 from policyport.contract.spaces import Space
+from policyport.contract.training import FORBIDDEN
+from policyport.frontends import trees
+from policyport.robots.step import ControllerStep
 from policyport.sources.base import LoadedPolicy, Options
+from policyport.steps.base import Originals, Step
+from policyport.steps.observations import Conform
+from policyport.steps.wrappers.stepping import LEAVE
 
 
 @dataclass(frozen=True)
@@ -25,20 +32,48 @@ class Outline:
     policy: LoadedPolicy
     options: Options
     head: ActionHead
-    around: Surroundings
+    observation_space: Space
+    outer_steps: Sequence[Step]  # the wrappers and the controller, of which the source knows nothing
+    controller: Controller | None
+
+    @cached_property
+    def added_steps(self) -> list[Step]:
+        """List the steps outside the source's own way of acting, in the order that an observation meets."""
+        return [*self.outer_steps, *self.policy.preprocessing.steps, *self.head.steps[::-1]]
+
+    @property
+    def steps(self) -> list[Step]:
+        return [*self.added_steps, *self.policy.steps[::-1]]
 
     @property
     def action_space(self) -> Space:
-        return self.around.action_space(self.head.space)
+        return reduce(lambda space, step: step.action_space(space), self.outer_steps[::-1], self.head.space)
 
-    @property
-    def reference(self) -> Reference:
-        return self.around.reference(whole_reference(self.policy, self.head, self.options.request.outputs))
+    @cached_property
+    def keeps_choices(self) -> bool:
+        """Say whether a discrete action is still the best of the policy's scores once it is out."""
+        return not any(step.stages_out for step in self.outer_steps)
+
+    def reference(self, query: ReferenceInput) -> ReferenceOutput:
+        """Act as the whole original does. No graph op is shared with the export."""
+        earlier, state = query.state or (None, None)
+        steps = Originals(self.added_steps, earlier)
+        observation = steps.observe(query.observation, query.taken)
+        given = self.policy.reference(replace(query, observation=observation, state=state))
+        output = trees.map_arrays(trees.as_numpy, replace(given, next_state=None))
+        output = self.head.read(output, self.options.request.outputs)
+        choices = output.choices() if self.keeps_choices else {}
+        scores = {path: original_scores(choice, output.allowed, np) for path, choice in choices.items()}
+        return ReferenceOutput(
+            steps.act(output.action),
+            (steps, given.next_state),
+            output.extras,
+            {path: np.where(x <= FORBIDDEN / 2, -np.inf, x) for path, x in scores.items()},
+        )
 
     def as_recorded(self) -> Manifest:
         """Describe the tensors that a recording of this policy holds: no state, noise or extra output."""
-        policy, observation_space = self.policy, self.around.observation_space
-        inputs = list(specs_of(observation_space, "obs", Role.OBSERVATION))
+        policy, inputs = self.policy, specs_of(self.observation_space, "obs", Role.OBSERVATION)
         if policy.action_mask:
             inputs.append(TensorSpec("action_mask", Role.ACTION_MASK, "bool", (sum(policy.action_mask),)))
         inputs += [TensorSpec(role.value, role, "float32", ()) for role in policy.scalars]
@@ -46,27 +81,34 @@ class Outline:
         names = {spec.name for spec in (*inputs, *outputs)}
         renames = {old: new for old, new in self.options.request.rename.items() if old in names}
         signature = Signature(tuple(inputs), tuple(outputs)).renamed(renames)
-        return Manifest(policy.provenance, signature, observation_space, self.action_space)
+        return Manifest(policy.provenance, signature, self.observation_space, self.action_space)
 
 
 def outline(policy: LoadedPolicy, options: Options) -> Outline:
-    """Put a policy into its surroundings. Raises InputError where it contradicts the options."""
-    space = policy.preprocessing.space
+    """Put a policy inside its controller and wrappers. Raises InputError where they contradict it."""
+    space, wrappers = policy.preprocessing.space, options.wrappers
     if options.obs_shape not in (None, *(leaf.shape for leaf in spaces.leaves(space).values())):
         raise InputError(
             f"--obs-shape is {options.obs_shape}, but the policy takes {spaces.describe(space)}. "
             "Correct it or leave it out."
         )
-    around: Surroundings
+    steps, controller = list[Step](), None
     if options.controller:
-        around = Controlled(policy, options.controller, options.facts)
-    else:
-        around = (
-            Wrapped(policy, options.wrappers, options.facts) if options.wrappers else Surroundings(policy)
+        if policy.action_mask or policy.scalars:
+            raise InputError(
+                "This policy takes more than an observation, so no controller fits it. Leave it out."
+            )
+        controller = options.controller.fitted(space, options.facts)
+        steps, space = [ControllerStep(controller, space)], controller.observation_space
+    if wrappers.observation_space:
+        steps, space = [Conform(space), *steps], wrappers.observation_space
+    if any(step.stages_out for step in wrappers.steps) and (policy.action_mask or policy.observation_masks):
+        raise InputError(
+            f"This policy's mask counts its own actions, which a wrapper turns into others. {LEAVE}"
         )
     head = action_head(policy, options)
     _check_actions(head.space, options)
-    return Outline(policy, options, head, around)
+    return Outline(policy, options, head, space, [*wrappers.steps, *steps], controller)
 
 
 def _check_actions(space: Space, options: Options) -> None:

@@ -18,6 +18,7 @@ from policyport.frontends import trees
 from policyport.frontends.patches import own_randomness
 from policyport.frontends.step import StepOutput
 from policyport.sources.base import LoadedPolicy
+from policyport.steps.base import Originals
 
 _PYTORCH = ("policyport.frontends.pytorch", "policyport.frontends.torchscript")  # others define the order
 _SPREADS = (1, 2, 4, 0, 1, 10, 2, 100, 4, 1, 3, 2, 10_000)  # of the whole numbers in each episode
@@ -85,11 +86,11 @@ def _outputs(policy: LoadedPolicy, episode: Sequence[Any]) -> Iterator[np.ndarra
         action_mask=np.ones((1, sum(policy.action_mask)), bool) if policy.action_mask else None,
         **{role.value: np.zeros(1, np.float32) for role in policy.scalars},  # type: ignore[arg-type]
     )
-    memories = None
+    steps = None
     with suppress(Exception):  # not every policy takes every input, and verification reports a real fault
         for given in episode:
-            observation, memories = policy.preprocessing.apply(given, memories)
-            output = policy.reference(replace(query, observation=observation))
+            steps = Originals(policy.preprocessing.steps, steps)
+            output = policy.reference(replace(query, observation=steps.observe(given)))
             query = replace(query, state=output.next_state)
             yield from map(trees.as_numpy, trees.arrays(replace(output, next_state=None)).values())
 

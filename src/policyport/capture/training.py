@@ -1,15 +1,16 @@
 """What --train adds to a captured policy: the heads that the losses read, and the original's gradients."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from policyport.capture import choosing, reference
+from policyport.capture.choosing import original_scores, scores_of
 from policyport.capture.heads import ActionHead
 from policyport.capture.inputs import PolicyInputs
+from policyport.capture.outline import Outline
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding, note
@@ -18,6 +19,7 @@ from policyport.contract.signature import Role
 from policyport.contract.spaces import Box, KeyPath, Leaf, Space
 from policyport.contract.trace import Arrays
 from policyport.contract.training import Autodiff, Head
+from policyport.frontends import trees
 from policyport.frontends.step import (
     Gaussian,
     StepInput,
@@ -28,9 +30,8 @@ from policyport.frontends.step import (
 )
 from policyport.graph.builder import Tensor
 from policyport.graph.parameters import layer_parameters, scores_behind
-from policyport.sources.base import LoadedPolicy
-from policyport.steps.actions import ActionStep, Clip
-from policyport.steps.preprocessing import Preprocessing
+from policyport.steps.actions import Clip
+from policyport.steps.base import Originals, State, Step, Tree
 
 _INSTEAD = "--train imitation fits any feed-forward policy."
 _DISTRIBUTIONAL = (
@@ -65,46 +66,39 @@ def with_inner_choices(head: ActionHead, output: StepOutput) -> ActionHead:
 
 
 def training_heads(
-    objective: str, policy: LoadedPolicy, head: ActionHead, traced: TracedStep, inputs: PolicyInputs
+    objective: str, outline: Outline, traced: TracedStep, inputs: PolicyInputs
 ) -> TrainingHeads:
     """Add the heads of `objective` to the graph. Raises InputError where the policy cannot learn by it."""
     _check_memoryless(inputs)
-    output, steps = head.read(traced.output, ()), (*policy.action_steps, *head.steps)
+    policy, head, space = outline.policy, outline.head, outline.action_space
+    output = head.read(traced.output, ())
+    fitted = [
+        at for at, x in spaces.leaves(space).items() if x.dtype == "float32" and objective == "imitation"
+    ]
+    steps = _without_last_clip(outline.steps, space) if fitted else []
 
-    def heads_of(
-        output: StepOutput, scores_of: Callable[..., Any], take: Callable[..., Any]
-    ) -> dict[Head, Any]:
+    def heads_of(output: StepOutput, scores_of: Callable[..., Any], action: Tree) -> dict[Head, Any]:
         choices = output.choices(prefer_q_values=objective == "dqn")
-        heads: dict[Head, Any] = {}
+        heads: dict[Head, Any] = {("action", *path): spaces.pick(action, path) for path in fitted}
         for path, leaf in spaces.leaves(head.space).items():
-            if leaf.dtype == "float32":
-                action = output.action[path]
-                for step in _without_last_clip(steps, path, leaf):
-                    action = take(step, action, path)
-                heads[("action", *path)] = action
-            elif path in choices:
+            if leaf.dtype != "float32" and path in choices:
                 heads[("scores", *path)] = scores_of(choices[path], output.allowed, as_logits=True)
         if objective == "ppo" and isinstance(output.distribution, Gaussian):
             heads |= {("mean",): output.distribution.mean, ("std",): output.distribution.std}
         return heads | {("value",): output.value} if objective == "ppo" else heads
 
-    shaped = dict(output.action)
-    shaped |= {
-        at: shaped[at].reshape(x.shape) for at, x in spaces.leaves(head.space).items() if x.dtype == "float32"
-    }
-    shown = heads_of(
-        replace(output, action=shaped), choosing.scores_of, lambda step, *given: step.build(*given)
-    )
+    action = policy.shaped(output.action)
+    for step in steps[::-1]:
+        action = step.act(action, State())
+    shown = heads_of(output, scores_of, action)
     inner = _inner_scores(output, head.space, shown) if policy.is_bare else {}
     _check_fits(objective, head.space, shown | inner, has_q_values=output.q_values is not None or bool(inner))
     tensors = {name: _shaped(name, x.astype(np.float32), head.space) for name, x in (shown | inner).items()}
 
     def eager_heads(output: StepOutput, library: Any) -> dict[Head, Any]:
-        found = heads_of(
-            head.read(output, ()),
-            partial(reference.scores_of, library=library),
-            lambda step, *given: step.apply(*given, library),
-        )
+        output = head.read(output, ())
+        action = Originals(steps).act(output.action, library)
+        found = heads_of(output, partial(original_scores, library=library), action)
         return {name: library.reshape(x, (-1, *tensors[name].shape)) for name, x in found.items()}
 
     if traced.trainable is None:
@@ -120,45 +114,54 @@ def training_heads(
     return TrainingHeads(tensors, original.parameters, None if inner else original, findings)
 
 
-def autodiff_of(original: TrainableNetwork, manifest: Manifest, preprocessing: Preprocessing) -> Autodiff:
+def autodiff_of(original: TrainableNetwork, manifest: Manifest, outline: Outline) -> Autodiff:
     """Let the original differentiate batches that are given by the names of the signature."""
     signature, leaves = manifest.signature, spaces.leaves(manifest.action_space)
 
     def step_input(arrays: Arrays, prefix: str) -> StepInput:
         parts = {x.path: arrays[prefix + x.name].copy() for x in signature.having(Role.OBSERVATION)}
-        observation, _ = preprocessing.apply(spaces.nest(manifest.observation_space, parts), None)
+        observation = Originals(outline.steps).observe(spaces.nest(manifest.observation_space, parts))
         masks = (arrays[prefix + x.name] for x in signature.having(Role.ACTION_MASK))
         return StepInput(observation, action_mask=next(masks, None))
 
-    def autodiff(weights: Arrays, target: Arrays, arrays: Arrays) -> tuple[float, Arrays]:
+    def autodiff(
+        weights: Arrays, target: Arrays, arrays: Arrays, settings: Mapping[str, float]
+    ) -> tuple[float, Arrays]:
         action = {
             x.path: arrays[x.name] - (0 if x.dtype == "float32" else leaves[x.path].low)
             for x in signature.having(Role.ACTION)
             if x.name in arrays
         }
         following = step_input(arrays, "next_") if f"next_{signature.inputs[0].name}" in arrays else None
-        batch = TrainingBatch(weights, target, step_input(arrays, ""), following, action, leaves, arrays)
+        batch = TrainingBatch(
+            weights, target, step_input(arrays, ""), following, action, leaves, settings, arrays
+        )
         return original.loss_and_gradients(batch)
 
     return autodiff
 
 
-def _without_last_clip(steps: Sequence[ActionStep], path: KeyPath, leaf: Leaf) -> Iterator[ActionStep]:
-    """Leave out a clip that only enforces the bounds of the space, since it would stop the gradient."""
-    for at, step in enumerate(steps):
-        if isinstance(step, Clip):
-            own = spaces.leaves(step.space)[path]
-            bounds = np.array([own.low, own.high])
-            for later in steps[at + 1 :]:
-                bounds = later.apply(bounds, path, np)
-            if np.allclose(bounds, [leaf.low, leaf.high]):
-                continue
-        yield step
+def _without_last_clip(steps: Sequence[Step], space: Space) -> list[Step]:
+    """Leave out a clip that only enforces the bounds of `space`, since it would stop the gradient."""
+
+    def bounds(space: Space) -> Tree:
+        return spaces.nest(space, {at: np.array([x.low, x.high]) for at, x in spaces.leaves(space).items()})
+
+    def is_last_clip(place: int, step: Step) -> bool:
+        if not isinstance(step, Clip):
+            return False
+        reached, wanted = (
+            trees.arrays(Originals(steps[:place]).act(bounds(step.space))),
+            trees.arrays(bounds(space)),
+        )
+        return all(np.allclose(reached[path], x) for path, x in wanted.items())
+
+    return [step for place, step in enumerate(steps) if not is_last_clip(place, step)]
 
 
 def _inner_scores(output: StepOutput, space: Space, shown: Collection[Head]) -> dict[Head, Tensor]:
     found = {
-        ("scores", *path): scores_behind(output.action[path], leaf.shape)
+        ("scores", *path): scores_behind(spaces.pick(output.action, path), leaf.shape)
         for path, leaf in spaces.leaves(space).items()
         if leaf.dtype != "float32" and ("scores", *path) not in shown
     }

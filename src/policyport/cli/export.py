@@ -102,7 +102,8 @@ def export(
         str | None, Option(metavar="FILE", help="A robot's deployment settings, to build in around it.")
     ] = None,
     wrappers: Annotated[
-        str | None, Option(metavar="all", help="Build in every wrapper of the environment, or refuse.")
+        str | None,
+        Option(metavar="leave", help="Leave the environment's wrappers to you, instead of building them in."),
     ] = None,
     settings: Annotated[
         list[str] | None,

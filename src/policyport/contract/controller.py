@@ -6,15 +6,19 @@ format is read. Joints are counted in the robot's order.
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
-from policyport.contract import settings, spaces
-from policyport.contract.sections import Numbers, Ranges, Section, duration, joint_names, whole_number
+from policyport.contract import spaces
+from policyport.contract.errors import InputError
+from policyport.contract.records import Positive, from_plain, to_plain
+
+Numbers = tuple[float, ...]
+Ranges = tuple[tuple[float, float], ...]
+LARGEST = float(np.finfo(np.float32).max)  # stands for no bound, since JSON has no infinity
 
 # The terms that a controller computes, with their widths. Any other is an input of its own.
 FIXED_TERMS = {"angular_velocity": 3, "linear_velocity": 3, "gravity": 3, "command": 3, "phase": 2}
@@ -58,7 +62,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Controller:
-    period: float
+    period: Positive
     default_position: Numbers
     observation: tuple[Term, ...]
     action: Action
@@ -70,8 +74,46 @@ class Controller:
     command_limits: Ranges | None = None
     wheels: tuple[int, ...] = ()  # the joints whose targets are velocities
     motors: tuple[int, ...] | None = None  # each joint's number on the robot's bus, where that is another
-    history_layout: str = "term"  # each term's copies together, or by "time" each step's terms
-    history_fill: str = "first"  # what an episode's history starts as: its first reading, or "zeros"
+    history_layout: Literal["term", "time"] = "term"  # each term's copies together, or each step's terms
+    history_fill: Literal["first", "zeros"] = "first"  # what an episode's history starts as
+
+    def __post_init__(self) -> None:
+        if problem := next(self._problems(), None):
+            raise InputError(f"The controller {problem}. Correct its settings.")
+
+    def _problems(self) -> Iterator[str]:
+        terms, count, action = self.observation, self.joint_count, self.action
+        for_each = (
+            self.joint_names,
+            self.stiffness,
+            self.damping,
+            self.torque_limits,
+            self.position_limits,
+            self.motors,
+        )
+        if {len(x) for x in for_each if x} - {count} or {len(action.scale), len(action.offset)} != {
+            len(action.joints)
+        }:
+            yield "has lists that differ in length from its joints"
+        if not {*self.wheels, *action.joints, *(joint for x in terms for joint in x.joints)} <= {
+            *range(count)
+        }:
+            yield "names a joint that it does not have"
+        for term in terms:
+            if term.size > MAX_TERM_SIZE or (
+                term.size and {len(term.scale), len(term.offset)} - {1, term.size}
+            ):
+                yield f"gives {term.name} {term.size} numbers: over {MAX_TERM_SIZE:,}, or not its scale's"
+            if term.name == "orientation" and term.size != 4:
+                yield "has a term orientation, which as the base's quaternion has size 4"
+            if term.name not in KNOWN_TERMS and any(
+                x.name == term.name and x.size != term.size for x in terms
+            ):
+                yield f"has two inputs {term.name} of different sizes"
+            if self.history_layout == "time" and any(
+                x.input == term.input and x.history != term.history for x in terms
+            ):
+                yield "has a history by time, but its terms differ in their history"
 
     @property
     def joint_count(self) -> int:
@@ -101,133 +143,44 @@ class Controller:
     def with_sizes(self, sizes: Mapping[str, int]) -> Controller:
         """Settle the sizes of the terms that `sizes` names."""
         terms = tuple(replace(term, size=sizes.get(term.name, term.size)) for term in self.observation)
-        return Controller.from_json(replace(self, observation=terms).to_json(), "the controller")
+        return replace(self, observation=terms)
+
+    def usual_term(self, name: str, joints: Sequence[int] = ()) -> Term:
+        """Give a term with all that its name implies, and for a term of joints those `joints`."""
+        joints = tuple(joints or self.action.joints) if name in JOINT_TERMS else ()
+        size = len(self.action.joints) if name == "last_action" else FIXED_TERMS.get(name, len(joints))
+        resting = [self.default_position[joint] for joint in joints] if name == "joint_position" else [0.0]
+        return Term(name, size, offset=one_for_all(resting), joints=joints)
 
     def list_widths(self) -> str:
+        copies = [f" × {len(x.history)}" if len(x.history) > 1 else "" for x in self.observation]
         return ", ".join(
-            f"{x.name} {x.size or '?'}{f' × {len(x.history)}' * (len(x.history) > 1)}"
-            for x in self.observation
+            f"{x.name} {x.size or '?'}{n}" for x, n in zip(self.observation, copies, strict=True)
         )
 
     def to_json(self) -> dict[str, Any]:
-        data = {**asdict(self), "observation": [self._term_json(term) for term in self.observation]}
-        last = {key: data.pop(key) for key in ("observation", "action")}
-        return json.loads(json.dumps(data | last))
+        last = {"observation": list(map(self._term_json, self.observation)), "action": to_plain(self.action)}
+        return {key: value for key, value in to_plain(self).items() if key not in last} | last
 
     def _term_json(self, term: Term) -> dict[str, Any]:
         """Leave out what reading would fill in."""
-        usual = asdict(Term("", term.size if term.name in KNOWN_TERMS else -1, joints=self.action.joints))
-        if term.name == "joint_position":
-            usual["offset"] = _alike([self.default_position[joint] for joint in term.joints])
-        given = {key: value for key, value in asdict(term).items() if value not in (usual[key], ())}
+        usual = to_plain(
+            replace(self.usual_term(term.name, term.joints), joints=self.usual_term(term.name).joints)
+        )
+        needed = ("name",) if term.name in KNOWN_TERMS else ("name", "size")
+        given = {key: value for key, value in to_plain(term).items() if key in needed or value != usual[key]}
         return {key: x[0] if key in ("scale", "offset") and len(x) == 1 else x for key, x in given.items()}
 
     @classmethod
-    def from_json(cls, data: Any, origin: str) -> Controller:
-        top = Section(data, origin)
-        default = top.numbers("default_position")
-        count, names = len(default), top.get("joint_names", joint_names, None)
-        if names and len(names) != count:
-            raise top.error("joint_names", f"has {len(names)} names, but there are {count} joints")
-        wheels = top.indices("wheels", names or count, ())
-        action = _read_action(top.section("action"), names or count, default, wheels)
-        terms = tuple(_read_term(x, names or count, default, action) for x in top.sections("observation"))
-        controller = cls(
-            top.get("period", duration),
-            default,
-            terms,
-            action,
-            names,
-            stiffness=top.any_numbers("stiffness", count),
-            damping=top.any_numbers("damping", count),
-            torque_limits=top.any_numbers("torque_limits", count),
-            position_limits=top.ranges("position_limits", count),
-            command_limits=top.ranges("command_limits", 3),
-            wheels=wheels,
-            motors=_read_motors(top, count),
-            history_layout=top.get("history_layout", settings.one_of("term", "time"), "term"),
-            history_fill=top.get("history_fill", settings.one_of("first", "zeros"), "first"),
-        )
-        top.refuse_unknown()
-        _check_terms(controller, top)
-        return controller
+    def from_json(cls, data: dict[str, Any]) -> Controller:
+        """Read what `to_json` gave. What a person typed is read by `robots.formats.own`."""
+        bare, terms = from_plain(data | {"observation": []}, cls), []
+        for given in data["observation"]:
+            lists = {key: np.ravel(given[key]).tolist() for key in given.keys() & {"scale", "offset"}}
+            usual = bare.usual_term(given["name"], given.get("joints", ()))
+            terms.append(from_plain(to_plain(usual) | given | lists, Term))
+        return replace(bare, observation=tuple(terms))
 
 
-def _read_motors(top: Section, count: int) -> tuple[int, ...] | None:
-    if (numbers := top.any_numbers("motors", count)) is None:
-        return None
-    if top.is_typed and len(set(numbers)) < count:
-        raise top.error("motors", "lists a motor twice")
-    return top.get("motors", lambda _: tuple(map(whole_number, numbers)))
-
-
-def _read_action(
-    given: Section, joints: int | Sequence[str], default: Numbers, wheels: Collection[int]
-) -> Action:
-    driven = given.indices("joints", joints, tuple(range(len(default))))
-    count, resting = len(driven), [0.0 if joint in wheels else default[joint] for joint in driven]
-    scale, offset = given.numbers("scale", count), given.numbers("offset", count, resting)
-    action = Action(driven, scale, offset, given.ranges("clip", count), given.ranges("target_limits", count))
-    given.refuse_unknown()
-    return action
-
-
-def _read_term(given: Section, joints: int | Sequence[str], default: Numbers, action: Action) -> Term:
-    name = given.get("name", settings.text)
-    own = given.indices("joints", joints, action.joints) if name in JOINT_TERMS else ()
-    if name not in KNOWN_TERMS and "size" not in given:
-        fix = f"Give its size, to make it an input, or name one of: {', '.join(KNOWN_TERMS)}."
-        raise given.error("name", f"is {name}, which is no term that policyport computes", fix)
-    usual = len(action.joints) if name == "last_action" else len(own) or FIXED_TERMS.get(name)
-    size = given.get("size", whole_number, usual)
-    if size is None or usual not in (None, size) or size > MAX_TERM_SIZE:
-        raise given.error(
-            "size", f"is {size}, but {name} has {usual or f'at most {MAX_TERM_SIZE:,}'} numbers"
-        )
-    resting = [default[joint] for joint in own] if name == "joint_position" else 0
-    scale, offset = (
-        _alike(given.numbers(key, size or None, value, per=f"values in {name}"))
-        for key, value in (("scale", 1), ("offset", resting))
-    )
-    term = Term(name, size, scale, offset, (given.ranges("clip", 1) or [None])[0], joints=own)
-    term = replace(
-        term,
-        scale_first=given.get("scale_first", settings.flag, False),
-        history=given.get("history", _ages, (0,)),
-        input=given.get("input", settings.text, ""),
-    )
-    if name == "phase":
-        term = replace(
-            term,
-            cycle=given.get("cycle", duration),
-            first_step=given.get("first_step", whole_number, 1),
-            still_below=given.get("still_below", duration, 0.0),
-        )
-    given.refuse_unknown()
-    return term
-
-
-def _alike(values: Sequence[float]) -> Numbers:
+def one_for_all(values: Sequence[float]) -> Numbers:
     return (values[0],) if len(set(values)) == 1 else tuple(values)
-
-
-def _ages(history: Any) -> tuple[int, ...]:
-    """A number stands for that many steps, the oldest first."""
-    ages = list(map(whole_number, history)) if isinstance(history, list) else None
-    if max(ages or [whole_number(history) - 1]) >= MAX_HISTORY or len(ages or ()) > MAX_HISTORY:
-        raise ValueError(f"it is over the limit of {MAX_HISTORY:,} steps")
-    return tuple(ages or reversed(range(max(whole_number(history), 1))))
-
-
-def _check_terms(controller: Controller, top: Section) -> None:
-    terms = controller.observation
-    if any(term.name == "orientation" and term.size != 4 for term in terms):
-        raise top.error("observation", "has a term orientation, which as the base's quaternion has size 4")
-    if len({(x.name, x.size) for x in terms if x.name not in KNOWN_TERMS}) > len(
-        {x.name for x in terms} - {*KNOWN_TERMS}
-    ):
-        raise top.error("observation", "has two inputs of one name and different sizes")
-    if controller.history_layout == "time" and len({(x.input, x.history) for x in terms}) > len(
-        {x.input for x in terms}
-    ):
-        raise top.error("observation", "has a history by time, but its terms differ in their history")

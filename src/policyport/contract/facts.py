@@ -10,14 +10,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from policyport.contract import fields
 from policyport.contract.errors import InputError, MissingFacts
 from policyport.contract.settings import NORMALIZER, Setting, Settings
 from policyport.shell import command_line
@@ -42,14 +41,6 @@ class KnownFact:
     def __str__(self) -> str:
         origins = {Origin.FILES: f"from {self.source}", Origin.EVIDENCE: f"as {self.source} shows"}
         return f"{self.name}={self.value}, {origins.get(self.origin, 'as you said')}"
-
-    def to_json(self) -> dict[str, str]:
-        return asdict(self) | {"origin": self.origin.value}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> KnownFact:
-        name, value, source = fields.texts([data["name"], data["value"], data["source"]])
-        return cls(name, value, Origin(data["origin"]), source)
 
 
 @dataclass(frozen=True)
@@ -77,6 +68,7 @@ class Facts:
         self._shown_by: dict[str, str] = {}
         self._in_files: dict[str, KnownFact] = {}
         self._fruitless: list[str] = []
+        self._standing: dict[str, Question] = {}
 
     def settle(self, setting: Setting[T], where: str, usual: Any = None, possible: Sequence[Any] = ()) -> T:
         """Give a fact that the files lack: as the user or evidence gave it, or else open a question.
@@ -110,10 +102,15 @@ class Facts:
         value = as_typed(value, setting.name)
         self._in_files[setting.name] = KnownFact(setting.name, value, Origin.FILES, source)
 
+    def keep_open(self) -> None:
+        """Carry the questions so far into every later reading, which will not meet their cause again."""
+        self._standing = dict(self.open)
+
     def assuming(self, values: Settings) -> Facts:
         """Start another reading of the policy, with what has been given so far and `values`."""
         other = Facts({**self.given, **values})
         other._shown_by, other._fruitless = dict(self._shown_by), list(self._fruitless)
+        other.open, other._standing = dict(self._standing), self._standing
         return other
 
     def try_against(self, evidence: str, agrees: Callable[[Facts], bool], but: Collection[str] = ()) -> bool:

@@ -7,11 +7,11 @@ Every finding leaves the exported files right. Anything that would mean "this ma
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from policyport.contract import fields
+from policyport.contract.records import from_plain, to_plain
 
 
 class Level(str, Enum):
@@ -34,12 +34,7 @@ class Finding:
         return f"{subject}{self.text} {self.way_on}".rstrip()
 
     def to_json(self) -> dict[str, str]:
-        return asdict(self) | {"level": self.level.value}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Finding:
-        texts = fields.texts([data[key] for key in ("code", "text", "way_on", "target")])
-        return cls(Level(data["level"]), *texts)
+        return to_plain(self)
 
 
 def note(code: str, text: str, way_on: str = "", *, target: str = "") -> Finding:
@@ -62,12 +57,9 @@ def not_checked(code: str, text: str, way_on: str = "", *, target: str = "") -> 
 def read_findings(data: Mapping[str, Any], lists: Mapping[str, Level]) -> list[Finding]:
     """Read the findings of a stored manifest or report. Earlier bundles have only these `lists` of texts."""
     if "findings" in data:
-        return [Finding.from_json(entry) for entry in data["findings"]]
-    return [
-        Finding(level, "stored", text)
-        for key, level in lists.items()
-        for text in fields.texts(data.get(key, []))
-    ]
+        return from_plain(data["findings"], list[Finding])
+    texts = {level: from_plain(data.get(key, []), list[str]) for key, level in lists.items()}
+    return [Finding(level, "stored", text) for level, listed in texts.items() for text in listed]
 
 
 def lines(findings: Iterable[Finding], *levels: Level) -> list[str]:

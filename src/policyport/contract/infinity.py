@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from policyport.contract import fields
 from policyport.contract.errors import InputError
+from policyport.contract.records import from_plain
 
 SIGNS = {"+inf": np.inf, "-inf": -np.inf}
 
@@ -49,17 +49,7 @@ class InfinityLimits:
     def allowing_none(cls, inputs: Sequence[str]) -> InfinityLimits:
         return cls({name: {sign: [] for sign in SIGNS} for name in inputs}, any_one=False)
 
-    @classmethod
-    def from_json(cls, data: Any) -> InfinityLimits:
-        spans = {
-            name: {
-                sign: [(start, stop) for start, stop in map(fields.numbers, by_sign[sign])] for sign in SIGNS
-            }
-            for name, by_sign in data["spans"].items()
-        }
-        return cls(spans, fields.typed(data["any_one"], bool))
-
 
 def read_limits(report: Mapping[str, Any]) -> dict[str, InfinityLimits]:
     """Read the limits in a stored report, by target."""
-    return {target: InfinityLimits.from_json(data) for target, data in report.get("infinity", {}).items()}
+    return from_plain(report.get("infinity", {}), dict[str, InfinityLimits])

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from policyport.contract import fields, space_json
+from policyport.contract import space_json
 from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.facts import KnownFact
 from policyport.contract.findings import Finding, Level, lines, read_findings
 from policyport.contract.precision import Precision
+from policyport.contract.records import Length, from_plain, to_plain
 from policyport.contract.settings import ADD_ACTION_START, flag
 from policyport.contract.signature import Role, Signature
-from policyport.contract.spaces import Leaf, Space, leaves
+from policyport.contract.spaces import KeyPath, Leaf, Space, leaves
+
+if not TYPE_CHECKING:  # msgspec reads no union of dataclasses, so `space_json` reads these two fields first
+    Space = Any
 
 FORMAT_VERSION = 2  # which only a bundle with a file in lower precision needs
 MANIFEST_FILE, REPORT_FILE = "policy.json", "report.json"
@@ -44,12 +48,17 @@ class Stage:
 class TargetInfo:
     """What a caller must know about one written format."""
 
-    batch: int | None = None  # None where the caller chooses the number of rows
+    batch: Length | None = None  # None where the caller chooses the number of rows
     settings: dict[str, str] = field(default_factory=dict)
     precision: Precision | None = None  # None for float32
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value or key != "precision"}
+        return {key: value for key, value in to_plain(self).items() if value or key != "precision"}
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format_version: Length
 
 
 @dataclass(frozen=True)
@@ -58,14 +67,14 @@ class Manifest:
     signature: Signature
     observation_space: Space
     action_space: Space
-    kind: str = "policy"  # or "model": a network to call directly, which does not act
+    kind: Literal["policy", "model"] = "policy"  # a model is a network to call directly, which does not act
     built_in: tuple[Stage, ...] = ()
     facts: tuple[KnownFact, ...] = ()
     findings: tuple[Finding, ...] = ()  # of reading and tracing the policy
     constant_outputs: dict[str, Any] = field(default_factory=dict)  # beside the action, and not tensors
     metadata: dict[str, str] = field(default_factory=dict)  # what an ONNX source said about itself
     controller: Controller | None = None  # of a robot, where the policy is built into one
-    wrappers: tuple[str, ...] = ()  # the classes that --wrappers all built in
+    wrappers: tuple[str, ...] = ()  # the classes that are built in, but for those of the preprocessing
     training: dict[str, Any] | None = None  # describes train/, where the bundle has one
     tuned_from: dict[str, Any] | None = None
     targets: dict[str, TargetInfo] = field(default_factory=dict)
@@ -101,14 +110,14 @@ class Manifest:
         return {
             "format_version": 2 if self.reduced else 1,
             "kind": self.kind,
-            "source": asdict(self.source),
+            "source": to_plain(self.source),
             "observation_space": space_json.to_json(self.observation_space),
             "action_space": space_json.to_json(self.action_space),
             "signature": self.signature.to_json(),
-            "built_in": [asdict(stage) for stage in self.built_in],
-            "facts": [fact.to_json() for fact in self.facts],
+            "built_in": to_plain(self.built_in),
+            "facts": to_plain(self.facts),
             "notes": self.notes,
-            "findings": [finding.to_json() for finding in self.findings],
+            "findings": to_plain(self.findings),
             "constant_outputs": self.constant_outputs,
             **{key: value for key, value in optional.items() if value is not None},
             "targets": {name: info.to_json() for name, info in self.targets.items()},
@@ -125,79 +134,46 @@ class Manifest:
     @classmethod
     def from_json(cls, data: Any, origin: str = MANIFEST_FILE) -> Manifest:
         with as_input_error(f"{origin} is not a valid policyport manifest", "Export the policy again."):
-            version = fields.number(fields.typed(data, dict)["format_version"])
+            version = from_plain(data, _Versioned).format_version
             if version > FORMAT_VERSION:
                 raise InputError(
                     f"{origin} has format_version {version}, and this policyport reads up to "
                     f"{FORMAT_VERSION}. Upgrade policyport."
                 )
-            if version < 1:
-                raise ValueError(f"there is no format_version {version}")
-            manifest = _read(data)
+            parts = {
+                **{key: space_json.from_json(data[key]) for key in ("observation_space", "action_space")},
+                "findings": read_findings(data, {"notes": Level.NOTE}),
+                "controller": Controller.from_json(data["controller"]) if "controller" in data else None,
+            }
+            manifest = from_plain(data | parts, cls)
             _check_consistent(manifest)
         return manifest
 
 
-def _read(data: dict[str, Any]) -> Manifest:
-    source = data["source"]
-    return Manifest(
-        source=Provenance(
-            framework=fields.typed(source["framework"], str),
-            algorithm=fields.typed(source["algorithm"], str),
-            file=fields.typed(source["file"], str),
-            versions=fields.text_map(source["versions"]),
-        ),
-        signature=Signature.from_json(data["signature"]),
-        observation_space=space_json.from_json(data["observation_space"]),
-        action_space=space_json.from_json(data["action_space"]),
-        kind=fields.typed(data["kind"], str),
-        built_in=tuple(Stage(*fields.texts([stage["name"], stage["detail"]])) for stage in data["built_in"]),
-        facts=tuple(map(KnownFact.from_json, data.get("facts", []))),
-        findings=tuple(read_findings(data, {"notes": Level.NOTE})),
-        constant_outputs=fields.typed(data["constant_outputs"], dict),
-        wrappers=tuple(fields.typed(name, str) for name in fields.typed(data.get("wrappers", []), list)),
-        metadata=fields.text_map(data.get("metadata", {})),
-        controller=Controller.from_json(data["controller"], "the manifest") if "controller" in data else None,
-        training=fields.typed(data["training"], dict) if "training" in data else None,
-        tuned_from=fields.typed(data["tuned_from"], dict) if "tuned_from" in data else None,
-        targets={name: _read_target(info) for name, info in fields.typed(data["targets"], dict).items()},
-        files=fields.text_map(data["files"]),
-    )
-
-
-def _read_target(data: Any) -> TargetInfo:
-    batch = None if data["batch"] is None else fields.number(data["batch"])
-    if batch is not None and batch < 1:
-        raise ValueError(f"a batch of {batch} rows is impossible")
-    precision = Precision.from_json(data["precision"]) if "precision" in data else None
-    return TargetInfo(batch, fields.text_map(data["settings"]), precision)
-
-
 def _check_consistent(manifest: Manifest) -> None:
+    manifest.signature.check()
     for name in manifest.files:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or not path.parts or any(c in name for c in "\\:\0"):
             raise ValueError(f"the file {name!r} is not inside the bundle")
     if manifest.kind == "model":
         return
-    if manifest.kind != "policy":
-        raise ValueError(f"unknown kind {manifest.kind!r}")
     for role, space in ((Role.OBSERVATION, manifest.observation_space), (Role.ACTION, manifest.action_space)):
         in_signature = [(spec.path, spec.shape, spec.dtype) for spec in manifest.signature.having(role)]
         if in_signature != [(path, leaf.shape, leaf.dtype) for path, leaf in leaves(space).items()]:
             raise ValueError(f"the {role.value} space and the signature disagree")
-    if (controller := manifest.controller) and not _fits(controller, manifest):
+    if (
+        (controller := manifest.controller)
+        and not manifest.wrappers
+        and _shapes(controller) != _shapes(manifest)
+    ):
         raise ValueError("the controller and the signature disagree")
     if any(min(spec.shape, default=1) < 1 for spec in manifest.signature.having(*Role)):
         raise ValueError("a policy's tensors have fixed shapes")
 
 
-def _fits(controller: Controller, manifest: Manifest) -> bool:
-    ours, theirs = (
-        [
-            {path: leaf.shape for path, leaf in leaves(space).items()}
-            for space in (x.observation_space, x.action_space)
-        ]
-        for x in (controller, manifest)
-    )
-    return ours == theirs
+def _shapes(owner: Controller | Manifest) -> list[dict[KeyPath, tuple[int, ...]]]:
+    return [
+        {at: x.shape for at, x in leaves(space).items()}
+        for space in (owner.observation_space, owner.action_space)
+    ]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from policyport.contract import fields
 from policyport.contract.errors import InputError
 from policyport.contract.limits import MAX_TENSOR_ELEMENTS
 from policyport.contract.names import identifiers
+from policyport.contract.records import Integer, Length, to_plain
 from policyport.contract.spaces import KeyPath, Space, leaves
 
 DTYPES = ("float32", "int32", "uint8", "bool")
@@ -41,9 +41,9 @@ class TensorSpec:
     name: str
     role: Role
     dtype: str
-    shape: tuple[int, ...]  # of one row: the batch axis comes before it
+    shape: tuple[Integer, ...]  # of one row: the batch axis comes before it
     path: KeyPath = ()  # where it stands in its space; for state, noise and extras, their own name
-    mask_groups: tuple[int, ...] = ()  # for a mask: the lengths of the runs that each need one legal action
+    mask_groups: tuple[Length, ...] = ()  # of a mask: the lengths of the runs that each need a legal action
     noise: str = ""  # for noise: "uniform" in [0, 1), or standard "normal"
     neutral: float = 0.0  # for noise: the value that gives the deterministic action
 
@@ -55,34 +55,19 @@ class TensorSpec:
         return np.zeros((rows, *self.shape), self.dtype)
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self) | {"role": self.role.value}
-        unused = ["noise", "neutral"] * (not self.noise) + ["mask_groups"] * (not self.mask_groups)
-        return {key: list(x) if isinstance(x, tuple) else x for key, x in data.items() if key not in unused}
+        is_used = {"noise": self.noise, "neutral": self.noise, "mask_groups": self.mask_groups}
+        return {key: value for key, value in to_plain(self).items() if is_used.get(key, True)}
 
-    @classmethod
-    def from_json(cls, data: Any) -> TensorSpec:
-        spec = cls(
-            name=fields.typed(data["name"], str),
-            role=Role(data["role"]),
-            dtype=data["dtype"],
-            shape=fields.numbers(data["shape"]),
-            path=tuple(map(fields.key, fields.typed(data["path"], list))),
-            mask_groups=fields.numbers(data.get("mask_groups", [])),
-            noise=data.get("noise", ""),
-            neutral=float(data.get("neutral", 0.0)),
-        )
-        size = abs(math.prod(spec.shape))
-        dtypes = (*DTYPES, "int64") if DYNAMIC in spec.shape else DTYPES  # a model keeps its own types
-        sound = (
-            spec.dtype in dtypes
-            and spec.noise in (("uniform", "normal") if spec.role is Role.NOISE else ("",))
-            and all(length > 0 or length == DYNAMIC for length in spec.shape)
+    def is_possible(self) -> bool:
+        size = abs(math.prod(self.shape))
+        dtypes = (*DTYPES, "int64") if DYNAMIC in self.shape else DTYPES  # a model keeps its own types
+        return (
+            self.dtype in dtypes
+            and self.noise in (("uniform", "normal") if self.role is Role.NOISE else ("",))
+            and all(length > 0 or length == DYNAMIC for length in self.shape)
             and size <= MAX_TENSOR_ELEMENTS
-            and (not spec.mask_groups or (min(spec.mask_groups) > 0 and sum(spec.mask_groups) == size))
+            and sum(self.mask_groups) in (0, size)
         )
-        if not sound:
-            raise ValueError(f"the tensor {spec.name!r} has an impossible type or shape")
-        return spec
 
 
 @dataclass(frozen=True)
@@ -135,18 +120,18 @@ class Signature:
             "outputs": [spec.to_json() for spec in self.outputs],
         }
 
-    @classmethod
-    def from_json(cls, data: Any) -> Signature:
-        inputs, outputs = (tuple(map(TensorSpec.from_json, data[side])) for side in ("inputs", "outputs"))
-        signature = cls(inputs, outputs)
-        returned = signature.having(Role.NEXT_STATE, Role.ACTION, Role.EXTRA)
-        if not inputs or not signature.step_outputs or outputs != returned:
+    def check(self) -> None:
+        """Raise ValueError for a signature that no export gives."""
+        specs = self.inputs + self.outputs
+        if wrong := [spec.name for spec in specs if not spec.is_possible()]:
+            raise ValueError(f"the tensor {wrong[0]!r} has an impossible type or shape")
+        returned = self.having(Role.NEXT_STATE, Role.ACTION, Role.EXTRA)
+        if not self.inputs or not self.step_outputs or self.outputs != returned:
             raise ValueError("the signature's inputs and outputs are missing or mixed up")
-        if len({spec.name for spec in inputs + outputs}) < len(inputs + outputs):
+        if len({spec.name for spec in specs}) < len(specs):
             raise ValueError("two tensors share a name")
-        if any(before.shape != after.shape for before, after in signature.state_pairs):
+        if any(before.shape != after.shape for before, after in self.state_pairs):
             raise ValueError("a state and its next state differ in shape")
-        return signature
 
 
 def specs_of(space: Space, prefix: str, role: Role) -> list[TensorSpec]:

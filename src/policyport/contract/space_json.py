@@ -5,8 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from policyport.contract import fields
-from policyport.contract.spaces import Constant, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple, box
+from policyport.contract.records import Length, from_plain
+from policyport.contract.spaces import (
+    Constant,
+    Dict,
+    Discrete,
+    MultiBinary,
+    MultiDiscrete,
+    Space,
+    Tuple,
+    box,
+    plain_key,
+)
 
 
 def to_json(space: Space) -> dict[str, Any]:
@@ -30,7 +40,7 @@ def to_json(space: Space) -> dict[str, Any]:
 
 
 def from_json(data: Any) -> Space:
-    return _READERS[fields.typed(data, dict)["type"]](data)
+    return _READERS[data["type"]](data)
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
@@ -46,13 +56,13 @@ def _multi_discrete(data: dict[str, Any]) -> Space:
 
 
 _READERS: dict[str, Callable[[dict[str, Any]], Space]] = {
-    "Dict": lambda data: Dict({fields.key(key): from_json(child) for key, child in data["spaces"]}),
+    "Dict": lambda data: Dict({plain_key(key): from_json(child) for key, child in data["spaces"]}),
     "Tuple": lambda data: Tuple(tuple(map(from_json, data["spaces"]))),
-    "Constant": lambda data: Constant(data["value"]),
-    "Discrete": lambda data: Discrete(fields.number(data["n"]), fields.number(data["start"])),
+    "Constant": lambda data: from_plain(data, Constant),
+    "Discrete": lambda data: from_plain(data, Discrete),
     "MultiDiscrete": _multi_discrete,
-    "MultiBinary": lambda data: MultiBinary(box(fields.numbers(data["shape"])).shape),
+    "MultiBinary": lambda data: from_plain(data, MultiBinary),
     "Box": lambda data: box(
-        fields.numbers(data["shape"]), fields.typed(data["dtype"], str), data["low"], data["high"]
+        from_plain(data["shape"], tuple[Length, ...]), data["dtype"], data["low"], data["high"]
     ),
 }

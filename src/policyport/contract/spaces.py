@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from policyport.contract.errors import InputError
 from policyport.contract.limits import MAX_NESTING, MAX_TENSOR_ELEMENTS
+from policyport.contract.records import Integer, Length
 
 LARGE_BOUND = 1e4  # a bound beyond this stands for "none", as float32's maximum so often does
 
@@ -55,8 +56,8 @@ def box(
 
 @dataclass(frozen=True)
 class Discrete:
-    n: int
-    start: int = 0
+    n: Length
+    start: Integer = 0
     shape = ()
     dtype = "int32"
 
@@ -90,7 +91,7 @@ class MultiDiscrete:
 
 @dataclass(frozen=True)
 class MultiBinary:
-    shape: tuple[int, ...]
+    shape: tuple[Length, ...]
     dtype = "int32"
 
     @property

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from policyport.contract import fields
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import MANIFEST_FILE, Manifest
+from policyport.contract.records import Integer, Length, from_plain, to_plain
 from policyport.contract.signature import DTYPES, Role, Signature, TensorSpec
 from policyport.contract.spaces import KeyPath, Leaf, has_range
 from policyport.contract.trace import Arrays
@@ -20,13 +20,7 @@ WEIGHTS_FILE, CHECKS_FILE = "train/weights.bin", "train/checks.npz"
 TEMPLATE_FILE = "train/one_row.onnx"
 ACT, STEP = "train_act", "train_step"
 
-_ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-5}
-# What is built into the step of each objective.
-SETTINGS: dict[str, dict[str, float]] = {
-    "dqn": {**_ADAM, "max_gradient_norm": 10.0, "target_rate": 0.01},
-    "ppo": {**_ADAM, "max_gradient_norm": 0.5, "clip": 0.2, "value_weight": 0.5, "entropy_weight": 0.001},
-    "imitation": {**_ADAM, "max_gradient_norm": 1.0},
-}
+OBJECTIVES = ("dqn", "ppo", "imitation")
 FORBIDDEN = -1e8  # the score of a choice that is masked or does not exist
 
 # What a source's network gives for training is named by paths, its *heads*:
@@ -36,8 +30,8 @@ FORBIDDEN = -1e8  # the score of a choice that is masked or does not exist
 #   ("value",)          for PPO
 Head = KeyPath
 
-# The framework's own loss and gradients: from weights and target weights by name, and a step's batch.
-Autodiff = Callable[[Arrays, Arrays, Arrays], tuple[float, Arrays]]
+# The framework's own loss and gradients: from weights and target weights by name, a batch and the settings.
+Autodiff = Callable[[Arrays, Arrays, Arrays, Mapping[str, float]], tuple[float, Arrays]]
 
 
 @dataclass(frozen=True)
@@ -45,8 +39,8 @@ class Weight:
     """One parameter's place in the flat vector. Its name is also that of its initializer in policy.onnx."""
 
     name: str
-    shape: tuple[int, ...]
-    offset: int
+    shape: tuple[Length, ...]
+    offset: Integer
 
     @property
     def span(self) -> slice:
@@ -59,7 +53,7 @@ class Port:
 
     name: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[Length, ...]
 
 
 @dataclass(frozen=True)
@@ -73,7 +67,7 @@ class Training:
     """The manifest's `training`."""
 
     objective: str
-    batch: int
+    batch: Length
     settings: dict[str, float]
     layout: tuple[Weight, ...]
     act: Ports
@@ -96,7 +90,11 @@ class Training:
         return np.concatenate([np.ravel(parts[weight.name]) for weight in self.layout]).astype(np.float32)
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "weights": self.size, "optimizer": optimizer_size(self.objective, self.size)}
+        return {
+            **to_plain(self),
+            "weights": self.size,
+            "optimizer": optimizer_size(self.objective, self.size),
+        }
 
 
 def optimizer_size(objective: str, weights: int) -> int:
@@ -110,14 +108,12 @@ def observed(signature: Signature) -> tuple[TensorSpec, ...]:
 
 
 def noise_of(training: Training) -> list[TensorSpec]:
-    """The noise that the act program draws from: uniform for a discrete action, and otherwise normal."""
-    is_discrete = training.act.outputs[0].dtype == "int32"
-    return [
-        TensorSpec(
-            port.name, Role.NOISE, port.dtype, port.shape[1:], noise="uniform" if is_discrete else "normal"
-        )
-        for port in training.act.inputs[-1:] * (training.objective == "ppo")
-    ]
+    """List the noise that the act program draws from: uniform for discrete choices, and otherwise normal."""
+    if training.objective != "ppo":
+        return []
+    port, sample = training.act.inputs[-1], next(x for x in training.act.outputs if x.name == "sample")
+    kind = "uniform" if sample.dtype == "int32" else "normal"
+    return [TensorSpec(port.name, Role.NOISE, port.dtype, port.shape[1:], noise=kind)]
 
 
 def scores_name(objective: str, action: TensorSpec) -> str:
@@ -135,39 +131,18 @@ def training_of(manifest: Manifest, origin: object = "This bundle") -> Training:
     if manifest.training is None:
         raise InputError(
             f"{origin} has no {TRAIN_FOLDER}/ folder, so it cannot learn. Export the original policy again "
-            f"with --train {'|'.join(SETTINGS)}."
+            f"with --train {'|'.join(OBJECTIVES)}."
         )
     with as_input_error(f"`training` in {MANIFEST_FILE} is not valid", "Export the policy again."):
-        training = _read(manifest.training)
+        training = from_plain(manifest.training, Training)
         _check_consistent(training, manifest.signature)
     return training
 
 
-def _read(data: dict[str, Any]) -> Training:
-    return Training(
-        objective=data["objective"],
-        batch=fields.number(data["batch"]),
-        settings={name: float(data["settings"][name]) for name in SETTINGS[data["objective"]]},
-        layout=tuple(
-            Weight(fields.typed(x["name"], str), fields.numbers(list(x["shape"])), fields.number(x["offset"]))
-            for x in data["layout"]
-        ),
-        act=_read_ports(data["act"]),
-        step=_read_ports(data["step"]),
-        checked_against=fields.typed(data["checked_against"], str),
-    )
-
-
-def _read_ports(data: Any) -> Ports:
-    def port(x: Any) -> Port:
-        if x["dtype"] not in DTYPES:
-            raise ValueError(f"there is no type {x['dtype']!r}")
-        return Port(fields.typed(x["name"], str), x["dtype"], fields.numbers(list(x["shape"])))
-
-    return Ports(*(tuple(map(port, data[side])) for side in ("inputs", "outputs")))
-
-
 def _check_consistent(training: Training, signature: Signature) -> None:
+    ports = (*training.act.inputs, *training.act.outputs, *training.step.inputs, *training.step.outputs)
+    if training.objective not in OBJECTIVES or any(port.dtype not in DTYPES for port in ports):
+        raise ValueError("it names an unknown objective or type")
     starts = [0, *(weight.span.stop for weight in training.layout[:-1])]
     if [weight.offset for weight in training.layout] != starts:
         raise ValueError("its weights overlap or leave gaps")

@@ -1,7 +1,6 @@
 """Any environment that a user may pass, behind one small interface."""
 
-from policyport.environments.environment import Environment, open_environment
-from policyport.environments.episodes import Episode, play
-from policyport.environments.wrappers import Layers, read_layers
+from policyport.environments.environment import Environment, Episode, open_environment, play
+from policyport.environments.spaces import EnvironmentSpec
 
-__all__ = ["Environment", "Episode", "Layers", "open_environment", "play", "read_layers"]
+__all__ = ["Environment", "EnvironmentSpec", "Episode", "open_environment", "play"]

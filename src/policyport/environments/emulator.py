@@ -30,9 +30,9 @@ def _atari_preprocessing(wrapper: Any) -> list[str]:
         jobs.append(f"{_repeating(count)}, and passing for each pixel the brighter of the last two")
     elif count > 1:
         jobs.append(_pooling(count))
-    return (
-        jobs + [_no_ops(wrapper.noop_max)] * bool(wrapper.noop_max) + [_LIFE] * wrapper.terminal_on_life_loss
-    )
+    if wrapper.noop_max:
+        jobs.append(_no_ops(wrapper.noop_max))
+    return [*jobs, _LIFE] if wrapper.terminal_on_life_loss else jobs
 
 
 _JOBS: dict[str, Callable[[Any], list[str]]] = {

@@ -1,54 +1,46 @@
-"""Opening an environment from an id, a factory or an object, and checking that a policy fits it."""
+"""Opening an environment from an id, a factory or an object, and playing episodes in it."""
 
-import copy
 import importlib.util
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import Finding
-from policyport.contract.settings import IGNORE_BOUNDS
+from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Space
+from policyport.contract.walks import Walk
 from policyport.environments.classes import kinds
-from policyport.environments.drivers import Single, Transition, driver_for
-from policyport.environments.spaces import read_space
+from policyport.environments.drivers import Transition, driver_for
+from policyport.environments.spaces import EnvironmentSpec, read_space
 from policyport.environments.torchrl import is_torchrl
-from policyport.environments.unwrapping import observation_space_of, without
-from policyport.environments.wrappers import Layers, frozen_statistics, is_vectorised, read_layers
+from policyport.environments.unwrapping import as_before_wrapping
+from policyport.environments.wrappers import frozen_statistics, is_vectorised
 
 # Packages that register their environments only when they are imported.
 _REGISTRIES = ("ale_py", "gymnasium_robotics")
 
 
 class Environment:
-    """The environment as an exported policy meets it: beneath any wrappers that the export builds in."""
+    """Plays an environment as it is wrapped. `removed` are the wrappers that were taken out of it."""
 
-    def __init__(self, layers: Layers, name: str, observation_space: Any = None) -> None:
-        self.name = name
-        self._subject = name.replace("the ", "The ", 1)  # at the start of a sentence
-        self.layers = layers
-        self._driver = driver_for(self.layers.inner)
-        self.observation_space = read_space(observation_space or self._driver.attribute("observation_space"))
-        self.action_space = read_space(self._driver.attribute("action_space"))
+    def __init__(self, wrapped: Any, name: str, removed: Sequence[Any] = ()) -> None:
+        self.wrapped, self.name, self._removed = wrapped, name, removed
+        self._driver = driver_for(wrapped)
 
-    def unwrapped(self, names: Collection[str]) -> "Environment":
-        """Give the environment as an export meets it that has also built in the wrappers of these classes."""
-        if not names:
-            return self
-        bare = without(self.layers.inner, names)
-        space = None if is_vectorised(bare) else observation_space_of(bare, self.layers.inner)
-        return Environment(Layers(bare, (), ()), self.name, space)
+    @cached_property
+    def spec(self) -> EnvironmentSpec:
+        observed = as_before_wrapping(self._driver.attribute("observation_space"), self._removed)
+        return EnvironmentSpec(self.name, read_space(observed), self.action_space)
 
-    def unplayed(self) -> "Environment":
-        """Give a copy that only describes this environment, which may be in the middle of a training."""
-        described = copy.copy(self)
-        described._driver = Single(None)
-        return described
+    @cached_property
+    def action_space(self) -> Space:
+        return read_space(self._driver.attribute("action_space"))
 
     def reset(self, seed: int) -> Any:
         with as_input_error(f"Resetting {self.name} failed", "It must follow Gymnasium's API."):
@@ -69,7 +61,7 @@ class Environment:
 
     @property
     def findings(self) -> list[Finding]:
-        return list(self.layers.inner.findings) if "Scene" in kinds(self.layers.inner) else []
+        return list(self.wrapped.findings) if "Scene" in kinds(self.wrapped) else []
 
     @property
     def frames_per_second(self) -> float:
@@ -90,44 +82,9 @@ class Environment:
         mask = self.stated_mask()
         return np.ones(shape, bool) if mask is None else mask
 
-    def check_observations(self, expected: Space, given: Space | None = None) -> None:
-        """`given` is this environment's observation space after preprocessing, where there is any."""
-        self._check("returns", "takes", given or self.observation_space, expected)
-
-    def check_actions(self, expected: Space, ignores_start: bool = False) -> None:
-        """A policy that `ignores_start` counts its choices from zero, as it did in training."""
-        own = spaces.from_zero(self.action_space) if ignores_start else self.action_space
-        self._check("accepts", "gives", own, expected)
-
-    def other_bounds(self, verb: str, own: Space, policy_verb: str, expected: Space) -> InputError:
-        """Explain spaces that fit in shape but not in range: the sign of a wrapper that is missing."""
-        return InputError(
-            f"{self._subject} {verb} {spaces.describe(own)}, but the policy {policy_verb} "
-            f"{spaces.describe(expected)}. If it was trained under a wrapper that rescales or normalises, "
-            "pass an environment with that wrapper, and --wrappers all. If only the declared bounds differ, "
-            f"as between two versions of an environment, pass {IGNORE_BOUNDS}."
-        )
-
-    def _check(self, verb: str, policy_verb: str, given: Space, expected: Space) -> None:
-        if not _outline(expected).items() <= _outline(given).items():
-            raise InputError(
-                f"{self._subject} {verb} {spaces.describe(given)}, but the policy {policy_verb} "
-                f"{spaces.describe(expected)}. Pass the environment that the policy was trained in, "
-                "with the same wrappers; --env also takes file.py:factory."
-            )
-
-
-def _outline(space: Space) -> dict[spaces.KeyPath, object]:
-    return {
-        path: (leaf.shape, None if isinstance(leaf, spaces.Box) else (leaf.low.tolist(), leaf.high.tolist()))
-        for path, leaf in spaces.leaves(space).items()
-    }
-
 
 @contextmanager
-def open_environment(
-    env: Any, can_build_in: Callable[[Any], bool], name: str = "", renders: bool = False
-) -> Iterator[Environment]:
+def open_environment(env: Any, name: str = "", renders: bool = False) -> Iterator[Environment]:
     """Open a Gymnasium id, a factory, or an environment, which then stays open."""
     is_ours = isinstance(env, (str, type)) or not (is_vectorised(env) or hasattr(env, "step"))
     made = _make(env, renders) if is_ours else env
@@ -137,7 +94,7 @@ def open_environment(
         )
     try:
         with frozen_statistics(made):
-            yield Environment(read_layers(made, can_build_in), name or _name_of(made))
+            yield Environment(made, name or _name_of(made))
     finally:
         if is_ours:
             made.close()
@@ -167,3 +124,35 @@ def make_registered(env_id: str, options: dict[str, Any]) -> Any:
     with as_input_error(f"Gymnasium cannot make {env_id}", fix), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # such as that a newer version exists
         return gymnasium.make(env_id, **options)
+
+
+@dataclass(frozen=True)
+class Episode:
+    seed: int
+    total_reward: float
+    steps: int
+    finished: bool  # false where it was cut off at the step limit
+    walk: Walk | None = None  # of a robot in a scene, unless it was cut off
+
+
+def play(
+    env: Environment,
+    signature: Signature,
+    act: Callable[..., Any],
+    seed: int,
+    max_steps: int,
+    watch: Callable[[], None] | None = None,
+) -> Episode:
+    """One episode. `act` is called as `Policy.act`, and has been reset. `watch` comes before each step."""
+    masks = signature.having(Role.ACTION_MASK)
+    observation, reward, total = env.reset(seed), 0.0, 0.0
+    for step in range(1, max_steps + 1):
+        if watch:
+            watch()
+        mask = env.action_mask(masks[0].shape) if masks else None
+        observation, reward, done = env.step(act(observation, action_mask=mask, reward=reward))
+        total += reward
+        if done:
+            walk = env.info.get("walk") if isinstance(env.info, dict) else None
+            return Episode(seed, total, step, True, walk if isinstance(walk, Walk) else None)
+    return Episode(seed, total, max_steps, finished=False)

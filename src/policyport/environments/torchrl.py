@@ -31,7 +31,7 @@ def transforms_of(thing: Any) -> list[Any]:
         return transforms_of(thing.base_env) + transforms_of(thing.transform)
     if "Compose" in kinds(thing):
         return [part for transform in thing.transforms for part in transforms_of(transform)]
-    return [thing] * ("Transform" in kinds(thing))
+    return [thing] if "Transform" in kinds(thing) else []
 
 
 def as_key(key: Any) -> Key:

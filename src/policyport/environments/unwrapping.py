@@ -1,7 +1,7 @@
 """Taking wrappers out of an environment, and running one apart from it, all on copies."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from policyport.contract.errors import as_input_error
@@ -43,27 +43,25 @@ def _around(env: Any, wrapper: Any) -> Any:
     return moved
 
 
-def observation_space_of(bare: Any, env: Any) -> Any:
-    """Give the space of `bare` as it was before a TimeFeatureWrapper in `env` lengthened it."""
+def as_before_wrapping(declared: Any, wrappers: Sequence[Any]) -> Any:
+    """Give the observation space `declared` as it was before a TimeFeatureWrapper lengthened it in place."""
+    if not wrappers:
+        return declared
     from gymnasium import spaces
 
     def shortened(box: Any) -> Any:
         return spaces.Box(box.low[:-1], box.high[:-1], dtype=box.dtype)
 
-    space = bare.observation_space
-    for wrapper in all_wrappers(env):
-        if "TimeFeatureWrapper" in kinds(wrapper) and wrapper.env.observation_space is bare.observation_space:
+    space = declared
+    for wrapper in wrappers:
+        if "TimeFeatureWrapper" in kinds(wrapper) and wrapper.env.observation_space is declared:
             if "Dict" not in kinds(space):
                 space = shortened(space)
             else:
                 space = spaces.Dict(list({**space, "observation": shortened(space["observation"])}.items()))
     if "Dict" in kinds(space):  # a wrapper may drop text, such as MiniGrid's mission
         return spaces.Dict(
-            [
-                (key, part)
-                for key, part in space.spaces.items()
-                if hasattr(part, "spaces") or part.shape is not None
-            ]
+            [(key, x) for key, x in space.items() if hasattr(x, "spaces") or x.shape is not None]
         )
     return space
 

@@ -1,12 +1,11 @@
-"""Sorting an environment's wrappers into those that an export builds in and those left to its caller.
+"""Looking through the wrappers of any kind of environment.
 
 Classes are known by name, so that no framework is imported here.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from policyport.environments.classes import kinds
@@ -22,25 +21,6 @@ _WRAPPERS = {"Wrapper": "env", "VectorWrapper": "env", "VecEnvWrapper": "venv", 
 _LIBRARIES = ("gymnasium", "stable_baselines3", "sb3_contrib", "cleanrl_utils")  # the last copies the second
 UNSEEN_WORKERS = "the wrappers inside its workers"
 _UPDATE_SWITCHES = ("training", "update_obs_rms", "_update_running_mean")
-
-
-@dataclass(frozen=True)
-class Layers:
-    inner: Any  # what the export acts in: the environment beneath the wrappers that are built in
-    built_in: tuple[Any, ...]  # in the order in which an observation meets them
-    left_out: tuple[str, ...]  # the wrappers in `inner` that may change observations or actions
-
-
-def read_layers(env: Any, can_build_in: Callable[[Any], bool]) -> Layers:
-    inner, built_in = env, []
-    for wrapper in _wrappers(env):
-        if can_build_in(wrapper):
-            inner = wrapped(wrapper)
-            built_in.append(wrapper)
-        elif not is_neutral(wrapper):
-            break
-    left_out = [type(wrapper).__name__ for wrapper in all_wrappers(inner) if not is_neutral(wrapper)]
-    return Layers(inner, tuple(reversed(built_in)), tuple(reversed(left_out + remote_wrappers(inner))))
 
 
 def first_member(env: Any) -> Any | None:
@@ -78,19 +58,21 @@ def wrapped(env: Any) -> Any | None:
     return next((getattr(env, name) for kind, name in _WRAPPERS.items() if kind in kinds(env)), None)
 
 
-def _wrappers(env: Any) -> Iterator[Any]:
+def outer_wrappers(env: Any) -> Iterator[Any]:
+    """Go through the wrappers from the outside, and stop at a vectorised environment."""
     while (inner := wrapped(env)) is not None:
         yield env
         env = inner
 
 
 def _core(env: Any) -> Any:
-    return next((wrapped(wrapper) for wrapper in reversed(list(_wrappers(env)))), env)
+    return next((wrapped(wrapper) for wrapper in reversed(list(outer_wrappers(env)))), env)
 
 
 def all_wrappers(env: Any) -> list[Any]:
+    """List the wrappers from the outside, and then those of a vectorised environment's first member."""
     member = first_member(_core(env))
-    return [*_wrappers(env), *(_wrappers(member) if member is not None else ())]
+    return [*outer_wrappers(env), *(outer_wrappers(member) if member is not None else ())]
 
 
 def is_vectorised(env: object) -> bool:
@@ -113,7 +95,7 @@ def remote_wrappers(env: Any) -> list[str]:
     if not factories:
         return []
     with closing(factories[0]()) as twin:
-        return [type(wrapper).__name__ for wrapper in _wrappers(twin) if not is_neutral(wrapper)]
+        return [type(wrapper).__name__ for wrapper in outer_wrappers(twin) if not is_neutral(wrapper)]
 
 
 def is_from_library(wrapper: object) -> bool:

@@ -3,7 +3,7 @@
 import math
 import zipfile
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -60,20 +60,34 @@ def _to_arrays(trace: Trace) -> Arrays:
     return {**trace.inputs, EPISODE_START: trace.episode_start, **trace.outputs, **scores}
 
 
-def read_trace(path: Path, signature: Signature, observation_space: Space | None = None) -> Trace:
-    """Read the steps of a policy with `signature`. Extra outputs may be absent; absent noise is neutral.
+@dataclass(frozen=True)
+class Recording:
+    """The arrays of a trace, read before it is known which policy they must fit."""
 
-    An observation may be infinite where `observation_space` allows that, and anywhere if none is given.
-    """
-    arrays = read_arrays(path)
-    drawn = {name.removeprefix(_DRAWN): array for name, array in arrays.items() if name.startswith(_DRAWN)}
-    try:
-        trace = _from_arrays(arrays, signature, observation_space)
-        if f"{_DRAWN}{EPISODE_START}" not in arrays:
-            return trace
-        return replace(trace, drawn=_from_arrays(drawn, signature, observation_space))
-    except InputError as error:
-        raise InputError(f"{path} is not a trace of this policy: {error}") from error
+    path: Path
+    arrays: Arrays
+
+    @classmethod
+    def read(cls, path: Path) -> "Recording":
+        return cls(path, read_arrays(path))
+
+    def steps(self, signature: Signature, observation_space: Space | None = None) -> Trace:
+        """Give the steps of a policy with `signature`. Extra outputs may be absent; absent noise is neutral.
+
+        An observation may be infinite where `observation_space` allows that, and anywhere if none is given.
+        """
+        drawn = {name.removeprefix(_DRAWN): x for name, x in self.arrays.items() if name.startswith(_DRAWN)}
+        try:
+            trace = _from_arrays(self.arrays, signature, observation_space)
+            if EPISODE_START not in drawn:
+                return trace
+            return replace(trace, drawn=_from_arrays(drawn, signature, observation_space))
+        except InputError as error:
+            raise InputError(f"{self.path} is not a trace of this policy: {error}") from error
+
+
+def read_trace(path: Path, signature: Signature) -> Trace:
+    return Recording.read(path).steps(signature)
 
 
 def _from_arrays(arrays: Arrays, signature: Signature, observation_space: Space | None) -> Trace:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from policyport.contract.limits import (
 PathLike = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
+_ONNX_START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")  # an IR version, then a field
 
 
 def as_path(given: PathLike) -> Path:
@@ -105,3 +107,8 @@ def sha256(path: Path) -> str:
 def is_safetensors(path: Path) -> bool:
     """Whether the file starts with the length of a header, in eight bytes, and then its JSON."""
     return head(path)[4:10] == b'\0\0\0\0{"'
+
+
+def is_onnx(path: Path) -> bool:
+    start = head(path)
+    return bool(_ONNX_START.match(start)) or (path.suffix.lower() == ".onnx" and not start.startswith(b"PK"))

@@ -1,6 +1,7 @@
 """The one way in which YAML is read."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,22 @@ import yaml
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_YAML_BYTES
-from policyport.contract.sections import Located
 from policyport.files.reading import check_file
 
 _LEADING_ZERO = r"[-+]?0\d+"
+
+
+class Located(dict[Any, Any]):
+    """A mapping as a person wrote it, which knows the line of each key."""
+
+    def __init__(self, entries: Any = (), lines: Mapping[str, int] | None = None) -> None:
+        super().__init__(entries)
+        self.lines = dict(lines or {})
+
+
+def line_of(data: Any, key: str) -> str:
+    """Say where `key` stands in `data`, in words that can follow a file's name."""
+    return f", line {data.lines[key]}," if isinstance(data, Located) and key in data.lines else ""
 
 
 class _PlainLoader(yaml.SafeLoader):

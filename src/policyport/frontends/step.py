@@ -50,7 +50,6 @@ class StepInput:
     started: Any = None  # false at the first step of an episode
     action_mask: Any = None
     reward: Any = None
-    target_return: Any = None
     sample: bool = False  # whether a step that chooses its own action should draw it
 
 
@@ -104,6 +103,7 @@ class TrainingBatch:
     next_inputs: StepInput | None  # for DQN
     action: dict[KeyPath, np.ndarray]  # choices count from zero
     spaces: dict[KeyPath, Leaf]
+    settings: Mapping[str, float]  # of the objective
     arrays: Arrays  # for the rest: reward, discount, sample, log_prob, advantage and returns
 
 

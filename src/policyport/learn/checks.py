@@ -52,7 +52,8 @@ def make_checks(
         if autodiff is None:
             answers.append(_numerically(programs, state, batches[-1], rng))
         else:
-            loss, by_name = autodiff(training.split(state.weights), training.split(state.target), batches[-1])
+            online, target = training.split(state.weights), training.split(state.target)
+            loss, by_name = autodiff(online, target, batches[-1], training.settings)
             answers.append((loss, training.join(by_name)))
         if not all(np.isfinite(x).all() for x in answers[-1]):
             raise InputError(

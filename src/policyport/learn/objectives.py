@@ -18,6 +18,14 @@ from policyport.learn.network import Network, Values
 Inputs = list[tuple[str, Value]]
 Settings = Mapping[str, float]
 
+_ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-5}
+# What is built into the step of each objective.
+SETTINGS: dict[str, dict[str, float]] = {
+    "dqn": {**_ADAM, "max_gradient_norm": 10.0, "target_rate": 0.01},
+    "ppo": {**_ADAM, "max_gradient_norm": 0.5, "clip": 0.2, "value_weight": 0.5, "entropy_weight": 0.001},
+    "imitation": {**_ADAM, "max_gradient_norm": 1.0},
+}
+
 
 def _rows(observation: Values) -> int:
     return next(iter(observation.values())).shape[0]
@@ -91,4 +99,4 @@ def _squared_error(action: Value, shown: Value, leaf: Leaf) -> Value:
     return _mean(error * error)
 
 
-OBJECTIVES: dict[str, Callable[..., tuple[Inputs, Value]]] = {"dqn": dqn, "ppo": ppo, "imitation": imitation}
+LOSSES: dict[str, Callable[..., tuple[Inputs, Value]]] = {"dqn": dqn, "ppo": ppo, "imitation": imitation}

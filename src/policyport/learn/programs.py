@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from policyport.contract.errors import InputError
 from policyport.contract.signature import Role
 from policyport.contract.spaces import leaves
-from policyport.contract.training import SETTINGS, Port, Ports, Training, Weight, optimizer_size, scores_name
+from policyport.contract.training import Port, Ports, Training, Weight, optimizer_size, scores_name
 from policyport.graph import ops
 from policyport.graph.differentiate import gradients
 from policyport.graph.lower import optimize
@@ -18,7 +18,7 @@ from policyport.graph.simplify import simplify
 from policyport.learn import adam
 from policyport.learn.distributions import Gaussian, distribution_of
 from policyport.learn.network import Network, Values
-from policyport.learn.objectives import OBJECTIVES, Inputs
+from policyport.learn.objectives import LOSSES, SETTINGS, Inputs
 
 _BATCH, _SMALL_BATCH = 64, 32
 _LARGE_OBSERVATION = 4096
@@ -46,7 +46,7 @@ def build_programs(network: Network, objective: str, checked_against: str) -> Tr
 
 def _loss_and_gradient(network: Network, objective: str, rows: int) -> tuple[Layout, Program]:
     weights, target, observation = network.variables(), network.variables(), network.observation(rows)
-    added, loss = OBJECTIVES[objective](network, weights, target, observation, SETTINGS[objective])
+    added, loss = LOSSES[objective](network, weights, target, observation, SETTINGS[objective])
     loss = simplify(Program({}, {"loss": loss})).outputs["loss"]
     found = zip(weights, gradients(loss, list(weights.values())), strict=True)
     by_name = {name: ops.reshape(x, [-1]) for name, x in found if x is not None}

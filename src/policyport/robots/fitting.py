@@ -1,20 +1,20 @@
 """Fitting a controller to its network, whose width settles the size of one unknown term."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from policyport.contract import spaces
-from policyport.contract.controller import Controller, Term
+from policyport.contract.controller import KNOWN_TERMS, Controller, Term
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
-from policyport.contract.findings import Finding
+from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.settings import TERM_SIZES
 from policyport.contract.spaces import Space
 
 
-@dataclass(frozen=True)
+@dataclass
 class ControllerFile:
     """A controller as it was read, with what the user should know about it."""
 
@@ -22,14 +22,30 @@ class ControllerFile:
     name: str
     kind: str  # of format
     findings: Sequence[Finding] = ()
+    gave_width: bool = False  # to a network that does not say what it takes
 
+    def network_space(self, facts: Facts) -> Space:
+        """Give what the terms add up to, for a network that does not say what it takes."""
+        if (width := self.controller.width) is None:
+            _ask_for_sizes(self.controller, facts)
+        self.gave_width = True
+        return spaces.box((width,))
 
-def fitted(controller: Controller, space: Space, facts: Facts) -> Controller:
-    """Check that the terms fill a network that takes `space`, and tell each which input it goes to."""
-    controller = _assigned(controller, space)
-    if controller.width is None:
-        ask_for_sizes(controller, facts)
-    return controller
+    def fitted(self, space: Space, facts: Facts) -> Controller:
+        """Check that the terms fill a network that takes `space`, and tell each which input it goes to."""
+        controller = _assigned(self.controller, space)
+        if controller.width is None:
+            _ask_for_sizes(controller, facts)
+        return controller
+
+    def findings_for(self, fitted: Controller) -> Iterator[Finding]:
+        text = f"Built in the controller from {self.name}, in the format of {self.kind}."
+        yield from (note("controller-built-in", text), *self.findings)
+        if names := dict.fromkeys(x.name for x in fitted.observation if x.name not in KNOWN_TERMS):
+            yield left_to_user("own-terms", f"computing the terms {', '.join(names)}, which are inputs")
+        if name := next((term.name for term in self.controller.observation if not term.size), None):
+            text = f"The size of {name} is what the network's width leaves over: {fitted.list_widths()}."
+            yield note("term-size-from-width", text)
 
 
 def _assigned(controller: Controller, space: Space) -> Controller:
@@ -67,14 +83,15 @@ def with_width(controller: Controller, width: int, whose: str, by_step: bool = F
         return controller
     share = sum(count for term, count in zip(terms, copies, strict=True) if not term.size)
     if (width <= known or (width - known) % share) if unknown else width != known:
+        total = f"{known} and an unknown one" if unknown else known
         raise InputError(
-            f"The controller's terms add up to {known}{' and an unknown one' * bool(unknown)}, but {whose} "
+            f"The controller's terms add up to {total}, but {whose} "
             f"{width}: {controller.list_widths()}. Pass the settings that belong to this network."
         )
     return controller.with_sizes(dict.fromkeys(unknown, (width - known) // max(share, 1)))
 
 
-def ask_for_sizes(controller: Controller, facts: Facts) -> NoReturn:
+def _ask_for_sizes(controller: Controller, facts: Facts) -> NoReturn:
     where = (
         f"The sizes of some of the controller's terms are not known: {controller.list_widths()}. "
         f"Give them like {TERM_SIZES}."

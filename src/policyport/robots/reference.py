@@ -1,76 +1,60 @@
 """A robot's controller in plain numpy, as a deployment program would write it: the graph's reference."""
 
 import math
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from policyport.contract.controller import Controller, Term
-from policyport.contract.reference import InputStatistics, Reference, ReferenceInput, ReferenceOutput
-from policyport.contract.sections import Ranges
-from policyport.contract.spaces import Space, leaves, nest
+from policyport.contract.controller import Controller, Ranges, Term
+from policyport.contract.reference import InputStatistics
+from policyport.contract.spaces import KeyPath, Space, leaves, nest
 
 _DOWN = np.array([0.0, 0.0, -1.0])
 
 
-@dataclass(frozen=True)
-class _Memory:
-    steps: int
-    last_action: np.ndarray
-    readings: list[list[np.ndarray]]  # of each term, at each earlier step, the newest first
-    network: Any
-    targets: Any = None
-
-
-def with_controller(controller: Controller, network: Reference, space: Space) -> Reference:
-    """Put `controller` around `network`, which observes `space`."""
+def observe(
+    controller: Controller, space: Space, observation: Any, memory: dict[str, Any], taken: Any
+) -> Any:
+    """Give what a network that observes `space` takes. `memory` is empty as an episode starts."""
+    steps, last_action = memory.get("steps", 0), memory.get("action", np.zeros(len(controller.action.joints)))
+    if taken is not None:  # else rounding would grow through the last action, with no robot to damp it
+        last_action = last_action + controller.action_behind(taken - memory["targets"])
+    sensors = {name: row[0].astype(float) for name, row in observation.items()} | {"last_action": last_action}
+    now = [_conditioned(term, _value(term, controller, sensors, steps)) for term in controller.observation]
     depth = max(max(term.history) for term in controller.observation)
-
-    def act(query: ReferenceInput) -> ReferenceOutput:
-        memory = query.state or _Memory(0, np.zeros(len(controller.action.joints)), [], None)
-        if (
-            query.taken is not None
-        ):  # else rounding would grow through the last action, with no robot to damp it
-            rounding = controller.action_behind(query.taken - memory.targets)
-            memory = replace(memory, last_action=memory.last_action + rounding)
-        sensors = {name: row[0].astype(float) for name, row in query.observation.items()}
-        now = [
-            _conditioned(term, _value(term, controller, sensors, memory)) for term in controller.observation
-        ]
-        filler = now if controller.history_fill == "first" else [np.zeros_like(value) for value in now]
-        readings = [now, *(memory.readings or [filler] * depth)]
-        seen = _network_input(controller, readings, space)
-        output = network(replace(query, observation=seen, state=memory.network))
-        action = _within(np.ravel(output.action).astype(float), controller.action.clip)
-        targets = _targets(controller, action)
-        after = _Memory(memory.steps + 1, action, readings[:depth], output.state, targets)
-        return replace(output, action=targets[np.newaxis], state=after)
-
-    return act
+    filler = now if controller.history_fill == "first" else [np.zeros_like(value) for value in now]
+    readings = [now, *memory.get("readings", [filler] * depth)]  # the newest first
+    memory.update(steps=steps + 1, readings=readings[:depth])
+    return _network_input(controller, readings, space)
 
 
-def usual_readings(controller: Controller) -> dict[str, InputStatistics]:
+def act(controller: Controller, action: Any, memory: dict[str, Any]) -> np.ndarray:
+    memory["action"] = _within(np.ravel(action).astype(float), controller.action.clip)
+    memory["targets"] = _targets(controller, memory["action"])
+    return memory["targets"][np.newaxis]
+
+
+def usual_readings(controller: Controller) -> dict[KeyPath, InputStatistics]:
     """Say where the sensors of a walking robot lie, so that made-up ones tilt and move as it does."""
     return {
-        "orientation": InputStatistics.of([1, 0, 0, 0], [0.3, 0.1, 0.1, 0.5]),
-        "angular_velocity": InputStatistics.of(np.zeros(3), 0.7),
-        "joint_position": InputStatistics.of(controller.default_position, 0.15),
-        "joint_velocity": InputStatistics.of(np.zeros(controller.joint_count), 1.5),
-        "command": InputStatistics.of(np.zeros(3), 0.6),
+        ("orientation",): InputStatistics.of([1, 0, 0, 0], [0.3, 0.1, 0.1, 0.5]),
+        ("angular_velocity",): InputStatistics.of(np.zeros(3), 0.7),
+        ("joint_position",): InputStatistics.of(controller.default_position, 0.15),
+        ("joint_velocity",): InputStatistics.of(np.zeros(controller.joint_count), 1.5),
+        ("command",): InputStatistics.of(np.zeros(3), 0.6),
     }
 
 
-def _value(term: Term, controller: Controller, sensors: dict[str, np.ndarray], memory: _Memory) -> np.ndarray:
+def _value(term: Term, controller: Controller, sensors: dict[str, np.ndarray], steps: int) -> np.ndarray:
     command = _within(sensors["command"], controller.command_limits)
     if term.name == "gravity":
         return _in_base_frame(_DOWN, sensors["orientation"])
     if term.name == "phase":
-        seconds = (memory.steps + term.first_step) * controller.period
+        seconds = (steps + term.first_step) * controller.period
         angle = 2 * np.pi * (seconds % term.cycle) / term.cycle
         is_still = np.linalg.norm(command).astype(np.float32) < np.float32(term.still_below)
         return np.zeros(2) if is_still else np.array([np.sin(angle), np.cos(angle)])
-    values = {**sensors, "command": command, "last_action": memory.last_action}[term.name]
+    values = command if term.name == "command" else sensors[term.name]
     return values[list(term.joints)] if term.joints else values
 
 
@@ -111,8 +95,4 @@ def _targets(controller: Controller, action: np.ndarray) -> np.ndarray:
 
 
 def _within(values: np.ndarray, limits: Ranges | None) -> np.ndarray:
-    return (
-        values
-        if limits is None
-        else np.array([np.clip(x, *pair) for x, pair in zip(values, limits, strict=True)])
-    )
+    return values if limits is None else np.clip(values, *np.transpose(limits))

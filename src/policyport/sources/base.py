@@ -9,17 +9,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from policyport._version import __version__
+from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding
 from policyport.contract.manifest import Manifest, Provenance, Stage
 from policyport.contract.reference import InputStatistics, Original, ReferenceInput, Witness
-from policyport.contract.settings import KEYWORD_FACTS, Setting
+from policyport.contract.settings import Setting
 from policyport.contract.signature import Role
 from policyport.contract.spaces import KeyPath, Space
+from policyport.frontends import trees
 from policyport.frontends.step import Network, StepOutput
-from policyport.steps.actions import ActionStep
+from policyport.steps.base import Step, Tree, inner_space
 from policyport.steps.normalizer_choice import ObservationOptions
-from policyport.steps.preprocessing import Preprocessing
+from policyport.steps.preprocessing import Preprocessing, row_within
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,18 @@ class Request:
     train: str | None = None
 
     @property
+    def given(self) -> list[str]:
+        """Name the keywords of `export` that make this differ from a plain request."""
+        values = {
+            "outputs": self.outputs,
+            "sample": self.sample,
+            "head": self.head,
+            "rename": self.rename,
+            "train": self.train,
+        }
+        return [name for name, value in values.items() if value]
+
+    @property
     def wanted(self) -> tuple[str, ...]:
         """The standard outputs that a step should compute, for the signature or for training."""
         return (*self.outputs, "value") if self.train == "ppo" else self.outputs
@@ -40,49 +54,36 @@ class Request:
 
 @dataclass(frozen=True)
 class Options(ObservationOptions):
-    """What every source is told. One that takes more keywords of `export` adds them in a subclass."""
+    """What a source is told."""
 
     request: Request = field(default_factory=Request)
+    given: Sequence[str] = ()  # the keywords of `export` that the user set, among those that shape a policy
 
-    def refuse(self, problem: str, allowed: Collection[str] = (), also: Iterable[str] = ()) -> None:
-        """Raise InputError with `problem` for each option that was given, but those `allowed` or for all."""
-        values = {**vars(self.request), **vars(self)}
-        defaults = {**vars(Request()), **vars(type(self)())}
-        names = [name for name in values if name != "facts" and _differs(values[name], defaults[name])]
-        names += [name if name in KEYWORD_FACTS else "settings" for name in self.settings]
-        for_all = ("request", "trust", "wrappers")
-        if given := [*also, *(name for name in dict.fromkeys(names) if name not in (*for_all, *allowed))]:
+    # Only a source that `takes` one of these is given it.
+    weights: Path | None = None
+    config: Path | None = None
+    example: Any = None
+    example_state: Any = None
+    task: str | None = None
+
+    is_normalizer: bool = False  # the checkpoint was passed as --normalizer, so its statistics are wanted
+
+    def refuse(self, names: Collection[str], problem: str) -> None:
+        """Raise InputError with `problem` if the user set any of the keywords `names`."""
+        if given := [name for name in self.given if name in names]:
             raise InputError(f"{flags(given)} {problem}")
 
-
-@dataclass(frozen=True)
-class ExampleOptions(Options):
-    """For a network that may not say what it observes."""
-
-    example: Any = None
+    def allow_only(self, names: Collection[str], problem: str) -> None:
+        self.refuse({*self.given} - {*names}, problem)
 
 
 @dataclass(frozen=True)
-class WeightsOptions(ExampleOptions):
-    """For a live policy whose weights may come from a file."""
+class TrainedIn:
+    """What a source can tell about the environment of training, before it loads the policy."""
 
-    weights: Path | None = None
-
-
-@dataclass(frozen=True)
-class StateOptions(ExampleOptions):
-    """For a network that may take its state as an argument."""
-
-    example_state: Any = None
-
-
-@dataclass(frozen=True)
-class ModuleOptions(WeightsOptions, StateOptions):
-    pass
-
-
-def _differs(value: Any, default: Any) -> bool:
-    return value is not None if default is None else bool(value)
+    env: Any = None  # the one that a live model holds, which is never played
+    wrappers: Sequence[str] = ()  # else the classes that a config names
+    wrap: Callable[[Any], Any] | None = None  # puts them around an environment, or for None the run's own
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class LoadedPolicy:
     # Acts as the framework does, on one row that has passed the observation steps. Its action is final.
     reference: Callable[[ReferenceInput], StepOutput]
     action_space: Space
-    action_steps: Sequence[ActionStep] = ()
+    steps: Sequence[Step] = ()  # from the network outwards: what `reference` does around it by itself
     counts_from_zero: bool = False  # its choices, whatever start `action_space` has
     is_bare: bool = False  # only a network: `action_space` describes all that it returns, and --head applies
     action_at: KeyPath | None = None  # where in that the action is, if the source has settled it
@@ -111,14 +112,25 @@ class LoadedPolicy:
     exploration_rate: float | None = None  # with --sample, of an epsilon-greedy policy
     is_distributional: bool = False  # its Q-values are the means of return distributions
 
-    # What helps to verify it: where inputs lie, and how long an episode must be to meet all its behaviour.
+    # What helps to verify it, such as where its inputs lie.
     statistics: Mapping[KeyPath | Role, InputStatistics] = field(default_factory=dict)
-    episode_length: int = 0
     witness: Witness | None = None  # of `reference`; by default the framework, or a bare network itself
     recordings: Sequence[str] = ()  # the run's own exported files, with which `reference` agreed
 
     metadata: Mapping[str, str] = field(default_factory=dict)  # what its file says about itself, to keep
     findings: Sequence[Finding] = ()
+
+    def network_row(self) -> Tree:
+        """Give one observation as it reaches the network, with a batch axis."""
+        if not any(step.stages_in for step in self.steps):
+            return self.preprocessing.network_row()
+        return row_within(inner_space(self.steps[::-1], self.preprocessing.network_space))
+
+    def shaped(self, action: Tree) -> Tree:
+        """Give the parts of the network's action the shapes of `action_space`, as a framework does."""
+        leaves = {} if self.is_bare else spaces.leaves(self.action_space)
+        parts = trees.arrays(action).items()
+        return trees.filled(action, {at: x.reshape(leaves[at].shape) for at, x in parts if at in leaves})
 
 
 @dataclass(frozen=True)
@@ -135,7 +147,7 @@ class Source(Protocol):
     """One kind of checkpoint or live object. It imports its framework only when it needs to."""
 
     name: str  # for messages, with its article
-    options: type[Options] = Options
+    takes: Sequence[str] = ()  # of the keywords weights, config, example, example_state and task
     settings: Sequence[Setting[Any]] = ()  # what --set can tell it, besides those for every policy
 
     def match(self, thing: Any) -> bool:
@@ -145,16 +157,11 @@ class Source(Protocol):
         """Give a few facts about a checkpoint for `inspect`, without running any of it."""
         return {}
 
-    def environment(self, thing: Any, given: Any, trust: bool) -> tuple[Any, bool] | None:
-        """For --wrappers all, find the wrapped environment that `thing` was trained in, if it tells.
+    def trained_in(self, thing: Any, trust: bool) -> TrainedIn:
+        return TrainedIn()
 
-        `given` is the user's environment, which has no wrappers that matter, or None. Returns the wrapped
-        one or a factory for it, and whether it may be played.
-        """
-        return None
-
-    def load(self, thing: Any, options: Any) -> LoadedPolicy | LoadedGraph:
-        """Load `thing` safely and describe it. `options` is an instance of this source's own class.
+    def load(self, thing: Any, options: Options) -> LoadedPolicy | LoadedGraph:
+        """Load `thing` safely and describe it.
 
         Raises:
             InputError: It is damaged, needs --trust, or cannot be exported.

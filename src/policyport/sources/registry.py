@@ -1,6 +1,5 @@
 """Finding the source that a user's checkpoint or object belongs to."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from policyport.environments.torchrl import transforms_of
 from policyport.files.reading import PathLike, as_path, check_file
 from policyport.robots.formats.reading import describe_controller
 from policyport.sources import hub, torch_file
-from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source, flags
+from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source
 from policyport.sources.cleanrl import CleanRL
 from policyport.sources.d3rlpy import D3rlpy
 from policyport.sources.decision_transformer import DecisionTransformer
@@ -51,35 +50,33 @@ SOURCES: list[Source] = [
     OnnxFile(),
     JaxFunction(),
 ]
+_PARTICULAR = {"weights", "config", "example", "example_state", "task", *KEYWORD_FACTS}  # to some sources
 _log = logging.getLogger(__name__)
 
 
-def load(given: Any, options: Options, own: Mapping[str, Any]) -> LoadedPolicy | LoadedGraph:
-    """Load what a user passed to `export`. `own` holds the keywords that only some sources take."""
-    thing = locate(given)
+def load(thing: Any, options: Options) -> LoadedPolicy | LoadedGraph:
+    """Load a live object, or a path that `locate` gave."""
     if (source := source_for(thing)) is None:
-        thing, options = torch_file.unpickle(thing, options)
-        return load(thing, options, own)
+        return load(*torch_file.unpickle(thing, options))
     # A module that the user tells how to call, or gives a head, is taken as the plain module that it is.
-    if (options.request.head or {"example", "example_state"} & own.keys()) and source in ROBOT_SOURCES:
+    if {"head", "example", "example_state"} & {*options.given} and source in ROBOT_SOURCES:
         source = Module() if Module().match(thing) else source
     settings = [*FOR_EVERY_POLICY, *source.settings, *(FOR_CONTROLLERS if options.controller else ())]
     if isinstance(options.normalizer, Path) and (saved := saved_normalizer(options.normalizer, options)):
         options, settings = replace(options, normalizer=saved), [*settings, *FOR_SAVED_NORMALIZERS]
-    if options.env and transforms_of(options.env.layers.inner) and not isinstance(source, TorchRL):
+    if options.env and transforms_of(options.env.torchrl) and not isinstance(source, TorchRL):
         raise InputError(
             f"A TransformedEnv's transforms are built in only for a TensorDictModule, not {source.name}. "
             "Wrap the network in one, or pass another environment."
         )
     _log.debug("The source is %s", source.name)
     # An option that would be ignored in silence is a mistake.
-    taken = {x.name for x in dataclasses.fields(source.options)} | {x.name for x in settings}
-    if others := (own.keys() | (options.settings.keys() & KEYWORD_FACTS)) - taken:
-        raise InputError(f"{flags(sorted(others))} does not apply to {source.name}. Leave it out.")
+    does_not_apply = f"does not apply to {source.name}. Leave it out."
+    options.refuse(_PARTICULAR - {*source.takes, *(setting.name for setting in settings)}, does_not_apply)
     refuse_unknown(options.settings, settings, source.name)
-    loaded = source.load(thing, source.options(**vars(options), **own))
-    if options.request.head and isinstance(loaded, LoadedPolicy) and not loaded.is_bare:
-        raise InputError(f"--head does not apply to {source.name}. Leave it out.")
+    loaded = source.load(thing, options)
+    if isinstance(loaded, LoadedPolicy) and not loaded.is_bare:
+        options.refuse(["head"], does_not_apply)
     return loaded
 
 

@@ -11,7 +11,6 @@ from policyport.extras import require
 from policyport.files.torch_outline import torch_outline
 from policyport.sources.base import Options
 from policyport.sources.brax import OBSERVATION_KEY, Brax
-from policyport.sources.rebuilding.run import RunOptions
 from policyport.sources.rl_games import RlGames
 from policyport.sources.rsl_rl import RslRl
 from policyport.sources.skrl import CLIP_THRESHOLD, Skrl
@@ -25,7 +24,7 @@ ROBOT_SOURCES = (RslRl(), Skrl(), RlGames(), Brax())
 FOR_SAVED_NORMALIZERS: tuple[Setting[Any], ...] = (CLIP_THRESHOLD, OBSERVATION_KEY)
 
 
-def saved_policy(path: Path, options: RunOptions) -> Saved | None:
+def saved_policy(path: Path, options: Options) -> Saved | None:
     """Read `path`, if it is a checkpoint or a run folder of one of these frameworks."""
     source = next((source for source in ROBOT_SOURCES if source.match(path)), None)
     return source.read(source.open(path, options)) if source else None
@@ -39,7 +38,7 @@ def saved_normalizer(path: Path, options: Options) -> Normalize | None:
     from policyport.sources.rebuilding.normalizers import read_statistics
     from policyport.sources.rebuilding.tensors import SavedTensors
 
-    if saved := saved_policy(path, RunOptions(trust=options.trust, facts=options.facts, is_normalizer=True)):
+    if saved := saved_policy(path, Options(trust=options.trust, facts=options.facts, is_normalizer=True)):
         statistics = saved.statistics
     else:
         statistics = read_statistics(SavedTensors.load(path, options.trust))

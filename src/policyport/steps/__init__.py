@@ -1,1 +1,1 @@
-"""The steps between an environment and a network, for observations and for actions."""
+"""Everything around a network, as one kind of step."""

@@ -1,38 +1,44 @@
 """The one rule that chooses a policy's normaliser."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
 from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.settings import NORMALIZER, Settings
-from policyport.environments import Environment, Layers
-from policyport.robots.fitting import ControllerFile
+from policyport.contract.trace import Arrays
+from policyport.environments import EnvironmentSpec
+from policyport.steps.base import Step
 from policyport.steps.normalizer_files import read_normalizer
-from policyport.steps.observations import Normalize, ObservationStep
-from policyport.steps.wrappers import NORMALIZERS, wrapper_steps
-from policyport.steps.wrapping.reading import Stack
+from policyport.steps.observations import Normalize
+from policyport.steps.wrappers.reading import Wrappers
+from policyport.steps.wrappers.table import NORMALIZERS
+
+if TYPE_CHECKING:
+    from policyport.robots.fitting import ControllerFile
 
 
 @dataclass(frozen=True)
 class ObservationOptions:
-    """What the user says about the observation."""
+    """What the user says about the observation, with the environment and each file already read."""
 
-    env: Environment | None = None
+    env: EnvironmentSpec | None = None  # as it is beneath `wrappers.preprocessing`
+    wrappers: Wrappers = field(default_factory=Wrappers)
     normalizer: Path | Normalize | Literal[False] | None = None
     obs_shape: tuple[int, ...] | None = None
-    trust: bool = False
-    trace: Path | None = None  # a recording, which holds real observations
-    facts: Facts = field(default_factory=Facts)
+    recorded: Arrays = field(default_factory=dict)  # real steps, if they hold what the policy itself observes
     controller: ControllerFile | None = None  # whose terms are the observation
-    wrappers: Stack | None = None  # with --wrappers all, those beneath `env`
+    trust: bool = False
+    facts: Facts = field(default_factory=Facts)
 
     @property
     def settings(self) -> Settings:
-        """What the user or evidence gave, by name."""
+        """Give the facts that came from the user or from evidence, by name."""
         return self.facts.given
 
 
@@ -45,16 +51,13 @@ class Evidence:
     own_file: Path | None = None  # statistics that are shown to be this checkpoint's
     nearby_files: Sequence[Path] = ()  # statistics that may be
     was_normalized: bool | None = None  # None where it does not show
-    trained_in: Layers | None = None  # the environment that a live model holds
     is_live: bool = False  # so that an environment which comes with it is the user's own statement
     where: str = ""  # for the question: where training would have had one. Without it, nothing is asked.
     unread: str = ""  # likewise, for statistics that the checkpoint holds in no form that is known
     misfit: Callable[[Normalize], str] = lambda _: ""  # says how statistics contradict the checkpoint
 
 
-def choose_steps(
-    options: ObservationOptions, evidence: Evidence
-) -> tuple[list[ObservationStep], list[Finding]]:
+def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[Step], list[Finding]]:
     """Decide on the steps ahead of the network. Returns them, and findings on the decision.
 
     The user's choice counts first. Statistics that came with the checkpoint count before those of an
@@ -63,23 +66,20 @@ def choose_steps(
     Raises:
         InputError: The statistics contradict the checkpoint or the environment.
     """
-    given = options.env.layers if options.env else None
-    layers = [part for part in (evidence.trained_in, given) if part]
-    steps = wrapper_steps(evidence.trained_in) or wrapper_steps(given)
+    steps = [step for step in options.wrappers.preprocessing.values() if step]
     if options.normalizer is False:
         return _with(steps, None), [left_to_user("no-normalizer", "any normalising")]
-    left_out = [name for part in layers for name in part.left_out if name in NORMALIZERS]
+    left_out = [name for name in options.wrappers.left if name in NORMALIZERS]
     beneath = evidence.wrapper if evidence.wrapper in left_out else next(iter(left_out), None)
     if beneath and evidence.wrapper in (beneath, ""):  # a framework's own may stand above another's
         if options.normalizer:
             raise InputError(
-                f"The environment's {beneath} lies beneath a wrapper that cannot be built in, so with "
+                f"The environment's {beneath} is among the wrappers that are left to you, so with "
                 f"another one observations would be normalised twice. Leave out --normalizer, "
                 f"or pass the environment without {beneath}."
             )
-        is_stacked = all(beneath in part.left_out for part in layers if wrapper_steps(part))
-        return steps if is_stacked else _with(steps, None), []
-    chosen, findings = _normalizer(options, evidence, layers)
+        return steps, []
+    chosen, findings = _normalizer(options, evidence, steps)
     if chosen and (problem := evidence.misfit(chosen)):
         raise InputError(
             f"The normaliser from {chosen.origin} is not this model's: {problem}. Pass the one that it was "
@@ -89,7 +89,7 @@ def choose_steps(
 
 
 def _normalizer(
-    options: ObservationOptions, evidence: Evidence, layers: list[Layers]
+    options: ObservationOptions, evidence: Evidence, steps: Sequence[Step]
 ) -> tuple[Normalize | None, list[Finding]]:
     if given := options.normalizer:
         return _unless_blank(read_normalizer(given, options.trust) if isinstance(given, Path) else given), []
@@ -100,26 +100,24 @@ def _normalizer(
             return _unless_blank(found), []
         options.facts.found(NORMALIZER, False, path.name)
         return None, [note("only-rewards-normalized", f"Found {path.name}, which normalises only rewards.")]
-    in_wrappers = [step for part in layers for step in wrapper_steps(part) if isinstance(step, Normalize)]
-    if trained := next((step for step in in_wrappers if not step.is_blank), None):
-        return trained, []
-    if in_wrappers:
-        ask_for_statistics(options, has_seen_nothing(in_wrappers[0]))
+    if in_wrappers := next((step for step in steps if isinstance(step, Normalize)), None):
+        if not in_wrappers.is_blank:
+            return in_wrappers, []
+        ask_for_statistics(options, has_seen_nothing(in_wrappers))
     elif evidence.was_normalized is False:
         options.facts.found(NORMALIZER, False, "the model")
         if names := ", ".join(path.name for path in evidence.nearby_files):
             text = f"Did not use {names}: this model shows that it was trained without {evidence.wrapper}."
             return None, [note("normalizer-not-used", text)]
     else:
-        _settle_absence(options, evidence, layers)
+        _settle_absence(options, evidence)
     return None, []
 
 
-def _settle_absence(options: ObservationOptions, evidence: Evidence, layers: list[Layers]) -> None:
+def _settle_absence(options: ObservationOptions, evidence: Evidence) -> None:
     """No statistics are known to be the policy's. Ask for them, unless something says that it had none."""
-    wrappers = [type(wrapper).__name__ for part in layers for wrapper in part.built_in]
-    normalizes_only_rewards = evidence.wrapper in wrappers
-    is_in_stack = bool(options.wrappers and options.wrappers.normalizers)
+    normalizes_only_rewards = evidence.wrapper in options.wrappers.preprocessing
+    is_among_wrappers = bool(options.wrappers.normalizers)
     if evidence.nearby_files:
         files = [str(path) for path in evidence.nearby_files]
         where = (
@@ -130,11 +128,11 @@ def _settle_absence(options: ObservationOptions, evidence: Evidence, layers: lis
     elif evidence.was_normalized and not normalizes_only_rewards:
         where = f"This model was trained under {evidence.wrapper}, but its statistics were not found."
         ask_for_statistics(options, where)
-    elif evidence.unread and not is_in_stack:
+    elif evidence.unread and not is_among_wrappers:
         ask_for_statistics(options, evidence.unread)
-    elif evidence.where and (normalizes_only_rewards or (evidence.is_live and layers)):
+    elif evidence.where and (normalizes_only_rewards or (evidence.is_live and options.env)):
         options.facts.found(NORMALIZER, False, "the environment")
-    elif evidence.where and not is_in_stack:
+    elif evidence.where and not is_among_wrappers:
         where = f"{evidence.where} Pass its statistics with --normalizer FILE, or else --no-normalizer."
         options.facts.settle(NORMALIZER, where, False, [False])
 
@@ -162,7 +160,7 @@ def _unless_blank(found: Normalize | None) -> Normalize | None:
     return found
 
 
-def _with(steps: Sequence[ObservationStep], chosen: Normalize | None) -> list[ObservationStep]:
+def _with(steps: Sequence[Step], chosen: Normalize | None) -> list[Step]:
     """Put `chosen` in the place of the normaliser among `steps`, or else first."""
     place = next((index for index, step in enumerate(steps) if isinstance(step, Normalize)), 0)
     others = [step for step in steps if not isinstance(step, Normalize)]

@@ -19,7 +19,7 @@ from policyport.files.reading import check_file, head, read_json, zip_members
 from policyport.files.unpickling import NotAllowed, revive
 from policyport.frontends.patches import importable
 from policyport.steps.observations import Normalize
-from policyport.steps.wrappers import from_moments, from_vec_normalize
+from policyport.steps.wrappers.table import from_moments, from_vec_normalize
 
 _DEFAULT_EPSILON = 1e-8
 _SAME_STD = 1e-5  # relative, and a tenth of the default tolerance

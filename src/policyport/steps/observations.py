@@ -1,11 +1,11 @@
-"""The steps that prepare an observation. Each is written twice: as graph ops, and for the reference."""
+"""The steps that prepare an observation, with no memory."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -14,47 +14,21 @@ from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding, note
 from policyport.contract.manifest import Stage
 from policyport.contract.reference import InputStatistics
-from policyport.contract.spaces import Box, KeyPath, Leaf, Space
-from policyport.environments.spaces import read_space
+from policyport.contract.spaces import Discrete, KeyPath, Leaf, MultiDiscrete, Space
 from policyport.frontends import trees
+from policyport.frontends.numpy.tracing import trace_numpy
 from policyport.graph import stages
-from policyport.graph.builder import Tensor, op
+from policyport.graph.builder import op
+from policyport.steps.base import Memory, State, Step, Tree
 
-Tensors = dict[Any, Tensor]
 _MAGNIFIED = 1e-5  # in units of std
 
 
-class ObservationStep(Protocol):
-    @property
-    def stage(self) -> Stage:
-        """How the manifest lists this step."""
-
-    @property
-    def findings(self) -> list[Finding]:
-        return []
-
-    def output_space(self, space: Space) -> Space:
-        """Say what the step makes of observations from `space`. Raises InputError if it does not fit."""
-
-    def initial_state(self, space: Space) -> dict[str, np.ndarray]:
-        """Name what the step remembers about observations from `space`, as an episode starts."""
-        return {}
-
-    def build(self, observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        """Add the step to the graph. Returns the observation by path, and the next state by name."""
-
-    def apply(self, observation: Any, memory: Any) -> tuple[Any, Any]:
-        """Apply the step to a nested numpy observation, by the framework's own means where it has them.
-
-        `memory` is None as an episode starts, and afterwards what the previous call returned.
-        """
-
-
 @dataclass(frozen=True)
-class Normalize(ObservationStep):
+class Normalize(Step):
     statistics: Mapping[KeyPath, InputStatistics]
     origin: str  # for messages and the manifest
-    original: Callable[[Any], Any]  # normalises a nested observation, for the reference
+    original: Callable[[Tree], Tree]  # the framework's own way to normalise, where it has one
     is_blank: bool = False  # running statistics that have seen no observation
     wrapper: str = ""  # the class that gathered them, where that is known
     # The parts in which a reading that equals the rounded mean stands for the mean itself.
@@ -74,47 +48,52 @@ class Normalize(ObservationStep):
         return replace(self, exact_at_mean=tuple(path for path in magnified if path in wide))
 
     @property
-    def stage(self) -> Stage:
+    def stages_in(self) -> Sequence[Stage]:
         clips = {part.clip for part in self.statistics.values()} - {None}
-        return Stage("normalize", f"(obs - mean) / std{''.join(f', clipped to ±{c:g}' for c in clips)}")
+        return [Stage("normalize", f"(obs - mean) / std{''.join(f', clipped to ±{c:g}' for c in clips)}")]
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Sequence[Finding]:
         return [note("normalizer-built-in", f"Built in the observation normaliser from {self.origin}.")]
 
-    def output_space(self, space: Space) -> Space:
-        leaves = spaces.leaves(space)
+    @property
+    def usual_observations(self) -> Mapping[KeyPath, InputStatistics]:
+        return self.statistics
+
+    def observation_space(self, outer: Space) -> Space:
+        leaves = spaces.leaves(outer)
         for path, part in self.statistics.items():
             if path not in leaves or not _fits(part.mean.shape, leaves[path].shape):
                 where = f" for {'.'.join(map(str, path))}" if path else ""
                 raise InputError(
                     f"The normaliser from {self.origin} has shape {part.mean.shape}{where}, but the "
-                    f"observation is {spaces.describe(space)}. Pass the one that this policy trained with."
+                    f"observation is {spaces.describe(outer)}. Pass the one that this policy trained with."
                 )
             if not (np.isfinite([part.mean, part.std]).all() and (part.std > 0).all()):
                 raise InputError(
                     f"The normaliser from {self.origin} holds NaN, infinity or a std that is not above zero. "
                     "Pass sound statistics; with `var`, an `epsilon` keeps constant features finite."
                 )
-        return spaces.map_leaves(space, lambda path, x: spaces.box(x.shape) if path in self.statistics else x)
+        return spaces.map_leaves(outer, lambda path, x: spaces.box(x.shape) if path in self.statistics else x)
 
-    def build(self, observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        normalized = {
-            path: stages.normalize(observation[path], part.mean, part.std, part.clip)
-            for path, part in self.statistics.items()
-        }
-        for path in self.exact_at_mean:
-            is_mean = op("Equal", observation[path], self.statistics[path].mean.astype(np.float32))
-            normalized[path] = op("Where", is_mean, np.float32(0), normalized[path])
-        return observation | normalized, {}
+    def observe(self, observation: Tree, state: State) -> Tree:
+        self.observation_space(trees.space_of(observation))  # among wrappers, nothing has checked that yet
+        normalized = {}
+        for path, part in self.statistics.items():
+            x = spaces.pick(observation, path)
+            normalized[path] = stages.normalize(x, part.mean, part.std, part.clip)
+            if path in self.exact_at_mean:
+                is_mean = op("Equal", x, part.mean.astype(np.float32))
+                normalized[path] = op("Where", is_mean, np.float32(0), normalized[path])
+        return trees.filled(observation, normalized)
 
-    def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
+    def original_observe(self, observation: Tree, memory: Memory) -> Tree:
         for path in self.exact_at_mean:
             values, mean = spaces.pick(observation, path), self.statistics[path].mean
             if values.dtype == np.float32:  # verification also asks with the unrounded ones
                 exact = np.where(values == mean.astype(np.float32), mean, values)
                 observation = trees.filled(observation, {path: exact})
-        return self.original(observation), None
+        return self.original(observation)
 
 
 def _fits(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -125,25 +104,25 @@ def _fits(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 @dataclass(frozen=True)
-class ChannelsFirst(ObservationStep):
+class ChannelsFirst(Step):
     """Turns images from (height, width, channels) to (channels, height, width)."""
 
     paths: tuple[KeyPath, ...]
-    stage = Stage("transpose", "images from channels-last to channels-first")
+    stages_in = (Stage("transpose", "images from channels-last to channels-first"),)
 
-    def output_space(self, space: Space) -> Space:
-        return move_channels(space, self.paths, source=-1, destination=0)
+    def observation_space(self, outer: Space) -> Space:
+        return move_channels(outer, self.paths, source=-1, destination=0)
 
-    def build(self, observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        return observation | {path: stages.channels_first(observation[path]) for path in self.paths}, {}
+    def observe(self, observation: Tree, state: State) -> Tree:
+        return self._turned(observation, stages.channels_first)
 
-    def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
+    def original_observe(self, observation: Tree, memory: Memory) -> Tree:
         from stable_baselines3.common.vec_env import VecTransposeImage
 
-        if not isinstance(observation, dict):
-            return VecTransposeImage.transpose_image(observation), None
-        images = {key: VecTransposeImage.transpose_image(observation[key]) for (key,) in self.paths}
-        return observation | images, None
+        return self._turned(observation, VecTransposeImage.transpose_image)
+
+    def _turned(self, observation: Tree, turn: Callable[[Any], Any]) -> Tree:
+        return trees.filled(observation, {path: turn(spaces.pick(observation, path)) for path in self.paths})
 
 
 def move_channels(space: Space, paths: Sequence[KeyPath], source: int, destination: int) -> Space:
@@ -157,83 +136,90 @@ def move_channels(space: Space, paths: Sequence[KeyPath], source: int, destinati
 
 
 @dataclass(frozen=True)
-class FrameStack(ObservationStep):
-    """Joins the latest frames as Stable-Baselines3's VecFrameStack does, with the earlier ones as state."""
-
-    stack: Any  # its StackedObservations
-
-    @classmethod
-    def of(cls, frame: Box, count: int) -> FrameStack:
-        from gymnasium import spaces as gymnasium_spaces
-        from stable_baselines3.common.vec_env import StackedObservations
-
-        return cls(
-            StackedObservations(1, count, gymnasium_spaces.Box(frame.low, frame.high, dtype=frame.dtype))
-        )
-
-    @property
-    def stage(self) -> Stage:
-        return Stage("stack frames", f"the last {self.stack.n_stack} observations")
-
-    @property
-    def findings(self) -> list[Finding]:
-        text = "Built in VecFrameStack: pass one frame at a time, and the state holds the rest."
-        return [note("frame-stack-built-in", text)]
-
-    def output_space(self, space: Space) -> Space:
-        return read_space(self.stack.stacked_observation_space)
-
-    def initial_state(self, space: Space) -> dict[str, np.ndarray]:
-        leaves = spaces.leaves(space)
-        return {
-            name: np.zeros(leaves[path].shape, np.float32).repeat(self.stack.n_stack - 1, axis)
-            for name, path, axis in self._parts()
-        }
-
-    def build(self, observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        stacked, next_state = dict(observation), {}
-        for name, path, axis in self._parts():
-            frame = observation[path]
-            depth, along = frame.shape[axis], 1 + axis % len(frame.shape)
-            stacked[path] = op("Concat", state[name], frame.astype(np.float32), axis=along)
-            next_state[name] = stages.window(stacked[path], along, depth, depth * self.stack.n_stack)
-        return stacked, next_state
-
-    def apply(self, observation: Any, memory: Any) -> tuple[Any, Any]:
-        if memory is None:
-            by_key = getattr(self.stack, "sub_stacked_observations", None)
-            order = {key: _order(part) for key, part in by_key.items()} if by_key else _order(self.stack)
-            stack = type(self.stack)(1, self.stack.n_stack, self.stack.observation_space, order)
-            return copy.deepcopy(stack.reset(observation)), stack
-        stack = copy.deepcopy(memory)
-        return copy.deepcopy(stack.update(observation, np.array([False]), [{}])[0]), stack
-
-    def _parts(self) -> Iterator[tuple[str, KeyPath, int]]:
-        """Give the state's name, the path and the stacking axis of each part of the observation."""
-        by_key = getattr(self.stack, "sub_stacked_observations", None)
-        parts = {(key,): part for key, part in by_key.items()} if by_key else {(): self.stack}
-        for path, part in parts.items():
-            yield "_".join(("frames", *map(str, path))), path, 0 if part.channels_first else -1
-
-
-def _order(stack: Any) -> str:
-    return "first" if stack.channels_first else "last"
-
-
-@dataclass(frozen=True)
-class ClipObservation(ObservationStep):
+class ClipObservation(Step):
     limit: float
 
     @property
-    def stage(self) -> Stage:
-        return Stage("clip observation", f"to ±{self.limit:g}")
+    def stages_in(self) -> Sequence[Stage]:
+        return [Stage("clip observation", f"to ±{self.limit:g}")]
 
-    def output_space(self, space: Space) -> Space:
-        return spaces.map_leaves(space, lambda path, leaf: spaces.box(leaf.shape))
+    def observation_space(self, outer: Space) -> Space:
+        return spaces.map_leaves(outer, lambda path, leaf: spaces.box(leaf.shape))
 
-    def build(self, observation: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        floats = {path: x.astype(np.float32) for path, x in observation.items()}
-        return {path: stages.clip(x, -self.limit, self.limit) for path, x in floats.items()}, {}
+    def observe(self, observation: Tree, state: State) -> Tree:
+        return trees.map_arrays(lambda x: stages.clip(x.astype("f4"), -self.limit, self.limit), observation)
 
-    def apply(self, observation: Any, memory: None) -> tuple[Any, None]:
-        return trees.map_arrays(lambda x: np.clip(x, -self.limit, self.limit), observation), None
+    def original_observe(self, observation: Tree, memory: Memory) -> Tree:
+        return trees.map_arrays(lambda x: np.clip(x, -self.limit, self.limit), observation)
+
+
+@dataclass(frozen=True)
+class Join(Step):
+    """Makes one vector of the parts of `space` at `paths`, in that order, with choices as one-hot."""
+
+    space: Space
+    paths: Sequence[KeyPath]
+    original: Callable[[Tree], Tree]  # the framework's own way to join them
+    stages_in = (Stage("flatten", "the parts of the observation joined, with choices as one-hot"),)
+
+    def spans(self) -> dict[KeyPath, slice]:
+        found, end, leaves = {}, 0, spaces.leaves(self.space)
+        for path in self.paths:
+            leaf = leaves[path]
+            is_choice = isinstance(leaf, (Discrete, MultiDiscrete))
+            size = int(np.sum(leaf.high - leaf.low + 1)) if is_choice else math.prod(leaf.shape)
+            found[path], end = slice(end, end + size), end + size
+        return found
+
+    def observation_space(self, outer: Space) -> Space:
+        return spaces.box((self.spans()[self.paths[-1]].stop,))
+
+    def observe(self, observation: Tree, state: State) -> Tree:
+        leaves = spaces.leaves(self.space)
+
+        def joined(row: Any) -> Any:
+            parts = (flattened(leaves[path], spaces.pick(row, path)) for path in self.paths)
+            return np.concatenate([part.astype(np.float32) for part in parts])
+
+        return trace_numpy(joined, observation)
+
+    def original_observe(self, observation: Tree, memory: Memory) -> Tree:
+        return self.original(observation)
+
+
+def flattened(leaf: Leaf, value: Any) -> Any:
+    """Make a vector of the numpy or traced `value`, with choices as one-hot."""
+    if not isinstance(leaf, (Discrete, MultiDiscrete)):
+        return np.ravel(value)
+    choices = [np.arange(low, high + 1) for low, high in zip(leaf.low.flat, leaf.high.flat, strict=True)]
+    return np.repeat(np.ravel(value), list(map(len, choices))) == np.concatenate(choices)
+
+
+@dataclass(frozen=True)
+class Conform(Step):
+    """Gives what the wrappers return the shapes and types of `space`, and drops any other part."""
+
+    space: Space
+
+    def observation_space(self, outer: Space) -> Space:
+        return self.space
+
+    def observe(self, observation: Tree, state: State) -> Tree:
+        return conformed(observation, self.space, "the policy takes")
+
+    def original_observe(self, observation: Tree, memory: Memory) -> Tree:
+        def conform(path: KeyPath, leaf: Leaf) -> Any:
+            return np.reshape(spaces.pick(observation, path), (-1, *leaf.shape)).astype(leaf.dtype)
+
+        return spaces.nest(self.space, {at: conform(at, x) for at, x in spaces.leaves(self.space).items()})
+
+
+def conformed(tensors: Tree, space: Space, taker: str) -> Tree:
+    """Give `tensors` the shapes and types of `space`. Raises InputError where their sizes differ."""
+    given, wanted = trees.arrays(tensors), spaces.leaves(space)
+    if any(at not in given or math.prod(given[at].shape) != x.low.size for at, x in wanted.items()):
+        raise InputError(
+            f"The wrappers give {spaces.describe(trees.space_of(tensors))}, but {taker} "
+            f"{spaces.describe(space)}. Check that each wrapper declares the space that it returns."
+        )
+    return spaces.nest(space, {at: given[at].reshape(x.shape).astype(x.dtype) for at, x in wanted.items()})

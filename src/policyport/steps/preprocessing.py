@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,40 +12,34 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.findings import Finding, left_to_user, warning
+from policyport.contract.findings import Finding
 from policyport.contract.settings import IGNORE_BOUNDS, OBSERVATION_BOUNDS
 from policyport.contract.signature import Role, specs_of
 from policyport.contract.spaces import KeyPath, Leaf, Space
 from policyport.contract.values import as_row
-from policyport.files.arrays import read_arrays
 from policyport.frontends import trees
-from policyport.robots.fitting import ask_for_sizes
+from policyport.steps.base import Originals, Step, Tree, inner_space
 from policyport.steps.normalizer_choice import Evidence, ObservationOptions, choose_steps
-from policyport.steps.observations import Normalize, ObservationStep
+from policyport.steps.observations import Conform, Normalize
 
 
 @dataclass(frozen=True)
 class Preprocessing:
     space: Space  # as the environment returns it
-    steps: Sequence[ObservationStep] = ()
+    steps: Sequence[Step] = ()
     example: Mapping[KeyPath, np.ndarray] = field(default_factory=dict)  # one known-good row
     findings: Sequence[Finding] = ()
 
     @cached_property
     def network_space(self) -> Space:
-        return functools.reduce(lambda space, step: step.output_space(space), self.steps, self.space)
+        return inner_space(self.steps, self.space)
 
-    def network_row(self) -> Any:
-        """Give one observation that the network can take, nested, with a batch axis."""
-        leaves = spaces.leaves(self.network_space)
-        rows = {path: _row_within(leaf) for path, leaf in leaves.items()}
-        if self.example.keys() == leaves.keys():
-            rows = spaces.flatten(
-                self.network_space, self.apply(spaces.nest(self.space, self.example), None)[0]
-            )
-        return spaces.nest(
-            self.network_space, {path: rows[path].astype(x.dtype) for path, x in leaves.items()}
-        )
+    def network_row(self) -> Tree:
+        """Give one observation that the network can take, with a batch axis."""
+        if self.example.keys() != spaces.leaves(self.network_space).keys():
+            return row_within(self.network_space)
+        steps = [*self.steps, Conform(self.network_space)]
+        return Originals(steps).observe(spaces.nest(self.space, self.example))
 
     def with_other_rows(self) -> Iterator[Preprocessing]:
         """Offer made-up examples, for a network that fails on the usual row. None, if there is a real one."""
@@ -58,45 +51,17 @@ class Preprocessing:
             }
             yield replace(self, example=rows)
 
-    def completed(self, options: ObservationOptions, left_out: Iterable[str] = ()) -> Preprocessing:
-        """Add what the options say: bounds, a real observation, and the wrappers that are `left_out`."""
+    def completed(self, options: ObservationOptions) -> Preprocessing:
+        """Add what the options say: bounds, and a real observation."""
         space = _within(self.space, OBSERVATION_BOUNDS.read(options.settings))
-        named = dict.fromkeys([*left_out, *(options.env.layers.left_out if options.env else ())])
-        wrappers = ", ".join(
-            name for name in named if not options.wrappers or name not in options.wrappers.seen
-        )
-        if wrappers and options.wrappers:
-            raise InputError(
-                f"The policy was trained under {wrappers}, which the environment lacks or hides, so "
-                "--wrappers all cannot build that in. Pass a Gymnasium environment with the wrappers of the "
-                "training, or leave the option out."
-            )
-        findings = list(self.findings)
-        if wrappers:
-            text = (
-                f"Not built in: {wrappers}. What these wrappers do remains your job: the export takes what "
-                "they return, and gives what they accept."
-            )
-            findings += [
-                warning("wrappers-left-out", text, "To build them in, pass --wrappers all."),
-                left_to_user("wrappers-left-out", f"the wrappers {wrappers}"),
-            ]
         steps = list(self.steps)
         if steps and isinstance(steps[0], Normalize):
             steps[0] = steps[0].given(space)
         example = self.example or _real_row(space, options)
-        return replace(self, space=space, steps=steps, example=example, findings=findings)
+        return replace(self, space=space, steps=steps, example=example)
 
     def telling(self, *findings: Finding) -> Preprocessing:
         return replace(self, findings=[*self.findings, *findings])
-
-    def apply(self, observation: Any, memories: Sequence[Any] | None) -> tuple[Any, list[Any]]:
-        """Apply every step for the reference. `memories` is None as an episode starts."""
-        kept = []
-        for step, memory in zip(self.steps, memories or [None] * len(self.steps), strict=True):
-            observation, memory = step.apply(observation, memory)
-            kept.append(memory)
-        return observation, kept
 
 
 def plan_preprocessing(
@@ -129,10 +94,8 @@ def plan_preprocessing(
     elif options.obs_shape is not None:
         space = spaces.box(options.obs_shape)
     elif options.controller:
-        if (width := options.controller.controller.width) is None:
-            ask_for_sizes(options.controller.controller, options.facts)
-        space = spaces.box((width,))
-    elif options.trace and (recorded := read_arrays(options.trace).get("obs")) is not None:
+        space = options.controller.network_space(options.facts)
+    elif (recorded := options.recorded.get("obs")) is not None:
         space = spaces.box(recorded.shape[1:], recorded.dtype)
     else:
         raise InputError(
@@ -172,10 +135,14 @@ def as_in_environment(space: Space, env_space: Space) -> Space:
     return spaces.map_leaves(space, lambda path, leaf: theirs.get(path, leaf))
 
 
-def _row_within(leaf: Leaf) -> np.ndarray:
-    """Avoid zeros where that is safe: they divide badly, and make a mask that allows nothing."""
-    value = 0.5 if leaf.dtype == "float32" else leaf.high == 1
-    return np.clip(np.full((1, *leaf.shape), value), leaf.low, leaf.high)
+def row_within(space: Space) -> Tree:
+    """Make up one row. It avoids zeros, which divide badly and make a mask that allows nothing."""
+
+    def row(leaf: Leaf) -> np.ndarray:
+        value = 0.5 if leaf.dtype == "float32" else leaf.high == 1
+        return np.clip(np.full((1, *leaf.shape), value), leaf.low, leaf.high).astype(leaf.dtype)
+
+    return spaces.nest(space, {path: row(leaf) for path, leaf in spaces.leaves(space).items()})
 
 
 def _within(space: Space, bounds: tuple[np.ndarray, np.ndarray] | None) -> Space:
@@ -198,10 +165,8 @@ def _real_row(space: Space, options: ObservationOptions) -> dict[KeyPath, np.nda
     """Take the first observation of the recording or the environment. Any fault in it is reported later."""
     specs = specs_of(space, "obs", Role.OBSERVATION)
     with suppress(LookupError, InputError):
-        if options.trace:
-            recorded = read_arrays(options.trace)
-            return {spec.path: as_row(spec, recorded[spec.name][0]) for spec in specs}
-        if options.env:
-            first = options.env.reset(0)
+        if options.recorded:
+            return {spec.path: as_row(spec, options.recorded[spec.name][0]) for spec in specs}
+        if options.env and (first := options.env.first_observation) is not None:
             return {spec.path: as_row(spec, spaces.pick(first, spec.path)).copy() for spec in specs}
     return {}

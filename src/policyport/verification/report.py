@@ -10,6 +10,7 @@ from typing import Any
 from policyport.contract.facts import KnownFact
 from policyport.contract.findings import Finding, Level, lines, read_findings
 from policyport.contract.infinity import InfinityLimits
+from policyport.contract.records import from_plain
 from policyport.contract.reference import Witness
 
 ORIGINAL = "original"
@@ -143,7 +144,6 @@ class Report:
             "coverage": self.coverage,
             **data,
             **{key: lines(self.findings, level) for key, level in _LISTS.items()},
-            "facts": [fact.to_json() for fact in self.facts],
             "mean_returns": self.mean_returns,
         }
         return json.loads(json.dumps(complete), parse_constant=str)  # strict JSON has no NaN or Infinity
@@ -151,16 +151,8 @@ class Report:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Report:
         """Read a bundle's report.json, in which every check passed."""
-        checks = [
-            Check(**{key: value for key, value in check.items() if key != "passed"})
-            for check in data["checks"]
-        ]
-        rest = {key: data[key] for key in ("env", "returns")}
-        rest |= {key: data.get(key, {}) for key in ("walks", "precision")}
-        rest["witness"] = data.get("witness") or [Witness.STORED.value]
-        rest["trace_origin"] = data.get("trace_origin", [])
-        rest["facts"] = [KnownFact.from_json(entry) for entry in data.get("facts", [])]
-        return cls(float(data["tolerance"]), checks, findings=read_findings(data, _LISTS), **rest)
+        witness = data.get("witness") or [Witness.STORED.value]
+        return from_plain(data | {"findings": read_findings(data, _LISTS), "witness": witness}, cls)
 
     def failure(self) -> str:
         """What went wrong, in a sentence or two."""

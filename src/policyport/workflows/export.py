@@ -16,28 +16,29 @@ from policyport.capture.assemble import Captured
 from policyport.capture.heads import HEADS
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.facts import Facts
-from policyport.contract.findings import Finding
 from policyport.contract.reference import DEFAULT_TOLERANCE
 from policyport.contract.signature import STANDARD_EXTRAS
 from policyport.contract.targets import target_names
 from policyport.contract.trace import Trace
-from policyport.contract.training import ACT, SETTINGS, STEP
+from policyport.contract.training import ACT, OBJECTIVES, STEP
+from policyport.files.arrays import Recording
 from policyport.files.reading import PathLike, as_path
 from policyport.frontends.patches import own_randomness, quiet
 from policyport.graph.tidy import first_outputs
+from policyport.robots.formats.reading import read_controller
 from policyport.sources import registry
-from policyport.sources.base import Options, Request, flags
+from policyport.sources.base import Options, Request, TrainedIn, flags
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.verification.report import Report
 from policyport.verification.verifier import Verifier, often_ties, takes_one_action
-from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions, is_scene, opened
+from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions
+from policyport.workflows.environments import opened, resolve_environment, wants_left
 from policyport.workflows.extend import draft_from_bundle
-from policyport.workflows.loading import Loader
+from policyport.workflows.loading import capture
 from policyport.workflows.precision import PrecisionOptions, taking_precision
 from policyport.workflows.publish import Draft, publish
 from policyport.workflows.scores import compare_scores
 from policyport.workflows.training import record_gradients, start_training
-from policyport.workflows.wrapping import NO_WRAPPERS_KNOWN, wants_all, with_all_wrappers
 
 _log = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ def export(
         env: A Gymnasium id, a factory or an environment, which tells the spaces and wrappers, and is played.
         normalizer: A file of statistics, or False to build none in.
         controller: A robot's deployment settings, to build in. `env` may then be a MuJoCo scene.
-        wrappers: "all" builds in every wrapper of the environment, or refuses.
+        wrappers: "leave" leaves the environment's wrappers to you. Otherwise each is built in.
         example: One observation, without a batch axis.
         example_state: The state that a module's forward pass takes as an episode starts.
         settings: Facts that the files lack, by name, as `--set` gives them.
@@ -106,82 +107,106 @@ def export(
         VerificationError: A file acts differently from the original. `out` stays as it was.
     """
     names = target_names(["onnx", *target_names(to)])
-    chosen: dict[str, Any] = {"opset": opset, "batch": batch, "prefix": prefix}
-    chosen = {name: value for name, value in chosen.items() if value is not None}
-    target_options, renamed = TargetOptions(**chosen), _dict("rename", rename, '{"obs": "s_t"}')
-    request = Request(_outputs(outputs), sample, _head(head), renamed, _objective(train))
-    facts = _given_facts(settings, normalizer=normalizer, context=context, return_scale=return_scale)
-    recording = as_path(trace) if trace else None
+    chosen: dict[str, Any] = _given(opset=opset, batch=batch, prefix=prefix)
+    target_options, leave = TargetOptions(**chosen), wants_left(wrappers)
     reduction = PrecisionOptions.of(precision, max_loss, max_error, env is not None, bool(trace))
-    from_bundle = is_bundle(source)
-    if reduction and not from_bundle:
-        taking_precision(names)
-    particular = {  # to some sources
-        "weights": None if weights is None else as_path(weights),
-        "config": None if config is None else as_path(config),
-        "example": example,
-        "example_state": example_state,
-        "task": task,
-    }
-    own = {name: value for name, value in particular.items() if value is not None}
-    _refuse_with_controller(controller, request, wrappers)
-    with quiet(), own_randomness(), ExitStack() as stack:
-        # A scene needs the controller, the environment of a controller tells nothing about its network,
-        # and a bundle says which wrappers it has built in.
-        is_later = bool(controller) or is_scene(env) or from_bundle
-        environment = None if is_later else stack.enter_context(opened(env))
-        staging = stack.enter_context(staged(out))
-        real_inputs = None if controller else recording
-        options = Options(environment, None, _shape(obs_shape), trust, real_inputs, facts, request=request)
-        limit = DEFAULT_TOLERANCE if tolerance is None else tolerance
-        checks = CheckOptions(environment, limit, episodes, target_return, recording)
-        if from_bundle:
-            problem = "cannot change a bundle. Export again from the original policy."
-            others = {"controller": controller, "wrappers": wants_all(wrappers)}
-            options.refuse(problem, ["env", "trace"], also=[*own, *filter(others.get, others)])
+    request = Request(
+        _outputs(outputs), sample, _head(head), _dict("rename", rename, '{"obs": "s_t"}'), _objective(train)
+    )
+    given = [
+        *_given(env=env, trace=trace, controller=controller, wrappers=wrappers, obs_shape=obs_shape),
+        *_given(weights=weights, config=config, example=example, example_state=example_state, task=task),
+        *_given(
+            normalizer=normalizer or None,
+            context=context,
+            return_scale=return_scale,
+            settings=settings or None,
+        ),
+        *_given(no_normalizer=True if normalizer is False else None),
+        *request.given,
+    ]
+    options = Options(
+        obs_shape=_shape(obs_shape),
+        trust=trust,
+        facts=_given_facts(settings, normalizer=normalizer, context=context, return_scale=return_scale),
+        request=request,
+        given=given,
+        weights=None if weights is None else as_path(weights),
+        config=None if config is None else as_path(config),
+        example=example,
+        example_state=example_state,
+        task=task,
+    )
+    recording = Recording.read(as_path(trace)) if trace else None
+    checks = CheckOptions(
+        None, DEFAULT_TOLERANCE if tolerance is None else tolerance, episodes, target_return, recording
+    )
+    with quiet(), own_randomness(), staged(out) as staging, ExitStack() as closing:
+        if is_bundle(source):
+            options.allow_only(
+                ("env", "trace"), "cannot change a bundle. Export again from the original policy."
+            )
             draft = draft_from_bundle(source, staging.folder, names, chosen, reduces=bool(reduction))
             if tolerance is None and draft.earlier:
                 checks = replace(checks, tolerance=draft.earlier.tolerance)
         else:
+            if reduction:
+                taking_precision(names)
             thing = registry.locate(source)
-            if wants_all(wrappers):
-                options, played = with_all_wrappers(thing, options, stack)
-                checks = replace(checks, env=played)
-            robot = as_path(controller) if controller else None
-            captured = Loader(thing, options, own, robot, recording, limit).capture(facts)
-            unseen = [NO_WRAPPERS_KNOWN] if wants_all(wrappers) and options.wrappers is None else []
-            captured = _labelled(captured, own.get("weights", source), unseen)
+            options, env = _resolve(thing, options, env, leave, controller, recording, closing)
+            captured = _named(capture(thing, options, recording, checks.tolerance), weights or source)
             draft = _draft(captured, request.train, staging.folder, names, target_options)
-        if is_later:
-            checks = replace(checks, env=stack.enter_context(opened(env, draft.policy.manifest)))
+        checks = replace(checks, env=closing.enter_context(opened(env, draft.policy.manifest)))
         report = publish(draft, staging, checks, reduction)
     for text in report.warnings:
         warnings.warn(text, stacklevel=2)
     return report
 
 
+def _resolve(
+    thing: Any,
+    options: Options,
+    env: Any,
+    leave: bool,
+    controller: PathLike | None,
+    recording: Recording | None,
+    closing: ExitStack,
+) -> tuple[Options, Any]:
+    """Read all that surrounds the policy, once. Returns that as options, and the environment to play in."""
+    if controller and options.request.train:
+        raise InputError("--train needs a policy with no state, and a controller has some. Leave one out.")
+    robot = read_controller(as_path(controller), options.facts) if controller else None
+    source = registry.source_for(thing)
+    trained_in = source.trained_in(thing, options.trust) if source else TrainedIn()
+    resolved = resolve_environment(env, trained_in, leave, bool(robot), options.facts, closing)
+    # Outside a controller or a wrapper, a recording holds other observations than the policy's own.
+    recorded = recording.arrays if recording and not (robot or resolved.wrappers.observation_space) else {}
+    options = replace(
+        options, env=resolved.spec, wrappers=resolved.wrappers, controller=robot, recorded=recorded
+    )
+    return options, resolved.playable
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
 def _given_facts(settings: Mapping[str, Any] | None, **keywords: Any) -> Facts:
     """Join `settings` with the facts that also have `keywords` of their own."""
     given = _dict("settings", settings, '{"action": "mean"}')
-    for name, value in keywords.items():
-        if value is not None and given.setdefault(name, value) is not value:
+    for name, value in _given(**keywords).items():
+        if given.setdefault(name, value) is not value:
             raise InputError(f"{flags([name])} and --set {name} both give that fact. Leave one out.")
     return Facts(given)
 
 
-def _refuse_with_controller(controller: PathLike | None, request: Request, wrappers: str | None) -> None:
-    if controller and wants_all(wrappers):
-        raise InputError("--controller and --wrappers all both say what the policy observes. Leave one out.")
-    if controller and request.train:
-        raise InputError("--train needs a policy with no state, and a controller has some. Leave one out.")
-
-
-def _labelled(captured: Captured, source: Any, findings: Sequence[Finding]) -> Captured:
-    """Add to the manifest what no source knows: the name of the file that the user gave, and `findings`."""
-    manifest = captured.manifest
-    name = manifest.source.file or (Path(source).name if isinstance(source, (str, os.PathLike)) else "")
-    provenance, findings = replace(manifest.source, file=name), (*manifest.findings, *findings)
-    return replace(captured, manifest=replace(manifest, source=provenance, findings=findings))
+def _named(captured: Captured, source: Any) -> Captured:
+    """Add to the manifest what not every source knows: the name of the file that the user gave."""
+    provenance = captured.manifest.source
+    if provenance.file or not isinstance(source, (str, os.PathLike)):
+        return captured
+    manifest = replace(captured.manifest, source=replace(provenance, file=Path(source).name))
+    return replace(captured, manifest=manifest)
 
 
 def _draft(
@@ -229,8 +254,8 @@ def _outputs(outputs: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def _objective(train: str | None) -> str | None:
-    if train not in (None, *SETTINGS):
-        raise InputError(f"Unknown objective {train!r} for --train. Choose from: {', '.join(SETTINGS)}.")
+    if train not in (None, *OBJECTIVES):
+        raise InputError(f"Unknown objective {train!r} for --train. Choose from: {', '.join(OBJECTIVES)}.")
     return train
 
 

@@ -31,7 +31,8 @@ from policyport.learn.ppo import Ppo
 from policyport.learn.schedule import Checkpoint, drive
 from policyport.learn.trainer import Engine
 from policyport.verification.report import Report
-from policyport.workflows.checking import check_playable, opened
+from policyport.workflows.checking import check_playable
+from policyport.workflows.environments import opened
 from policyport.workflows.trust import require_trusted
 from policyport.workflows.tuned import Base
 
@@ -148,7 +149,7 @@ def _checkpoint(folder: Path, origin: dict[str, Any]) -> Checkpoint:
 
 
 def _playable(stack: ExitStack, env: Any, manifest: Manifest) -> Environment:
-    environment = stack.enter_context(opened(env))
+    environment = stack.enter_context(opened(env, manifest))
     check_playable(manifest, environment, None)
     return environment
 

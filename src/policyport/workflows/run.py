@@ -7,18 +7,20 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import Finding, Level, lines
 from policyport.contract.manifest import Manifest
-from policyport.contract.sections import duration, finite
-from policyport.contract.settings import numbers
+from policyport.contract.settings import numbers, positive
 from policyport.contract.walks import DEFAULT_SECONDS, summary, walk_warnings
 from policyport.environments import Episode, play
 from policyport.environments.video import recording, render_without_display
 from policyport.files.reading import PathLike, as_path
 from policyport.frontends.patches import quiet
 from policyport.runtime.policy import load
-from policyport.workflows.checking import check_playable, is_scene, opened
+from policyport.workflows.checking import check_playable
+from policyport.workflows.environments import is_scene, opened
 
 _log = logging.getLogger(__name__)
 
@@ -113,8 +115,8 @@ def _walking(env: Any, command: Any, seconds: Any) -> dict[str, Any]:
         )
     with as_input_error(f"--command {command} cannot be read", "Write three speeds, like 0.5,0,0."):
         if command is not None:
-            given["command"] = finite(numbers(command)).reshape(3).tolist()
+            given["command"] = np.asarray_chkfinite(numbers(command)).reshape(3).tolist()
     with as_input_error(f"--seconds {seconds} cannot be read", "Give a time above zero."):
         if seconds is not None:
-            given["seconds"] = duration(seconds)
+            given["seconds"] = float(np.asarray_chkfinite(positive(seconds)))
     return given

@@ -12,6 +12,7 @@ from policyport.contract.precision import steps_file
 from policyport.contract.reference import DEFAULT_TOLERANCE, Witness
 from policyport.contract.targets import target_names
 from policyport.contract.trace import Trace
+from policyport.files.arrays import Recording
 from policyport.files.reading import PathLike, as_path
 from policyport.frontends.patches import quiet
 from policyport.runtime.runners import Runner
@@ -26,11 +27,10 @@ from policyport.workflows.checking import (
     check_training,
     new_report,
     open_target,
-    opened,
-    read_recording,
     require_passed,
     stored_report,
 )
+from policyport.workflows.environments import opened
 from policyport.workflows.trust import require_trusted
 
 _TIES_BY_ONNX = note(
@@ -72,16 +72,17 @@ def verify(
         _require_intact(stored, tolerance or DEFAULT_TOLERANCE)
         manifest, earlier = stored.manifest, stored_report(stored)
         tolerance = earlier.tolerance if tolerance is None else tolerance
-        checks = CheckOptions(environment, tolerance, episodes, target_return)
+        given = Recording.read(as_path(trace)) if trace else None
+        checks = CheckOptions(environment, tolerance, episodes, target_return, given)
         chosen = target_names(target) if target else list(manifest.targets)
         for name in dict.fromkeys(["onnx", *chosen]):
             stored.require_target(name)
         require_trusted(stored, chosen, trust)
-        recording = read_recording(as_path(trace), manifest) if trace else None
-        steps = recording or stored.trace()
         runners = {name: _open(stored, name, chosen) for name in chosen}
         reduced = {name: runners.pop(name) for name in manifest.reduced if name in runners}
         verifier = checks.verifier(manifest, runners)
+        recording = verifier.recording
+        steps = recording or stored.trace()
         if runners:
             verifier.against_trace(steps)
         if runners and recording and not recording.scores and not verifier.report.passed:

@@ -10,7 +10,7 @@ import numpy as np
 from policyport.contract.controller import KNOWN_TERMS
 from policyport.contract.findings import Finding
 from policyport.contract.names import identifiers
-from policyport.contract.sections import Section
+from policyport.robots.formats.records import Limits, Numbers, Place, Record
 
 T = TypeVar("T")
 JOINT_ACTIONS = ("JointPositionAction", "JointVelocityAction")
@@ -25,9 +25,9 @@ class Imported:
     findings: list[Finding] = field(default_factory=list)
 
 
-def in_robot_order(values: Sequence[T] | None, joints: Sequence[int]) -> list[T] | None:
+def in_robot_order(values: Sequence[T], joints: Sequence[int]) -> list[T]:
     """Reorder `values`, whose i-th belongs to the robot's joint `joints[i]`."""
-    return None if values is None else [values[index] for index in np.argsort(joints)]
+    return [values[index] for index in np.argsort(joints)] if values else []
 
 
 def input_term(name: str, size: int = 0) -> dict[str, Any]:
@@ -36,8 +36,10 @@ def input_term(name: str, size: int = 0) -> dict[str, Any]:
     return {"name": f"own_{name}" if name in (*KNOWN_TERMS, "orientation") else name, "size": size}
 
 
-def bounds(low: Sequence[float], high: Sequence[float]) -> list[list[float]]:
-    return [list(pair) for pair in zip(low, high, strict=True)]
+class JointAction(Record, kw_only=True):
+    scale: Numbers = Numbers(1.0)
+    offset: Numbers = Numbers(0.0)
+    clip: Limits = Limits()
 
 
 class JoinedActions:
@@ -47,10 +49,15 @@ class JoinedActions:
         action: dict[str, list[Any]] = {"joints": [], "scale": [], "offset": [], "target_limits": []}
         self.data: dict[str, Any] = {"action": action, "wheels": []}
 
-    def add(self, given: Section, joints: Sequence[int], are_wheels: bool) -> None:
+    def add(self, kind: str, given: JointAction, joints: Sequence[int]) -> None:
         action, count = self.data["action"], len(joints)
         action["joints"] += joints
-        action["scale"] += given.numbers("scale", count, 1)
-        action["offset"] += given.numbers("offset", count, 0)
-        action["target_limits"] += given.ranges("clip", count) or [(-math.inf, math.inf)] * count
-        self.data["wheels"] += joints if are_wheels else []
+        action["scale"] += given.scale.each(count)
+        action["offset"] += given.offset.each(count)
+        action["target_limits"] += given.clip.each(count) or [(-math.inf, math.inf)] * count
+        self.data["wheels"] += joints if "Velocity" in kind else []
+
+
+def require_joint_action(kind: str, place: Place) -> None:
+    if kind not in JOINT_ACTIONS:
+        raise place.error("is an unknown action", f"Those that are read: {', '.join(JOINT_ACTIONS)}.")

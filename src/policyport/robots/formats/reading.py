@@ -2,54 +2,52 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
 from policyport.contract.findings import Level, left_to_user, lines
-from policyport.contract.sections import Section
 from policyport.contract.settings import PERIOD, TERM_SIZES
-from policyport.files.reading import check_file
+from policyport.files.reading import check_file, is_onnx
 from policyport.files.yaml_files import read_yaml
 from policyport.robots.fitting import ControllerFile, with_width
-from policyport.robots.formats import isaac_lab, mjlab, rl_sar, unitree_gym, unitree_lab
+from policyport.robots.formats import isaac_lab, mjlab, own, rl_sar, unitree_gym, unitree_lab
 from policyport.robots.formats.imported import Imported
-from policyport.sources.onnx_file import OnnxFile
+from policyport.robots.formats.records import Place, read
 
-# Each format by keys of which a file has one, with its reader.
-_FORMATS: dict[str, tuple[tuple[str, ...], Callable[[Section], Imported]]] = {
-    "policyport": (("default_position", "observation"), lambda top: Imported(top.data)),
-    "unitree_rl_gym": (("default_angles", "kps", "cmd_scale"), unitree_gym.read),
-    "unitree_rl_lab": (("joint_ids_map", "step_dt"), unitree_lab.read),
-    "Isaac Lab": (("articulations",), isaac_lab.read),
-    "mjlab": (("observation_names",), mjlab.read),
+# Each format by keys of which a file has one, with the module of its `Settings` and `translate`.
+_FORMATS: dict[str, tuple[set[str], ModuleType]] = {
+    "unitree_rl_gym": ({"default_angles", "kps", "cmd_scale"}, unitree_gym),
+    "unitree_rl_lab": ({"joint_ids_map", "step_dt"}, unitree_lab),
+    "Isaac Lab": ({"articulations"}, isaac_lab),
+    "mjlab": ({"observation_names"}, mjlab),
 }
-_RL_SAR = ("num_of_dofs", "dof_pos_scale", "rl_kp")
+_OWN, _RL_SAR = {"default_position", "observation"}, {"num_of_dofs", "dof_pos_scale", "rl_kp"}
 
 
 def read_controller(path: Path, facts: Facts) -> ControllerFile:
     """Raises InputError for a file of no known format, or one that cannot be followed exactly."""
     check_file(path)
-    if OnnxFile().match(path):
+    if is_onnx(path):
         from policyport.frontends.onnx.reading import metadata_of
 
-        top = mjlab.as_section(metadata_of(path), f"the metadata of {path}")
+        content, origin = mjlab.as_lists(metadata_of(path)), f"the metadata of {path}"
     else:
-        content = read_yaml(path)
-        top = Section(content if isinstance(content, dict) else {}, str(path))
-    kind, found = _imported(top)
+        content, origin = read_yaml(path), str(path)
+    kind, found = _imported(content if isinstance(content, dict) else {}, origin)
     if kind == "mjlab" or PERIOD.name in facts.given:
         where = (
             "mjlab's metadata lacks it. It is the simulation's timestep times `decimation`, in the task's "
             "config."
         )
         found.data["period"] = facts.settle(PERIOD, where, 0.02)
-    # Through JSON, so that an imported controller is read exactly as it would be from `inspect`.
-    data = found.data if kind == "policyport" else json.loads(json.dumps(found.data, default=str))
-    controller = Controller.from_json(data, top.origin)
+    # An imported controller is read exactly as it would be from what `inspect` prints.
+    data = found.data if kind == "policyport" else json.loads(json.dumps(found.data))
+    controller = own.as_controller(read(data, own.Settings, Place(origin)))
     controller = _with_sizes(controller, TERM_SIZES.read(facts.given) or {})
     if found.width:
         controller = with_width(controller, found.width, f"{path.name} states", by_step=True)
@@ -62,15 +60,17 @@ def read_controller(path: Path, facts: Facts) -> ControllerFile:
     return ControllerFile(controller, path.name, kind, found.findings)
 
 
-def _imported(top: Section) -> tuple[str, Imported]:
-    for kind, (keys, read) in _FORMATS.items():
-        if any(key in top for key in keys):
-            return kind, read(top)
-    inner = next(iter(top.data.values()), None)
-    if len(top.data) == 1 and isinstance(inner, dict) and inner.keys() & set(_RL_SAR):
-        return "rl_sar", rl_sar.read(top)
+def _imported(top: dict[str, Any], origin: str) -> tuple[str, Imported]:
+    if top.keys() & _OWN:
+        return "policyport", Imported(top)
+    for kind, (keys, module) in _FORMATS.items():
+        if top.keys() & keys:
+            return kind, module.translate(read(top, module.Settings, Place(origin)))
+    if len(top) == 1 and isinstance(inner := next(iter(top.values())), dict) and inner.keys() & _RL_SAR:
+        place = Place(f"{origin} and its base.yaml")
+        return "rl_sar", rl_sar.translate(read(rl_sar.over_base(top, origin), rl_sar.Settings, place))
     raise InputError(
-        f"There is no controller in {top.origin}. Pass the settings of unitree_rl_gym, unitree_rl_lab, "
+        f"There is no controller in {origin}. Pass the settings of unitree_rl_gym, unitree_rl_lab, "
         "unitree_rl_mjlab or rl_sar, Isaac Lab's IO descriptors, an ONNX file with mjlab's metadata, or a "
         "file in policyport's own format."
     )

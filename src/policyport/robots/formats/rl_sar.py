@@ -2,93 +2,106 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from policyport.contract.errors import InputError
-from policyport.contract.sections import Located, Section, duration, joint_names, whole_number
-from policyport.contract.settings import one_of, positive
-from policyport.files.yaml_files import read_yaml
-from policyport.robots.formats.imported import Imported, bounds, in_robot_order, input_term
-
-# Each term's name here, and the key of its scale.
-_TERMS = {
-    "lin_vel": ("linear_velocity", "lin_vel_scale"),
-    **dict.fromkeys(("ang_vel", "ang_vel_body", "ang_vel_world"), ("angular_velocity", "ang_vel_scale")),
-    "gravity_vec": ("gravity", ""),
-    "commands": ("command", "commands_scale"),
-    "dof_pos": ("joint_position", "dof_pos_scale"),
-    "dof_vel": ("joint_velocity", "dof_vel_scale"),
-    "actions": ("last_action", ""),
-}
-_FOR_THE_PROGRAM = ("fixed_kp", "fixed_kd", "joint_controller_names", "waist_joint_indices")
+from policyport.files.yaml_files import Located, read_yaml
+from policyport.robots.formats.imported import Imported, in_robot_order, input_term
+from policyport.robots.formats.records import Count, Joints, Numbers, Record, Seconds
 
 
-def read(file: Section) -> Imported:
-    top = _over_base(file)
-    count = top.get("num_of_dofs", whole_number)
-    joints, wheels = (
-        top.indices("joint_mapping", count, are_all=True),
-        top.indices("wheel_indices", count, ()),
-    )
-    limit = top.get("clip_obs", positive)
-    shared = {
-        "clip": [-limit, limit],
-        "scale_first": True,
-        "history": top.get("observations_history", list, 1),
+class Settings(Record, kw_only=True):
+    harmless = ("fixed_kp", "fixed_kd", "joint_controller_names", "waist_joint_indices")
+    dt: Seconds
+    decimation: Seconds
+    num_of_dofs: Count
+    joint_mapping: Joints
+    default_dof_pos: Numbers
+    rl_kp: Numbers
+    rl_kd: Numbers
+    action_scale: Numbers
+    observations: list[str]
+    clip_obs: float
+    joint_names: Joints = Joints()
+    wheel_indices: Joints = Joints()
+    torque_limits: Numbers = Numbers()
+    clip_actions_lower: Numbers = Numbers()
+    clip_actions_upper: Numbers = Numbers()
+    num_observations: Count | None = None
+    observations_history: list[Count] | None = None
+    observations_history_priority: Literal["time", "term"] = "time"
+    lin_vel_scale: Numbers = Numbers()
+    ang_vel_scale: Numbers = Numbers()
+    commands_scale: Numbers = Numbers()
+    dof_pos_scale: Numbers = Numbers()
+    dof_vel_scale: Numbers = Numbers()
+
+
+def translate(top: Settings) -> Imported:
+    count = top.num_of_dofs
+    joints, wheels = top.joint_mapping.among(count, are_all=True), top.wheel_indices.among(count)
+    shared = {"clip": [-top.clip_obs, top.clip_obs], "scale_first": True, "history": top.observations_history}
+    low, high = top.clip_actions_lower.each(count), top.clip_actions_upper.each(count)
+    by_joint = {
+        "default_position": top.default_dof_pos,
+        "stiffness": top.rl_kp,
+        "damping": top.rl_kd,
+        "torque_limits": top.torque_limits,
     }
-    low, high = (top.any_numbers(f"clip_actions_{side}", count) for side in ("lower", "upper"))
-    keys = {"default_position": "default_dof_pos", "stiffness": "rl_kp", "damping": "rl_kd"}
     data = {
-        "period": top.get("dt", duration) * top.get("decimation", duration),
-        "joint_names": top.get("joint_names", joint_names, None),
-        **{ours: in_robot_order(top.numbers(theirs, count), joints) for ours, theirs in keys.items()},
-        "torque_limits": in_robot_order(top.any_numbers("torque_limits", count), joints),
+        "period": top.dt * top.decimation,
+        "joint_names": top.joint_names.names(),
+        **{key: in_robot_order(numbers.each(count), joints) for key, numbers in by_joint.items()},
         "wheels": [joints[index] for index in wheels],
-        "history_layout": top.get("observations_history_priority", one_of("time", "term"), "time"),
+        "history_layout": top.observations_history_priority,
         "history_fill": "zeros",
-        "observation": [
-            _term(str(name), top, count, wheels) | shared for name in top.get("observations", list)
-        ],
+        "observation": [_term(name, top, wheels) | shared for name in top.observations],
         "action": {
             "joints": joints,
-            "scale": top.numbers("action_scale", count),
-            "clip": low and high and bounds(low, high),
+            "scale": top.action_scale.each(count),
+            "clip": {"low": low, "high": high} if low and high else None,
         },
     }
-    found = Imported(data, top.get("num_observations", whole_number, None))
-    top.refuse_unknown([*_FOR_THE_PROGRAM, *(key for _, key in _TERMS.values())])
-    return found
+    return Imported(data, top.num_observations)
 
 
-def _over_base(file: Section) -> Section:
-    """Each file has one key: the robot's name in the base, and its folder's path in the config."""
-    (key,), path = file.data, Path(file.origin).absolute()
-    places = [folder / "base.yaml" for folder in path.parents[: key.count("/") + 2]]
-    if "observations" not in file.section(key):
-        raise InputError(
-            f"{file.origin} is rl_sar's base.yaml. Pass the config.yaml of the policy beneath it."
-        )
+def over_base(file: dict[str, Any], origin: str) -> Located:
+    """Join a config with its base. Each has one key: the robot's name, or the path of the config's folder."""
+    ((key, own),), path = file.items(), Path(origin).absolute()
+    places = [folder / "base.yaml" for folder in path.parents[: str(key).count("/") + 2]]
+    if not own.get("observations"):
+        raise InputError(f"{origin} is rl_sar's base.yaml. Pass the config.yaml of the policy beneath it.")
     if (base := next(filter(Path.is_file, places), None)) is None:
         raise InputError(
-            f"{file.origin} is rl_sar's config, which needs the robot's base.yaml for its period and joint "
+            f"{origin} is rl_sar's config, which needs the robot's base.yaml for its period and joint "
             f"names, and {places[min(1, len(places) - 1)]} does not exist. Copy it there."
         )
-    robot, above = key.partition("/")[0], Section(read_yaml(base), str(base))
-    if robot not in above:
-        raise InputError(
-            f"{base} is for {', '.join(above.data)}, not {robot}. Put the base.yaml of {robot} there."
-        )
-    below, own = above.section(robot).data, file.section(key).data
-    return Section(Located(below | own, below.lines | own.lines), f"{file.origin} and its base.yaml")
+    robot, robots = str(key).partition("/")[0], read_yaml(base)
+    if not isinstance(robots, dict) or not isinstance(shared := robots.get(robot), Located):
+        raise InputError(f"{base} is not for {robot}. Put the base.yaml of {robot} there.")
+    return Located(shared | own, shared.lines | own.lines)
 
 
-def _term(name: str, top: Section, count: int, wheels: Collection[int]) -> dict[str, Any]:
-    if name not in _TERMS:
+def _term(name: str, top: Settings, wheels: Collection[int]) -> dict[str, Any]:
+    known = {
+        "lin_vel": ("linear_velocity", top.lin_vel_scale),
+        **dict.fromkeys(
+            ("ang_vel", "ang_vel_body", "ang_vel_world"), ("angular_velocity", top.ang_vel_scale)
+        ),
+        "commands": ("command", top.commands_scale),
+        "dof_pos": ("joint_position", top.dof_pos_scale),
+        "dof_vel": ("joint_velocity", top.dof_vel_scale),
+    }
+    if name in ("gravity_vec", "actions"):
+        return {"name": "gravity" if name == "gravity_vec" else "last_action"}
+    if name not in known:
         own = name.rpartition("/")[2]
-        return input_term(own, {"motion_command": 2 * count, "motion_anchor_ori_b": 6}.get(own, 0))
-    ours, key = _TERMS[name]
-    size, per = (count, "joints") if name.startswith("dof_") else (3, "axes")
-    scale = list(top.numbers(key, size, per=per)) if key else [1.0]
-    if name == "dof_pos":  # a wheel's angle means nothing
-        scale = [0.0 if index in wheels else value for index, value in enumerate(scale)]
-    return {"name": ours, "scale": scale if key else 1}
+        return input_term(own, {"motion_command": 2 * top.num_of_dofs, "motion_anchor_ori_b": 6}.get(own, 0))
+    ours, numbers = known[name]
+    if not (scale := numbers.each(top.num_of_dofs) if name.startswith("dof_") else numbers.each(3, "axes")):
+        raise top.place.error(f"has no scale for {name}", "Add it.")
+    # A wheel's angle means nothing.
+    return {
+        "name": ours,
+        "scale": [0.0 if name == "dof_pos" and i in wheels else x for i, x in enumerate(scale)],
+    }

@@ -1,48 +1,65 @@
 """unitree_rl_gym's yaml, for MuJoCo or the real robot. Its terms stand in the program, not in the file."""
 
+from typing import Any, Literal
+
 from policyport.contract.findings import left_to_user
-from policyport.contract.sections import Section, duration, whole_number
-from policyport.contract.settings import one_of
 from policyport.robots.formats.imported import Imported
+from policyport.robots.formats.records import Count, Numbers, Record, Seconds
 
 _CYCLE = 0.8
-_FOR_THE_PROGRAM = (
-    *("simulation_duration", "cmd_init", "msg_type", "weak_motor"),
-    "max_cmd",  # turns the joystick into a speed, which is the command here
-    *("arm_waist_joint2motor_idx", "arm_waist_kps", "arm_waist_kds", "arm_waist_target"),
-)
 
 
-def read(top: Section) -> Imported:
-    count = top.get("num_actions", whole_number)
-    if (period := top.get("control_dt", duration, None)) is None:
-        period = top.get("simulation_dt", duration) * top.get("control_decimation", duration)
-    terms = [
-        {"name": "angular_velocity", "scale": top.numbers("ang_vel_scale", 3, per="axes")},
-        {"name": "gravity"},
-        {"name": "command", "scale": top.numbers("cmd_scale", 3, per="commands")},
-        {"name": "joint_position", "scale": top.numbers("dof_pos_scale", count)},
-        {"name": "joint_velocity", "scale": top.numbers("dof_vel_scale", count)},
-        {"name": "last_action"},
-        {"name": "phase", "cycle": _CYCLE},
-    ]
-    motors = top.any_numbers("leg_joint2motor_idx", count) and top.indices("leg_joint2motor_idx", 100)
-    found = Imported(
-        {
-            "period": period,
-            "default_position": top.numbers("default_angles", count),
-            "stiffness": top.numbers("kps", count),
-            "damping": top.numbers("kds", count),
-            "motors": motors if motors != tuple(range(count)) else None,
-            "observation": terms,
-            "action": {"scale": top.numbers("action_scale", count)},
-        },
-        width=top.get("num_obs", whole_number, None),
+class Settings(Record, kw_only=True):
+    harmless = (
+        *("simulation_duration", "cmd_init", "msg_type", "weak_motor"),
+        "max_cmd",  # turns the joystick into a speed, which is the command here
+        *("arm_waist_joint2motor_idx", "arm_waist_kps", "arm_waist_kds"),
     )
-    if top.get("imu_type", one_of("pelvis", "torso"), "pelvis") == "torso":
+    num_actions: Count
+    default_angles: Numbers
+    kps: Numbers
+    kds: Numbers
+    ang_vel_scale: Numbers
+    cmd_scale: Numbers
+    dof_pos_scale: Numbers
+    dof_vel_scale: Numbers
+    action_scale: Numbers
+    num_obs: Count | None = None
+    control_dt: Seconds | None = None  # on the robot, and the next two in MuJoCo
+    simulation_dt: Seconds = 0.0
+    control_decimation: Seconds = 0.0
+    leg_joint2motor_idx: Numbers = Numbers()
+    imu_type: Literal["pelvis", "torso"] = "pelvis"
+    arm_waist_target: Any = None
+
+
+def translate(top: Settings) -> Imported:
+    count, motors = top.num_actions, top.leg_joint2motor_idx.each(top.num_actions)
+    if not (period := top.control_dt or top.simulation_dt * top.control_decimation):
+        raise top.place.error("has no control_dt, and no simulation_dt with control_decimation", "Add them.")
+    if len(set(motors)) < len(motors):
+        raise top.leg_joint2motor_idx.place.error("lists a motor twice")
+    data = {
+        "period": period,
+        "default_position": top.default_angles.each(count),
+        "stiffness": top.kps.each(count),
+        "damping": top.kds.each(count),
+        "motors": motors if motors != tuple(range(count)) else None,
+        "observation": [
+            {"name": "angular_velocity", "scale": top.ang_vel_scale.each(3, "axes")},
+            {"name": "gravity"},
+            {"name": "command", "scale": top.cmd_scale.each(3, "commands")},
+            {"name": "joint_position", "scale": top.dof_pos_scale.each(count)},
+            {"name": "joint_velocity", "scale": top.dof_vel_scale.each(count)},
+            {"name": "last_action"},
+            {"name": "phase", "cycle": _CYCLE},
+        ],
+        "action": {"scale": top.action_scale.each(count)},
+    }
+    found = Imported(data, top.num_obs)
+    if top.imu_type == "torso":
         job = "turning the torso's IMU readings into the pelvis's, by the waist's joint"
         found.findings.append(left_to_user("torso-imu", job))
-    if "arm_waist_target" in top:
+    if top.arm_waist_target:
         found.findings.append(left_to_user("held-joints", "holding the arms and the waist"))
-    top.refuse_unknown(_FOR_THE_PROGRAM)
     return found

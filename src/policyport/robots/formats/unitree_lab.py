@@ -3,16 +3,26 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from policyport.contract.sections import Section, duration, whole_number
-from policyport.contract.settings import flag
 from policyport.robots.formats.imported import (
-    JOINT_ACTIONS,
     Imported,
     JoinedActions,
+    JointAction,
     in_robot_order,
     input_term,
+    require_joint_action,
+)
+from policyport.robots.formats.records import (
+    Count,
+    Entry,
+    Joints,
+    Limits,
+    Numbers,
+    Record,
+    Seconds,
+    read,
 )
 
 _TERMS: dict[str, dict[str, Any]] = {
@@ -30,94 +40,134 @@ _TERMS: dict[str, dict[str, Any]] = {
 }
 
 
-def read(top: Section) -> Imported:
+class _SomeJoints(Record, kw_only=True):
+    harmless = None
+    joint_ids: Entry = Entry()
+
+
+class _Parameters(Record, kw_only=True):
+    asset_cfg: _SomeJoints = msgspec.field(default_factory=_SomeJoints)
+    period: Seconds | None = None
+
+
+class _Term(Record, kw_only=True):
+    harmless = ("noise", "flatten_history_dim")
+    params: Entry = Entry()
+    scale: Numbers = Numbers()
+    clip: Limits = Limits()
+    history_length: Count = 1
+
+
+class _Action(JointAction, kw_only=True):
+    harmless = ("joint_names", "actuator_names", "preserve_order")
+    joint_ids: Entry = Entry()
+
+
+class _Speeds(Record, kw_only=True):
+    harmless = ("heading",)
+    lin_vel_x: Numbers
+    lin_vel_y: Numbers
+    ang_vel_z: Numbers
+
+
+class _Command(Record, kw_only=True):
+    harmless = None
+    ranges: Entry = Entry()
+
+
+class Settings(Record, kw_only=True):
+    step_dt: Seconds
+    joint_ids_map: Joints
+    default_joint_pos: Numbers
+    stiffness: Numbers
+    damping: Numbers
+    observations: Entry
+    actions: dict[str, Entry]
+    commands: dict[str, _Command] = msgspec.field(default_factory=dict)
+
+
+def translate(top: Settings) -> Imported:
     motors, gains = _motors(top)
     joints = np.argsort(np.argsort(motors)).tolist()  # the robot's, for each of the policy's
-    observations, found = top.section("observations"), Imported({})
-    is_one = any("params" in x for x in observations.data.values() if isinstance(x, dict))
-    groups = (
-        {"": observations} if is_one else {name: observations.section(name) for name in observations.data}
-    )
-    by_time = [group.get("use_gym_history", flag, False) for group in groups.values()]
-    found.data = {
-        "period": top.get("step_dt", duration),
-        "default_position": in_robot_order(top.numbers("default_joint_pos", len(joints)), joints),
+    parts = _entries(top.observations)
+    is_one = any("params" in x.value for x in parts.values() if isinstance(x.value, dict))
+    groups = {"": parts} if is_one else {name: _entries(group) for name, group in parts.items()}
+    is_by_time = any(_flag(group.get("use_gym_history")) for group in groups.values())
+    actions = JoinedActions()
+    for kind, entry in top.actions.items():
+        require_joint_action(kind, entry.place)
+        given = read(entry.value, _Action, entry.place)
+        actions.add(kind, given, _some_joints(given.joint_ids, joints))
+    data = {
+        "period": top.step_dt,
+        "default_position": in_robot_order(top.default_joint_pos.each(len(joints)), joints),
         **gains,
         "motors": sorted(motors) if max(motors) >= len(motors) else None,
-        "history_layout": "time" if any(by_time) else "term",
+        "history_layout": "time" if is_by_time else "term",
         "observation": [x | {"input": name} for name, group in groups.items() for x in _terms(group, joints)],
-        **_actions(top.section("actions"), joints),
+        **actions.data,
     }
-    if (ranges := top.section("commands").section("base_velocity").section("ranges")).data:
-        speeds = ("lin_vel_x", "lin_vel_y", "ang_vel_z")
-        found.data["command_limits"] = [ranges.numbers(name, 2, per="bounds") for name in speeds]
-        ranges.refuse_unknown(["heading"])
-    top.refuse_unknown()
-    return found
+    if ranges := top.commands.get("base_velocity", _Command()).ranges:
+        speeds = read(ranges.value, _Speeds, ranges.place)
+        data["command_limits"] = [
+            x.each(2, "bounds") for x in (speeds.lin_vel_x, speeds.lin_vel_y, speeds.ang_vel_z)
+        ]
+    return Imported(data)
 
 
-def _motors(top: Section) -> tuple[tuple[int, ...], dict[str, Any]]:
+def _entries(mapping: Entry) -> dict[str, Entry]:
+    return read(mapping.value, dict[str, Entry], mapping.place)
+
+
+def _flag(entry: Entry | None) -> bool:
+    return read(entry.value, bool, entry.place) if entry else False
+
+
+def _motors(top: Settings) -> tuple[tuple[int, ...], dict[str, Any]]:
     """Read the motor of each of the policy's joints, and the gains, which stand in the motors' order.
 
     A robot that lacks some of its family's motors skips their numbers, in the gains or only in the map.
     """
-    given, slots = top.get("joint_ids_map", list), len(top.numbers("stiffness"))
-    count = len(top.numbers("default_joint_pos"))
-    only_map_skips = slots == count and top.get("joint_ids_map", lambda ids: sorted(set(ids))) == given
+    given, slots, count = top.joint_ids_map, len(top.stiffness.each()), len(top.default_joint_pos.each())
+    only_map_skips = (
+        slots == count and sorted(set(given.value), key=lambda x: (isinstance(x, str), x)) == given.value
+    )
     among = 2 * count if only_map_skips else max(slots, count)
-    motors = top.indices("joint_ids_map", among, are_all=among == count)
-    if len(motors) != count:
-        raise top.error(
-            "joint_ids_map", f"is no permutation of the {count} joints: it has {len(motors)} entries"
-        )
+    if len(motors := given.among(among, are_all=among == count)) != count:
+        raise given.place.error(f"is no permutation of the {count} joints: it has {len(motors)} entries")
     places = range(count) if only_map_skips else sorted(motors)
-    size = slots if max(motors) >= count else count
-    return motors, {key: [top.numbers(key, size)[at] for at in places] for key in ("stiffness", "damping")}
+    size, gains = (
+        slots if max(motors) >= count else count,
+        {"stiffness": top.stiffness, "damping": top.damping},
+    )
+    return motors, {key: [numbers.each(size)[at] for at in places] for key, numbers in gains.items()}
 
 
-def _terms(group: Section, joints: Sequence[int]) -> Iterator[dict[str, Any]]:
+def _terms(group: dict[str, Entry], joints: Sequence[int]) -> Iterator[dict[str, Any]]:
     scale_first = False
-    for name in group.data:
+    for name, entry in group.items():
         if name == "scale_first":  # it holds for the terms that follow it
-            scale_first = group.get(name, flag, False)
+            scale_first = _flag(entry)
         elif name != "use_gym_history":
-            yield _term(name, group.section(name), joints) | {"scale_first": scale_first}
+            yield _term(name, read(entry.value, _Term, entry.place), joints) | {"scale_first": scale_first}
 
 
-def _term(name: str, given: Section, joints: Sequence[int]) -> dict[str, Any]:
-    options, scale = given.section("params"), given.any_numbers("scale")
-    term = dict(_TERMS.get(name) or input_term(name, len(scale or ())))
-    if term["name"] == "phase":
-        term["cycle"] = options.get("period", duration)
-    if term["name"].startswith("joint_") and name in _TERMS:
-        term["joints"] = _some_joints(options.section("asset_cfg"), joints)
-    if name in _TERMS:
-        options.refuse_unknown(["asset_cfg"])
-    term |= {
-        "scale": scale,
-        "clip": given.ranges("clip", 1),
-        "history": given.get("history_length", whole_number, 1),
+def _term(name: str, given: _Term, joints: Sequence[int]) -> dict[str, Any]:
+    term: dict[str, Any] = {
+        "scale": given.scale.each(),
+        "clip": given.clip.each(1),
+        "history": given.history_length,
     }
-    given.refuse_unknown(["noise", "flatten_history_dim"])
-    return term
+    if name not in _TERMS:
+        return term | input_term(name, len(given.scale.each()))
+    parameters = read(given.params.value, _Parameters, given.params.place)
+    if name.startswith("joint_"):
+        term["joints"] = _some_joints(parameters.asset_cfg.joint_ids, joints)
+    return term | _TERMS[name] | {"cycle": parameters.period}
 
 
-def _some_joints(given: Section, joints: Sequence[int]) -> list[int]:
-    """`joint_ids` counts in the policy's order. All of them are written as nothing, or as a slice."""
-    listed = given.get("joint_ids", lambda ids: ids, None)
-    if listed is None or listed == [None] * 3 or str(listed).startswith("slice(None"):
+def _some_joints(ids: Entry, joints: Sequence[int]) -> list[int]:
+    """Give the joints that `ids` counts in the policy's order. All are written as nothing, or as a slice."""
+    if ids.value in (None, [None] * 3) or str(ids.value).startswith("slice(None"):
         return list(joints)
-    return [joints[index] for index in given.indices("joint_ids", len(joints))]
-
-
-def _actions(section: Section, joints: Sequence[int]) -> dict[str, Any]:
-    actions = JoinedActions()
-    for name in section.data:
-        if name not in JOINT_ACTIONS:
-            raise section.error(
-                name, "is an unknown action", f"Those that are read: {', '.join(JOINT_ACTIONS)}."
-            )
-        given = section.section(name)
-        actions.add(given, _some_joints(given, joints), are_wheels="Velocity" in name)
-        given.refuse_unknown(["joint_names", "actuator_names", "preserve_order"])
-    return actions.data
+    return [joints[index] for index in read(ids.value, Joints, ids.place).among(len(joints))]

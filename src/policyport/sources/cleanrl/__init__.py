@@ -10,7 +10,7 @@ from policyport.contract.settings import Setting
 from policyport.environments.classes import comes_from
 from policyport.extras import require
 from policyport.files.torch_outline import torch_outline
-from policyport.sources.base import LoadedPolicy, Source, WeightsOptions
+from policyport.sources.base import LoadedPolicy, Options, Source
 
 SUFFIX = ".cleanrl_model"
 STRIDES = Setting("strides", "4,2,1", settings.lengths, "the stride of each convolution")
@@ -20,7 +20,7 @@ EPSILON = Setting("epsilon", "0.05", settings.positive, "the share of actions th
 
 class CleanRL(Source):
     name = "a CleanRL agent"
-    options = WeightsOptions
+    takes = ("example", "weights")
     settings = (*settings.FOR_ROBOTS, STRIDES, PIXEL_RANGE, EPSILON)
 
     def match(self, thing: Any) -> bool:
@@ -37,7 +37,7 @@ class CleanRL(Source):
 
         return {name: str(tuple(x.shape)) for name, x in read(_only_model(path), False).by_name.items()}
 
-    def load(self, thing: Any, options: WeightsOptions) -> LoadedPolicy:
+    def load(self, thing: Any, options: Options) -> LoadedPolicy:
         require("torch", "torch")
         from policyport.sources.cleanrl.policy import describe_agent
 

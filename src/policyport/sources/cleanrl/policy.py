@@ -13,22 +13,20 @@ from policyport.contract.reference import ReferenceInput, Witness
 from policyport.contract.settings import ACTION_BOUNDS, CLIP_OBSERVATIONS, NORMALIZER
 from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.step import StepOutput
-from policyport.sources.base import LoadedPolicy, WeightsOptions
+from policyport.sources.base import LoadedPolicy, Options
 from policyport.sources.cleanrl import EPSILON, checkpoint, live
 from policyport.sources.rebuilding.actor import Actor, zero_row
 from policyport.sources.rebuilding.config import Config
 from policyport.sources.rebuilding.describing import described
-from policyport.sources.rebuilding.run import Run, RunOptions
+from policyport.sources.rebuilding.run import Run
 from policyport.steps.normalizer_choice import ask_for_statistics
 from policyport.steps.observations import ClipObservation, Normalize
 from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
-def describe_agent(thing: Any, options: WeightsOptions) -> LoadedPolicy:
+def describe_agent(thing: Any, options: Options) -> LoadedPolicy:
     is_file = isinstance(thing, Path)
-    run = Run(
-        "cleanrl", thing if is_file else Path(type(thing).__name__), Config(), RunOptions(**vars(options))
-    )
+    run = Run("cleanrl", thing if is_file else Path(type(thing).__name__), Config(), options)
     actor = checkpoint.rebuild(run) if is_file else live.take(thing, run)
     check_finite(actor.layers.eval())
     with run.checking_sizes(actor.observation_space):
@@ -62,8 +60,9 @@ def describe_agent(thing: Any, options: WeightsOptions) -> LoadedPolicy:
 def _within_ppo_wrappers(run: Run, actor: Actor, planned: Preprocessing) -> tuple[Actor, float | None]:
     """Continuous PPO normalises observations, clips them, and clips actions, all in its environment."""
     options, found = run.options, [step for step in planned.steps if isinstance(step, Normalize)]
-    is_in_wrappers = bool(options.wrappers and options.wrappers.normalizers)
-    if options.normalizer is None and not (found or is_in_wrappers or (actor.live and options.env)):
+    if options.normalizer is None and not (
+        found or options.wrappers.normalizers or (actor.live and options.env)
+    ):
         why = (
             "CleanRL's continuous PPO trains on normalised observations, but saves no statistics: they stay "
             "in the environment's NormalizeObservation, as its obs_rms."

@@ -8,14 +8,14 @@ from typing import Any
 
 from policyport.contract.errors import InputError
 from policyport.environments.classes import kinds
-from policyport.sources.base import LoadedPolicy, Source
+from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.d3rlpy import checkpoint
-from policyport.sources.d3rlpy.options import FOR_BARE_WEIGHTS, D3rlpyOptions
+from policyport.sources.d3rlpy.options import FOR_BARE_WEIGHTS
 
 
 class D3rlpy(Source):
     name = "a d3rlpy algorithm"
-    options = D3rlpyOptions
+    takes = ("weights", "config")
     settings = FOR_BARE_WEIGHTS
 
     def match(self, thing: Any) -> bool:
@@ -26,7 +26,7 @@ class D3rlpy(Source):
     def describe(self, path: Path) -> dict[str, str]:
         return checkpoint.describe(path)
 
-    def load(self, thing: Any, options: D3rlpyOptions) -> LoadedPolicy:
+    def load(self, thing: Any, options: Options) -> LoadedPolicy:
         _require_d3rlpy()
         from policyport.sources.d3rlpy.loading import load_agent
         from policyport.sources.d3rlpy.policy import describe_agent

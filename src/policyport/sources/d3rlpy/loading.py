@@ -14,6 +14,7 @@ from policyport.contract.findings import Finding, note
 from policyport.environments.classes import kinds
 from policyport.files.reading import check_file, read_json
 from policyport.frontends.pytorch.copies import check_finite, private_copy
+from policyport.sources.base import Options
 from policyport.sources.d3rlpy import checkpoint
 from policyport.sources.d3rlpy.inferring import (
     SCALER_UNKNOWN,
@@ -22,7 +23,7 @@ from policyport.sources.d3rlpy.inferring import (
     infer_config,
     names_config,
 )
-from policyport.sources.d3rlpy.options import ALGORITHM, FOR_BARE_WEIGHTS, SCALER, D3rlpyOptions
+from policyport.sources.d3rlpy.options import ALGORITHM, FOR_BARE_WEIGHTS, SCALER
 from policyport.sources.torch_weights import some
 
 _ONLY_TRAINING = ("targ_", "log_")  # target networks, temperatures and multipliers
@@ -48,7 +49,7 @@ class Agent(torch.nn.Module):
         self.scaler_unknown = ""  # why its files do not show whether it had an observation scaler
 
 
-def load_agent(thing: Any, options: D3rlpyOptions) -> Agent:
+def load_agent(thing: Any, options: Options) -> Agent:
     agent = _from_file(thing, options) if isinstance(thing, Path) else _from_live(thing, options)
     config, named = agent.algo.config, ALGORITHM.read(options.settings)
     if named and not names_config(named, type(config)):
@@ -69,7 +70,7 @@ def load_agent(thing: Any, options: D3rlpyOptions) -> Agent:
     return agent.eval()
 
 
-def _from_live(thing: Any, options: D3rlpyOptions) -> Agent:
+def _from_live(thing: Any, options: Options) -> Agent:
     _refuse_settings(options, "a live algorithm", also=["--config"] * bool(options.config))
     algo = thing.algo if "StatefulTransformerWrapper" in kinds(thing) else thing
     if "_FQEBase" in kinds(algo):
@@ -93,7 +94,7 @@ def _from_live(thing: Any, options: D3rlpyOptions) -> Agent:
     return agent
 
 
-def _from_file(path: Path, options: D3rlpyOptions) -> Agent:
+def _from_file(path: Path, options: Options) -> Agent:
     if options.weights:
         raise InputError("--weights goes with a live algorithm, and a file has its own. Leave it out.")
     saved = checkpoint.read(path, options.trust)
@@ -130,12 +131,12 @@ def _from_file(path: Path, options: D3rlpyOptions) -> Agent:
     return agent
 
 
-def _settings_given(options: D3rlpyOptions) -> list[str]:
+def _settings_given(options: Options) -> list[str]:
     """Those that stand in for a config. The algorithm may be named beside one, if they agree."""
     return [f"--set {x.name}" for x in FOR_BARE_WEIGHTS if x.name in options.settings and x is not ALGORITHM]
 
 
-def _refuse_settings(options: D3rlpyOptions, subject: str, also: list[str] | None = None) -> None:
+def _refuse_settings(options: Options, subject: str, also: list[str] | None = None) -> None:
     if given := _settings_given(options) + (also or []):
         raise InputError(f"{', '.join(given)} does not apply to {subject}. Leave it out.")
 

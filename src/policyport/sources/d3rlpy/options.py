@@ -1,10 +1,6 @@
 """The keywords of `export` and the settings that this source takes."""
 
-from dataclasses import dataclass
-from pathlib import Path
-
 from policyport.contract.settings import ACTION_BOUNDS, Setting, lengths, one_of, positive, text
-from policyport.sources.base import Options
 
 ACTIVATIONS = ("relu", "tanh", "gelu", "swish", "none")
 ALGORITHM = Setting("algorithm", "DiscreteCQL", text, "the algorithm that saved the weights")
@@ -20,9 +16,3 @@ ACTION_SAMPLES = Setting(
 FLEXIBILITY = Setting("action_flexibility", "0.3", positive, "how far the action may leave the imitator's")
 SCALER = Setting("observation_scaler", "pixel", one_of("pixel", "none"), "whether pixels are divided by 255")
 FOR_BARE_WEIGHTS = (ALGORITHM, ACTIVATION, QUANTILES, ACTION_SAMPLES, FLEXIBILITY, SCALER, ACTION_BOUNDS)
-
-
-@dataclass(frozen=True)
-class D3rlpyOptions(Options):
-    weights: Path | None = None
-    config: Path | None = None

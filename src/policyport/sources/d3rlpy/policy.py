@@ -35,11 +35,10 @@ def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:
     action_space = _action_space(algo, options)
     describe = transformer.describe if "TransformerAlgoBase" in kinds(algo) else q_learning.describe
     acting = describe(agent, options.request, [box.shape for box in boxes], action_space)
-    acting["stages"] = [
-        *[Stage("normalize", type(scaler).__name__)] * bool(scaler),
-        *acting["stages"],
-        *[Stage("rescale", f"{type(algo.action_scaler).__name__}, reversed")] * bool(algo.action_scaler),
-    ]
+    if scaler:
+        acting["stages"].insert(0, Stage("normalize", type(scaler).__name__))
+    if algo.action_scaler:
+        acting["stages"].append(Stage("rescale", f"{type(algo.action_scaler).__name__}, reversed"))
     statistics = {} if preprocessing.steps else dict(_statistics(parts))
     return LoadedPolicy(
         Provenance("d3rlpy", type(algo).__name__, versions=versions("d3rlpy", "torch")),

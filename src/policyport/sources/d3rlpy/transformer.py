@@ -19,7 +19,7 @@ from policyport.frontends.step import StepInput, StepOutput
 from policyport.sources.base import Request
 from policyport.sources.d3rlpy.loading import Agent
 from policyport.sources.d3rlpy.q_learning import choice_outputs, scaled
-from policyport.sources.decision_transformer import window as windows
+from policyport.steps.window import SCALARS, ContextWindow, return_statistics
 
 _SAMPLERS = [f"{kind}TransformerActionSampler" for kind in ("Identity", "Greedy", "Softmax")]
 _USUAL_RETURN = 100.0
@@ -34,23 +34,20 @@ def describe(agent: Agent, request: Request, shapes: Any, space: Leaf) -> dict[s
             "Pass its `algo`, and apply the sampler to what the export gives."
         )
     temperature = getattr(agent.sampler, "_temperature", 1.0) if isinstance(space, Discrete) else None
-    window = windows.Window(config.context_size, config.max_timestep)
-    scaling = f", through {type(config.reward_scaler).__name__}" if config.reward_scaler else ""
-    choice = Stage("sample" if request.sample else "mode", "Categorical")
+    stages = [Stage("network", type(algo).__name__)]
+    if config.reward_scaler:
+        stages.insert(0, Stage("scale returns", type(config.reward_scaler).__name__))
+    if isinstance(space, Discrete):
+        stages.append(Stage("sample" if request.sample else "mode", "Categorical"))
     return {
-        "network": TorchNetwork(agent, partial(_step, window=window, temperature=temperature)),
+        "network": TorchNetwork(
+            agent, partial(_step, timesteps=config.max_timestep, temperature=temperature)
+        ),
         "reference": partial(_predict, algo, temperature),
-        "stages": [
-            Stage("return to go", f"target_return less the rewards so far{scaling}"),
-            Stage("context", f"the last {window.context} steps, with timesteps from 1 to {window.timesteps}"),
-            Stage("network", type(algo).__name__),
-            *[choice] * isinstance(space, Discrete),
-        ],
-        "initial_state": window.initial_state(shapes, space.shape),
-        "scalars": windows.SCALARS,
-        "statistics": windows.return_statistics(_return_scale(config.reward_scaler)),
-        "episode_length": window.episode_length,
-        "findings": window.findings,
+        "steps": [ContextWindow(config.context_size, config.max_timestep, space.shape)],
+        "stages": stages,
+        "scalars": SCALARS,
+        "statistics": return_statistics(_return_scale(config.reward_scaler)),
     }
 
 
@@ -59,30 +56,26 @@ def _return_scale(scaler: Any) -> float:
     return 1 / slope if 0 < slope < np.inf else _USUAL_RETURN
 
 
-def _step(agent: Agent, inputs: StepInput, window: windows.Window, temperature: float | None) -> StepOutput:
-    """`temperature` is None for continuous actions. As in d3rlpy, the padding is scaled too."""
-    algo, actions, rewards = agent.algo, agent.algo.action_scaler, agent.algo.reward_scaler
-
-    def act(steps: windows.Steps) -> StepOutput:
-        for part in steps.observations:  # else the exporter takes d3rlpy's reshapes for a mixing of rows
-            torch._check(part.shape[0] == steps.returns_to_go.shape[0])
-        is_tuple = isinstance(inputs.observation, (list, tuple))
-        predicted = algo.impl.modules.transformer(
-            scaled(algo, steps.observations if is_tuple else steps.observations[0]),
-            actions.transform(steps.actions) if actions else steps.actions,
-            rewards.transform(steps.returns_to_go) if rewards else steps.returns_to_go,
-            (steps.times + 1).clamp(0, window.timesteps).long(),
-            (steps.times < 0).float(),
-        )
-        if temperature is None:
-            return StepOutput(actions.reverse_transform(predicted[:, -1]) if actions else predicted[:, -1])
-        logits = predicted[1][:, -1] / temperature
-        action = (
-            torch.distributions.Categorical(logits=logits).sample() if inputs.sample else logits.argmax(1)
-        )
-        return StepOutput(action, **choice_outputs(logits, action))
-
-    return window.step(inputs, act)
+def _step(agent: Agent, inputs: StepInput, timesteps: int, temperature: float | None) -> StepOutput:
+    """Act on a window, whose padding d3rlpy scales too. Continuous actions have no `temperature`."""
+    algo, window = agent.algo, inputs.observation
+    actions, rewards = algo.action_scaler, algo.reward_scaler
+    for part in trees.arrays(
+        window
+    ).values():  # else the exporter takes d3rlpy's reshapes for a mixing of rows
+        torch._check(part.shape[0] == window["times"].shape[0])
+    predicted = algo.impl.modules.transformer(
+        scaled(algo, window["observations"]),
+        actions.transform(window["actions"]) if actions else window["actions"],
+        rewards.transform(window["returns_to_go"]) if rewards else window["returns_to_go"],
+        (window["times"] + 1).clamp(0, timesteps).long(),
+        (window["times"] < 0).float(),
+    )
+    if temperature is None:
+        return StepOutput(actions.reverse_transform(predicted[:, -1]) if actions else predicted[:, -1])
+    logits = predicted[1][:, -1] / temperature
+    action = torch.distributions.Categorical(logits=logits).sample() if inputs.sample else logits.argmax(1)
+    return StepOutput(action, **choice_outputs(logits, action))
 
 
 def _predict(algo: Any, temperature: float | None, query: ReferenceInput) -> StepOutput:

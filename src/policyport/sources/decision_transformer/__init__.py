@@ -5,14 +5,14 @@ from typing import Any
 
 from policyport.contract.errors import InputError
 from policyport.extras import require
-from policyport.sources.base import LoadedGraph, LoadedPolicy, Source
+from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source
 from policyport.sources.decision_transformer import folder
-from policyport.sources.decision_transformer.options import CONTEXT, RETURN_SCALE, TransformerOptions
+from policyport.sources.decision_transformer.options import CONTEXT, RETURN_SCALE, TASKS
 
 
 class DecisionTransformer(Source):
     name = "a Decision Transformer"
-    options = TransformerOptions
+    takes = ("weights", "task")
     settings = (CONTEXT, RETURN_SCALE)
 
     def match(self, thing: Any) -> bool:
@@ -38,7 +38,9 @@ class DecisionTransformer(Source):
         )
         return {key: str(config[key]) for key in shown if key in config}
 
-    def load(self, thing: Any, options: TransformerOptions) -> LoadedPolicy | LoadedGraph:
+    def load(self, thing: Any, options: Options) -> LoadedPolicy | LoadedGraph:
+        if options.task not in (None, *TASKS):
+            raise InputError(f"Unknown task {options.task!r}. Choose from: {', '.join(TASKS)}.")
         if options.request.sample:
             raise InputError(f"--sample does not apply to {self.name}, which is deterministic. Leave it out.")
         if isinstance(thing, Path):

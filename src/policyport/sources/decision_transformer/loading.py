@@ -9,8 +9,8 @@ from transformers import DecisionTransformerConfig, DecisionTransformerModel
 from policyport.contract.errors import InputError, as_input_error
 from policyport.frontends.pytorch.copies import check_finite, private_copy
 from policyport.sources import torch_weights
+from policyport.sources.base import Options
 from policyport.sources.decision_transformer import folder
-from policyport.sources.decision_transformer.options import TransformerOptions
 
 # Only these are read. Other keys can name code to download, such as an attention kernel.
 _SETTINGS = (
@@ -21,7 +21,7 @@ _SETTINGS = (
 _SAVED_MASKS = ("attn.bias", "attention.bias", ".masked_bias")  # constants that old releases saved
 
 
-def load_model(source: Any, options: TransformerOptions) -> DecisionTransformerModel:
+def load_model(source: Any, options: Options) -> DecisionTransformerModel:
     if isinstance(source, Path):
         files = [options.weights] if options.weights else folder.weight_files(source)
         model = _from_files(folder.read_config(source), files, options.trust)

@@ -1,13 +1,9 @@
 """The keywords of `export` and the settings that this source takes."""
 
 import math
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from policyport.contract.errors import InputError
 from policyport.contract.settings import Setting
-from policyport.sources.base import Options
 
 TASKS = ("step", "reinforcement-learning", "feature-extraction")
 _LONGEST_CONTEXT = 2048  # attention takes memory by its square
@@ -30,13 +26,3 @@ RETURN_SCALE = Setting("return_scale", "1000", _divisor, "what training divided 
 # With the longest among them, a recording that never fills the window cannot seem to show its length.
 COMMON_CONTEXTS = (1, 5, 10, 20, 30, 50, 60, 100, _LONGEST_CONTEXT)
 COMMON_RETURN_SCALES = (1, 10, 100, 1000, 10_000)
-
-
-@dataclass(frozen=True)
-class TransformerOptions(Options):
-    weights: Path | None = None
-    task: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.task not in (None, *TASKS):
-            raise InputError(f"Unknown task {self.task!r}. Choose from: {', '.join(TASKS)}.")

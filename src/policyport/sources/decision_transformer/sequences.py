@@ -11,8 +11,7 @@ from policyport.contract.reference import Original, ReferenceInput, ReferenceOut
 from policyport.contract.signature import DYNAMIC, Role, Signature, TensorSpec
 from policyport.contract.trace import Arrays
 from policyport.frontends.pytorch.tracing import trace_sequence_model
-from policyport.sources.base import LoadedGraph, versions
-from policyport.sources.decision_transformer.options import TransformerOptions
+from policyport.sources.base import LoadedGraph, Options, versions
 from policyport.sources.decision_transformer.reference import own_forward
 
 _LENGTH = "sequence_length"
@@ -23,11 +22,11 @@ _CHECKED_SHAPES = ((7, 20), (1, 1), (3, 1), (2, 2), (5, 7), (2, 64))
 _TRACED_SHAPE = (5, 7)
 
 
-def describe_model(model: DecisionTransformerModel, options: TransformerOptions) -> LoadedGraph:
-    options.refuse(
+def describe_model(model: DecisionTransformerModel, options: Options) -> LoadedGraph:
+    options.allow_only(
+        ("task", "weights", "rename", "no_normalizer"),
         f"does not apply to --task {options.task}, which exports the bare model. "
         "Leave it out, or export the policy with --task step.",
-        allowed=("task", "weights", "rename", *([] if options.normalizer else ["normalizer"])),
     )
     rng = np.random.default_rng(0)
     example = _valid_inputs(model, *_TRACED_SHAPE, rng)

@@ -11,7 +11,7 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import note
 from policyport.contract.manifest import Stage
 from policyport.frontends import trees
-from policyport.sources.base import LoadedPolicy, ModuleOptions, StateOptions
+from policyport.sources.base import LoadedPolicy, Options
 from policyport.sources.exported_program.archive import as_plain_data
 from policyport.sources.module.policy import describe_module
 
@@ -39,7 +39,7 @@ class _Program(torch.nn.Module):
         return pytree.tree_map(lambda x: x[:1], self.program(*filled))
 
 
-def describe_program(thing: Any, options: StateOptions) -> LoadedPolicy:
+def describe_program(thing: Any, options: Options) -> LoadedPolicy:
     program = _load(thing, options.trust) if isinstance(thing, Path) else thing
     examples = [
         node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
@@ -61,7 +61,7 @@ def describe_program(thing: Any, options: StateOptions) -> LoadedPolicy:
     is_float64 = {x.dtype for x in examples if x.is_floating_point()} == {torch.float64}
     module = _Program(program, batch, len(observed) > 1, is_float64)
     space = trees.space_of(observed if len(observed) > 1 else observed[0])
-    policy = describe_module(module, ModuleOptions(**vars(options)), space)
+    policy = describe_module(module, options, space)
     slow = note(
         "batch-built-in",
         f"The program's batch of {batch} is built in, so each row costs as much as {batch}.",

@@ -16,7 +16,7 @@ from policyport.frontends import trees
 from policyport.frontends.jax.network import JaxNetwork
 from policyport.frontends.jax.purity import require_pure
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.sources.base import LoadedPolicy, StateOptions, versions
+from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.user_code import needed_arguments
 from policyport.steps.preprocessing import plan_preprocessing
 
@@ -25,7 +25,7 @@ _BRAX_EXTRAS = {"log_prob", "raw_action", "distribution_params", "value"}
 Call = Callable[[Any, Any, Any], tuple[Any, Any]]  # observation, state and key to output and next state
 
 
-def describe_function(function: Any, options: StateOptions) -> LoadedPolicy:
+def describe_function(function: Any, options: Options) -> LoadedPolicy:
     example, first_state = trees.with_arrays(options.example), trees.with_arrays(options.example_state)
     preprocessing = plan_preprocessing(options, example=example)
     initial = trees.arrays(first_state)

@@ -13,11 +13,10 @@ from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding, note, warning
 from policyport.frontends.pytorch.copies import check_finite, has_half_precision, private_copy
 from policyport.sources import torch_weights
-from policyport.sources.base import ModuleOptions
+from policyport.sources.base import Options
 from policyport.sources.module import IN_ORDER
 from policyport.sources.module.leftovers import names_statistics, settle_left_over, statistics_in
 from policyport.sources.module.robot_weights import is_order_plain, load_by_order, unused_parts
-from policyport.sources.rebuilding.run import RunOptions
 from policyport.sources.robot_checkpoints import saved_policy
 
 
@@ -37,7 +36,7 @@ class LoadedModule:
     unread_statistics: list[str]  # the parts of --weights that look like a normaliser
 
 
-def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
+def load_module(thing: Any, options: Options) -> LoadedModule:
     """`thing` is a module, or a method of one."""
     module: Any = private_copy(thing.__self__ if inspect.ismethod(thing) else thing)
     name, findings = type(module).__name__, list[Finding]()
@@ -61,12 +60,12 @@ def load_module(thing: Any, options: ModuleOptions) -> LoadedModule:
 
 
 def _load_weights(
-    module: torch.nn.Module, path: Path, options: ModuleOptions, findings: list[Finding]
+    module: torch.nn.Module, path: Path, options: Options, findings: list[Finding]
 ) -> tuple[list[str], list[str]]:
     """Returns the parts of the state dict that the module lacks, and the file's other statistics."""
     saved = None
     with suppress(InputError):  # weights that fit by name need no config, and damage is reported below
-        saved = saved_policy(path, RunOptions(trust=options.trust, is_normalizer=True))
+        saved = saved_policy(path, Options(trust=options.trust, is_normalizer=True))
     if saved is None:
         return _load_by_name(module, torch_weights.load_file(path, options.trust), path)
     own = saved.normalizer.name.rpartition(".")[2] if saved.normalizer else ""

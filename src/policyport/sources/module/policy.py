@@ -23,13 +23,13 @@ from policyport.frontends.pytorch.greedy import neutral_draws, refusing_nan
 from policyport.frontends.pytorch.memory import holding, start_episode
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.sources.base import LoadedPolicy, ModuleOptions, versions
+from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.module.loading import load_module
 from policyport.steps.normalizer_choice import Evidence
 from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
-def describe_module(thing: Any, options: ModuleOptions, stated_space: Space | None = None) -> LoadedPolicy:
+def describe_module(thing: Any, options: Options, stated_space: Space | None = None) -> LoadedPolicy:
     loaded = load_module(thing, options)
     example = trees.with_arrays(options.example)
     evidence = Evidence()

@@ -1,15 +1,13 @@
 """An ONNX file from another exporter, or a policy.onnx away from its bundle."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from policyport.contract.settings import FOR_BARE_NETWORKS, Setting
 from policyport.environments.classes import comes_from
-from policyport.files.reading import head
+from policyport.files.reading import head as head
+from policyport.files.reading import is_onnx
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source
-
-_START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")  # an IR version, and the next field
 
 
 def _pairs(value: Any) -> dict[str, str]:
@@ -31,10 +29,7 @@ class OnnxFile(Source):
     def match(self, thing: Any) -> bool:
         if not isinstance(thing, Path):
             return comes_from(thing, "onnx", "onnx_ml_pb2") and type(thing).__name__ == "ModelProto"
-        if not thing.is_file():
-            return False
-        start = head(thing)
-        return bool(_START.match(start)) or (thing.suffix.lower() == ".onnx" and not start.startswith(b"PK"))
+        return thing.is_file() and is_onnx(thing)
 
     def describe(self, path: Path) -> dict[str, str]:
         from policyport.frontends.onnx.reading import facts

@@ -33,7 +33,7 @@ def describe_own(model: Model, manifest: Manifest, origin: str, options: Options
     if manifest.kind != "policy":
         raise InputError(f"{origin} holds a model, not a policy. Export the original with --task step.")
     problem = f"cannot change {origin}, which policyport wrote. Export again from the original."
-    options.refuse(problem, allowed=["env", "trace"])
+    options.allow_only(("env", "trace", "wrappers"), problem)
     with as_input_error(f"{origin} is not a valid ONNX model", "Export the policy again."):
         engine, batch = open_engine(model), manifest.targets["onnx"].batch
     earlier = note(

@@ -13,7 +13,8 @@ from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.settings import ACTION_BOUNDS, action_box
 from policyport.frontends import trees
-from policyport.steps.actions import ActionStep, Clip, Rescale
+from policyport.steps.actions import Clip, Rescale
+from policyport.steps.base import Originals, Step
 
 Bounds = tuple[ArrayLike, ArrayLike]
 
@@ -21,7 +22,7 @@ Bounds = tuple[ArrayLike, ArrayLike]
 @dataclass(frozen=True)
 class Actions:
     space: Any
-    steps: tuple[ActionStep, ...] = ()
+    steps: tuple[Step, ...] = ()
 
     @classmethod
     def within(cls, size: int, limit: float = math.inf) -> Actions:
@@ -53,7 +54,4 @@ class Actions:
         return float(np.log((self.space.high - self.space.low) / 2).sum())
 
     def apply(self, action: Any, library: Any = np) -> Any:
-        action = trees.as_numpy(action) if library is np else action
-        for step in self.steps:
-            action = step.apply(action, (), library)
-        return action
+        return Originals(self.steps[::-1]).act(trees.as_numpy(action) if library is np else action, library)

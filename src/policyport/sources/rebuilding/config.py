@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 from policyport.contract import settings
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_NESTING
-from policyport.contract.sections import line_of
 from policyport.files.pickles import read_inert
 from policyport.files.reading import check_file, read_json
-from policyport.files.yaml_files import read_yaml
+from policyport.files.yaml_files import line_of, read_yaml
 
 T = TypeVar("T")
 D = TypeVar("D")

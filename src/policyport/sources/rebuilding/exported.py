@@ -19,7 +19,7 @@ from policyport.contract.reference import DEFAULT_TOLERANCE, InputStatistics, Re
 from policyport.contract.settings import ACTIVATION, STOCK_CLASS
 from policyport.files.reading import check_file
 from policyport.frontends import trees
-from policyport.sources.base import LoadedPolicy, Source
+from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.onnx_file import OnnxFile
 from policyport.sources.rebuilding.actor import Actor
 from policyport.sources.rebuilding.layers import linear_layers
@@ -148,7 +148,7 @@ def _observations(actor: Actor, normalizer: Normalize | None) -> list[Any]:
 
 def _actions_of(path: Path, observations: list[np.ndarray]) -> np.ndarray:
     source: Source = OnnxFile() if path.suffix == ".onnx" else TorchScript()
-    policy = source.load(path, source.options(obs_shape=observations[0].shape[1:]))
+    policy = source.load(path, Options(obs_shape=observations[0].shape[1:]))
     if not isinstance(policy, LoadedPolicy):
         raise InputError("policyport wrote it.")
     actions, state = [], None

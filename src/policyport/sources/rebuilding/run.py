@@ -27,7 +27,7 @@ from policyport.contract.settings import (
     class_name,
 )
 from policyport.contract.spaces import Box, MultiDiscrete, Space
-from policyport.sources.base import WeightsOptions
+from policyport.sources.base import Options
 from policyport.sources.rebuilding.actions import Bounds
 from policyport.sources.rebuilding.config import Config
 
@@ -56,17 +56,11 @@ COMMON_BOUNDS = ("-1,1", "-2,2", "-3,3", "-0.5,0.5", "-0.4,0.4", "0,1")
 
 
 @dataclass(frozen=True)
-class RunOptions(WeightsOptions):
-    config: Path | None = None
-    is_normalizer: bool = False  # the checkpoint was passed as --normalizer, so its statistics are wanted
-
-
-@dataclass(frozen=True)
 class Run:
     framework: str
     checkpoint: Path
     config: Config
-    options: RunOptions
+    options: Options
     findings: list[Finding] = field(default_factory=list)
 
     @property

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,9 @@ from policyport.contract.errors import InputError
 from policyport.contract.findings import note
 from policyport.extras import require
 from policyport.files.reading import check_file
-from policyport.sources.base import LoadedPolicy, Source, flags
+from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.rebuilding.config import Config
-from policyport.sources.rebuilding.run import Run, RunOptions, run_folder
+from policyport.sources.rebuilding.run import Run, run_folder
 
 if TYPE_CHECKING:
     from policyport.sources.rebuilding.saved import Saved
@@ -29,7 +28,7 @@ class RebuiltSource(Source):
     `take(thing, run, saved) -> Actor`, for a private copy of `thing` with any `saved` weights in it.
     """
 
-    options = RunOptions
+    takes = ("weights", "config")
     framework: str
     checkpoints: tuple[str, ...]  # patterns within a run folder
     configs: tuple[str, ...]  # near the checkpoint: the framework's own place, and then other usual ones
@@ -53,7 +52,7 @@ class RebuiltSource(Source):
         return self._checkpoint_at(thing) is not None if isinstance(thing, Path) else self.is_live(thing)
 
     def describe(self, path: Path) -> dict[str, str]:
-        run = self.open(path, RunOptions())
+        run = self.open(path, Options())
         saved = self.read(run)
         return {
             "checkpoint": str(run.checkpoint),
@@ -62,19 +61,19 @@ class RebuiltSource(Source):
             **{name: str(tuple(tensor.shape)) for name, tensor in saved.acting().items()},
         }
 
-    def load(self, thing: Any, options: RunOptions) -> LoadedPolicy:
+    def load(self, thing: Any, options: Options) -> LoadedPolicy:
         require("torch", "torch")
         from policyport.sources.rebuilding.describing import describe_live, describe_rebuilt
 
         if not isinstance(thing, Path):
-            _refuse(options, ("config", "example"), f"a live object of {self.framework}")
+            options.refuse(["config"], f"does not apply to a live object of {self.framework}. Leave it out.")
             saved = self.read(self.open(options.weights, options)) if options.weights else None
             run = Run(self.framework, Path(type(thing).__name__), Config(), options)
             return describe_live(self._module("live").take(thing, run, saved), run)
-        _refuse(options, ("weights", "example"), f"a checkpoint of {self.framework}")
+        options.refuse(["weights"], f"does not apply to a checkpoint of {self.framework}. Leave it out.")
         return describe_rebuilt(self.open(thing, options), self.read, self._module("checkpoint").rebuild)
 
-    def open(self, path: Path, options: RunOptions) -> Run:
+    def open(self, path: Path, options: Options) -> Run:
         """Find the checkpoint that `path` is or holds, and its config."""
         require("torch", "torch")
         path = path if path.name not in ("", "..") else path.resolve()
@@ -116,8 +115,3 @@ class RebuiltSource(Source):
                     "another run's. Pass this run's with --config FILE."
                 )
         return Config()
-
-
-def _refuse(options: RunOptions, names: Iterable[str], subject: str) -> None:
-    if given := [name for name in names if getattr(options, name) is not None]:
-        raise InputError(f"{flags(given)} does not apply to {subject}. Leave it out.")

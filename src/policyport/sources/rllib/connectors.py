@@ -19,11 +19,11 @@ from policyport.environments.spaces import read_space
 from policyport.frontends import trees
 from policyport.sources.base import Options
 from policyport.sources.rllib.checkpoint import array, reading
-from policyport.steps.actions import ActionStep, Clip, Rescale
+from policyport.steps.actions import Clip, ForPart, Rescale
+from policyport.steps.base import Step
 from policyport.steps.normalizer_choice import Evidence
 from policyport.steps.normalizer_files import read_normalizer
-from policyport.steps.observations import Normalize, ObservationStep
-from policyport.steps.parts import ForPart, Join
+from policyport.steps.observations import Join, Normalize
 from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
@@ -59,7 +59,7 @@ class Connectors:
             outer, read_space(self.observation_space), evidence=self.evidence, is_declared=True
         )
         for part in self.observing:
-            step: ObservationStep | None
+            step: Step | None
             if isinstance(part, Flattening):
                 step = _join(planned.network_space, part.dropped)
             elif chosen is None:
@@ -69,11 +69,11 @@ class Connectors:
             planned = replace(planned, steps=[*planned.steps, step]) if step else planned
         return planned
 
-    def action_steps(self) -> Iterator[ActionStep]:
+    def action_steps(self) -> Iterator[Step]:
         for path, leaf in spaces.leaves(read_space(self.action_space)).items():
             yield from (ForPart(path, step) if path else step for step in self._steps_of(leaf))
 
-    def _steps_of(self, leaf: Leaf) -> Iterator[ActionStep]:
+    def _steps_of(self, leaf: Leaf) -> Iterator[Step]:
         if not isinstance(leaf, Box):
             return
         if leaf.dtype != "float32":

@@ -1,13 +1,12 @@
 """Stable-Baselines3 and sb3-contrib: a live model, or what its `save` wrote."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from policyport.contract.settings import ADD_ACTION_START
 from policyport.environments.classes import comes_from
 from policyport.extras import require
-from policyport.sources.base import LoadedPolicy, Options, Source
+from policyport.sources.base import LoadedPolicy, Options, Source, TrainedIn
 from policyport.sources.sb3.checkpoint import Checkpoint, find_checkpoint
 from policyport.sources.sb3.policy_file import is_policy_file, policy_file_agent
 from policyport.sources.sb3.run_folder import normalizer_candidates, read_zoo_run
@@ -27,22 +26,23 @@ class StableBaselines3(Source):
             return {"holds": "a policy from model.policy.save, with its spaces and settings"}
         checkpoint = Checkpoint.open(path)
         found = ", ".join(map(str, normalizer_candidates(checkpoint.path))) or "none found"
-        if found == "none found" and checkpoint.history.was_normalized:
+        if found == "none found" and checkpoint.record.was_normalized:
             found += ", but it was trained under VecNormalize"
         return {**checkpoint.facts(), "normaliser": found}
 
-    def environment(self, thing: Any, given: Any, trust: bool) -> tuple[Any, bool] | None:
+    def trained_in(self, thing: Any, trust: bool) -> TrainedIn:
         if not isinstance(thing, Path):
-            own = thing.get_env() if hasattr(thing, "get_env") else None
-            return None if own is None else (own, False)
+            return TrainedIn(thing.get_env() if hasattr(thing, "get_env") else None)
         path, _ = find_checkpoint(thing) or (thing, "")
         run = read_zoo_run(path)
-        if not run.wrappers and run.frames == 1:
-            return None
-        require("stable_baselines3", "sb3")
-        from policyport.sources.sb3.zoo_wrappers import zoo_environment
 
-        return partial(zoo_environment, run, given, trust), True
+        def wrap(env: Any) -> Any:
+            require("stable_baselines3", "sb3")
+            from policyport.sources.sb3.zoo_wrappers import zoo_environment
+
+            return zoo_environment(run, env, trust)
+
+        return TrainedIn(wrappers=run.wrappers, wrap=wrap if run.wrappers or run.frames > 1 else None)
 
     def load(self, thing: Any, options: Options) -> LoadedPolicy:
         is_zip = isinstance(thing, Path) and not is_policy_file(thing)

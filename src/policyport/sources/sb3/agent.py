@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from stable_baselines3.common.policies import BasePolicy
 
-from policyport.environments import Layers, read_layers
 from policyport.environments.classes import kinds
 from policyport.frontends.pytorch.copies import private_copy
-from policyport.sources.sb3.history import History
 from policyport.sources.sb3.run_folder import ZooRun
-from policyport.steps.wrappers import can_build_in
+from policyport.sources.sb3.training_record import TrainingRecord
 
 
 @dataclass(frozen=True)
@@ -21,9 +19,8 @@ class Agent:
     policy: BasePolicy  # our own copy
     predictor: Any  # whose `predict` is the public way of acting with `policy`
     algorithm: str
-    trained_in: Layers | None = None  # the model's own environment
     checkpoint: Path | None = None
-    history: History = field(default_factory=History)
+    record: TrainingRecord = field(default_factory=TrainingRecord)
     zoo: ZooRun = field(default_factory=ZooRun)
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -36,14 +33,7 @@ def live_agent(source: Any) -> Agent:
     # The model's own class stays in charge, since a subclass may act differently from its policy.
     model = copy.copy(source)
     model.policy, model.action_space, model.device = policy, exploring_space(policy), torch.device("cpu")
-    env = source.get_env()
-    return Agent(
-        policy,
-        model,
-        type(source).__name__,
-        read_layers(env, can_build_in) if env else None,
-        history=History.of(vars(source)),
-    )
+    return Agent(policy, model, type(source).__name__, record=TrainingRecord.of(vars(source)))
 
 
 def exploring_space(policy: Any) -> Any:

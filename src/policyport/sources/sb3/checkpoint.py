@@ -18,8 +18,8 @@ from policyport.files.pickles import check_bytecode, read_inert
 from policyport.files.reading import check_file, open_archive, parse_json, zip_members
 from policyport.files.unpickling import NotAllowed, revive
 from policyport.frontends.patches import importable
-from policyport.sources.sb3.history import ATTRIBUTES, History
 from policyport.sources.sb3.run_folder import ZooRun, read_zoo_run
+from policyport.sources.sb3.training_record import ATTRIBUTES, TrainingRecord
 
 _SETTINGS, _WEIGHTS, _VERSION = "data", "policy.pth", "_stable_baselines3_version"
 _SYSTEM = "system_info.txt"
@@ -112,14 +112,14 @@ class Checkpoint:
         return "buffer_size" in self.settings
 
     @cached_property
-    def history(self) -> History:
+    def record(self) -> TrainingRecord:
         kept = {}
         for name in self.settings.keys() & ATTRIBUTES:
             try:
                 kept[name] = self.field(name)
             except InputError:  # such as an observation of a class of the user's own
                 kept[name] = "unreadable"
-        return History.of(kept, self.zoo.normalizes)
+        return TrainingRecord.of(kept, self.zoo.normalizes)
 
     @cached_property
     def zoo(self) -> ZooRun:

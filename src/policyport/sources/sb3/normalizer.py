@@ -22,7 +22,7 @@ _WHERE = "This model does not show whether its environment was a VecNormalize: s
 def normalizer_evidence(agent: Agent, options: Options) -> Evidence:
     files = normalizer_candidates(agent.checkpoint) if agent.checkpoint else []
     own = []
-    if options.normalizer is None and agent.history.was_normalized is not False:
+    if options.normalizer is None and agent.record.was_normalized is not False:
         read = {path: read_normalizer(path, options.trust) for path in files}
         own = [path for path in files if _is_own(path, read[path], agent, len(files) == 1, options.trust)]
         files = [path for path, found in read.items() if not (found and _misfit(agent, found))]
@@ -30,8 +30,7 @@ def normalizer_evidence(agent: Agent, options: Options) -> Evidence:
         "VecNormalize",
         own_file=own[0] if len(own) == 1 else None,
         nearby_files=files,
-        was_normalized=agent.history.was_normalized,
-        trained_in=agent.trained_in,
+        was_normalized=agent.record.was_normalized,
         is_live=agent.checkpoint is None,
         where=_WHERE,
         misfit=partial(_misfit, agent),
@@ -43,7 +42,7 @@ def _is_own(path: Path, found: Normalize | None, agent: Agent, is_only: bool, tr
     assert agent.checkpoint is not None
     if is_only and is_named_for(path, agent.checkpoint):
         return True
-    if (seen := agent.history.last_seen) is None:  # so nothing could tell against it
+    if (seen := agent.record.last_seen) is None:  # so nothing could tell against it
         return is_only and len(list(agent.checkpoint.parent.glob("*.zip"))) <= 1
     # Saved together, both hold the same last observation: the model as it saw it, and the wrapper raw.
     wrapper = load_vec_normalize(path, trust)
@@ -60,9 +59,9 @@ def _holds(seen: Any, given: Any) -> bool:
 
 def _misfit(agent: Agent, found: Normalize) -> str:
     # Statistics of another kind may come from a wrapper beneath, of which a model shows nothing.
-    if found.wrapper != "VecNormalize" and not agent.history.was_normalized:
+    if found.wrapper != "VecNormalize" and not agent.record.was_normalized:
         return ""
-    if agent.history.was_normalized is False:
+    if agent.record.was_normalized is False:
         return "the model shows that it was trained without VecNormalize"
     distance, size = _distance(found, agent) or (0.0, 0.0)
     return "it does not fit the last observation in the checkpoint" if distance > _DRIFT * size + 0.1 else ""
@@ -70,8 +69,8 @@ def _misfit(agent: Agent, found: Normalize) -> str:
 
 def _distance(found: Normalize, agent: Agent) -> tuple[float, float] | None:
     """Measure how far `found` takes the last raw observation from the one seen, and that one's size."""
-    last_raw = agent.history.last_raw
-    raw, seen = trees.arrays(last_raw), trees.arrays(agent.history.last_seen)
+    last_raw = agent.record.last_raw
+    raw, seen = trees.arrays(last_raw), trees.arrays(agent.record.last_seen)
     paths = [at for at, x in found.statistics.items() if at in raw and raw[at].shape[1:] == x.mean.shape]
     if not paths or any(raw[at].shape != np.shape(seen.get(at, ())) for at in paths):
         return None

@@ -25,7 +25,8 @@ from policyport.sources.sb3.reference import (
     other_outputs,
     predicting,
 )
-from policyport.steps.actions import ActionStep, Clip, Rescale
+from policyport.steps.actions import Clip, Rescale
+from policyport.steps.base import Step
 
 
 def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:
@@ -63,7 +64,7 @@ def _stages(policy: Any, space: Leaf, is_maskable: bool, sample: bool) -> Iterat
         yield Stage("argmax", "the action with the highest score")
 
 
-def _action_steps(policy: Any, space: Leaf) -> list[ActionStep]:
+def _action_steps(policy: Any, space: Leaf) -> list[Step]:
     """List what `predict` does after `_predict`."""
     if isinstance(space, Box):
         return [Rescale(space) if policy.squash_output else Clip(space)]

@@ -11,19 +11,15 @@ from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import Box, KeyPath, Space
 from policyport.environments.spaces import read_space
-from policyport.environments.wrappers import NEUTRAL, UNSEEN_WORKERS
 from policyport.sources.base import Options
 from policyport.sources.sb3.agent import Agent
 from policyport.sources.sb3.normalizer import normalizer_evidence
+from policyport.steps.base import Step
+from policyport.steps.history import FrameStack
 from policyport.steps.normalizer_choice import choose_steps
-from policyport.steps.observations import (
-    ChannelsFirst,
-    FrameStack,
-    Normalize,
-    ObservationStep,
-    move_channels,
-)
+from policyport.steps.observations import ChannelsFirst, Normalize, move_channels
 from policyport.steps.preprocessing import Preprocessing, as_in_environment, check_declared_bounds
+from policyport.steps.wrappers.stepping import LEAVE
 
 _HER_KEYS = ("observation", "desired_goal")
 _HER = left_to_user("her-goals", "joining observation and desired_goal, in that order, into the one input")
@@ -40,9 +36,14 @@ def agent_preprocessing(agent: Agent, options: Options) -> Preprocessing:
         steps = [_for_joined_goals(step) if isinstance(step, Normalize) else step for step in steps]
     if steps and isinstance(steps[-1], ChannelsFirst):
         steps.pop()  # decided below, since `env` may lay images out differently from the model's own
-    if frame := _single_frame(agent, options, own, steps):
-        steps.append(FrameStack.of(frame, agent.zoo.frames))
-    raw = frame or _raw_space(agent, options, own, steps, findings)
+    raw = _raw_space(agent, options, own, steps, findings)
+    if agent.zoo.frames > 1 and not any(isinstance(step, FrameStack) for step in steps):
+        if frame := _single_frame(agent.zoo.frames, options, raw, own, steps):
+            raw, steps = frame, [*steps, FrameStack.of(frame, agent.zoo.frames)]
+        elif not options.env:
+            findings.append(
+                left_to_user("wrappers-left-out", f"the wrappers VecFrameStack({agent.zoo.frames})")
+            )
 
     stacked = Preprocessing(raw, [step for step in steps if not isinstance(step, Normalize)]).network_space
     shapes, wanted = spaces.leaves(stacked), spaces.leaves(own)
@@ -56,40 +57,18 @@ def agent_preprocessing(agent: Agent, options: Options) -> Preprocessing:
         steps.append(ChannelsFirst(turned))
     if agent.algorithm == "HER":
         findings.append(_HER)
-    if not (options.env or agent.trained_in or steps) and _is_unbounded(own):
+    if not (options.env or steps) and _is_unbounded(own):
         findings.append(_UNSEEN_WRAPPERS)
     planned = Preprocessing(raw, steps, findings=findings)
-    if options.env:
+    if options.env and options.env.is_given:
         options.env.check_observations(move_channels(own, turned, 0, -1), stacked)
         check_declared_bounds(own, planned, options)
-    return planned.completed(options, _left_out(agent, options, frame is not None))
+    return planned.completed(options)
 
 
 def _is_unbounded(space: Space) -> bool:
     """As a wrapper that normalises leaves it."""
     return all(np.isinf([leaf.low, leaf.high]).all() for leaf in spaces.leaves(space).values())
-
-
-def _left_out(agent: Agent, options: Options, stacks_frames: bool) -> list[str]:
-    """Name the wrappers that the model's own environment or its files show, and that are not built in."""
-    left_out = [*(agent.trained_in.left_out if agent.trained_in else ()), *agent.zoo.wrappers]
-    if UNSEEN_WORKERS in left_out:
-        if options.env is None:
-            raise InputError(
-                "The model's environment ran in other processes, which are closed or busy, so its wrappers "
-                "cannot be seen. Pass one with the same wrappers as env=."
-            )
-        left_out.remove(UNSEEN_WORKERS)
-    if options.env:
-        built_in = {type(wrapper).__name__ for wrapper in options.env.layers.built_in}
-        left_out = [name for name in left_out if name not in built_in]
-        stacks_frames = stacks_frames or "VecFrameStack" in built_in
-    if options.wrappers:  # the config may name a wrapper as an earlier release did, or one that is left off
-        seen = {name.lower(): name for name in options.wrappers.seen}
-        left_out = [seen.get(name.lower(), name) for name in left_out if name not in NEUTRAL]
-    if agent.zoo.frames > 1 and not stacks_frames:
-        left_out.append(f"VecFrameStack({agent.zoo.frames})")
-    return left_out
 
 
 def _for_joined_goals(by_key: Normalize) -> Normalize:
@@ -109,31 +88,27 @@ def _for_joined_goals(by_key: Normalize) -> Normalize:
     return replace(by_key, statistics={(): joined}, original=original)
 
 
-def _single_frame(agent: Agent, options: Options, own: Space, steps: list[ObservationStep]) -> Box | None:
-    """Find one frame of the RL Zoo's stack, where `env` or the normaliser shows that they come singly."""
-    if agent.zoo.frames == 1 or any(isinstance(step, FrameStack) for step in steps):
-        return None
-    normalized = (
-        spaces.box(x.mean.shape)
-        for step in steps
-        if isinstance(step, Normalize)
-        for x in step.statistics.values()
-    )
+def _single_frame(count: int, options: Options, raw: Space, own: Space, steps: list[Step]) -> Box | None:
+    """Find one of the `count` frames that the RL Zoo stacks into `own`, unless they come stacked."""
+    normalized = (spaces.box(x.mean.shape) for step in steps for x in step.usual_observations.values())
     frame = options.env.observation_space if options.env else next(normalized, None)
-    if isinstance(frame, Box) and isinstance(own, Box) and frame.low.size * agent.zoo.frames == own.low.size:
+    if isinstance(frame, Box) and isinstance(own, Box) and frame.low.size * count == own.low.size:
         return frame
-    return None
+    if options.env or options.wrappers.are_left:
+        return None
+    if not isinstance(raw, Box) or raw.shape[-1] % count:
+        raise InputError(f"The config stacks {count} frames, and --env must show what one frame is. {LEAVE}")
+    low, high = (bound[..., ::count] for bound in (raw.low, raw.high))  # VecFrameStack repeats each bound
+    return spaces.box(low.shape, raw.dtype, low, high)
 
 
 def _raw_space(
-    agent: Agent, options: Options, own: Space, steps: list[ObservationStep], findings: list[Finding]
+    agent: Agent, options: Options, own: Space, steps: list[Step], findings: list[Finding]
 ) -> Space:
     """Work out the observation as the environment returns it."""
-    if options.env:
+    if options.env and (options.env.is_given or steps or options.obs_shape is None):
         return as_in_environment(own, options.env.observation_space)
     images = _images(agent)
-    if agent.trained_in and (steps or options.obs_shape is None):
-        return as_in_environment(own, read_space(agent.trained_in.inner.observation_space))
     if any(spaces.leaves(own)[path].shape == options.obs_shape for path in images):
         return own
     if images and options.obs_shape is None:
@@ -142,7 +117,7 @@ def _raw_space(
     return _before_normalizing(move_channels(own, images, 0, -1), steps)
 
 
-def _before_normalizing(space: Space, steps: list[ObservationStep]) -> Space:
+def _before_normalizing(space: Space, steps: list[Step]) -> Space:
     """VecNormalize replaces the space of an image by one of floats between its clip limits."""
     statistics = {
         path: x for step in steps if isinstance(step, Normalize) for path, x in step.statistics.items()

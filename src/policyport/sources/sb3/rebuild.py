@@ -51,7 +51,7 @@ def rebuilt_agent(checkpoint: Checkpoint, options: Options) -> Agent:
         _predictor(policy, checkpoint),
         checkpoint.algorithm,
         checkpoint=checkpoint.path,
-        history=checkpoint.history,
+        record=checkpoint.record,
         zoo=checkpoint.zoo,
         versions={"saved by": checkpoint.version} if checkpoint.version else {},
     )

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from policyport.contract import fields
 from policyport.contract.errors import as_input_error
+from policyport.contract.records import from_plain
+from policyport.environments.wrappers import NEUTRAL
 from policyport.files.reading import head
 from policyport.files.yaml_files import read_yaml
 
+RENAMED = {"GrayScaleObservation": "GrayscaleObservation"}
 _CONFIG = "config.yml"
 _FROM_CALLBACK = re.compile(r"(.*)_(\d+)_steps")  # how CheckpointCallback names its files
 
@@ -28,7 +30,9 @@ class ZooRun:
 
     @property
     def wrappers(self) -> list[str]:
-        return [name.rpartition(".")[2] for name, _ in (*self.env_wrappers, *self.vec_env_wrappers)]
+        """Name the classes of those that may change observations or actions, as they are called today."""
+        names = (name.rpartition(".")[2] for name, _ in (*self.env_wrappers, *self.vec_env_wrappers))
+        return [RENAMED.get(name, name) for name in names if name not in NEUTRAL]
 
 
 def zoo_folders(folder: Path) -> list[Path]:
@@ -44,7 +48,7 @@ def read_zoo_run(checkpoint: Path) -> ZooRun:
     with as_input_error(f"{config} is not a config of the RL Zoo", "Correct it, or move it away."):
         settings = _settings(read_yaml(config))
         single, vector = (_named(settings.get(key)) for key in ("env_wrapper", "vec_env_wrapper"))
-        frames = fields.number(settings.get("frame_stack") or 1)
+        frames = from_plain(settings.get("frame_stack") or 1, int)
         # The Zoo's default is not to normalise. Anyone's config may be silent because the script decides.
         normalizes = _normalizes(settings.get("normalize", False if _is_the_zoos(config) else None))
         return ZooRun(max(frames, 1), single, vector, normalizes, config)

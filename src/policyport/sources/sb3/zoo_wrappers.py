@@ -12,7 +12,8 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.environments.environment import make_registered
 from policyport.environments.wrappers import NEUTRAL
 from policyport.extras import require
-from policyport.sources.sb3.run_folder import Named, ZooRun, zoo_arguments
+from policyport.sources.sb3.run_folder import RENAMED, Named, ZooRun, zoo_arguments
+from policyport.steps.wrappers.stepping import LEAVE
 
 # Without --trust a config may name only these, by the module that has them today.
 _KNOWN = {
@@ -30,7 +31,6 @@ _KNOWN = {
     "sb3_contrib.common.wrappers": ("TimeFeatureWrapper",),
 }
 _PACKAGES = ("gymnasium", "gym", "stable_baselines3", "sb3_contrib", "rl_zoo3", "utils")  # the Zoo's old name
-_RENAMED = {"GrayScaleObservation": "GrayscaleObservation"}
 
 
 class _Borrowed(gymnasium.Wrapper):
@@ -65,24 +65,27 @@ def _named_environment(run: ZooRun) -> Any:
     if not is_plain or arguments.get("env_kwargs"):
         raise InputError(
             f"The wrappers in {run.config} need the environment that they wrap. Pass it with --env, "
-            "with or without them."
+            f"with or without them. {LEAVE}"
         )
-    return make_registered(name, {})
+    try:
+        return make_registered(name, {})
+    except InputError as error:
+        raise InputError(f"The wrappers in {run.config} need their environment. {error} {LEAVE}") from error
 
 
 def _wrapped(env: Any, wrapper: Named, run: ZooRun, trust: bool) -> Any:
     dotted, arguments = wrapper
     module, _, name = dotted.rpartition(".")
-    is_usual, today = module.partition(".")[0] in _PACKAGES, _RENAMED.get(name, name)
+    is_usual, today = module.partition(".")[0] in _PACKAGES, RENAMED.get(name, name)
     home = next((home for home, names in _KNOWN.items() if is_usual and today in names), None)
     if home is None and is_usual and name in NEUTRAL:
         return env
     if home is None and not trust:
         raise InputError(
             f"{run.config} names the wrapper {dotted}, and importing it would run its code. If you trust "
-            "it, pass --trust. Or pass the wrapped environment with --env file.py:factory."
+            f"it, pass --trust. Or pass the wrapped environment with --env file.py:factory. {LEAVE}"
         )
-    fix = "Correct the config, or pass the wrapped environment with --env file.py:factory."
+    fix = f"Correct the config, or pass the wrapped environment with --env file.py:factory. {LEAVE}"
     with as_input_error(f"The wrapper {dotted} of {run.config} cannot be made", fix):
         kind = (
             getattr(require(home, "sb3"), today) if home else getattr(importlib.import_module(module), name)

@@ -6,13 +6,13 @@ from typing import Any
 from policyport.contract.settings import FOR_BARE_NETWORKS
 from policyport.extras import require
 from policyport.runtime.silence import native_silence
-from policyport.sources.base import ExampleOptions, LoadedPolicy, Source
+from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.tensorflow import files
 
 
 class TensorFlow(Source):
     name = "a TensorFlow model"
-    options = ExampleOptions
+    takes = ("example",)
     settings = FOR_BARE_NETWORKS
 
     def match(self, thing: Any) -> bool:
@@ -23,7 +23,7 @@ class TensorFlow(Source):
         saved = files.read_saved_model(path)
         return files.facts(saved, "a SavedModel", saved.signatures) if saved else {"holds": "a Keras model"}
 
-    def load(self, thing: Any, options: ExampleOptions) -> LoadedPolicy:
+    def load(self, thing: Any, options: Options) -> LoadedPolicy:
         files.refuse_unusable(thing)
         with native_silence():
             require("tensorflow", "tf")

@@ -24,14 +24,14 @@ from policyport.frontends.tensorflow.network import TensorFlowNetwork
 from policyport.frontends.tensorflow.purity import require_pure
 from policyport.frontends.tensorflow.saved_model import Port, SavedModel
 from policyport.frontends.tensorflow.values import Value, batch_sizes, probe
-from policyport.sources.base import ExampleOptions, LoadedPolicy
+from policyport.sources.base import LoadedPolicy, Options
 from policyport.sources.tensorflow.files import provenance
 from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 _DEFAULT_SIGNATURE = "serving_default"
 
 
-def describe_saved_model(saved: SavedModel, options: ExampleOptions) -> LoadedPolicy:
+def describe_saved_model(saved: SavedModel, options: Options) -> LoadedPolicy:
     signature = _the_signature(saved)
     inputs, outputs = saved.inputs(signature), saved.outputs(signature)
     pairs = _state_pairs(inputs, outputs)
@@ -82,7 +82,7 @@ def describe_saved_model(saved: SavedModel, options: ExampleOptions) -> LoadedPo
     )
 
 
-def describe_model(model: Any, options: ExampleOptions) -> LoadedPolicy:
+def describe_model(model: Any, options: Options) -> LoadedPolicy:
     """`model` is anything that TensorFlow can trace: a Keras model or layer, a tf.Module or a tf.function."""
     is_keras, name = hasattr(model, "compute_output_shape"), type(model).__name__
     keywords = {"training": False} if is_keras else {}
@@ -184,7 +184,7 @@ def declared_by(model: Any) -> Any:
     return None if inputs is None else tf.nest.map_structure(_port, inputs)
 
 
-def network_preprocessing(options: ExampleOptions, declared: Any) -> Preprocessing:
+def network_preprocessing(options: Options, declared: Any) -> Preprocessing:
     """`declared` is a nest of ports, or None for a model that takes whatever it is given."""
     declared, own_space = plain_nest(declared), None
     ports = trees.arrays(declared)

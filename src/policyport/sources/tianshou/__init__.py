@@ -4,7 +4,7 @@ from typing import Any
 
 from policyport.contract.settings import ADD_ACTION_START, AGENT, Setting, flag
 from policyport.environments.classes import comes_from, kinds
-from policyport.sources.base import LoadedPolicy, Source, WeightsOptions
+from policyport.sources.base import LoadedPolicy, Options, Source
 
 INFO_STAYS_EMPTY = Setting(
     "info_stays_empty", "true", flag, "whether the environment never gives what the network looks for in info"
@@ -13,14 +13,14 @@ INFO_STAYS_EMPTY = Setting(
 
 class Tianshou(Source):
     name = "a Tianshou policy"
-    options = WeightsOptions
+    takes = ("example", "weights")
     settings = (AGENT, ADD_ACTION_START, INFO_STAYS_EMPTY)
 
     def match(self, thing: Any) -> bool:
         """Tianshou's bare networks are left to the source for modules."""
         return comes_from(thing, "tianshou") and bool(kinds(thing) & {"BasePolicy", "Policy", "Algorithm"})
 
-    def load(self, thing: Any, options: WeightsOptions) -> LoadedPolicy:
+    def load(self, thing: Any, options: Options) -> LoadedPolicy:
         from policyport.sources.tianshou.agent import load_agent
         from policyport.sources.tianshou.policy import describe_agent
 

@@ -13,10 +13,10 @@ from policyport.contract.settings import AGENT
 from policyport.environments.classes import kinds
 from policyport.frontends.pytorch.copies import private_copy
 from policyport.sources import torch_weights
-from policyport.sources.base import WeightsOptions
+from policyport.sources.base import Options
 from policyport.steps.normalizer_files import from_fields
 from policyport.steps.observations import Normalize
-from policyport.steps.wrappers import from_tianshou
+from policyport.steps.wrappers.table import from_tianshou
 
 _REFUSED = {
     "BCQPolicy": "continuous BCQ draws candidate actions at random, one observation at a time",
@@ -38,7 +38,7 @@ class Agent:
     normalizer: Normalize | None  # saved with the weights
 
 
-def load_agent(source: Any, options: WeightsOptions) -> Agent:
+def load_agent(source: Any, options: Options) -> Agent:
     owner, policy = _unwrapped(source)
     if kinds(policy) & _MULTI_AGENT:
         agents = {str(name): agent for name, agent in policy.policies.items()}
@@ -84,7 +84,7 @@ def _fixed_quantiles(module: torch.nn.Module, drawn: tuple[torch.Tensor]) -> tor
     return ((torch.arange(count) + 0.5) / count).repeat(rows, 1)
 
 
-def _load_weights(parts: torch.nn.ModuleDict, options: WeightsOptions) -> Normalize | None:
+def _load_weights(parts: torch.nn.ModuleDict, options: Options) -> Normalize | None:
     assert options.weights is not None
     origin = str(options.weights)
     with torch.serialization.safe_globals([RunningMeanStd]):  # Tianshou's examples save it beside the weights

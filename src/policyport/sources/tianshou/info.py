@@ -120,9 +120,8 @@ def _refuse_unless_never_given(keys: Collection[str], is_needed: bool, options: 
     named = ", ".join("all of `info`" if key == _ANY_KEY else f"info[{key!r}]" for key in keys)
     problem = f"The network reads {named}, and an export has no `info`."
     if options.env and not is_needed and _ANY_KEY not in keys:
-        options.env.reset(0)
         where = f"{problem} --env does not give that as an episode starts. See whether its step() ever does."
-        if set(options.env.info).isdisjoint(keys) and options.facts.settle(
+        if set(options.env.first_info).isdisjoint(keys) and options.facts.settle(
             INFO_STAYS_EMPTY, where, usual="true"
         ):
             return

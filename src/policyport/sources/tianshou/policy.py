@@ -18,7 +18,7 @@ from policyport.environments.spaces import read_space
 from policyport.frontends import trees
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import Bernoulli, StepOutput
-from policyport.sources.base import LoadedPolicy, Options, WeightsOptions, versions
+from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.tianshou.agent import Agent
 from policyport.sources.tianshou.forward import (
     Rehearsal,
@@ -29,7 +29,8 @@ from policyport.sources.tianshou.forward import (
 )
 from policyport.sources.tianshou.preprocessing import agent_preprocessing
 from policyport.sources.tianshou.reference import collecting, honours_mask, is_q_learning
-from policyport.steps.actions import ActionStep, Clip, Rescale, Squash
+from policyport.steps.actions import Clip, Rescale, Squash
+from policyport.steps.base import Step
 from policyport.steps.preprocessing import Preprocessing
 
 _FIXED_QUANTILES = (
@@ -42,7 +43,7 @@ _BCQ_FAULT = (
 )
 
 
-def describe_agent(agent: Agent, options: WeightsOptions) -> LoadedPolicy:
+def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:
     policy, request = agent.parts["policy"], options.request
     _check_trainable(agent.parts, request.train)
     preprocessing, (forward, output, starts_at_zero) = _rehearsed(agent, options)
@@ -86,7 +87,7 @@ def describe_agent(agent: Agent, options: WeightsOptions) -> LoadedPolicy:
     )
 
 
-def _rehearsed(agent: Agent, options: WeightsOptions) -> tuple[Preprocessing, Rehearsal]:
+def _rehearsed(agent: Agent, options: Options) -> tuple[Preprocessing, Rehearsal]:
     """Rehearse on the space that the policy declares or, if that is PettingZoo's, on what it really gets."""
     try:
         preprocessing = agent_preprocessing(agent, options)
@@ -117,7 +118,7 @@ def _action_space(policy: Any, output: StepOutput, options: Options) -> Leaf:
     )
 
 
-def _action_steps(policy: Any, space: Leaf) -> Iterator[ActionStep]:
+def _action_steps(policy: Any, space: Leaf) -> Iterator[Step]:
     if isinstance(space, Box) and "Box" in kinds(policy.action_space):
         if policy.action_bound_method == "clip":
             yield Clip(spaces.box(space.shape, low=-1, high=1), "[-1, 1]")

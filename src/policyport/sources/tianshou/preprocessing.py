@@ -12,16 +12,14 @@ from policyport.contract.spaces import Space
 from policyport.environments.drivers import as_tianshou_hands_it
 from policyport.environments.spaces import read_space
 from policyport.frontends import trees
-from policyport.sources.base import WeightsOptions
+from policyport.sources.base import Options
 from policyport.sources.tianshou.agent import Agent
 from policyport.steps.normalizer_choice import Evidence
 from policyport.steps.normalizer_files import tianshou_statistics_beside
 from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
-def agent_preprocessing(
-    agent: Agent, options: WeightsOptions, from_pettingzoo: bool = False
-) -> Preprocessing:
+def agent_preprocessing(agent: Agent, options: Options, from_pettingzoo: bool = False) -> Preprocessing:
     policy = agent.parts["policy"]
     space, findings = _stated_space(policy, options, from_pettingzoo), []
     is_declared = space is not None and options.example is None
@@ -39,7 +37,7 @@ def agent_preprocessing(
     return plan_preprocessing(options, space, evidence=evidence, is_declared=is_declared).telling(*findings)
 
 
-def _stated_space(policy: Any, options: WeightsOptions, from_pettingzoo: bool) -> Space | None:
+def _stated_space(policy: Any, options: Options, from_pettingzoo: bool) -> Space | None:
     if options.example is not None:
         return trees.space_of(trees.with_arrays(_as_dicts(options.example)))
     if getattr(policy, "observation_space", None) is None:

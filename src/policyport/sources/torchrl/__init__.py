@@ -10,12 +10,12 @@ from policyport.environments.classes import kinds
 from policyport.extras import require
 from policyport.files.reading import open_archive, zip_members
 from policyport.sources import torch_file
-from policyport.sources.base import LoadedPolicy, Source, WeightsOptions
+from policyport.sources.base import LoadedPolicy, Options, Source
 
 
 class TorchRL(Source):
     name = "a TorchRL module"
-    options = WeightsOptions
+    takes = ("example", "weights")
     settings = (ACTION,)
 
     def match(self, thing: Any) -> bool:
@@ -28,7 +28,7 @@ class TorchRL(Source):
     def describe(self, path: Path) -> dict[str, str]:
         return {"holds": f"a whole pickled {_pickled_class(path)}, which needs --trust"}
 
-    def load(self, thing: Any, options: WeightsOptions) -> LoadedPolicy:
+    def load(self, thing: Any, options: Options) -> LoadedPolicy:
         require("torchrl", "torchrl")
         from policyport.sources.torchrl.policy import describe_policy
 

@@ -1,4 +1,4 @@
-"""A module between its transforms: once as a step to trace, and once as TorchRL runs it in a rollout."""
+"""Acting with a module: once as a function to trace, and once as TorchRL runs it in a rollout."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from torchrl.modules.distributions import truncated_normal
 from policyport.contract import spaces
 from policyport.contract.reference import ReferenceInput
 from policyport.contract.spaces import KeyPath
-from policyport.environments.torchrl import Entry, Key, space_of
+from policyport.environments.torchrl import Entry, Key, as_key, space_of
 from policyport.frontends.patches import Patch
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.sources.torchrl.reading import IS_INIT, scored
@@ -38,31 +38,50 @@ def _call(policy: Any, data: Any, sample: bool) -> Any:
         return data.update(policy(data))
 
 
+def as_tensordict(tensors: Any, entries: Mapping[KeyPath, Entry] | None = None) -> Any:
+    """Make a batch from tensors that stand by their keys, or else that are nested as `entries` say."""
+    if entries:
+        tensors = {entry.key: entry.encoded(spaces.pick(tensors, path)) for path, entry in entries.items()}
+    types = {torch.float64: torch.float32, torch.int32: torch.long}
+    rows = {key: x.to(types.get(x.dtype, x.dtype)) for key, x in tensors.items()}
+    return TensorDict(rows, next(iter(rows.values())).shape[:1])
+
+
+def as_entries(data: Any) -> dict[Key, torch.Tensor]:
+    return {as_key(key): x for key, x in data.items(True, True)}
+
+
+def decoded(data: Any, acted: Mapping[KeyPath, Entry]) -> Any:
+    """Give the action in `data` as the environment's space has it."""
+    return spaces.nest(space_of(acted), {path: x.decoded(data[x.key]) for path, x in acted.items()})
+
+
 @dataclass(frozen=True)
 class Acting:
     observed: Mapping[KeyPath, Entry]
     memory: Mapping[str, tuple[Key, Key, torch.Tensor]]
     wanted: Collection[str]
+    is_transformed: bool  # whether transforms have made the observation into entries of a TensorDict
     acted: Mapping[KeyPath, Entry] = field(default_factory=dict)
+    for_inverses: Collection[Key] = ()  # the action's keys, if transforms still change it
     chosen_at: Key = ()  # where the policy writes the action that its scores decide
     explores_by_epsilon: bool = False  # which `assemble` adds
 
-    def run(self, parts: Any, inputs: StepInput) -> tuple[Any, dict[str, Any]]:
-        """Give the TensorDict as the policy leaves it, and the next state."""
-        rows, state = {}, dict(inputs.state)
-        for path, entry in self.observed.items():
-            row = entry.encoded(spaces.pick(inputs.observation, path))
-            rows[entry.key] = row.float() if row.is_floating_point() else row
-        data = parts["transforms"].observe(TensorDict(rows, row.shape[:1]), state, inputs.started)
-        never = torch.zeros(row.shape[0], 1, dtype=torch.bool)
+    def run(self, policy: Any, inputs: StepInput) -> Any:
+        """Give the TensorDict as the policy leaves it."""
+        data = as_tensordict(inputs.observation, None if self.is_transformed else self.observed)
+        never = torch.zeros(data.shape[0], 1, dtype=torch.bool)
         data[IS_INIT] = never if inputs.started is None else ~inputs.started.reshape(-1, 1)
-        data.update({key: state[name] for name, (key, _, _) in self.memory.items()})
-        data = _call(parts["policy"], data, inputs.sample and not self.explores_by_epsilon)
-        return data, state | {name: data[key] for name, (_, key, _) in self.memory.items()}
+        data.update({key: inputs.state[name] for name, (key, _, _) in self.memory.items()})
+        return _call(policy, data, inputs.sample and not self.explores_by_epsilon)
 
     def step(self, parts: Any, inputs: StepInput) -> StepOutput:
-        data, state = self.run(parts, inputs)
-        return self._output(parts["policy"], data, parts["transforms"].act(data.copy()), state)
+        data = self.run(parts["policy"], inputs)
+        state = {name: data[key] for name, (_, key, _) in self.memory.items()}
+        if not self.for_inverses:
+            return self._output(parts["policy"], data, decoded(data, self.acted), state)
+        entries = {key: data[key] for key in (*inputs.observation, *self.for_inverses)}
+        return self._output(parts["policy"], data, entries, state)
 
     def roll(self, policy: Any, env: Any, query: ReferenceInput) -> StepOutput:
         """Take one step of a rollout, without a batch axis. `env` holds the transforms, if there are any."""
@@ -86,9 +105,9 @@ class Acting:
         with torch.no_grad():
             data = _call(policy, data, query.sample)
             taken = data if env is None else env.transform.inv(data)
-            return self._output(policy, data.unsqueeze(0), taken.unsqueeze(0), (taken, frames))
+            return self._output(
+                policy, data.unsqueeze(0), decoded(taken.unsqueeze(0), self.acted), (taken, frames)
+            )
 
-    def _output(self, policy: Any, data: Any, taken: Any, state: Any) -> StepOutput:
-        action = {path: entry.decoded(taken[entry.key]) for path, entry in self.acted.items()}
-        output = scored(policy, data, self.chosen_at, self.wanted)
-        return replace(output, action=spaces.nest(space_of(self.acted), action), next_state=state)
+    def _output(self, policy: Any, data: Any, action: Any, state: Any) -> StepOutput:
+        return replace(scored(policy, data, self.chosen_at, self.wanted), action=action, next_state=state)

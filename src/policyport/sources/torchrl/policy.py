@@ -1,5 +1,6 @@
 """Describing a module, together with its environment's transforms."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,28 +13,36 @@ from policyport.contract.findings import left_to_user, note
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import InputStatistics
 from policyport.contract.settings import ACTION
-from policyport.environments import read_layers
+from policyport.contract.spaces import KeyPath
 from policyport.environments.classes import kinds
-from policyport.environments.torchrl import BaseEnv, Key, as_key, is_torchrl, space_of, transforms_of
+from policyport.environments.torchrl import BaseEnv, Entry, Key, as_key, space_of, transforms_of
 from policyport.frontends import trees
 from policyport.frontends.pytorch.copies import check_finite, private_copy, traceable_copy
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput
 from policyport.sources import torch_weights
-from policyport.sources.base import LoadedPolicy, WeightsOptions, versions
+from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.torchrl import reading
-from policyport.sources.torchrl.acting import PATCHES, Acting
-from policyport.sources.torchrl.transforms import CONTROLLING, Transforms, private_env
-from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
+from policyport.sources.torchrl.acting import PATCHES, Acting, as_entries, decoded
+from policyport.sources.torchrl.transforms import (
+    CONTROLLING,
+    Transforms,
+    as_steps,
+    inverted,
+    private_env,
+    traceable_parts,
+)
+from policyport.steps.base import inner_space
+from policyport.steps.preprocessing import Preprocessing, plan_preprocessing, row_within
 
 _NO_TRANSFORMS = left_to_user(
     "no-transforms", "any transforms, which only a TransformedEnv as env would show"
 )
 
 
-def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
-    policy, given = _loaded(thing, options), options.env.layers.inner if options.env else None
-    base = BaseEnv(given) if is_torchrl(given) else None
+def describe_policy(thing: Any, options: Options) -> LoadedPolicy:
+    policy, given = _loaded(thing, options), options.env and options.env.torchrl
+    base = BaseEnv(given) if given else None
     env: Any = private_env(given) if base else None
     memory = reading.memory_of(policy, env)
     kept = {key for key, _, _ in memory.values()}
@@ -42,25 +51,33 @@ def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
         planned, observed = _planned(base, given, options), base.observed
     else:
         planned, observed = reading.observed_alone(policy, reads, options)
-    transforms = Transforms(env, reads)
-    parts = torch.nn.ModuleDict({"policy": policy, "transforms": transforms})
-    state = transforms.initial_state | {name: start for name, (_, _, start) in memory.items()}
+    transforms = traceable_parts(env, reads)
+    steps = as_steps(transforms, base) if base else []
+    state = {name: start for name, (_, _, start) in memory.items()}
 
-    acting, trial = Acting(observed, memory, options.request.wanted), traceable_copy(parts)
-    row = trees.map_arrays(torch.tensor, planned.network_row())
-    inputs = StepInput(row, {name: x[None] for name, x in state.items()}, torch.zeros(1, dtype=torch.bool))
+    acting, trial = Acting(observed, memory, options.request.wanted, bool(steps)), traceable_copy(policy)
     problem = f"The policy, which reads {reading.spelled(reads)}, fails on {spaces.describe(planned.space)}"
     fix = "Pass the environment that it was trained in, or --obs-shape. It cannot read rewards or actions."
     with as_input_error(problem, fix), torch.no_grad():
-        data = acting.run(trial, inputs)[0]
+        row = row_within(inner_space(steps, planned.network_space)) if steps else planned.network_row()
+        rows, started = {name: x[None] for name, x in state.items()}, torch.zeros(1, dtype=torch.bool)
+        data = acting.run(trial, StepInput(trees.map_arrays(torch.tensor, row), rows, started))
     acted = base.acted if base else reading.acted_alone(policy, data, options)
     keys = reading.keys_of(env.action_keys) if base else [entry.key for entry in acted.values()]
-    is_direct = () in acted and (not base or _passes_choices(env, keys[0]))
-    epsilon = _epsilon(policy, keys[0], is_direct) if options.request.sample else None
-    acting = replace(acting, acted=acted, chosen_at=keys[0] * is_direct, explores_by_epsilon=bool(epsilon))
     problem = f"The policy does not write {reading.spelled(keys)} as {spaces.describe(space_of(acted))}"
     with as_input_error(problem, "Pass the environment that it was trained in."), torch.no_grad():
-        acting.step(trial, inputs)
+        inverts = _changes_action(transforms, data, acted)
+    is_direct = () in acted and not (
+        inverts and kinds(env.full_action_spec[keys[0]]) & {"OneHot", "Categorical"}
+    )
+    epsilon = _epsilon(policy, keys[0], is_direct and not inverts) if options.request.sample else None
+    acting = replace(
+        acting,
+        acted=acted,
+        for_inverses=keys if inverts else (),
+        chosen_at=keys[0] if is_direct else (),
+        explores_by_epsilon=bool(epsilon),
+    )
 
     if base and (unprimed := kept - set(reading.keys_of(env.observation_spec.keys(True, True)))):
         raise InputError(
@@ -75,24 +92,24 @@ def describe_policy(thing: Any, options: WeightsOptions) -> LoadedPolicy:
     return LoadedPolicy(
         Provenance("torchrl", type(policy).__name__, versions=versions("torchrl", "tensordict", "torch")),
         planned,
-        TorchNetwork(parts, acting.step, PATCHES),
+        TorchNetwork(torch.nn.ModuleDict({"policy": policy}), acting.step, PATCHES),
         partial(acting.roll, policy, env),
         space_of(acted),
-        stages=[*[Stage("transforms", names)] * bool(names), Stage("network", type(policy).__name__)],
+        [replace(x, inverts=inverts) if isinstance(x, Transforms) else x for x in reversed(steps)],
+        stages=[Stage("network", type(policy).__name__)],
         initial_state={name: start.numpy() for name, start in state.items()},
-        reads_started=any(name.startswith("frames") for name in state) or reading.reads_is_init(policy),
+        reads_started=reading.reads_is_init(policy),
         observation_masks={
             path: [shape[-1]] * torch.Size(shape[:-1]).numel() for path, shape in masks.items()
         },
         exploration_rate=epsilon,
         is_distributional=hasattr(head, "support"),
         statistics={path: found for path, x in observed.items() if (found := _statistics(transforms, x))},
-        episode_length=max((getattr(step, "count", 0) + 2 for step in transforms.steps), default=0),
         findings=findings if base else [_NO_TRANSFORMS],
     )
 
 
-def _loaded(thing: Any, options: WeightsOptions) -> Any:
+def _loaded(thing: Any, options: Options) -> Any:
     policy = private_copy(thing)
     if path := options.weights:
         found = torch_weights.state_dicts(torch_weights.load_file(path, options.trust))
@@ -106,7 +123,7 @@ def _loaded(thing: Any, options: WeightsOptions) -> Any:
     return policy
 
 
-def _planned(base: BaseEnv, env: Any, options: WeightsOptions) -> Preprocessing:
+def _planned(base: BaseEnv, env: Any, options: Options) -> Preprocessing:
     if options.example is not None or ACTION.name in options.settings:
         raise InputError(
             "The environment says what is observed and acted. Leave out example= and --set action."
@@ -116,24 +133,20 @@ def _planned(base: BaseEnv, env: Any, options: WeightsOptions) -> Preprocessing:
         raise InputError(
             "The environment's transforms normalise. Leave out --normalizer and --no-normalizer."
         )
-    left_out, driving = (
-        list(read_layers(base.gymnasium_env, lambda _: False).left_out),
-        sorted(names & CONTROLLING),
-    )
+    driving = sorted(names & CONTROLLING)
     if (skip := getattr(base.base, "frame_skip", 1)) > 1:
         driving.append(f"frame_skip={skip}")
-    planned = plan_preprocessing(options)
-    if options.wrappers:  # what drives the environment is listed, and is no reason to refuse
-        planned = planned.telling(*(left_to_user("emulator", job) for job in driving))
-    else:
-        left_out += driving
-    return planned.completed(options, left_out) if left_out else planned
+    return plan_preprocessing(options).telling(*(left_to_user("emulator", job) for job in driving))
 
 
-def _passes_choices(env: Any, key: Key) -> bool:
-    """Whether the policy's scores, if it has any, are those of the action that the environment takes."""
-    changed = {as_key(x) for transform in transforms_of(env) for x in transform.out_keys_inv or ()}
-    return key not in changed or not kinds(env.full_action_spec[key]) & {"OneHot", "Categorical"}
+def _changes_action(transforms: list[Any], data: Any, acted: Mapping[KeyPath, Entry]) -> bool:
+    """Try the inverses of `transforms` on the policy's output, and see whether they touch the action."""
+    copies, given = [traceable_copy(x) for x in transforms if isinstance(x, torch.nn.Module)], data.clone()
+    before = {key: (x, x._version) for key, x in as_entries(given).items()}
+    taken = inverted(copies, given)
+    decoded(taken, acted)  # which fails if the action is missing
+    written = ((taken[x.key], *before.get(x.key, (None, 0))) for x in acted.values())
+    return any(now is not earlier or now._version != version for now, earlier, version in written)
 
 
 def _epsilon(policy: Any, key: Key, is_direct: bool) -> float | None:
@@ -151,9 +164,9 @@ def _epsilon(policy: Any, key: Key, is_direct: bool) -> float | None:
     return float(found[0].eps) or None
 
 
-def _statistics(transforms: Transforms, entry: Any) -> InputStatistics | None:
+def _statistics(transforms: list[Any], entry: Any) -> InputStatistics | None:
     """Say where an observation lies, if the first transform that reads it is a normaliser."""
-    readers = (x for x in transforms.steps if entry.key in map(as_key, getattr(x, "in_keys", None) or ()))
+    readers = (x for x in transforms if entry.key in map(as_key, getattr(x, "in_keys", None) or ()))
     norm: Any = next(readers, None)
     if "ObservationNorm" not in kinds(norm) or entry.leaf.dtype != "float32":
         return None

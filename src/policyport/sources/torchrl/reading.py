@@ -18,7 +18,7 @@ from policyport.environments.torchrl import Entry, Key, as_key, by_path, transfo
 from policyport.frontends import trees
 from policyport.frontends.pytorch.distributions import describe_distribution
 from policyport.frontends.step import Categorical, StepOutput
-from policyport.sources.base import Options, WeightsOptions
+from policyport.sources.base import Options
 from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 IS_INIT = ("is_init",)
@@ -69,11 +69,11 @@ def reads_is_init(policy: Any) -> bool:
 
 
 def observed_alone(
-    policy: Any, keys: list[Key], options: WeightsOptions
+    policy: Any, keys: list[Key], options: Options
 ) -> tuple[Preprocessing, dict[KeyPath, Entry]]:
     """Without an environment of TorchRL, match the `keys` that the policy reads with what the user gives."""
     first = next((x for x in policy.parameters() if x.ndim > 1), torch.zeros(()))
-    is_said = options.env or options.obs_shape or options.trace or options.controller
+    is_said = options.env or options.obs_shape or options.recorded or options.controller
     own = spaces.box(first.shape[1:]) if first.ndim == 2 and not is_said else None
     example = options.example.to_dict() if "TensorDictBase" in kinds(options.example) else options.example
     planned = plan_preprocessing(options, own, example=trees.with_arrays(example))

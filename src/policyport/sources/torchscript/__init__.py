@@ -8,13 +8,13 @@ from policyport.environments.classes import comes_from
 from policyport.extras import require
 from policyport.files.reading import zip_members
 from policyport.frontends.initial_memory import INITIAL_MEMORY
-from policyport.sources.base import LoadedPolicy, Source, StateOptions
+from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.torchscript.archive import facts
 
 
 class TorchScript(Source):
     name = "a TorchScript module"
-    options = StateOptions
+    takes = ("example", "example_state")
     settings = (*FOR_BARE_NETWORKS, INITIAL_MEMORY)
 
     def match(self, thing: Any) -> bool:
@@ -25,7 +25,7 @@ class TorchScript(Source):
     def describe(self, path: Path) -> dict[str, str]:
         return facts(path)
 
-    def load(self, thing: Any, options: StateOptions) -> LoadedPolicy:
+    def load(self, thing: Any, options: Options) -> LoadedPolicy:
         require("torch", "torch")
         from policyport.sources.torchscript.policy import describe_script
 

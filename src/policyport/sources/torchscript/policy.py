@@ -18,12 +18,12 @@ from policyport.frontends.torchscript.calling import Call, copied, find_call
 from policyport.frontends.torchscript.loading import Saved
 from policyport.frontends.torchscript.network import TorchScriptNetwork
 from policyport.frontends.torchscript.stepping import ARGUMENT, start_episode
-from policyport.sources.base import LoadedPolicy, StateOptions, versions
+from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.torchscript.archive import for_the_cpu
 from policyport.steps.preprocessing import plan_preprocessing
 
 
-def describe_script(thing: Any, options: StateOptions) -> LoadedPolicy:
+def describe_script(thing: Any, options: Options) -> LoadedPolicy:
     saved = _saved(thing)
     example = trees.with_arrays(options.example)
     preprocessing = plan_preprocessing(options, example=example)

@@ -17,49 +17,55 @@ from policyport.frontends.purity.readings import CHANCE
 from policyport.frontends.purity.trials import Trial
 from policyport.frontends.purity.values import contents
 from policyport.graph.builder import Builder
-from policyport.steps.wrapping.layers import Layer, NumpyLayer, cannot_build_in
+from policyport.steps.base import Memory, Step
+from policyport.steps.wrappers.stepping import WrapperStep, cannot_build_in
 
 _SAMPLES = 3
 
 
-def require_pure(layers: Sequence[Layer], space: Space) -> None:
-    """Pass a few values from `space` through the layers, and examine each that will be traced."""
-    samples = _samples_of(space)
-    for layer in layers:
-        if isinstance(layer, NumpyLayer) and not layer.has_formula:
-            with np.errstate(all="ignore"):
-                samples = _examined(layer, samples)
-        else:
-            samples = [layer.apply(sample, None)[0] for sample in samples]
+def require_pure(steps: Sequence[Step], observation_space: Space | None, action_space: Space) -> None:
+    """Pass a few observations and actions through the steps, and examine each that will be traced."""
+    observations = _samples_of(observation_space) if observation_space else []
+    actions = _samples_of(action_space)
+    with np.errstate(all="ignore"):
+        for step in steps:
+            if step.stages_in and isinstance(step, WrapperStep) and not step.has_formula:
+                observations = _examined(step, observations)
+            elif step.stages_in:
+                batches = (trees.map_arrays(lambda x: x[np.newaxis], row) for row in observations)
+                observations = [
+                    trees.map_arrays(lambda x: x[0], step.original_observe(x, Memory())) for x in batches
+                ]
+        for step in reversed(steps):
+            if step.stages_out and isinstance(step, WrapperStep):
+                actions = _examined(step, actions)
 
 
-def _examined(layer: NumpyLayer, samples: list[Any]) -> list[Any]:
-    """Give what `layer` makes of `samples`, unless that rests on anything else."""
+def _examined(step: WrapperStep, samples: list[Any]) -> list[Any]:
+    """Give what `step` makes of `samples`, unless that rests on anything else."""
 
     def call() -> list[Any]:
-        return [layer.apply(sample, None)[0] for sample in samples]
+        return [step.apply(sample, {}) for sample in samples]
 
     def outcome(trial: Trial) -> Any:
-        return _ops_on(layer, samples[0]), contents(call())
+        return _ops_on(step, samples[0]), contents(call())
 
     try:
-        remembered = examine(layer.apart, call, outcome).remembered
+        remembered = examine(step.apart, call, outcome).remembered
         results = call()
     except FrozenReadingError as error:
         does = "draws at random: it uses" if error.sources[0].startswith(CHANCE) else "reads"
-        raise cannot_build_in(
-            layer.wrapper, f"it {does} {', '.join(error.sources)}{_place(layer)}"
-        ) from error
+        raise cannot_build_in(step.wrapper, f"it {does} {', '.join(error.sources)}{_place(step)}") from error
     except Exception as error:
-        raise cannot_build_in(layer.wrapper, located(error)) from error
+        raise cannot_build_in(step.wrapper, located(error)) from error
     if remembered:
-        raise cannot_build_in(layer.wrapper, f"it keeps memory in {', '.join(remembered)}{_place(layer)}")
+        raise cannot_build_in(step.wrapper, f"it keeps memory in {', '.join(remembered)}{_place(step)}")
     if contents(results) != contents(call()):
-        raise cannot_build_in(layer.wrapper, f"it draws at random, or keeps memory{_place(layer)}")
+        raise cannot_build_in(step.wrapper, f"it draws at random, or keeps memory{_place(step)}")
     return results
 
 
-def _ops_on(layer: NumpyLayer, sample: Any) -> list[int]:
+def _ops_on(step: WrapperStep, sample: Any) -> list[int]:
     """Hash the ops that a trace gives, since an op such as a wide clip may leave each sample as it is."""
 
     @cache
@@ -71,13 +77,13 @@ def _ops_on(layer: NumpyLayer, sample: Any) -> list[int]:
     builder, parts = Builder(), trees.arrays(sample)
     inputs = {at: builder.input(str(at), spaces.contract_dtype(x.dtype), x.shape) for at, x in parts.items()}
     with suppress(UntraceableError):  # it may yet be built in as a table
-        traced = trace_numpy(lambda row: layer.call(layer.apart, row), trees.filled(sample, inputs))
+        traced = trace_numpy(lambda row: step.call(step.apart, row), trees.filled(sample, inputs))
         return [behind(x.value) for x in trees.arrays(traced).values()]
     return []
 
 
-def _place(layer: NumpyLayer) -> str:
-    function = vars(layer.wrapper).get("func") or getattr(layer.wrapper, layer.method, None)
+def _place(step: WrapperStep) -> str:
+    function = vars(step.wrapper).get("func") or getattr(step.wrapper, step.method, None)
     code = getattr(function, "__code__", None)
     return f", at {code.co_filename}:{code.co_firstlineno}" if code else ""
 

@@ -1,7 +1,6 @@
 """What the libraries' wrappers do, where their own code cannot be traced as it is.
 
-A formula takes a copy of the wrapper, the observation, and a function that declares an array of state. That
-array is zero as an episode starts, and the formula changes it in place.
+A formula takes a copy of the wrapper and one observation.
 """
 
 from collections.abc import Callable
@@ -14,13 +13,11 @@ from policyport.contract import spaces
 from policyport.environments.classes import kinds
 from policyport.environments.emulator import emulator_gray
 from policyport.environments.spaces import read_space
-from policyport.frontends import trees
 from policyport.frontends.numpy.array import UntraceableError
 from policyport.frontends.numpy.functions import take
 from policyport.frontends.numpy.opencv import channels, weighted
-from policyport.steps.parts import flattened
+from policyport.steps.observations import flattened
 
-Remember = Callable[[str, tuple[int, ...], Any], Any]
 _GRAY_WEIGHTS, _GRAY_UNIT = (2125, 7154, 721), 10_000
 
 
@@ -34,7 +31,7 @@ def flatten(space: Any, value: Any) -> Any:
     return flattened(leaf, np.asarray(value, space.dtype)).astype(space.dtype)
 
 
-def _grayscale(wrapper: Any, image: Any, remember: Remember) -> Any:
+def _grayscale(wrapper: Any, image: Any) -> Any:
     """Gymnasium truncates a sum of float64, which for some colours falls just short of a whole number."""
     total, (red, green, _) = weighted(image, _GRAY_WEIGHTS), channels(image)
     gray = total // _GRAY_UNIT
@@ -52,7 +49,7 @@ def _falling_short() -> np.ndarray:
     return (in_floats < (partial + _GRAY_WEIGHTS[2] * blue) // _GRAY_UNIT).astype(np.uint8)
 
 
-def atari_frame(wrapper: Any, frame: Any, remember: Remember | None = None) -> Any:
+def atari_frame(wrapper: Any, frame: Any) -> Any:
     """What AtariPreprocessing makes of one frame, which it would itself read from the emulator."""
     if frame.ndim < 2:
         raise UntraceableError("the environment gives the console's memory, and not its frames")
@@ -61,50 +58,17 @@ def atari_frame(wrapper: Any, frame: Any, remember: Remember | None = None) -> A
     return wrapper._get_obs()
 
 
-def _frame_stack(wrapper: Any, observation: Any, remember: Remember) -> Any:
-    started, stacks = remember("frames_started", (), np.float32), {}
-    for path, frame in trees.arrays(observation).items():
-        frames = [frame[np.newaxis]]
-        if wrapper.stack_size > 1:
-            dtype = np.int32 if frame.dtype == np.int32 else np.float32
-            name = "_".join(("frames", *map(str, path)))
-            earlier = remember(name, (wrapper.stack_size - 1, *frame.shape), dtype)
-            padding = frame if wrapper.padding_type == "reset" else spaces.pick(wrapper.padding_value, path)
-            frames.insert(0, np.where(started > 0, earlier, padding).astype(frame.dtype))
-            earlier[:] = np.concatenate(frames)[1:]
-        stacks[path] = np.concatenate(frames)
-    np.maximum(started, 1, out=started)
-    return trees.filled(observation, stacks)
-
-
-def _count_steps(remember: Remember) -> Any:
-    steps = remember("time", (), np.int32)
-    now = steps.copy()
-    steps += 1
-    return now
-
-
-def _time_aware(wrapper: Any, observation: Any, remember: Remember) -> Any:
-    wrapper.timesteps = wrapper.t = _count_steps(remember)  # `t` before Gymnasium 1.0
-    return wrapper.observation(observation)
-
-
-def _time_feature(wrapper: Any, observation: Any, remember: Remember) -> Any:
-    wrapper._current_step = _count_steps(remember)
-    return wrapper._get_obs(observation)
-
-
-def _rendering(wrapper: Any, observation: Any, remember: Remember) -> Any:
+def _rendering(wrapper: Any, observation: Any) -> Any:
     raise UntraceableError("it renders the environment, which an export cannot do")
 
 
-FORMULAS: dict[str, Callable[[Any, Any, Remember], Any]] = {
+FORMULAS: dict[str, Callable[[Any, Any], Any]] = {
     "GrayscaleObservation": _grayscale,
-    "DtypeObservation": lambda wrapper, observation, remember: observation.astype(wrapper.dtype),
+    "DtypeObservation": lambda wrapper, observation: observation.astype(wrapper.dtype),
     "AtariPreprocessing": atari_frame,
-    "FrameStackObservation": _frame_stack,
-    "TimeAwareObservation": _time_aware,
-    "TimeFeatureWrapper": _time_feature,
+    "TimeAwareObservation": lambda wrapper, observation: wrapper.observation(observation),
+    "TimeFeatureWrapper": lambda wrapper, observation: wrapper._get_obs(observation),
     "AddRenderObservation": _rendering,
 }
-WITH_MEMORY = ("FrameStackObservation", "TimeAwareObservation", "TimeFeatureWrapper")
+# The attributes in which a wrapper counts the steps of an episode. It is `t` before Gymnasium 1.0.
+CLOCKS = {"TimeAwareObservation": ("timesteps", "t"), "TimeFeatureWrapper": ("_current_step",)}

@@ -15,7 +15,7 @@ ATTRIBUTES = ("num_timesteps", "buffer_size", "observation_space", "_last_obs", 
 
 
 @dataclass(frozen=True)
-class History:
+class TrainingRecord:
     was_normalized: bool | None = None  # under VecNormalize; None where it does not show
     last_seen: Any = None  # the last observation, as the policy saw it
     last_raw: Any = (
@@ -23,7 +23,7 @@ class History:
     )
 
     @classmethod
-    def of(cls, model: Mapping[str, Any], zoo_normalizes: bool | None = None) -> History:
+    def of(cls, model: Mapping[str, Any], zoo_normalizes: bool | None = None) -> TrainingRecord:
         """Read the ATTRIBUTES that a model has, live or saved."""
         seen, raw = (model.get(name) for name in ("_last_obs", "_last_original_obs"))
         seen = seen if trees.arrays(seen) else None

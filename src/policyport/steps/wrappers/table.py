@@ -1,5 +1,6 @@
-"""The one table from an environment's wrappers to steps. Wrappers are known by name, and never imported."""
+"""The wrappers that become one of our own steps. They are known by name, and never imported."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,10 @@ import numpy as np
 
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import KeyPath
-from policyport.environments import Layers
-from policyport.steps.observations import ChannelsFirst, FrameStack, Normalize, ObservationStep
+from policyport.environments.wrappers import is_neutral, outer_wrappers
+from policyport.steps.base import Step
+from policyport.steps.history import FrameStack
+from policyport.steps.observations import ChannelsFirst, Normalize
 
 
 def from_moments(mean: Any, var: Any, epsilon: float, clip: float | None) -> InputStatistics:
@@ -54,7 +57,7 @@ def _is_blank(rms: Any) -> bool:
 
 
 def _from_frame_stack(wrapper: Any, origin: str) -> FrameStack | None:
-    return FrameStack(wrapper.stacked_obs) if wrapper.stacked_obs.n_stack > 1 else None
+    return FrameStack.like(wrapper.stacked_obs) if wrapper.stacked_obs.n_stack > 1 else None
 
 
 def _from_transpose(wrapper: Any, origin: str) -> ChannelsFirst | None:
@@ -64,7 +67,7 @@ def _from_transpose(wrapper: Any, origin: str) -> ChannelsFirst | None:
 
 
 # By the name of its class: an attribute that tells a wrapper from a namesake, and how it becomes a step.
-_STEPS: dict[str, tuple[str, Callable[[Any, str], ObservationStep | None]]] = {
+_STEPS: dict[str, tuple[str, Callable[[Any, str], Step | None]]] = {
     "VecNormalize": ("norm_obs", from_vec_normalize),
     "VectorEnvNormObs": ("obs_rms", lambda wrapper, origin: from_tianshou(wrapper.obs_rms, origin)),
     "NormalizeObservation": ("obs_rms", _from_gymnasium),
@@ -74,13 +77,25 @@ _STEPS: dict[str, tuple[str, Callable[[Any, str], ObservationStep | None]]] = {
 NORMALIZERS = ("VecNormalize", "VectorEnvNormObs", "NormalizeObservation")
 
 
-def can_build_in(wrapper: object) -> bool:
+def is_in_table(wrapper: object) -> bool:
     entry = _STEPS.get(type(wrapper).__name__)
     return entry is not None and entry[0] in vars(wrapper)
 
 
-def wrapper_steps(layers: Layers | None) -> list[ObservationStep]:
-    """Turn the wrappers that can be built in into steps, in the order in which an observation meets them."""
-    named = [(type(wrapper).__name__, wrapper) for wrapper in layers.built_in] if layers else []
-    steps = (_STEPS[name][1](wrapper, f"the environment's {name}") for name, wrapper in named)
-    return [step for step in steps if step is not None]
+def step_from_table(wrapper: Any) -> Step | None:
+    """Give the step of a wrapper in the table, or None where its settings make it change nothing."""
+    name = type(wrapper).__name__
+    return _STEPS[name][1](wrapper, f"the environment's {name}")
+
+
+def preprocessing_wrappers(env: Any) -> list[Any]:
+    """List the outermost wrappers of `env`, as far as they are in the table and hold one normaliser at most.
+
+    A source plans these together with what its checkpoint shows, so they are built in whatever is left out.
+    """
+    found: list[Any] = []
+    for wrapper in itertools.filterfalse(is_neutral, outer_wrappers(env)):
+        if not is_in_table(wrapper) or sum(type(x).__name__ in NORMALIZERS for x in (*found, wrapper)) > 1:
+            break
+        found.append(wrapper)
+    return found

@@ -1,0 +1,1 @@
+"""From the wrappers of an environment to steps."""

@@ -1,1 +1,0 @@
-"""`--wrappers all`: every wrapper between the innermost environment and the policy."""
