@@ -1,29 +1,32 @@
 """A step function in JAX: run for the reference, and converted for the graph."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jax2onnx
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from policyport.contract.errors import InputError, calling_user_code
 from policyport.frontends import trees
-from policyport.frontends.jax.draws import drawing_from, neutral
 from policyport.frontends.onnx.network import OnnxNetwork
 from policyport.frontends.onnx.reading import read_model
-from policyport.frontends.patches import patched
+from policyport.frontends.patches import Patch, patched
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
 
 _CONVERTED = "The converted function"
 _CANNOT_TRACE = "It must work under jax.jit, and use only operations that jax2onnx converts."
 
+# Gives the noise for the next draw, from its kind, which is a method of `Noise`, and its shape.
+_NextNoise = Callable[[str, tuple[int, ...]], Any]
+
 
 @dataclass(frozen=True)
-class _Ends:
+class _Roles:
     observations: list[str]
     states: Mapping[str, str] = field(default_factory=dict)
 
@@ -38,7 +41,7 @@ class JaxNetwork:
 
         def note(kind: str, shape: tuple[int, ...]) -> Any:
             self._draws.append((kind, shape))
-            return neutral(kind, shape)
+            return _neutral(kind, shape)
 
         with self._drawing_from(note):
             if self._has_randomness and self._is_random(example):
@@ -54,7 +57,7 @@ class JaxNetwork:
     def run(self, inputs: StepInput) -> StepOutput:
         """Take one step on one row of numpy arrays. Without `inputs.sample`, each draw is its centre."""
         key = jax.random.PRNGKey(np.random.randint(2**31)) if inputs.sample else self._key
-        draws = nullcontext() if inputs.sample else self._drawing_from(neutral)
+        draws = nullcontext() if inputs.sample else self._drawing_from(_neutral)
         with draws, jax.default_matmul_precision("highest"):  # an accelerator would round its products
             return trees.map_arrays(np.asarray, self._batched(inputs, key))
 
@@ -66,7 +69,7 @@ class JaxNetwork:
 
         def step_of_row(*arrays: Any) -> list[Any]:
             given, rest = dict(zip(tensors, arrays, strict=False)), iter(arrays[len(tensors) :])
-            with self._drawing_from((lambda kind, shape: next(rest)) if noise else neutral):
+            with self._drawing_from((lambda kind, shape: next(rest)) if noise else _neutral):
                 return list(trees.arrays(self._step(trees.filled(inputs, given), self._key)).values())
 
         with patched(), calling_user_code("The function cannot be converted", _CANNOT_TRACE):
@@ -78,20 +81,21 @@ class JaxNetwork:
 
         def step(run: Any, _: StepInput) -> StepOutput:
             results = run(given)
-            ends = zip(trees.arrays(output).items(), model.graph.outputs, strict=True)
-            return trees.filled(output, {at: results[x.name].reshape(row.shape[1:]) for (at, row), x in ends})
+            pairs = zip(trees.arrays(output).items(), model.graph.outputs, strict=True)
+            return trees.filled(
+                output, {at: results[x.name].reshape(row.shape[1:]) for (at, row), x in pairs}
+            )
 
-        converted = OnnxNetwork(
-            model, step, _Ends(list(given)), origin=_CONVERTED, observation_shape=None, sample=False
-        )
+        roles = _Roles(list(given))
+        converted = OnnxNetwork(model, step, roles, origin=_CONVERTED, observation_shape=None, sample=False)
         return converted.trace(inputs, example, None)
 
     def _batched(self, inputs: StepInput, key: Any) -> StepOutput:
-        output = self._step(trees.map_arrays(lambda x: jax.numpy.asarray(x)[0], inputs), key)
-        return trees.map_arrays(lambda x: jax.numpy.asarray(x)[np.newaxis], output)
+        output = self._step(trees.map_arrays(lambda x: jnp.asarray(x)[0], inputs), key)
+        return trees.map_arrays(lambda x: jnp.asarray(x)[np.newaxis], output)
 
-    def _drawing_from(self, noise: Callable[..., Any]) -> AbstractContextManager[None]:
-        return drawing_from(noise) if self._has_randomness else nullcontext()
+    def _drawing_from(self, noise: _NextNoise) -> AbstractContextManager[None]:
+        return _replacing_draws(noise) if self._has_randomness else nullcontext()
 
     def _is_random(self, example: StepInput) -> bool:
         def act(arrays: list[Any], key: Any) -> Any:
@@ -100,3 +104,35 @@ class JaxNetwork:
 
         with calling_user_code("The function cannot be traced", _CANNOT_TRACE):
             return "random_" in str(jax.make_jaxpr(act)(list(trees.arrays(example).values()), self._key))
+
+
+def _neutral(kind: str, shape: tuple[int, ...]) -> Any:
+    return jnp.full(shape, 0.5 if kind == "uniform" else 0.0)
+
+
+@contextmanager
+def _replacing_draws(noise: _NextNoise) -> Iterator[None]:
+    """Serve each draw from `noise`. Keys then mean nothing, so deriving one is left out too."""
+
+    def uniform(key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0, maxval: Any = 1) -> Any:
+        return minval + (maxval - minval) * noise("uniform", tuple(shape))
+
+    def categorical(key: Any, logits: Any, axis: int = -1, shape: Sequence[int] | None = None) -> Any:
+        best = jnp.argmax(logits + noise("gumbel", logits.shape), axis)
+        return best if shape is None else best.reshape(shape)  # which fails for several draws
+
+    def bernoulli(key: Any, p: Any = 0.5, shape: Sequence[int] | None = None) -> Any:
+        return noise("uniform", tuple(jnp.shape(p) if shape is None else shape)) < p
+
+    replacements = {
+        "normal": lambda key, shape=(), dtype=None: noise("normal", tuple(shape)),
+        "gumbel": lambda key, shape=(), dtype=None: noise("gumbel", tuple(shape)),
+        "uniform": uniform,
+        "categorical": categorical,
+        "bernoulli": bernoulli,
+        "split": lambda key, num=2: [key] * num,
+        "fold_in": lambda key, data: key,
+    }
+    # A compiled function would keep the draws that it was first traced with.
+    with patched(*(Patch(jax.random, *pair) for pair in replacements.items())), jax.disable_jit():
+        yield

@@ -25,9 +25,8 @@ def convert(model: ir.Model, layout: Layout, engine: Engine) -> tuple[ir.Model, 
         model, layout = _for_one_row(model, layout, engine)
     # The lowering reads every opset, and leaves float32 and int32, for which every engine has kernels.
     with suppress(InputError):
-        return to_onnx(lower(_spelled_out(_sized(model, layout)), None)), replace(
-            layout, takes_any_rows=False
-        )
+        program = lower(_spelled_out(_sized(model, layout)), None)
+        return to_onnx(program), replace(layout, takes_any_rows=False)
     return at_our_opset(model if layout.takes_any_rows else _sized(model, layout)), layout
 
 
@@ -88,9 +87,8 @@ def _shrink_shapes(model: ir.Model, rows: int) -> None:
         shape = given.const_value.numpy().copy()
         shape[np.flatnonzero(shape == rows)[:1]] = 1
         name = f"one row/{count}"
-        model.graph.register_initializer(
-            shrunk := ir.Value(name=name, const_value=ir.tensor(shape, name=name))
-        )
+        shrunk = ir.Value(name=name, const_value=ir.tensor(shape, name=name))
+        model.graph.register_initializer(shrunk)
         node.replace_input_with(index, shrunk)
 
 

@@ -1,6 +1,5 @@
 """A file's random ops: fed by noise inputs for the export, and without randomness for the reference."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,14 +24,14 @@ def without_randomness(model: ir.Model) -> ir.Model:
     copy = model.clone()
     for node in draws_in(copy):
         if node.op_type == "Multinomial":
-            _replace(node, lambda op, node=node: _as_drawn(op, node, op("ArgMax", node.inputs[0], axis=1)))
+            _replace(node, _before(node, "ArgMax", node.inputs[0], axis=1))
         elif node.op_type == "Bernoulli":
-            _replace(node, lambda op, node=node: _as_drawn(op, node, op("Round", node.inputs[0])))
+            _replace(node, _before(node, "Round", node.inputs[0]))
         elif "Normal" in node.op_type:
             node.attributes.add(ir.AttrFloat32("scale", 1e-30))  # onnxruntime aborts the process on zero
         else:
             middle = (node.attributes.get_float("low", 0.0) + node.attributes.get_float("high", 1.0)) / 2
-            node.attributes.update({end: ir.AttrFloat32(end, middle) for end in ("low", "high")})
+            node.attributes.update({bound: ir.AttrFloat32(bound, middle) for bound in ("low", "high")})
     return copy
 
 
@@ -49,42 +48,33 @@ def with_noise_inputs(noise: Noise, model: ir.Model, layout: Layout) -> tuple[La
         ports[str(given.name)] = Port(np.dtype("f4"), shape, None, row)
         kind = noise.normal if "Normal" in node.op_type else noise.uniform
         feeds[str(given.name)] = (noise.gumbel if node.op_type == "Multinomial" else kind)(name, row)
-        _replace(node, lambda op, node=node, given=given: _as_drawn(op, node, _from_noise(op, node, given)))
+        _replace(node, _from_noise(node, given))
     return replace(layout, inputs={**layout.inputs, **ports}, takes_any_rows=False), feeds
 
 
 def with_neutral_noise(model: ir.Model) -> None:
     """Change `model` to act as it would with the noise inputs that give its deterministic action."""
-
-    def neutral(op: Op, node: ir.Node) -> ir.Value:
-        if node.inputs:
-            shape = op("Shape", node.inputs[0])
-        else:
-            shape = op("Constant", value=ir.tensor(np.array(node.attributes.get_ints("shape"))))
-        is_uniform = node.op_type == "Bernoulli" or "Uniform" in node.op_type
-        noise = op("ConstantOfShape", shape, value=ir.tensor(np.array([0.5 * is_uniform], np.float32)))
-        return _as_drawn(op, node, _from_noise(op, node, noise))
-
     for node in draws_in(model):
-        _replace(node, partial(neutral, node=node))
+        if node.inputs:
+            shape = _before(node, "Shape", node.inputs[0])
+        else:
+            shape = _before(node, "Constant", value=ir.tensor(np.array(node.attributes.get_ints("shape"))))
+        is_uniform = node.op_type == "Bernoulli" or "Uniform" in node.op_type
+        neutral = ir.tensor(np.array([0.5 if is_uniform else 0.0], np.float32))
+        _replace(node, _from_noise(node, _before(node, "ConstantOfShape", shape, value=neutral)))
 
 
 def _noise_shapes(model: ir.Model, layout: Layout) -> list[tuple[int, ...]]:
     probe = model.clone()
-    shaped = [
-        node.inputs[0] if node.op_type == "Multinomial" else node.outputs[0] for node in draws_in(probe)
-    ]
+    shaped = [x.inputs[0] if x.op_type == "Multinomial" else x.outputs[0] for x in draws_in(probe)]
     probe.graph.outputs.extend({value for value in shaped if value and not value.is_graph_output()})
-    row = {name: layout.inputs[name].to_file(x) for name, x in layout.draws(1).items()}
+    row = {name: layout.inputs[name].to_file(x) for name, x in layout.random_rows(1).items()}
     results = open_engine(probe)(row)
     return [results[str(value and value.name)].shape for value in shaped]
 
 
-Op = Callable[..., ir.Value]
-
-
-def _from_noise(op: Op, node: ir.Node, noise: ir.Value) -> ir.Value:
-    setting = node.attributes.get_float
+def _from_noise(node: ir.Node, noise: ir.Value) -> ir.Value:
+    op, setting = partial(_before, node), node.attributes.get_float
     if node.op_type == "Multinomial":
         return op("ArgMax", op("Add", node.inputs[0], noise), axis=1)
     if node.op_type == "Bernoulli":
@@ -94,25 +84,22 @@ def _from_noise(op: Op, node: ir.Node, noise: ir.Value) -> ir.Value:
     return op("Add", op("Mul", noise, setting("high", 1.0) - setting("low", 0.0)), setting("low", 0.0))
 
 
-def _as_drawn(op: Op, node: ir.Node, value: ir.Value) -> ir.Value:
-    """`value` in the type that `node` gives."""
+def _before(node: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+    """Insert an op before `node`, with a constant for each float among its inputs, and return its output."""
+    constant = partial(_before, node, "Constant")
+    values = [constant(value=ir.tensor(np.float32(x))) if isinstance(x, float) else x for x in inputs]
+    node.prepend(made := ir.node(op_type, values, attributes))
+    return made.outputs[0]
+
+
+def _replace(node: ir.Node, value: ir.Value) -> None:
+    """Put `value` in the place of the random op `node`, with the type and the name of its output."""
     if node.attributes.get_int("sample_size", 1) != 1:
         raise InputError("The file draws several samples per observation, which --sample does not cover.")
     usual = ir.DataType.INT32 if node.op_type == "Multinomial" else ir.DataType.FLOAT
-    return op("Cast", value, to=node.attributes.get_int("dtype", usual))
-
-
-def _replace(node: ir.Node, build: Callable[..., ir.Value]) -> None:
-    def op(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        values = [
-            op("Constant", value=ir.tensor(np.float32(x))) if isinstance(x, float) else x for x in inputs
-        ]
-        node.prepend(made := ir.node(op_type, values, attributes))
-        return made.outputs[0]
-
+    result, drawn = _before(node, "Cast", value, to=node.attributes.get_int("dtype", usual)), node.outputs[0]
+    result.type, result.shape, name = drawn.type, drawn.shape, drawn.name
+    drawn.replace_all_uses_with(result, replace_graph_outputs=True)
     assert node.graph is not None
-    result, name = build(op), node.outputs[0].name
-    result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
-    node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
     node.graph.remove(node, safe=True)
     result.name = name

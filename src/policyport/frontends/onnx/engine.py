@@ -25,9 +25,7 @@ def open_engine(model: ir.Model) -> Engine:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session: Any
     try:
-        session = onnxruntime.InferenceSession(
-            proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
     except Exception as error:
         if not any(reason in str(error) for reason in _BEYOND_ONNXRUNTIME):
             raise

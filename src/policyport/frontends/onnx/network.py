@@ -10,13 +10,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from policyport.contract.errors import as_input_error
 from policyport.contract.findings import note
+from policyport.frontends.onnx import draws
 from policyport.frontends.onnx.converting import convert
-from policyport.frontends.onnx.draws import (
-    draws_in,
-    with_neutral_noise,
-    with_noise_inputs,
-    without_randomness,
-)
 from policyport.frontends.onnx.engine import open_engine
 from policyport.frontends.onnx.ports import Layout, Port, Roles, find_layout
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
@@ -43,32 +38,30 @@ class OnnxNetwork:
     ) -> None:
         if not (sample or draws_are_exploration):
             check_exportable(model)
-        self._model, self._step, self.draws = model, step, bool(draws_in(model))
+        self._model, self._step, self.draws = model, step, bool(draws.draws_in(model))
         with as_input_error(f"{origin} is not a valid ONNX model", "Export it again."):
-            self._greedy = open_engine(without_randomness(model) if self.draws else model)
+            self._greedy = open_engine(draws.without_randomness(model) if self.draws else model)
             self._drawing = open_engine(model) if self.draws else self._greedy
         self.layout = find_layout(model.graph, roles, self._greedy, observation_shape)
 
     def run(self, inputs: StepInput) -> StepOutput:
         """Take one step on one row of numpy arrays, in onnxruntime."""
-        return self._step(
-            partial(self.layout.run_one, self._drawing if inputs.sample else self._greedy), inputs
-        )
+        engine = self._drawing if inputs.sample else self._greedy
+        return self._step(partial(self.layout.run_one, engine), inputs)
 
     def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
-        model = self._model.clone()
-        if self.draws and not noise:
-            with_neutral_noise(model)
-        layout, draws = (
-            with_noise_inputs(noise, model, self.layout) if noise and self.draws else (self.layout, {})
-        )
+        model, layout, noise_feeds = self._model.clone(), self.layout, dict[str, Tensor]()
+        if self.draws and noise:
+            layout, noise_feeds = draws.with_noise_inputs(noise, model, layout)
+        elif self.draws:
+            draws.with_neutral_noise(model)
         model, layout = convert(model, layout, self._greedy)
         slow = note(
             "batch-built-in",
             f"The file's batch of {layout.rows} is built in, so each row costs as much as {layout.rows}.",
             "For speed, export it with a batch of 1 or a dynamic one.",
         )
-        output = self._step(lambda feeds: _build_in(model, layout, feeds | draws), inputs)
+        output = self._step(lambda feeds: _build_in(model, layout, feeds | noise_feeds), inputs)
         return TracedStep(output, not layout.takes_any_rows, [slow] if layout.rows > 1 else [])
 
 
@@ -83,11 +76,8 @@ def _build_in(model: ir.Model, layout: Layout, feeds: Mapping[str, Tensor]) -> d
     for value, (name, port) in zip(model.graph.inputs, layout.inputs.items(), strict=True):
         assert value.dtype is not None
         inputs.append(_to_file(feeds[name].astype(value.dtype.numpy()), port, layout.rows))
-    results = inputs[0].builder.call(model, inputs)
-    return {
-        name: _from_file(x, port, layout.rows)
-        for x, (name, port) in zip(results, layout.outputs.items(), strict=True)
-    }
+    results = zip(inputs[0].builder.call(model, inputs), layout.outputs.items(), strict=True)
+    return {name: _from_file(x, port, layout.rows) for x, (name, port) in results}
 
 
 def _to_file(x: Tensor, port: Port, rows: int) -> Tensor:

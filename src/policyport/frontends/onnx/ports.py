@@ -73,18 +73,18 @@ class Layout:
         results = self.run(engine, {name: x.repeat(self.rows, axis=0) for name, x in row.items()})
         return {name: x[:1] for name, x in results.items()}
 
-    def draws(self, rows: int) -> Arrays:
+    def random_rows(self, rows: int) -> Arrays:
         rng = np.random.default_rng(0)
-        return {
-            name: rng.standard_normal((rows, *port.row))
-            if port.dtype.kind == "f"
-            else rng.integers(2, size=(rows, *port.row))
-            for name, port in self.inputs.items()
-        }
+
+        def draw(port: Port) -> np.ndarray:
+            shape = (rows, *port.row)
+            return rng.standard_normal(shape) if port.dtype.kind == "f" else rng.integers(2, size=shape)
+
+        return {name: draw(port) for name, port in self.inputs.items()}
 
     def agrees(self, together: Engine, rows: int, alone: Engine, one: Layout) -> bool:
         """Whether `rows` rows in one call give what the first and the last give by themselves."""
-        draws = self.draws(rows)
+        draws = self.random_rows(rows)
         try:
             results = self.run(together, draws)
             singles = [one.run_one(alone, {name: x[[row]] for name, x in draws.items()}) for row in (0, -1)]
@@ -104,9 +104,8 @@ def find_layout(graph: ir.Graph, roles: Roles, engine: Engine, wanted: Shape | N
     layout = _layout(graph, roles, engine, wanted, fixed or 1)
     if layout.rows > 1:
         ports = (*layout.inputs.values(), *layout.outputs.values())
-        if all(port.axis is not None for port in ports) and layout.agrees(
-            engine, layout.rows, engine, layout
-        ):
+        is_batched = all(port.axis is not None for port in ports)
+        if is_batched and layout.agrees(engine, layout.rows, engine, layout):
             return layout
         return replace(_layout(graph, roles, engine, wanted, 1), mixes_rows=True)
     if None not in first:
@@ -117,17 +116,14 @@ def find_layout(graph: ir.Graph, roles: Roles, engine: Engine, wanted: Shape | N
 
 def _layout(graph: ir.Graph, roles: Roles, engine: Engine, wanted: Shape | None, rows: int) -> Layout:
     states = {output: name for name, output in roles.states.items()}
-    inputs = {
-        str(x.name): _input(
-            x, rows, x.name in states.values(), wanted if [x.name] == roles.observations else None
-        )
-        for x in graph.inputs
-    }
+    inputs = {}
+    for x in graph.inputs:
+        shape = wanted if [x.name] == roles.observations else None
+        inputs[str(x.name)] = _input(x, rows, x.name in states.values(), shape)
     given = ", ".join(f"{name} {list(port.sized(rows))}" for name, port in inputs.items())
     with as_input_error(f"The model fails on {given}", "Check --obs-shape, and that it runs in onnxruntime."):
-        results = engine(
-            {name: inputs[name].to_file(x) for name, x in Layout(inputs, {}, rows).draws(rows).items()}
-        )
+        draws = Layout(inputs, {}, rows).random_rows(rows)
+        results = engine({name: inputs[name].to_file(x) for name, x in draws.items()})
     observation, outputs = inputs[roles.observations[0]], {}
     for name, result in results.items():
         if not isinstance(result, (np.ndarray, np.generic)) or result.dtype.kind not in "fiub":
@@ -159,9 +155,8 @@ def _input(value: ir.Value, rows: int, is_state: bool, wanted: Shape | None) -> 
     places = (1, 0) if is_state and len(declared) == 3 else range(len(declared))[:2]
     free = [axis for axis in places if declared[axis] is None]
     sized = [axis for axis in places if declared[axis] == rows and (is_state or axis == 0)]
-    axis = (
-        0 if 0 in sized and wanted and free and declared[1:] != [None, *wanted] else (*free, *sized, None)[0]
-    )
+    is_fixed_batch = 0 in sized and wanted and free and declared[1:] != [None, *wanted]
+    axis = 0 if is_fixed_batch else (*free, *sized, None)[0]
     rest = [length for index, length in enumerate(declared) if index != axis]
     if None in rest:
         rest = _filled(str(value.name), rest, wanted)

@@ -24,16 +24,14 @@ _STANDARD = ("", "ai.onnx")
 def facts(path: Path) -> dict[str, str]:
     proto = _parse(path)
     weights = {weight.name for weight in proto.graph.initializer}
-    ends = {"in": [x for x in proto.graph.input if x.name not in weights], "out": proto.graph.output}
-    own = any(entry.key == METADATA_KEY for entry in proto.metadata_props)
+    sides = {"in": [x for x in proto.graph.input if x.name not in weights], "out": proto.graph.output}
+    producer = f"{proto.producer_name} {proto.producer_version}"
+    if any(entry.key == METADATA_KEY for entry in proto.metadata_props):
+        producer += ", with its manifest"
     return {
-        "producer": f"{proto.producer_name} {proto.producer_version}{', with its manifest' * own}".strip(),
+        "producer": producer.strip(),
         "opset": ", ".join(str(entry.version) for entry in proto.opset_import if entry.domain in _STANDARD),
-        **{
-            f"{side} {x.name}": onnx.helper.printable_type(x.type)
-            for side, values in ends.items()
-            for x in values
-        },
+        **{f"{side} {x.name}": onnx.helper.printable_type(x.type) for side in sides for x in sides[side]},
         **{f"metadata {x.key}": x.value for x in proto.metadata_props if x.key != METADATA_KEY},
     }
 
@@ -90,7 +88,7 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
                 yield from _tensors(part)
 
 
-def _external_data(tensor: onnx.TensorProto, model: Path, room: int) -> bytes:
+def _external_data(tensor: onnx.TensorProto, model: Path, most_bytes: int) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     where = f"{model} keeps weights in the external data file {location!r}"
@@ -110,7 +108,7 @@ def _external_data(tensor: onnx.TensorProto, model: Path, room: int) -> bytes:
         length = int(entries.get("length", 0)) or size - offset
         if min(offset, length) < 0 or offset + length > size:
             raise InputError(f"{where}, which is truncated or another model's. Copy or download it again.")
-        if length > room:
+        if length > most_bytes:
             raise InputError(f"{where}. They exceed 2 GiB, the most that one ONNX file holds.")
         with file.open("rb") as data:
             data.seek(offset)

@@ -22,12 +22,12 @@ class Wiring:
 
     def starts_recurrence(self, name: str) -> bool:
         """Whether the input `name` is the initial state of a recurrent op."""
-        return any(_fed(self.inputs[name]))
+        return any(_final_states(self.inputs[name]))
 
     def final_states(self, name: str) -> list[str]:
         """List the outputs that hold the final state of a recurrent op which starts from the input `name`."""
-        finals = set(_fed(self.inputs[name]))
-        return [other for other, x in self.outputs.items() if finals.intersection(_gathered(x))]
+        finals = set(_final_states(self.inputs[name]))
+        return [other for other, x in self.outputs.items() if finals.intersection(_before_moves(x))]
 
     def row_size(self, output_name: str) -> int | None:
         """How many numbers an output has beside its first axis, if the file says."""
@@ -48,23 +48,23 @@ class Wiring:
         return all(x == y for x, y in lengths if isinstance(x, int) and isinstance(y, int))
 
 
-def _fed(value: ir.Value) -> Iterator[ir.Value]:
+def _final_states(value: ir.Value) -> Iterator[ir.Value]:
     """The final states of the recurrent ops that start from `value`."""
     for node, index in value.uses():
         if node.op_type in _RECURRENT and index >= _INITIAL_H:
             yield from node.outputs[index - _INITIAL_H + 1 :][:1]
         elif node.op_type in _MOVES and index == 0:
-            yield from (state for moved in node.outputs for state in _fed(moved))
+            yield from (state for moved in node.outputs for state in _final_states(moved))
 
 
-def _gathered(value: ir.Value | None) -> Iterator[ir.Value | None]:
+def _before_moves(value: ir.Value | None) -> Iterator[ir.Value | None]:
     """The values that `value` only rearranges."""
     node = None if value is None else value.producer()
     if node is None or node.op_type not in (*_MOVES, "Concat"):
         yield value
         return
     for source in node.inputs if node.op_type == "Concat" else node.inputs[:1]:
-        yield from _gathered(source)
+        yield from _before_moves(source)
 
 
 def _downstream(graph: ir.Graph, values: Iterable[ir.Value], op_types: Sequence[str]) -> set[ir.Value]:

@@ -78,15 +78,13 @@ def examine(root: Any, call: Callable[[], Any], outcome: Outcome) -> Purity:
             return Purity(watch)
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            trials = Trials(
-                policy, (outcome, lambda _: contents(list(trees.leaves(call()).values()))), after, steady
-            )
+            outcomes = (outcome, lambda _: contents(list(trees.leaves(call()).values())))
+            trials = Trials(policy, outcomes, after, steady)
             causes = trials.causes()
             causes += trials.first_call_causes({name: x for name, x in once.items() if name not in steady})
     if read := [name for name in causes if name.startswith((CLOCK, CHANCE))]:
         raise FrozenReadingError(read)
     if keys := [name for name in causes if name in trials.looked_up]:  # as state, it would match no key
         raise memory_error(keys)
-    return Purity(
-        watch, {name: after[name].value if name in after else None for name in causes}, list(steady)
-    )
+    remembered = {name: after[name].value if name in after else None for name in causes}
+    return Purity(watch, remembered, list(steady))

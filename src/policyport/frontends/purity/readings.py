@@ -63,11 +63,8 @@ class Readings:
         """Give what takes the place of `value`, which the policy holds as `name`. Most values stay."""
         if value is np.datetime64:
             return _Proxy(value, name, lambda value, _: value, self._numpy_time)
-        if (
-            _among(value, _MODULES)
-            or _is_date_class(value)
-            or (inspect.ismodule(value) and value.__name__ == "pandas")
-        ):
+        is_pandas = inspect.ismodule(value) and value.__name__ == "pandas"
+        if _among(value, _MODULES) or _is_date_class(value) or is_pandas:
             return _Proxy(value, name, self.stand_in)
         if isinstance(value, GENERATORS):
             return _Proxy(value, name, partial(self._method_of, value, name))
@@ -130,7 +127,8 @@ class Readings:
 
     def _clock(self, function: Any, source: str, *args: Any, **kwargs: Any) -> Any:
         called = function.__name__
-        if called in _CALENDARS and len(args) > (called == "strftime"):  # it converts a time that it is given
+        times = args[1:] if called == "strftime" else args  # which takes a format first
+        if called in _CALENDARS and times:  # so it converts a time, and reads none
             return applied(partial(_convert, function), *args)
         if called in _CALENDARS:
             later = [_calendar_at(function, args, time.time() + seconds) for seconds in _LATER]
@@ -237,16 +235,16 @@ def _possible(method: str, generator: Any, args: Sequence[Any], kwargs: dict[str
         chosen = [x for at, x in enumerate(population) if weights is None or weights[at] > 0]
         return chosen if len(chosen) <= 32 else [*chosen[:16], *chosen[-16:]]
     named = [kwargs[key] for key in ("low", "high", "n", "p") if key in kwargs]
-    ends = [*args, *named][:2]
-    if not all(isinstance(x, NUMBERS) for x in ends):
+    limits = [*args, *named][:2]
+    if not all(isinstance(x, NUMBERS) for x in limits):
         return ()
     if method == "uniform":
-        low, high = ends if len(ends) == 2 else (ends[0] if args else 0, kwargs.get("high", 1))
+        low, high = limits if len(limits) == 2 else (limits[0] if args else 0, kwargs.get("high", 1))
         return [low + share * (high - low) for share in _UNIT]
-    if method == "binomial" and len(ends) == 2:
-        return [ends[0] if ends[1] == 1 else 0, ends[0] if ends[1] > 0 else 0]
-    if method in ("randint", "randrange", "integers") and ends:
-        low, high = ends if len(ends) == 2 else (0, ends[0])
+    if method == "binomial" and len(limits) == 2:
+        return [limits[0] if limits[1] == 1 else 0, limits[0] if limits[1] > 0 else 0]
+    if method in ("randint", "randrange", "integers") and limits:
+        low, high = limits if len(limits) == 2 else (0, limits[0])
         is_closed = kwargs.get("endpoint") or (method == "randint" and isinstance(generator, random.Random))
         return [low, high if is_closed else high - 1]
     return ()

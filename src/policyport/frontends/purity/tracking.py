@@ -128,14 +128,14 @@ def applied(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not origins:
         return result
     decisions, sources = origins[0].decisions, Sources().union(*(x.sources for x in origins))
-    ends = _at_bounds(function, args) if len(origins) == 1 else []
+    extremes = _at_bounds(function, args) if len(origins) == 1 else []
     if isinstance(result, (bool, np.bool_)) or (isinstance(result, np.ndarray) and result.dtype == bool):
-        is_settled = bool(ends) and all(np.all(result == end) for end in ends)
+        is_settled = bool(extremes) and all(np.all(result == extreme) for extreme in extremes)
         return result if is_settled else decisions.branch(sources, result)
     if function is operator.mod and all(isinstance(x, NUMBERS) for x in (result, *args)):
         result = decisions.number(sources, result, 0, plain(args[1]))  # it may index a table unseen
-    is_bounded = bool(ends) and all(np.ndim(end) == 0 for end in ends)
-    return tracked(result, Origin(decisions, sources, (min(ends), max(ends)) if is_bounded else None))
+    is_bounded = bool(extremes) and all(np.ndim(extreme) == 0 for extreme in extremes)
+    return tracked(result, Origin(decisions, sources, (min(extremes), max(extremes)) if is_bounded else None))
 
 
 def _at_bounds(function: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
@@ -144,7 +144,7 @@ def _at_bounds(function: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
     is_monotonic = function in _MONOTONIC or (function is operator.truediv and isinstance(args[0], _Tracked))
     if bounds is None or not is_monotonic or not all(isinstance(x, (_Tracked, *NUMBERS)) for x in args):
         return []
-    return [function(*(end if isinstance(x, _Tracked) else x for x in args)) for end in bounds]
+    return [function(*(bound if isinstance(x, _Tracked) else x for x in args)) for bound in bounds]
 
 
 _MONOTONIC = (

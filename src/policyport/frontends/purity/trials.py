@@ -83,16 +83,16 @@ class _Unreadable:
 class _Result:
     """How a trial ended. One that fails has no action, so it shows no other action either."""
 
-    ends: Mapping[str, Any] | None  # the action, and what each slot of the memory holds afterwards
+    final: Mapping[str, Any] | None  # the action, and what each slot of the memory holds afterwards
     met: Mapping[Hashable, Decision]
     read: Collection[str]
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Variant:
     forced: Mapping[Hashable, Any]  # decisions by their keys, and the contents of slots by their names
     sources: Sources  # that those rest on
-    bases: tuple[_Result, ...]  # of the plans that it extends, whose effects are not its own
+    bases: tuple[_Result, ...]  # of the variants that it extends, whose effects are not its own
 
 
 class Trials:
@@ -130,11 +130,11 @@ class Trials:
         """Name the slots, of those that only the `first` call changed, that made its action another one."""
 
         def acts_otherwise(held: Mapping[str, Any]) -> bool:
-            ends = self._run(held).ends
-            return bool(ends and usual and ends[_ACTION] != usual[_ACTION])
+            final = self._run(held).final
+            return bool(final and usual and final[_ACTION] != usual[_ACTION])
 
         first = {name: value for name, value in first.items() if name in self._slots}
-        usual = self._run({}).ends if first else None
+        usual = self._run({}).final if first else None
         if not first or not acts_otherwise(first):
             return []
         return [name for name, value in first.items() if acts_otherwise({name: value})] or list(first)
@@ -144,7 +144,7 @@ class Trials:
         for way in self._ways:
             self._outcome, self._tracks = way
             usual = self._run({})
-            if usual.ends is not None and (self._run({}).ends or {}).get(_ACTION) == usual.ends[_ACTION]:
+            if usual.final is not None and (self._run({}).final or {}).get(_ACTION) == usual.final[_ACTION]:
                 return usual
         return None
 
@@ -155,43 +155,44 @@ class Trials:
         if not usual.met and not usual.read and not self._reads_memory(usual):
             return {}
         effects, met = defaultdict[str, set[str]](set), set(usual.met)
-        start = _Plan({}, Sources(), ())
-        plans = deque([*_extended(start, usual, usual.met), *self._other_contents(usual)])
-        branches: list[tuple[_Plan, _Result]] = []
+        start = _Variant({}, Sources(), ())
+        queue = deque([*_extended(start, usual, usual.met), *self._other_contents(usual)])
+        branches: list[tuple[_Variant, _Result]] = []
 
-        def attempt(plan: _Plan) -> None:
-            if any(_ACTION in effects[name] for name in plan.sources):
+        def attempt(variant: _Variant) -> None:
+            if any(_ACTION in effects[name] for name in variant.sources):
                 return
-            result = self._run(plan.forced)
-            for name, end in (result.ends or {}).items():
-                if all(base.ends is None or base.ends[name] != end for base in (usual, *plan.bases)):
-                    for source in plan.sources:
+            result = self._run(variant.forced)
+            for name, value in (result.final or {}).items():
+                if all(base.final is None or base.final[name] != value for base in (usual, *variant.bases)):
+                    for source in variant.sources:
                         effects[source].add(name)
-            plans.extend(_extended(plan, result, [key for key in result.met if key not in met]))
+            queue.extend(_extended(variant, result, [key for key in result.met if key not in met]))
             met.update(result.met)
-            if all(key in result.met and result.met[key].is_branch for key in plan.forced):
-                branches.append((plan, result))
+            if all(key in result.met and result.met[key].is_branch for key in variant.forced):
+                branches.append((variant, result))
 
-        while plans:
-            attempt(plans.popleft())
-        plans.extend(itertools.islice(_combined(list(branches)), _MOST_COMBINATIONS))
-        while plans:
-            attempt(plans.popleft())
+        while queue:
+            attempt(queue.popleft())
+        queue.extend(itertools.islice(_combined(list(branches)), _MOST_COMBINATIONS))
+        while queue:
+            attempt(queue.popleft())
         return effects
 
     def _reads_memory(self, usual: _Result) -> bool:
         tried = (dict.fromkeys(self._memory, _Unreadable()), self._memory)
-        return any((self._run(held).ends or {}).get(_ACTION) != (usual.ends or {})[_ACTION] for held in tried)
+        return any(
+            (self._run(held).final or {}).get(_ACTION) != (usual.final or {})[_ACTION] for held in tried
+        )
 
-    def _other_contents(self, usual: _Result) -> Iterator[_Plan]:
+    def _other_contents(self, usual: _Result) -> Iterator[_Variant]:
         for name, earlier in self._memory.items():
-            others, ends = [earlier], self._run({name: _Unreadable()}).ends
-            if ends is None or any(
-                end != ends[key] for key, end in (usual.ends or {}).items() if key != name
-            ):
+            others, final = [earlier], self._run({name: _Unreadable()}).final
+            rest = {key: value for key, value in (usual.final or {}).items() if key != name}
+            if final is None or any(final[key] != value for key, value in rest.items()):
                 filled = (with_numbers(self._copies[name], number) for number in self._numbers)
                 others += {contents(value): value for value in filled}.values()
-            yield from (_Plan({name: other}, Sources([name]), ()) for other in others)
+            yield from (_Variant({name: other}, Sources([name]), ()) for other in others)
 
     def _run(self, forced: Mapping[Any, Any]) -> _Result:
         decisions = Decisions(forced, self._numbers, looked_up=self.looked_up)
@@ -203,24 +204,23 @@ class Trials:
         trial = Trial(decisions, memory, [*(x.value for x in others.values()), *forced.values()])
         for name in reversed(varied):  # a container last, since its copy holds its parts
             origin = Origin(decisions, Sources([name]))
-            self._slots[name].set(
-                tracked(held[name], origin) if self._tracks and name in memory else held[name]
-            )
-        ends: dict[str, Any] | None = None
+            is_tracked = self._tracks and name in memory
+            self._slots[name].set(tracked(held[name], origin) if is_tracked else held[name])
+        final: dict[str, Any] | None = None
         try:
             with standing_in(readings, others), watching(self._policy.most_lines) as watch:
-                ends = {_ACTION: self._outcome(trial)}
+                final = {_ACTION: self._outcome(trial)}
         except (Exception, EndlessLoop, SystemExit):
-            ends = None
+            final = None
         finally:
             decisions.is_over = True
             after = self._policy.slots()
-            if ends is not None:
+            if final is not None:
                 kept = {name: after[name].value if name in after else ABSENT for name in self._memory}
-                ends |= {name: contents(value, trial.describe_array) for name, value in kept.items()}
+                final |= {name: contents(value, trial.describe_array) for name, value in kept.items()}
             self._restore(after, varied, notes_changes=forced.keys().isdisjoint(set(varied) - memory.keys()))
         self._learn_of(watch)
-        return _Result(ends, decisions.met, readings.sources)
+        return _Result(final, decisions.met, readings.sources)
 
     def _restore(self, after: Mapping[str, Slot], varied: Collection[str], notes_changes: bool) -> None:
         """Undo a trial. What it changed beyond the known memory is memory too."""
@@ -249,22 +249,22 @@ class Trials:
                     self._slots[name], self._copies[name] = slot, _spare(slot.value)
 
 
-def _extended(plan: _Plan, result: _Result, keys: Iterable[Hashable]) -> list[_Plan]:
-    """Plan to take each of these decisions every other way, on top of `plan`. Branches come first."""
+def _extended(variant: _Variant, result: _Result, keys: Iterable[Hashable]) -> list[_Variant]:
+    """Plan to take each of these decisions every other way, on top of `variant`. Branches come first."""
     return [
-        _Plan({**plan.forced, key: other}, plan.sources | result.met[key].sources, (result,))
+        _Variant({**variant.forced, key: other}, variant.sources | result.met[key].sources, (result,))
         for key in sorted(keys, key=lambda key: not result.met[key].is_branch)
         for other in result.met[key].others
     ]
 
 
-def _combined(branches: list[tuple[_Plan, _Result]]) -> Iterator[_Plan]:
+def _combined(branches: list[tuple[_Variant, _Result]]) -> Iterator[_Variant]:
     """Plan to take several branches at once, for conditions that are only joined afterwards."""
     for size in range(2, len(branches) + 1):
         for group in itertools.combinations(branches, size):
-            forced = {key: other for plan, _ in group for key, other in plan.forced.items()}
-            sources = Sources().union(*(plan.sources for plan, _ in group))
-            yield _Plan(forced, sources, tuple(result for _, result in group))
+            forced = {key: other for variant, _ in group for key, other in variant.forced.items()}
+            sources = Sources().union(*(variant.sources for variant, _ in group))
+            yield _Variant(forced, sources, tuple(result for _, result in group))
 
 
 def _is_named(name: str, policy: Examined) -> bool:

@@ -34,11 +34,8 @@ def is_array(value: Any) -> bool:
 
 def _is_immutable_array(value: Any) -> bool:
     """Whether it is a tensor of JAX or TensorFlow."""
-    kinds = (
-        getattr(sys.modules.get(name), kind, ())
-        for name, kind in (("jax", "Array"), ("tensorflow", "Tensor"))
-    )
-    return isinstance(value, tuple(kinds))
+    jax, tensorflow = sys.modules.get("jax"), sys.modules.get("tensorflow")
+    return isinstance(value, (getattr(jax, "Array", ()), getattr(tensorflow, "Tensor", ())))
 
 
 def array_contents(array: Any) -> Any:

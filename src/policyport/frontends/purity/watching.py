@@ -13,24 +13,10 @@ from typing import Any
 
 # Their objects change as they trace and log, and hold nothing of the policy's.
 OPAQUE_PACKAGES = {"jax", "jaxlib", "tensorflow", "keras", "tf_keras", "absl", "logging", "threading"}
-_NOT_THE_POLICY = {
-    "torch",
-    "policyport",
-    "numpy",
-    "sympy",
-    "flax",
-    "haiku",
-    "equinox",
-    "google",
-    "ml_dtypes",
-    "onnx",
-    "onnx_ir",
-    "onnxscript",
-    "optree",
-    "typing_extensions",
-    *OPAQUE_PACKAGES,
-    *sys.stdlib_module_names,
-}
+_TENSOR_LIBRARIES = {"torch", "numpy", "flax", "haiku", "equinox", "onnx", "onnx_ir", "onnxscript"}
+_THEIR_DEPENDENCIES = {"sympy", "google", "ml_dtypes", "optree", "typing_extensions"}
+_NOT_THE_POLICY = {"policyport", *_TENSOR_LIBRARIES, *_THEIR_DEPENDENCIES, *OPAQUE_PACKAGES}
+_NOT_THE_POLICY |= sys.stdlib_module_names
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 _HANDLERS = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
 
@@ -55,11 +41,8 @@ class Watch:
 
     def closures(self) -> list[FunctionType]:
         """Find the functions that ran and have variables of their own. A frame does not tell its function."""
-        codes = [
-            code
-            for code in self.ran
-            if set(code.co_freevars) - {"__class__"} and not code.co_name.endswith(("comp>", "genexpr>"))
-        ]
+        functions = (code for code in self.ran if not code.co_name.endswith(("comp>", "genexpr>")))
+        codes = [code for code in functions if set(code.co_freevars) - {"__class__"}]
         return list(filter(inspect.isfunction, gc.get_referrers(*codes))) if codes else []
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -72,7 +55,7 @@ class Watch:
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception":
-            self.errors.setdefault(place_of(frame), argument[1])
+            self.errors.setdefault(f"{frame.f_code.co_filename}:{frame.f_lineno}", argument[1])
         self.lines += 1
         if self.most_lines is not None and self.lines > self.most_lines:
             raise EndlessLoop
@@ -108,13 +91,6 @@ def is_library(module_name: Any) -> bool:
 
 def is_the_policys(frame: FrameType) -> bool:
     package = package_of(frame.f_globals.get("__name__", "torch"))
-    return package not in _NOT_THE_POLICY or (package in sys.stdlib_module_names and _is_a_namesake(frame))
-
-
-def _is_a_namesake(frame: FrameType) -> bool:
-    """Whether the code is a user's, in a file that is named like a part of the standard library."""
-    return not frame.f_code.co_filename.startswith((_STANDARD_LIBRARY, "<"))
-
-
-def place_of(frame: FrameType) -> str:
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    if package in sys.stdlib_module_names:  # a user's file may be named like a part of the standard library
+        return not frame.f_code.co_filename.startswith((_STANDARD_LIBRARY, "<"))
+    return package not in _NOT_THE_POLICY

@@ -49,24 +49,15 @@ class Convention:
         if self.state is None:
             return _call(module, observation), {}
         floats = _float_type(module)
-        laid_out = {
-            path: x.to(floats if x.is_floating_point() else _natural(x))
-            .movedim(0, self.state_axis)
-            .contiguous()
-            for path, x in state.items()
-        }
-        output, next_state = split_state(
-            _call(module, observation, trees.filled(self.state, laid_out)), self.state
-        )
+        cast = {path: x.to(floats if x.is_floating_point() else _natural(x)) for path, x in state.items()}
+        given = {path: x.movedim(0, self.state_axis).contiguous() for path, x in cast.items()}
+        result = _call(module, observation, trees.filled(self.state, given))
+        output, next_state = split_state(result, self.state)
         returned = trees.arrays(next_state)
-        if returned.keys() != laid_out.keys() or any(
-            returned[p].shape != x.shape for p, x in laid_out.items()
-        ):
-            shapes = [tuple(part.shape) for part in returned.values()]
-            raise ValueError(
-                f"it took a state of {[tuple(x.shape) for x in laid_out.values()]} and returned {shapes}"
-            )
-        return output, {path: returned[path].movedim(self.state_axis, 0) for path in laid_out}
+        before, after = ({path: tuple(x.shape) for path, x in part.items()} for part in (given, returned))
+        if before != after:
+            raise ValueError(f"it took a state of {[*before.values()]} and returned {[*after.values()]}")
+        return output, {path: returned[path].movedim(self.state_axis, 0) for path in given}
 
 
 def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state: Any) -> Convention:
@@ -95,15 +86,13 @@ def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state:
             f"The module has no forward pass ({first_line(errors[0])}). Pass the part or the method that "
             "acts, such as agent.actor or agent.act_inference."
         ) from errors[0]
-    state_hint = (
-        "" if state is None else " With example_state=, forward(obs, state) must return (output, next_state)."
-    )
-    if state is None and len(_required(module)) > 1:
-        state_hint = " If its second argument is a state, pass example_state=."
+    hint = "Check that --obs-shape, --env or example= describes one observation, without a batch axis."
+    if state is not None:
+        hint += " With example_state=, forward(obs, state) must return (output, next_state)."
+    elif len(_required(module)) > 1:
+        hint += " If its second argument is a state, pass example_state=."
     raise InputError(
-        f"The module fails on a batch of {describe_tensors(row.values())} ({first_line(errors[0])}). "
-        f"Check that --obs-shape, --env or example= describes one observation, without a batch axis."
-        f"{state_hint}"
+        f"The module fails on a batch of {describe_tensors(row.values())} ({first_line(errors[0])}). {hint}"
     ) from errors[0]
 
 
@@ -143,9 +132,8 @@ def _natural(x: torch.Tensor) -> torch.dtype:
 
 def _required(module: torch.nn.Module) -> list[str]:
     parameters = inspect.signature(module.forward).parameters.values()
-    return [
-        p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return [p.name for p in named if p.default is p.empty]
 
 
 def _call(module: torch.nn.Module, observation: Any, *state: Any) -> Any:
@@ -160,10 +148,9 @@ def _call(module: torch.nn.Module, observation: Any, *state: Any) -> Any:
 
 def split_state(result: Any, state: Any) -> tuple[Any, Any]:
     """The state comes last in a tuple, or under `state` or `next_state` in a dict."""
-    if isinstance(result, Mapping) and (
-        key := next((k for k in ("next_state", "state") if k in result), None)
-    ):
-        return {name: part for name, part in result.items() if name != key}, result[key]
+    for key in ("next_state", "state"):
+        if isinstance(result, Mapping) and key in result:
+            return {name: part for name, part in result.items() if name != key}, result[key]
     if not isinstance(result, (tuple, list)) or len(result) < 2:
         raise ValueError("it returned no state")
     spread = len(state) if isinstance(state, (tuple, list)) and trees.is_array(result[-1]) else 0

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Callable
 from contextlib import suppress
 from types import CellType, FunctionType
 from typing import Any, TypeVar
@@ -18,9 +17,7 @@ T = TypeVar("T")
 class _CopyAnyTensor(torch.overrides.TorchFunctionMode):
     """Lets deepcopy pass a lazy layer's buffers, and the results of forward passes that a module holds."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__deepcopy__ and isinstance(args[0], torch.nn.UninitializedBuffer):
             return torch.nn.UninitializedBuffer(dtype=args[0].dtype)
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
@@ -34,12 +31,16 @@ def private_copy(model: T) -> T:
     copies: dict[int, Any] = dict.fromkeys(_optimizer_ids(model))  # by the id of each original
     with as_input_error("The policy cannot be copied", fix), _CopyAnyTensor(), torch.no_grad():
         duplicate: Any = copy.deepcopy(model, copies)
-    _rebind_closures(copies)
+    modules = [part for part in copies.values() if isinstance(part, torch.nn.Module)]
+    # deepcopy keeps functions as they are, so `lambda x: self.layer(x)` would go on using the original.
+    for module in modules:
+        for holder in (vars(module), module._forward_pre_hooks, module._forward_hooks):
+            holder.update({key: _rebound(f, copies) for key, f in holder.items() if inspect.isfunction(f)})
     duplicate = getattr(duplicate, "_orig_mod", duplicate)  # beneath torch.compile
     if isinstance(duplicate, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
         duplicate = duplicate.module
     duplicate.to("cpu").eval()
-    for module in (*duplicate.modules(), *_modules_among(copies)):
+    for module in (*duplicate.modules(), *modules):
         module.training = False  # also where a class overrides train(), or a layer sits in a plain list
         for name, value in vars(module).items():
             if isinstance(value, torch.Tensor) and not value.is_meta:  # which only marks a place
@@ -47,17 +48,6 @@ def private_copy(model: T) -> T:
             elif isinstance(value, torch.device) or (name in ("device", "_device") and value is not None):
                 vars(module)[name] = torch.device("cpu")
     return duplicate
-
-
-def _modules_among(copies: dict[int, Any]) -> list[torch.nn.Module]:
-    return [part for part in copies.values() if isinstance(part, torch.nn.Module)]
-
-
-def _rebind_closures(copies: dict[int, Any]) -> None:
-    """deepcopy keeps functions as they are, so `lambda x: self.layer(x)` would go on using the original."""
-    for module in _modules_among(copies):
-        for holder in (vars(module), module._forward_pre_hooks, module._forward_hooks):
-            holder.update({key: _rebound(f, copies) for key, f in holder.items() if inspect.isfunction(f)})
 
 
 def _rebound(function: Any, copies: dict[int, Any]) -> Any:

@@ -6,6 +6,7 @@ that everything else is built on are replaced, and the random ops that some code
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from torch.distributions import Bernoulli, Categorical, Normal
 
 from policyport.contract.errors import InputError
 from policyport.frontends.patches import Patch, patched
+from policyport.frontends.pytorch.formulas import Replacing
 from policyport.frontends.step import Noise
 from policyport.graph.builder import Tensor
 
 _DRAWS = ((Normal, "sample"), (Normal, "rsample"), (Categorical, "sample"), (Bernoulli, "sample"))
-_NEUTRAL = {"gaussian": 0.0, "categorical": 0.0, "uniform": 0.5}
+_NEUTRAL = {"normal": 0.0, "gumbel": 0.0, "uniform": 0.5}  # by the method of `Noise` that makes such noise
 
 
 class Sampler:
@@ -35,25 +37,23 @@ class Sampler:
 
     def declare(self, noise: Noise) -> list[Tensor]:
         """Ask for a noise input for each draw of the rehearsal."""
-        makers = {"gaussian": noise.normal, "uniform": noise.uniform, "categorical": noise.gumbel}
         names = ["action"] if len(self._draws) == 1 else [f"action_{i}" for i in range(len(self._draws))]
-        return [makers[kind](name, shape) for name, (kind, shape) in zip(names, self._draws, strict=True)]
+        drawn = zip(names, self._draws, strict=True)
+        return [getattr(noise, kind)(name, shape) for name, (kind, shape) in drawn]
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         def draw(distribution: Any, sample_shape: Sequence[int] = ()) -> torch.Tensor:
-            return self._draw(distribution, sample_shape)
+            _require_one(len(sample_shape) + 1)
+            if isinstance(distribution, Normal):
+                return _normal(self._next, distribution.loc, distribution.scale)
+            if isinstance(distribution, Bernoulli):
+                return _bernoulli(self._next, distribution.probs)
+            return _choice(self._next, distribution.probs, distribution.logits)
 
-        with patched(*(Patch(kind, method, draw) for kind, method in _DRAWS)), _RandomOps(self._next):
+        random_ops = {name: partial(function, self._next) for name, function in _RANDOM_OPS.items()}
+        with patched(*(Patch(kind, method, draw) for kind, method in _DRAWS)), Replacing(random_ops):
             yield
-
-    def _draw(self, distribution: Any, sample_shape: Sequence[int]) -> torch.Tensor:
-        _require_one(len(sample_shape) + 1)
-        if isinstance(distribution, Normal):
-            return _normal(self._next, distribution.loc, distribution.scale)
-        if isinstance(distribution, Bernoulli):
-            return _bernoulli(self._next, distribution.probs)
-        return _choice(self._next, distribution.probs, distribution.logits)
 
     def _next(self, kind: str, like: torch.Tensor) -> torch.Tensor:
         if self._noise is not None:
@@ -66,7 +66,7 @@ _NextNoise = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 def _normal(noise: _NextNoise, mean: Any, std: Any = 1.0) -> torch.Tensor:
-    return mean + std * noise("gaussian", mean + std)
+    return mean + std * noise("normal", mean + std)
 
 
 def _bernoulli(noise: _NextNoise, probability: torch.Tensor) -> torch.Tensor:
@@ -76,7 +76,7 @@ def _bernoulli(noise: _NextNoise, probability: torch.Tensor) -> torch.Tensor:
 def _choice(noise: _NextNoise, probabilities: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     # Given as probabilities, an impossible choice has a finite logit, which noise could overcome.
     logits = torch.where(probabilities > 0, logits, torch.finfo(logits.dtype).min)
-    return (logits + noise("categorical", logits)).argmax(dim=-1)
+    return (logits + noise("gumbel", logits)).argmax(dim=-1)
 
 
 def _multinomial(
@@ -89,7 +89,7 @@ def _multinomial(
 def _gumbel_softmax(
     noise: _NextNoise, logits: torch.Tensor, tau: float = 1, hard: bool = False, dim: int = -1, **_: Any
 ) -> torch.Tensor:
-    scores = ((logits + noise("categorical", logits)) / tau).movedim(dim, -1)
+    scores = ((logits + noise("gumbel", logits)) / tau).movedim(dim, -1)
     is_best = scores.argmax(-1, keepdim=True) == torch.arange(scores.shape[-1])
     return (is_best.to(scores.dtype) if hard else scores.softmax(-1)).movedim(-1, dim)
 
@@ -100,29 +100,15 @@ def _require_one(samples: int) -> None:
 
 
 _RANDOM_OPS: dict[str, Callable[..., torch.Tensor]] = {
-    "randn_like": lambda noise, like, **_: noise("gaussian", like),
+    "randn_like": lambda noise, like, **_: noise("normal", like),
     "rand_like": lambda noise, like, **_: noise("uniform", like),
-    "randn": lambda noise, *size, **_: noise("gaussian", torch.empty(*size)),
+    "randn": lambda noise, *size, **_: noise("normal", torch.empty(*size)),
     "rand": lambda noise, *size, **_: noise("uniform", torch.empty(*size)),
     "normal": _normal,
-    "normal_": lambda noise, x, mean=0.0, std=1.0: x.copy_(mean + std * noise("gaussian", x)),
+    "normal_": lambda noise, x, mean=0.0, std=1.0: x.copy_(mean + std * noise("normal", x)),
     "uniform_": lambda noise, x, low=0.0, high=1.0: x.copy_(low + (high - low) * noise("uniform", x)),
     "exponential_": lambda noise, x, lambd=1.0: x.copy_(-torch.log1p(-noise("uniform", x)) / lambd),
     "gumbel_softmax": _gumbel_softmax,
     "bernoulli": _bernoulli,
     "multinomial": _multinomial,
 }
-
-
-class _RandomOps(torch.overrides.TorchFunctionMode):
-    def __init__(self, noise: _NextNoise) -> None:
-        super().__init__()
-        self._noise = noise
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        replacement = _RANDOM_OPS.get(getattr(func, "__name__", "").partition(".")[0])
-        return (
-            replacement(self._noise, *args, **(kwargs or {}))
-            if replacement
-            else func(*args, **(kwargs or {}))
-        )

@@ -19,11 +19,7 @@ from policyport.frontends.patches import Patch, patched
 from policyport.graph.builder import OPSET
 from policyport.graph.reshapes import settle_shapes
 
-_DATA_DEPENDENT = (
-    "GuardOnDataDependentSymNode",
-    "DataDependentOutputException",
-    "DynamicOutputShapeException",
-)
+_VALUE_READS = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
 _DRAWS_OF = {
     "dirichlet": "a Beta or Dirichlet",
     "standard_gamma": "a Gamma or StudentT",
@@ -41,18 +37,20 @@ def to_program(module: torch.nn.Module, examples: list[torch.Tensor], sizes: lis
 
 def to_graph(program: Any) -> ir.Model:
     with _exporting():
-        model = torch.onnx.export(
-            program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False
-        ).model
-    InlinePass()(model)
-    settle_shapes(model.graph)
-    return model
+        exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
+    InlinePass()(exported.model)
+    settle_shapes(exported.model.graph)
+    return exported.model
 
 
 @contextmanager
 def _exporting() -> Iterator[None]:
+    patches = [Patch(sys, "stderr", StringIO())]  # a failure prints the partial graph
+    config = torch.fx.experimental._config
+    if hasattr(config, "backed_size_oblivious"):  # so that a length of one is nothing special
+        patches.append(Patch(config, "backed_size_oblivious", True))
     try:
-        with patched(*_exporter_patches()):
+        with patched(*patches):
             yield
     except PolicyportError:
         raise
@@ -60,19 +58,12 @@ def _exporting() -> Iterator[None]:
         raise _untraceable(error) from error
 
 
-def _exporter_patches() -> Iterator[Patch]:
-    yield Patch(sys, "stderr", StringIO())  # a failure prints the partial graph
-    config = torch.fx.experimental._config
-    if hasattr(config, "backed_size_oblivious"):  # so that a length of one is nothing special
-        yield Patch(config, "backed_size_oblivious", True)
-
-
 def _untraceable(error: BaseException) -> InputError:
     causes = [error]
     while (cause := causes[-1].__cause__) is not None:
         causes.append(cause)
     where = next(filter(None, map(users_line, causes)), "")
-    if any(type(cause).__name__ in _DATA_DEPENDENT for cause in causes):
+    if any(type(cause).__name__ in _VALUE_READS for cause in causes):
         return InputError(
             f"The policy has data-dependent control flow: it branches or loops on a tensor's value{where}\n"
             "A graph would freeze one branch. Write it with torch.where, or with masks."
@@ -96,9 +87,7 @@ def users_line(error: BaseException) -> str:
     """Quote the innermost line of the traceback that is the user's own, or else an RL framework's."""
     ours = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
     libraries = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
-    ]
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(ours)]
     own = [frame for frame in frames if not frame.filename.startswith((*libraries, "<frozen"))]
     own = own or [frame for frame in frames if frame.filename.startswith(libraries[1])]
     return f", at {own[-1].filename}:{own[-1].lineno}:\n    {own[-1].line}" if own else ""

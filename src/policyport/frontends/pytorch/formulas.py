@@ -1,7 +1,7 @@
 """Functions that PyTorch's exporter lacks or gets wrong, in terms of others. The reference uses none."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -31,9 +31,8 @@ def _lstm(x: torch.Tensor, state: Any, *rest: Any) -> Any:
     projects = state[0].shape[-1] != state[1].shape[-1]
     y, *after = (torch._decomp.decompositions.lstm_impl if projects else torch.lstm)(x, state, *rest)
     # Older releases trace the state with an axis that it does not have.
-    return y, *(
-        new if new.ndim == old.ndim else new.reshape(old.shape) for new, old in zip(after, state, strict=True)
-    )
+    pairs = zip(after, state, strict=True)
+    return y, *(new if new.ndim == old.ndim else new.reshape(old.shape) for new, old in pairs)
 
 
 def _solve_triangular(
@@ -111,11 +110,9 @@ def _median(x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> A
 def _rrelu(
     x: torch.Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
 ) -> torch.Tensor:
-    return (
-        torch.rrelu(x, lower, upper, True)
-        if training
-        else functional.leaky_relu(x, (lower + upper) / 2, inplace)
-    )
+    if training:
+        return torch.rrelu(x, lower, upper, True)
+    return functional.leaky_relu(x, (lower + upper) / 2, inplace)
 
 
 def _is_negative(x: torch.Tensor) -> torch.Tensor:
@@ -127,7 +124,6 @@ def _copy_sign(x: torch.Tensor, sign: Any) -> torch.Tensor:
     return torch.where(_is_negative(torch.as_tensor(sign) * 1.0), -x.abs(), x.abs())
 
 
-# By a function's name, which covers the function, the tensor's method and the op of a recording alike.
 FORMULAS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("atan2", "arctan2"), _atan2),
     "binary_cross_entropy_with_logits": _cross_entropy_of_logits,
@@ -149,7 +145,17 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Formulas(torch.overrides.TorchFunctionMode):
+def op_name(function: Any) -> str:
+    """Return the name that a function, a tensor's method and each overload of their op have in common."""
+    return str(getattr(function, "__name__", "")).partition(".")[0]
+
+
+class Replacing(torch.overrides.TorchFunctionMode):
+    """In this mode, each PyTorch function that `replacements` names gives way to its entry there."""
+
+    def __init__(self, replacements: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._replacements = replacements
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "").partition(".")[0]
-        return FORMULAS.get(name, func)(*args, **(kwargs or {}))
+        return self._replacements.get(op_name(func), func)(*args, **(kwargs or {}))

@@ -16,7 +16,14 @@ from policyport.contract.training import FORBIDDEN, SETTINGS, Head, action_unit
 from policyport.frontends import trees
 from policyport.frontends.patches import patched
 from policyport.frontends.pytorch.substitutes import UNVALIDATED_DISTRIBUTIONS
-from policyport.frontends.step import StepInput, StepOutput, TracedStep, TrainableNetwork, TrainingBatch
+from policyport.frontends.step import (
+    HeadsOf,
+    StepInput,
+    StepOutput,
+    TracedStep,
+    TrainableNetwork,
+    TrainingBatch,
+)
 from policyport.graph.builder import Builder
 from policyport.graph.parameters import adopt_parameters
 
@@ -25,16 +32,16 @@ Evaluate = Callable[[Arrays, StepInput], Heads]
 
 
 def trainable_network(
-    objective: str, parameters: list[str], module: torch.nn.Module, heads: Callable[[StepInput], Heads]
+    objective: str, parameters: list[str], module: torch.nn.Module, run: Callable[[StepInput], Heads]
 ) -> TrainableNetwork:
-    """`heads` computes with `module`, which is a copy that is ours to change."""
+    """Differentiate `objective` of the heads that `run` computes with `module`, which is ours to change."""
     by_name = dict(module.named_parameters())
 
     def evaluate(weights: Arrays, inputs: StepInput) -> Heads:
         with torch.no_grad():
             for name, array in weights.items():
                 by_name[name].requires_grad_().copy_(torch.tensor(array))
-        found = heads(trees.map_arrays(_tensor, inputs)).items()
+        found = run(trees.map_arrays(_tensor, inputs)).items()
         return {head: (x.clamp(min=FORBIDDEN) if head[0] == "scores" else x).float() for head, x in found}
 
     def loss_and_gradients(batch: TrainingBatch) -> tuple[float, Arrays]:
@@ -64,8 +71,8 @@ def name_parameters(builder: Builder, traced: torch.nn.Module, copy: Any, origin
     return sorted(adopt_parameters(builder, name_of), key=list(names.values()).index)
 
 
-def in_traced_shapes(step: Callable[[StepInput], StepOutput], traced: TracedStep, inputs: StepInput) -> Any:
-    """Run `step` on a batch, row by row if it must be, and give its outputs the shapes of the traced ones."""
+def run_heads(step: Callable[..., StepOutput], traced: TracedStep, of: HeadsOf, inputs: StepInput) -> Heads:
+    """Run `step` on a batch, row by row if it must be, and take the heads of its outputs as traced."""
     rows = len(next(iter(trees.arrays(inputs).values())))
     parts = [slice(at, at + 1) for at in range(rows)] if traced.one_row_only else [slice(None)]
     outputs = [trees.arrays(step(trees.map_arrays(operator.itemgetter(part), inputs))) for part in parts]
@@ -73,7 +80,7 @@ def in_traced_shapes(step: Callable[[StepInput], StepOutput], traced: TracedStep
         path: torch.cat([output[path].reshape(-1, *like.shape) for output in outputs])
         for path, like in trees.arrays(traced.output).items()
     }
-    return trees.filled(traced.output, joined)
+    return of(trees.filled(traced.output, joined), torch)
 
 
 def _tensor(array: Any) -> torch.Tensor:
@@ -91,9 +98,8 @@ def _dqn(evaluate: Evaluate, batch: TrainingBatch) -> torch.Tensor:
 
     with torch.no_grad():
         best = q_values(batch.weights, batch.next_inputs).argmax(dim=2, keepdim=True)
-        aim = reward + discount * q_values(batch.target_weights, batch.next_inputs).gather(2, best).mean(
-            dim=(1, 2)
-        )
+        future = q_values(batch.target_weights, batch.next_inputs).gather(2, best).mean(dim=(1, 2))
+        aim = reward + discount * future
     taken = q_values(batch.weights, batch.inputs).gather(2, _tensor(action).long().reshape(best.shape))
     return functional.smooth_l1_loss(taken, aim.reshape(-1, 1, 1).expand_as(taken))
 
@@ -103,14 +109,13 @@ def _ppo(evaluate: Evaluate, batch: TrainingBatch) -> torch.Tensor:
     sample, before, advantage, returns = (
         _tensor(batch.arrays[name]) for name in ("sample", "log_prob", "advantage", "returns")
     )
-    each = (
-        Normal(heads["mean",], heads["std",]) if ("mean",) in heads else Categorical(logits=heads["scores",])
-    )
-    distribution = Independent(each, sample.ndim - 1)
+    if ("mean",) in heads:
+        distribution = Independent(Normal(heads["mean",], heads["std",]), sample.ndim - 1)
+    else:
+        distribution = Independent(Categorical(logits=heads["scores",]), sample.ndim - 1)
     ratio = (distribution.log_prob(sample) - before).exp()
-    surrogate = torch.min(
-        ratio * advantage, ratio.clamp(1 - settings["clip"], 1 + settings["clip"]) * advantage
-    )
+    clipped = ratio.clamp(1 - settings["clip"], 1 + settings["clip"])
+    surrogate = torch.min(ratio * advantage, clipped * advantage)
     return (
         settings["value_weight"] * functional.mse_loss(heads["value",], returns)
         - settings["entropy_weight"] * distribution.entropy().mean()
@@ -123,10 +128,8 @@ def _imitation(evaluate: Evaluate, batch: TrainingBatch) -> torch.Tensor:
     for path, array in batch.action.items():
         shown, leaf = _tensor(array), batch.spaces[path]
         if not shown.is_floating_point():
-            scores = heads[("scores", *path)]
-            loss = loss + functional.cross_entropy(
-                scores.reshape(-1, scores.shape[-1]), shown.long().flatten()
-            )
+            scores, labels = heads[("scores", *path)], shown.long().flatten()
+            loss = loss + functional.cross_entropy(scores.reshape(-1, scores.shape[-1]), labels)
             continue
         action, unit = heads[("action", *path)].reshape(shown.shape), _tensor(action_unit(leaf))
         past_low = (shown <= _tensor(leaf.low)) & (action < shown)

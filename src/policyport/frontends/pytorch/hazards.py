@@ -10,31 +10,14 @@ import torch
 
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.purity.watching import is_the_policys
+from policyport.frontends.pytorch.formulas import op_name
+from policyport.frontends.pytorch.recording import writes_in_place
 
-_TAKE_ONLY_A_SHAPE = (
-    "sym_size",
-    "sym_numel",
-    "sym_stride",
-    "new_zeros",
-    "new_ones",
-    "new_full",
-    "new_empty",
-    "zeros_like",
-    "ones_like",
-    "full_like",
-    "empty_like",
-)
-_WORK_ALONG_AN_AXIS = {
-    "softmax",
-    "_softmax",
-    "log_softmax",
-    "cumsum",
-    "cumprod",
-    "flip",
-    "roll",
-    "sort",
-    "argsort",
-}
+_FILLS = ("zeros", "ones", "full", "empty")
+_TAKE_ONLY_A_SHAPE = {"sym_size", "sym_numel", "sym_stride"}
+_TAKE_ONLY_A_SHAPE |= {name for fill in _FILLS for name in (f"new_{fill}", f"{fill}_like")}
+_SOFTMAXES = ("softmax", "_softmax", "log_softmax")
+_WORK_ALONG_AN_AXIS = {*_SOFTMAXES, "cumsum", "cumprod", "flip", "roll", "sort", "argsort"}
 _BATCH_SIZES = (1, 2, 3, 5, 2**20)
 
 
@@ -59,9 +42,8 @@ def noting_size_branches() -> Iterator[list[str]]:
 def row_mixing_op(program: Any) -> str | None:
     """Name an op through which the values of one row reach the results of another."""
     inputs = (node for node in program.graph.nodes if node.op == "placeholder")
-    batch = set().union(
-        *(_symbols(length) for node in inputs for x in _tensors(node) for length in x.shape[:1])
-    )
+    lengths = (length for node in inputs for x in _tensors(node) for length in x.shape[:1])
+    batch = set().union(*map(_symbols, lengths))
 
     def batch_axes(x: torch.Tensor) -> list[int]:
         return [axis for axis, length in enumerate(x.shape) if _symbols(length) & batch]
@@ -71,11 +53,10 @@ def row_mixing_op(program: Any) -> str | None:
         if node.op != "call_function" or not given or not hasattr(node.target, "_schema"):
             continue
         counts = [len(batch_axes(x)) for x in _tensors(node)]
-        axes = _argument(node, "dim", "dims") if _name(node) in _WORK_ALONG_AN_AXIS else None
-        axes = [] if axes is None else axes if isinstance(axes, list) else [axes]
+        axes = _axes(node) if op_name(node.target) in _WORK_ALONG_AN_AXIS else []
         is_along_rows = any(axis % given[0].ndim in batch_axes(given[0]) for axis in axes)
         if is_along_rows or (counts and max(counts) != 1):
-            return _name(node)
+            return op_name(node.target)
     return None
 
 
@@ -83,33 +64,23 @@ def _in_use(program: Any) -> list[Any]:
     """List the nodes whose values reach an output, or are written in place."""
     used, needed = [], set()
     for node in reversed(program.graph.nodes):
-        writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-        if (node.op == "output" or writes or node in needed) and _name(node) not in _TAKE_ONLY_A_SHAPE:
+        is_needed = node.op == "output" or writes_in_place(node) or node in needed
+        if is_needed and op_name(node.target) not in _TAKE_ONLY_A_SHAPE:
             used.append(node)
             needed.update(node.all_input_nodes)
     return used[::-1]
 
 
-def _name(node: Any) -> str:
-    return str(getattr(node.target, "__name__", "")).partition(".")[0]
-
-
-def _argument(node: Any, *names: str) -> Any:
-    for index, formal in enumerate(node.target._schema.arguments):
-        if formal.name in names:
-            return (
-                node.args[index]
-                if index < len(node.args)
-                else node.kwargs.get(formal.name, formal.default_value)
-            )
-    return None
+def _axes(node: Any) -> list[int]:
+    defaults = {formal.name: formal.default_value for formal in node.target._schema.arguments}
+    given = defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    axes = given.get("dim", given.get("dims"))
+    return [] if axes is None else axes if isinstance(axes, list) else [axes]
 
 
 def _tensors(node: Any) -> list[torch.Tensor]:
     value = node.meta.get("val")
-    return [
-        x for x in (value if isinstance(value, (tuple, list)) else [value]) if isinstance(x, torch.Tensor)
-    ]
+    return list(filter(torch.is_tensor, value if isinstance(value, (tuple, list)) else [value]))
 
 
 def _symbols(length: Any) -> set[Any]:

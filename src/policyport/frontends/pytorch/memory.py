@@ -1,6 +1,6 @@
 """Turning what a module keeps in its own attributes and buffers into state."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Module
 
 from policyport.contract.facts import Facts
 from policyport.contract.spaces import contract_dtype
@@ -18,26 +19,22 @@ from policyport.frontends.purity.examining import memory_error
 from policyport.frontends.purity.values import contents, with_numbers
 from policyport.frontends.pytorch.copies import private_copy, traceable_copy
 from policyport.frontends.pytorch.purity import examine
-from policyport.frontends.pytorch.resets import find_resets, has_resets, left_to_zero, reset, resets_of_memory
+from policyport.frontends.pytorch.resets import find_resets, left_to_zero, reset, resets_of_memory
+
+_Call = Callable[[Module], Any]  # makes one forward pass with a copy of the module
 
 
-def start_episode(
-    module: torch.nn.Module, call: Callable[[torch.nn.Module], Any], facts: Facts
-) -> dict[str, np.ndarray]:
+def start_episode(module: Module, call: _Call, facts: Facts) -> dict[str, np.ndarray]:
     """Find the memory of `module`, and set it as an episode starts. Returns its values then, by name.
-
-    `call` makes one forward pass with a copy of the module.
 
     Raises:
         InputError: The module keeps memory that cannot be state, or acts on a clock or on Python's draws.
     """
-    resets = find_resets(partial(private_copy, module)) if has_resets(module) else []
+    resets = find_resets(module, partial(private_copy, module))
     probe = _reset_copy(module, resets, seed=0)
     if not (remembered := examine(probe, partial(call, probe)).remembered):
         own = ["reset"]
-        if "reset" in resets and _first_steps(module, call) != _first_steps(
-            _reset_copy(module, own, 0), call
-        ):
+        if "reset" in resets and not _act_alike(module, _reset_copy(module, own, seed=0), call):
             keep_as_saved(facts, own)
         return {}
     initial_memory(probe, remembered)  # which refuses what is no attribute, before any is set
@@ -56,13 +53,7 @@ def start_episode(
     return start
 
 
-def _reset(
-    module: torch.nn.Module,
-    resets: Sequence[str],
-    memory: Collection[str],
-    call: Callable[[torch.nn.Module], Any],
-    facts: Facts,
-) -> None:
+def _reset(module: Module, resets: list[str], memory: Iterable[str], call: _Call, facts: Facts) -> None:
     """Call `resets`. If they draw something that is no memory, such as a goal, that stays as it is."""
     one, other = (_reset_copy(module, resets, seed) for seed in (0, 1))
     start = {}
@@ -70,7 +61,7 @@ def _reset(
         with suppress(AttributeError):  # `initial_memory` refuses one that only a step creates
             start[name] = attrgetter(name)(one)
             _set(other, name, start[name])
-    if _first_steps(one, call) == _first_steps(other, call):
+    if _act_alike(one, other, call):
         with own_randomness(0):
             reset(module, resets)
         return
@@ -79,22 +70,22 @@ def _reset(
         _set(module, name, value)
 
 
-def _reset_copy(module: torch.nn.Module, resets: Sequence[str], seed: int) -> torch.nn.Module:
+def _reset_copy(module: Module, resets: Sequence[str], seed: int) -> Module:
     copy = traceable_copy(module)
     with own_randomness(seed):
         reset(copy, resets)
     return copy
 
 
-def _first_steps(module: torch.nn.Module, call: Callable[[torch.nn.Module], Any]) -> Any:
-    copy = traceable_copy(module)
-    with own_randomness(0):
-        return [contents(list(trees.leaves(call(copy)).values())) for _ in range(2)]
+def _act_alike(one: Module, other: Module, call: _Call) -> bool:
+    def first_steps(copy: Module) -> list[Any]:
+        with own_randomness(0):
+            return [contents(list(trees.leaves(call(copy)).values())) for _ in range(2)]
+
+    return first_steps(traceable_copy(one)) == first_steps(traceable_copy(other))
 
 
-def _with_zeros_for_none(
-    module: torch.nn.Module, remembered: Mapping[str, Any], call: Callable[[torch.nn.Module], Any]
-) -> torch.nn.Module:
+def _with_zeros_for_none(module: Module, remembered: Mapping[str, Any], call: _Call) -> Module:
     """Copy `module` with zeros where its memory starts as None, if it then acts alike.
 
     The reference keeps the None, so verification checks that on other inputs too.
@@ -104,10 +95,10 @@ def _with_zeros_for_none(
         with suppress(AttributeError):
             if attrgetter(name)(filled) is None and torch.is_tensor(later):
                 _set(filled, name, torch.zeros_like(later))
-    return filled if _first_steps(filled, call) == _first_steps(module, call) else module
+    return filled if _act_alike(filled, module, call) else module
 
 
-def initial_memory(untouched: torch.nn.Module, remembered: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def initial_memory(untouched: Module, remembered: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Give what each of the attributes `remembered` holds in `untouched`, in the shape that it has later.
 
     Raises:
@@ -121,16 +112,15 @@ def initial_memory(untouched: torch.nn.Module, remembered: Mapping[str, Any]) ->
         if not all(isinstance(value, (torch.Tensor, int, float)) for value in (first, later)):
             raise memory_error([name], ", since it is not always a tensor or a number of the module's own")
         start, then = trees.as_numpy(first), trees.as_numpy(later)
+        dtype = contract_dtype(np.result_type(start, then))
         try:
-            initial[name] = np.broadcast_to(start, then.shape).astype(
-                contract_dtype(np.result_type(start, then))
-            )
+            initial[name] = np.broadcast_to(start, then.shape).astype(dtype)
         except ValueError:
             raise memory_error([name], ", since its shape changes") from None
     return initial
 
 
-def plain_tensors(module: torch.nn.Module, names: Collection[str]) -> dict[str, torch.Tensor]:
+def plain_tensors(module: Module, names: Collection[str]) -> dict[str, torch.Tensor]:
     """Pick, of the attributes `names`, the tensors that are neither buffers nor parameters."""
     held = {
         f"{path}.{key}".removeprefix("."): value
@@ -141,7 +131,7 @@ def plain_tensors(module: torch.nn.Module, names: Collection[str]) -> dict[str, 
 
 
 @contextmanager
-def holding(module: torch.nn.Module, memory: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def holding(module: Module, memory: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Put copies of `memory` into the attributes of those names. Gives a dict that gets their last values."""
     earlier, latest = {name: attrgetter(name)(module) for name in memory}, dict[str, Any]()
     for name, value in memory.items():
@@ -158,7 +148,7 @@ def holding(module: torch.nn.Module, memory: Mapping[str, Any]) -> Iterator[dict
             _set(module, name, value)
 
 
-def _set(module: torch.nn.Module, name: str, value: Any) -> None:
+def _set(module: Module, name: str, value: Any) -> None:
     path, _, last = name.rpartition(".")
     owner = attrgetter(path)(module) if path else module
     holders = (getattr(owner, kind, {}) for kind in ("_buffers", "_parameters"))

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from policyport.contract.errors import InputError
-from policyport.contract.training import Head
 from policyport.frontends import trees
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.pytorch.copies import traceable_copy
-from policyport.frontends.pytorch.gradients import in_traced_shapes, name_parameters, trainable_network
+from policyport.frontends.pytorch.gradients import name_parameters, run_heads, trainable_network
 from policyport.frontends.pytorch.recording import record_scripts
 from policyport.frontends.pytorch.tracing import trace_step
 from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
@@ -31,10 +30,9 @@ class TorchNetwork:
     def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
         copy = traceable_copy(self.module)
         one_row_only = record_scripts(copy) or bool(self.memory)
+        step = partial(self._patched_step, copy)
         try:
-            traced = trace_step(
-                copy, partial(self._patched_step, copy), inputs, example, noise, one_row_only=one_row_only
-            )
+            traced = trace_step(copy, step, inputs, example, noise, one_row_only=one_row_only)
         except InputError as error:
             if not self.memory:
                 raise
@@ -44,10 +42,7 @@ class TorchNetwork:
 
         def trainable(builder: Builder, objective: str, heads_of: HeadsOf) -> TrainableNetwork:
             eager = traceable_copy(self.module)
-
-            def heads(batch: StepInput) -> dict[Head, torch.Tensor]:
-                return heads_of(in_traced_shapes(partial(self._patched_step, eager), traced, batch), torch)
-
+            heads = partial(run_heads, partial(self._patched_step, eager), traced, heads_of)
             parameters = name_parameters(builder, copy, copy, self.module)
             return trainable_network(objective, parameters, eager, heads)
 

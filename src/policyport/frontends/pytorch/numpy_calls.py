@@ -14,12 +14,12 @@ from torch.utils import _pytree as pytree
 from policyport.frontends.patches import Patch
 
 _FROM_NUMPY, _TRANSPOSE = torch.from_numpy, torch.Tensor.transpose
+_CONVERTERS = ("array", "asarray", "ascontiguousarray")  # which convert without asking their argument
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
-    counterpart = getattr(
-        torch_numpy.linalg if function.__name__ == "norm" else torch_numpy, function.__name__
-    )
+    name = function.__name__
+    counterpart = getattr(torch_numpy.linalg if name == "norm" else torch_numpy, name)
     return pytree.tree_map_only(torch_numpy.ndarray, lambda x: x.tensor, counterpart(*args, **kwargs))
 
 
@@ -47,17 +47,11 @@ def _keeping_tensors(convert: Callable[..., Any]) -> Callable[..., Any]:
 
 
 TENSORS_AS_ARRAYS = (
-    Patch(
-        torch.Tensor, "__array_function__", lambda _, call, types, args, kwargs: _call(call, *args, **kwargs)
-    ),
+    Patch(torch.Tensor, "__array_function__", lambda _, f, types, args, kwargs: _call(f, *args, **kwargs)),
     Patch(torch.Tensor, "__array_ufunc__", _ufunc),
     Patch(torch.Tensor, "astype", lambda x, dtype, **_: x.to(_torch_type(dtype))),
     Patch(torch.Tensor, "copy", lambda x: x.clone()),
     Patch(torch.Tensor, "transpose", _transpose),
     Patch(torch, "from_numpy", _keeping_tensors(_FROM_NUMPY)),
-    # These convert without asking their argument.
-    *(
-        Patch(np, name, _keeping_tensors(getattr(np, name)))
-        for name in ("array", "asarray", "ascontiguousarray")
-    ),
+    *(Patch(np, name, _keeping_tensors(getattr(np, name))) for name in _CONVERTERS),
 )

@@ -28,9 +28,8 @@ class Recording(torch.nn.Module):
         leaves, structure = pytree.tree_flatten(examples)
 
         def flat(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-            results, self.structure = pytree.tree_flatten(
-                function(*pytree.tree_unflatten(tensors, structure))
-            )
+            nested = function(*pytree.tree_unflatten(tensors, structure))
+            results, self.structure = pytree.tree_flatten(nested)
             return results
 
         try:
@@ -61,7 +60,7 @@ def _drop_constant_reads(ops: torch.fx.GraphModule) -> None:
         if node.op == "placeholder" or any(varying.intersection(_bases(x)) for x in node.all_input_nodes):
             if reads_number or _shape_varies(node, varying):
                 raise InputError(_DATA_DEPENDENT)
-            varying.update([node, *(_bases(node.args[0]) if _writes_in_place(node) else ())])
+            varying.update([node, *(_bases(node.args[0]) if writes_in_place(node) else ())])
         elif reads_number and not node.users:
             ops.graph.erase_node(node)
     ops.recompile()
@@ -73,7 +72,7 @@ def _shape_varies(node: torch.fx.Node, varying: set[torch.fx.Node]) -> bool:
     return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
 
 
-def _writes_in_place(node: torch.fx.Node) -> bool:
+def writes_in_place(node: torch.fx.Node) -> bool:
     return hasattr(node.target, "_schema") and node.target._schema.is_mutable
 
 

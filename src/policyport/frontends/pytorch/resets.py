@@ -27,13 +27,9 @@ _COUNTS = re.compile(r"batch|size|num|envs|^(n|b|bs|bsz)$", re.IGNORECASE)
 AfterReset = Callable[[Mapping[str, Any], Sequence[str]], Mapping[str, Any]]
 
 
-def find_resets(copy: Callable[[], torch.nn.Module]) -> list[str]:
+def find_resets(module: torch.nn.Module, copy: Callable[[], torch.nn.Module]) -> list[str]:
     """Name the methods that may start an episode, by dotted paths. `copy` makes a module to try them on."""
-    return [name for name in _candidates(copy()) if _keeps_weights(copy(), name)]
-
-
-def has_resets(module: torch.nn.Module) -> bool:
-    return any(_candidates(module))
+    return [name for name in _candidates(module) if _keeps_weights(copy(), name)]
 
 
 def reset(module: torch.nn.Module, resets: Sequence[str]) -> None:
@@ -63,11 +59,8 @@ def resets_of_memory(
 
     with own_randomness():
         owners = {name: _owner(name) for name in resets if sets_memory(name)}
-    return [
-        name
-        for name, owner in owners.items()
-        if not any(owner != other and owner.startswith(other) for other in owners.values())
-    ]
+    prefixes = set(owners.values())
+    return [name for name, owner in owners.items() if not owner.startswith(tuple(prefixes - {owner}))]
 
 
 def left_to_zero(
@@ -141,15 +134,13 @@ def _method(module: torch.nn.Module, name: str) -> Any:
 
 def _arguments(method: Any) -> list[Any] | None:
     """Give what `method` needs for one environment, or None if a name does not tell that."""
-    arguments = [_for_one_environment(name) for name in _required(method)]
-    return None if any(x is None for x in arguments) else arguments
-
-
-def _required(method: Any) -> list[str]:
     if isinstance(method, torch.ScriptMethod):
-        return [x.name for x in method.schema.arguments[1:] if not x.has_default_value()]
-    parameters = inspect.signature(method).parameters.values()
-    return [x.name for x in parameters if x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD]
+        required = [x.name for x in method.schema.arguments[1:] if not x.has_default_value()]
+    else:
+        parameters = inspect.signature(method).parameters.values()
+        required = [x.name for x in parameters if x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD]
+    arguments = [_for_one_environment(name) for name in required]
+    return None if any(x is None for x in arguments) else arguments
 
 
 def _for_one_environment(argument: str) -> Any:

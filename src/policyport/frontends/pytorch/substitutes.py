@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributions import Dirichlet, Distribution
 from torch.nn.modules import transformer
 
 from policyport.frontends.patches import Patch, patched
-from policyport.frontends.pytorch.formulas import Formulas, mahalanobis
+from policyport.frontends.pytorch.formulas import FORMULAS, Replacing, mahalanobis
 
 
-def _dirichlet_mode(distribution: Dirichlet) -> torch.Tensor:
+def _dirichlet_mode(distribution: Dirichlet) -> Tensor:
     """Also serves Beta. Where every concentration is below 1, PyTorch takes the first corner."""
     excess = (distribution.concentration - 1).clamp(min=0)
     has_no_peak = (distribution.concentration < 1).all(dim=-1, keepdim=True)
@@ -25,25 +26,20 @@ def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = 
 
 
 def _attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    *rest: Any,
-    **keywords: Any,
-) -> torch.Tensor:
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **options: Any
+) -> Tensor:
     """Fused attention gives zeros for a step that sees only padding. Its export would not."""
     if attn_mask is None:
-        return _FUSED_ATTENTION(query, key, value, None, *rest, **keywords)
+        return _FUSED_ATTENTION(query, key, value, None, *rest, **options)
     allowed = attn_mask > -torch.inf if attn_mask.is_floating_point() else attn_mask
     sees = allowed.float().amax(dim=-1, keepdim=True)
     mask = torch.where(sees > 0, attn_mask, 0) if attn_mask.is_floating_point() else attn_mask
-    return _FUSED_ATTENTION(query, key, value, mask, *rest, **keywords) * sees
+    return _FUSED_ATTENTION(query, key, value, mask, *rest, **options) * sees
 
 
 def _encode(
-    encoder: Any, src: torch.Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
-) -> torch.Tensor:
+    encoder: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+) -> Tensor:
     """In eval mode TransformerEncoder skips the padding at a sequence's end, and gives zeros for it."""
     result, padding = _ENCODE(encoder, src, mask, src_key_padding_mask, is_causal), src_key_padding_mask
     skips = getattr(encoder, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
@@ -51,10 +47,8 @@ def _encode(
         return result
     is_padding = (padding != 0).float()
     has_gaps = (is_padding[:, :-1] > is_padding[:, 1:]).float().sum(dim=1, keepdim=True) > 0
-    zeros = torch.zeros_like(result)
-    return torch.where(
-        ((is_padding > 0) & ~has_gaps).unsqueeze(-1), encoder.norm(zeros) if encoder.norm else zeros, result
-    )
+    is_skipped, zeros = ((is_padding > 0) & ~has_gaps).unsqueeze(-1), torch.zeros_like(result)
+    return torch.where(is_skipped, encoder.norm(zeros) if encoder.norm else zeros, result)
 
 
 _ENCODE = transformer.TransformerEncoder.forward
@@ -75,5 +69,5 @@ _PATCHES = (
 @contextmanager
 def traceable_pytorch(*patches: Patch) -> Iterator[None]:
     """Put the substitutes in place, with any further `patches`, and turn gradients off."""
-    with patched(*_PATCHES, *patches), Formulas(), torch.no_grad():
+    with patched(*_PATCHES, *patches), Replacing(FORMULAS), torch.no_grad():
         yield

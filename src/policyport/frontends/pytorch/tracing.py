@@ -176,10 +176,10 @@ def _depends_on_batch(flat: _FlatStep, row: Sequence[torch.Tensor]) -> bool:
 
 
 def _squeezes_all(node: ir.Node) -> bool:
-    producer = node.inputs[0].producer() if node.op_type == "Squeeze" and node.inputs[0] else None
-    return (
-        node.op_type == "Squeeze" and len(node.inputs) == 1 and not (producer and producer.op_type == "Shape")
-    )
+    if node.op_type != "Squeeze" or len(node.inputs) != 1:
+        return False
+    producer = node.inputs[0].producer() if node.inputs[0] else None
+    return producer is None or producer.op_type != "Shape"
 
 
 def trace_sequence_model(
@@ -189,13 +189,13 @@ def trace_sequence_model(
     sizes = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
     with torch.no_grad(), patched(PADDED_ATTENTION):
         graph = to_graph(to_program(module, list(map(torch.from_numpy, example)), [sizes] * len(example)))
-    _declare_ends(graph, signature, lengths)
+    _declare_signature(graph, signature, lengths)
     check_exportable(tidy(graph))
-    _declare_ends(graph, signature, lengths)  # inference has named the lengths in its own way
+    _declare_signature(graph, signature, lengths)  # inference has named the lengths in its own way
     return graph
 
 
-def _declare_ends(model: ir.Model, signature: Signature, lengths: Mapping[str, str]) -> None:
+def _declare_signature(model: ir.Model, signature: Signature, lengths: Mapping[str, str]) -> None:
     specs = signature.having(*Role)
     name_ends(model, [spec.name for spec in specs])
     for node in model.graph:

@@ -22,8 +22,8 @@ _TESTS = {"Greater": "GreaterEqual", "GreaterEqual": "GreaterEqual", "Less": "Le
 class Draws(Generic[Key]):
     """Holds `ends` without random ops: they sample from `noise`, or are greedy without it."""
 
-    def __init__(self, ends: Mapping[Key, Value], batches: tuple[int, ...], noise: Noise | None) -> None:
-        self.ends = dict(ends)
+    def __init__(self, outputs: Mapping[Key, Value], batches: tuple[int, ...], noise: Noise | None) -> None:
+        self.ends = dict(outputs)
         self.noise_inputs: dict[Value, Tensor] = {}
         self.kinds: list[str] = []
         self._batches, self._noise = batches, noise
@@ -44,8 +44,9 @@ class Draws(Generic[Key]):
 
     def _is_drawn_from(self, draw: Value) -> bool:
         """Whether `draw` is used as noise, rather than as the seed of another."""
-        seeds = (x for user in self._users if user.is_draw for x in user.inputs["Multinomial" in user.op :])
-        return not any(draw in seed.origins for seed in seeds)
+        # The first input of a Multinomial is its logits.
+        seeds = (x.inputs[1:] if "Multinomial" in x.op else x.inputs for x in self._users if x.is_draw)
+        return not any(draw in seed.origins for inputs in seeds for seed in inputs)
 
     def _replace(self, draw: Value) -> Changes:
         assert draw.node is not None
@@ -105,15 +106,13 @@ class Draws(Generic[Key]):
     def _categorical(self, draw: Value) -> Changes | None:
         logits, count = draw.inputs[:2]
         explores = draw.node in self._exploring
-        if (
-            count.sample != 1
-            or len(logits.sample) % self._batches[-1]
-            or not (explores or _is_observed(logits))
-        ):
+        groups, remainder = divmod(len(logits.sample), self._batches[-1])
+        if count.sample != 1 or remainder or not (explores or _is_observed(logits)):
             return None
-        self.kinds += [] if explores else ["categorical"]
+        if not explores:
+            self.kinds.append("categorical")
         if self._noise:
-            groups, choices = len(logits.sample) // self._batches[-1], logits.sample.shape[1]
+            choices = logits.sample.shape[1]
             shape = (groups, choices) if groups > 1 else (choices,)
             noise = self._input(self._noise.gumbel("choice" if explores else "action", shape), logits)
             logits = op("AddV2", logits, op("Reshape", noise, logits.constant([-1, choices], np.int32)))
@@ -128,9 +127,8 @@ class Draws(Generic[Key]):
         offset, at_one = (substitute({0: end}, {draw: draw.filled(x)})[0].sample for x in (0, 1))
         scale, axis = at_one - offset, self._batch_axis(end)
         if axis is not None:
-            offset, scale = (
-                np.take(x, 0, axis).reshape(end.sample.shape[axis + 1 :]) for x in (offset, scale)
-            )
+            row_shape = end.sample.shape[axis + 1 :]
+            offset, scale = (np.take(x, 0, axis).reshape(row_shape) for x in (offset, scale))
         make = self._noise.normal if kind == "normal" else partial(self._noise.uniform, neutral=neutral)
         noise = make(name, offset.shape)
         noise = noise if (scale == 1).all() else noise * scale

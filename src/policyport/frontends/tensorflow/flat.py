@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from policyport.contract.errors import InputError
-from policyport.frontends.tensorflow import kernels
+from policyport.frontends.tensorflow.kernels import AttrValue, attributes_for
 from policyport.frontends.tensorflow.saved_model import open_session
 from policyport.frontends.tensorflow.values import SELECTS, Node, Value, ancestors, same_numbers
 
@@ -103,8 +103,8 @@ class _Writer:
     def write(self, outputs: Sequence[Value]) -> FlatGraph:
         for value in ancestors(outputs):
             self._name(value)
-        ends = tuple(self._op("Identity", [self._name(x)], [x.dtype], "output") for x in outputs)
-        return FlatGraph(self._graph, self._inputs, ends, tuple(self._weights), self._rows)
+        names = tuple(self._op("Identity", [self._name(x)], [x.dtype], "output") for x in outputs)
+        return FlatGraph(self._graph, self._inputs, names, tuple(self._weights), self._rows)
 
     def _name(self, value: Value) -> str:
         if value not in self._names:
@@ -115,7 +115,8 @@ class _Writer:
         """A constant, or what follows from the batch size alone."""
         if value.is_constant:
             name = self._constant(value.sample, value.name or "constant")
-            self._weights += [name] if value.name and value.dtype.kind == "f" else []
+            if value.name and value.dtype.kind == "f":
+                self._weights.append(name)
             return name
         if (arithmetic := self._from_batch_size(value.samples)) is not None:
             return arithmetic
@@ -127,9 +128,8 @@ class _Writer:
     def _computed(self, value: Value) -> str:
         node = value.node
         if node is None:
-            raise InputError(
-                "A shape in the graph does not grow in step with the batch. Act on each row alone."
-            )
+            fix = "Act on each row alone."
+            raise InputError(f"A shape in the graph does not grow in step with the batch. {fix}")
         source = _before_reshaping(value)
         if source.shapes == value.shapes and source is not value:
             return self._name(source)
@@ -149,11 +149,9 @@ class _Writer:
         """Where an op broadcasts anyway, one row stands for a constant that repeats it for the batch."""
         if result.op in _BROADCASTING and not operand.origins and operand.sample.ndim == result.sample.ndim:
             batch_axes = [axis for axis, length in enumerate(self._shape(result)) if length == -1]
+            from_the_right = [result.sample.ndim - 1 - axis for axis in batch_axes]
             others = (self._shape(x)[::-1] for x in result.inputs if x.origins)
-            covered = any(
-                all(shape[result.sample.ndim - 1 - axis :][:1] == [-1] for axis in batch_axes)
-                for shape in others
-            )
+            covered = any(all(shape[at : at + 1] == [-1] for at in from_the_right) for shape in others)
             by_rows = result.op == "Select" and bool(result.inputs[0].origins)
             if (covered or by_rows) and (row := self._repeated_row(operand)) is not None:
                 return self._constant(row)
@@ -163,9 +161,7 @@ class _Writer:
         """With -1 where the batch is. In a graph of one batch size, that is a guess."""
         shape = list(value.sample.shape)
         if len(self._batches) > 1:
-            return [
-                n if len(set(lengths)) == 1 else -1 for n, *lengths in zip(shape, *value.shapes, strict=False)
-            ]
+            return [n if len(set(seen)) == 1 else -1 for n, *seen in zip(shape, *value.shapes, strict=False)]
         if self._rows is None and self._batches[0] in shape:
             shape[shape.index(self._batches[0])] = -1
         return shape
@@ -211,24 +207,18 @@ class _Writer:
         return self._op("Reshape", inputs, [value.dtype, np.int32])
 
     def _placeholder(self, value: Value) -> str:
-        attributes = {
-            "dtype": kernels.AttrValue(type=tf.as_dtype(value.dtype).as_datatype_enum),
-            "shape": kernels.AttrValue(
-                shape=tf.TensorShape([self._rows, *value.sample.shape[1:]]).as_proto()
-            ),
-        }
+        shape = tf.TensorShape([self._rows, *value.sample.shape[1:]]).as_proto()
+        dtype = tf.as_dtype(value.dtype).as_datatype_enum
+        attributes = {"dtype": AttrValue(type=dtype), "shape": AttrValue(shape=shape)}
         return f"{self._add('Placeholder', 'input', [], attributes)}:0"
 
     def _constant(self, array: np.ndarray, name: str = "constant") -> str:
         tensor = tf.make_tensor_proto(_single(array))
-        attributes = {
-            "dtype": kernels.AttrValue(type=tensor.dtype),
-            "value": kernels.AttrValue(tensor=tensor),
-        }
+        attributes = {"dtype": AttrValue(type=tensor.dtype), "value": AttrValue(tensor=tensor)}
         return f"{self._add('Const', name, [], attributes)}:0"
 
     def _op(self, kind: str, inputs: Sequence[str], types: Sequence[Any], name: str = "", **more: Any) -> str:
-        return f"{self._add(kind, name or kind, inputs, kernels.attributes_for(kind, types, more))}:0"
+        return f"{self._add(kind, name or kind, inputs, attributes_for(kind, types, more))}:0"
 
     def _add(self, kind: str, name: str, inputs: Sequence[str], attributes: Mapping[str, Any]) -> str:
         name = re.sub(r"^[^A-Za-z0-9]+|[^A-Za-z0-9_./-]", "", name) or kind

@@ -25,8 +25,8 @@ def trace_signature(
     assert saved.session  # which is what checks the graph
     tracer = Tracer(saved.meta.graph_def, saved.variable, batches)
     given = {port.tensor: probes[key] for key, port in saved.inputs(signature).items()}
-    ends = tracer.trace(given, [saved.outputs(signature)[key].tensor for key in outputs])
-    return dict(zip(outputs, ends, strict=True)), tracer.has_correlated_noise
+    values = tracer.trace(given, [saved.outputs(signature)[key].tensor for key in outputs])
+    return dict(zip(outputs, values, strict=True)), tracer.has_correlated_noise
 
 
 def trace_function(function: Any, probes: list[Value], rows: int | None) -> Any:
@@ -35,30 +35,27 @@ def trace_function(function: Any, probes: list[Value], rows: int | None) -> Any:
     flat = [x for x in tf.nest.flatten(function.structured_outputs) if x is not None]
     if not flat or not all(map(tf.is_tensor, flat)):
         raise InputError("The model must return a tensor, or a dict or tuple of tensors.")
-    names = {id(x): end.name for x, end in zip(flat, function.outputs, strict=False)}
+    names = {id(x): output.name for x, output in zip(flat, function.outputs, strict=False)}
     check_graph(graph, names.values())
     tracer = Tracer(graph, _no_variable, batch_sizes(rows))
     given: dict[str, Any] = {x.name: value for x, value in zip(function.inputs, probes, strict=False)}
     variables = {id(variable.handle): variable for variable in function.variables}
     for outer, inner in function.graph.captures:
-        variable = variables.get(id(outer))
-        value = tracer.constant((outer if variable is None else variable).numpy(), _name_of(variable))
-        given[inner.name] = value if variable is None else Variable(value)
-    ends = dict(zip(outputs, tracer.trace(given, [names[id(x)] for x in outputs.values()]), strict=True))
-    if draws := sorted({x.op for end in ends.values() for x in end.origins if x.is_draw}):
+        if (variable := variables.get(id(outer))) is None:
+            given[inner.name] = tracer.constant(outer.numpy())
+        else:
+            given[inner.name] = Variable(tracer.constant(variable.numpy(), variable.name.removesuffix(":0")))
+    values = tracer.trace(given, [names[id(x)] for x in outputs.values()])
+    if draws := sorted({x.op for value in values for x in value.origins if x.is_draw}):
         raise InputError(
             f"The model draws random numbers while acting ({', '.join(draws)}). Return the mean or the "
             "scores, or save it as a SavedModel, whose greedy action and draws can both be exported."
         )
-    return trees.filled(plain_nest(function.structured_outputs), ends)
+    return trees.filled(plain_nest(function.structured_outputs), dict(zip(outputs, values, strict=True)))
 
 
 def _no_variable(name: str) -> np.ndarray:
     raise InputError(f"The model makes the variable {name} while it acts. Make it once, beforehand.")
-
-
-def _name_of(variable: Any) -> str:
-    return "" if variable is None else variable.name.removesuffix(":0")
 
 
 def plain_nest(nest: Any) -> Any:

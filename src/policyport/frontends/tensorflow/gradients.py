@@ -26,17 +26,16 @@ def trainable_network(
     inputs: StepInput, output: StepOutput, builder: Builder, objective: str, heads_of: HeadsOf
 ) -> TrainableNetwork:
     """`inputs` and `output` hold the values of a deterministic step."""
-    given, ends = trees.arrays(inputs), trees.arrays(output)
-    flat = flatten(list(given.values()), list(ends.values()))
+    given, results = trees.arrays(inputs), trees.arrays(output)
+    flat = flatten(list(given.values()), list(results.values()))
     if flat.rows:
-        raise InputError(
-            "--train needs a policy that takes any number of rows. Save it with batch_size=None."
-        )
+        fix = "Save it with batch_size=None."
+        raise InputError(f"--train needs a policy that takes any number of rows. {fix}")
     names = {name.removesuffix(":0") for name in flat.weights}
     parameters = adopt_parameters(builder, lambda x: x if x in names and _PARAMETER.search(x) else None)
     session = open_session(flat.graph_def)
     with session.graph.as_default() as graph:
-        tensors = dict(zip(ends, map(graph.get_tensor_by_name, flat.outputs), strict=True))
+        tensors = dict(zip(results, map(graph.get_tensor_by_name, flat.outputs), strict=True))
         found = heads_of(trees.filled(output, tensors), tf.experimental.numpy)
         heads = {head: tf.cast(x, tf.float32) for head, x in found.items()}
     gradients = _Gradients(session, objective, dict(zip(given, flat.inputs, strict=True)), heads)
@@ -57,17 +56,14 @@ class _Gradients:
         with self._session.graph.as_default():
             loss = self._dqn(batch) if self._objective == "dqn" else self._imitation(batch)
             weights = [self._tensor(f"{name}:0") for name in batch.weights]
-            gradients = [
-                tf.convert_to_tensor(x) for x in tf.gradients(loss, weights, unconnected_gradients="zero")
-            ]
+            sparse_or_dense = tf.gradients(loss, weights, unconnected_gradients="zero")
+            gradients = list(map(tf.convert_to_tensor, sparse_or_dense))
         number, *arrays = self._run([loss, *gradients], batch.weights, batch.inputs)
         found = zip(batch.weights.items(), arrays, strict=True)
         return float(number), {name: _as_in_onnx(gradient, like.shape) for (name, like), gradient in found}
 
     def _run(self, wanted: Any, weights: Arrays, inputs: Any) -> Any:
-        feeds = {
-            x: np.reshape(spaces.pick(inputs, path), (-1, *x.shape[1:])) for path, x in self._inputs.items()
-        }
+        feeds = {x: np.reshape(spaces.pick(inputs, at), (-1, *x.shape[1:])) for at, x in self._inputs.items()}
         for name, array in weights.items():
             constant = self._tensor(f"{name}:0")
             feeds[constant] = _as_in_tensorflow(array, constant.shape)
@@ -77,10 +73,8 @@ class _Gradients:
         ((path, action),) = batch.action.items()
         scores = self._heads[("scores", *path)]
         q_values = tf.reshape(scores, (len(action), -1, scores.shape[-1]))
-        online, target = (
-            self._run(q_values, weights, batch.next_inputs)
-            for weights in (batch.weights, batch.target_weights)
-        )
+        online = self._run(q_values, batch.weights, batch.next_inputs)
+        target = self._run(q_values, batch.target_weights, batch.next_inputs)
         future = np.take_along_axis(target, online.argmax(axis=2, keepdims=True), axis=2).mean(axis=(1, 2))
         aim = batch.arrays["reward"] + batch.arrays["discount"] * future
         taken = tf.gather(q_values, action.reshape(len(action), -1), batch_dims=2)

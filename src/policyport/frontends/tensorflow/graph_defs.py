@@ -9,11 +9,11 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
 
-def in_order(ends: Iterable[Item], needs: Callable[[Item], Iterable[Item]]) -> list[Item]:
-    """`ends` and all that they need, each after what it needs."""
+def in_order(outputs: Iterable[Item], needs: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """`outputs` and all that they need, each after what it needs."""
     ordered: list[Item] = []
     seen = set()
-    stack = [(end, False) for end in reversed(list(ends))]
+    stack = [(output, False) for output in reversed(list(outputs))]
     while stack:
         item, expanded = stack.pop()
         if expanded:
@@ -29,9 +29,9 @@ def producer(reference: str) -> str:
     return reference.lstrip("^").partition(":")[0]
 
 
-def reached(nodes: Mapping[str, Any], ends: Iterable[str]) -> list[str]:
-    """The names of the nodes that run for `ends`."""
-    return in_order(map(producer, ends), lambda name: map(producer, nodes[name].input))
+def reached(nodes: Mapping[str, Any], outputs: Iterable[str]) -> list[str]:
+    """The names of the nodes that run for `outputs`."""
+    return in_order(map(producer, outputs), lambda name: map(producer, nodes[name].input))
 
 
 def with_callees(nodes: Sequence[Any], functions: Mapping[str, Any]) -> list[Any]:

@@ -9,14 +9,10 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
 
 AttrValue = tf.compat.v1.AttrValue
+definition = op_def_registry.get  # gives the OpDef, or None for an op that this TensorFlow does not have
 
 _NOT_DRAWS = ("StatelessRandomGetKeyCounter", "StatelessRandomGetAlg", "StatelessRandomGetKeyCounterAlg")
 _DRAWS = ("Random", "Multinomial", "TruncatedNormal")
-
-
-def definition(kind: str) -> Any:
-    """The OpDef, or None for an op that this TensorFlow does not have."""
-    return op_def_registry.get(kind)
 
 
 def is_random(kind: str) -> bool:
@@ -25,8 +21,7 @@ def is_random(kind: str) -> bool:
 
 def attributes_of(node: Any) -> dict[str, Any]:
     """Of a NodeDef: with the defaults that saving strips, and without annotations."""
-    declared = definition(node.op).attr
-    return {a.name: node.attr.get(a.name, a.default_value) for a in declared}
+    return {a.name: node.attr.get(a.name, a.default_value) for a in definition(node.op).attr}
 
 
 def attributes_for(kind: str, input_types: Sequence[Any], types: Mapping[str, Any]) -> dict[str, Any]:

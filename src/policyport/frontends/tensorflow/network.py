@@ -35,7 +35,7 @@ class TensorFlowNetwork:
         draws, given = Draws(trees.arrays(self.output), self.batches, noise), trees.arrays(inputs)
         feeds = {value: given[path] for path, value in trees.arrays(self.inputs).items()}
         with native_silence():
-            traced = embed(feeds | draws.noise_inputs, trees.filled(self.output, draws.ends))
+            traced = _embed(feeds | draws.noise_inputs, trees.filled(self.output, draws.ends))
         return replace(traced, trainable=self._trainable if self.has_named_parameters else None)
 
     def _trainable(self, builder: Builder, objective: str, heads_of: HeadsOf) -> TrainableNetwork:
@@ -43,27 +43,21 @@ class TensorFlowNetwork:
         return trainable_network(self.inputs, greedy, builder, objective, heads_of)
 
 
-def embed(inputs: Mapping[Value, Tensor], output: StepOutput) -> TracedStep:
+def _embed(inputs: Mapping[Value, Tensor], output: StepOutput) -> TracedStep:
     """Add what computes the values in `output` to the graph, with each input fed from its tensor."""
-    ends = trees.arrays(output)
-    flat = flatten(list(inputs), list(ends.values()))
+    values = trees.arrays(output)
+    flat = flatten(list(inputs), list(values.values()))
     feeds = [x.astype(value.graph_dtype).reshape(value.sample.shape[1:]) for value, x in inputs.items()]
     copies, notes = flat.rows or 1, []
     if copies > 1:
-        notes.append(
-            note(
-                "batch-built-in",
-                f"The graph works only for {copies} rows, so each row is computed that often.",
-            )
-        )
+        text = f"The graph works only for {copies} rows, so each row is computed that often."
+        notes.append(note("batch-built-in", text))
         feeds = [op("Tile", x, [copies] + [1] * len(x.shape)) for x in feeds]
-    results = feeds[0].builder.call(_to_onnx(flat), feeds)
-    typed = [x.typed(v.sample.shape[1:], v.graph_dtype) for x, v in zip(results, ends.values(), strict=True)]
+    results = zip(values.items(), feeds[0].builder.call(_to_onnx(flat), feeds), strict=True)
+    typed = {path: x.typed(value.sample.shape[1:], value.graph_dtype) for (path, value), x in results}
     if copies > 1:
-        typed = [stages.window(x, 0, 0, 1).typed(x.shape) for x in typed]
-    return TracedStep(
-        trees.filled(output, dict(zip(ends, typed, strict=True))), bool(flat.rows), findings=notes
-    )
+        typed = {path: stages.window(x, 0, 0, 1).typed(x.shape) for path, x in typed.items()}
+    return TracedStep(trees.filled(output, typed), bool(flat.rows), findings=notes)
 
 
 def _to_onnx(flat: FlatGraph) -> ir.Model:
@@ -71,13 +65,8 @@ def _to_onnx(flat: FlatGraph) -> ir.Model:
     with as_input_error("tf2onnx cannot convert some of the policy's ops", _FIX):
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(flat.graph_def, name="")
-        converted = tfonnx.process_tf_graph(
-            graph,
-            opset=OPSET,
-            input_names=list(flat.inputs),
-            output_names=list(flat.outputs),
-            custom_rewriter=[_select_exactly],
-        )
+        names = {"input_names": list(flat.inputs), "output_names": list(flat.outputs)}
+        converted = tfonnx.process_tf_graph(graph, opset=OPSET, custom_rewriter=[_select_exactly], **names)
         model = ir.from_proto(converted.make_model("policy"))
     # tf2onnx leaves an op that it does not know as it is, and reports success.
     if unknown := [node for node in model.graph if node.domain or not onnx.defs.has(node.op_type, OPSET)]:

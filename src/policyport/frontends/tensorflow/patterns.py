@@ -39,11 +39,11 @@ def scores_of(action: Value) -> Value | None:
 def q_values_of(scores: Value) -> Value:
     """`scores` before any mask or temperature."""
     while True:
+        divisor = scores.inputs[1] if scores.op == "RealDiv" else None
+        is_scaled = divisor is not None and divisor.is_constant and divisor.sample.ndim == 0
         if is_masking(scores):
             earlier = next(branch for branch in scores.inputs[1:] if branch.origins)
-        elif (
-            scores.op == "RealDiv" and scores.inputs[1].is_constant and scores.inputs[1].sample.ndim == 0
-        ) or (scores.op == "Reshape" and scores.inputs[0].shapes == scores.shapes):
+        elif is_scaled or (scores.op == "Reshape" and scores.inputs[0].shapes == scores.shapes):
             earlier = scores.inputs[0]
         else:
             return scores
@@ -59,22 +59,22 @@ def is_masking(value: Value) -> bool:
     return bool(kept.origins) and not forbidden.origins and bool((forbidden.sample < FORBIDDEN).all())
 
 
-def masks_among(ends: Iterable[Value]) -> dict[Value, list[int]]:
+def masks_among(outputs: Iterable[Value]) -> dict[Value, list[int]]:
     """The inputs that say which actions are allowed, with the lengths of their groups."""
     masks: dict[Value, list[int]] = {}
-    for condition in (value.inputs[0] for value in ancestors(ends) if is_masking(value)):
+    for condition in (value.inputs[0] for value in ancestors(outputs) if is_masking(value)):
         if len(condition.origins) == 1:
             (mask,) = condition.origins
             if mask.sample.size == condition.sample.size and mask.sample.ndim > 1 and not mask.is_draw:
                 *groups, choices = mask.sample.shape[1:]
-                allows = substitute({0: condition}, {mask: mask.filled(1)})[0].sample.all()
-                masks |= {mask: [choices] * math.prod(groups)} if allows else {}
+                if substitute({0: condition}, {mask: mask.filled(1)})[0].sample.all():  # so one allows
+                    masks[mask] = [choices] * math.prod(groups)
     return masks
 
 
-def statistics_of(observation: Value, ends: Iterable[Value]) -> InputStatistics | None:
+def statistics_of(observation: Value, outputs: Iterable[Value]) -> InputStatistics | None:
     """What a normaliser, which shifts and scales `observation` by constants, says about it."""
-    users = users_within(ends)
+    users = users_within(outputs)
 
     def next_in(value: Value, kinds: Iterable[str]) -> Value | None:
         found = (user for user in users.get(value, ()) if varying_input(user, kinds))

@@ -42,7 +42,5 @@ def _described(graph: Any, setting: Any) -> Any:
     if not setting.HasField("func"):
         return setting.SerializeToString(deterministic=True)
     body = graph._get_function(setting.func.name).cached_definition  # such as a branch of tf.cond
-    return tuple(
-        (node.op, node.attr["value"].SerializeToString() if node.op == "Const" else b"")
-        for node in body.node_def
-    )
+    values = (x.attr["value"].SerializeToString() if x.op == "Const" else b"" for x in body.node_def)
+    return tuple(zip((x.op for x in body.node_def), values, strict=True))

@@ -28,17 +28,17 @@ _FIX = "No exported file can do that, and nothing was run. Save the policy again
 def check_graph(graph: Any, acting: Iterable[str], restoring: Iterable[str] = ()) -> None:
     """`acting` and `restoring` name the tensors and ops of `graph` that will be run."""
     everywhere = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-    _refuse("calls Python", (node for node in everywhere if _CALLS_PYTHON.search(node.op)), _FIX)
-    _refuse("reads or writes files", filter(_touches_files, everywhere), _FIX)
+    _refuse("calls Python", (node for node in everywhere if _CALLS_PYTHON.search(node.op)))
+    _refuse("reads or writes files", filter(_touches_files, everywhere))
     acted = _running(graph, acting)
     run = [*acted, *(node for node in _running(graph, restoring) if node.op not in ("RestoreV2", "Assign"))]
-    _refuse("reads or writes files", (node for node in run if node.op in _CHECKPOINTING), _FIX)
+    _refuse("reads or writes files", (node for node in run if node.op in _CHECKPOINTING))
     _refuse(
         "needs custom ops, or a newer TensorFlow",
         (node for node in run if kernels.definition(node.op) is None),
         "Upgrade TensorFlow, or save the policy again with its built-in ops alone.",
     )
-    _refuse("has effects or resources beyond its variables", filter(_has_effects, run), _FIX)
+    _refuse("has effects or resources beyond its variables", filter(_has_effects, run))
 
 
 def _touches_files(node: Any) -> bool:
@@ -48,18 +48,17 @@ def _touches_files(node: Any) -> bool:
 
 
 def _has_effects(node: Any) -> bool:
-    return kernels.definition(node.op).is_stateful and not (
-        node.op in _HARMLESS or kernels.is_random(node.op)
-    )
+    is_harmless = node.op in _HARMLESS or kernels.is_random(node.op)
+    return kernels.definition(node.op).is_stateful and not is_harmless
 
 
-def _refuse(what: str, nodes: Iterable[Any], fix: str) -> None:
+def _refuse(what: str, nodes: Iterable[Any], fix: str = _FIX) -> None:
     if kinds := sorted({node.op for node in nodes}):
         raise InputError(f"The graph {what}, with these ops: {', '.join(kinds)}. {fix}")
 
 
-def _running(graph: Any, ends: Iterable[str]) -> list[Any]:
+def _running(graph: Any, outputs: Iterable[str]) -> list[Any]:
     nodes = {node.name: node for node in graph.node}
     functions = {function.signature.name: function for function in graph.library.function}
-    found = with_callees([nodes[name] for name in reached(nodes, ends)], functions)
+    found = with_callees([nodes[name] for name in reached(nodes, outputs)], functions)
     return [node for node in found if node.op not in functions or kernels.definition(node.op)]

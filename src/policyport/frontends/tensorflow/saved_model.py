@@ -36,9 +36,8 @@ class Port:
     @property
     def row_shape(self) -> tuple[int, ...]:
         if not self.shape or None in self.shape[1:]:
-            raise InputError(
-                f"{self.tensor} has no fixed shape. Give its spec a full shape, and save it again."
-            )
+            fix = "Give its spec a full shape, and save it again."
+            raise InputError(f"{self.tensor} has no fixed shape. {fix}")
         return tuple(int(length or 0) for length in self.shape[1:])
 
 
@@ -121,9 +120,8 @@ class SavedModel:
             session = open_session(self.meta.graph_def)
         if any(node.op in ("VarHandleOp", "VariableV2") for node in self.meta.graph_def.node):
             prefix = self._checkpoint()
-            with as_input_error(
-                f"The variables in {self.folder} are damaged or another model's", _COPY_AGAIN
-            ):
+            problem = f"The variables in {self.folder} are damaged or another model's"
+            with as_input_error(problem, _COPY_AGAIN):
                 session.run(saver.restore_op_name, {saver.filename_tensor_name: str(prefix)})
         return session
 
@@ -150,7 +148,6 @@ def _ports(infos: Mapping[str, Any]) -> dict[str, Port]:
                 f"The signature's {key} is not a dense tensor of numbers. Save the model with a signature "
                 "that takes the observation and returns the action as plain tensors."
             )
-        ports[key] = Port(
-            info.name, np.dtype(dtype.as_numpy_dtype), None if shape.rank is None else tuple(shape)
-        )
+        lengths = None if shape.rank is None else tuple(shape)
+        ports[key] = Port(info.name, np.dtype(dtype.as_numpy_dtype), lengths)
     return ports

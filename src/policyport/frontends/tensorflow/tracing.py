@@ -11,18 +11,11 @@ import tensorflow as tf
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_NESTING
-from policyport.frontends.tensorflow import kernels
-from policyport.frontends.tensorflow.graph_defs import (
-    CALLS,
-    WRITES,
-    in_order,
-    producer,
-    reached,
-    with_callees,
-)
+from policyport.frontends.tensorflow import graph_defs, kernels
+from policyport.frontends.tensorflow.graph_defs import CALLS, WRITES, in_order, producer, reached
 from policyport.frontends.tensorflow.values import Node, Site, Value, apply, op
 
-_MOST_TURNS = 1024
+_MOST_ITERATIONS = 1024
 
 
 @dataclass(eq=False)
@@ -45,9 +38,8 @@ class _Scope:
         if self.depth > MAX_NESTING:
             raise InputError(f"The graph's calls are nested deeper than the limit of {MAX_NESTING} levels.")
         site = None if call is None or self.site is None else (*self.site, call)
-        return _Scope(
-            {node.name: node for node in function.node_def}, site, function.signature.name, self.depth + 1
-        )
+        nodes = {node.name: node for node in function.node_def}
+        return _Scope(nodes, site, function.signature.name, self.depth + 1)
 
 
 class Tracer:
@@ -93,14 +85,13 @@ class Tracer:
             used.get(producer(reference), set()).add(_position(scope, reference))
         for name in order:
             node = scope.nodes[name]
-            with as_input_error(
-                f"TensorFlow cannot run {name} ({node.op})", "Check the observation's shape."
-            ):
+            problem = f"TensorFlow cannot run {name} ({node.op})"
+            with as_input_error(problem, "Check the observation's shape."):
                 known[name] = self._node(scope, node, [fetch(x) for x in _data_inputs(node)], used[name])
         return [fetch(reference) for reference in wanted]
 
     def _writes(self, node: Any) -> bool:
-        return any(inner.op in WRITES for inner in with_callees([node], self._functions))
+        return any(inner.op in WRITES for inner in graph_defs.with_callees([node], self._functions))
 
     def _node(self, scope: _Scope, node: Any, inputs: list[Any], used: Collection[int]) -> Any:
         if node.op in CALLS:
@@ -111,7 +102,9 @@ class Tracer:
             return _SPECIAL[node.op](self, scope, node, inputs)
         if node.op in _LISTS:
             return [_LISTS[node.op](*inputs)]
-        if node.op in ("Identity", "IdentityN"):
+        if node.op == "Const":
+            return [self.constant(tf.make_ndarray(node.attr["value"].tensor))]
+        if node.op in ("Identity", "IdentityN", "PlaceholderWithDefault"):
             return inputs
         site = None if scope.site is None else (*scope.site, node.name)
         return apply(Node(node.op, node.name, tuple(inputs), kernels.attributes_of(node), site))
@@ -137,20 +130,14 @@ class Tracer:
         return [op("SelectV2", condition, a, b) for a, b in zip(*branches, strict=True)]
 
     def _while(self, scope: _Scope, node: Any, carried: list[Any]) -> list[Any]:
-        for _ in range(_MOST_TURNS):
+        for _ in range(_MOST_ITERATIONS):
             (going,) = self._block(scope, node, "cond", carried)
             if not going.is_constant:
                 raise _endless(f"{scope.function}/{node.name}")
             if not going.sample:
                 return carried
             carried = self._block(scope, node, "body", carried)
-        raise InputError(f"The loop {node.name} turns more than the limit of {_MOST_TURNS} times.")
-
-    def _const(self, scope: _Scope, node: Any, inputs: list[Any]) -> list[Value]:
-        return [self.constant(tf.make_ndarray(node.attr["value"].tensor))]
-
-    def _default(self, scope: _Scope, node: Any, inputs: list[Any]) -> list[Any]:
-        return inputs
+        raise InputError(f"The loop {node.name} runs more than the limit of {_MOST_ITERATIONS} times.")
 
     def _handle(self, scope: _Scope, node: Any, inputs: list[Any]) -> list[Any]:
         value = self.constant(self._read(node.name), node.name)
@@ -178,8 +165,6 @@ class Tracer:
 
 
 _SPECIAL: dict[str, Callable[[Tracer, _Scope, Any, list[Any]], Any]] = {
-    "Const": Tracer._const,
-    "PlaceholderWithDefault": Tracer._default,
     **dict.fromkeys(("If", "StatelessIf"), Tracer._if),
     **dict.fromkeys(("While", "StatelessWhile"), Tracer._while),
     **dict.fromkeys(("VarHandleOp", "VariableV2"), Tracer._handle),
@@ -218,8 +203,8 @@ def _endless(loop: str) -> InputError:
             "each observation, and cannot be exported. Train it with use_eigendecomp=True, which has no loop."
         )
     return InputError(
-        f"How often the loop {loop} turns depends on the input, which no fixed graph can hold. "
-        "Give it a constant number of turns."
+        f"How often the loop {loop} runs depends on the input, which no fixed graph can hold. "
+        "Give it a constant number of iterations."
     )
 
 

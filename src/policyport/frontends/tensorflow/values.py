@@ -172,31 +172,31 @@ def _without_zeros(node: Node) -> Value | None:
     return None
 
 
-def ancestors(ends: Iterable[Value]) -> list[Value]:
-    """The values that depend on an input or a draw, and on which `ends` depend."""
-    return in_order((end for end in ends if end.origins), lambda v: (x for x in v.inputs if x.origins))
+def ancestors(outputs: Iterable[Value]) -> list[Value]:
+    """The values that depend on an input or a draw, and on which `outputs` depend."""
+    return in_order((x for x in outputs if x.origins), lambda v: (x for x in v.inputs if x.origins))
 
 
-def users_within(ends: Iterable[Value]) -> dict[Value, list[Value]]:
+def users_within(outputs: Iterable[Value]) -> dict[Value, list[Value]]:
     users: dict[Value, list[Value]] = {}
-    for value in ancestors(ends):
+    for value in ancestors(outputs):
         users.setdefault(value, [])
         for used in dict.fromkeys(value.inputs):
             users.setdefault(used, []).append(value)
     return users
 
 
-def substitute(ends: Mapping[Item, Value], changes: Mapping[Value, Value]) -> dict[Item, Value]:
-    """`ends`, computed again with each key of `changes` replaced."""
+def substitute(outputs: Mapping[Item, Value], changes: Mapping[Value, Value]) -> dict[Item, Value]:
+    """`outputs`, computed again with each key of `changes` replaced."""
     new = dict(changes)
     redone: dict[Node, Sequence[Value]] = {}
-    for value in ancestors(ends.values()):
+    for value in ancestors(outputs.values()):
         if value.node and value not in new and any(used in new for used in value.inputs):
             if value.node not in redone:
                 inputs = tuple(new.get(used, used) for used in value.inputs)
                 redone[value.node] = apply(replace(value.node, inputs=inputs))
             new[value] = redone[value.node][value.index]
-    return {key: new.get(value, value) for key, value in ends.items()}
+    return {key: new.get(value, value) for key, value in outputs.items()}
 
 
 def batch_sizes(saved_rows: int | None) -> tuple[int, ...]:

@@ -40,12 +40,14 @@ class Call:
         """The module's output and the state that it returns."""
         rows = {path: (x if self.batched else x[0]).clone() for path, x in observation.items()}
         given = self.observation.arguments(module, rows)
-        if len(self.arguments) > 1:
-            given = [given[name] for name in self.arguments] if isinstance(given, dict) else given
-        states = state if self.state_arguments > 1 else [state] * self.state_arguments
+        if len(self.arguments) <= 1:
+            given = [given]
+        elif isinstance(given, dict):
+            given = [given[name] for name in self.arguments]
+        states = () if not self.state_arguments else state if self.state_arguments > 1 else [state]
         # The optimiser would fuse ops into kernels that tracing cannot see.
         with torch.jit.optimized_execution(False):
-            result = module(*(given if len(self.arguments) > 1 else [given]), *states)
+            result = module(*given, *states)
         return split_state(result, state) if self.state_arguments else (result, None)
 
 
@@ -102,11 +104,8 @@ def _observation_arguments(names: list[str], template: Any) -> tuple[str, ...]:
 def _returns_its_like(module: torch.jit.ScriptModule, argument: Any) -> bool:
     """Whether an optional argument is a state, as in forward(obs, state=None) -> (action, state)."""
     result = module.forward.schema.returns[0].type
-    return (
-        argument.type.kind() == "OptionalType"
-        and result.kind() == "TupleType"
-        and result.elements()[-1].isSubtypeOf(argument.type)
-    )
+    is_optional = argument.type.kind() == "OptionalType"
+    return is_optional and result.kind() == "TupleType" and result.elements()[-1].isSubtypeOf(argument.type)
 
 
 def _first_states(
@@ -123,12 +122,11 @@ def _first_states(
     if example is not None:
         example = trees.with_arrays(trees.map_arrays(trees.as_numpy, example))  # a state is float32
         parts = as_tensors(example)
-        for axis in (0, 1, None):  # where the batch axis goes, if the example lacks one
-            if axis is None or all(
-                x.dim() >= axis and x.shape[axis : axis + 1] != (1,) for x in parts.values()
-            ):
-                rows = {path: x if axis is None else x.unsqueeze(axis) for path, x in parts.items()}
+        for axis in (0, 1):  # where the batch axis goes, if the example lacks one
+            if all(x.dim() >= axis and x.shape[axis : axis + 1] != (1,) for x in parts.values()):
+                rows = {path: x.unsqueeze(axis) for path, x in parts.items()}
                 yield trees.filled(example, rows), "example_state"
+        yield trees.filled(example, parts), "example_state"
     elif formal and (own := list(_own_states(module))):
         yield from own
     elif all(argument.type.kind() == "OptionalType" for argument in formal):
@@ -157,8 +155,6 @@ def _own_states(module: torch.jit.ScriptModule) -> Iterator[tuple[Any, str]]:
 
 
 def _zeros(kind: Any, shape: tuple[int, ...]) -> Any:
-    return (
-        tuple(_zeros(part, shape) for part in kind.elements())
-        if kind.kind() == "TupleType"
-        else torch.zeros(shape)
-    )
+    if kind.kind() == "TupleType":
+        return tuple(_zeros(part, shape) for part in kind.elements())
+    return torch.zeros(shape)

@@ -1,16 +1,16 @@
 """A TorchScript module as a step in the contract's terms."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from policyport.contract.spaces import KeyPath, Space
-from policyport.contract.training import Head
 from policyport.frontends import trees
 from policyport.frontends.pytorch.calling import Tensors
 from policyport.frontends.pytorch.copies import check_finite
-from policyport.frontends.pytorch.gradients import in_traced_shapes, name_parameters, trainable_network
+from policyport.frontends.pytorch.gradients import name_parameters, run_heads, trainable_network
 from policyport.frontends.pytorch.recording import Recording, refuse_lists
 from policyport.frontends.pytorch.tracing import trace_step
 from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
@@ -54,10 +54,8 @@ class TorchScriptNetwork(torch.nn.Module):
 
     def forward(self, inputs: StepInput) -> StepOutput:
         observation = trees.arrays(inputs.observation)
-        held = {
-            path: inputs.state[self._names[path]].reshape(x.shape).to(x.dtype)
-            for path, x in self._held.items()
-        }
+        state = {path: inputs.state[name] for path, name in self._names.items()}
+        held = {path: state[path].reshape(x.shape).to(x.dtype) for path, x in self._held.items()}
         if self.reads_started and self.first is None:
             held = _either(inputs.started, held, self._initial)
         outputs, held = self.later(observation, held)
@@ -66,9 +64,7 @@ class TorchScriptNetwork(torch.nn.Module):
             outputs = _either(inputs.started, outputs, first_outputs)
             held = _either(inputs.started, held, first_held)
         rows = {path: outputs[path].reshape(1, *x.shape) for path, x in trees.arrays(self._output).items()}
-        next_state = {
-            name: held[path].reshape(inputs.state[name].shape) for path, name in self._names.items()
-        }
+        next_state = {name: held[path].reshape(state[path].shape) for path, name in self._names.items()}
         return StepOutput(trees.filled(self._output, rows), next_state)
 
     def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
@@ -81,9 +77,7 @@ class TorchScriptNetwork(torch.nn.Module):
             def step(row: StepInput) -> StepOutput:
                 return StepOutput(call(eager, trees.arrays(row.observation), None)[0])
 
-            def heads(batch: StepInput) -> dict[Head, torch.Tensor]:
-                return heads_of(in_traced_shapes(step, traced, batch), torch)
-
+            heads = partial(run_heads, step, traced, heads_of)
             return trainable_network(objective, name_parameters(builder, self, script, script), eager, heads)
 
         return replace(traced, trainable=trainable)

@@ -1,6 +1,6 @@
 """A module that keeps its memory inside, as a pure function of the observation and that memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +14,16 @@ from policyport.frontends.patches import own_randomness
 from policyport.frontends.purity.values import with_numbers
 from policyport.frontends.pytorch.calling import Tensors
 from policyport.frontends.pytorch.recording import cause
-from policyport.frontends.pytorch.resets import find_resets, has_resets, left_to_zero, reset, resets_of_memory
+from policyport.frontends.pytorch.resets import find_resets, left_to_zero, reset, resets_of_memory
 from policyport.frontends.torchscript.calling import Call, copied
-from policyport.frontends.torchscript.counters import is_only_logged
 from policyport.frontends.torchscript.loading import Saved, attributes, set_attribute
 
 ARGUMENT = ""  # the name, among the attributes, of the state that forward takes and returns
 Memory = dict[str, Any]
 
 _REHEARSAL_STEPS = 4
+_PLAIN_TYPES = ("IntType", "FloatType", "NumberType", "BoolType", "StringType")
+_REPORTS = ("prim::Print", "aten::warn")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Stepper:
 
 def start_episode(saved: Saved, call: Call, row: Tensors, facts: Facts) -> tuple[Saved, Stepper]:
     """Save the module anew as it is when an episode starts, and find its memory."""
-    given, candidates = saved, find_resets(saved.load) if has_resets(saved.load()) else []
+    given, candidates = saved, find_resets(saved.load(), saved.load)
     saved = _after(given, candidates)
     stepper = find_memory(saved, call, row)
     inside = [name for name in stepper.later if name != ARGUMENT]
@@ -105,9 +106,8 @@ def find_memory(saved: Saved, call: Call, row: Tensors) -> Stepper:
         held = attributes(module)
         written |= {name for name, mark in _marks(held).items() if not _same_marks(mark, marks[name])}
         history.append(copied(_among(held, written)) | {ARGUMENT: copied(state)})
-    logged = {
-        name for name in written if isinstance(held[name], (int, float)) and is_only_logged(module, name)
-    }
+    counters = (name for name in written if isinstance(held[name], (int, float)))
+    logged = {name for name in counters if _is_only_logged(module, name)}
     names = [name for name in untouched if name in written - logged]
     if call.state_arguments:
         names.append(ARGUMENT)
@@ -155,3 +155,36 @@ def _plain(leaf: Any) -> Any:
 def _layout(tree: Any) -> tuple[list[Any], Any]:
     leaves, structure = pytree.tree_flatten(tree)
     return list(map(_plain, leaves)), structure
+
+
+def _is_only_logged(module: torch.jit.ScriptModule, name: str) -> bool:
+    """Whether the attribute `name` leads nowhere but to its own next value, and to messages."""
+    graph, own = module.inlined_graph, name.rpartition(".")[2]
+    reads = [node.output() for node in graph.findAllNodes("prim::GetAttr") if node.s("name") == own]
+
+    def is_harmless(value: Any) -> bool:
+        return value.type().kind() in _PLAIN_TYPES and all(leads_nowhere(use.user) for use in value.uses())
+
+    def leads_nowhere(node: Any) -> bool:
+        if node.kind() == "prim::SetAttr":
+            return bool(node.s("name") == own)
+        if node.kind() == "prim::If":
+            return all(map(_is_silent, _inside(node))) and all(map(is_harmless, node.outputs()))
+        return node.kind() in _REPORTS or (_is_pure(node) and all(map(is_harmless, node.outputs())))
+
+    return all(map(is_harmless, reads))
+
+
+def _inside(node: Any) -> Iterator[Any]:
+    for block in node.blocks():
+        for inner in block.nodes():
+            yield inner
+            yield from _inside(inner)
+
+
+def _is_pure(node: Any) -> bool:
+    return node.kind().startswith("aten::") and node.outputsSize() > 0 and "!" not in node.schema()
+
+
+def _is_silent(node: Any) -> bool:
+    return node.kind() in (*_REPORTS, "prim::Constant", "prim::GetAttr", "prim::If") or _is_pure(node)
