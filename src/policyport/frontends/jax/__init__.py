@@ -1,1 +1,1 @@
-"""JAX functions, converted by jax2onnx."""
+"""Convert JAX functions with jax2onnx."""

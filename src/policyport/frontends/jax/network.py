@@ -1,4 +1,4 @@
-"""A step function in JAX: run for the reference, and converted for the graph."""
+"""Run a JAX step for the reference, and convert it for the graph, with noise inputs for its draws."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -82,9 +82,8 @@ class JaxNetwork:
         def step(run: Any, _: StepInput) -> StepOutput:
             results = run(given)
             pairs = zip(trees.arrays(output).items(), model.graph.outputs, strict=True)
-            return trees.filled(
-                output, {at: results[x.name].reshape(row.shape[1:]) for (at, row), x in pairs}
-            )
+            rows = {at: results[x.name].reshape(row.shape[1:]) for (at, row), x in pairs}
+            return trees.filled(output, rows)
 
         roles = _Roles(list(given))
         converted = OnnxNetwork(model, step, roles, origin=_CONVERTED, observation_shape=None, sample=False)

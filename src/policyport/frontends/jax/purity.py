@@ -1,4 +1,4 @@
-"""Refusing a JAX function whose action rests on Python's memory, clocks or random draws."""
+"""Refuse a JAX function whose action rests on Python's memory, clocks or random draws."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from policyport.frontends.purity.values import contents
 
 
 def require_pure(function: Any, call: Callable[[Any], Any], inputs: Any) -> None:
-    """`call` acts with the user's `function` on the nested `inputs`. Trials compare what JAX traces of it."""
+    """Compare what JAX traces of `call`, which acts with the user's `function` on the nested `inputs`."""
     arrays = {path: jax.numpy.asarray(x) for path, x in trees.arrays(inputs).items()}
 
     def flat(*given: Any) -> list[Any]:

@@ -1,1 +1,1 @@
-"""Building in a graph that another exporter wrote."""
+"""Build in a graph that another exporter wrote."""

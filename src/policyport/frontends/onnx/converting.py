@@ -1,4 +1,4 @@
-"""The file's graph at opset 18, for as few rows as it can be made to take."""
+"""Convert a file's graph to opset 18, for as few rows as it can be made to take."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +20,7 @@ _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 
 
 def convert(model: ir.Model, layout: Layout, engine: Engine) -> tuple[ir.Model, Layout]:
-    """The graph to build in, and how to feed it."""
+    """Return the graph to build in, and how to feed it."""
     if layout.rows > 1:
         model, layout = _for_one_row(model, layout, engine)
     # The lowering reads every opset, and leaves float32 and int32, for which every engine has kernels.
@@ -41,7 +41,7 @@ def at_our_opset(model: ir.Model) -> ir.Model:
 
 
 def _spelled_out(model: ir.Model) -> ir.Model:
-    """With the ops that the lowering lacks, such as Attention, replaced by ONNX's own definitions of them."""
+    """Replace the ops that the lowering lacks, such as Attention, by ONNX's own definitions of them."""
     lacking = sorted({("", node.op_type) for node in model.graph if node.op_type not in RULES})
     with suppress(Exception):  # an older onnx cannot, and the ops are then reported as they are
         if lacking:
@@ -64,7 +64,7 @@ def _sized(model: ir.Model, layout: Layout) -> ir.Model:
 
 
 def _for_one_row(model: ir.Model, layout: Layout, engine: Engine) -> tuple[ir.Model, Layout]:
-    """A fixed batch is often a label, or stands in a few constants. Else it stays, filled with copies."""
+    """Shrink a fixed batch to one row, where it is only a label or stands in a few constants."""
     one = replace(layout, rows=1)
     for edits_constants in (False, True):
         candidate = _sized(model, one)
@@ -75,7 +75,7 @@ def _for_one_row(model: ir.Model, layout: Layout, engine: Engine) -> tuple[ir.Mo
         with suppress(Exception):  # the engine finds that the shapes no longer fit
             if layout.agrees(engine, layout.rows, open_engine(candidate), one):
                 return candidate, one
-    return model, layout
+    return model, layout  # so the batch stays, filled with copies
 
 
 def _shrink_shapes(model: ir.Model, rows: int) -> None:
@@ -93,7 +93,7 @@ def _shrink_shapes(model: ir.Model, rows: int) -> None:
 
 
 def _shrink_repeats(model: ir.Model, rows: int) -> None:
-    """Constants that hold the same for every row, such as the zeros that a recurrent layer starts from."""
+    """Shrink the constants that repeat for every row, such as the zeros that start a recurrent layer."""
     for weight in model.graph.initializers.values():
         assert weight.const_value is not None
         array = weight.const_value.numpy()

@@ -1,4 +1,4 @@
-"""A file's random ops: fed by noise inputs for the export, and without randomness for the reference."""
+"""Feed a file's random ops from noise inputs for the export, and make them constant for the reference."""
 
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,7 @@ def draws_in(model: ir.Model) -> list[ir.Node]:
 
 
 def without_randomness(model: ir.Model) -> ir.Model:
-    """A copy in which each draw gives its mean, or its likeliest choice."""
+    """Copy `model`, so that each draw gives its mean, or its likeliest choice."""
     copy = model.clone()
     for node in draws_in(copy):
         if node.op_type == "Multinomial":
@@ -36,7 +36,7 @@ def without_randomness(model: ir.Model) -> ir.Model:
 
 
 def with_noise_inputs(noise: Noise, model: ir.Model, layout: Layout) -> tuple[Layout, dict[str, Tensor]]:
-    """Change `model` to take its noise as inputs. Returns the layout with those, and what feeds them."""
+    """Change `model` to take its noise as inputs. Return the layout with those, and what feeds them."""
     if layout.rows > 1:
         raise InputError(f"The file draws for a fixed batch of {layout.rows}. Export it with a batch of 1.")
     ports, feeds = {}, {}

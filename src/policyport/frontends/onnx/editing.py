@@ -1,4 +1,4 @@
-"""Finishing a file that leaves part of acting to the program around it."""
+"""Finish a file that leaves part of acting to the program around it."""
 
 import itertools
 from collections.abc import Sequence

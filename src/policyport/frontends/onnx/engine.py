@@ -1,4 +1,4 @@
-"""Running the file as it was given, which is the reference."""
+"""Run the file as it was given, which is the reference."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

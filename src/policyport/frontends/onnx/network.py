@@ -1,4 +1,4 @@
-"""An ONNX file as a network: built into the graph, and run as it was given for the reference."""
+"""Build an ONNX file into the graph, and run it as it was given for the reference."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial

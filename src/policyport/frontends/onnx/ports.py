@@ -1,4 +1,4 @@
-"""Where the batch axis is in each of a file's tensors, and whether its rows keep to themselves."""
+"""Find the batch axis in each of a file's tensors, and whether its rows keep to themselves."""
 
 from __future__ import annotations
 
@@ -46,14 +46,14 @@ class Port:
 
 
 class Roles(Protocol):
-    """What a file's tensors mean, as far as that decides their layout."""
+    """Roles tell what a file's tensors mean, as far as that decides their layout."""
 
     @property
     def observations(self) -> list[str]: ...
 
     @property
     def states(self) -> Mapping[str, str]:
-        """The output that feeds each state input at the next step."""
+        """Map each state input to the output that feeds it at the next step."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Layout:
     mixes_rows: bool = False
 
     def run(self, engine: Engine, rows: Mapping[str, np.ndarray]) -> Arrays:
-        """Both ends have the batch axis first."""
+        """Run `engine`, with the batch axis first in the inputs and in the results."""
         results = engine({name: port.to_file(rows[name]) for name, port in self.inputs.items()})
         return {name: port.from_file(results[name]) for name, port in self.outputs.items()}
 
@@ -83,7 +83,7 @@ class Layout:
         return {name: draw(port) for name, port in self.inputs.items()}
 
     def agrees(self, together: Engine, rows: int, alone: Engine, one: Layout) -> bool:
-        """Whether `rows` rows in one call give what the first and the last give by themselves."""
+        """Tell whether `rows` rows in one call give what the first and the last give by themselves."""
         draws = self.random_rows(rows)
         try:
             results = self.run(together, draws)
@@ -98,7 +98,7 @@ class Layout:
 
 
 def find_layout(graph: ir.Graph, roles: Roles, engine: Engine, wanted: Shape | None) -> Layout:
-    """`wanted` is the observation's shape, where the user or an environment gives it."""
+    """Find the layout by trial. `wanted` is the observation's shape, if a user or environment gives it."""
     first = _declared(next(x for x in graph.inputs if x.name == roles.observations[0]))
     fixed = first[0] if len(first) > 1 and None not in first and tuple(first) != wanted else None
     layout = _layout(graph, roles, engine, wanted, fixed or 1)
@@ -171,7 +171,7 @@ def _input(value: ir.Value, rows: int, is_state: bool, wanted: Shape | None) -> 
 
 
 def _filled(name: str, declared: Declared, wanted: Shape | None) -> Declared:
-    """A missing leading axis, such as one for time, has length one."""
+    """Fill in the unknown lengths from `wanted`. A missing leading axis, such as time, has length one."""
     padded = [1] * (len(declared) - len(wanted or ())) + list(wanted or ())
     fits = len(padded) == len(declared) and all(a in (b, None) for a, b in zip(declared, padded, strict=True))
     if wanted is None or not fits:
@@ -183,7 +183,7 @@ def _filled(name: str, declared: Declared, wanted: Shape | None) -> Declared:
 
 
 def _output(result: np.ndarray, rows: int, observation: Port) -> Port:
-    """Laid out like the observation: the same leading axes go, if it has them."""
+    """Lay an output out like the observation: it loses the same leading axes, if it has them."""
     places = () if observation.axis is None else (observation.axis, 0)
     axis = next((axis for axis in places if result.shape[axis : axis + 1] == (rows,)), None)
     shape = tuple(1 if index == axis else length for index, length in enumerate(result.shape))

@@ -1,4 +1,4 @@
-"""Reading an ONNX file whole, with external data from its own folder only."""
+"""Read an ONNX file whole, with external data from its own folder only."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,7 +47,7 @@ def external_files(path: Path) -> set[str]:
 
 
 def read_model(source: Path | onnx.ModelProto, origin: str) -> ir.Model:
-    """A private model of standard ops, with no functions, whose inputs are those that need feeding."""
+    """Read a private model of standard ops, with no functions, whose inputs are those that need feeding."""
     proto = _parse(source) if isinstance(source, Path) else onnx.load_from_string(source.SerializeToString())
     size = proto.ByteSize()
     for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(proto)):
@@ -78,7 +78,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
-    """Wherever they stand: also in attributes, subgraphs and functions."""
+    """Yield every tensor of a proto, also those in attributes, subgraphs and functions."""
     if isinstance(message, onnx.TensorProto):
         yield message
         return

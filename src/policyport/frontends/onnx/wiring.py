@@ -1,4 +1,4 @@
-"""What the wiring of a graph shows about its inputs and outputs, by their names."""
+"""Read what the wiring of a graph shows about its inputs and outputs, by their names."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ class Wiring:
         self.random = {name for name, x in self.outputs.items() if x in drawing}
 
     def starts_recurrence(self, name: str) -> bool:
-        """Whether the input `name` is the initial state of a recurrent op."""
+        """Tell whether the input `name` is the initial state of a recurrent op."""
         return any(_final_states(self.inputs[name]))
 
     def final_states(self, name: str) -> list[str]:
@@ -30,7 +30,7 @@ class Wiring:
         return [other for other, x in self.outputs.items() if finals.intersection(_before_moves(x))]
 
     def row_size(self, output_name: str) -> int | None:
-        """How many numbers an output has beside its first axis, if the file says."""
+        """Count the numbers that an output has beside its first axis, if the file says."""
         shape = self.outputs[output_name].shape
         lengths = [None] if shape is None else list(shape)[1:]
         return math.prod(lengths) if all(isinstance(length, int) for length in lengths) else None  # type: ignore[arg-type]
@@ -40,7 +40,7 @@ class Wiring:
         return dtype is not None and dtype.is_floating_point()
 
     def may_be_alike(self, input_name: str, output_name: str) -> bool:
-        """Whether an input and an output have one type, and no length in which they are known to differ."""
+        """Tell whether an input and an output have one type, and no length that is known to differ."""
         a, b = self.inputs[input_name], self.outputs[output_name]
         if a.dtype != b.dtype or a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
             return False
@@ -49,7 +49,7 @@ class Wiring:
 
 
 def _final_states(value: ir.Value) -> Iterator[ir.Value]:
-    """The final states of the recurrent ops that start from `value`."""
+    """Yield the final states of the recurrent ops that start from `value`."""
     for node, index in value.uses():
         if node.op_type in _RECURRENT and index >= _INITIAL_H:
             yield from node.outputs[index - _INITIAL_H + 1 :][:1]
@@ -58,7 +58,7 @@ def _final_states(value: ir.Value) -> Iterator[ir.Value]:
 
 
 def _before_moves(value: ir.Value | None) -> Iterator[ir.Value | None]:
-    """The values that `value` only rearranges."""
+    """Yield the values that `value` only rearranges."""
     node = None if value is None else value.producer()
     if node is None or node.op_type not in (*_MOVES, "Concat"):
         yield value
@@ -68,7 +68,7 @@ def _before_moves(value: ir.Value | None) -> Iterator[ir.Value | None]:
 
 
 def _downstream(graph: ir.Graph, values: Iterable[ir.Value], op_types: Sequence[str]) -> set[ir.Value]:
-    """`values`, the results of the ops of `op_types`, and all that is computed from them."""
+    """Collect `values`, the results of the ops of `op_types`, and all that is computed from them."""
     reached = set(values)
     for node in graph:
         if any(part.op_type in op_types or not reached.isdisjoint(part.inputs) for part in _with_inner(node)):

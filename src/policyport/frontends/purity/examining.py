@@ -1,4 +1,4 @@
-"""Finding out what a policy's action rests on, besides its inputs.
+"""Find out what a policy's action rests on, besides its inputs.
 
 What a call changes is found by comparison, and whether that can change the action by trials.
 """

@@ -1,4 +1,4 @@
-"""Stand-ins for what gives a policy another value at each call: clocks, random generators and iterators."""
+"""Stand in for what gives a policy another value at each call: clocks, random generators and iterators."""
 
 import builtins
 import datetime
@@ -49,7 +49,7 @@ _Calendar = namedtuple("_Calendar", _CALENDAR_FIELDS)  # type: ignore[misc]  # s
 
 @dataclass
 class Readings:
-    """Those of one call. Each is a decision, and else repeats what an earlier call read at that place."""
+    """Each reading of one call is a decision, and else repeats what an earlier call read at that place."""
 
     decisions: Decisions | None = None  # None lets every reading through as it is
     earlier: dict[Hashable, tuple[Any, Sequence[Any]]] = field(default_factory=dict)
@@ -76,7 +76,7 @@ class Readings:
 
     @property
     def imports(self) -> Patch:
-        """A function may import its clock for itself."""
+        """Patch `import`, since a function may import its clock for itself."""
         real = builtins.__import__
 
         def importing(*args: Any, **kwargs: Any) -> Any:
@@ -104,7 +104,7 @@ class Readings:
         return function
 
     def _next(self, name: str, iterator: Iterator[Any]) -> Any:
-        """What an iterator will give is unknown, so any number may come."""
+        """Read the next item. What an iterator will give is unknown, so any number may come."""
         return self._read(name, iterator.__next__, (-_LARGE, 0, 1, _LARGE))
 
     def _generator(self, make: Any, *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +158,7 @@ class Readings:
         others: Sequence[Any] | None = None,
         bounds: Bounds = None,
     ) -> Any:
-        """`possible` holds the rarest values that a draw can give, with the least and the greatest."""
+        """Take a reading. `possible` holds a draw's rarest values, with the least and the greatest."""
         if threading.get_ident() != self._thread:
             return read()
         self.sources[source] = None
@@ -178,7 +178,7 @@ class Readings:
 
 
 class _Proxy:
-    """A module, class or generator whose attributes have their stand-ins."""
+    """A proxy is a module, class or generator whose attributes have their stand-ins."""
 
     def __init__(self, real: Any, name: str, stand_in: Callable[[Any, str], Any], call: Any = None) -> None:
         vars(self).update(_real=real, _name=name, _stand_in=stand_in, _call=call or real)
@@ -202,7 +202,7 @@ def _among(value: Any, candidates: Sequence[Any]) -> bool:
 
 
 def _is_date_class(value: Any) -> bool:
-    """pandas' Timestamp is one too."""
+    """Tell whether `value` is a class of dates, as pandas' Timestamp is too."""
     return type(value) is not _Proxy and inspect.isclass(value) and issubclass(value, datetime.date)
 
 

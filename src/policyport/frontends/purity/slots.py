@@ -1,4 +1,4 @@
-"""The places in which a policy's code can keep something between calls."""
+"""Find the places in which a policy's code can keep something between calls."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping

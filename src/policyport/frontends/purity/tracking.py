@@ -1,4 +1,4 @@
-"""Values that note each decision that rests on them, so that a trial can take it the other way.
+"""Make values that note each decision that rests on them, so that a trial can take it the other way.
 
 A tracked number is a real int or float, so any library takes it. Comparing it is a decision, and so is
 turning it into something that cannot be tracked. A threshold or a window thus shows, though no value hits it.
@@ -39,7 +39,7 @@ class Decision:
 
 @dataclass
 class Decisions:
-    """Those of one call, each by the place in the policy's code and the time that it got there."""
+    """The decisions of one call are keyed by their place in the policy's code, and the visit to it."""
 
     forced: Mapping[Hashable, Any] = field(default_factory=dict)
     numbers: Sequence[float] = ()  # worth trying, where any number could stand
@@ -49,7 +49,7 @@ class Decisions:
     _visits: Counter[Hashable] = field(default_factory=Counter)
 
     def here(self) -> Hashable | None:
-        """Count a visit to the policy's current instruction. Returns its key, for the first few."""
+        """Count a visit to the policy's current instruction. Return its key, for the first few."""
         frame: Any = sys._getframe(1)
         while frame is not None and not is_the_policys(frame):
             frame = frame.f_back
@@ -225,7 +225,7 @@ def _counting(kind: Any) -> Any:
 
 
 def _hash(self: Any) -> int:
-    """Looking a number up in a dict or a set is a decision, which goes on with comparing it."""
+    """Hash a number. Looking it up in a dict or a set is a decision, which goes on with comparing it."""
     decisions, sources = self._origin.decisions, self._origin.sources
     decisions.looked_up.update(sources)
     return int(decisions.number(sources, hash(plain(self))))

@@ -1,4 +1,4 @@
-"""Trying whether a slot, a clock or a draw can change the action.
+"""Try whether a slot, a clock or a draw can change the action.
 
 Each trial starts from the same contents and takes one decision another way. A counter thus shows without
 being played up to its threshold, and one that is only logged passes.
@@ -29,7 +29,7 @@ _SPARE_LINES = 2000  # that a trial may run beyond ten times those of a usual ca
 
 @dataclass
 class Trial:
-    """What a frontend is told of one trial, so that it can follow the memory through its own tensors."""
+    """A frontend is told this of one trial, so that it can follow the memory through its own tensors."""
 
     decisions: Decisions
     memory: Mapping[str, Any]  # the contents of each slot that calls change
@@ -42,7 +42,7 @@ Outcome = Callable[[Trial], Any]
 
 
 class Examined:
-    """A policy, with the code that it has run and the objects that this code can reach."""
+    """This holds a policy, the code that it has run, and the objects that this code can reach."""
 
     def __init__(self, root: Any, watch: Watch) -> None:
         self.ran, self.most_lines = dict(watch.ran), 10 * watch.lines + _SPARE_LINES
@@ -63,7 +63,7 @@ def standing_in(readings: Readings, slots: Mapping[str, Slot]) -> Iterator[None]
 
 
 class _Unreadable:
-    """Can be overwritten, counted up and appended to, as caches and logs are. Any other use fails."""
+    """This can be overwritten, counted up and appended to, as caches and logs are. Any other use fails."""
 
     def __add__(self, other: Any) -> Any:
         return self
@@ -81,7 +81,7 @@ class _Unreadable:
 
 @dataclass(frozen=True)
 class _Result:
-    """How a trial ended. One that fails has no action, so it shows no other action either."""
+    """A result tells how a trial ended. One that fails has no action, so it shows no other action either."""
 
     final: Mapping[str, Any] | None  # the action, and what each slot of the memory holds afterwards
     met: Mapping[Hashable, Decision]
@@ -181,9 +181,8 @@ class Trials:
 
     def _reads_memory(self, usual: _Result) -> bool:
         tried = (dict.fromkeys(self._memory, _Unreadable()), self._memory)
-        return any(
-            (self._run(held).final or {}).get(_ACTION) != (usual.final or {})[_ACTION] for held in tried
-        )
+        action = (usual.final or {})[_ACTION]
+        return any((self._run(held).final or {}).get(_ACTION) != action for held in tried)
 
     def _other_contents(self, usual: _Result) -> Iterator[_Variant]:
         for name, earlier in self._memory.items():
@@ -241,7 +240,7 @@ class Trials:
             self._slots[name] = slot.renewed()
 
     def _learn_of(self, watch: Watch) -> None:
-        """Code that only a trial has run brings its own globals."""
+        """Add the globals of any code that only a trial has run."""
         if not watch.ran.keys() <= self._policy.ran.keys():
             self._policy.ran |= watch.ran
             for name, slot in self._policy.slots().items():
@@ -250,7 +249,7 @@ class Trials:
 
 
 def _extended(variant: _Variant, result: _Result, keys: Iterable[Hashable]) -> list[_Variant]:
-    """Plan to take each of these decisions every other way, on top of `variant`. Branches come first."""
+    """Vary `variant` by taking each of these decisions every other way. Branches come first."""
     return [
         _Variant({**variant.forced, key: other}, variant.sources | result.met[key].sources, (result,))
         for key in sorted(keys, key=lambda key: not result.met[key].is_branch)
@@ -259,7 +258,7 @@ def _extended(variant: _Variant, result: _Result, keys: Iterable[Hashable]) -> l
 
 
 def _combined(branches: list[tuple[_Variant, _Result]]) -> Iterator[_Variant]:
-    """Plan to take several branches at once, for conditions that are only joined afterwards."""
+    """Take several branches at once, for conditions that are only joined afterwards."""
     for size in range(2, len(branches) + 1):
         for group in itertools.combinations(branches, size):
             forced = {key: other for variant, _ in group for key, other in variant.forced.items()}

@@ -1,4 +1,4 @@
-"""Comparing and copying whatever a policy may keep: numbers, containers, and any library's arrays."""
+"""Compare and copy whatever a policy may keep: numbers, containers, and any library's arrays."""
 
 import copy
 import datetime
@@ -21,7 +21,7 @@ _DEEPEST = 4
 
 
 def is_torch(value: Any, kind: str) -> bool:
-    """Whether `value` is a Tensor, a Parameter, a Module or a ScriptModule, without importing PyTorch."""
+    """Tell whether `value` is a Tensor, Parameter, Module or ScriptModule, without importing PyTorch."""
     torch = sys.modules.get("torch")
     if torch is None:
         return False
@@ -33,7 +33,7 @@ def is_array(value: Any) -> bool:
 
 
 def _is_immutable_array(value: Any) -> bool:
-    """Whether it is a tensor of JAX or TensorFlow."""
+    """Tell whether `value` is a tensor of JAX or TensorFlow."""
     jax, tensorflow = sys.modules.get("jax"), sys.modules.get("tensorflow")
     return isinstance(value, (getattr(jax, "Array", ()), getattr(tensorflow, "Tensor", ())))
 

@@ -1,4 +1,4 @@
-"""Watching the Python that a policy runs, for what a trace of its tensors cannot show."""
+"""Watch the Python that a policy runs, for what a trace of its tensors cannot show."""
 
 import dis
 import gc
@@ -27,7 +27,7 @@ class EndlessLoop(BaseException):
 
 @dataclass
 class Watch:
-    """What the policy's own code, or its RL framework's, did."""
+    """A watch records what the policy's own code, or its RL framework's, did."""
 
     most_lines: int | None = None
     lines: int = 0
@@ -81,7 +81,7 @@ def package_of(module_name: Any) -> str:
 
 
 def is_library(module_name: Any) -> bool:
-    """Whether a module is part of Python, of a tensor library or of policyport."""
+    """Tell whether a module is part of Python, of a tensor library or of policyport."""
     package = package_of(module_name)
     if package in sys.stdlib_module_names:  # a user's file may be named like a part of the standard library
         file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_LIBRARY

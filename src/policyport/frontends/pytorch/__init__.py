@@ -1,1 +1,1 @@
-"""Tracing a step that is written in PyTorch, with torch.export."""
+"""Trace a step that is written in PyTorch, with torch.export."""

@@ -1,4 +1,4 @@
-"""Drawing from a Beta distribution with one uniform number, for policies whose greedy action is its mean."""
+"""Draw from a Beta distribution with one uniform number, for policies whose greedy action is its mean."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ def _draw(distribution: Beta, sample_shape: Sequence[int] = ()) -> torch.Tensor:
 
 
 def _quantile_of_logit(first: torch.Tensor, second: torch.Tensor, level: torch.Tensor) -> torch.Tensor:
-    """The logit of a Beta variable has a smooth density with one peak, which a histogram follows well."""
+    """Read the quantile off a histogram of a Beta variable's logit, whose density is smooth with one peak."""
     peak, reach = (first / second).log(), 5 * (1 / first + 1 / second).sqrt()
     start = peak - reach - 8 / first
     width = (2 * reach + 8 / first + 8 / second) / _CELLS

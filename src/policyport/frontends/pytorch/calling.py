@@ -1,4 +1,4 @@
-"""Finding out how a module wants to be called: its input types, its arguments and its state's batch axis."""
+"""Find out how a module wants to be called: its input types, its arguments and its state's batch axis."""
 
 import inspect
 import itertools
@@ -20,7 +20,7 @@ Tensors = dict[KeyPath, torch.Tensor]
 
 @dataclass(frozen=True)
 class Convention:
-    """A way to call a module. The observation and the state are given by path, with the batch axis first."""
+    """A convention calls a module, given the observation and the state by path with the batch axis first."""
 
     observation: Any  # a template
     integers: torch.dtype | None  # what integer inputs are cast to; None leaves them as they are
@@ -137,7 +137,7 @@ def _required(module: torch.nn.Module) -> list[str]:
 
 
 def _call(module: torch.nn.Module, observation: Any, *state: Any) -> Any:
-    """A forward pass with one argument per part of the observation gets them spread out."""
+    """Call the module, with the observation spread out if its forward pass has one argument per part."""
     names = _required(module)
     if len(names) > 1 + len(state) and isinstance(observation, tuple):
         return module(*observation, *state)
@@ -147,7 +147,7 @@ def _call(module: torch.nn.Module, observation: Any, *state: Any) -> Any:
 
 
 def split_state(result: Any, state: Any) -> tuple[Any, Any]:
-    """The state comes last in a tuple, or under `state` or `next_state` in a dict."""
+    """Split off the state, which comes last in a tuple, or under `state` or `next_state` in a dict."""
     for key in ("next_state", "state"):
         if isinstance(result, Mapping) and key in result:
             return {name: part for name, part in result.items() if name != key}, result[key]

@@ -1,4 +1,4 @@
-"""Private copies of a user's networks, so that the user's own are never touched."""
+"""Make private copies of a user's networks, so that the user's own are never touched."""
 
 import copy
 import inspect
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class _CopyAnyTensor(torch.overrides.TorchFunctionMode):
-    """Lets deepcopy pass a lazy layer's buffers, and the results of forward passes that a module holds."""
+    """In this mode, deepcopy takes a lazy layer's buffers, and the results of earlier forward passes."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__deepcopy__ and isinstance(args[0], torch.nn.UninitializedBuffer):
@@ -26,7 +26,7 @@ class _CopyAnyTensor(torch.overrides.TorchFunctionMode):
 
 
 def private_copy(model: T) -> T:
-    """A copy of a module on the CPU and in eval mode. Optimisers are left behind."""
+    """Copy a module to the CPU and put it in eval mode. Optimisers are left behind."""
     fix = "Remove what cannot be copied, such as a lock or an open file, before exporting."
     copies: dict[int, Any] = dict.fromkeys(_optimizer_ids(model))  # by the id of each original
     with as_input_error("The policy cannot be copied", fix), _CopyAnyTensor(), torch.no_grad():
@@ -69,7 +69,7 @@ def _optimizer_ids(model: Any) -> list[int]:
 
 
 def traceable_copy(model: T) -> T:
-    """Another copy, in float32, without the numpy scalars in layer settings that crash the exporter."""
+    """Copy a module in float32, without the numpy scalars in layer settings that crash the exporter."""
     duplicate: Any = private_copy(model)
     for module in duplicate.float().requires_grad_(False).modules():
         vars(module).update({name: _plain(value) for name, value in vars(module).items()})

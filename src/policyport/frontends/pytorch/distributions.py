@@ -1,4 +1,4 @@
-"""Reading the objects of torch.distributions."""
+"""Read the objects of torch.distributions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,7 +57,7 @@ def noting_draws(sample: bool) -> Iterator[list[Any]]:
 
 
 def _mode(distribution: Any) -> Any:
-    """A squashed Gaussian states no mode. Its deterministic action is the squashed mean."""
+    """Return the mode. A squashed Gaussian states none, so its squashed mean stands in."""
     if isinstance(distribution, distributions.Independent):
         return _mode(distribution.base_dist)
     has_mode = type(distribution).mode is not distributions.Distribution.mode

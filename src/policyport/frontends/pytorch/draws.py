@@ -1,4 +1,4 @@
-"""Turning random draws into functions of noise inputs.
+"""Turn random draws into functions of noise inputs.
 
 The framework's own sampling code is traced, with its squashing and its masks. Only the three distributions
 that everything else is built on are replaced, and the random ops that some code calls directly.
@@ -23,7 +23,7 @@ _NEUTRAL = {"normal": 0.0, "gumbel": 0.0, "uniform": 0.5}  # by the method of `N
 
 
 class Sampler:
-    """Notes each draw in a rehearsal, and afterwards serves them, in order, from the noise inputs."""
+    """A sampler notes each draw in a rehearsal, and afterwards serves them in order from the noise inputs."""
 
     def __init__(self) -> None:
         self._draws: list[tuple[str, tuple[int, ...]]] = []

@@ -1,4 +1,4 @@
-"""PyTorch's two exporters, and what their failures mean for a user."""
+"""Run PyTorch's two exporters, and explain their failures to a user."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""Functions that PyTorch's exporter lacks or gets wrong, in terms of others. The reference uses none."""
+"""Rewrite the functions that PyTorch's exporter lacks or gets wrong. The reference uses none of these."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ _SHIFT = 6  # from here up, a few terms of Stirling's series are exact in float3
 
 
 def _cholesky(matrix: torch.Tensor, upper: bool = False) -> torch.Tensor:
-    """MultivariateNormal factors its covariance as it is made."""
+    """Factor a matrix column by column, as MultivariateNormal needs for its covariance."""
     size, columns = matrix.shape[-1], []
     for at in range(size):
         column = matrix[..., at] / matrix[..., at, at, None].sqrt() * (torch.arange(size) >= at)
@@ -38,7 +38,7 @@ def _lstm(x: torch.Tensor, state: Any, *rest: Any) -> Any:
 def _solve_triangular(
     matrix: torch.Tensor, b: torch.Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> torch.Tensor:
-    """By substitution, one row of the solution at a time."""
+    """Solve by substitution, one row of the solution at a time."""
     if not left:
         return _solve_triangular(matrix.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
     size, rows = matrix.shape[-1], {}
@@ -49,12 +49,12 @@ def _solve_triangular(
 
 
 def mahalanobis(factor: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """MultivariateNormal's own folds the batch into another axis."""
+    """Compute the squared distance without folding the batch into another axis, as PyTorch's own does."""
     return _solve_triangular(factor, x.unsqueeze(-1), upper=False).square().sum((-2, -1))
 
 
 def _atan2(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """The exporter's own has the wrong sign where y is zero."""
+    """Compute the angle, whose sign the exporter gets wrong where y is zero."""
     y, x = torch.broadcast_tensors(y * 1.0, x * 1.0)
     larger = torch.maximum(x.abs(), y.abs())
     angle = torch.atan(torch.minimum(x.abs(), y.abs()) / torch.where(larger > 0, larger, 1))
@@ -70,7 +70,7 @@ def _log_sigmoid(x: torch.Tensor) -> torch.Tensor:
 def _cross_entropy_of_logits(
     logits: torch.Tensor, target: torch.Tensor, weight: Any = None, *, reduction: str = "mean", **options: Any
 ) -> torch.Tensor:
-    """Bernoulli's log_prob and entropy. The exporter's own takes the logarithm of a rounded sigmoid."""
+    """Compute Bernoulli's log_prob and entropy without the logarithm of a rounded sigmoid."""
     if reduction != "none" or weight is not None or options.get("pos_weight") is not None:
         return functional.binary_cross_entropy_with_logits(
             logits, target, weight, reduction=reduction, **options
@@ -79,7 +79,7 @@ def _cross_entropy_of_logits(
 
 
 def _log_gamma(x: torch.Tensor) -> torch.Tensor:
-    """For x above zero, as the parameters of a distribution are."""
+    """Sum Stirling's series for x above zero, as the parameters of a distribution are."""
     z = x + _SHIFT
     series = (1 / 12 - (1 / 360 - 1 / (1260 * z * z)) / (z * z)) / z + math.log(2 * math.pi) / 2
     return (x - 0.5) * z.log() - z + series - sum(((x + step) / z).log() for step in range(_SHIFT))
@@ -92,7 +92,7 @@ def _digamma(x: torch.Tensor) -> torch.Tensor:
 
 
 def _sort(x: torch.Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:
-    """The exporter lacks the stable sort, but writes the other one as ONNX's TopK, which is stable."""
+    """Drop `stable`, which the exporter lacks. It writes any sort as ONNX's TopK, which is stable."""
     return torch.sort(x, dim, descending)
 
 
@@ -116,7 +116,7 @@ def _rrelu(
 
 
 def _is_negative(x: torch.Tensor) -> torch.Tensor:
-    """1 / x shows the sign of a zero too."""
+    """Test the sign through 1 / x, which shows that of a zero too."""
     return x + 1 / x < 0
 
 

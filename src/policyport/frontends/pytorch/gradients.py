@@ -1,4 +1,4 @@
-"""The training losses in PyTorch's own terms, for its autograd to differentiate on the original network."""
+"""State the training losses in PyTorch, for its autograd to differentiate on the original network."""
 
 import operator
 from collections.abc import Callable

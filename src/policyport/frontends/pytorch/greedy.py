@@ -1,4 +1,4 @@
-"""The deterministic action of a network that always draws, for the reference.
+"""Give the reference the deterministic action of a network that always draws.
 
 This works beneath Python, on PyTorch's own random ops, so it shares nothing with how capture samples.
 """

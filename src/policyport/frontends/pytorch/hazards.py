@@ -1,4 +1,4 @@
-"""How a traced program lets the batch affect a row: by branching on its size, or by mixing rows."""
+"""Find how a traced program lets the batch affect a row: by branching on its size, or by mixing rows."""
 
 import sys
 from collections.abc import Iterator

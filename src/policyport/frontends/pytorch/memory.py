@@ -1,4 +1,4 @@
-"""Turning what a module keeps in its own attributes and buffers into state."""
+"""Turn what a module keeps in its own attributes and buffers into state."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -25,7 +25,7 @@ _Call = Callable[[Module], Any]  # makes one forward pass with a copy of the mod
 
 
 def start_episode(module: Module, call: _Call, facts: Facts) -> dict[str, np.ndarray]:
-    """Find the memory of `module`, and set it as an episode starts. Returns its values then, by name.
+    """Find the memory of `module`, and set it as an episode starts. Return its values then, by name.
 
     Raises:
         InputError: The module keeps memory that cannot be state, or acts on a clock or on Python's draws.
@@ -132,7 +132,7 @@ def plain_tensors(module: Module, names: Collection[str]) -> dict[str, torch.Ten
 
 @contextmanager
 def holding(module: Module, memory: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Put copies of `memory` into the attributes of those names. Gives a dict that gets their last values."""
+    """Put copies of `memory` into the attributes of those names. Give a dict that gets their last values."""
     earlier, latest = {name: attrgetter(name)(module) for name in memory}, dict[str, Any]()
     for name, value in memory.items():
         is_tensor = isinstance(earlier[name], torch.Tensor) and isinstance(value, torch.Tensor)

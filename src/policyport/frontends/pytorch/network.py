@@ -1,4 +1,4 @@
-"""A PyTorch module and the step function that acts with it."""
+"""Trace a PyTorch module through the step function that acts with it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Letting numpy's functions run on torch tensors, where they can be traced.
+"""Let numpy's functions run on torch tensors, where they can be traced.
 
 Where a framework passes numpy arrays, users' networks often join, scale or transpose them first.
 """
@@ -28,7 +28,7 @@ def _ufunc(_: torch.Tensor, ufunc: Any, method: str, *args: Any, **kwargs: Any) 
 
 
 def _transpose(x: torch.Tensor, *axes: Any, **kwargs: Any) -> torch.Tensor:
-    """PyTorch's takes the two axes to swap, and numpy's the new order of all."""
+    """Transpose as PyTorch does, given two axes to swap, or as numpy does, given the new order of all."""
     return _TRANSPOSE(x, *axes, **kwargs) if len(axes) == 2 or kwargs else x.permute(*axes)
 
 

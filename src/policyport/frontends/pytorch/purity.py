@@ -1,4 +1,4 @@
-"""Finding what makes a forward pass more than a function of its inputs.
+"""Find what makes a forward pass more than a function of its inputs.
 
 Two trials are compared by the ops that lead to their results, and not by the results alone. An action that
 happens to be the same for this one input, such as an argmax, then hides nothing.
@@ -44,7 +44,7 @@ def examine(module: torch.nn.Module, call: Callable[[], Any]) -> examining.Purit
 
 @dataclass(frozen=True)
 class _Lineage:
-    """How the values in a storage came about."""
+    """A lineage tells how the values in a storage came about."""
 
     ops: int | None = None  # a hash of all that led to them, or None for constants, which their values tell
     sources: Sources = frozenset()
@@ -95,7 +95,7 @@ class _Lineages(TorchDispatchMode):
         return result
 
     def _placed(self, x: torch.Tensor) -> Any:
-        """Equal values may lie at different places of an input, so a view's place counts too."""
+        """Describe `x` with its place in its storage, since equal values may lie at several in an input."""
         is_varying = self._of(x).ops is not None and x.layout is torch.strided and not x.is_nested
         return self.describe(x), (x.storage_offset(), x.stride()) if is_varying else None
 

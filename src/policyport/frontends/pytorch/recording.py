@@ -1,4 +1,4 @@
-"""Recording the ops that the TorchScript interpreter runs, since PyTorch's exporter takes no TorchScript."""
+"""Record the ops that the TorchScript interpreter runs, since PyTorch's exporter takes no TorchScript."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +21,7 @@ _PUBLIC_OPS = {
 
 
 class Recording(torch.nn.Module):
-    """`function` as plain ops, for inputs of the shapes of `examples`. Both ends are nested tensors."""
+    """A recording runs `function` as plain ops, on nested tensors of the shapes of `examples`."""
 
     def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
         super().__init__()
@@ -47,13 +47,13 @@ class Recording(torch.nn.Module):
 
 
 def refuse_lists(module: torch.jit.ScriptModule) -> None:
-    """The interpreter copies a tensor to a list by itself, so no recording would show it."""
+    """Refuse tolist(), which the interpreter does by itself, so that no recording would show it."""
     if module.inlined_graph.findAllNodes("prim::tolist"):
         raise InputError(_DATA_DEPENDENT)
 
 
 def _drop_constant_reads(ops: torch.fx.GraphModule) -> None:
-    """A number that was read from a tensor is frozen in the recording, which is sound only for a constant."""
+    """Drop each read of a number from a constant. Any other read would be frozen, and is refused."""
     varying: set[torch.fx.Node] = set()
     for node in list(ops.graph.nodes):
         reads_number = torch.Tag.data_dependent_output in getattr(node.target, "tags", ())
@@ -77,19 +77,19 @@ def writes_in_place(node: torch.fx.Node) -> bool:
 
 
 def _bases(node: Any) -> list[torch.fx.Node]:
-    """`node`, and the tensors that it is a view of."""
+    """List `node` and the tensors that it is a view of."""
     if not isinstance(node, torch.fx.Node):
         return []
     return [node, *_bases(node.args[0])] if getattr(node.target, "is_view", False) else [node]
 
 
 def cause(error: BaseException) -> str:
-    """The interpreter puts a traceback of its own before the reason."""
+    """Return the reason for an error, without the traceback that the interpreter puts before it."""
     return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
 
 
 class _RecordedScript(torch.nn.Module):
-    """Stands in for a TorchScript part. Eager calls record it, and a trace then finds the recording."""
+    """This stands in for a TorchScript part. Eager calls record it, and a trace finds the recording."""
 
     def __init__(self, script: torch.jit.ScriptModule) -> None:
         super().__init__()
@@ -119,7 +119,7 @@ class _RecordedScript(torch.nn.Module):
 
 
 def record_scripts(module: torch.nn.Module, prefix: str = "") -> bool:
-    """Replace the TorchScript parts of `module`, which then takes one row. Returns whether it had any."""
+    """Replace the TorchScript parts of `module`, which then takes one row. Return whether it had any."""
     found = False
     for name, part in module.named_children():
         if isinstance(part, torch.jit.ScriptModule):
@@ -131,7 +131,7 @@ def record_scripts(module: torch.nn.Module, prefix: str = "") -> bool:
 
 
 def _refuse_memory(script: torch.jit.ScriptModule, name: str) -> None:
-    """Freezing makes a constant of every attribute that is never written."""
+    """Refuse a script that still has attributes once freezing has made constants of the unwritten ones."""
     graph = torch.jit.freeze(script.eval(), optimize_numerics=False).graph
     if graph.findAllNodes("prim::SetAttr") or graph.findAllNodes("prim::GetAttr"):
         raise InputError(

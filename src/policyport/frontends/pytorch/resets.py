@@ -1,4 +1,4 @@
-"""Starting an episode as a live or a scripted module does, by its own methods."""
+"""Start an episode as a live or a scripted module does, by its own methods."""
 
 import inspect
 import re
@@ -70,7 +70,7 @@ def left_to_zero(
     resets: Sequence[str],
     facts: Facts,
 ) -> list[str]:
-    """Ask about the memory whose start nothing tells. Returns the names of those parts that start as zeros.
+    """Ask about the memory whose start nothing tells. Return the names of those parts that start as zeros.
 
     Args:
         memory: Each part as it is in mid-episode, by name.
@@ -98,7 +98,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _candidates(module: torch.nn.Module) -> Iterator[str]:
-    """The parts come first, and `reset` last, so that the policy's own has the last word."""
+    """Name the likely methods, the parts' first and `reset` last, so the policy's own has the last word."""
     for path, part in reversed(list(module.named_modules())):
         is_script = isinstance(part, torch.jit.ScriptModule)
         if isinstance(part, (torch.nn.ModuleDict, torch.nn.ParameterDict)):  # whose clear() drops the layers
@@ -110,7 +110,7 @@ def _candidates(module: torch.nn.Module) -> Iterator[str]:
 
 
 def _keeps_weights(module: torch.nn.Module, name: str) -> bool:
-    """Some modules have a `reset` that initialises their layers anew."""
+    """Tell whether the method `name` leaves the weights alone. Some resets initialise the layers anew."""
 
     def weights() -> list[Any]:
         named = module.named_parameters()  # one that is not trained may be memory
@@ -123,7 +123,7 @@ def _keeps_weights(module: torch.nn.Module, name: str) -> bool:
 
 
 def _owner(name: str) -> str:
-    """What the names of all that belongs to the module of this method begin with."""
+    """Return the prefix of all names that belong to the same module as the method `name`."""
     return name[: name.rfind(".") + 1]
 
 

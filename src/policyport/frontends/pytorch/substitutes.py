@@ -1,4 +1,4 @@
-"""Stand-ins for the parts of PyTorch that its exporter cannot take. The reference uses none of them."""
+"""Replace the parts of PyTorch that its exporter cannot take. The reference uses none of this."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,21 +14,21 @@ from policyport.frontends.pytorch.formulas import FORMULAS, Replacing, mahalanob
 
 
 def _dirichlet_mode(distribution: Dirichlet) -> Tensor:
-    """Also serves Beta. Where every concentration is below 1, PyTorch takes the first corner."""
+    """Return the mode, of a Beta too. Where every concentration is below 1, it is the first corner."""
     excess = (distribution.concentration - 1).clamp(min=0)
     has_no_peak = (distribution.concentration < 1).all(dim=-1, keepdim=True)
     return torch.where(has_no_peak, torch.eye(excess.shape[-1])[0], excess / excess.sum(dim=-1, keepdim=True))
 
 
 def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """The flag is only a hint for speed: the mask applies either way."""
+    """Trust the flag, which is only a hint for speed: the mask applies either way."""
     return bool(is_causal)
 
 
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **options: Any
 ) -> Tensor:
-    """Fused attention gives zeros for a step that sees only padding. Its export would not."""
+    """Attend, with zeros for a step that sees only padding. The fused op gives those, but not its export."""
     if attn_mask is None:
         return _FUSED_ATTENTION(query, key, value, None, *rest, **options)
     allowed = attn_mask > -torch.inf if attn_mask.is_floating_point() else attn_mask
@@ -40,7 +40,7 @@ def _attention(
 def _encode(
     encoder: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
 ) -> Tensor:
-    """In eval mode TransformerEncoder skips the padding at a sequence's end, and gives zeros for it."""
+    """Encode, with zeros for the padding at a sequence's end, which TransformerEncoder skips in eval mode."""
     result, padding = _ENCODE(encoder, src, mask, src_key_padding_mask, is_causal), src_key_padding_mask
     skips = getattr(encoder, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
     if not skips or padding is None or mask is not None or src.ndim != 3:

@@ -1,4 +1,4 @@
-"""Running PyTorch with a chosen order of equal values, where it leaves that order open.
+"""Run PyTorch with a chosen order of equal values, where it leaves that order open.
 
 This works beneath Python, so it also reaches TorchScript, and shares nothing with how such ops are traced.
 """
@@ -13,7 +13,7 @@ _ALWAYS_STABLE = 16  # PyTorch sorts up to this many values by insertion
 
 
 class TieOrder(TorchDispatchMode):
-    """Takes the first of equals first, as every export does. For the op `reversed_in`, it takes the last."""
+    """In this mode the first of equals comes first, as in every export, but last in the op `reversed_in`."""
 
     def __init__(self, reversed_in: str | None = None) -> None:
         super().__init__()

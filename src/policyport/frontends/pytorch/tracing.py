@@ -1,4 +1,4 @@
-"""Tracing PyTorch with torch.export: a step on graph tensors, or a model of whole sequences."""
+"""Trace PyTorch with torch.export: a step on graph tensors, or a model of whole sequences."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -67,7 +67,7 @@ def trace_step(
 
 
 class _FlatStep(torch.nn.Module):
-    """A step as the exporter likes it: tensors in and tensors out, by position. Noise comes last."""
+    """The exporter gets a step in this form, with tensors in and out by position. Noise comes last."""
 
     def __init__(
         self, module: torch.nn.Module, step: Callable[..., StepOutput], inputs: StepInput, sampler: Sampler
@@ -159,14 +159,14 @@ def _program(flat: _FlatStep, tensors: list[torch.Tensor], size: Any, eager: Wat
 
 
 def _takes_any_rows(program: Any) -> bool:
-    """The code may have fixed the number, by len() or by looping over rows."""
+    """Tell whether the number of rows is still free. Code may fix it, by len() or by looping over rows."""
     names = program.graph_signature.user_inputs
     lengths = (node.meta["val"].shape[0] for node in program.graph.nodes if node.name in names)
     return not any(str(length).isdigit() for length in lengths)
 
 
 def _depends_on_batch(flat: _FlatStep, row: Sequence[torch.Tensor]) -> bool:
-    """Whether many copies of one row get another result than it gets alone."""
+    """Tell whether many copies of one row get another result than it gets alone."""
     rows = min(max(2**18 // sum(x.numel() for x in row), _ROWS), 2**12 + 1)
     with suppress(Exception):
         alone, many = flat(_repeated(row, 1)), flat(_repeated(row, rows))
@@ -185,7 +185,7 @@ def _squeezes_all(node: ir.Node) -> bool:
 def trace_sequence_model(
     module: torch.nn.Module, example: Sequence[np.ndarray], signature: Signature, lengths: Mapping[str, str]
 ) -> ir.Model:
-    """Trace `module`, which takes a list of tensors. `lengths` names the second axis of each end."""
+    """Trace `module` on a list of tensors. `lengths` names the second axis of each input and output."""
     sizes = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
     with torch.no_grad(), patched(PADDED_ATTENTION):
         graph = to_graph(to_program(module, list(map(torch.from_numpy, example)), [sizes] * len(example)))

@@ -1,1 +1,1 @@
-"""Tracing a TensorFlow graph down to plain ops, which tf2onnx then converts."""
+"""Trace a TensorFlow graph down to plain ops, which tf2onnx then converts."""

@@ -1,4 +1,4 @@
-"""Taking the random ops out of a traced policy: for its greedy action, or to feed them from noise inputs."""
+"""Take the random ops out of a traced policy: for its greedy action, or to feed them from noise inputs."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,7 +20,7 @@ _TESTS = {"Greater": "GreaterEqual", "GreaterEqual": "GreaterEqual", "Less": "Le
 
 
 class Draws(Generic[Key]):
-    """Holds `ends` without random ops: they sample from `noise`, or are greedy without it."""
+    """`ends` holds the outputs without random ops: they sample from `noise`, or are greedy without it."""
 
     def __init__(self, outputs: Mapping[Key, Value], batches: tuple[int, ...], noise: Noise | None) -> None:
         self.ends = dict(outputs)
@@ -43,7 +43,7 @@ class Draws(Generic[Key]):
         return "; ".join(dict.fromkeys(self.kinds))
 
     def _is_drawn_from(self, draw: Value) -> bool:
-        """Whether `draw` is used as noise, rather than as the seed of another."""
+        """Tell whether `draw` is used as noise, rather than as the seed of another."""
         # The first input of a Multinomial is its logits.
         seeds = (x.inputs[1:] if "Multinomial" in x.op else x.inputs for x in self._users if x.is_draw)
         return not any(draw in seed.origins for inputs in seeds for seed in inputs)
@@ -62,7 +62,7 @@ class Draws(Generic[Key]):
         return changes
 
     def _exploration(self, draw: Value) -> tuple[Value, frozenset[Value]] | None:
-        """The test of `draw` against epsilon that chooses a random action, and the draws of that action."""
+        """Find the test of `draw` against epsilon that chooses a random action, and that action's draws."""
         for test in self._users[self._end_of_chain(draw)] if "Uniform" in draw.op else ():
             choices = [user for user in self._users[test] if user.op in SELECTS and user.inputs[0] is test]
             if test.op in _TESTS and not test.inputs[1].origins and choices:
@@ -120,7 +120,7 @@ class Draws(Generic[Key]):
         return {draw: op("ExpandDims", op("ArgMax", logits, last, output_type=draw.dtype), last)}
 
     def _elementwise(self, draw: Value, name: str, kind: str, neutral: float) -> Changes:
-        """Noise enters where it has been laid out and scaled, since TFP draws it as [event, batch]."""
+        """Feed in noise where the draw has been laid out and scaled, since TFP draws it as [event, batch]."""
         if not self._noise:
             return {draw: draw.filled(neutral)}
         end = self._end_of_chain(draw)
@@ -138,7 +138,7 @@ class Draws(Generic[Key]):
         return {end: value}
 
     def _end_of_chain(self, draw: Value) -> Value:
-        """The last value that is still `draw`, rearranged, scaled and shifted."""
+        """Find the last value that is still `draw`, rearranged, scaled and shifted."""
         value = draw
         while len(users := self._users[value]) == 1 and varying_input(users[0], (*REARRANGING, *AFFINE)):
             divides = users[0].op == "RealDiv" and users[0].inputs[1] is value
@@ -148,7 +148,7 @@ class Draws(Generic[Key]):
         return value
 
     def _batch_axis(self, value: Value) -> int | None:
-        """Only axes of length 1 come before it. Noise that is drawn once for all rows has none."""
+        """Find the batch axis, after any axes of length 1. Noise that is drawn once for all rows has none."""
         for axis, lengths in enumerate(zip(*value.shapes, strict=True)):
             if lengths == self._batches and (len(lengths) > 1 or self._meets_rows_at(value, axis)):
                 return axis
@@ -157,7 +157,7 @@ class Draws(Generic[Key]):
         return None
 
     def _meets_rows_at(self, value: Value, axis: int) -> bool:
-        """Where there is one batch size, a length does not tell. What the noise is combined with does."""
+        """Tell the batch axis by what the noise is combined with, since one batch size leaves it open."""
         others = [x for user in self._users[value] for x in user.inputs if x is not value and x.origins]
         return not others or value.sample.ndim - axis == others[0].sample.ndim
 
@@ -169,7 +169,7 @@ class Draws(Generic[Key]):
 
 
 def _is_observed(value: Value) -> bool:
-    """A distribution that ignores the observation belongs to a random policy, which has no best action."""
+    """Tell whether `value` depends on an input. A policy that ignores its inputs has no best action."""
     return any(not origin.is_draw for origin in value.origins)
 
 

@@ -1,4 +1,4 @@
-"""Writing traced values as one plain TensorFlow graph: without functions or variables, in float32."""
+"""Write traced values as one plain TensorFlow graph: without functions or variables, in float32."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ _WIDE_OR_NARROW = [dtype.as_datatype_enum for dtype in (tf.float64, tf.float16, 
 
 @dataclass(frozen=True)
 class FlatGraph:
-    """The original's own ops, in which each variable is a constant under the variable's name."""
+    """A flat graph holds the original's own ops, with each variable as a constant of the same name."""
 
     graph_def: Any
     inputs: tuple[str, ...]  # tensor names, as are the next two
@@ -41,7 +41,7 @@ class FlatGraph:
 
 
 def flatten(inputs: Sequence[Value], outputs: Sequence[Value]) -> FlatGraph:
-    """A graph that was saved for one batch size is freed from it, where that is seen to change nothing."""
+    """Write the graph, freed from a batch size that it was saved for if that is seen to change nothing."""
     free = _Writer(inputs, None).write(outputs)
     if len(inputs[0].samples) > 1 or _takes_any_batch(free, inputs, outputs):
         return free
@@ -70,7 +70,7 @@ def _close(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def _single(array: np.ndarray) -> np.ndarray:
-    """Floats as float32. A finite number stays finite, such as the lowest float64 that masks an action."""
+    """Cast floats to float32. A finite one stays finite, such as the lowest float64 that masks an action."""
     if not tf.as_dtype(array.dtype).is_floating or array.dtype == np.float32:
         return array
     wide, most = array.astype(np.float64), float(np.finfo(np.float32).max)
@@ -78,7 +78,7 @@ def _single(array: np.ndarray) -> np.ndarray:
 
 
 def _before_reshaping(value: Value) -> Value:
-    """The earliest value that holds the same numbers in the same order."""
+    """Find the earliest value that holds the same numbers in the same order."""
     while value.op in _RESHAPING and value.inputs[0].sample.size == value.sample.size:
         source = value.inputs[0]
         if value.op == "Transpose":
@@ -112,7 +112,7 @@ class _Writer:
         return self._names[value]
 
     def _given(self, value: Value) -> str:
-        """A constant, or what follows from the batch size alone."""
+        """Write a constant, or a value that follows from the batch size alone."""
         if value.is_constant:
             name = self._constant(value.sample, value.name or "constant")
             if value.name and value.dtype.kind == "f":
@@ -146,7 +146,7 @@ class _Writer:
         return f"{self._nodes[node]}:{value.index}"
 
     def _operand(self, operand: Value, result: Value) -> str:
-        """Where an op broadcasts anyway, one row stands for a constant that repeats it for the batch."""
+        """Write `operand`. Where the op broadcasts anyway, one row stands for a constant that repeats it."""
         if result.op in _BROADCASTING and not operand.origins and operand.sample.ndim == result.sample.ndim:
             batch_axes = [axis for axis, length in enumerate(self._shape(result)) if length == -1]
             from_the_right = [result.sample.ndim - 1 - axis for axis in batch_axes]
@@ -158,7 +158,7 @@ class _Writer:
         return self._name(operand)
 
     def _shape(self, value: Value) -> list[int]:
-        """With -1 where the batch is. In a graph of one batch size, that is a guess."""
+        """Return the shape with -1 where the batch is. In a graph of one batch size, that is a guess."""
         shape = list(value.sample.shape)
         if len(self._batches) > 1:
             return [n if len(set(seen)) == 1 else -1 for n, *seen in zip(shape, *value.shapes, strict=False)]
@@ -174,7 +174,7 @@ class _Writer:
         return row if all(same_numbers(x, np.broadcast_to(row, x.shape)) for x in value.samples) else None
 
     def _from_batch_size(self, samples: Sequence[np.ndarray]) -> str | None:
-        """A length or a shape, each of whose numbers is `a + b * batch`."""
+        """Write a length or a shape, if each of its numbers is `a + b * batch`."""
         first, last = samples[0], samples[-1]
         if first.dtype.kind != "i" or first.ndim > 1 or len({sample.shape for sample in samples}) > 1:
             return None

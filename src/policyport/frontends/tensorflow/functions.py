@@ -1,4 +1,4 @@
-"""Tracing a SavedModel's signature, or a concrete tf.function with all that it has captured."""
+"""Trace a SavedModel's signature, or a concrete tf.function with all that it has captured."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def trace_signature(
     batches: Sequence[int],
     outputs: Sequence[str],
 ) -> tuple[dict[str, Value], bool]:
-    """Give `outputs` as values, by key. Also returns whether the graph keeps noise between its calls."""
+    """Give `outputs` as values, by key. Also return whether the graph keeps noise between its calls."""
     assert saved.session  # which is what checks the graph
     tracer = Tracer(saved.meta.graph_def, saved.variable, batches)
     given = {port.tensor: probes[key] for key, port in saved.inputs(signature).items()}

@@ -1,4 +1,4 @@
-"""The training losses in TensorFlow's own terms, for it to differentiate on the original's ops."""
+"""State the training losses in TensorFlow, for it to differentiate on the original's ops."""
 
 import re
 from typing import Any
@@ -25,7 +25,7 @@ _PARAMETER = re.compile(r"(^|/)(\w*kernel|bias|gamma|beta|alpha|embeddings)(_\d+
 def trainable_network(
     inputs: StepInput, output: StepOutput, builder: Builder, objective: str, heads_of: HeadsOf
 ) -> TrainableNetwork:
-    """`inputs` and `output` hold the values of a deterministic step."""
+    """Differentiate `objective` on the deterministic step whose values `inputs` and `output` hold."""
     given, results = trees.arrays(inputs), trees.arrays(output)
     flat = flatten(list(given.values()), list(results.values()))
     if flat.rows:
@@ -95,7 +95,7 @@ class _Gradients:
 
 
 def _as_in_onnx(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """tf2onnx turns a convolution's filters from [height, width, in, out] to [out, in, height, width]."""
+    """Lay a weight out as tf2onnx does, whose filters are [out, in, h, w] instead of [h, w, in, out]."""
     if len(shape) != 4:
         return array.reshape(shape)
     return array.reshape(*shape[2:], shape[1], shape[0]).transpose(3, 2, 0, 1)

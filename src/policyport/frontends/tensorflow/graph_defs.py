@@ -1,4 +1,4 @@
-"""Finding one's way in a GraphDef and its library of functions."""
+"""Walk a GraphDef and its library of functions."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
 
 def in_order(outputs: Iterable[Item], needs: Callable[[Item], Iterable[Item]]) -> list[Item]:
-    """`outputs` and all that they need, each after what it needs."""
+    """List `outputs` and all that they need, each after what it needs."""
     ordered: list[Item] = []
     seen = set()
     stack = [(output, False) for output in reversed(list(outputs))]
@@ -25,17 +25,17 @@ def in_order(outputs: Iterable[Item], needs: Callable[[Item], Iterable[Item]]) -
 
 
 def producer(reference: str) -> str:
-    """The node that `node:1` or `^node` refers to."""
+    """Name the node that `node:1` or `^node` refers to."""
     return reference.lstrip("^").partition(":")[0]
 
 
 def reached(nodes: Mapping[str, Any], outputs: Iterable[str]) -> list[str]:
-    """The names of the nodes that run for `outputs`."""
+    """Name the nodes that run for `outputs`."""
     return in_order(map(producer, outputs), lambda name: map(producer, nodes[name].input))
 
 
 def with_callees(nodes: Sequence[Any], functions: Mapping[str, Any]) -> list[Any]:
-    """`nodes`, and every node of every function that they may call."""
+    """List `nodes`, and every node of every function that they may call."""
 
     def called(body: Sequence[Any]) -> list[str]:
         attributes = (value for node in body for value in node.attr.values())

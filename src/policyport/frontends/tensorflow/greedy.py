@@ -1,4 +1,4 @@
-"""Copies of a saved graph with the few edits in place that let it serve as the reference.
+"""Copy a saved graph with the few edits that let it serve as the reference.
 
 Everything else stays as it was saved: the functions, the variables and their types. None of this is shared
 with capture, which tells random ops apart by what is done with them. Here they are known by type and name.
@@ -74,7 +74,7 @@ def expose(graph: Any, site: Sequence[str], index: int, dtype: Any) -> str:
 
 
 def _bodies(graph: Any) -> Iterator[tuple[Any, str]]:
-    """Each list of nodes, with how it refers to a node's output."""
+    """Yield each list of nodes, with the suffix by which it refers to a node's output."""
     yield graph.node, ":0"
     for function in graph.library.function:
         yield function.node_def, ":output:0"

@@ -1,4 +1,4 @@
-"""Running one TensorFlow op by its name, and what TensorFlow's registry says about it."""
+"""Run one TensorFlow op by its name, and look it up in TensorFlow's registry."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def is_random(kind: str) -> bool:
 
 
 def attributes_of(node: Any) -> dict[str, Any]:
-    """Of a NodeDef: with the defaults that saving strips, and without annotations."""
+    """Return a NodeDef's attributes, with the defaults that saving strips and without annotations."""
     return {a.name: node.attr.get(a.name, a.default_value) for a in definition(node.op).attr}
 
 
@@ -35,7 +35,7 @@ def attributes_for(kind: str, input_types: Sequence[Any], types: Mapping[str, An
 
 
 def output_labels(kind: str, attributes: Mapping[str, Any]) -> list[str]:
-    """How a function's body refers to each output, after the node's name: `output:0`."""
+    """List how a function's body refers to each output, after the node's name: `output:0`."""
 
     def count(arg: Any) -> int:
         if arg.type_list_attr:

@@ -1,4 +1,4 @@
-"""A traced TensorFlow graph as a network, which tf2onnx converts into the policy's graph."""
+"""Convert a traced TensorFlow graph into the policy's graph, with tf2onnx."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -77,7 +77,7 @@ def _to_onnx(flat: FlatGraph) -> ir.Model:
 
 
 def _select_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
-    """tf2onnx would select by multiplying with 0 and 1, which turns a mask's -inf into NaN."""
+    """Select with Where. tf2onnx would multiply by 0 and 1, which turns a mask's -inf into NaN."""
     for node in nodes:
         if node.type == "SelectV2" and graph.get_dtype(node.output[0]) != onnx.TensorProto.BOOL:
             node.type, node.skip_conversion = "Where", True

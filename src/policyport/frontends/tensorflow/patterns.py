@@ -1,4 +1,4 @@
-"""Recognising what a traced policy does: its scores, its masks and its normaliser."""
+"""Recognise what a traced policy does: its scores, its masks and its normaliser."""
 
 import math
 from collections.abc import Iterable
@@ -14,13 +14,13 @@ FORBIDDEN = -1e7  # a mask gives an action a score below this
 
 
 def varying_input(value: Value, kinds: Iterable[str]) -> Value | None:
-    """If `value` is one of `kinds` applied to one input and constants, that input."""
+    """Return the one input of `value` that is no constant, if its op is one of `kinds`."""
     varying = [used for used in value.inputs if used.origins]
     return varying[0] if value.op in kinds and len(varying) == 1 else None
 
 
 def scores_of(action: Value) -> Value | None:
-    """What `action` is the argmax of, give or take a constant."""
+    """Find what `action` is the argmax of, give or take a constant."""
     value = action
     while earlier := varying_input(value, (*REARRANGING, "Add", "AddV2", "Maximum", "Minimum")):
         value = earlier
@@ -37,7 +37,7 @@ def scores_of(action: Value) -> Value | None:
 
 
 def q_values_of(scores: Value) -> Value:
-    """`scores` before any mask or temperature."""
+    """Follow `scores` back to before any mask or temperature."""
     while True:
         divisor = scores.inputs[1] if scores.op == "RealDiv" else None
         is_scaled = divisor is not None and divisor.is_constant and divisor.sample.ndim == 0
@@ -60,7 +60,7 @@ def is_masking(value: Value) -> bool:
 
 
 def masks_among(outputs: Iterable[Value]) -> dict[Value, list[int]]:
-    """The inputs that say which actions are allowed, with the lengths of their groups."""
+    """Find the inputs that say which actions are allowed, with the lengths of their groups."""
     masks: dict[Value, list[int]] = {}
     for condition in (value.inputs[0] for value in ancestors(outputs) if is_masking(value)):
         if len(condition.origins) == 1:
@@ -73,7 +73,7 @@ def masks_among(outputs: Iterable[Value]) -> dict[Value, list[int]]:
 
 
 def statistics_of(observation: Value, outputs: Iterable[Value]) -> InputStatistics | None:
-    """What a normaliser, which shifts and scales `observation` by constants, says about it."""
+    """Read the statistics of `observation` off a normaliser that shifts and scales it by constants."""
     users = users_within(outputs)
 
     def next_in(value: Value, kinds: Iterable[str]) -> Value | None:

@@ -1,4 +1,4 @@
-"""Refusing a live model whose action rests on Python's memory, clocks or random draws."""
+"""Refuse a live model whose action rests on Python's memory, clocks or random draws."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from policyport.frontends.purity.values import contents
 
 
 def require_pure(model: Any, call: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> None:
-    """`call` acts with `model` on tensors of these `specs`. Trials compare what TensorFlow traces of it."""
+    """Compare what TensorFlow traces of `call`, which acts with `model` on tensors of these `specs`."""
     row = [tf.ones([length or 1 for length in spec.shape], spec.dtype) for spec in specs]
 
     def outcome(trial: Trial) -> Any:

@@ -1,4 +1,4 @@
-"""Refusing a graph that could do more than compute, before any of it runs."""
+"""Refuse a graph that could do more than compute, before any of it runs."""
 
 import re
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ _FIX = "No exported file can do that, and nothing was run. Save the policy again
 
 
 def check_graph(graph: Any, acting: Iterable[str], restoring: Iterable[str] = ()) -> None:
-    """`acting` and `restoring` name the tensors and ops of `graph` that will be run."""
+    """Refuse an unsafe `graph`. `acting` and `restoring` name the tensors and ops that will be run."""
     everywhere = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
     _refuse("calls Python", (node for node in everywhere if _CALLS_PYTHON.search(node.op)))
     _refuse("reads or writes files", filter(_touches_files, everywhere))

@@ -1,4 +1,4 @@
-"""A SavedModel folder, run in a session of its own.
+"""Run a SavedModel folder in a session of its own.
 
 `tf.saved_model.load` fails on a TF-Agents policy without TensorFlow Probability.
 A session needs only the graph.
@@ -27,7 +27,7 @@ _COPY_AGAIN = "Copy the whole folder again, with variables/ inside."
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output of a signature."""
+    """A port is an input or an output of a signature."""
 
     tensor: str
     dtype: np.dtype
@@ -82,14 +82,14 @@ class SavedModel:
         return _ports(self.meta.signature_def[signature].outputs)
 
     def with_graph(self, graph_def: Any) -> SavedModel:
-        """The same variables and signatures, on an edited graph."""
+        """Put the same variables and signatures on an edited graph."""
         meta = type(self.meta)(
             graph_def=graph_def, signature_def=self.meta.signature_def, saver_def=self.meta.saver_def
         )
         return replace(self, meta=meta)
 
     def function(self, signature: str, also: Sequence[str] = ()) -> Callable[[Mapping[str, Any]], Arrays]:
-        """Calls `signature`. The tensors in `also` come back too, under their own names."""
+        """Make a function that calls `signature`. The tensors in `also` come back too, by their names."""
         inputs = self.inputs(signature)
         fetched = {key: port.tensor for key, port in self.outputs(signature).items()} | {x: x for x in also}
         session = self.session
@@ -101,7 +101,7 @@ class SavedModel:
         return call
 
     def variable(self, name: str) -> np.ndarray:
-        """The restored value of the variable whose node is `name`."""
+        """Read the restored value of the variable whose node is `name`."""
         with self.session.graph.as_default() as graph:
             node = graph.get_operation_by_name(name)
             tensor = node.outputs[0]
@@ -111,7 +111,7 @@ class SavedModel:
 
     @cached_property
     def session(self) -> Any:
-        """With the variables restored. The folder's initialisers, which may load assets, never run."""
+        """Open a session and restore the variables. The initialisers, which may load assets, never run."""
         saver = self.meta.saver_def
         with as_input_error(f"The graph in {self.folder} is damaged", _COPY_AGAIN):
             signatures = self.meta.signature_def

@@ -1,4 +1,4 @@
-"""Following a TensorFlow graph through its calls, branches and loops, down to plain ops on values."""
+"""Follow a TensorFlow graph through its calls, branches and loops, down to plain ops on values."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class _Scope:
-    """A graph or a function's body, and where it was called from."""
+    """A scope is a graph or a function's body, with the place that it was called from."""
 
     nodes: Mapping[str, Any]
     site: Site
@@ -53,7 +53,7 @@ class Tracer:
         self.has_correlated_noise = False
 
     def trace(self, inputs: Mapping[str, Value | Variable], outputs: Sequence[str]) -> list[Value]:
-        """`inputs` and `outputs` are named like tensors: `node:0`."""
+        """Compute `outputs` from `inputs`, which are both named like tensors: `node:0`."""
         self._variables = [given for given in inputs.values() if isinstance(given, Variable)]
         known = {producer(name): [given] for name, given in inputs.items()}
         results = self._evaluate(self._scope, known, outputs)
@@ -213,7 +213,7 @@ def _data_inputs(node: Any) -> list[str]:
 
 
 def _position(scope: _Scope, reference: str) -> int:
-    """Which output `reference` names: `node`, `node:1`, or in a function `node:label:1`."""
+    """Find which output `reference` names: `node`, `node:1`, or in a function `node:label:1`."""
     name, _, label = reference.partition(":")
     if ":" not in label:
         return int(label or 0)

@@ -1,4 +1,4 @@
-"""TensorFlow ops as a graph of values, each computed on a few probe batches as it is made.
+"""Hold TensorFlow ops as a graph of values, each computed on a few probe batches as it is made.
 
 The probes give every shape, tell constants from shape arithmetic, and confirm patterns by their numbers.
 """
@@ -54,7 +54,7 @@ class Value:
 
     @property
     def sample(self) -> np.ndarray:
-        """On the largest probe."""
+        """Return the numbers on the largest probe."""
         return self.samples[-1]
 
     @property
@@ -63,7 +63,7 @@ class Value:
 
     @property
     def graph_dtype(self) -> np.dtype:
-        """Its type in the exported graph, where every float is a float32."""
+        """Return the type in the exported graph, where every float is a float32."""
         return np.dtype(np.float32) if tf.as_dtype(self.dtype).is_floating else self.dtype
 
     @property
@@ -80,11 +80,11 @@ class Value:
         return tuple(sample.shape for sample in self.samples)
 
     def constant(self, data: Any, dtype: Any = None) -> Value:
-        """A constant for the same graph, by default of this value's type."""
+        """Make a constant for the same graph, by default of this value's type."""
         return Value((np.asarray(data, dtype or self.sample.dtype),) * len(self.samples))
 
     def filled(self, data: Any) -> Value:
-        """Shaped like this value, with `data` everywhere."""
+        """Make a value of this shape, with `data` everywhere."""
         sizes = Value(tuple(np.array(shape, np.int32) for shape in self.shapes))
         return op("BroadcastTo", self.constant(data), sizes)
 
@@ -100,13 +100,13 @@ def placeholder(name: str, samples: Iterable[np.ndarray]) -> Value:
 
 
 def op(kind: str, *inputs: Value, **types: Any) -> Value:
-    """A new op with one output. `types` are the type attributes that its inputs do not imply."""
+    """Add an op with one output. `types` are the type attributes that its inputs do not imply."""
     attributes = kernels.attributes_for(kind, [value.dtype for value in inputs], types)
     return apply(Node(kind, kind, inputs, attributes))[0]
 
 
 def apply(node: Node) -> list[Value]:
-    """The outputs of `node`, or simpler values that are equal to them."""
+    """Compute the outputs of `node`, or simpler values that are equal to them."""
     if (simpler := _simplified(node)) is not None:
         return [simpler]
     origins = frozenset[Value]().union(*(value.origins for value in node.inputs))
@@ -162,7 +162,7 @@ def _simplified(node: Node) -> Value | None:
 
 
 def _without_zeros(node: Node) -> Value | None:
-    """Drops what a greedy policy would compute only to scale noise that is zero. A weight of zeros stays."""
+    """Drop what a greedy policy would compute only to scale noise that is zero. A weight of zeros stays."""
     for zeros, other in (node.inputs, node.inputs[::-1]):
         if other.origins and not (zeros.origins or zeros.name or any(x.any() for x in zeros.samples)):
             result = Value(_run(node)[0])
@@ -173,7 +173,7 @@ def _without_zeros(node: Node) -> Value | None:
 
 
 def ancestors(outputs: Iterable[Value]) -> list[Value]:
-    """The values that depend on an input or a draw, and on which `outputs` depend."""
+    """List the values that depend on an input or a draw, and on which `outputs` depend."""
     return in_order((x for x in outputs if x.origins), lambda v: (x for x in v.inputs if x.origins))
 
 
@@ -187,7 +187,7 @@ def users_within(outputs: Iterable[Value]) -> dict[Value, list[Value]]:
 
 
 def substitute(outputs: Mapping[Item, Value], changes: Mapping[Value, Value]) -> dict[Item, Value]:
-    """`outputs`, computed again with each key of `changes` replaced."""
+    """Compute `outputs` again, with each key of `changes` replaced."""
     new = dict(changes)
     redone: dict[Node, Sequence[Value]] = {}
     for value in ancestors(outputs.values()):
@@ -200,12 +200,12 @@ def substitute(outputs: Mapping[Item, Value], changes: Mapping[Value, Value]) ->
 
 
 def batch_sizes(saved_rows: int | None) -> tuple[int, ...]:
-    """Two sizes would show what follows the batch. The third confirms it."""
+    """Choose the probes' sizes. Two would show what follows the batch, and the third confirms it."""
     return (saved_rows,) if saved_rows else (1, 3, 7)
 
 
 def probe(name: str, leaf: Leaf, dtype: Any, batches: Sequence[int], rng: np.random.Generator) -> Value:
-    """An input whose samples are small numbers within the bounds of `leaf`."""
+    """Make an input whose samples are small numbers within the bounds of `leaf`."""
 
     def draw(rows: int) -> np.ndarray:
         shape = (rows, *leaf.shape)

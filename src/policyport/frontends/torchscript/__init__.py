@@ -1,1 +1,1 @@
-"""Tracing a TorchScript module, with whatever it remembers as explicit state."""
+"""Trace a TorchScript module, with whatever it remembers as explicit state."""

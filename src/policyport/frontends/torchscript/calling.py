@@ -1,4 +1,4 @@
-"""Finding out how a TorchScript module wants one observation, and the state that it takes as an argument."""
+"""Find out how a TorchScript module wants one observation, and the state that it takes as an argument."""
 
 import itertools
 import re
@@ -37,7 +37,7 @@ class Call:
     first_state_origin: str = ""  # in words that can follow "starts as"
 
     def __call__(self, module: torch.jit.ScriptModule, observation: Tensors, state: Any) -> tuple[Any, Any]:
-        """The module's output and the state that it returns."""
+        """Return the module's output and its next state."""
         rows = {path: (x if self.batched else x[0]).clone() for path, x in observation.items()}
         given = self.observation.arguments(module, rows)
         if len(self.arguments) <= 1:
@@ -52,7 +52,7 @@ class Call:
 
 
 def find_call(saved: Saved, template: Any, row: Tensors, example_state: Any) -> Call:
-    """The first way of calling in which the module runs on `row`."""
+    """Find the first way of calling in which the module runs on `row`."""
     module = saved.load()
     formal = module.forward.schema.arguments[1:]
     names = _observation_arguments([argument.name for argument in formal], template)
@@ -94,7 +94,7 @@ def copied(tree: Any) -> Any:
 
 
 def _observation_arguments(names: list[str], template: Any) -> tuple[str, ...]:
-    """A forward pass with one argument per part of the observation gets them spread out."""
+    """Name the arguments that the observation fills: one per part if they fit, and else the first."""
     parts = template if isinstance(template, (tuple, dict)) else ()
     first = names[: len(parts)]
     fits = set(first) == set(parts) if isinstance(parts, dict) else len(first) == len(parts)
@@ -102,7 +102,7 @@ def _observation_arguments(names: list[str], template: Any) -> tuple[str, ...]:
 
 
 def _returns_its_like(module: torch.jit.ScriptModule, argument: Any) -> bool:
-    """Whether an optional argument is a state, as in forward(obs, state=None) -> (action, state)."""
+    """Tell whether an optional argument is a state, as in forward(obs, state=None) -> (action, state)."""
     result = module.forward.schema.returns[0].type
     is_optional = argument.type.kind() == "OptionalType"
     return is_optional and result.kind() == "TupleType" and result.elements()[-1].isSubtypeOf(argument.type)

@@ -1,4 +1,4 @@
-"""Private copies of a TorchScript module, on the CPU and in eval mode, and the attributes that they hold."""
+"""Load private copies of a TorchScript module, on the CPU and in eval mode, and reach their attributes."""
 
 import io
 import re
@@ -35,7 +35,7 @@ class Saved:
 
 
 def attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
-    """Every parameter, buffer and plain attribute of `module` and its parts, by dotted name."""
+    """Collect every parameter, buffer and plain attribute of `module` and its parts, by dotted name."""
     return {
         f"{prefix}.{name}".removeprefix("."): part._c.getattr(name)
         for prefix, part in module.named_modules()

@@ -1,4 +1,4 @@
-"""A TorchScript module as a step in the contract's terms."""
+"""Turn a TorchScript module into a step that can be traced."""
 
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from policyport.graph.builder import Builder
 
 
 class TorchScriptNetwork(torch.nn.Module):
-    """The recorded ops of one row's step. Every tensor has a batch axis, and zeros start an episode."""
+    """This runs the recorded ops of one row's step. Each tensor has a batch axis; zeros start an episode."""
 
     def __init__(self, saved: Saved, stepper: Stepper, row: Tensors) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class TorchScriptNetwork(torch.nn.Module):
 
     @property
     def initial_state(self) -> dict[str, np.ndarray]:
-        """Zeros, since the step itself puts any other values in their place until it has started."""
+        """Return zeros, since the step itself puts any other values in their place until it has started."""
         arrays = {self._names[path]: trees.as_numpy(x) for path, x in self._held.items()}
         return {name: np.zeros(without_batch_axis(x.shape), x.dtype) for name, x in arrays.items()}
 

@@ -1,4 +1,4 @@
-"""A module that keeps its memory inside, as a pure function of the observation and that memory."""
+"""Turn a module that keeps its memory inside into a pure function of the observation and that memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Stepper:
 
     @property
     def starts_differently(self) -> bool:
-        """Whether the first step runs other code, say because the memory is None until then."""
+        """Tell whether the first step runs other code, say because the memory is None until then."""
         return _layout(self.first) != _layout(self.later)
 
 
@@ -131,7 +131,7 @@ def _among(values: Memory, names: Any) -> Memory:
 
 
 def _marks(values: Memory) -> dict[str, list[tuple[Any, int]]]:
-    """What shows a write even where the values stay: PyTorch counts those made in place."""
+    """List each leaf with PyTorch's count of writes to it, which shows one even where the values stay."""
     return {
         name: [(leaf, getattr(leaf, "_version", 0)) for leaf in pytree.tree_leaves(value)]
         for name, value in values.items()
@@ -146,7 +146,7 @@ def _same_marks(now: list[tuple[Any, int]], before: list[tuple[Any, int]]) -> bo
 
 
 def _plain(leaf: Any) -> Any:
-    """Of a tensor its shape and type, and of a number, flag or string its value."""
+    """Reduce a tensor to its shape and type, and a number, flag or string to its value."""
     if isinstance(leaf, torch.Tensor):
         return tuple(leaf.shape), leaf.dtype
     return repr(leaf) if isinstance(leaf, (int, float, str)) else type(leaf)
@@ -158,7 +158,7 @@ def _layout(tree: Any) -> tuple[list[Any], Any]:
 
 
 def _is_only_logged(module: torch.jit.ScriptModule, name: str) -> bool:
-    """Whether the attribute `name` leads nowhere but to its own next value, and to messages."""
+    """Tell whether the attribute `name` leads nowhere but to its own next value, and to messages."""
     graph, own = module.inlined_graph, name.rpartition(".")[2]
     reads = [node.output() for node in graph.findAllNodes("prim::GetAttr") if node.s("name") == own]
 
