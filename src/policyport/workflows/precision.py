@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import math
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from policyport import targets
@@ -20,11 +21,12 @@ from policyport.contract.signature import Role
 from policyport.contract.targets import TARGETS
 from policyport.contract.trace import Trace
 from policyport.files.arrays import write_trace
-from policyport.graph.precision.plans import Plan, Planner
+from policyport.graph.precision.plans import PrecisionPlan, PrecisionPlanner
 from policyport.runtime.policy import Policy
 from policyport.runtime.runners import Runner, open_policy
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.verification.acceptance import BoundedJudge, Outcome, apply_rule, note_outcome
+from policyport.verification.compare import action_errors
 from policyport.verification.real_steps import RealSteps
 from policyport.verification.replay import replay_alone
 from policyport.verification.returns import NoGain, ReturnTrial
@@ -33,10 +35,10 @@ from policyport.workflows.bench import step_durations
 from policyport.workflows.checking import failure
 
 _log = logging.getLogger(__name__)
-_ROOM = 2  # a bound that was measured is this many times the error, since other machines round otherwise
+_MARGIN = 2  # a measured bound is this many times the error, since other machines round differently
 _SPARE_STEPS = 3  # and it lets this many more discrete actions differ
 _WARNED_SIZE = {INT8: 0.40, FLOAT16: 0.55}
-_TIMING = (3, 0.03)  # turns, and the seconds of each
+_TIMING_ROUNDS, _ROUND_SECONDS = 3, 0.03
 _NO_GAIN = warning(
     "no-gain", "The original has no clear gain over a random policy, so only --max-error judged the files."
 )
@@ -54,9 +56,8 @@ class PrecisionOptions:
         name: Any, max_loss: Any, max_error: Any, has_env: bool, has_trace: bool
     ) -> PrecisionOptions | None:
         """Read what the user gave. Gives None for float32."""
-        given = {
-            flag: x for flag, x in (("--max-loss", max_loss), ("--max-error", max_error)) if x is not None
-        }
+        limits = {"--max-loss": max_loss, "--max-error": max_error}
+        given = {flag: limit for flag, limit in limits.items() if limit is not None}
         if name not in (None, FLOAT32, FLOAT16, INT8):
             raise InputError(f"Unknown precision {name!r}. Choose from: {FLOAT32}, {FLOAT16}, {INT8}.")
         for flag, limit in given.items():
@@ -126,7 +127,11 @@ class Reduction:
 
     def write(self, policy: PolicyGraph, names: Sequence[str], options: TargetOptions) -> Manifest:
         """Give the manifest with each target's rule. Raises VerificationError if no plan passes."""
-        planner = Planner(policy.one_row(), self._manifest, self._wanted.name, self._real.calibration)
+        actions = [spec.name for spec in self._manifest.signature.having(Role.ACTION)]
+        compare = partial(action_errors, self._manifest)
+        planner = PrecisionPlanner(
+            policy.one_row(), actions, compare, self._wanted.name, self._real.calibration
+        )
         float32_bytes = {name: targets.size(name, self._folder) for name in names}
         accepted, refused = dict(self._manifest.targets), {name: list[Outcome]() for name in names}
         for plan in planner.plans():
@@ -148,7 +153,7 @@ class Reduction:
                 return replace(self._manifest, targets=accepted)
         raise self._refusal(*next(iter(refused.items())))
 
-    def _judge(self, name: str, runner: Runner, plan: Plan) -> Outcome:
+    def _judge(self, name: str, runner: Runner, plan: PrecisionPlan) -> Outcome:
         wanted, traces = self._wanted, self._real.judged
         max_error = wanted.max_error or max(self._measured_bound(name, runner, steps) for steps in traces)
         rule = Precision(wanted.name, plan.layers, max_error, wanted.max_loss)
@@ -157,12 +162,12 @@ class Reduction:
     def _measured_bound(self, name: str, runner: Runner, steps: Trace) -> float:
         """For `verify` to hold the file to where it has no environment."""
         check = replay_alone(BoundedJudge(self._manifest, math.inf), name, runner, steps)
-        bound = _ROOM * check.max_error if check.max_error and math.isfinite(check.max_error) else 0.0
+        bound = _MARGIN * check.max_error if check.max_error and math.isfinite(check.max_error) else 0.0
         if any(spec.dtype != "float32" for spec in self._manifest.signature.having(Role.ACTION)):
             bound += _SPARE_STEPS / max(len(steps), len(self._real.stored))
         return _rounded_up(max(bound, self._verifier.report.tolerance))
 
-    def _keep(self, name: str, runner: Runner, outcome: Outcome, plan: Plan) -> None:
+    def _keep(self, name: str, runner: Runner, outcome: Outcome, plan: PrecisionPlan) -> None:
         verifier, report, steps = self._verifier, self._verifier.report, self._real.stored
         (self._folder / steps_file(name)).parent.mkdir(exist_ok=True)
         write_trace(self._folder / steps_file(name), steps)
@@ -183,14 +188,12 @@ class Reduction:
             report.add(warning("barely-smaller", text, target=name))
 
     def _time(self, runners: Sequence[Runner]) -> list[float]:
-        """The microseconds of one `act` from Python, for each runner in its best turn."""
-        (turns, seconds), policies = _TIMING, [Policy(self._manifest, runner, 0) for runner in runners]
+        """The microseconds of one `act` from Python, for each runner in its best round."""
+        manifest, steps = self._manifest, self._real.stored
+        policies = [Policy(manifest, runner, 0) for runner in runners]
         medians = [
-            [
-                statistics.median(step_durations(policy, self._manifest, self._real.stored, seconds))
-                for policy in policies
-            ]
-            for _ in range(turns)
+            [median(step_durations(policy, manifest, steps, _ROUND_SECONDS)) for policy in policies]
+            for _ in range(_TIMING_ROUNDS)
         ]
         return [1e6 * min(times) for times in zip(*medians, strict=True)]
 

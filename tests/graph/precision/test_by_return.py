@@ -62,8 +62,8 @@ def round_plainly(patch):
         return np.round(weights / scales[:, None]).astype(np.int8), scales
 
     patch.setattr(layers, "to_int8", plain)
-    patch.setattr(layers, "_WORTH_BALANCING", np.inf)
-    patch.setattr(plans.Planner, "_worst", lambda *_: None)
+    patch.setattr(layers, "_WORTH_SMOOTHING", np.inf)
+    patch.setattr(plans.PrecisionPlanner, "_worst", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import numpy as np
 
 from policyport.contract.trace import Arrays, concatenate
 from policyport.graph import ops
-from policyport.graph.precision.layers import Layer
+from policyport.graph.precision.layers import WeightLayer
 from policyport.graph.program import Program
 from policyport.graph.rows import repeat_rows
 
@@ -26,15 +26,15 @@ def run(one_row: Program, steps: Arrays) -> Arrays:
     return concatenate(list(_in_batches(one_row, steps)))
 
 
-def layer_inputs(one_row: Program, layers: Sequence[Layer], steps: Arrays) -> dict[Layer, np.ndarray]:
+def layer_inputs(
+    one_row: Program, layers: Sequence[WeightLayer], steps: Arrays
+) -> dict[WeightLayer, np.ndarray]:
     """Sample the rows [rows, depth] that each matrix is multiplied with."""
     readers = [(layer, node) for layer in layers if layer.is_matrix for node in layer.nodes]
     if not readers:
         return {}
-    watched = {
-        str(n): ops.expand_rank(node.inputs[0], node.inputs[0].rank + 1)
-        for n, (_, node) in enumerate(readers)
-    }
+    operands = [node.inputs[0] for _, node in readers]
+    watched = {str(number): ops.expand_rank(x, x.rank + 1) for number, x in enumerate(operands)}
     rng, samples = np.random.default_rng(0), {layer: list[np.ndarray]() for layer, _ in readers}
     for batch in _in_batches(Program(one_row.inputs, watched), steps):
         for (layer, node), given in zip(readers, batch.values(), strict=True):
@@ -42,9 +42,7 @@ def layer_inputs(one_row: Program, layers: Sequence[Layer], steps: Arrays) -> di
             wanted = math.ceil(_MOST_INPUT_ROWS * len(given) / count(steps) / len(layer.nodes))
             chosen = rng.permutation(math.prod(leading))[:wanted]
             samples[layer].append(rows[np.unravel_index(chosen, leading)].reshape(len(chosen), -1))
-    return {
-        layer: np.nan_to_num(np.concatenate(parts), posinf=0, neginf=0) for layer, parts in samples.items()
-    }
+    return {layer: np.nan_to_num(np.vstack(parts), posinf=0, neginf=0) for layer, parts in samples.items()}
 
 
 def _in_batches(one_row: Program, steps: Arrays) -> Iterator[Arrays]:

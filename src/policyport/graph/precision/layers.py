@@ -1,4 +1,4 @@
-"""A program's layers, and the forms that each can take in lower precision."""
+"""A program's layers, and the ways in which each can be stored in lower precision."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from policyport.graph.weights import INPUT_STEPS, Float16Weights, Int8Weights, b
 
 _NARROWEST_INT8 = 8  # with fewer inputs or channels, its scales and padding outweigh what int8 saves
 _SMALLEST_TABLE = 1024  # a smaller one is more likely to hold settings, or the actions themselves
-_WORTH_BALANCING = 1.5  # how many times it must lower the layer's error, since it costs a pass over the input
+_WORTH_SMOOTHING = 1.5  # how many times it must lower the layer's error, since it costs a pass over the input
 _LEAST_SPREAD = 0.1  # of the usual one, for an input that calibration saw lie still
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class WeightLayer:
     """One constant, and the products or lookups that read it. A recurrent layer's may be many."""
 
     name: str
@@ -41,12 +41,9 @@ class Layer:
     @property
     def is_matrix(self) -> bool:
         """Whether every channel reads the same inputs, unlike in a table or a grouped convolution."""
-        return all(
-            node.attrs["groups"] == 1
-            if node.op == "conv2d"
-            else node.op == "matmul" and self.weights.rank == 2
-            for node in self.nodes
-        )
+        if self.weights.rank == 2:
+            return all(node.op == "matmul" for node in self.nodes)
+        return all(node.op == "conv2d" and node.attrs["groups"] == 1 for node in self.nodes)
 
     def input_rows(self, node: Node, given: np.ndarray) -> tuple[np.ndarray, Shape]:
         """View what a matrix's `node` is given as rows. Also gives the leading axes, which count them."""
@@ -58,22 +55,22 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Form:
-    """A layer in one precision. A balanced one multiplies (x - centre) * factors, and adds `offset`."""
+class StoredLayer:
+    """A layer in one precision. A smoothed one multiplies (x - centre) * factors, and adds `offset`."""
 
     precision: str
     weights: Value
-    balance: Balance | None = None
+    smoothing: Smoothing | None = None
 
     @property
     def bytes(self) -> int:
         per_channel = 8 * len(self.weights.scales) if isinstance(self.weights, Int8Weights) else 0
-        balance = sum(array.nbytes for array in vars(self.balance).values()) if self.balance else 0
-        return self.weights.size * np.dtype(self.precision).itemsize + per_channel + balance
+        smoothing = sum(array.nbytes for array in vars(self.smoothing).values()) if self.smoothing else 0
+        return self.weights.size * np.dtype(self.precision).itemsize + per_channel + smoothing
 
 
 @dataclass(frozen=True)
-class Balance:
+class Smoothing:
     """Brings a layer's inputs to like ranges around zero, so that a large one takes no bits from others."""
 
     centre: np.ndarray
@@ -81,19 +78,16 @@ class Balance:
     offset: np.ndarray
 
 
-def find_layers(program: Program) -> list[Layer]:
+def find_layers(program: Program) -> list[WeightLayer]:
     readers: dict[Value, list[Node]] = {}
     for node in program.nodes:
         if (weights := _weights_of(node)) is not None:
             readers.setdefault(weights, []).append(node)
-    return [
-        Layer(
-            f"#{number} {nodes[0].layer or weights.name or nodes[0].op} {list(weights.shape)}",
-            weights,
-            tuple(nodes),
-        )
-        for number, (weights, nodes) in enumerate(readers.items(), 1)
-    ]
+    layers = []
+    for number, (weights, nodes) in enumerate(readers.items(), 1):
+        origin = nodes[0].layer or weights.name or nodes[0].op
+        layers.append(WeightLayer(f"#{number} {origin} {list(weights.shape)}", weights, tuple(nodes)))
+    return layers
 
 
 def _weights_of(node: Node) -> Value | None:
@@ -106,35 +100,36 @@ def _weights_of(node: Node) -> Value | None:
     return weights if weights.const is not None and weights.dtype == FLOAT else None
 
 
-def forms_of(layer: Layer, lowest: str, inputs: np.ndarray | None) -> list[Form]:
-    """List the layer's forms, from `lowest` up to float32. `inputs` are [rows, depth], for a matrix."""
-    forms, largest = [], np.abs(layer.array).max()
+def candidates_for(layer: WeightLayer, lowest: str, inputs: np.ndarray | None) -> list[StoredLayer]:
+    """List the ways to store the layer, from `lowest` up. `inputs` are [rows, depth], for a matrix."""
+    candidates, largest = [], np.abs(layer.array).max()
     is_wide = min(by_channel(layer.array).shape) >= _NARROWEST_INT8
     if lowest == INT8 and inputs is not None and is_wide and np.isfinite(largest):
-        forms.append(_int8_form(layer, inputs))
+        candidates.append(_int8_layer(layer, inputs))
     if largest <= LARGEST_HALF:
-        rounded = (
-            to_float16(layer.array, None)
-            if inputs is None
-            else shaped_like(layer.weights, to_float16(by_channel(layer.array), inputs))
-        )
-        forms.append(Form(FLOAT16, Float16Weights(layer.weights.shape, FLOAT, rounded, layer.weights.name)))
-    return [*forms, Form(FLOAT32, layer.weights)]
+        if inputs is None:
+            rounded = to_float16(layer.array, None)
+        else:
+            rounded = shaped_like(layer.weights, to_float16(by_channel(layer.array), inputs))
+        halves = Float16Weights(layer.weights.shape, FLOAT, rounded, layer.weights.name)
+        candidates.append(StoredLayer(FLOAT16, halves))
+    return [*candidates, StoredLayer(FLOAT32, layer.weights)]
 
 
-def _int8_form(layer: Layer, inputs: np.ndarray) -> Form:
+def _int8_layer(layer: WeightLayer, inputs: np.ndarray) -> StoredLayer:
     weights = by_channel(layer.array)
     plain, plain_error = _int8_weights(layer, weights, inputs)
     if layer.weights.rank > 2:  # a convolution's padding must stay zero
-        return Form(INT8, plain)
-    balance = _balance(weights, inputs)
-    balanced, error = _int8_weights(
-        layer, weights / balance.factors, (inputs - balance.centre) * balance.factors
-    )
-    return Form(INT8, balanced, balance) if _WORTH_BALANCING * error < plain_error else Form(INT8, plain)
+        return StoredLayer(INT8, plain)
+    smoothing = _smoothing(weights, inputs)
+    scaled_inputs = (inputs - smoothing.centre) * smoothing.factors
+    smoothed, error = _int8_weights(layer, weights / smoothing.factors, scaled_inputs)
+    if _WORTH_SMOOTHING * error < plain_error:
+        return StoredLayer(INT8, smoothed, smoothing)
+    return StoredLayer(INT8, plain)
 
 
-def _int8_weights(layer: Layer, weights: np.ndarray, inputs: np.ndarray) -> tuple[Int8Weights, float]:
+def _int8_weights(layer: WeightLayer, weights: np.ndarray, inputs: np.ndarray) -> tuple[Int8Weights, float]:
     """Round `weights`, and measure the error of the layer's outputs."""
     integers, scales = to_int8(weights, inputs)
     rounded, original = integers * scales[:, np.newaxis], layer.weights
@@ -144,11 +139,11 @@ def _int8_weights(layer: Layer, weights: np.ndarray, inputs: np.ndarray) -> tupl
     return Int8Weights(original.shape, FLOAT, array, original.name, integers=integers, scales=scales), error
 
 
-def _balance(weights: np.ndarray, inputs: np.ndarray) -> Balance:
+def _smoothing(weights: np.ndarray, inputs: np.ndarray) -> Smoothing:
     """Share each input's size evenly with its weights, as SmoothQuant does (Xiao and others, 2023)."""
     centre = inputs.mean(axis=0)
     spread, strength = (_not_too_small(np.abs(x).max(axis=0)) for x in (inputs - centre, weights))
-    return Balance(centre, np.sqrt(strength / spread), (weights.astype(float) @ centre).astype(FLOAT))
+    return Smoothing(centre, np.sqrt(strength / spread), (weights.astype(float) @ centre).astype(FLOAT))
 
 
 def _not_too_small(sizes: np.ndarray) -> np.ndarray:
@@ -156,22 +151,24 @@ def _not_too_small(sizes: np.ndarray) -> np.ndarray:
     return np.maximum(sizes, _LEAST_SPREAD * usual)
 
 
-def with_forms(program: Program, forms: Mapping[Layer, Form], simulated: bool = False) -> Program:
-    """Put `forms` in their layers' places. A `simulated` program also rounds inputs, as the engines do."""
-    by_node = {node: form for layer, form in forms.items() for node in layer.nodes}
+def with_stored(
+    program: Program, chosen: Mapping[WeightLayer, StoredLayer], simulated: bool = False
+) -> Program:
+    """Store each layer as `chosen` says. A `simulated` program also rounds inputs, as the engines do."""
+    by_node = {node: stored for layer, stored in chosen.items() for node in layer.nodes}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         if node not in by_node:
             return rebuild(node, inputs)
-        form, x = by_node[node], inputs[0]
+        stored, x = by_node[node], inputs[0]
         if node.op == "gather":
-            return rebuild(node, [form.weights, inputs[1]])
-        if form.balance:
-            x = (x - form.balance.centre) * form.balance.factors
-        if simulated and form.precision == INT8:
+            return rebuild(node, [stored.weights, inputs[1]])
+        if stored.smoothing:
+            x = (x - stored.smoothing.centre) * stored.smoothing.factors
+        if simulated and stored.precision == INT8:
             x = _as_bytes(x, [1, 2, 3] if node.op == "conv2d" else [-1])
-        y = rebuild(node, [x, form.weights])
-        return y + form.balance.offset if form.balance else y
+        y = rebuild(node, [x, stored.weights])
+        return y + stored.smoothing.offset if stored.smoothing else y
 
     return fold_scales(program.rewrite(rule))  # which adds each offset to its layer's bias
 

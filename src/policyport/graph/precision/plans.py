@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from policyport.contract.errors import InputError
-from policyport.contract.manifest import Manifest
 from policyport.contract.precision import FLOAT16, FLOAT32, INT8
-from policyport.contract.signature import Role
 from policyport.contract.trace import Arrays
 from policyport.graph.precision import calibration
-from policyport.graph.precision.layers import Form, Layer, find_layers, forms_of, with_forms
+from policyport.graph.precision.layers import (
+    StoredLayer,
+    WeightLayer,
+    candidates_for,
+    find_layers,
+    with_stored,
+)
 from policyport.graph.program import Program
-from policyport.verification.compare import action_errors
 
 # Sizes are shares of float32's. These leave room for biases and a file's own tables, below 0.40 and 0.55.
 AIMED_SIZE = {INT8: 0.34, FLOAT16: 0.52}
@@ -30,20 +33,24 @@ _WORST_ERROR = 1e3  # stands for NaN and infinity, so that effects can be compar
 # For calibrating and for measuring effects: the multiplications to spend, within the fewest and most steps.
 _CALIBRATING, _MEASURING = (2e10, 256, 8192), (1e9, 64, 2048)
 
+# Given exact and rounded actions: each step's largest continuous error, and whether a discrete one differs.
+Compare = Callable[[Arrays, Arrays], tuple[np.ndarray, np.ndarray]]
+
 
 @dataclass(frozen=True)
-class Plan:
+class PrecisionPlan:
     program: Program
     layers: dict[str, str]  # the precision of each
-    # Of each layer alone: the actions' root mean square error, or the share that differ.
-    effects: dict[str, float]
+    effects: dict[str, float]  # of each alone: the actions' root mean square error, or the share that differ
     size: float
 
 
-class Planner:
-    def __init__(self, one_row: Program, manifest: Manifest, lowest: str, steps: Arrays) -> None:
-        """`steps` are real inputs with their state, in random order."""
-        self._program, self._manifest, self._lowest = one_row, manifest, lowest
+class PrecisionPlanner:
+    def __init__(
+        self, one_row: Program, actions: Sequence[str], compare: Compare, lowest: str, steps: Arrays
+    ) -> None:
+        """Calibrate on `steps`: real inputs with their state, in random order. `actions` names outputs."""
+        self._program, self._action_names, self._compare, self._lowest = one_row, actions, compare, lowest
         layers = find_layers(one_row)
         if not layers:
             raise InputError(
@@ -55,12 +62,12 @@ class Planner:
         self._held_out = {name: array[:held_out] for name, array in steps.items()}
         seen = {name: array[held_out:][: self._affordable(*_CALIBRATING)] for name, array in steps.items()}
         inputs = calibration.layer_inputs(one_row, layers, seen)
-        # Each layer's present form comes first, and then those that it can be raised to.
-        self._forms = {layer: forms_of(layer, lowest, inputs.get(layer)) for layer in layers}
+        # Each layer's present precision comes first, and then those that it can be raised to.
+        self._candidates = {layer: candidates_for(layer, lowest, inputs.get(layer)) for layer in layers}
         self._exact = self._actions({})
         self._effects = {layer: self._measure(layer) for layer in layers}
 
-    def plans(self) -> Iterator[Plan]:
+    def plans(self) -> Iterator[PrecisionPlan]:
         """Yield the smallest sensible plan, and then ones with about half the error of the one before."""
         aimed = AIMED_SIZE[self._lowest]
         while self._effect > _NEGLIGIBLE and (layer := self._worst(aimed)) and self._gain(layer) > _SENSITIVE:
@@ -81,45 +88,45 @@ class Planner:
 
     @property
     def _size(self) -> float:
-        return sum(forms[0].bytes for forms in self._forms.values()) / self._float32_bytes
+        return sum(candidates[0].bytes for candidates in self._candidates.values()) / self._float32_bytes
 
-    def _worst(self, most_size: float) -> Layer | None:
+    def _worst(self, most_size: float) -> WeightLayer | None:
         """Find the layer that is best to raise, of those for which there is room."""
         room = most_size - self._size
-        raisable = [x for x, forms in self._forms.items() if len(forms) > 1 and self._growth(x) <= room]
+        raisable = [x for x, left in self._candidates.items() if len(left) > 1 and self._growth(x) <= room]
         return max(raisable, key=self._gain, default=None)
 
-    def _growth(self, layer: Layer) -> float:
-        present, higher, *_ = self._forms[layer]
+    def _growth(self, layer: WeightLayer) -> float:
+        present, higher, *_ = self._candidates[layer]
         return (higher.bytes - present.bytes) / self._float32_bytes
 
-    def _gain(self, layer: Layer) -> float:
+    def _gain(self, layer: WeightLayer) -> float:
         """The layer's share of the squared error, over its share of the weights or of the multiplications."""
         cost = max(layer.array.nbytes / self._float32_bytes, layer.multiplications / self._multiplications)
         return (self._effects[layer] / self._effect) ** 2 / cost
 
-    def _raise(self, layer: Layer) -> None:
-        del self._forms[layer][0]
+    def _raise(self, layer: WeightLayer) -> None:
+        del self._candidates[layer][0]
         self._effects[layer] = self._measure(layer)
 
-    def _measure(self, layer: Layer) -> float:
-        form = self._forms[layer][0]
-        if form.precision == FLOAT32:
+    def _measure(self, layer: WeightLayer) -> float:
+        stored = self._candidates[layer][0]
+        if stored.precision == FLOAT32:
             return 0.0
-        errors, differs = action_errors(self._manifest, self._exact, self._actions({layer: form}))
+        errors, differs = self._compare(self._exact, self._actions({layer: stored}))
         typical = math.sqrt(np.mean(np.square(errors.clip(max=_WORST_ERROR))))
-        return max(typical, float(differs.mean()), _LEAST_EFFECT[form.precision])
+        return max(typical, float(differs.mean()), _LEAST_EFFECT[stored.precision])
 
-    def _actions(self, forms: Mapping[Layer, Form]) -> Arrays:
-        program = with_forms(self._program, forms, simulated=True)
-        actions = {x.name: program.outputs[x.name] for x in self._manifest.signature.having(Role.ACTION)}
+    def _actions(self, chosen: Mapping[WeightLayer, StoredLayer]) -> Arrays:
+        program = with_stored(self._program, chosen, simulated=True)
+        actions = {name: program.outputs[name] for name in self._action_names}
         return calibration.run(Program(program.inputs, actions), self._held_out)
 
-    def _plan(self) -> Plan:
-        chosen = {layer: forms[0] for layer, forms in self._forms.items()}
-        return Plan(
-            with_forms(self._program, chosen),
-            {layer.name: form.precision for layer, form in chosen.items()},
+    def _plan(self) -> PrecisionPlan:
+        chosen = {layer: candidates[0] for layer, candidates in self._candidates.items()}
+        return PrecisionPlan(
+            with_stored(self._program, chosen),
+            {layer.name: stored.precision for layer, stored in chosen.items()},
             {layer.name: effect for layer, effect in self._effects.items()},
             self._size,
         )

@@ -61,10 +61,10 @@ def _compensated(weights: np.ndarray, inputs: np.ndarray, nearest: Nearest) -> n
         for start in range(0, len(positions), _BLOCK):
             block = slice(start, start + _BLOCK)
             wanted[block] -= shares[:start, block].T @ errors[:start]
-            for turn, position in enumerate(positions[block], start):
-                wanted[turn] -= shares[start:turn, turn] @ errors[start:turn]
-                rounded[position] = nearest(wanted[turn], position, rounded)
-                errors[turn] = wanted[turn] - rounded[position]
+            for at, position in enumerate(positions[block], start):
+                wanted[at] -= shares[start:at, at] @ errors[start:at]
+                rounded[position] = nearest(wanted[at], position, rounded)
+                errors[at] = wanted[at] - rounded[position]
     return rounded.T
 
 
