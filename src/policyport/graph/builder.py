@@ -49,9 +49,9 @@ class Tensor:
     def reshape(self, shape: Sequence[int]) -> Tensor:
         """Give each row `shape`."""
         known = self.value.shape is not None and len(self.value.shape) > 0
-        return (
-            self if known and self.shape == tuple(shape) else op("Reshape", self, [-1, *shape]).typed(shape)
-        )
+        if known and self.shape == tuple(shape):
+            return self
+        return op("Reshape", self, [-1, *shape]).typed(shape)
 
     def typed(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Tensor:
         """State what inference cannot work out."""
@@ -96,15 +96,8 @@ class Builder:
         array = np.asarray(data)
         if array.dtype.kind == "f" and not isinstance(data, (np.ndarray, np.generic)):
             array = array.astype(np.float32)
-        tensor = ir.tensor(np.asarray(array, order="C"), name=f"constant/{len(self.graph.initializers)}")
-        value = ir.Value(
-            name=tensor.name,
-            shape=ir.Shape(array.shape),
-            type=ir.TensorType(tensor.dtype),
-            const_value=tensor,
-        )
-        self.graph.register_initializer(value)
-        return Tensor(self, value)
+        name = f"constant/{len(self.graph.initializers)}"
+        return Tensor(self, add_initializer(self.graph, np.asarray(array, order="C"), name))
 
     def call(self, model: ir.Model, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Inline a copy of `model`, which is at opset 18 and has no functions. Both ends go by position."""
@@ -141,11 +134,18 @@ class Builder:
         self.graph.inputs.clear()
         self.graph.inputs.extend(tensor.value for tensor in inputs.values())
         # An output may also be an input, or another output, and each needs its own name.
-        ends = [op("Identity", tensor).typed(tensor.shape).value for tensor in outputs.values()]
-        self.graph.outputs.extend(ends)
+        results = [op("Identity", tensor).typed(tensor.shape).value for tensor in outputs.values()]
+        self.graph.outputs.extend(results)
         model = ir.Model(self.graph, ir_version=IR_VERSION, producer_name="policyport")
         name_ends(model, [*inputs, *outputs])
         return model
+
+
+def add_initializer(graph: ir.Graph, array: np.ndarray, name: str) -> ir.Value:
+    tensor = ir.tensor(array, name=name)
+    value = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+    graph.register_initializer(value)
+    return value
 
 
 def name_ends(model: ir.Model, names: Sequence[str]) -> None:
@@ -172,8 +172,7 @@ def _infer(node: ir.Node) -> None:
         if value.const_value is not None and value.const_value.size <= _SHAPE_DATA_LIMIT
     }
     schema = onnx.defs.get_schema(node.op_type, OPSET)
-    (inferred,) = onnx.shape_inference.infer_node_outputs(
-        schema, ir.serde.serialize_node(node), types, data
-    ).values()
+    proto = ir.serde.serialize_node(node)
+    (inferred,) = onnx.shape_inference.infer_node_outputs(schema, proto, types, data).values()
     node.outputs[0].type = ir.serde.deserialize_type_proto_for_type(inferred)
     node.outputs[0].shape = ir.serde.deserialize_type_proto_for_shape(inferred)

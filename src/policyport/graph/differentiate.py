@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from policyport.graph import ops
-from policyport.graph.primitives import FLOAT, Pads, Shape
+from policyport.graph.primitives import FLOAT, Pads, Shape, nhwc_pads, padded_shape
 from policyport.graph.program import Node, Program, Value, in_layer
 
 Rule = Callable[..., Value]
@@ -82,10 +82,6 @@ def _placed(g: Value, whole: Shape, starts: Sequence[int], steps: Sequence[int])
     return ops.pad(g, [(at, size - at - n) for size, at, n in zip(whole, starts, g.shape, strict=True)])
 
 
-def _unpadded(g: Value, pads: Pads) -> Value:
-    return ops.crop(g, [range(front, size - back) for size, (front, back) in zip(g.shape, pads, strict=True)])
-
-
 def _gather(g: Value, y: Value, x: Value, indices: Value, axis: int) -> Value:
     """A product with one-hot rows adds up the gradients of an index that repeats."""
     size, before = x.shape[axis], math.prod(x.shape[:axis])
@@ -105,25 +101,18 @@ def _matmul_right(g: Value, y: Value, a: Value, b: Value) -> Value:
     return _swapped(_swapped(g) @ a) if ops.made_by(b, "transpose") else _swapped(a) @ g
 
 
-def _around_image(pads: Pads) -> Pads:
-    return ((0, 0), *pads, (0, 0))
-
-
-def _padded_shape(x: Value, pads: Pads) -> Shape:
-    return tuple(size + sum(pair) for size, pair in zip(x.shape, _around_image(pads), strict=True))
-
-
 def _conv_image(
     g: Value, y: Value, x: Value, filters: Value, strides: Shape, dilations: Shape, pads: Pads, groups: int
 ) -> Value:
     """A full convolution of the spread-out gradient, by the filters turned half a circle."""
     count, height, width, depth = filters.shape
     taps = ops.reshape(filters, (groups, count // groups, height * width, depth))
-    turned = ops.transpose(ops.slice_axis(taps, 2, None, None, -1), (0, 3, 2, 1))
+    flipped = ops.transpose(ops.slice_axis(taps, 2, None, None, -1), (0, 3, 2, 1))
     reach = [((size - 1) * step,) * 2 for size, step in zip((height, width), dilations, strict=True)]
-    turned = ops.reshape(turned, (groups * depth, height, width, -1))
-    full = ops.conv2d(_spread(g, (1, *strides, 1)), turned, (1, 1), dilations, reach, groups)
-    return _unpadded(_placed(full, _padded_shape(x, pads), (0,) * 4, (1,) * 4), _around_image(pads))
+    flipped = ops.reshape(flipped, (groups * depth, height, width, -1))
+    full = ops.conv2d(_spread(g, (1, *strides, 1)), flipped, (1, 1), dilations, reach, groups)
+    padded = _placed(full, padded_shape(x.shape, nhwc_pads(pads)), (0,) * 4, (1,) * 4)
+    return ops.unpad(padded, nhwc_pads(pads))
 
 
 def _conv_filters(
@@ -143,24 +132,20 @@ def _corners(window: Shape) -> list[Shape]:
 
 def _max_pool(g: Value, y: Value, x: Value, window: Shape, strides: Shape, pads: Pads) -> Value:
     """The first largest element of each window takes its gradient."""
-    padded, steps, parts = ops.pad(x, _around_image(pads), -np.inf), (1, *strides, 1), []
+    padded, steps, parts = ops.pad(x, nhwc_pads(pads), -np.inf), (1, *strides, 1), []
     for corner in _corners(window):
         cells = [range(at, at + n * step, step) for at, n, step in zip(corner, y.shape, steps, strict=True)]
         wins = ops.equal(ops.crop(padded, cells), y)
         parts.append(_placed(ops.select(wins, g, 0), padded.shape, corner, steps))
         g = ops.select(wins, 0, g)
-    return _unpadded(reduce(operator.add, parts), _around_image(pads))
+    return ops.unpad(reduce(operator.add, parts), nhwc_pads(pads))
 
 
 def _avg_pool(g: Value, y: Value, x: Value, window: Shape, strides: Shape) -> Value:
     """Each element's share is the mean over the windows that hold it: the same pooling, run backwards."""
     reach = [size - 1 for size in window]
-    whole = _padded_shape(x, tuple((size, 0) for size in reach))
+    whole = padded_shape(x.shape, nhwc_pads(tuple((size, 0) for size in reach)))
     return ops.avg_pool(_placed(g, whole, (0, *reach, 0), (1, *strides, 1)), window, (1, 1))
-
-
-def _is_fixed(x: Value) -> bool:
-    return x.const is not None
 
 
 def _unchanged(g: Value, *_: Any, **__: Any) -> Value:
@@ -193,12 +178,12 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
     "maximum": (
-        lambda g, y, a, b: _if_larger(g, a, b, _is_fixed(b)),
-        lambda g, y, a, b: _if_larger(g, b, a, _is_fixed(a)),
+        lambda g, y, a, b: _if_larger(g, a, b, b.const is not None),
+        lambda g, y, a, b: _if_larger(g, b, a, a.const is not None),
     ),
     "minimum": (
-        lambda g, y, a, b: _if_larger(g, b, a, _is_fixed(b)),
-        lambda g, y, a, b: _if_larger(g, a, b, _is_fixed(a)),
+        lambda g, y, a, b: _if_larger(g, b, a, b.const is not None),
+        lambda g, y, a, b: _if_larger(g, a, b, a.const is not None),
     ),
     "select": (
         None,
@@ -209,7 +194,7 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "transpose": (lambda g, y, x, perm: ops.transpose(g, np.argsort(perm).tolist()),),
     "broadcast_to": (_unchanged,),
     "slice": (lambda g, y, x, starts, steps, shape: _placed(g, x.shape, starts, steps),),
-    "pad": (lambda g, y, x, pads, value: _unpadded(g, pads),),
+    "pad": (lambda g, y, x, pads, value: ops.unpad(g, pads),),
     "gather": (_gather, None),
     "reduce_sum": (lambda g, y, x, axes: ops.broadcast_to(g, x.shape),),
     "reduce_max": (_reduce_max,),

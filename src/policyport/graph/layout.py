@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from policyport.graph import ops
-from policyport.graph.primitives import PRIMITIVES, Shape
+from policyport.graph.primitives import ELEMENTWISE, Shape
 from policyport.graph.program import Node, Program, Value, apply, in_layer, rebuild
 
 Groups = list[list[int]]
@@ -143,7 +143,7 @@ def _matmul(node: Node, views: Sequence[View]) -> View | None:
 
 
 _RULES: dict[str, Callable[[Node, Sequence[View]], View | None]] = {
-    **{op: _elementwise for op, primitive in PRIMITIVES.items() if primitive.elementwise},
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("slice", "pad", "concat", "gather"), _along_axes),
     "reduce_sum": _reduce,
     "reduce_max": _reduce,

@@ -5,22 +5,17 @@ import math
 from collections.abc import Callable, Sequence
 
 from policyport.graph import ops
-from policyport.graph.primitives import PRIMITIVES
-from policyport.graph.program import PRODUCTS, Node, Program, Value, rebuild
+from policyport.graph.primitives import ELEMENTWISE
+from policyport.graph.program import PRODUCTS, Node, Program, Rule, Value, rebuild
 
 MAX_RANK = 4
 _SAFE_FOR_SIGMOID = 1e20  # on some processors XNNPACK's gives NaN beyond ±4e26
 
 
-def _around(x: Value, axis: int) -> Value:
-    """`x` as [before, axis, after]."""
-    return ops.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], -1))
-
-
 def _broadcast(x: Value, shape: Sequence[int]) -> Value:
     x = ops.expand_rank(x, len(shape))
     for axis, size in enumerate(shape):
-        y = _around(x, axis)
+        y = ops.around_axis(x, axis)
         y = ops.broadcast_to(y, (y.shape[0], size, y.shape[2]))
         x = ops.reshape(y, (*shape[: axis + 1], *x.shape[axis + 1 :]))
     return x
@@ -34,9 +29,8 @@ def _elementwise(node: Node, inputs: Sequence[Value]) -> Value:
     runs = [list(run) for _, run in itertools.groupby(wide, lambda axis: [x.shape[axis] > 1 for x in inputs])]
     if len(runs) > MAX_RANK:
         return rebuild(node, [ops.reshape(_broadcast(x, shape), [-1]) for x in inputs])
-    return rebuild(
-        node, [ops.reshape(x, [math.prod(x.shape[a] for a in run) for run in runs]) for x in inputs]
-    )
+    merged = [ops.reshape(x, [math.prod(x.shape[axis] for axis in run) for run in runs]) for x in inputs]
+    return rebuild(node, merged)
 
 
 def _transpose(node: Node, inputs: Sequence[Value]) -> Value:
@@ -56,12 +50,12 @@ def _transpose(node: Node, inputs: Sequence[Value]) -> Value:
     return x
 
 
-def _axis_by_axis(step: Callable[[Value, int, Node], Value]) -> Callable[[Node, Sequence[Value]], Value]:
+def _axis_by_axis(step: Callable[[Value, int, Node], Value]) -> Rule:
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         x = inputs[0]
         for axis, size in enumerate(node.output.shape):
             if size != x.shape[axis]:
-                y = step(_around(x, axis), axis, node)
+                y = step(ops.around_axis(x, axis), axis, node)
                 x = ops.reshape(y, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
         return x
 
@@ -77,6 +71,11 @@ def _pad(x: Value, axis: int, node: Node) -> Value:
     return ops.pad(x, [(0, 0), node.attrs["pads"][axis], (0, 0)], node.attrs["value"])
 
 
+def _gather(node: Node, inputs: Sequence[Value]) -> Value:
+    x, indices = inputs
+    return ops.gather(ops.around_axis(x, node.attrs["axis"]), ops.reshape(indices, [-1]), 1)
+
+
 def _matmul(node: Node, inputs: Sequence[Value]) -> Value:
     a, b = inputs
     if b.rank == 2:
@@ -84,17 +83,17 @@ def _matmul(node: Node, inputs: Sequence[Value]) -> Value:
     return ops.reshape(a, (-1, *a.shape[-2:])) @ ops.reshape(b, (-1, *b.shape[-2:]))
 
 
-_RULES: dict[str, Callable[[Node, Sequence[Value]], Value]] = {
-    **{op: _elementwise for op, primitive in PRIMITIVES.items() if primitive.elementwise},
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     "transpose": _transpose,
     "broadcast_to": lambda node, xs: _broadcast(xs[0], node.output.shape),
-    "concat": lambda node, xs: ops.concat([_around(x, node.attrs["axis"]) for x in xs], 1),
+    "concat": lambda node, xs: ops.concat([ops.around_axis(x, node.attrs["axis"]) for x in xs], 1),
     "slice": _axis_by_axis(_slice),
     "pad": _axis_by_axis(_pad),
-    "gather": lambda node, xs: ops.gather(_around(xs[0], node.attrs["axis"]), ops.reshape(xs[1], [-1]), 1),
+    "gather": _gather,
     "reduce_sum": _axis_by_axis(lambda x, axis, node: ops.reduce_sum(x, [1])),
     "reduce_max": _axis_by_axis(lambda x, axis, node: ops.reduce_max(x, [1])),
-    "argmax": lambda node, xs: ops.argmax(_around(xs[0], node.attrs["axis"]), 1),
+    "argmax": lambda node, xs: ops.argmax(ops.around_axis(xs[0], node.attrs["axis"]), 1),
     "softmax": lambda node, xs: ops.softmax(ops.reshape(xs[0], (-1, xs[0].shape[-1]))),
     "matmul": _matmul,
 }
@@ -138,10 +137,8 @@ def limit_rank(program: Program) -> Program:
         return node.op != "reshape" and any(x.rank > MAX_RANK for x in (*node.inputs, node.output))
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
-        if not is_too_deep(node):
-            return (
-                ops.reshape(inputs[0], node.output.shape) if node.op == "reshape" else rebuild(node, inputs)
-            )
-        return ops.reshape(_RULES[node.op](node, inputs), node.output.shape)
+        if is_too_deep(node):
+            return ops.reshape(_RULES[node.op](node, inputs), node.output.shape)
+        return ops.reshape(inputs[0], node.output.shape) if node.op == "reshape" else rebuild(node, inputs)
 
     return program.rewrite(rule) if any(map(is_too_deep, program.nodes)) else program

@@ -79,6 +79,11 @@ def expand_rank(x: Value, rank: int) -> Value:
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
+def around_axis(x: Value, axis: int) -> Value:
+    """Reshape `x` to [before, axis, after]."""
+    return reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], -1))
+
+
 def transpose(x: Value, perm: Sequence[int]) -> Value:
     perm = tuple(axis_of(axis, x.rank) for axis in perm)
     if x.node is not None and x.node.op == "transpose":
@@ -131,6 +136,10 @@ def pad(x: Value, pads: Iterable[Sequence[int]], value: float = 0) -> Value:
     if x.dtype not in NUMBERS:
         return cast(pad(cast(x, INT), pads, int(value)), x.dtype)
     return apply("pad", x, pads=pads, value=value) if any(map(any, pads)) else x
+
+
+def unpad(x: Value, pads: Pads) -> Value:
+    return crop(x, [range(front, size - back) for size, (front, back) in zip(x.shape, pads, strict=True)])
 
 
 def gather(x: Value, indices: Operand, axis: int = 0) -> Value:

@@ -62,11 +62,8 @@ def scores_behind(action: Tensor, action_shape: tuple[int, ...]) -> Tensor | Non
     last = (-1, len(shape) - 1)
     if len(shape) < 2 or not isinstance(shape[-1], int) or node.attributes.get_int("axis", 0) not in last:
         return None
-    if (
-        (earlier := scores.producer())
-        and earlier.op_type == "Softmax"
-        and earlier.attributes.get_int("axis", -1) in last
-    ):
+    earlier = scores.producer()
+    if earlier and earlier.op_type == "Softmax" and earlier.attributes.get_int("axis", -1) in last:
         scores = earlier.inputs[0] or scores
     row = (*action_shape, shape[-1])
     return op("Reshape", Tensor(action.builder, scores), [-1, *row]).astype("float32").typed(row)

@@ -68,6 +68,14 @@ class Primitive:
     elementwise: bool = False
 
 
+def padded_shape(shape: Shape, pads: Pads) -> Shape:
+    return tuple(size + sum(pair) for size, pair in zip(shape, pads, strict=True))
+
+
+def nhwc_pads(pads: Pads) -> Pads:
+    return ((0, 0), *pads, (0, 0))
+
+
 def _check(holds: bool, problem: str) -> None:
     if not holds:
         raise ValueError(problem)
@@ -123,7 +131,7 @@ def _slice_type(x: Typed, starts: Shape, steps: Shape, shape: Shape) -> Type:
 
 def _pad_type(x: Typed, pads: Pads, value: float) -> Type:
     _check(all(min(pair) >= 0 for pair in pads), "padding cannot be negative")
-    return tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)), _dtype(NUMBERS, x)
+    return padded_shape(x.shape, pads), _dtype(NUMBERS, x)
 
 
 def _gather_type(x: Typed, indices: Typed, axis: int) -> Type:
@@ -169,7 +177,7 @@ def windows(
     x: np.ndarray, window: Shape, strides: Shape, pads: Pads, fill: float, dilations: Shape = (1, 1)
 ) -> np.ndarray:
     """A view [N, OH, OW, C, KH, KW] of every window."""
-    padded = np.pad(x, ((0, 0), *pads, (0, 0)), constant_values=fill)
+    padded = np.pad(x, nhwc_pads(pads), constant_values=fill)
     extents = tuple((size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True))
     view = sliding_window_view(padded, extents, axis=(1, 2))
     return view[:, :: strides[0], :: strides[1], :, :: dilations[0], :: dilations[1]]
@@ -240,3 +248,4 @@ PRIMITIVES: dict[str, Primitive] = {
     "max_pool": Primitive(_pool_type, lambda x, **at: windows(x, fill=-np.inf, **at).max(axis=(4, 5))),
     "avg_pool": Primitive(_pool_type, lambda x, **at: windows(x, pads=NO_PADS, fill=0, **at).mean((4, 5))),
 }
+ELEMENTWISE = tuple(op for op, primitive in PRIMITIVES.items() if primitive.elementwise)

@@ -5,7 +5,7 @@
     x = Value((1, 4), FLOAT, name="obs")
     program = Program({"obs": x}, {"action": ops.tanh(x @ weights + bias)})
 
-Values are immutable and know the node that made them, so a program is just its two ends.
+Values are immutable and know the node that made them, so a program is just its inputs and outputs.
 """
 
 from __future__ import annotations

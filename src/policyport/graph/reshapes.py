@@ -12,9 +12,8 @@ def settle_shapes(graph: ir.Graph) -> None:
     for node in graph:
         for value in node.outputs:
             if value.shape is not None:
-                value.shape = ir.Shape(
-                    [n if isinstance(n, int) else BATCH if n in batch else None for n in value.shape]
-                )
+                sizes = [n if isinstance(n, int) else BATCH if n in batch else None for n in value.shape]
+                value.shape = ir.Shape(sizes)
         if node.op_type == "Reshape" and (shape := node.outputs[0].shape) is not None:
             lengths = [n if isinstance(n, int) else -1 for n in shape]
             if lengths.count(-1) == 1 and 0 not in lengths:

@@ -15,8 +15,8 @@ import numpy as np
 
 from policyport.graph import ops
 from policyport.graph.legalize import clamp_indices
-from policyport.graph.primitives import INT, PRIMITIVES
-from policyport.graph.program import Node, Program, Value, apply, constant, rebuild
+from policyport.graph.primitives import ELEMENTWISE, INT, nhwc_pads
+from policyport.graph.program import Node, Program, Rule, Value, apply, constant, rebuild
 
 ROW = Value((1,), INT, name="row")
 
@@ -112,7 +112,7 @@ def _conv(node: Node, inputs: Sequence[Value]) -> Value:
     count, height, width, depth = filters.shape
     images, *sizes, _ = node.output.shape
     groups, strides, dilations = (node.attrs[name] for name in ("groups", "strides", "dilations"))
-    x = ops.pad(_for_each_row(x), [(0, 0), *node.attrs["pads"], (0, 0)])
+    x = ops.pad(_for_each_row(x), nhwc_pads(node.attrs["pads"]))
     for axis, window in ((2, width), (1, height)):
         starts = np.arange(sizes[axis - 1])[:, None] * strides[axis - 1]
         x = ops.gather(x, starts + np.arange(window) * dilations[axis - 1], axis)
@@ -123,11 +123,10 @@ def _conv(node: Node, inputs: Sequence[Value]) -> Value:
     return ops.transpose(patches @ matrices, (0, 2, 1, 3))
 
 
-_RULES: dict[str, Callable[[Node, Sequence[Value]], Value]] = {
-    **{op: _elementwise for op, primitive in PRIMITIVES.items() if primitive.elementwise},
-    **dict.fromkeys(
-        ("transpose", "concat", "slice", "pad", "reduce_sum", "reduce_max", "argmax"), _along_axes
-    ),
+_ALONG_AXES = ("transpose", "concat", "slice", "pad", "reduce_sum", "reduce_max", "argmax")
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(_ALONG_AXES, _along_axes),
     "reshape": lambda node, inputs: inputs[0],
     "broadcast_to": lambda node, inputs: ops.broadcast_to(
         _apart(inputs[0], node.inputs[0], node.output.rank), (1, *node.output.shape)

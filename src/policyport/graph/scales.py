@@ -20,7 +20,7 @@ _LARGEST = 1e8  # beyond it, a constant is a mask's fill and could overflow
 
 @dataclass(frozen=True)
 class _Affine:
-    """`layer`'s result times `scale` plus `bias`, both in float64."""
+    """A layer whose result is multiplied by `scale` and shifted by `bias`, both in float64."""
 
     layer: Node
     scale: np.ndarray
@@ -35,9 +35,8 @@ class _Affine:
         assert weights.const is not None
         if (self.scale != 1).any():
             shape = [-1 if axis == _CHANNEL_AXIS[self.layer.op] else 1 for axis in range(weights.rank)]
-            weights = constant(
-                weights.const * self.scale.astype(np.float32).reshape(shape), name=weights.name
-            )
+            scale = self.scale.astype(np.float32).reshape(shape)
+            weights = constant(weights.const * scale, name=weights.name)
         with in_layer(self.layer.layer):
             return rebuild(self.layer, [x, weights]) + self.bias
 
@@ -79,11 +78,11 @@ def fold_scales(program: Program) -> Program:
         and program.only_reader(node.inputs[1])
         and (node.op == "conv2d" or node.inputs[1].rank == 2)
     ]
-    ends = dict(filter(None, (_chain(program, layer) for layer in layers)))
+    folds = dict(filter(None, (_chain(program, layer) for layer in layers)))
     operands: dict[Node, Sequence[Value]] = {}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         operands[node] = inputs
-        return ends[node].build(*operands[ends[node].layer]) if node in ends else rebuild(node, inputs)
+        return folds[node].build(*operands[folds[node].layer]) if node in folds else rebuild(node, inputs)
 
-    return program.rewrite(rule) if ends else program
+    return program.rewrite(rule) if folds else program

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from policyport.graph import ops
-from policyport.graph.primitives import BOOL, FLOAT, INT, PRIMITIVES
+from policyport.graph.primitives import BOOL, ELEMENTWISE, FLOAT, INT
 from policyport.graph.program import Node, Program, Value, apply, constant
 
 _LARGEST_COMPARED_CONSTANT = 1024
@@ -24,7 +24,7 @@ def simplify(program: Program) -> Program:
         return x
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
-        if PRIMITIVES[node.op].elementwise:
+        if node.op in ELEMENTWISE:
             inputs = _unexpanded(inputs, node.output)
         inputs = [shared(x) for x in inputs]
         shortcut = _SHORTCUTS.get(node.op)

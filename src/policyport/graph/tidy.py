@@ -1,6 +1,6 @@
 """Cleaning up a captured graph without changing any value that it computes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
@@ -12,13 +12,8 @@ from policyport.graph.builder import name_ends
 from policyport.graph.origins import layer_of, strip_origins
 
 RANDOM_OPS = (
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-    "Multinomial",
-    "Bernoulli",
-)
+    "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli",
+)  # fmt: skip
 
 
 def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
@@ -27,7 +22,7 @@ def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
     The initializers named in `variables` are to be trained, so nothing is folded from them.
     onnxscript's rewrite rules stay out of it: they match constants approximately, and take x + 1e-8 for x.
     """
-    ends = [str(value.name) for value in (*model.graph.inputs, *model.graph.outputs)]
+    io_names = [str(value.name) for value in (*model.graph.inputs, *model.graph.outputs)]
     common.InlinePass()(model)
     common.RemoveUnusedNodesPass()(model)
     # An initializer that is also an input is only a default, which no pass takes for a constant.
@@ -48,7 +43,7 @@ def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
         common.OutputFixPass(),
         common.NameFixPass(),
     )(model)
-    name_ends(model, ends)
+    name_ends(model, io_names)
     strip_origins(model, variables)
     return model
 
@@ -64,12 +59,12 @@ def first_outputs(model: ir.Model, count: int) -> ir.Model:
 
 def check_exportable(model: ir.Model, has_noise_inputs: bool = False) -> None:
     """Refuse a graph that is not a pure function of sound weights."""
-    if dropping := sorted({layer_of(node) for node in _nodes(model) if _drops_at_random(node)}):
+    if dropping := sorted({layer_of(node) for node in model.graph.all_nodes() if _drops_at_random(node)}):
         raise InputError(
             f"The policy applies dropout while acting, in: {', '.join(dropping)}. Call it with "
             "training=False, or with training=self.training."
         )
-    if random := sorted({layer_of(node) for node in _nodes(model) if node.op_type in RANDOM_OPS}):
+    if random := sorted({layer_of(node) for node in model.graph.all_nodes() if node.op_type in RANDOM_OPS}):
         fix = (
             "No noise input can stand for this kind of draw. Draw from a Normal or a Categorical"
             if has_noise_inputs
@@ -79,12 +74,7 @@ def check_exportable(model: ir.Model, has_noise_inputs: bool = False) -> None:
             f"The policy draws random numbers while acting, in: {', '.join(random)}. No exported file may. "
             f"{fix}, or return the mean or the argmax."
         )
-    broken = [
-        name
-        for name, weight in model.graph.initializers.items()
-        if weight.const_value is not None and _is_broken(weight.const_value.numpy())
-    ]
-    if broken:
+    if broken := [name for name, weight in model.graph.initializers.items() if _holds_nan(weight)]:
         raise InputError(
             f"The weights hold NaN, in: {', '.join(broken[:8])}. Training has probably diverged: "
             "export an earlier checkpoint."
@@ -97,14 +87,11 @@ def _drops_at_random(node: ir.Node) -> bool:
     return len(settings) == 2 and all(x is not None and bool(x.numpy().all()) for x in settings)
 
 
-def _is_broken(array: np.ndarray) -> bool:
+def _holds_nan(weight: ir.Value) -> bool:
+    array = np.empty(0) if weight.const_value is None else weight.const_value.numpy()
     # A lone NaN is a constant that a formula compares with or selects, and verification judges those.
     return array.dtype.kind == "f" and array.ndim > 0 and bool(np.isnan(array).any())
 
 
 def _unless_random(node: ir.Node) -> bool | None:
     return False if node.op_type in RANDOM_OPS else None
-
-
-def _nodes(model: ir.Model) -> Iterator[ir.Node]:
-    return iter(ir.traversal.RecursiveGraphIterator(model.graph))

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from policyport.graph.builder import BATCH, IR_VERSION, OPSET, name_ends
+from policyport.graph.builder import BATCH, IR_VERSION, OPSET, add_initializer, name_ends
 from policyport.graph.legalize import clamp_indices
-from policyport.graph.primitives import NO_PADS, Pads, Shape
+from policyport.graph.primitives import NO_PADS, Pads, Shape, nhwc_pads
 from policyport.graph.program import Program, Value
 from policyport.graph.rows import ROW, stack_rows
 
@@ -17,7 +17,7 @@ _TO_THE_END = np.iinfo(np.int64).max
 
 
 class _Writer:
-    """Calling it appends a node. Plain integers become int64 constants."""
+    """A graph being written, to which each call appends a node. Plain integers become int64 constants."""
 
     def __init__(self, dynamic_batch: bool) -> None:
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="program")
@@ -26,21 +26,15 @@ class _Writer:
 
     def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         values = [x if isinstance(x, ir.Value) else self.constant(np.asarray(x, np.int64)) for x in inputs]
-        node = ir.node(
-            op_type, values, attributes, metadata_props={"namespace": self.layer} if self.layer else {}
-        )
+        metadata = {"namespace": self.layer} if self.layer else {}
+        node = ir.node(op_type, values, attributes, metadata_props=metadata)
         self.graph.append(node)
         return node.outputs[0]
 
     def constant(self, array: np.ndarray, name: str = "") -> ir.Value:
         while not name or name in self.graph.initializers:
             name = f"{name or 'constant'}/{len(self.graph.initializers)}"
-        tensor = ir.tensor(array, name=name)
-        value = ir.Value(
-            name=name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor
-        )
-        self.graph.register_initializer(value)
-        return value
+        return add_initializer(self.graph, array, name)
 
     def typed(self, value: ir.Value, like: Value) -> ir.Value:
         rows = BATCH if like.shape[:1] == (1,) else None
@@ -75,7 +69,7 @@ def _in_nchw(op: _Writer, op_type: str, *inputs: ir.Value, **attributes: Any) ->
 
 def _max_pool(op: _Writer, x: ir.Value, window: Shape, strides: Shape, pads: Pads) -> ir.Value:
     if any(max(pair) >= size for pair, size in zip(pads, window, strict=True)):  # more than ONNX allows
-        x, pads = _pad(op, x, ((0, 0), *pads, (0, 0)), -np.inf), NO_PADS
+        x, pads = _pad(op, x, nhwc_pads(pads), -np.inf), NO_PADS
     return _in_nchw(op, "MaxPool", x, kernel_shape=window, strides=strides, pads=_flat(pads))
 
 
@@ -83,15 +77,12 @@ def _direct(op_type: str) -> Callable[..., ir.Value]:
     return lambda op, *inputs, **attributes: op(op_type, *inputs, **attributes)
 
 
+_SAME_NAME = (
+    *("exp", "log", "sqrt", "tanh", "sigmoid", "sin", "cos", "floor", "round", "relu", "elu", "pow", "neg"),
+    *("abs", "add", "sub", "mul", "div", "less", "equal", "transpose", "concat", "gather", "softmax"),
+)
 KERNELS: dict[str, Callable[..., ir.Value]] = {
-    **{
-        name: _direct(name.title().replace("_", ""))
-        for name in (
-            *("exp", "log", "sqrt", "tanh", "sigmoid", "sin", "cos", "floor", "round", "relu", "elu", "pow"),
-            *("neg", "abs", "add", "sub", "mul", "div", "less", "equal", "transpose", "concat", "gather"),
-            "softmax",
-        )
-    },
+    **{name: _direct(name.title()) for name in _SAME_NAME},
     "leaky_relu": lambda op, x, alpha: op("LeakyRelu", x, alpha=float(alpha)),
     "maximum": _direct("Max"),
     "minimum": _direct("Min"),
@@ -136,9 +127,8 @@ def to_onnx(program: Program, dynamic_batch: bool = False) -> ir.Model:
 
     for node in program.nodes:
         op.layer = node.layer
-        known[node.output] = op.typed(
-            KERNELS[node.op](op, *map(read, node.inputs), **node.attrs), node.output
-        )
+        result = KERNELS[node.op](op, *map(read, node.inputs), **node.attrs)
+        known[node.output] = op.typed(result, node.output)
     op.graph.outputs.extend([op.typed(op("Identity", read(x)), x) for x in program.outputs.values()])
     model = ir.Model(op.graph, ir_version=IR_VERSION, producer_name="policyport")
     name_ends(model, [*program.inputs, *program.outputs])

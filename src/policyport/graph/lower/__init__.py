@@ -75,11 +75,8 @@ def optimize(program: Program) -> Program:
 
 def _input(value: ir.Value, batch: int | None) -> Value:
     described = value if value.const_value is None else value.const_value
-    if (
-        isinstance(value.type, ir.SequenceType | ir.OptionalType)
-        or described.shape is None
-        or described.dtype is None
-    ):
+    is_container = isinstance(value.type, ir.SequenceType | ir.OptionalType)
+    if is_container or described.shape is None or described.dtype is None:
         raise InputError(
             f"The input {value.name!r} is not a tensor of a known shape, which only the onnx target allows. "
             "Give it a shape, or export with --to onnx alone."

@@ -8,7 +8,7 @@ from policyport.graph.lower.shapes import stack
 from policyport.graph.program import Value, constant
 
 Subgraph = Callable[..., list[Value]]
-_MOST_TURNS = 4096
+_MAX_ITERATIONS = 4096
 
 
 @rule("If", "If the condition depends on the input's values, both branches run and must agree in shape.")
@@ -21,18 +21,18 @@ def _if(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tu
     return tuple(ops.select(ops.reshape(condition, ()), a, b) for a, b in pairs)
 
 
-@rule("Loop", f"Unrolled: at most {_MOST_TURNS} turns, whose number must not depend on the input's values.")
+@rule("Loop", f"Unrolled: at most {_MAX_ITERATIONS} iterations, whose count must not depend on the input.")
 def _loop(
-    turns: Value | None = None, going: Value | None = None, *initial: Value, body: Subgraph
+    count: Value | None = None, condition: Value | None = None, *initial: Value, body: Subgraph
 ) -> tuple[Value, ...]:
     carried, scanned = list(initial), list[list[Value]]()
-    while turns is None or len(scanned) < scalar(turns):
-        expect(going is None or going.const is not None, "when it ends depends on the input's values")
-        if going is not None and not scalar(going):
+    while count is None or len(scanned) < scalar(count):
+        expect(condition is None or condition.const is not None, "when it ends depends on the input's values")
+        if condition is not None and not scalar(condition):
             break
-        expect(len(scanned) < _MOST_TURNS, f"it turns more than {_MOST_TURNS} times")
+        expect(len(scanned) < _MAX_ITERATIONS, f"it has more than {_MAX_ITERATIONS} iterations")
         again, *results = body(constant(len(scanned)), constant(True), *carried)
-        going = going and again  # without a first condition, ONNX ignores the later ones
+        condition = condition and again  # without a first one, ONNX ignores the later ones
         carried = results[: len(carried)]
         scanned.append(results[len(carried) :])
     return *carried, *(stack(list(column), 0) for column in zip(*scanned, strict=True))

@@ -8,6 +8,7 @@ from policyport.graph.lower.registry import rule, rules
 from policyport.graph.primitives import FLOAT
 from policyport.graph.program import Value, apply
 
+_SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 # Minimax fits of x * P(x²), each with a relative error of 1e-7 in the function that uses it.
 _ATANH_OF_ERF = (  # on [0, 4], beyond which erf is 1 in float32
     1.12837927, 0.102769056, -1.91830914e-4, -6.19784569e-4, 8.76372952e-5, -5.6684706e-6, 1.41851949e-7,
@@ -98,10 +99,7 @@ rules(
     PRelu=lambda x, slope: ops.maximum(x, 0) + ops.minimum(x, 0) * slope,
     ThresholdedRelu=lambda x, *, alpha=1.0: ops.select(x > alpha, x, 0),
     Elu=_elu,
-    Celu=lambda x, *, alpha=1.0: ops.elu(x / alpha) * alpha if alpha > 0 else _negative_celu(x, alpha),
-    Selu=lambda x, *, alpha=1.67326319217681884765625, gamma=1.05070102214813232421875: (
-        _elu(x, alpha=alpha) * gamma
-    ),
+    Selu=lambda x, *, alpha=_SELU_ALPHA, gamma=_SELU_GAMMA: _elu(x, alpha=alpha) * gamma,
     Sigmoid=ops.sigmoid,
     HardSigmoid=_hard_sigmoid,
     HardSwish=lambda x: x * _hard_sigmoid(x, alpha=1 / 6),
@@ -115,7 +113,10 @@ rules(
 )
 
 
-def _negative_celu(x: Value, alpha: float) -> Value:
+@rule("Celu")
+def _celu(x: Value, *, alpha: float = 1.0) -> Value:
+    if alpha > 0:
+        return ops.elu(x / alpha) * alpha
     return ops.relu(x) + (ops.exp(ops.minimum(x, 0) / alpha) - 1) * alpha
 
 

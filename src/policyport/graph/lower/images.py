@@ -149,8 +149,8 @@ def _max_pool(x: Value, *, storage_order: int = 0, **geometry: Any) -> Value:
 
 def _cells_counted(axis: _Axis, with_padding: int) -> np.ndarray:
     cells = np.arange(axis.count)[:, None] * axis.stride + np.arange(0, axis.extent, axis.dilation)
-    first = 0 if with_padding else axis.pads[0]
-    return ((cells >= first) & (cells < first + axis.size + with_padding * sum(axis.pads))).sum(axis=1)
+    first, size = (0, axis.size + sum(axis.pads)) if with_padding else (axis.pads[0], axis.size)
+    return ((cells >= first) & (cells < first + size)).sum(axis=1)
 
 
 @rule("AveragePool")
@@ -169,7 +169,7 @@ def _average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> V
 # Where each output pixel lies in the input, from its index, the scale, and the old and new sizes.
 _COORDINATES: dict[str, Callable[..., np.ndarray]] = {
     "half_pixel": lambda i, scale, old, new: (i + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda i, scale, old, new: ((i + 0.5) / scale - 0.5) * (new > 1),
+    "pytorch_half_pixel": lambda i, scale, old, new: (i + 0.5) / scale - 0.5 if new > 1 else np.zeros_like(i),
     "align_corners": lambda i, scale, old, new: i * (old - 1) / max(new - 1, 1),
     "asymmetric": lambda i, scale, old, new: i / scale,
     "tf_half_pixel_for_nn": lambda i, scale, old, new: (i + 0.5) / scale,

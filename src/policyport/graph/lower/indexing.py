@@ -119,12 +119,9 @@ def _scatter_elements(
 ) -> Value:
     axis = ops.axis_of(axis, x.rank)
     corner = _corner(x, indices, axis)
-
-    def blocks(value: Value) -> Value:
-        return ops.reshape(value, (math.prod(value.shape[:axis]), value.shape[axis], -1))
-
-    y = _scatter(blocks(corner), blocks(_from_front(indices, x.shape[axis])), blocks(updates), reduction)
-    y = ops.reshape(y, corner.shape)
+    blocks = ops.around_axis(corner, axis)
+    positions = ops.around_axis(_from_front(indices, x.shape[axis]), axis)
+    y = ops.reshape(_scatter(blocks, positions, ops.around_axis(updates, axis), reduction), corner.shape)
     if corner is x:
         return y
     pads = [(0, whole - part) for whole, part in zip(x.shape, corner.shape, strict=True)]

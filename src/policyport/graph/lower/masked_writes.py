@@ -9,23 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 
 _ELEMENTWISE = {
-    *(
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Pow",
-        "Neg",
-        "Abs",
-        "Sign",
-        "Reciprocal",
-        "Sqrt",
-        "Exp",
-        "Log",
-        "Sin",
-        "Cos",
-    ),
-    *("Max", "Min", "Clip", "Relu", "Tanh", "Sigmoid", "Softplus", "Floor", "Round", "Cast", "Identity"),
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sign", "Reciprocal", "Sqrt", "Exp", "Log", "Sin"),
+    *("Cos", "Max", "Min", "Clip", "Relu", "Tanh", "Sigmoid", "Softplus", "Floor", "Round", "Cast"),
+    "Identity",
 }
 
 
@@ -53,16 +39,16 @@ def _replace(scatter: ir.Node, ragged: set[ir.Value | None]) -> bool:
     mask, value = _source(indices, "Transpose", "NonZero"), _source(updates, "Reshape", "Expand")
     if mask is None or value is None or scatter.attributes.get_string("reduction", "none") != "none":
         return False
-    forms = [mask]  # the mask, and what it was broadcast from
-    while (narrower := _source(forms[-1], "Expand") or _source(forms[-1], "Unsqueeze")) is not None:
-        forms.append(narrower)
+    masks = [mask]  # the mask, and what it was broadcast from
+    while (narrower := _source(masks[-1], "Expand") or _source(masks[-1], "Unsqueeze")) is not None:
+        masks.append(narrower)
     added: list[ir.Node] = []
 
     def everywhere(value: ir.Value | None) -> ir.Value | None:
         node = value.producer() if value is not None and value in ragged else None
         if node is None:
             return value
-        if node.op_type == "GatherND" and _source(node.inputs[1], "Transpose", "NonZero") in forms:
+        if node.op_type == "GatherND" and _source(node.inputs[1], "Transpose", "NonZero") in masks:
             return node.inputs[0]
         if node.op_type not in _ELEMENTWISE:
             raise LookupError

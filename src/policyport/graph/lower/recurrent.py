@@ -44,9 +44,9 @@ def _lstm(weights: _Weights, input_forget: int = 0) -> Step:
     gates, (gate, candidate, squash) = weights.gates(), weights.activations
 
     def peek(which: int, logit: Value, cell: Value) -> Value:
-        return gate(
-            logit if weights.peepholes is None else logit + cell * _parts(weights.peepholes, 3)[which]
-        )
+        if weights.peepholes is None:
+            return gate(logit)
+        return gate(logit + cell * _parts(weights.peepholes, 3)[which])
 
     def step(x: Value, hidden: Value, cell: Value) -> list[Value]:
         admit, emit, keep, new = _parts(gates(x, hidden), 4)  # ONNX's order, which is not PyTorch's

@@ -113,18 +113,15 @@ def _pad(
     amounts = np.zeros((x.rank, 2), int)
     amounts[list(range(x.rank)) if axes is None else ints(axes)] = static(pads).reshape(2, -1).T
     cuts, amounts = np.maximum(-amounts, 0).tolist(), np.maximum(amounts, 0)
-
-    def cut(x: Value) -> Value:
-        return ops.crop(x, [range(front, n - back) for n, (front, back) in zip(x.shape, cuts, strict=True)])
-
     if mode != "constant":
-        x = cut(x)
+        x = ops.unpad(x, cuts)
         for axis in np.flatnonzero(amounts.any(axis=1)).tolist():
             x = ops.gather(x, np.pad(np.arange(x.shape[axis]), amounts[axis], mode), axis)
         return x
     if isinstance(value, Value) and value.const is None:
-        return cut(ops.select(ops.pad(ops.full(x.shape, True, bool), amounts), ops.pad(x, amounts), value))
-    return cut(ops.pad(x, amounts, scalar(value) if static(value).size else 0))
+        is_inside = ops.pad(ops.full(x.shape, True, bool), amounts)
+        return ops.unpad(ops.select(is_inside, ops.pad(x, amounts), value), cuts)
+    return ops.unpad(ops.pad(x, amounts, scalar(value) if static(value).size else 0), cuts)
 
 
 @rule("Trilu")

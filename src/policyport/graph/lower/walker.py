@@ -80,11 +80,10 @@ class Walker:
             return (), [Problem(f"{node.domain}.{node.op_type}".lstrip("."), layer)]
         if any(isinstance(x, Unsupported) and x.stand_in is None for x in inputs):
             return (), []
+        operands = [x.stand_in if isinstance(x, Unsupported) else x for x in inputs]
         try:
             with in_layer(layer):
-                return self._lower(
-                    node, [x.stand_in if isinstance(x, Unsupported) else x for x in inputs]
-                ), []
+                return self._lower(node, operands), []
         except Unsupported as inner:
             return (), inner.problems
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
