@@ -9,6 +9,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import Constant, KeyPath, Leaf, leaves, pick, walk
+from policyport.contract.trace import Arrays
 from policyport.contract.values import as_row, as_rows
 
 _HOW_TO_PASS = {
@@ -25,17 +26,17 @@ class InputReader:
 
     def __init__(self, manifest: Manifest) -> None:
         signature, space = manifest.signature, manifest.observation_space
-        self._observation = list(zip(signature.having(Role.OBSERVATION), leaves(space).values(), strict=True))
+        self._parts = list(zip(signature.having(Role.OBSERVATION), leaves(space).values(), strict=True))
         self._constants = [(path, leaf.value) for path, leaf in walk(space) if isinstance(leaf, Constant)]
         self._keywords = {spec.role: spec for spec in signature.having(*_HOW_TO_PASS)}
         self._state = signature.having(Role.STATE)
 
-    def one(self, observation: Any, keywords: Mapping[Role, Any]) -> dict[str, np.ndarray]:
+    def one(self, observation: Any, keywords: Mapping[Role, Any]) -> Arrays:
         """The inputs of one step that was given without a batch axis."""
         return self._read(observation, keywords, as_row)
 
-    def many(self, observations: Any, keywords: Mapping[Role, Any]) -> dict[str, np.ndarray]:
-        spec, leaf = self._observation[0]
+    def many(self, observations: Any, keywords: Mapping[Role, Any]) -> Arrays:
+        spec, leaf = self._parts[0]
         rows = len(as_rows(spec, self._first(observations), leaf))
         shared = {role: np.full(rows, value) for role, value in keywords.items() if np.isscalar(value)}
         inputs = self._read(observations, {**keywords, **shared}, as_rows)
@@ -47,11 +48,11 @@ class InputReader:
     def is_one(self, observation: Any) -> bool:
         """Whether `observation` comes without a batch axis."""
         try:
-            return np.shape(self._first(observation)) == self._observation[0][0].shape
+            return np.shape(self._first(observation)) == self._parts[0][0].shape
         except ValueError:  # ragged, which reading it reports
             return False
 
-    def state(self, state: Any, episode_start: Any, rows: int) -> dict[str, np.ndarray]:
+    def state(self, state: Any, episode_start: Any, rows: int) -> Arrays:
         """A copy of `state` in which the rows that start an episode are zero."""
         if state is None or not self._state:
             return {spec.name: spec.zeros(rows) for spec in self._state}
@@ -59,9 +60,7 @@ class InputReader:
             names = ", ".join(spec.name for spec in self._state)
             raise InputError(f"state must be None, or the dict of {names} that predict returned.")
         arrays = {spec.name: as_rows(spec, state[spec.name]).copy() for spec in self._state}
-        starts = (
-            np.zeros(rows, bool) if episode_start is None else np.asarray(episode_start, bool).reshape(-1)
-        )
+        starts = np.zeros(rows, bool) if episode_start is None else np.asarray(episode_start, bool).ravel()
         for name, array in {**arrays, "episode_start": starts}.items():
             if len(array) != rows:
                 raise InputError(f"{name} has {len(array)} rows, but the observations have {rows}.")
@@ -70,14 +69,10 @@ class InputReader:
         return arrays
 
     def _first(self, observation: Any) -> Any:
-        return _part(observation, self._observation[0][0])
+        return _part(observation, self._parts[0][0])
 
-    def _read(
-        self, observation: Any, keywords: Mapping[Role, Any], convert: Convert
-    ) -> dict[str, np.ndarray]:
-        inputs = {
-            spec.name: convert(spec, _part(observation, spec), leaf) for spec, leaf in self._observation
-        }
+    def _read(self, observation: Any, keywords: Mapping[Role, Any], convert: Convert) -> Arrays:
+        inputs = {spec.name: convert(spec, _part(observation, spec), leaf) for spec, leaf in self._parts}
         for path, value in self._constants:
             _check_constant(observation, path, value)
         for role, value in keywords.items():
@@ -98,11 +93,8 @@ def _part(observation: Any, spec: TensorSpec) -> Any:
     try:
         return pick(observation, spec.path)
     except LookupError:
-        found = (
-            f"the keys {list(observation)}"
-            if isinstance(observation, Mapping)
-            else type(observation).__name__
-        )
+        has_keys = isinstance(observation, Mapping)
+        found = f"the keys {list(observation)}" if has_keys else type(observation).__name__
         raise InputError(
             f"The observation lacks {_spell(spec.path)}, which is the input {spec.name}. Got {found}."
         ) from None

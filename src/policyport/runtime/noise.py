@@ -10,12 +10,11 @@ from policyport.contract.signature import TensorSpec
 
 
 def draw_noise(specs: Iterable[TensorSpec], rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    return {
-        spec.name: (rng.random if spec.noise == "uniform" else rng.standard_normal)(
-            (rows, *spec.shape), dtype=np.float32
-        )
-        for spec in specs
-    }
+    noise = {}
+    for spec in specs:
+        draw = rng.random if spec.noise == "uniform" else rng.standard_normal
+        noise[spec.name] = draw((rows, *spec.shape), dtype=np.float32)
+    return noise
 
 
 def neutral_noise(specs: Iterable[TensorSpec], rows: int) -> dict[str, np.ndarray]:

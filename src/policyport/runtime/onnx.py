@@ -1,9 +1,7 @@
 """Runs ONNX files in onnxruntime."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import onnxruntime
 
 from policyport.contract.errors import InputError, as_input_error
@@ -49,8 +47,4 @@ def _session(path: Path) -> onnxruntime.InferenceSession:
 
 def _runner(session: onnxruntime.InferenceSession) -> Runner:
     names = [output.name for output in session.get_outputs()]
-
-    def run(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return dict(zip(names, session.run(names, inputs), strict=True))
-
-    return run
+    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))

@@ -12,6 +12,7 @@ from policyport.contract.infinity import InfinityLimits, read_limits
 from policyport.contract.manifest import REPORT_FILE, Manifest
 from policyport.contract.signature import Role
 from policyport.contract.spaces import nest
+from policyport.contract.trace import Arrays
 from policyport.contract.values import require_finite
 from policyport.files.reading import PathLike, as_path
 from policyport.runtime.inputs import InputReader
@@ -120,9 +121,7 @@ class Policy:
         outputs = self._run(inputs | self._reader.state(state, episode_start, rows), rows, deterministic)
         return self._action(outputs, 0 if alone else slice(None)), self._next_state(outputs) or None
 
-    def _advance(
-        self, obs: Any, action_mask: ArrayLike | None, reward: float | None
-    ) -> dict[str, np.ndarray]:
+    def _advance(self, obs: Any, action_mask: ArrayLike | None, reward: float | None) -> Arrays:
         keywords = {
             Role.ACTION_MASK: action_mask,
             Role.REWARD: 0.0 if reward is None and self._first_step else reward,
@@ -139,7 +138,7 @@ class Policy:
             for name, array in state.items():
                 self._state[name][...] = array
 
-    def _run(self, inputs: dict[str, np.ndarray], rows: int, deterministic: bool) -> dict[str, np.ndarray]:
+    def _run(self, inputs: Arrays, rows: int, deterministic: bool) -> Arrays:
         if self._rng is not None:
             noise = self._noise
             inputs |= neutral_noise(noise, rows) if deterministic else draw_noise(noise, rows, self._rng)
@@ -150,9 +149,8 @@ class Policy:
         return outputs
 
     def _action(self, outputs: Mapping[str, np.ndarray], rows: int | slice) -> Any:
-        return nest(
-            self._manifest.action_space, {spec.path: outputs[spec.name][rows] for spec in self._actions}
-        )
+        parts = {spec.path: outputs[spec.name][rows] for spec in self._actions}
+        return nest(self._manifest.action_space, parts)
 
     def _next_state(self, outputs: Mapping[str, np.ndarray]) -> State:
         return {before: outputs[after] for before, after in self._state_names}

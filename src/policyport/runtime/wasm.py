@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from policyport.contract.manifest import Manifest
-from policyport.contract.signature import Role
 from policyport.contract.targets import WASM
 from policyport.contract.trace import concatenate
 from policyport.extras import require
 from policyport.files.reading import read_json
-from policyport.runtime.c.library import Fields, Struct
+from policyport.runtime.c.library import Fields, Struct, policy_structs
 from policyport.runtime.runners import Runner, require_taken
 
 _PAGE_BYTES = 2**16
@@ -21,8 +20,7 @@ _CHUNK_BYTES = 2**20  # a batch goes through in chunks, since a module's memory 
 
 def open_policy(folder: Path, manifest: Manifest) -> Runner:
     signature = manifest.signature
-    sides = (signature.step_inputs, signature.having(Role.STATE), signature.step_outputs)
-    structs = [Struct((spec.name, spec.dtype, spec.shape) for spec in side) for side in sides]
+    structs = policy_structs(signature)
     capacity = max(_CHUNK_BYTES // sum(struct.dtype.itemsize for struct in structs), 1)
     instance = _Instance(folder / WASM.path / "policy.wasm", structs, capacity)
     next_names = {before.name: after.name for before, after in signature.state_pairs}
@@ -51,9 +49,8 @@ class _Instance:
     def __init__(self, file: Path, structs: Sequence[Struct], capacity: int) -> None:
         wasmtime = require("wasmtime", WASM.extra)
         self._store = store = wasmtime.Store()
-        exports = wasmtime.Instance(store, wasmtime.Module(store.engine, file.read_bytes()), []).exports(
-            store
-        )
+        module = wasmtime.Module(store.engine, file.read_bytes())
+        exports = wasmtime.Instance(store, module, []).exports(store)
         memory, self._step = exports["memory"], exports["step"]
         pages = [-(-capacity * struct.dtype.itemsize // _PAGE_BYTES) for struct in structs]
         self._addresses = [memory.grow(store, count) * _PAGE_BYTES for count in pages]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
@@ -11,10 +10,11 @@ from policyport.bundle.folders import manifest_without_folders
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest, TargetInfo
 from policyport.contract.training import training_of
+from policyport.graph.lower import lower
 from policyport.graph.origins import strip_origins
-
-if TYPE_CHECKING:
-    from policyport.graph.program import Program
+from policyport.graph.program import Program
+from policyport.graph.rows import from_copies_of_one_row, repeat_rows
+from policyport.graph.simplify import simplify
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,6 @@ class PolicyGraph:
 
     def one_row(self) -> Program:
         """A graph that works only for some larger batch gets copies of the row."""
-        from policyport.graph.rows import from_copies_of_one_row
-
         if self.reduced:
             return self.reduced
         program = self.program(self.fixed_batch or 1)
@@ -68,9 +66,6 @@ class PolicyGraph:
 
     def rows(self, count: int) -> Program:
         """The program for any number of rows."""
-        from policyport.graph.rows import repeat_rows
-        from policyport.graph.simplify import simplify
-
         if count == 1:
             return self.one_row()
         if self.reduced or self.fixed_batch not in (None, count):
@@ -79,8 +74,6 @@ class PolicyGraph:
 
     def program(self, batch: int) -> Program:
         """The graph as static primitives for `batch` rows, lowered once for all targets."""
-        from policyport.graph.lower import lower
-
         if batch not in self._programs:
             program = self._programs[batch] = lower(self.onnx, batch)
             for spec in self.manifest.signature.outputs:  # C would write past the end of its struct

@@ -1,9 +1,6 @@
 """policy.onnx: one file that carries its manifest."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx
 import onnx_ir as ir
@@ -16,10 +13,9 @@ from policyport.contract.manifest import METADATA_KEY, TargetInfo
 from policyport.contract.targets import ONNX
 from policyport.graph.builder import IR_VERSION, OPSET
 from policyport.graph.older_opsets import OLDEST_OPSET, downgrade
+from policyport.graph.program import Program
+from policyport.graph.to_onnx import to_onnx
 from policyport.targets.base import PolicyGraph, TargetOptions
-
-if TYPE_CHECKING:
-    from policyport.graph.program import Program
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
@@ -36,8 +32,6 @@ def to_bytes(model: ir.Model, opset: int, metadata: dict[str, str]) -> bytes:
 
 
 def write_program(program: Program, folder: Path, name: str) -> None:
-    from policyport.graph.to_onnx import to_onnx
-
     (folder / f"{name}.onnx").write_bytes(_serialize(to_onnx(program)).SerializeToString())
 
 
@@ -69,18 +63,12 @@ def _at_opset(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     if not OLDEST_OPSET <= opset <= newest:
         raise InputError(f"Cannot write opset {opset}. Choose from {OLDEST_OPSET} to {newest}.")
     with as_input_error(f"This policy cannot be written at opset {opset}", f"Use the default, {OPSET}."):
-        converted = (
-            _downgraded(proto, opset)
-            if opset < OPSET
-            else onnx.version_converter.convert_version(proto, opset)
-        )
+        if opset < OPSET:
+            model = ir.from_proto(proto)
+            downgrade(model, opset)
+            converted = ir.to_proto(RemoveUnusedNodesPass()(model).model)
+        else:
+            converted = onnx.version_converter.convert_version(proto, opset)
         converted.ir_version = max(IR_VERSION, onnx.helper.find_min_ir_version_for(converted.opset_import))
         onnx.checker.check_model(converted)  # the converter can leave attributes that the opset lacks
     return converted
-
-
-def _downgraded(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    model = ir.from_proto(proto)
-    downgrade(model, opset)
-    RemoveUnusedNodesPass()(model)
-    return ir.to_proto(model)

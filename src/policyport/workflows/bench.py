@@ -156,7 +156,6 @@ def _arguments(manifest: Manifest, trace: Trace, steps: int | np.ndarray) -> tup
     """The observation as an environment gives it, and the keywords that go with it."""
     having = manifest.signature.having
     parts = {spec.path: trace.inputs[spec.name][steps] for spec in having(Role.OBSERVATION)}
-    keywords = having(Role.ACTION_MASK, Role.REWARD, Role.TARGET_RETURN)
-    return nest(manifest.observation_space, parts), {
-        x.role.value: trace.inputs[x.name][steps] for x in keywords
-    }
+    others = having(Role.ACTION_MASK, Role.REWARD, Role.TARGET_RETURN)
+    keywords = {spec.role.value: trace.inputs[spec.name][steps] for spec in others}
+    return nest(manifest.observation_space, parts), keywords

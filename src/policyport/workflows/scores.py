@@ -86,9 +86,9 @@ def _with_outputs(
 def _argmax_input(value: ir.Value | None) -> ir.Value | None:
     while value is not None and (node := value.producer()) is not None:
         value = node.inputs[0]
-        if node.op_type == "ArgMax":
-            is_matrix = value is not None and value.shape is not None and len(value.shape) == 2
-            return value if value is not None and is_matrix and value.dtype == ir.DataType.FLOAT else None
+        if node.op_type == "ArgMax" and value is not None:
+            is_matrix = value.shape is not None and len(value.shape) == 2
+            return value if is_matrix and value.dtype == ir.DataType.FLOAT else None
         if node.op_type not in _KEEP_THE_CHOICE:
             break
     return None

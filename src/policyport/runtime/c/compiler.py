@@ -83,9 +83,8 @@ def _words_of_cc() -> list[str]:
 
 
 def cache_folder() -> Path:
-    return (
-        Path(os.environ.get("POLICYPORT_CACHE") or platformdirs.user_cache_dir("policyport")).absolute() / "c"
-    )
+    root = os.environ.get("POLICYPORT_CACHE") or platformdirs.user_cache_dir("policyport")
+    return Path(root).absolute() / "c"
 
 
 def _compile(compiler: tuple[str, ...], source: bytes, library: Path) -> Path:
@@ -97,12 +96,16 @@ def _compile(compiler: tuple[str, ...], source: bytes, library: Path) -> Path:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode == 0:
             return library
-    lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
-    cause = next((line for line in lines if "error" in line), lines[-1])
     raise InputError(
-        f"{command_line(*compiler)} could not compile the policy ({printable(cause[:300])}). "
+        f"{command_line(*compiler)} could not compile the policy ({failure_cause(result)}). "
         "Set CC to a gcc or clang that builds programs for this machine."
     )
+
+
+def failure_cause(result: subprocess.CompletedProcess[str]) -> str:
+    """Pick the line of a compiler's output that says why it failed."""
+    lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+    return printable(next((line for line in lines if "error" in line), lines[-1])[:300])
 
 
 def _native(compiler: tuple[str, ...]) -> list[str]:

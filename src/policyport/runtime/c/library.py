@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_size_t, c_void_p
+from functools import partial
 from importlib import resources
 from pathlib import Path
 
 import numpy as np
 
+from policyport.contract.signature import Role, Signature
 from policyport.runtime.c.compiler import load_library
 from policyport.runtime.runners import require_taken
 
@@ -20,7 +21,7 @@ Fields = dict[str, np.ndarray]
 
 
 class Struct:
-    """Plain arrays in order, naturally aligned. A struct of no tensors has one byte."""
+    """A C struct of plain arrays, naturally aligned. One of no tensors has one byte."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         members = [(name, dtype, tuple(shape)) for name, dtype, shape in tensors]
@@ -31,8 +32,14 @@ class Struct:
         return {name: structs[name] for name in self.names}
 
 
+def policy_structs(signature: Signature) -> list[Struct]:
+    """Return a policy's structs of inputs, of state and of outputs."""
+    sides = (signature.step_inputs, signature.having(Role.STATE), signature.step_outputs)
+    return [Struct((spec.name, spec.dtype, spec.shape) for spec in side) for side in sides]
+
+
 class _Call(ctypes.Structure):
-    """`policyport_glue_call` in glue.c."""
+    """The arguments of one step, as `policyport_glue_call` in glue.c has them."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("inputs", "state", "outputs", "workspace")),
@@ -63,11 +70,9 @@ class Library:
 
     def frame(self) -> Frame:
         """This thread's own, for one row."""
-        try:
-            return self._threads.frame
-        except AttributeError:
+        if not hasattr(self._threads, "frame"):
             self._threads.frame = Frame(self)
-            return self._threads.frame
+        return self._threads.frame
 
 
 class Frame:
@@ -86,9 +91,7 @@ class Frame:
             self.run = self.step()
         else:
             *structs, scratch = map(c_void_p, self._addresses)
-            self.run = functools.partial(
-                self._functions.policyport_glue_rows, *structs, c_size_t(rows), scratch
-            )
+            self.run = partial(self._functions.policyport_glue_rows, *structs, c_size_t(rows), scratch)
 
     def run_into_new(self) -> Fields:
         """Run one row, and give outputs that are the caller's to keep. It spares large ones a copy."""
@@ -101,4 +104,4 @@ class Frame:
         """The call for one row. It fails and does nothing unless `checked` leading floats are finite."""
         call = _Call(*self._addresses, checked, None if doubles is None else doubles.ctypes.data)
         call.memory = self._arrays, self.workspace, doubles  # must outlive every use of their addresses
-        return functools.partial(self._functions.policyport_glue_step, ctypes.byref(call))
+        return partial(self._functions.policyport_glue_step, ctypes.byref(call))

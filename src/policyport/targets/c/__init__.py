@@ -1,13 +1,14 @@
 """Dependency-free C, written from the primitives.
 
-`fusion` groups the nodes, `compute` has the table that turns each group into statements, `functions` connects
-them to the caller's structs, `checks` refuses bad readings, and `unit` adds the kernels that they use.
+`fusion` groups the nodes, `functions` turns each group into statements and connects them to the caller's
+structs, `checks` refuses bad readings, and `unit` adds the kernels that they use.
 """
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,42 +16,37 @@ from policyport._version import __version__
 from policyport.contract.manifest import TargetInfo
 from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.contract.targets import C
-from policyport.graph.program import Program, Value
+from policyport.graph.program import PRODUCTS, Program, Value, multiplications
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c import authorship, text
 from policyport.targets.c.checks import Checks
 from policyport.targets.c.controller import controller_constants
 from policyport.targets.c.functions import Interface, for_one_row, for_tile
 from policyport.targets.c.structs import Member, declarations, members
-from policyport.targets.c.tiling import tile_rows
 from policyport.targets.c.unit import Unit
+
+_TILES = (64, 24, 12, 6)  # 64 divides the usual batch sizes; pp_gemm is fastest on blocks of 6
+_MAX_WORKSPACE_BYTES = 4 * 2**20
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
-    unit, source = Unit(options.prefix), policy.manifest.source
-    checks = Checks.of_policy(policy.manifest)
-    interface = _interface(policy.manifest.signature, unit.prefix, checks)
-    program = policy.one_row()
-    step = for_one_row(program, interface, unit)
-    lines, workspace_bytes = step.finish()
-    fields = {
-        "title": _title(f"A {source.framework} {source.algorithm} policy"),
-        "inputs": declarations(interface.inputs),
+    unit, manifest, program = Unit(options.prefix), policy.manifest, policy.one_row()
+    checks = Checks.of_policy(manifest)
+    interface = _interface(manifest.signature, unit.prefix, checks)
+    fields = _step_fields(program, unit, interface, "act", ("in", "state", "out"))
+    workspace_bytes = fields["workspace_bytes"]
+    tile = _tile_rows(program, workspace_bytes)
+    fields |= {
+        "title": _title(f"A {manifest.source.framework} {manifest.source.algorithm} policy"),
         "state": declarations(interface.state.values()),
-        "outputs": declarations(interface.outputs),
-        "weight_bytes": step.weight_bytes,
-        "workspace_bytes": workspace_bytes,
         "batch_workspace_bytes": workspace_bytes,
-        "step": unit.statements(lines),
-        **_entry(unit, interface, "act", "in", "state", "out"),
-        "tile": None,
+        "tile": tile,
         "checks_suspects": bool(checks.scores(program) or checks.lookups(program)),
-        "controller": controller_constants(policy.manifest.controller, unit.prefix),
+        "controller": controller_constants(manifest.controller, unit.prefix),
     }
-    if tile := tile_rows(program, workspace_bytes):
-        tile_step = for_tile(policy.rows(tile), interface, unit, tile)
-        lines, tile_bytes = tile_step.finish()
-        fields |= {"tile": tile, "tile_step": unit.statements(lines)}
+    if tile:
+        lines, tile_bytes = for_tile(policy.rows(tile), interface, unit, tile).finish()
+        fields["tile_step"] = unit.statements(lines)
         fields["batch_workspace_bytes"] = max(tile_bytes, workspace_bytes)
     unit.write(folder / C.path / "policy", "policy", fields)
     return TargetInfo(settings={"prefix": unit.prefix})
@@ -68,24 +64,12 @@ def write_program(
 ) -> None:
     """Write `name`.h and `name`.c, which define `prefix`_run, and `name`.json, which lists their structs."""
     unit = Unit(prefix or name)
-    interface = Interface(
-        _whole(program.inputs, unit.prefix), _whole(program.outputs, unit.prefix), checks=checks
-    )
-    step = for_one_row(program, interface, unit)
-    lines, workspace_bytes = step.finish()
-    fields = {
-        "title": _title(f"The program {name}"),
-        "inputs": declarations(interface.inputs),
-        "outputs": declarations(interface.outputs),
-        "weight_bytes": step.weight_bytes,
-        "workspace_bytes": workspace_bytes,
-        "step": unit.statements(lines),
-        **_entry(unit, interface, "run", "in", "out"),
-    }
-    unit.write(folder / name, "program", fields)
+    inputs, outputs = _whole(program.inputs, unit.prefix), _whole(program.outputs, unit.prefix)
+    fields = _step_fields(program, unit, Interface(inputs, outputs, checks=checks), "run", ("in", "out"))
+    unit.write(folder / name, "program", fields | {"title": _title(f"The program {name}")})
     layout = {
         side: [[member.tensor, member.dtype.name, member.shape] for member in struct]
-        for side, struct in (("inputs", interface.inputs), ("outputs", interface.outputs))
+        for side, struct in (("inputs", inputs), ("outputs", outputs))
     }
     (folder / f"{name}.json").write_text(json.dumps({"prefix": unit.prefix, **layout}) + "\n", newline="\n")
     authorship.record(folder / f"{name}.json")
@@ -95,12 +79,21 @@ def _title(subject: str) -> str:
     return text.comment(f"{subject}, written by policyport {__version__}. C99 or C++; needs only libm.")
 
 
-def _entry(unit: Unit, interface: Interface, verb: str, *arguments: str) -> dict[str, str]:
-    """Give the templates' fields for the entry point `verb`, and for the checks that it makes."""
+def _step_fields(
+    program: Program, unit: Unit, interface: Interface, verb: str, arguments: Sequence[str]
+) -> dict[str, Any]:
+    """Write the step for one row, and return the templates' fields for it and for its entry point `verb`."""
+    step = for_one_row(program, interface, unit)
+    lines, workspace_bytes = step.finish()
     types = {"in": "const {}_inputs", "state": "{}_state", "out": "{}_outputs"}
     if interface.checks:
         unit.kernels.add("checks.h")
     return {
+        "inputs": declarations(interface.inputs),
+        "outputs": declarations(interface.outputs),
+        "weight_bytes": step.weight_bytes,
+        "workspace_bytes": workspace_bytes,
+        "step": unit.statements(lines),
         "entry": f"{unit.prefix}_{verb}",
         "arguments": ", ".join(arguments),
         "parameters": ", ".join(f"{types[name].format(unit.prefix)} *{name}" for name in arguments),
@@ -120,3 +113,13 @@ def _interface(signature: Signature, prefix: str, checks: Checks) -> Interface:
 
 def _whole(values: Mapping[str, Value], prefix: str) -> list[Member]:
     return members({name: (value.dtype, value.shape) for name, value in values.items()}, prefix)
+
+
+def _tile_rows(one_row: Program, workspace_bytes: int) -> int | None:
+    """None where a tile gains little: convolutions and attention fill the matrix kernel with a single row."""
+    products = [node for node in one_row.nodes if node.op in PRODUCTS]
+    lone = [node for node in products if node.output.size == node.output.shape[-1]]
+    if 4 * sum(map(multiplications, lone)) <= sum(map(multiplications, products)):
+        return None
+    row_bytes = workspace_bytes + sum(x.size * x.dtype.itemsize for x in one_row.inputs.values())
+    return next((tile for tile in _TILES if tile * row_bytes <= _MAX_WORKSPACE_BYTES), None)

@@ -1,7 +1,7 @@
 """The body of one C function while it is being written: its statements, and where each value lies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,16 +9,17 @@ from policyport.contract.errors import InputError
 from policyport.graph.primitives import FLOAT, Shape
 from policyport.graph.program import Value
 from policyport.graph.weights import Float16Weights
-from policyport.targets.c import memory, text
+from policyport.targets.c import text
 from policyport.targets.c.unit import Unit
 from policyport.targets.c.views import Buffer, View, merge_axes
 
 MOST_LANES = 16  # of any instruction set's vector
 _MAX_ELEMENTS = 2**30  # the kernels count in int
+_ALIGNMENT = 64
 
 
 class Body:
-    """Statements come in steps. A buffer lives from the first step that names it to the last."""
+    """A function's statements, in steps. A buffer lives from the first step that names it to the last."""
 
     def __init__(self, unit: Unit) -> None:
         self.views: dict[Value, View] = {}
@@ -57,12 +58,12 @@ class Body:
         """Where `value` lies, with any strides. A constant that repeats along an axis is stored once."""
         if value.const is None:
             return self.views[value]
-        return self.constant(without_repeats(value.const), _describe(value)).broadcast(value.shape)
+        return self.constant(without_repeats(value.const), describe(value)).broadcast(value.shape)
 
     def dense(self, value: Value) -> View:
         """Where `value` lies in row-major order, after a copy if it did not."""
         if value.const is not None:
-            return self.constant(value.const, _describe(value))
+            return self.constant(value.const, describe(value))
         self.views[value] = self.contiguous(self.views[value])
         return self.views[value]
 
@@ -92,12 +93,12 @@ class Body:
         others = [other for other in range(len(to.shape) - 1) if other != axis]
         outer = to.axes(others).shape
         y, x = (self.pointer(side.axes(others), text.counters(outer)) for side in (to, source))
-        sizes = f"{to.shape[axis]}, {to.shape[-1]}"
-        return text.loops(
-            outer, [f"pp_transpose({y}, {to.strides[axis]}, {x}, {source.strides[-1]}, {sizes});"]
-        )
+        arguments = f"{y}, {to.strides[axis]}, {x}, {source.strides[-1]}, {to.shape[axis]}, {to.shape[-1]}"
+        return text.loops(outer, [f"pp_transpose({arguments});"])
 
-    def pointer(self, view: View, counters: Sequence[str] = ()) -> str:
+    def pointer(self, view: View | None, counters: Sequence[str] = ()) -> str:
+        if view is None:
+            return "NULL"
         return f"{self._use(view.buffer)} + {view.index(counters)}".removesuffix(" + 0")
 
     def element(self, view: View, counters: Sequence[str] = ()) -> str:
@@ -126,14 +127,14 @@ class Body:
     def finish(self) -> tuple[list[str], int]:
         """The statements, and the bytes that they need at `workspace`."""
         lives = {buffer: self._lives[buffer] for buffer, place in self._temporaries.items() if place is None}
-        plan = memory.plan(lives)
+        offsets, workspace_bytes = _lay_out(lives)
         steps = [list(step) for step in self._steps]
         for buffer, place in reversed(self._temporaries.items()):
             kind = text.C_TYPES[buffer.dtype]
-            place = place or f"({kind} *)(void *)(memory + {plan.offsets[buffer]})"
+            place = place or f"({kind} *)(void *)(memory + {offsets[buffer]})"
             steps[self._lives[buffer].start].insert(1, f"{kind} *const {buffer.name} = {place};")
         start = "char *const memory = pp_aligned(workspace);" if lives else "(void)workspace;"
-        return [start, *(line for step in steps for line in ("", *step))], plan.size
+        return [start, *(line for step in steps for line in ("", *step))], workspace_bytes
 
 
 def without_repeats(array: np.ndarray) -> np.ndarray:
@@ -145,5 +146,36 @@ def without_repeats(array: np.ndarray) -> np.ndarray:
     return bits.view(array.dtype)
 
 
-def _describe(value: Value) -> str:
+def describe(value: Value) -> str:
     return f"{value.name or 'constant'} {list(value.shape)}"
+
+
+def _lay_out(lives: Mapping[Buffer, range]) -> tuple[dict[Buffer, int], int]:
+    """Return each buffer's offset in the workspace, and the workspace's size, in bytes."""
+    offsets: dict[Buffer, int] = {}
+    end = 0
+    # Each C type gets a region of its own, since compilers assume that different types never overlap.
+    for kind in dict.fromkeys(text.C_TYPES.values()):
+        region = {buffer: life for buffer, life in lives.items() if text.C_TYPES[buffer.dtype] == kind}
+        offsets |= _place(region, end)
+        end = max((offsets[buffer] + _bytes(buffer) for buffer in region), default=end)
+    return offsets, end + _ALIGNMENT  # with room to align whatever memory the caller gives
+
+
+def _place(lives: Mapping[Buffer, range], start: int) -> dict[Buffer, int]:
+    """The largest first, each in the first gap between the buffers that live at the same time."""
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted(lives, key=_bytes, reverse=True):
+        life = lives[buffer]
+        rivals = [x for x in offsets if lives[x].start < life.stop and life.start < lives[x].stop]
+        offset = start
+        for rival in sorted(rivals, key=offsets.__getitem__):
+            if offset + _bytes(buffer) <= offsets[rival]:
+                break
+            offset = max(offset, offsets[rival] + _bytes(rival))
+        offsets[buffer] = offset
+    return offsets
+
+
+def _bytes(buffer: Buffer) -> int:
+    return -(-buffer.size * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT

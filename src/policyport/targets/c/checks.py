@@ -114,9 +114,8 @@ def _floats(member: Member, space: Leaf | None) -> list[str]:
         return [*lines, "if (found) return PP_STATUS_OUTSIDE_SPACE;"]
     if runs:
         lines += _table("runs", runs)
-        lines.append(
-            f"if (found && pp_is_outside({array}, found, runs, {len(runs)})) return PP_STATUS_OUTSIDE_SPACE;"
-        )
+        is_outside = f"pp_is_outside({array}, found, runs, {len(runs)})"
+        lines.append(f"if (found && {is_outside}) return PP_STATUS_OUTSIDE_SPACE;")
     return [*lines, "*is_suspect |= found;"]
 
 
@@ -135,10 +134,7 @@ def _if_outside(member: Member, space: Leaf, statement: str) -> list[str]:
     bounds, row = (bounds[:1], "0") if (bounds == bounds[0]).all() else (bounds, "i")
     index = f"in->{member.name}[i]"
     test = f"if ({index} < bounds[{row}][0] || {index} > bounds[{row}][1]) {statement}"
-    return [
-        *_table("bounds", bounds.tolist()),
-        *text.block(f"for (int i = 0; i < {member.size}; i++)", [test]),
-    ]
+    return _table("bounds", bounds.tolist()) + text.block(f"for (int i = 0; i < {member.size}; i++)", [test])
 
 
 def _mask(member: Member, groups: Sequence[int]) -> list[str]:

@@ -17,15 +17,14 @@ def controller_constants(controller: Controller | None, prefix: str) -> str:
         return ""
     count, joints = f"{prefix.upper()}_JOINTS", range(controller.joint_count)
     lines = [
-        text.comment(
-            "The robot, in its own order of joints. The controller acts once in each period, in seconds."
-        ),
+        "/* The robot, in its own order of joints. The controller acts once in each period, in seconds. */",
         f"#define {count} {controller.joint_count}",
         f"#define {prefix.upper()}_PERIOD {text.literal(controller.period)}",
     ]
 
     def add(kind: str, name: str, shape: str, entries: Iterable[str]) -> None:
-        lines.extend([text.comment(_MEANINGS[name])] if name in _MEANINGS else [])
+        if name in _MEANINGS:
+            lines.append(text.comment(_MEANINGS[name]))
         rows = textwrap.wrap(", ".join(entries), 104, break_long_words=False, break_on_hyphens=False)
         lines.extend([f"static {kind} {prefix}_{name}{shape} = {{", *text.indent(rows), "};"])
 
@@ -36,12 +35,8 @@ def controller_constants(controller: Controller | None, prefix: str) -> str:
             add("const float", name, f"[{count}]", map(text.literal, values))
     for name, rows in (("position_limits", count), ("command_limits", "3")):
         if pairs := getattr(controller, name):
-            add(
-                "const float",
-                name,
-                f"[{rows}][2]",
-                (f"{{{text.literal(a)}, {text.literal(b)}}}" for a, b in pairs),
-            )
+            entries = (f"{{{text.literal(low)}, {text.literal(high)}}}" for low, high in pairs)
+            add("const float", name, f"[{rows}][2]", entries)
     add("const uint8_t", "is_wheel", f"[{count}]", (str(int(joint in controller.wheels)) for joint in joints))
     add("const int32_t", "motors", f"[{count}]", map(str, controller.motors or joints))
     return "\n".join(lines)

@@ -7,7 +7,7 @@ import numpy as np
 from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, Shape
 from policyport.graph.program import Node, Value
 from policyport.targets.c import text
-from policyport.targets.c.body import Body, without_repeats
+from policyport.targets.c.body import MOST_LANES, Body, without_repeats
 from policyport.targets.c.fusion import Group, needs_integers
 from policyport.targets.c.views import View, merge_axes
 
@@ -44,8 +44,6 @@ _INTEGER_OPS = {
     "select": "{0} ? {1} : {2}",
 }
 _INTEGER_CASTS = {FLOAT: "(float){0}", INT: "{0}", BYTE: "(uint8_t){0}", BOOL: "{0} != 0"}
-
-_WIDEST_VECTOR = 16
 
 
 def emit(body: Body, group: Group) -> View:
@@ -95,7 +93,7 @@ def load(body: Body, view: View, counters: Sequence[str]) -> str:
     if view.dtype != FLOAT:
         body.kernels.add("flags.h")
         return f"pp_load_{'flags' if view.dtype == BOOL else 'bytes'}_upto({pointer}, {count} - n)"
-    return f"pp_load_upto({pointer}, {count} - n)" if count % _WIDEST_VECTOR else f"pp_load({pointer})"
+    return f"pp_load_upto({pointer}, {count} - n)" if count % MOST_LANES else f"pp_load({pointer})"
 
 
 def store(body: Body, view: View, counters: Sequence[str], vector: str) -> str:
@@ -103,7 +101,7 @@ def store(body: Body, view: View, counters: Sequence[str], vector: str) -> str:
     if view.dtype == BOOL:
         body.kernels.add("flags.h")
         return f"pp_store_flags_upto({pointer}, {vector}, {count} - n);"
-    if count % _WIDEST_VECTOR:
+    if count % MOST_LANES:
         return f"pp_store_upto({pointer}, {vector}, {count} - n);"
     return f"pp_store({pointer}, {vector});"
 
@@ -122,9 +120,8 @@ def _vector_loop(
     def expression(node: Node, operands: Sequence[str]) -> str:
         template, kernel = _VECTOR_CASTS[node.output.dtype] if node.op == "cast" else _VECTOR_OPS[node.op]
         body.kernels.add(kernel)
-        return template.format(
-            *operands, lanes=f"{count} - n", alpha=text.literal(node.attrs.get("alpha", 0))
-        )
+        alpha = text.literal(node.attrs.get("alpha", 0))
+        return template.format(*operands, lanes=f"{count} - n", alpha=alpha)
 
     loads = {value: load(body, view, at) for value, view in arrays.items()}
     literals = {value: f"pp_splat({text.literal(number)})" for value, number in numbers.items()}

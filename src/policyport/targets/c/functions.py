@@ -1,17 +1,39 @@
 """Whole function bodies: a program's statements, between reading the caller's structs and filling them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from policyport.graph.primitives import FLOAT
-from policyport.graph.program import Program
-from policyport.targets.c import text
+from policyport.graph.primitives import ELEMENTWISE, FLOAT
+from policyport.graph.program import PRODUCTS, Program, Value
+from policyport.graph.weights import Int8Weights
+from policyport.targets.c import elementwise, int8_products, layout, products, reductions, text
 from policyport.targets.c.body import Body
 from policyport.targets.c.checks import Checks
-from policyport.targets.c.compute import compute
+from policyport.targets.c.fusion import Group, fuse
 from policyport.targets.c.structs import Member
 from policyport.targets.c.unit import Unit
 from policyport.targets.c.views import Buffer, View
+
+_FIRST_CACHE_BYTES = 32 * 1024
+_EMITTERS: dict[str, Callable[[Body, Group], View]] = {
+    **dict.fromkeys(ELEMENTWISE, elementwise.emit),
+    "reshape": layout.reshape,
+    "transpose": layout.transpose,
+    "broadcast_to": layout.broadcast_to,
+    "slice": layout.slice_,
+    "concat": layout.concat,
+    "pad": layout.pad,
+    "gather": layout.gather,
+    "reduce_sum": reductions.reduce,
+    "reduce_max": reductions.reduce,
+    "argmax": reductions.argmax,
+    "softmax": reductions.softmax,
+    "max_pool": reductions.pool,
+    "avg_pool": reductions.pool,
+    "matmul": products.matmul,
+    "conv2d": products.conv2d,
+}
+_INT8_EMITTERS = {"matmul": int8_products.matmul, "conv2d": int8_products.conv2d}
 
 
 @dataclass(frozen=True)
@@ -19,7 +41,7 @@ class Interface:
     inputs: Sequence[Member]
     outputs: Sequence[Member]
     state: Mapping[str, Member] = field(default_factory=dict)  # by the output that replaces it
-    checks: Checks | None = None  # then a step returns a status
+    checks: Checks | None = None  # with them, a step returns a status
 
     def must_be_finite(self, output: str, view: View) -> bool:
         is_named = self.checks is not None and (output in self.checks.actions or output in self.state)
@@ -36,7 +58,7 @@ def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
         body.views[value] = View.whole(given[name], value.shape)
     scores = interface.checks.scores(program) if interface.checks else []
     lookups = interface.checks.lookups(program) if interface.checks else []
-    results = compute(body, program, [*scores, *(indices for indices, _ in lookups)])
+    results = _compute(body, program, [*scores, *(indices for indices, _ in lookups)])
 
     places = {member.tensor: _buffer("out", member) for member in interface.outputs} | state
     for name, view in list(results.items()):
@@ -46,7 +68,7 @@ def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
             results[name] = body.copied(view)
     for indices, count in lookups:
         view = body.dense(indices)
-        index = body.element(View(view.buffer, (view.size,), (1,), view.offset), ["i"])
+        index = body.element(view.flat(), ["i"])
         refusal = f"if ({index} < 0 || {index} >= {count}) return PP_STATUS_OUTSIDE_SPACE;"
         each = f"for (int i = 0; is_suspect && i < {view.size}; i++)"
         body.add("check the indices", text.block(each, [refusal]))
@@ -78,7 +100,7 @@ def for_tile(program: Program, interface: Interface, unit: Unit, tile: int) -> B
             source = f"{struct}[pp_least(i0, rows - 1)].{member.name}"
             line = f"memcpy({body.pointer(view, ['i0'])}, {source}, sizeof {struct}->{member.name});"
             body.add(member.tensor, text.loops([tile], [line]))
-    results = {name: body.contiguous(view) for name, view in compute(body, program).items()}
+    results = {name: body.contiguous(view) for name, view in _compute(body, program).items()}
 
     each_row = "for (int i0 = 0; i0 < rows; i0++)"
     for name, view in results.items():
@@ -99,3 +121,16 @@ def for_tile(program: Program, interface: Interface, unit: Unit, tile: int) -> B
 
 def _buffer(struct: str, member: Member) -> Buffer:
     return Buffer(f"{struct}->{member.name}", member.dtype, member.size)
+
+
+def _compute(body: Body, program: Program, kept: Sequence[Value] = ()) -> dict[str, View]:
+    """Write the statements of `program`, whose inputs `body` has views of, and say where its outputs lie.
+
+    `body` also gets a view of each value in `kept`, which might otherwise live only in registers.
+    """
+    weights = sum(node.inputs[1].size for node in program.nodes if node.op in PRODUCTS)
+    body.streams_weights = weights * FLOAT.itemsize > _FIRST_CACHE_BYTES
+    for group in fuse(program, kept):
+        emitters = _INT8_EMITTERS if isinstance(group.first.inputs[-1], Int8Weights) else _EMITTERS
+        body.views[group.output] = emitters[group.first.op](body, group)
+    return {name: body.view(value) for name, value in program.outputs.items()}

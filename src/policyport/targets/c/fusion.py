@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from policyport.graph.primitives import BYTE, INT, PRIMITIVES
+from policyport.graph.primitives import BYTE, ELEMENTWISE, INT
 from policyport.graph.program import PRODUCTS, Node, Program, Value
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "elu")
@@ -35,8 +35,8 @@ class Group:
 
 def fuse(program: Program, kept: Sequence[Value] = ()) -> list[Group]:
     """Groups that cover the program, each after those that it reads. Each value in `kept` ends a group."""
-    ends = [*program.outputs.values(), *kept]
-    program = Program(program.inputs, {str(number): value for number, value in enumerate(ends)})
+    needed = [*program.outputs.values(), *kept]
+    program = Program(program.inputs, {str(number): value for number, value in enumerate(needed)})
     group_of: dict[Node, Group] = {}
     for node in reversed(program.nodes):  # so of two products that are added, the later takes the sum
         if node.op in PRODUCTS:
@@ -60,8 +60,8 @@ def needs_integers(node: Node) -> bool:
 
 def _joins(node: Node, group: Group) -> bool:
     return (
-        PRIMITIVES[node.op].elementwise
-        and PRIMITIVES[group.first.op].elementwise
+        node.op in ELEMENTWISE
+        and group.first.op in ELEMENTWISE
         and node.output.size == group.output.size  # or it would be computed again for each repeat
         and needs_integers(node) == needs_integers(group.first)
     )
@@ -84,7 +84,7 @@ def _product(program: Program, product: Node, taken: dict[Node, Group]) -> Group
 
 
 def _other(node: Node, operand: Value) -> Value:
-    return node.inputs[node.inputs[0] is operand]
+    return node.inputs[1] if node.inputs[0] is operand else node.inputs[0]
 
 
 def _is_bias(bias: Value, node: Node, value: Value, columns: int) -> bool:

@@ -6,25 +6,13 @@ import numpy as np
 
 from policyport.graph.primitives import BYTE, FLOAT
 from policyport.graph.weights import Int8Weights
+from policyport.targets.c import products
 from policyport.targets.c.body import MOST_LANES, Body
 from policyport.targets.c.fusion import Group
-from policyport.targets.c.product_shapes import (
-    activation_field,
-    axes_field,
-    bias_of,
-    follows_relu,
-    padded_images,
-    shape_constant,
-    windows,
-)
 from policyport.targets.c.views import View, merge_axes
 
 _QUAD, _STRIP = 4, 16  # as in gemm_int8.h
 _RANGE_SIZE = 4  # as in quantize.h
-_PARAMETERS = (
-    "float *y, const uint8_t *a, const float *ranges, "
-    "const int8_t *b, const float *channels, const float *bias"
-)
 
 
 def matmul(body: Body, group: Group) -> View:
@@ -34,11 +22,11 @@ def matmul(body: Body, group: Group) -> View:
 
 
 def conv2d(body: Body, group: Group) -> View:
-    images = body.contiguous(padded_images(body, group))
+    images = body.contiguous(products.padded_images(body, group))
     flat, ranges = _quantized(body, group, images, math.prod(images.shape[1:]))
     rounded = flat.reshape(images.shape)
     assert rounded is not None  # splitting an axis moves nothing
-    return _product(body, group, *windows(group, rounded), ranges)
+    return _product(body, group, *products.windows(group, rounded), ranges)
 
 
 def _quantized(body: Body, group: Group, x: View, length: int) -> tuple[View, View]:
@@ -48,7 +36,7 @@ def _quantized(body: Body, group: Group, x: View, length: int) -> tuple[View, Vi
     # Whole vectors are written, and the last window's last quad may reach past its image.
     rows = body.new((count, _filled(length + _QUAD - 1, MOST_LANES)), BYTE).slice((0, 0), (count, length))
     ranges = body.new((count, _RANGE_SIZE))
-    sizes = f"{count}, {length}, {rows.strides[0]}, {int(follows_relu(group.first.inputs[0]))}"
+    sizes = f"{count}, {length}, {rows.strides[0]}, {int(products.follows_relu(group.first.inputs[0]))}"
     parameters = "uint8_t *bytes, float *ranges, const float *x"
     function = body.function("rounding", parameters, [f"pp_quantize(bytes, ranges, x, {sizes});"])
     pointers = ", ".join(body.pointer(view) for view in (rows, ranges, x))
@@ -60,16 +48,11 @@ def _product(body: Body, group: Group, rows: View, depth: View, ranges: View) ->
     weights = group.first.inputs[1]
     assert isinstance(weights, Int8Weights)
     quads, run = _in_quads(depth)
-    bias, y = bias_of(body, group), body.new(group.output.shape)
+    bias, y = products.bias_of(body, group), body.new(group.output.shape)
     sizes = [rows.size // ranges.shape[0], len(weights.scales)]
-    shape = shape_constant(
-        "pp_int8_product", axes_field(rows), axes_field(quads), *sizes, activation_field(group)
-    )
-    function = body.function(
-        "product", _PARAMETERS, [shape, "pp_gemm_int8(y, a, ranges, b, channels, bias, &shape);"]
-    )
-    pointers = [body.pointer(view) for view in (y, rows, ranges, *_packed(body, weights, run))]
-    body.add(group.remark, [f"{function}({', '.join(pointers)}, {body.pointer(bias) if bias else 'NULL'});"])
+    fields = [products.axes_field(rows), products.axes_field(quads), *sizes, products.activation_field(group)]
+    pointers = [body.pointer(view) for view in (y, rows, ranges, *_packed(body, weights, run), bias)]
+    body.add(group.remark, [products.kernel_call(body, "gemm_int8", fields, pointers)])
     return y
 
 

@@ -2,10 +2,9 @@
 
 import math
 
-from policyport.graph.primitives import Pads
-from policyport.graph.program import Value
+from policyport.graph.primitives import Pads, padded_shape
 from policyport.targets.c import text
-from policyport.targets.c.body import Body
+from policyport.targets.c.body import Body, describe
 from policyport.targets.c.fusion import Group
 from policyport.targets.c.views import View
 
@@ -48,8 +47,8 @@ def pad(body: Body, group: Group) -> View:
 def padded(body: Body, x: View, pads: Pads, value: float) -> View:
     if not any(map(any, pads)):
         return x
-    result = body.new(tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)), x.dtype)
-    element = body.element(View.whole(result.buffer, (result.size,)), ["i0"])
+    result = body.new(padded_shape(x.shape, pads), x.dtype)
+    element = body.element(result.flat(), ["i0"])
     fill = text.loops([result.size], [f"{element} = {text.literal(value, x.dtype)};"])
     inside = result.slice([before for before, _ in pads], x.shape)
     body.add(f"pad to {list(result.shape)}", fill + body.copy(inside, x))
@@ -59,11 +58,16 @@ def padded(body: Body, x: View, pads: Pads, value: float) -> View:
 def gather(body: Body, group: Group) -> View:
     body.kernels.add("integers.h")
     axis, (entries, picks) = group.first.attrs["axis"], group.first.inputs
-    table, indices = _table(body, entries), body.dense(picks)
+    table = (
+        body.dense(entries)
+        if entries.const is None
+        else body.weights(entries, entries.const, describe(entries))
+    )
+    indices = body.dense(picks)
     outer, count, inner = math.prod(table.shape[:axis]), table.shape[axis], math.prod(table.shape[axis + 1 :])
     result = body.new(group.output.shape, group.output.dtype)
     row, position = text.counters((outer, indices.size))
-    index = body.element(View(indices.buffer, (indices.size,), (1,), indices.offset), [position])
+    index = body.element(indices.flat(), [position])
     to = body.pointer(View.whole(result.buffer, (outer, indices.size, inner)), [row, position])
     rows = View(table.buffer, (outer, count), (count * inner, inner), table.offset)
     source = body.pointer(rows, [row, f"pp_within({index}, {count})"])
@@ -73,9 +77,3 @@ def gather(body: Body, group: Group) -> View:
         copy = f"pp_widen({to}, {source}, {inner});"
     body.add(group.remark, text.loops((outer, indices.size), [copy]))
     return result
-
-
-def _table(body: Body, table: Value) -> View:
-    if table.const is None:
-        return body.dense(table)
-    return body.weights(table, table.const, f"{table.name or 'constant'} {list(table.shape)}")

@@ -6,30 +6,35 @@ from dataclasses import replace
 
 import numpy as np
 
-from policyport.graph.primitives import INT
+from policyport.graph.primitives import INT, nhwc_pads
 from policyport.graph.program import Value
 from policyport.graph.weights import Float16Weights
 from policyport.targets.c import text
 from policyport.targets.c.body import Body
 from policyport.targets.c.fusion import Group
-from policyport.targets.c.product_shapes import (
-    AXES,
-    activation_field,
-    axes_field,
-    bias_of,
-    follows_relu,
-    padded_images,
-    shape_constant,
-    windows,
-)
+from policyport.targets.c.layout import padded
 from policyport.targets.c.views import View, merge_axes
 
-PANEL = 64  # as PP_PANEL in product.h
+_PANEL = 64  # as PP_PANEL in product.h
 _PACKED = "PP_PACKED"
-_PARAMETERS = "float *y, const float *a, const void *b, const float *bias"
 _FEW_COLUMNS = 8  # fewer would leave most of a vector empty, so each becomes a dot product
 _LONG_ROW = 32  # from which dot products also beat pp_gemm on many rows
 _PREFETCH_ROWS = 6
+_AXES = 3  # into which a kernel splits the rows, and the depth
+_KEEPS_VALUES = ("reshape", "transpose", "slice", "max_pool")
+
+_FLOAT_PARAMETERS = "float *y, const float *a, const void *b, const float *bias"
+_INT8_PARAMETERS = (
+    "float *y, const uint8_t *a, const float *ranges, "
+    "const int8_t *b, const float *channels, const float *bias"
+)
+# For each kernel: the struct that holds its shape, the parameters of its wrapper, and their names.
+_KERNELS = {
+    "dots": ("pp_columns", _FLOAT_PARAMETERS, "y, a, b, bias"),
+    "gemv": ("pp_layer", f"{_FLOAT_PARAMETERS}, int32_t *live", "y, a, b, bias, live"),
+    "gemm": ("pp_product", _FLOAT_PARAMETERS, "y, a, b, bias"),
+    "gemm_int8": ("pp_int8_product", _INT8_PARAMETERS, "y, a, ranges, b, channels, bias"),
+}
 
 
 def matmul(body: Body, group: Group) -> View:
@@ -49,8 +54,14 @@ def _row_by_row(body: Body, group: Group) -> View:
         weights = _widened(body, weights)  # once, for all the rows that read them
     y = body.new(group.first.output.shape)
     pointers = [body.pointer(y, at), body.pointer(x, at), body.pointer(weights, at[: b.rank - 2])]
-    pointers.append(body.pointer(bias) if bias else "NULL")
-    call = (_dots if by_column else _gemv)(body, group, pointers, weights, stride)
+    pointers.append(body.pointer(bias))
+    fields = [*b.shape[-2:], _type_field(weights.dtype == text.HALF_BITS), stride, activation_field(group)]
+    if not by_column:
+        skips, prefetch = _skips_zeros(a, b), _PREFETCH_ROWS if body.streams_weights else 0
+        live = body.new((b.shape[-2] + prefetch,), INT) if skips else None
+        fields += [prefetch, int(skips)]
+        pointers.append(body.pointer(live))
+    call = kernel_call(body, "dots" if by_column else "gemv", fields, pointers)
     body.add(group.remark, text.loops(a.shape[:-1], [call]))
     return View.whole(y.buffer, group.output.shape)
 
@@ -62,53 +73,17 @@ def _widened(body: Body, halves: View) -> View:
     return replace(halves, buffer=floats.buffer)
 
 
-def _dots(body: Body, group: Group, pointers: Sequence[str], weights: View, stride: int | str) -> str:
-    body.kernels.add("dots.h")
-    depth, columns = group.first.inputs[1].shape[-2:]
-    shape = shape_constant(
-        "pp_columns",
-        depth,
-        columns,
-        _type_field(weights.dtype == text.HALF_BITS),
-        stride,
-        activation_field(group),
-    )
-    function = body.function("product", _PARAMETERS, [shape, "pp_dots(y, a, b, bias, &shape);"])
-    return f"{function}({', '.join(pointers)});"
-
-
-def _gemv(body: Body, group: Group, pointers: Sequence[str], weights: View, stride: int | str) -> str:
-    body.kernels.add("gemv.h")
-    a, b = group.first.inputs
-    (depth, columns), skips = b.shape[-2:], _skips_zeros(a, b)
-    prefetch = _PREFETCH_ROWS if body.streams_weights else 0
-    fields = [
-        depth,
-        columns,
-        _type_field(weights.dtype == text.HALF_BITS),
-        stride,
-        activation_field(group),
-        prefetch,
-        int(skips),
-    ]
-    shape = shape_constant("pp_layer", *fields)
-    lines = [shape, "pp_gemv(y, a, b, bias, live, &shape);"]
-    function = body.function("product", f"{_PARAMETERS}, int32_t *live", lines)
-    live = body.pointer(body.new((depth + prefetch,), INT)) if skips else "NULL"
-    return f"{function}({', '.join(pointers)}, {live});"
-
-
 def _rows_together(body: Body, group: Group) -> View:
     a, b = group.first.inputs
     at, row_axes = text.counters(b.shape[:-2]), range(b.rank - 2, a.rank - 1)
     x = body.view(a) if a.const is None else body.dense(a)
-    if len(merge_axes(x.axes(row_axes))[0].shape) > AXES:
+    if len(merge_axes(x.axes(row_axes))[0].shape) > _AXES:
         x = body.dense(a)
     bias, (weights, stride) = bias_of(body, group), _by_row(body, b)
     y = body.new(group.first.output.shape)
-    pointers = [*(body.pointer(view, at) for view in (y, x, weights)), body.pointer(bias) if bias else "NULL"]
-    call = _gemm(body, group, pointers, x.axes(row_axes), x.axes([a.rank - 1]), b.shape[-1], stride)
-    body.add(group.remark, text.loops(b.shape[:-2], [call]))
+    pointers = [*(body.pointer(view, at) for view in (y, x, weights)), body.pointer(bias)]
+    fields = _gemm_fields(group, x.axes(row_axes), x.axes([a.rank - 1]), b.shape[-1], stride)
+    body.add(group.remark, text.loops(b.shape[:-2], [kernel_call(body, "gemm", fields, pointers)]))
     return View.whole(y.buffer, group.output.shape)
 
 
@@ -126,8 +101,8 @@ def conv2d(body: Body, group: Group) -> View:
 
     pointers = [part(result, columns), part(x, window[2] * x.strides[3]), body.pointer(weights, at)]
     pointers.append(part(bias, columns) if bias else "NULL")
-    call = _gemm(body, group, pointers, corners, taps.axes(order), columns, stride)
-    body.add(group.remark, text.loops([groups], [call]))
+    fields = _gemm_fields(group, corners, taps.axes(order), columns, stride)
+    body.add(group.remark, text.loops([groups], [kernel_call(body, "gemm", fields, pointers)]))
     return result
 
 
@@ -143,25 +118,10 @@ def _filters(body: Body, filters: Value, groups: int, order: Sequence[int]) -> t
     return body.contiguous(view.axes(axes)), split[1]
 
 
-def _gemm(
-    body: Body,
-    group: Group,
-    pointers: Sequence[str],
-    rows: View,
-    depth: View,
-    columns: int,
-    stride: int | str,
-) -> str:
-    body.kernels.add("gemm.h")
-    layout = [
-        _type_field(isinstance(group.first.inputs[1], Float16Weights)),
-        stride,
-        group.first.output.shape[-1],
-        activation_field(group),
-    ]
-    shape = shape_constant("pp_product", axes_field(rows), axes_field(depth), columns, *layout)
-    function = body.function("product", _PARAMETERS, [shape, "pp_gemm(y, a, b, bias, &shape);"])
-    return f"{function}({', '.join(pointers)});"
+def _gemm_fields(group: Group, rows: View, depth: View, columns: int, stride: int | str) -> list[object]:
+    weight_type = _type_field(isinstance(group.first.inputs[1], Float16Weights))
+    strides = [stride, group.first.output.shape[-1]]  # between rows of the weights, and of the result
+    return [axes_field(rows), axes_field(depth), columns, weight_type, *strides, activation_field(group)]
 
 
 def _by_row(body: Body, b: Value) -> tuple[View, int | str]:
@@ -187,7 +147,9 @@ def _by_column(body: Body, b: Value) -> View | None:
 
 def _packed(body: Body, weights: Value, matrices: np.ndarray) -> View:
     *outer, _, columns = matrices.shape
-    panels = [matrices[..., start : start + PANEL].reshape(*outer, -1) for start in range(0, columns, PANEL)]
+    panels = [
+        matrices[..., start : start + _PANEL].reshape(*outer, -1) for start in range(0, columns, _PANEL)
+    ]
     remark = f"{weights.name or 'weights'} {list(matrices.shape)}, packed"
     return body.weights(weights, np.concatenate(panels, axis=-1), remark)
 
@@ -199,6 +161,46 @@ def _type_field(in_halves: bool) -> str:
 def _skips_zeros(a: Value, b: Value) -> bool:
     """After a ReLU about half of `a` is zero. Listing the rest pays if a row of `b` is long enough."""
     # Zero times infinity is NaN, which skipping would hide.
-    return (
-        follows_relu(a) and b.shape[-1] >= PANEL and b.const is not None and bool(np.isfinite(b.const).all())
-    )
+    is_finite = b.const is not None and bool(np.isfinite(b.const).all())
+    return is_finite and follows_relu(a) and b.shape[-1] >= _PANEL
+
+
+def kernel_call(body: Body, kernel: str, fields: Sequence[object], pointers: Sequence[str]) -> str:
+    """Write a call of `kernel`, through a function in which the fields of its shape are constants."""
+    body.kernels.add(f"{kernel}.h")
+    struct, parameters, arguments = _KERNELS[kernel]
+    shape = f"static const {struct} shape = {{{', '.join(map(str, fields))}}};"
+    function = body.function("product", parameters, [shape, f"pp_{kernel}({arguments}, &shape);"])
+    return f"{function}({', '.join(pointers)});"
+
+
+def axes_field(view: View) -> str:
+    (view,) = merge_axes(view)
+    pairs = [(1, 0)] * (_AXES - len(view.shape)) + list(zip(view.shape, view.strides, strict=True))
+    return "{" + ", ".join(f"{{{count}, {stride}}}" for count, stride in pairs) + "}"
+
+
+def activation_field(group: Group) -> str:
+    return f"PP_{group.activation.upper()}"
+
+
+def bias_of(body: Body, group: Group) -> View | None:
+    return body.dense(group.bias) if group.bias else None
+
+
+def padded_images(body: Body, group: Group) -> View:
+    return padded(body, body.view(group.first.inputs[0]), nhwc_pads(group.first.attrs["pads"]), 0)
+
+
+def windows(group: Group, images: View) -> tuple[View, View]:
+    """Give the corner of each of a convolution's windows, and the taps of the first."""
+    convolution, attrs = group.first, group.first.attrs
+    corners = images.axes((0, 1, 2)).slice((0, 0, 0), convolution.output.shape[:3], (1, *attrs["strides"]))
+    taps = images.axes((1, 2, 3)).slice((0, 0, 0), convolution.inputs[1].shape[1:], (*attrs["dilations"], 1))
+    return corners, taps
+
+
+def follows_relu(x: Value) -> bool:
+    while x.node is not None and x.node.op in _KEEPS_VALUES:
+        x = x.node.inputs[0]
+    return x.node is not None and x.node.op == "relu"

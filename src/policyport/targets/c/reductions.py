@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from policyport.graph.primitives import INT, NO_PADS, Shape
+from policyport.graph.primitives import INT, NO_PADS, Shape, nhwc_pads
 from policyport.targets.c import text
 from policyport.targets.c.body import Body
 from policyport.targets.c.elementwise import load, store
@@ -34,9 +34,7 @@ def argmax(body: Body, group: Group) -> View:
 
 def pool(body: Body, group: Group) -> View:
     attrs = group.first.attrs
-    x = padded(
-        body, body.dense(group.first.inputs[0]), ((0, 0), *attrs.get("pads", NO_PADS), (0, 0)), -math.inf
-    )
+    x = padded(body, body.dense(group.first.inputs[0]), nhwc_pads(attrs.get("pads", NO_PADS)), -math.inf)
     corners = x.slice((0, 0, 0, 0), group.output.shape, (1, *attrs["strides"], 1))
     return _columns(body, group, corners, replace(x.axes((1, 2)), shape=attrs["window"]))
 

@@ -15,7 +15,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
 class Unit:
-    """What the entry points of a file share."""
+    """The prefix, kernels, constants and functions that the entry points of one C file share."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = text.check_prefix(prefix)
@@ -29,20 +29,18 @@ class Unit:
 
     def statements(self, lines: Iterable[str]) -> str:
         """A function's body, for a template's field."""
-        return "\n".join(
-            text.indent(line if line.startswith("/*") else self._prefixed(line) for line in lines)
-        )
+        prefixed = (line if line.startswith("/*") else self._prefixed(line) for line in lines)
+        return "\n".join(text.indent(prefixed))
 
     def write(self, stem: Path, template: str, fields: Mapping[str, object]) -> None:
         """Write `stem`.h and `stem`.c from the templates of that name. The source compiles alone."""
         pasted: set[str] = set()
+        kernels = sorted(self.kernels | self.constants.kernels)
         values = {
             **fields,
             "pp": self.prefix,
             "PP": self.prefix.upper(),
-            "kernels": [
-                self._prefixed(_paste(x, pasted)) for x in sorted(self.kernels | self.constants.kernels)
-            ],
+            "kernels": [self._prefixed(_paste(kernel, pasted)) for kernel in kernels],
             "constants": self.constants.definitions(self.prefix),
             "functions": [
                 (self._prefixed(f"PP_OUTLINE void {name}({parameters})"), self.statements(lines))
@@ -57,9 +55,8 @@ class Unit:
             authorship.record(path)
 
     def _prefixed(self, code: str) -> str:
-        return _OWN_NAME.sub(
-            lambda match: f"{self.prefix if match[1] == 'pp' else self.prefix.upper()}_", code
-        )
+        prefixes = {"pp": self.prefix, "PP": self.prefix.upper()}
+        return _OWN_NAME.sub(lambda match: f"{prefixes[match[1]]}_", code)
 
 
 def _paste(kernel: str, pasted: set[str]) -> str:
@@ -67,7 +64,5 @@ def _paste(kernel: str, pasted: set[str]) -> str:
     if kernel in pasted:
         return ""
     pasted.add(kernel)
-    code = (
-        (resources.files(__package__) / "kernels" / kernel).read_text("ascii").removeprefix("#pragma once\n")
-    )
-    return _INCLUDE.sub(lambda match: _paste(match[1], pasted), code)
+    code = (resources.files(__package__) / "kernels" / kernel).read_text("ascii")
+    return _INCLUDE.sub(lambda match: _paste(match[1], pasted), code.removeprefix("#pragma once\n"))

@@ -71,6 +71,10 @@ class View:
             left, stride = left // size, stride * size
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
+    def flat(self) -> View:
+        """View contiguous elements as one row."""
+        return replace(self, shape=(self.size,), strides=(1,))
+
     def index(self, counters: Sequence[str] = ()) -> str:
         """The position in the buffer, given a counter for each of the first axes."""
         pairs = zip(counters, self.strides, strict=False)

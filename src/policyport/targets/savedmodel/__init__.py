@@ -38,9 +38,8 @@ def _save(program: Program, folder: Path, dynamic_batch: bool) -> None:
         raise InputError("The weights exceed 2 GiB, the most that a SavedModel's graph holds.")
     with tf.Graph().as_default() as graph:
         inputs, outputs = _build(program, dynamic_batch)
-    saved = require("tensorflow.core.protobuf.saved_model_pb2", SAVEDMODEL.extra).SavedModel(
-        saved_model_schema_version=1
-    )
+    protos = require("tensorflow.core.protobuf.saved_model_pb2", SAVEDMODEL.extra)
+    saved = protos.SavedModel(saved_model_schema_version=1)
     meta_graph = saved.meta_graphs.add()
     meta_graph.graph_def.CopyFrom(graph.as_graph_def())
     _strip_defaults(meta_graph.graph_def, graph)
@@ -64,16 +63,15 @@ def _build(program: Program, dynamic_batch: bool) -> tuple[Mapping[str, Any], Ma
         return [None, *x.shape[1:]] if dynamic_batch else list(x.shape)
 
     def tensor(x: Value) -> Any:
-        if x not in known:
-            first = next(iter(inputs.values()))
-            known[x] = (
-                tf.range(tf.shape(first)[0]) if x is ROW else tf.constant(x.const, name="inner/constant")
-            )
+        if x is ROW and x not in known:
+            known[x] = tf.range(tf.shape(next(iter(inputs.values())))[0])
+        elif x not in known:
+            known[x] = tf.constant(x.const, name="inner/constant")
         return known[x]
 
-    names = iter(identifiers([*program.inputs, *program.outputs]))
+    names = map(_node_name, identifiers([*program.inputs, *program.outputs]))
     inputs = {
-        name: tf.raw_ops.Placeholder(dtype=x.dtype, shape=shape_of(x), name=_node_name(next(names)))
+        name: tf.raw_ops.Placeholder(dtype=x.dtype, shape=shape_of(x), name=next(names))
         for name, x in program.inputs.items()
     }
     known = {program.inputs[name]: placeholder for name, placeholder in inputs.items()}
@@ -84,9 +82,7 @@ def _build(program: Program, dynamic_batch: bool) -> tuple[Mapping[str, Any], Ma
                 attrs["shape"] = shape_of(node.output)
             y = known[node.output] = KERNELS[node.op](*map(tensor, node.inputs), **attrs)
             y.set_shape(shape_of(node.output))
-    return inputs, {
-        name: tf.identity(tensor(x), _node_name(next(names))) for name, x in program.outputs.items()
-    }
+    return inputs, {name: tf.identity(tensor(x), next(names)) for name, x in program.outputs.items()}
 
 
 def _node_name(identifier: str) -> str:
@@ -97,8 +93,6 @@ def _strip_defaults(graph_def: Any, graph: Any) -> None:
     """An older TensorFlow refuses attributes that it does not know, even at their defaults."""
     for node in graph_def.node:
         for attribute in graph.get_operation_by_name(node.name).op_def.attr:
-            if (
-                attribute.HasField("default_value")
-                and node.attr.get(attribute.name) == attribute.default_value
-            ):
+            is_default = node.attr.get(attribute.name) == attribute.default_value
+            if attribute.HasField("default_value") and is_default:
                 del node.attr[attribute.name]

@@ -7,7 +7,7 @@ import numpy as np
 
 from policyport.contract.targets import SAVEDMODEL
 from policyport.extras import require
-from policyport.graph.primitives import NO_PADS, Pads, Shape
+from policyport.graph.primitives import NO_PADS, Pads, Shape, nhwc_pads
 from policyport.runtime.silence import native_silence
 
 with native_silence():
@@ -38,7 +38,7 @@ def _slice(x: Tensor, starts: Shape, steps: Shape, shape: FreeShape) -> Tensor:
 
 
 def _pad_image(x: Tensor, pads: Pads, value: float) -> Tensor:
-    return x if pads == NO_PADS else tf.pad(x, [(0, 0), *pads, (0, 0)], constant_values=value)
+    return x if pads == NO_PADS else tf.pad(x, nhwc_pads(pads), constant_values=value)
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -129,9 +129,8 @@ class _Model:
 
 def _operator_code(op: str, version: int) -> Any:
     code = getattr(schema.BuiltinOperator, op)
-    short_code = min(
-        code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
-    )  # all that old readers see
+    # Old readers see only the short code.
+    short_code = min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
     return _table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=short_code, version=version)
 
 
@@ -158,14 +157,13 @@ def serialize(program: Program, metadata: Mapping[str, bytes]) -> memoryview:
         operators=[model.operator(node) for node in program.nodes],
         tensors=model.tensors,
     )
+    signature = _table("SignatureDef", signatureKey="serving_default", inputs=inputs, outputs=outputs)
     root = _table(
         "Model",
         version=3,
         description="policyport",
         subgraphs=[subgraph],
-        signatureDefs=[
-            _table("SignatureDef", signatureKey="serving_default", inputs=inputs, outputs=outputs)
-        ],
+        signatureDefs=[signature],
         metadata=[
             _table("Metadata", name=name, buffer=model.buffer(np.frombuffer(data, np.uint8)))
             for name, data in metadata.items()

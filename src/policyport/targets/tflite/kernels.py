@@ -7,20 +7,30 @@ fields of their options. Only `reshape` is left as it is, so that the builder ke
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from policyport.graph import ops
 from policyport.graph.legalize import clamp_indices, clip_sigmoids, limit_rank
-from policyport.graph.primitives import BYTE, FLOAT, INT, Pads, Shape
+from policyport.graph.primitives import (
+    BYTE,
+    FLOAT,
+    INT,
+    NO_PADS,
+    Pads,
+    Shape,
+    nhwc_pads,
+    padded_shape,
+)
 from policyport.graph.program import Node, Program, Value, constant, record
-from policyport.graph.weights import Int8Weights
+from policyport.graph.weights import Float16Weights, Int8Weights
 from policyport.targets.tflite.fusion import fuse
 from policyport.targets.tflite.micro import suit_micro
-from policyport.targets.tflite.weights import is_reduced, stored
 
 _SAME, _VALID = 0, 1
 _INT32 = 2
+_reduced: WeakKeyDictionary[Value, Value] = WeakKeyDictionary()  # so that shared weights are written once
 
 
 def _builtin(op: str, like: Value, *inputs: Value, **options: Any) -> Value:
@@ -50,7 +60,7 @@ def _slice(y: Value, x: Value, starts: Shape, steps: Shape, shape: Shape) -> Val
 
 
 def _pad(x: Value, pads: Pads, value: float) -> Value:
-    y = Value(tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)), x.dtype)
+    y = Value(padded_shape(x.shape, pads), x.dtype)
     if value == 0:
         return _builtin("PAD", y, x, _ints(pads))
     return _builtin("PADV2", y, x, _ints(pads), constant(value, x.dtype))
@@ -72,9 +82,21 @@ def _transpose(x: Value, perm: Shape) -> Value:
 
 
 def _weights(x: Value, perm: Shape | None = None) -> Value:
-    if is_reduced(x):
-        return stored(x, perm or tuple(range(x.rank)))
-    return _transpose(x, perm) if perm else x
+    """Return the tensor that stores `x` in its own precision, with its axes in the order `perm`."""
+    if not isinstance(x, Float16Weights | Int8Weights):
+        return _transpose(x, perm) if perm else x
+    if x not in _reduced:
+        _reduced[x] = _reduced_weights(x, perm or tuple(range(x.rank)))
+    return _reduced[x]
+
+
+def _reduced_weights(x: Value, perm: Shape) -> Value:
+    if isinstance(x, Int8Weights):  # a builtin that is given these, channels first, rounds its input itself
+        data = np.ascontiguousarray(x.integers).reshape([x.shape[axis] for axis in perm])
+        return Int8Weights(data.shape, data.dtype, data, x.name, integers=data, scales=x.scales)
+    assert x.const is not None
+    data = np.ascontiguousarray(x.const.transpose(perm), np.float16)
+    return _builtin("DEQUANTIZE", Value(data.shape, FLOAT), Value(data.shape, data.dtype, data, x.name))
 
 
 def _no_bias(y: Value) -> Value:
@@ -88,9 +110,9 @@ def _matmul(y: Value, a: Value, b: Value) -> Value:
     rows = ops.reshape(a, (-1, a.shape[-1]))
     product = Value((rows.shape[0], b.shape[1]), FLOAT)
     if b.const is None and rows.shape[0] > 1:  # as in training; FULLY_CONNECTED is fast only on constants
-        turned = b.node is not None and b.node.op == "TRANSPOSE"
-        operands = (ops.expand_rank(x, 3) for x in (rows, _transpose(b, (1, 0)) if turned else b))
-        stacked = _builtin("BATCH_MATMUL", ops.expand_rank(product, 3), *operands, adjY=turned)
+        is_swapped = b.node is not None and b.node.op == "TRANSPOSE"
+        operands = (ops.expand_rank(x, 3) for x in (rows, _transpose(b, (1, 0)) if is_swapped else b))
+        stacked = _builtin("BATCH_MATMUL", ops.expand_rank(product, 3), *operands, adjY=is_swapped)
         return ops.reshape(stacked, y.shape)
     options = {"asymmetricQuantizeInputs": True} if isinstance(b, Int8Weights) else {}
     layer = _builtin("FULLY_CONNECTED", product, rows, _weights(b, (1, 0)), _no_bias(y), **options)
@@ -102,14 +124,13 @@ def _windowed(
 ) -> tuple[Value, dict[str, int]]:
     """The input and the options that give these pads: one of TFLite's two modes, or else a PAD in front."""
     found, same, valid = [], [], []
-    for size, count, extent, stride, pair in zip(
-        x.shape[1:], y.shape[1:], extents, strides, pads, strict=False
-    ):
+    axes = zip(x.shape[1:3], y.shape[1:3], extents, strides, pads, strict=True)
+    for size, count, extent, stride, pair in axes:
         found.append((count, pair[0]))
         valid.append(((size - extent) // stride + 1, 0))
         same.append((math.ceil(size / stride), max((count - 1) * stride + extent - size, 0) // 2))
     if found not in (valid, same):
-        x = _pad(x, ((0, 0), *pads, (0, 0)), fill)
+        x = _pad(x, nhwc_pads(pads), fill)
     mode = _SAME if found == same and found != valid else _VALID
     return x, {"padding": mode, "strideH": strides[0], "strideW": strides[1]}
 
@@ -127,23 +148,21 @@ def _conv(
 
 
 def _pool(op: str) -> Callable[..., Value]:
-    def lower(y: Value, x: Value, window: Shape, strides: Shape, pads: Pads = ((0, 0), (0, 0))) -> Value:
+    def lower(y: Value, x: Value, window: Shape, strides: Shape, pads: Pads = NO_PADS) -> Value:
         x, options = _windowed(y, x, window, strides, pads, -np.inf)
         return _builtin(op, y, x, filterHeight=window[0], filterWidth=window[1], **options)
 
     return lower
 
 
+_SAME_NAME = (
+    *("exp", "log", "sqrt", "tanh", "sin", "cos", "floor", "round", "relu", "elu", "leaky_relu"),
+    *("pow", "neg", "add", "sub", "mul", "div", "maximum", "minimum", "less", "less_equal", "equal"),
+    *("logical_and", "logical_or", "logical_not", "abs"),
+)
 # Each takes the primitive's result (for its type), its inputs and its attributes.
 KERNELS: dict[str, Callable[..., Value]] = {
-    **{
-        op: _direct(op.upper())
-        for op in (
-            *("exp", "log", "sqrt", "tanh", "sin", "cos", "floor", "round", "relu", "elu", "leaky_relu"),
-            *("pow", "neg", "add", "sub", "mul", "div", "maximum", "minimum", "less", "less_equal", "equal"),
-            *("logical_and", "logical_or", "logical_not", "abs"),
-        )
-    },
+    **{op: _direct(op.upper()) for op in _SAME_NAME},
     "sigmoid": _direct("LOGISTIC"),
     "select": _direct("SELECT_V2"),
     "cast": _cast,

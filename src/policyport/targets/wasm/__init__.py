@@ -2,34 +2,36 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from policyport.contract.manifest import METADATA_KEY, TargetInfo
+from policyport.contract.manifest import METADATA_KEY, Manifest, TargetInfo
+from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.spaces import Constant, Dict, Leaf, Space, Tuple, leaves
 from policyport.contract.targets import WASM, C
 from policyport.graph.program import Program
 from policyport.targets import c
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c.checks import Checks
-from policyport.targets.wasm import typescript
 from policyport.targets.wasm.compiler import compile_module
 from policyport.templating import render
 
 _PREFIX = "policy"  # as templates/module.c spells it
+_ARRAYS = {"float32": "Float32Array", "int32": "Int32Array", "uint8": "Uint8Array", "bool": "Uint8Array"}
 
 
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
     with tempfile.TemporaryDirectory(prefix="policyport-") as scratch:
         info = c.write(policy, Path(scratch), replace(options, prefix=_PREFIX))
-        module = compile_module(
-            render(__package__, "module.c", is_policy=True, is_checked=True), Path(scratch) / C.path
-        )
+        source = render(__package__, "module.c", is_policy=True, is_checked=True)
+        module = compile_module(source, Path(scratch) / C.path)
     info = replace(info, settings={key: x for key, x in info.settings.items() if key != "prefix"})
     manifest = json.dumps(json.loads(policy.manifest.embedded(WASM.name, info)), separators=(",", ":"))
     files = {
         "policy.wasm": module + _custom_section(METADATA_KEY, manifest),
         "policy.mjs": render(__package__, "policy.mjs").encode(),
-        "policy.d.mts": render(__package__, "policy.d.mts", **typescript.types(policy.manifest)).encode(),
+        "policy.d.mts": render(__package__, "policy.d.mts", **_typescript_types(policy.manifest)).encode(),
         "index.html": render(__package__, "index.html").encode(),
     }
     (folder / WASM.path).mkdir(exist_ok=True)
@@ -61,3 +63,36 @@ def _with_length(data: bytes) -> bytes:
     """Put the length before `data`, in LEB128 padded to five bytes."""
     *low, high = (len(data) >> shift & 0x7F for shift in range(0, 35, 7))
     return bytes([*(0x80 | bits for bits in low), high]) + data
+
+
+def _typescript_types(manifest: Manifest) -> dict[str, object]:
+    """The fields of templates/policy.d.mts."""
+    having = manifest.signature.having
+    outputs = {spec.name: _returned(spec) for spec in having(Role.EXTRA)}
+    outputs |= dict.fromkeys(manifest.constant_outputs, "unknown")
+    return {
+        "observation": _nested(manifest.observation_space, _given),
+        "action": _nested(manifest.action_space, _returned),
+        "outputs": {json.dumps(name): kind for name, kind in ({"action": "Action"} | outputs).items()},
+        "is_masked": bool(having(Role.ACTION_MASK)),
+    }
+
+
+def _given(leaf: Leaf) -> str:
+    return f"Numbers /* {leaf.dtype} {list(leaf.shape)} */" if leaf.shape else "Scalar"
+
+
+def _returned(tensor: Leaf | TensorSpec) -> str:
+    return f"{_ARRAYS[tensor.dtype]} /* {list(tensor.shape)} */" if tensor.shape else "number"
+
+
+def _nested(space: Space, leaf_type: Callable[[Leaf], str]) -> str:
+    if isinstance(space, Dict):
+        members = (
+            f"{json.dumps(key)}{'' if leaves(part) else '?'}: {_nested(part, leaf_type)}"
+            for key, part in space.spaces.items()
+        )
+        return f"{{ {'; '.join(members)} }}"
+    if isinstance(space, Tuple):
+        return f"readonly [{', '.join(_nested(part, leaf_type) for part in space.spaces)}]"
+    return "unknown" if isinstance(space, Constant) else leaf_type(space)

@@ -6,10 +6,9 @@ import subprocess
 from pathlib import Path
 
 from policyport.contract.errors import InputError
-from policyport.contract.names import printable
 from policyport.contract.targets import WASM
 from policyport.extras import require
-from policyport.runtime.c.compiler import ZIG_CC
+from policyport.runtime.c.compiler import ZIG_CC, failure_cause
 
 _log = logging.getLogger(__name__)
 _FLAGS = (
@@ -34,10 +33,8 @@ def compile_module(source: str, scratch: Path) -> bytes:
         check=False,
     )
     if result.returncode != 0:
-        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[-1])
         raise InputError(
-            f"ziglang could not compile the policy to WebAssembly ({printable(cause[:300])}). "
+            f"ziglang could not compile the policy to WebAssembly ({failure_cause(result)}). "
             "If it cannot write its cache, set ZIG_GLOBAL_CACHE_DIR to a folder that you may write."
         )
     return (scratch / "module.wasm").read_bytes()
