@@ -39,7 +39,7 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one row, with -1 for a length that is not fixed."""
+        """Return the shape of one row, with -1 for a length that is not fixed."""
         assert self.value.shape is not None
         return tuple(length if isinstance(length, int) else -1 for length in list(self.value.shape)[1:])
 
@@ -100,7 +100,7 @@ class Builder:
         return Tensor(self, add_initializer(self.graph, np.asarray(array, order="C"), name))
 
     def call(self, model: ir.Model, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Inline a copy of `model`, which is at opset 18 and has no functions. Both ends go by position."""
+        """Inline a copy of `model`, at opset 18 and without functions. Inputs and outputs go by position."""
         inner = model.graph.clone()
         self._calls += 1
         outputs = list(inner.outputs)
@@ -130,7 +130,7 @@ class Builder:
         return self.call(copy, inputs)
 
     def build(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> ir.Model:
-        """The finished model, with its ends in this order and under these names."""
+        """Return the finished model, with its inputs and outputs in this order and under these names."""
         self.graph.inputs.clear()
         self.graph.inputs.extend(tensor.value for tensor in inputs.values())
         # An output may also be an input, or another output, and each needs its own name.

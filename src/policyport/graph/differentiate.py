@@ -21,7 +21,7 @@ Rule = Callable[..., Value]
 
 
 def gradients(loss: Value, variables: Sequence[Value]) -> list[Value | None]:
-    """The gradient of the sum of `loss` for each variable, or None for one that does not affect it."""
+    """Return the gradient of the sum of `loss` for each variable, or None if that does not affect it."""
     nodes, varying = Program({}, {"loss": loss}).nodes, set(variables)
     for node in nodes:
         if node.output.dtype == FLOAT and node.op not in STEPWISE and varying.intersection(node.inputs):
@@ -54,7 +54,7 @@ def _summed_to(g: Value, shape: Shape) -> Value:
 
 
 def _if_larger(g: Value, ours: Value, theirs: Value, against_bound: bool) -> Value:
-    """At a tie, a clip lets the gradient through, and two variables share it."""
+    """Pass `g` on where `ours` is larger. At a tie, a clip passes all of it, and two variables share it."""
     if against_bound:
         return ops.select(ours >= theirs, g, 0)
     return ops.select(ours > theirs, g, ops.select(ours < theirs, 0, g * 0.5))
@@ -66,7 +66,7 @@ def _reduce_max(g: Value, y: Value, x: Value, axes: Shape) -> Value:
 
 
 def _spread(g: Value, steps: Sequence[int]) -> Value:
-    """`g` with `step - 1` zeros between its elements, along each axis."""
+    """Put `step - 1` zeros between the elements of `g`, along each axis."""
     for axis, step in enumerate(steps):
         before, size, after = g.shape[:axis], g.shape[axis], g.shape[axis + 1 :]
         if step > 1 and size > 1:
@@ -77,13 +77,13 @@ def _spread(g: Value, steps: Sequence[int]) -> Value:
 
 
 def _placed(g: Value, whole: Shape, starts: Sequence[int], steps: Sequence[int]) -> Value:
-    """Zeros of the shape `whole`, with `g` where a slice would have taken it from."""
+    """Return zeros of the shape `whole`, with `g` where a slice would have taken it from."""
     g = _spread(g, steps)
     return ops.pad(g, [(at, size - at - n) for size, at, n in zip(whole, starts, g.shape, strict=True)])
 
 
 def _gather(g: Value, y: Value, x: Value, indices: Value, axis: int) -> Value:
-    """A product with one-hot rows adds up the gradients of an index that repeats."""
+    """Multiply by one-hot rows, which adds up the gradients of an index that repeats."""
     size, before = x.shape[axis], math.prod(x.shape[:axis])
     picks = ops.one_hot(ops.clip(ops.reshape(indices, [-1]), 0, size - 1), size)
     by_index = ops.move_axis(ops.reshape(g, (before, indices.size, -1)), 1, 2)
@@ -104,7 +104,7 @@ def _matmul_right(g: Value, y: Value, a: Value, b: Value) -> Value:
 def _conv_image(
     g: Value, y: Value, x: Value, filters: Value, strides: Shape, dilations: Shape, pads: Pads, groups: int
 ) -> Value:
-    """A full convolution of the spread-out gradient, by the filters turned half a circle."""
+    """Convolve the spread-out gradient in full, by the flipped filters."""
     count, height, width, depth = filters.shape
     taps = ops.reshape(filters, (groups, count // groups, height * width, depth))
     flipped = ops.transpose(ops.slice_axis(taps, 2, None, None, -1), (0, 3, 2, 1))
@@ -118,7 +118,7 @@ def _conv_image(
 def _conv_filters(
     g: Value, y: Value, x: Value, filters: Value, strides: Shape, dilations: Shape, pads: Pads, groups: int
 ) -> Value:
-    """A convolution by the gradient, in which rows and channels trade places, as do strides and dilations."""
+    """Convolve by the gradient, with rows and channels trading places, as do strides and dilations."""
     rows, *image, _ = x.shape
     by_channel = ops.transpose(ops.reshape(x, (rows, math.prod(image), groups, -1)), (3, 1, 2, 0))
     images = ops.reshape(by_channel, (-1, *image, groups * rows))
@@ -131,7 +131,7 @@ def _corners(window: Shape) -> list[Shape]:
 
 
 def _max_pool(g: Value, y: Value, x: Value, window: Shape, strides: Shape, pads: Pads) -> Value:
-    """The first largest element of each window takes its gradient."""
+    """Give each window's gradient to its first largest element."""
     padded, steps, parts = ops.pad(x, nhwc_pads(pads), -np.inf), (1, *strides, 1), []
     for corner in _corners(window):
         cells = [range(at, at + n * step, step) for at, n, step in zip(corner, y.shape, steps, strict=True)]
@@ -142,7 +142,7 @@ def _max_pool(g: Value, y: Value, x: Value, window: Shape, strides: Shape, pads:
 
 
 def _avg_pool(g: Value, y: Value, x: Value, window: Shape, strides: Shape) -> Value:
-    """Each element's share is the mean over the windows that hold it: the same pooling, run backwards."""
+    """Run the same pooling backwards: an element's share is the mean over the windows that hold it."""
     reach = [size - 1 for size in window]
     whole = padded_shape(x.shape, nhwc_pads(tuple((size, 0) for size in reach)))
     return ops.avg_pool(_placed(g, whole, (0, *reach, 0), (1, *strides, 1)), window, (1, 1))

@@ -9,7 +9,7 @@ from policyport.graph.to_onnx import to_onnx
 
 
 def free_batch(model: ir.Model) -> ir.Model | None:
-    """A graph that does for each row what `model` does for one, or None if it has an op that is not lowered.
+    """Return a graph that does for each row what `model` does for one, or None if it cannot be lowered.
 
     Relabelling the batch axis would not do: a reshape or a mean over all axes would then mix the rows.
     """

@@ -23,7 +23,7 @@ Groups = list[list[int]]
 
 @dataclass(frozen=True)
 class View:
-    """Stands for `reshape(transpose(data, perm), shape)`."""
+    """A value that stands for `reshape(transpose(data, perm), shape)`, without having computed it."""
 
     data: Value
     perm: Shape
@@ -42,7 +42,7 @@ class View:
         return ops.reshape(self.data if self.in_order else ops.transpose(self.data, self.perm), self.shape)
 
     def factor(self) -> tuple[Value, Groups] | None:
-        """The data, split so that each of our axes is a group of its axes. None if no split does that."""
+        """Split the data so that each of the view's axes is a group of its axes, if any split does that."""
         moved = tuple(self.data.shape[axis] for axis in self.perm)
         if moved == self.shape:
             return self.data, [[axis] for axis in self.perm]
@@ -111,7 +111,7 @@ def _reduce(node: Node, views: Sequence[View]) -> View | None:
 
 
 def _along_axes(node: Node, views: Sequence[View]) -> View | None:
-    """Slice, pad, concat and a gather by a vector, where our axes are the data's in another order."""
+    """Slice, pad, concat or gather by a vector, if the view's axes are the data's in another order."""
     moved = views[:1] if node.op == "gather" else views
     leader = next((view for view in moved if not view.in_order), None)
     factored = leader and leader.factor()
@@ -129,7 +129,7 @@ def _along_axes(node: Node, views: Sequence[View]) -> View | None:
 
 
 def _matmul(node: Node, views: Sequence[View]) -> View | None:
-    """After a flatten, reorder the rows of the weights rather than the features."""
+    """Reorder the rows of the weights after a flatten, rather than the features."""
     x, weights = views
     if x.in_order or weights.data.const is None or len(weights.shape) != 2 or not (factored := x.factor()):
         return None

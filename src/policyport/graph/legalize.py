@@ -22,7 +22,7 @@ def _broadcast(x: Value, shape: Sequence[int]) -> Value:
 
 
 def _elementwise(node: Node, inputs: Sequence[Value]) -> Value:
-    """Neighbouring axes on which the same operands broadcast are one."""
+    """Merge neighbouring axes on which the same operands broadcast."""
     shape = node.output.shape
     inputs = [ops.expand_rank(x, len(shape)) for x in inputs]
     wide = [axis for axis, size in enumerate(shape) if size > 1]
@@ -100,7 +100,7 @@ _RULES: dict[str, Rule] = {
 
 
 def clamp_indices(program: Program) -> Program:
-    """The program in which no gather is given an index outside its axis."""
+    """Rewrite `program` so that no gather is given an index outside its axis."""
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         if node.op == "gather":
@@ -111,7 +111,7 @@ def clamp_indices(program: Program) -> Program:
 
 
 def clip_sigmoids(program: Program) -> Program:
-    """The program in which no sigmoid is given a huge number, such as a mask's fill."""
+    """Rewrite `program` so that no sigmoid is given a huge number, such as a mask's fill."""
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         if node.op == "sigmoid" and not _is_from_layers(inputs[0]):
@@ -122,7 +122,7 @@ def clip_sigmoids(program: Program) -> Program:
 
 
 def _is_from_layers(x: Value) -> bool:
-    """Whether `x` only adds up layers' outputs and biases, as the input of a recurrent gate does."""
+    """Return whether `x` only adds up layers' outputs and biases, as the input of a recurrent gate does."""
     if x.node is None:
         return x.const is not None and bool(abs(x.const).max() < _SAFE_FOR_SIGMOID)
     if x.node.op in ("add", "slice", "reshape"):
@@ -131,7 +131,7 @@ def _is_from_layers(x: Value) -> bool:
 
 
 def limit_rank(program: Program) -> Program:
-    """The program in which no op but reshape sees more than four axes."""
+    """Rewrite `program` so that no op but reshape sees more than four axes."""
 
     def is_too_deep(node: Node) -> bool:
         return node.op != "reshape" and any(x.rank > MAX_RANK for x in (*node.inputs, node.output))

@@ -34,14 +34,14 @@ def _pairs(pads: Iterable[Sequence[int]]) -> Pads:
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """`axis`, counted from the front."""
+    """Count `axis` from the front."""
     if not -rank <= axis < rank:
         raise ValueError(f"there is no axis {axis} among {rank}")
     return int(axis) % rank
 
 
 def made_by(x: Value, op: str) -> Value | None:
-    """The first input of the node that made `x`, if that node is an `op`."""
+    """Return the first input of the node that made `x`, if that node is an `op`."""
     return x.node.inputs[0] if x.node is not None and x.node.op == op else None
 
 
@@ -67,7 +67,7 @@ def select(condition: Value, then: Operand, otherwise: Operand) -> Value:
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    """One size may be -1."""
+    """Give `x` a new shape, in which one size may be -1."""
     known = math.prod(size for size in _ints(shape) if size != -1)
     shape = tuple(x.size // max(known, 1) if size == -1 else size for size in _ints(shape))
     x = made_by(x, "reshape") or x
@@ -75,7 +75,7 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 
 
 def expand_rank(x: Value, rank: int) -> Value:
-    """`x` with leading axes of size 1, as broadcasting sees it."""
+    """Give `x` leading axes of size 1, as broadcasting does."""
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
@@ -111,7 +111,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 
 def crop(x: Value, ranges: Sequence[range]) -> Value:
-    """The elements at one ascending range per axis."""
+    """Return the elements at one ascending range per axis."""
     shape = tuple(map(len, ranges))
     if shape == x.shape:
         return x
@@ -120,7 +120,7 @@ def crop(x: Value, ranges: Sequence[range]) -> Value:
 
 
 def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
-    """`x[start:stop:step]` along one axis, as in Python."""
+    """Take `x[start:stop:step]` along one axis, as in Python."""
     ranges = [range(size) for size in x.shape]
     ranges[axis] = ranges[axis][start:stop:step]
     return crop(x, ranges) if step > 0 else gather(x, np.array(ranges[axis], INT), axis)
@@ -143,7 +143,7 @@ def unpad(x: Value, pads: Pads) -> Value:
 
 
 def gather(x: Value, indices: Operand, axis: int = 0) -> Value:
-    """Indices are clamped into the axis: a negative one does not count from the end."""
+    """Take `indices` along an axis. They are clamped into it: a negative one does not count from the end."""
     indices = indices if isinstance(indices, Value) else constant(indices, INT)
     return apply("gather", x, indices, axis=axis_of(axis, x.rank))
 
@@ -162,7 +162,7 @@ reduce_sum, reduce_max = _reduction("reduce_sum"), _reduction("reduce_max")
 
 
 def reduce_by_halves(x: Value, axes: Iterable[int], combine: Callable[[Value, Value], Value]) -> Value:
-    """A reduction made of an element-wise op, in logarithmically many steps. The axes stay."""
+    """Reduce with an element-wise op, in logarithmically many steps. The axes stay."""
     for axis in axes:
         while (size := x.shape[axis]) > 1:
             a, b, odd = split(x, [size // 2, size // 2, size % 2], axis)
@@ -189,7 +189,7 @@ def log_softmax(x: Value, axis: int = -1) -> Value:
 
 
 def one_hot(indices: Value, depth: int) -> Value:
-    """float32, on a new last axis. An index out of range gives zeros."""
+    """Encode `indices` in float32, on a new last axis. An index out of range gives zeros."""
     return cast(equal(reshape(indices, (*indices.shape, 1)), np.arange(depth)), FLOAT)
 
 

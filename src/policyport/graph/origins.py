@@ -15,7 +15,7 @@ _KEPT_METADATA = ("namespace", "pkg.torch.onnx.name_scopes")
 
 
 def layer_of(node: ir.Node) -> str:
-    """The name that the user knows: PyTorch's module path, else the node's own name."""
+    """Return the name that the user knows: PyTorch's module path, else the node's own name."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         *modules, call = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
         return str(modules[-1] if modules and modules[-1] else call)

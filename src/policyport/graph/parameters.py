@@ -48,7 +48,7 @@ def layer_parameters(graph: ir.Graph) -> Iterator[str]:
 
 
 def _is_product(value: ir.Value | None) -> bool:
-    """Whether `value` comes from a layer that has no bias yet."""
+    """Return whether `value` comes from a layer that has no bias yet."""
     node = value.producer() if value else None
     return node is not None and node.op_type in ("MatMul", "Conv", "Gemm") and not any(node.inputs[2:])
 
@@ -70,7 +70,7 @@ def scores_behind(action: Tensor, action_shape: tuple[int, ...]) -> Tensor | Non
 
 
 def _shape_of(value: ir.Value, graph: ir.Graph) -> list[Any]:
-    """Inner shapes are known only once constants are folded, so that is done on a copy."""
+    """Find the shape of `value` on a copy of the graph, since that needs its constants folded."""
     from policyport.graph.tidy import tidy
 
     graph.outputs.append(value)

@@ -61,7 +61,7 @@ class Typed(Protocol):
 
 @dataclass(frozen=True)
 class Primitive:
-    """Both functions take the inputs by position and the attributes by keyword."""
+    """An op's result type and its meaning. Both functions take inputs by position, attributes by keyword."""
 
     infer: Callable[..., Type]
     evaluate: Callable[..., Any]
@@ -176,7 +176,7 @@ def _conv_type(x: Typed, filters: Typed, groups: int, **geometry: Any) -> Type:
 def windows(
     x: np.ndarray, window: Shape, strides: Shape, pads: Pads, fill: float, dilations: Shape = (1, 1)
 ) -> np.ndarray:
-    """A view [N, OH, OW, C, KH, KW] of every window."""
+    """Return a view [N, OH, OW, C, KH, KW] of every window."""
     padded = np.pad(x, nhwc_pads(pads), constant_values=fill)
     extents = tuple((size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True))
     view = sliding_window_view(padded, extents, axis=(1, 2))

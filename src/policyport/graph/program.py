@@ -90,7 +90,7 @@ def multiplications(product: Node) -> int:
 
 
 def narrow(dtype: DTypeLike) -> np.dtype:
-    """The one of our four dtypes that stands in for `dtype`."""
+    """Return the one of our four dtypes that stands in for `dtype`."""
     dtype = np.dtype(dtype)
     if dtype in (BOOL, BYTE):
         return dtype
@@ -100,7 +100,7 @@ def narrow(dtype: DTypeLike) -> np.dtype:
 
 
 def constant(data: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Value:
-    """A constant. Wide numbers saturate, so INT64_MAX stays "the end" and a finite mask fill stays finite."""
+    """Make a constant. Wide numbers saturate: INT64_MAX stays "the end", and a finite mask fill finite."""
     array = np.asarray(data)
     dtype = narrow(array.dtype if dtype is None else dtype)
     if dtype == INT and array.dtype.kind in "iu" and not np.can_cast(array.dtype, INT):
@@ -112,13 +112,13 @@ def constant(data: ArrayLike, dtype: DTypeLike | None = None, name: str = "") ->
 
 
 def alike(*operands: Value | ArrayLike) -> list[Value]:
-    """The operands as values. Plain numbers and arrays take the dtype of the first value."""
+    """Turn the operands into values. Plain numbers and arrays take the dtype of the first value."""
     dtype = next((x.dtype for x in operands if isinstance(x, Value)), None)
     return [x if isinstance(x, Value) else constant(x, dtype) for x in operands]
 
 
 def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
-    """The result of a primitive; a constant if all inputs are. Attributes are hashable and in normal form."""
+    """Apply a primitive, at once if all inputs are constants. Attributes are hashable and in normal form."""
     try:
         shape, dtype = PRIMITIVES[op].infer(*inputs, **attrs)
     except ValueError as error:
@@ -140,7 +140,7 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
 def record(
     op: str, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: np.dtype
 ) -> Value:
-    """The result of a node, taken on trust. This is how a target holds its own ops in a program."""
+    """Add a node without checking it. This is how a target holds its own ops in a program."""
     node = Node(op, inputs, attrs, _layer.get(), next(_serials))
     node.output = Value(shape, dtype, node=node)
     return node.output
@@ -165,13 +165,13 @@ Rule = Callable[[Node, Sequence[Value]], Value]
 
 
 def rebuild(node: Node, inputs: Sequence[Value]) -> Value:
-    """The rule that changes nothing: `node` again, on new inputs."""
+    """Apply `node` again to new inputs. This is the rule that changes nothing."""
     return apply(node.op, *inputs, **node.attrs)
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Named inputs and outputs, in order.
+    """A computation from named inputs to named outputs, both in order.
 
     An input may be unused. An output may be an input, a constant, or the same value as another output.
     """
@@ -181,7 +181,7 @@ class Program:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """The nodes that the outputs need, each after those that it reads."""
+        """Return the nodes that the outputs need, each after those that it reads."""
         found: set[Node] = set()
         pending = list(self.outputs.values())
         while pending:
@@ -193,7 +193,7 @@ class Program:
 
     @cached_property
     def readers(self) -> Mapping[Value, list[Node]]:
-        """The nodes that read each value, once per operand. Being an output does not count."""
+        """Return the nodes that read each value, once per operand. Being an output does not count."""
         readers = defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
@@ -201,12 +201,12 @@ class Program:
         return readers
 
     def only_reader(self, value: Value) -> Node | None:
-        """The node that may swallow `value`, because nothing else needs it."""
+        """Return the node that may swallow `value`, because nothing else needs it."""
         readers = self.readers[value]
         return readers[0] if len(readers) == 1 and value not in self.outputs.values() else None
 
     def call(self, replaced: Mapping[Value, Value], rule: Rule = rebuild) -> dict[str, Value]:
-        """The outputs, built anew by `rule` with some values (inputs, constants, any) replaced."""
+        """Build the outputs anew by `rule`, with some values (inputs, constants, any) replaced."""
         new = dict(replaced)
         for node in self.nodes:
             if node.output not in new:
@@ -215,7 +215,7 @@ class Program:
         return {name: new.get(value, value) for name, value in self.outputs.items()}
 
     def rewrite(self, rule: Rule) -> Program:
-        """The program in which `rule(node, its new inputs)` stands for each node."""
+        """Return the program in which `rule(node, its new inputs)` stands for each node."""
         return Program(self.inputs, self.call({}, rule))
 
     def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:

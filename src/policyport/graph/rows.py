@@ -30,7 +30,7 @@ def _is_shared(x: Value) -> bool:
 
 
 def _apart(x: Value, original: Value, rank: int = 0) -> Value:
-    """`x` as [rows, *its shape for one row], padded to `rank`. A constant is repeated for each row."""
+    """Reshape `x` to [rows, *its shape for one row], padded to `rank`. A constant repeats for each row."""
     shaped = ops.reshape(x, (1,) * max(1, rank + 1 - original.rank) + original.shape)
     return ops.gather(shaped, ROW * 0) if _is_shared(x) else shaped
 
@@ -92,7 +92,7 @@ def _gather(node: Node, inputs: Sequence[Value]) -> Value:
 
 
 def _restore(picked: Value, index_rank: int, axis: int) -> Value:
-    """From [rows, *indices, *before, *after] to [rows, *before, *indices, *after]."""
+    """Transpose [rows, *indices, *before, *after] to [rows, *before, *indices, *after]."""
     indices, others = list(range(1, index_rank + 1)), list(range(index_rank + 1, picked.rank))
     return ops.transpose(picked, [0, *others[:axis], *indices, *others[axis:]])
 
@@ -141,7 +141,7 @@ _RULES: dict[str, Rule] = {
 
 
 def stack_rows(program: Program) -> Program:
-    """The stacked form of `program`, whose inputs and outputs all have the batch axis first."""
+    """Stack the rows of `program`, whose inputs and outputs all have the batch axis first."""
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         return ops.reshape(_RULES[node.op](node, inputs), node.output.shape or (1,))
@@ -151,7 +151,7 @@ def stack_rows(program: Program) -> Program:
 
 
 def repeat_rows(program: Program, times: int) -> Program:
-    """The static program for `times` as many rows."""
+    """Return the static program for `times` as many rows."""
 
     def scaled(shape: Sequence[int]) -> tuple[int, ...]:
         return (shape[0] * times, *shape[1:])
@@ -167,7 +167,7 @@ def repeat_rows(program: Program, times: int) -> Program:
 
 
 def from_copies_of_one_row(program: Program) -> Program:
-    """The program for one row, where `program` works only for several."""
+    """Return the program for one row, where `program` works only for several."""
     rows = {name: Value((1, *x.shape[1:]), x.dtype, name=name) for name, x in program.inputs.items()}
     outputs = program.call({x: ops.broadcast_to(rows[name], x.shape) for name, x in program.inputs.items()})
     return Program(rows, {name: ops.slice_axis(y, 0, 0, 1) for name, y in outputs.items()})

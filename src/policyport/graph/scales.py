@@ -42,7 +42,7 @@ class _Affine:
 
 
 def _channel_operand(node: Node, x: Value) -> np.ndarray | None:
-    """The constant that `node` scales or shifts `x` by, if it is one that can be folded."""
+    """Return the constant that `node` scales or shifts `x` by, if it is one that can be folded."""
     if node.op not in ("add", "sub", "mul", "div") or node.output.shape != x.shape:
         return None
     first, second = node.inputs
@@ -57,7 +57,7 @@ def _channel_operand(node: Node, x: Value) -> np.ndarray | None:
 
 
 def _chain(program: Program, layer: Node) -> tuple[Node, _Affine] | None:
-    """The last of the steps that fold into `layer`, unless there is no more than a bias."""
+    """Return the last of the steps that fold into `layer`, unless there is no more than a bias."""
     channels = layer.output.shape[-1]
     last, affine, steps = layer, _Affine(layer, np.ones(channels), np.zeros(channels)), []
     while (reader := program.only_reader(last.output)) is not None:

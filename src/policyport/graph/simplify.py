@@ -16,7 +16,7 @@ def simplify(program: Program) -> Program:
     seen: dict[Hashable, Value] = {}
 
     def shared(x: Value) -> Value:
-        """The first value that was found to equal `x`."""
+        """Return the first value that was found to equal `x`."""
         if x.node is not None:
             return seen.setdefault((x.node.op, x.node.inputs, *sorted(x.node.attrs.items())), x)
         if x.const is not None and x.size <= _LARGEST_COMPARED_CONSTANT:
@@ -35,7 +35,7 @@ def simplify(program: Program) -> Program:
 
 
 def _unexpanded(inputs: Sequence[Value], result: Value) -> list[Value]:
-    """The operands without the repetition that broadcasting would supply anyway."""
+    """Return the operands without the repetition that broadcasting would supply anyway."""
     operands = list(inputs)
     for at, x in enumerate(inputs):
         small = [*operands[:at], ops.made_by(x, "broadcast_to") or _without_repeats(x), *operands[at + 1 :]]
@@ -84,7 +84,7 @@ def _cast(x: Value, dtype: np.dtype) -> Value:
 
 
 def _gather(x: Value, indices: Value, axis: int) -> Value | None:
-    """Evenly spaced indices are a slice."""
+    """Turn a gather of evenly spaced indices into a slice."""
     if indices.const is None:
         return None
     picked = np.clip(indices.const, 0, x.shape[axis] - 1).ravel().tolist()

@@ -15,7 +15,7 @@ NEUTRAL_GUMBEL = 1 / math.e
 
 
 def normalize(x: Tensor, mean: np.ndarray, std: np.ndarray, limit: float | None) -> Tensor:
-    """`clip((x - mean) / std, ±limit)`, for a float64 mean."""
+    """Compute `clip((x - mean) / std, ±limit)`, for a float64 mean."""
     leading = mean.astype(np.float32)
     centred = x.astype(np.float32) - leading
     # A feature of almost no variance magnifies what float32 drops from its mean, so subtract that too.
@@ -53,7 +53,7 @@ def argmax(scores: Tensor) -> Tensor:
 
 
 def gumbel(uniform: Tensor) -> Tensor:
-    """Noise whose argmax, added to logits, is a draw from their softmax. Finite for any input."""
+    """Make noise whose argmax, added to logits, is a draw from their softmax. It is finite for any input."""
     inside = clip(uniform, 1e-30, 1 - 2**-24)
     return op("Neg", op("Log", op("Neg", op("Log", inside))))
 
@@ -61,7 +61,7 @@ def gumbel(uniform: Tensor) -> Tensor:
 def epsilon_greedy(
     greedy: Tensor, epsilon: float, explore: Tensor, choice: Tensor, allowed: Tensor | None = None
 ) -> Tensor:
-    """With probability `epsilon`, any allowed action. `explore` and `choice` (one per action) are uniform."""
+    """Take any allowed action with probability `epsilon`. `explore` and `choice` (per action) are uniform."""
     any_action = argmax(choice if allowed is None else mask(choice, allowed))
     return op("Where", explore < epsilon, any_action, greedy.astype(np.int32))
 
@@ -71,5 +71,5 @@ def channels_first(image: Tensor) -> Tensor:
 
 
 def window(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    """`x[start:stop]` along `axis`, which counts the batch axis."""
+    """Take `x[start:stop]` along `axis`, which counts the batch axis."""
     return op("Slice", x, [start], [stop], [axis])

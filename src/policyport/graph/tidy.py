@@ -49,7 +49,7 @@ def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
 
 
 def first_outputs(model: ir.Model, count: int) -> ir.Model:
-    """A copy that computes only the first `count` outputs."""
+    """Return a copy that computes only the first `count` outputs."""
     copy = model.clone()
     while len(copy.graph.outputs) > count:
         copy.graph.outputs.pop()
@@ -82,7 +82,7 @@ def check_exportable(model: ir.Model, has_noise_inputs: bool = False) -> None:
 
 
 def _drops_at_random(node: ir.Node) -> bool:
-    """Whether it is a Dropout whose ratio and training mode are both set."""
+    """Return whether `node` is a Dropout whose ratio and training mode are both set."""
     settings = [x.const_value if x else None for x in node.inputs[1:]] if node.op_type == "Dropout" else []
     return len(settings) == 2 and all(x is not None and bool(x.numpy().all()) for x in settings)
 

@@ -43,7 +43,7 @@ class _Writer:
         return value
 
     def first_size(self, shape: Shape, free: int) -> list[int]:
-        """`shape`, starting with `free` if the batch is dynamic."""
+        """Return `shape`, starting with `free` if the batch is dynamic."""
         return [free, *shape[1:]] if self.dynamic_batch else list(shape)
 
 
@@ -62,7 +62,7 @@ def _pad(op: _Writer, x: ir.Value, pads: Pads, value: float) -> ir.Value:
 
 
 def _in_nchw(op: _Writer, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-    """onnxruntime cancels the transposes between such layers when it loads the model."""
+    """Apply an image op between two transposes, which onnxruntime cancels between such layers."""
     y = op(op_type, *(op("Transpose", x, perm=[0, 3, 1, 2]) for x in inputs), **attributes)
     return op("Transpose", y, perm=[0, 2, 3, 1])
 
@@ -111,7 +111,7 @@ KERNELS: dict[str, Callable[..., ir.Value]] = {
 
 
 def to_onnx(program: Program, dynamic_batch: bool = False) -> ir.Model:
-    """With `dynamic_batch`, `program` is for one row and the model takes any number of them."""
+    """Convert `program`. With `dynamic_batch`, it is for one row and the model takes any number of them."""
     program = (stack_rows if dynamic_batch else clamp_indices)(program)
     op = _Writer(dynamic_batch)
     known = {x: op.typed(ir.Value(name=f"input/{name}"), x) for name, x in program.inputs.items()}

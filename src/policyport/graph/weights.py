@@ -19,7 +19,7 @@ INPUT_STEPS = 254  # into which the range of an input's row is cut; the 255th le
 
 
 class Float16Weights(Value):
-    """Each is zero or a normal float16, which a processor without that type widens in a few steps."""
+    """Weights that are each zero or a normal float16, which any processor widens in a few steps."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

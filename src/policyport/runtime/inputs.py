@@ -22,7 +22,7 @@ Convert = Callable[[TensorSpec, Any, Leaf | None], np.ndarray]
 
 
 class InputReader:
-    """Checks and converts everything that a caller gives, naming the input that is wrong."""
+    """A reader that checks and converts everything that a caller gives, naming the input that is wrong."""
 
     def __init__(self, manifest: Manifest) -> None:
         signature, space = manifest.signature, manifest.observation_space
@@ -32,7 +32,7 @@ class InputReader:
         self._state = signature.having(Role.STATE)
 
     def one(self, observation: Any, keywords: Mapping[Role, Any]) -> Arrays:
-        """The inputs of one step that was given without a batch axis."""
+        """Read the inputs of one step that was given without a batch axis."""
         return self._read(observation, keywords, as_row)
 
     def many(self, observations: Any, keywords: Mapping[Role, Any]) -> Arrays:
@@ -46,14 +46,14 @@ class InputReader:
         return inputs
 
     def is_one(self, observation: Any) -> bool:
-        """Whether `observation` comes without a batch axis."""
+        """Return whether `observation` comes without a batch axis."""
         try:
             return np.shape(self._first(observation)) == self._parts[0][0].shape
         except ValueError:  # ragged, which reading it reports
             return False
 
     def state(self, state: Any, episode_start: Any, rows: int) -> Arrays:
-        """A copy of `state` in which the rows that start an episode are zero."""
+        """Return a copy of `state` in which the rows that start an episode are zero."""
         if state is None or not self._state:
             return {spec.name: spec.zeros(rows) for spec in self._state}
         if not isinstance(state, Mapping) or any(spec.name not in state for spec in self._state):

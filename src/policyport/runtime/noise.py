@@ -18,5 +18,5 @@ def draw_noise(specs: Iterable[TensorSpec], rows: int, rng: np.random.Generator)
 
 
 def neutral_noise(specs: Iterable[TensorSpec], rows: int) -> dict[str, np.ndarray]:
-    """The noise on which the policy takes its deterministic action."""
+    """Return the noise on which the policy takes its deterministic action."""
     return {spec.name: np.full((rows, *spec.shape), spec.neutral, np.float32) for spec in specs}

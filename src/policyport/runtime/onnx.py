@@ -24,7 +24,7 @@ def open_program(folder: Path, name: str) -> Runner:
 
 
 def open_alone(path: Path) -> tuple[Manifest, Runner]:
-    """A policy.onnx away from its bundle, with the manifest that it carries."""
+    """Open a policy.onnx away from its bundle, with the manifest that it carries."""
     check_file(path)
     with as_input_error(f"{path} is neither a bundle nor an ONNX file", "Pass the folder that export wrote."):
         session = _session(path)

@@ -49,7 +49,7 @@ class Policy:
 
     @property
     def manifest(self) -> dict[str, Any]:
-        """The contents of policy.json."""
+        """Return the contents of policy.json."""
         return self._manifest.to_json()
 
     def reset(self, *, target_return: float | None = None) -> None:

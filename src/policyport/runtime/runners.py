@@ -41,12 +41,12 @@ class Shortcut(NamedTuple):
 
 
 def open_policy(target: str, folder: Path, manifest: Manifest) -> Runner:
-    """A runner for any number of rows, which no longer needs the files in `folder`."""
+    """Open a runner for any number of rows, which no longer needs the files in `folder`."""
     with as_input_error(f"The {target} engine cannot load this policy", "Export it again."):
         return importlib.import_module(target_named(target).runner).open_policy(folder, manifest)
 
 
 def open_program(target: str, folder: Path, name: str) -> Runner:
-    """A runner for a static program that `targets.write_program` wrote."""
+    """Open a runner for a static program that `targets.write_program` wrote."""
     with as_input_error(f"The {target} engine cannot load {name}", "Export it again."):
         return importlib.import_module(target_named(target).runner).open_program(folder, name)

@@ -22,7 +22,7 @@ def open_program(folder: Path, name: str) -> Runner:
 
 
 def _open(folder: Path) -> Runner:
-    """As TensorFlow Serving does it, in a session."""
+    """Load the model in a session, as TensorFlow Serving does."""
     with native_silence():
         tf = require("tensorflow", SAVEDMODEL.extra)
         saved = require("tensorflow.core.protobuf.saved_model_pb2", SAVEDMODEL.extra).SavedModel()

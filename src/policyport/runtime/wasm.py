@@ -63,7 +63,7 @@ class _Instance:
         self._lock = threading.Lock()  # the module has one workspace
 
     def step(self, arrays: Mapping[str, np.ndarray], rows: int) -> Fields:
-        """Returns copies of the new state and of the outputs."""
+        """Take a step, and return copies of the new state and of the outputs."""
         with self._lock:
             for name, field in self._given.items():
                 field[:rows] = arrays[name]

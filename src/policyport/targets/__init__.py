@@ -20,7 +20,7 @@ def write(target: str, policy: PolicyGraph, folder: Path, options: TargetOptions
 
 
 def size(target: str, folder: Path) -> int:
-    """The bytes that a device stores, for a target that takes --precision."""
+    """Return the bytes that a device stores, for a target that takes --precision."""
     return importlib.import_module(TARGETS[target].writer).size(folder)
 
 

@@ -58,14 +58,14 @@ class PolicyGraph:
         object.__setattr__(self, "manifest", manifest_without_folders(self.manifest))
 
     def one_row(self) -> Program:
-        """A graph that works only for some larger batch gets copies of the row."""
+        """Return the program for one row. A graph that works only for a larger batch gets copies of it."""
         if self.reduced:
             return self.reduced
         program = self.program(self.fixed_batch or 1)
         return from_copies_of_one_row(program) if (self.fixed_batch or 1) > 1 else program
 
     def rows(self, count: int) -> Program:
-        """The program for any number of rows."""
+        """Return the program for any number of rows."""
         if count == 1:
             return self.one_row()
         if self.reduced or self.fixed_batch not in (None, count):
@@ -73,7 +73,7 @@ class PolicyGraph:
         return self.program(count)
 
     def program(self, batch: int) -> Program:
-        """The graph as static primitives for `batch` rows, lowered once for all targets."""
+        """Lower the graph to static primitives for `batch` rows, once for all targets."""
         if batch not in self._programs:
             program = self._programs[batch] = lower(self.onnx, batch)
             for spec in self.manifest.signature.outputs:  # C would write past the end of its struct

@@ -36,7 +36,7 @@ def write_program(program: Program, folder: Path, name: str) -> None:
 
 
 def read_graph(path: Path) -> ir.Model:
-    """A bundle's policy.onnx as the other targets take it, whatever opset it was written at."""
+    """Read a bundle's policy.onnx as the other targets take it, whatever opset it was written at."""
     with as_input_error(f"{path} is not an ONNX file", "Export the policy again."):
         proto = onnx.load_model_from_string(path.read_bytes())
         if any(map(onnx.external_data_helper.uses_external_data, proto.graph.initializer)):

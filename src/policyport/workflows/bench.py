@@ -137,7 +137,7 @@ def _durations(calls: Iterator[Callable[[], Any]], seconds: float, warm_up: int,
 
 
 def _steps(policy: Policy, manifest: Manifest, trace: Trace) -> Iterator[Callable[[], Any]]:
-    """The trace's steps, over and over. Resetting happens between the calls, so it is not timed."""
+    """Yield the trace's steps, over and over. Resetting happens between the calls, so it is not timed."""
     arguments = [_arguments(manifest, trace, step) for step in range(len(trace))]
     for starts, (obs, given) in itertools.cycle(zip(trace.episode_start.tolist(), arguments, strict=True)):
         if starts:
@@ -153,7 +153,7 @@ def _batches(policy: Policy, manifest: Manifest, trace: Trace, rows: int) -> Ite
 
 
 def _arguments(manifest: Manifest, trace: Trace, steps: int | np.ndarray) -> tuple[Any, dict[str, Any]]:
-    """The observation as an environment gives it, and the keywords that go with it."""
+    """Return the observation as an environment gives it, and the keywords that go with it."""
     having = manifest.signature.having
     parts = {spec.path: trace.inputs[spec.name][steps] for spec in having(Role.OBSERVATION)}
     others = having(Role.ACTION_MASK, Role.REWARD, Role.TARGET_RETURN)

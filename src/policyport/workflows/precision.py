@@ -102,7 +102,7 @@ def taking_precision(names: Iterable[str]) -> list[str]:
 
 
 class Reduction:
-    """Replaces targets that `verifier` has passed in float32, and their results in its report."""
+    """A search that replaces targets which `verifier` passed in float32, and their results in its report."""
 
     def __init__(self, wanted: PrecisionOptions, verifier: Verifier, folder: Path) -> None:
         self._wanted, self._verifier, self._folder = wanted, verifier, folder
@@ -128,10 +128,8 @@ class Reduction:
     def write(self, policy: PolicyGraph, names: Sequence[str], options: TargetOptions) -> Manifest:
         """Give the manifest with each target's rule. Raises VerificationError if no plan passes."""
         actions = [spec.name for spec in self._manifest.signature.having(Role.ACTION)]
-        compare = partial(action_errors, self._manifest)
-        planner = PrecisionPlanner(
-            policy.one_row(), actions, compare, self._wanted.name, self._real.calibration
-        )
+        compare, steps = partial(action_errors, self._manifest), self._real.calibration
+        planner = PrecisionPlanner(policy.one_row(), actions, compare, self._wanted.name, steps)
         float32_bytes = {name: targets.size(name, self._folder) for name in names}
         accepted, refused = dict(self._manifest.targets), {name: list[Outcome]() for name in names}
         for plan in planner.plans():
@@ -160,7 +158,7 @@ class Reduction:
         return apply_rule(rule, self._manifest, name, runner, traces, self._trial)
 
     def _measured_bound(self, name: str, runner: Runner, steps: Trace) -> float:
-        """For `verify` to hold the file to where it has no environment."""
+        """Measure the bound that `verify` holds the file to where it has no environment."""
         check = replay_alone(BoundedJudge(self._manifest, math.inf), name, runner, steps)
         bound = _MARGIN * check.max_error if check.max_error and math.isfinite(check.max_error) else 0.0
         if any(spec.dtype != "float32" for spec in self._manifest.signature.having(Role.ACTION)):
@@ -188,7 +186,7 @@ class Reduction:
             report.add(warning("barely-smaller", text, target=name))
 
     def _time(self, runners: Sequence[Runner]) -> list[float]:
-        """The microseconds of one `act` from Python, for each runner in its best round."""
+        """Measure the microseconds of one `act` from Python, for each runner in its best round."""
         manifest, steps = self._manifest, self._real.stored
         policies = [Policy(manifest, runner, 0) for runner in runners]
         medians = [
@@ -214,6 +212,6 @@ class Reduction:
 
 
 def _rounded_up(number: float) -> float:
-    """To two digits."""
+    """Round up to two significant digits."""
     unit = 10.0 ** (math.floor(math.log10(number)) - 1)
     return float(f"{math.ceil(number / unit) * unit:.2g}")

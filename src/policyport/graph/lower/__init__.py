@@ -37,7 +37,7 @@ _LAYERS_SHOWN = 8
 
 
 def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -> Program:
-    """`model` for `batch` rows, or with None at the shapes that it declares. `model` is not changed.
+    """Lower `model` for `batch` rows, or with None at the shapes that it declares. It is not changed.
 
     The initializers named in `variables` become further inputs, in that order.
     """
@@ -69,7 +69,7 @@ def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -
 
 
 def optimize(program: Program) -> Program:
-    """The same function in fewer nodes."""
+    """Return the same function in fewer nodes."""
     return simplify(fold_scales(simplify(cancel_transposes(simplify(program)))))
 
 

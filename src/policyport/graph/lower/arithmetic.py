@@ -17,7 +17,7 @@ Binary = Callable[[Value, Value], Value]
 
 
 def as_number(x: Value) -> Value:
-    """The primitives compute on neither bool nor uint8."""
+    """Cast bool and uint8 to int32, since the primitives compute on neither."""
     return x if x.dtype in NUMBERS else ops.cast(x, INT)
 
 

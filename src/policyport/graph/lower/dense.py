@@ -45,7 +45,7 @@ Term = tuple[Value, list[str]]  # a tensor, and the label of each of its axes
 
 
 def _labels(term: str, rank: int) -> list[str]:
-    """The axes that an ellipsis covers are numbered from the right, as they broadcast."""
+    """Label each axis. Those that an ellipsis covers are numbered from the right, as they broadcast."""
     before, _, after = term.partition("...")
     return [*before, *map(str, range(rank - len(before + after))[::-1]), *after]
 
@@ -103,7 +103,7 @@ def _einsum(*operands: Value, equation: str) -> Value:
 
 
 def _standardize(x: Value, axes: Iterable[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """Also the mean and the inverse deviation. Two passes, as one loses a small variance to rounding."""
+    """Return `x` standardised, its mean and its inverse deviation. One pass would lose a small variance."""
     axes = list(axes)
     mean = ops.reduce_mean(x, axes)
     centred = x - mean

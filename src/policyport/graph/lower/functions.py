@@ -44,7 +44,7 @@ def _atan(x: Value) -> Value:
 
 
 def _log1p(x: Value) -> Value:
-    """Near zero, where adding 1 would round x away, it is 2 atanh(x / (2 + x)) as a series."""
+    """Compute log(1 + x). Near zero, where adding 1 rounds x away, use the series of 2 atanh(x / (2 + x))."""
     series = _odd_polynomial(x / (x + 2), (2, 2 / 3, 2 / 5, 2 / 7))
     return ops.select(ops.absolute(x) < 0.25, series, ops.log(x + 1))
 

@@ -18,7 +18,7 @@ from policyport.graph.program import Value
 
 @dataclass(frozen=True)
 class _Axis:
-    """How a window moves along one spatial axis."""
+    """The way in which a window moves along one spatial axis."""
 
     size: int
     window: int
@@ -40,7 +40,7 @@ class _Axis:
 
     @property
     def covered(self) -> tuple[int, int]:
-        """The padding, with what `ceil_mode` lets the last window overhang."""
+        """Return the padding, with what `ceil_mode` lets the last window overhang."""
         reach = (self.count - 1) * self.stride + self.extent - self.size - self.pads[0]
         return self.pads[0], max(self.pads[1], reach)
 
@@ -71,7 +71,7 @@ def _axes(
 
 
 def _to_nhwc(x: Value) -> Value:
-    """A signal becomes an image of one row."""
+    """Put the channels last. A 1-D signal becomes an image of one row."""
     return ops.transpose(unsqueeze(x, [2]) if x.rank == 3 else x, (0, 2, 3, 1))
 
 
@@ -105,7 +105,7 @@ def _conv_transpose(
     auto_pad: str = "NOTSET",
     **geometry: Any,
 ) -> Value:
-    """A convolution, by the flipped filters, of the input with zeros between its elements."""
+    """Convolve the input, with zeros between its elements, by the flipped filters."""
     expect(x.rank in (3, 4), f"it is {x.rank - 2}-D")
     axes = _axes(x, **{"kernel_shape": filters.shape[2:], **geometry})
     for at, axis in enumerate(axes, 2):

@@ -14,20 +14,20 @@ from policyport.graph.program import Value, constant
 
 
 def _from_front(indices: Value, size: int | Shape) -> Value:
-    """In ONNX a negative index counts from the end."""
+    """Count indices from the front, since in ONNX a negative one counts from the end."""
     indices = ops.cast(indices, INT)
     return ops.select(indices < 0, indices + size, indices)
 
 
 def _flat_positions(indices: Value, sizes: Shape) -> Value:
-    """Coordinates along the last axis, as positions in a flattened block of `sizes`."""
+    """Turn coordinates along the last axis into positions in a flattened block of `sizes`."""
     inside = ops.clip(_from_front(indices, sizes), 0, np.subtract(sizes, 1))
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     return ops.reduce_sum(inside * strides, [-1], keepdims=False)
 
 
 def _corner(x: Value, indices: Value, axis: int) -> Value:
-    """Element-wise indices may cover less than the data on the other axes."""
+    """Crop `x` to what element-wise indices cover, which may be less than all on the other axes."""
     ranges = [range(size) for size in indices.shape]
     ranges[axis] = range(x.shape[axis])
     return ops.crop(x, ranges)
@@ -72,7 +72,7 @@ _COMBINE = {
 
 
 def _hits(positions: Value, size: int) -> Value:
-    """[P, U, N, R]: whether each update is aimed at each element."""
+    """Return whether each update is aimed at each element, as [P, U, N, R]."""
     return ops.equal(unsqueeze(positions, [2]), np.arange(size)[:, None])
 
 

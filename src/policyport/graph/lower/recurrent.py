@@ -25,7 +25,7 @@ class _Weights:
     activations: Sequence[Callable[[Value], Value]]
 
     def gates(self) -> Callable[[Value, Value], Value]:
-        """Both products as one, which engines run faster."""
+        """Join the input's and the state's products into one, which engines run faster."""
         matrix, bias = ops.concat([self.of_input, self.of_state], 0), self.input_bias + self.state_bias
         return lambda x, hidden: ops.concat([x, hidden], 1) @ matrix + bias
 
@@ -75,7 +75,7 @@ def _gru(weights: _Weights, linear_before_reset: int = 0) -> Step:
 
 
 def _unroll(step: Step, x: Value, states: list[Value], lengths: Value | None, backwards: bool) -> list[Value]:
-    """Every step's output, then the last states."""
+    """Return every step's output, and then the last states."""
     outputs = {}
     for time in range(x.shape[0])[:: -1 if backwards else 1]:
         new = step(ops.gather(x, time), *states)

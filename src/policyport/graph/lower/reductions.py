@@ -18,7 +18,7 @@ _LONGEST_ORDERED_SUM = 512
 
 
 def take_along(x: Value, indices: Value, axis: int) -> Value:
-    """numpy's take_along_axis, for indices that are inside the axis. They broadcast where their size is 1."""
+    """Do numpy's take_along_axis, for indices inside the axis. They broadcast where their size is 1."""
     axis = ops.axis_of(axis, x.rank)
     positions = np.arange(x.size).reshape(x.shape).take([0], axis)
     return ops.gather(ops.reshape(x, [-1]), indices * math.prod(x.shape[axis + 1 :]) + positions)

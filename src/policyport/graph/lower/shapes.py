@@ -94,10 +94,6 @@ def _slice(
     return ops.crop(x, ranges)
 
 
-def _chunks(size: int, chunk: int) -> list[int]:
-    return [min(chunk, size - start) for start in range(0, size, chunk)]
-
-
 @rule("Split", _SHAPE)
 def _split(
     x: Value, split: Static | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
@@ -159,7 +155,10 @@ def _split_to_sequence(x: Value, split: Value | None = None, *, axis: int = 0, k
     if split is None:
         parts = ops.split(x, [1] * x.shape[axis], axis)
         return parts if keepdims else [_squeeze(part, [axis]) for part in parts]
-    return ops.split(x, ints(split) if split.rank else _chunks(x.shape[axis], scalar(split)), axis)
+    if split.rank:
+        return ops.split(x, ints(split), axis)
+    size, chunk = x.shape[axis], scalar(split)
+    return ops.split(x, [min(chunk, size - start) for start in range(0, size, chunk)], axis)
 
 
 @rule("SequenceInsert", "The position must not depend on the input's values.")

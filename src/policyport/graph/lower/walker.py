@@ -25,7 +25,7 @@ class Problem:
 
 
 class Unsupported(Exception):
-    """Raised for a graph's outputs. Inside a graph it stands for each value that could not be made."""
+    """The problems that a graph's outputs rest on. Inside a graph it stands for a value not made."""
 
     def __init__(self, problems: Sequence[Problem], stand_in: Any = None) -> None:
         self.stand_in = stand_in  # of the right shape, so that later nodes can still be tried
@@ -33,14 +33,14 @@ class Unsupported(Exception):
 
 
 class Walker:
-    """Knows what each ONNX value in scope has become: a Value, a list of them, or Unsupported."""
+    """A scope, which knows what each ONNX value has become: a Value, a list of them, or Unsupported."""
 
     def __init__(self, opset: int, known: ChainMap[ir.Value, Any] | None = None) -> None:
         self._opset = opset
         self._known = ChainMap() if known is None else known
 
     def call(self, graph: ir.Graph, *arguments: Any) -> list[Any]:
-        """The graph's outputs, given those of its inputs that have no default."""
+        """Return the graph's outputs, given those of its inputs that have no default."""
         inputs = [value for value in graph.inputs if value.const_value is None]
         return self.evaluate(graph, dict(zip(inputs, arguments, strict=True)))
 
@@ -74,7 +74,7 @@ class Walker:
     def _attempt(
         self, node: ir.Node, inputs: list[Any], on_stand_ins: bool
     ) -> tuple[tuple[Any, ...], list[Problem]]:
-        """The node's results, or else what is wrong with it."""
+        """Return the node's results, or else what is wrong with it."""
         layer = layer_of(node)
         if node.domain not in ("", "ai.onnx") or node.op_type not in RULES:
             return (), [Problem(f"{node.domain}.{node.op_type}".lstrip("."), layer)]

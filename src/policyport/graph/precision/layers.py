@@ -40,7 +40,7 @@ class WeightLayer:
 
     @property
     def is_matrix(self) -> bool:
-        """Whether every channel reads the same inputs, unlike in a table or a grouped convolution."""
+        """Return whether every channel reads the same inputs, unlike in a table or a grouped convolution."""
         if self.weights.rank == 2:
             return all(node.op == "matmul" for node in self.nodes)
         return all(node.op == "conv2d" and node.attrs["groups"] == 1 for node in self.nodes)
@@ -71,7 +71,7 @@ class StoredLayer:
 
 @dataclass(frozen=True)
 class Smoothing:
-    """Brings a layer's inputs to like ranges around zero, so that a large one takes no bits from others."""
+    """A change that brings a layer's inputs to like ranges, so that a large one takes no bits from others."""
 
     centre: np.ndarray
     factors: np.ndarray
@@ -100,7 +100,7 @@ def _weights_of(node: Node) -> Value | None:
     return weights if weights.const is not None and weights.dtype == FLOAT else None
 
 
-def candidates_for(layer: WeightLayer, lowest: str, inputs: np.ndarray | None) -> list[StoredLayer]:
+def choices_for(layer: WeightLayer, lowest: str, inputs: np.ndarray | None) -> list[StoredLayer]:
     """List the ways to store the layer, from `lowest` up. `inputs` are [rows, depth], for a matrix."""
     candidates, largest = [], np.abs(layer.array).max()
     is_wide = min(by_channel(layer.array).shape) >= _NARROWEST_INT8

@@ -12,13 +12,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.precision import FLOAT16, FLOAT32, INT8
 from policyport.contract.trace import Arrays
 from policyport.graph.precision import calibration
-from policyport.graph.precision.layers import (
-    StoredLayer,
-    WeightLayer,
-    candidates_for,
-    find_layers,
-    with_stored,
-)
+from policyport.graph.precision.layers import StoredLayer, WeightLayer, choices_for, find_layers, with_stored
 from policyport.graph.program import Program
 
 # Sizes are shares of float32's. These leave room for biases and a file's own tables, below 0.40 and 0.55.
@@ -63,7 +57,7 @@ class PrecisionPlanner:
         seen = {name: array[held_out:][: self._affordable(*_CALIBRATING)] for name, array in steps.items()}
         inputs = calibration.layer_inputs(one_row, layers, seen)
         # Each layer's present precision comes first, and then those that it can be raised to.
-        self._candidates = {layer: candidates_for(layer, lowest, inputs.get(layer)) for layer in layers}
+        self._candidates = {layer: choices_for(layer, lowest, inputs.get(layer)) for layer in layers}
         self._exact = self._actions({})
         self._effects = {layer: self._measure(layer) for layer in layers}
 
@@ -101,7 +95,7 @@ class PrecisionPlanner:
         return (higher.bytes - present.bytes) / self._float32_bytes
 
     def _gain(self, layer: WeightLayer) -> float:
-        """The layer's share of the squared error, over its share of the weights or of the multiplications."""
+        """Divide the layer's share of the squared error by its share of the weights or multiplications."""
         cost = max(layer.array.nbytes / self._float32_bytes, layer.multiplications / self._multiplications)
         return (self._effects[layer] / self._effect) ** 2 / cost
 

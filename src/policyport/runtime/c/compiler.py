@@ -55,7 +55,7 @@ def _name(key: str, library: Path) -> str:
 
 
 def find_compiler() -> tuple[str, ...]:
-    """The command in CC, or else the first usual compiler on the PATH, or else that of the wasm extra."""
+    """Find the command in CC, or else the first usual compiler on the PATH, or else the wasm extra's."""
     chosen = _words_of_cc()
     for name in chosen[:1] or ("cc", "gcc", "clang"):
         if path := shutil.which(name):
@@ -109,7 +109,7 @@ def failure_cause(result: subprocess.CompletedProcess[str]) -> str:
 
 
 def _native(compiler: tuple[str, ...]) -> list[str]:
-    """The flags that build for this machine's own processor."""
+    """Return the flags that build for this machine's own processor."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return ["-mcpu=native"]
     if sys.platform == "win32" and b"clang" not in _version(compiler):
@@ -119,7 +119,7 @@ def _native(compiler: tuple[str, ...]) -> list[str]:
 
 
 def _keep(built: Path, library: Path) -> None:
-    """Other processes see the whole library or none of it."""
+    """Copy a library into the cache, so that other processes see all of it or none."""
     library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=library.parent) as staging:
         Path(shutil.copy(built, staging)).replace(library)
@@ -144,7 +144,7 @@ def _version(compiler: tuple[str, ...]) -> bytes:
 
 @functools.cache
 def _cpu() -> str:
-    """What tells this processor from another one that shares the cache."""
+    """Describe what tells this processor from another one that shares the cache."""
     try:
         first = Path("/proc/cpuinfo").read_text(errors="replace").split("\n\n")[0]
     except OSError:

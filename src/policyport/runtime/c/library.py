@@ -52,7 +52,7 @@ class Library:
     """A source file, compiled together with glue.c, which gives its entry points fixed names."""
 
     def __init__(self, source: Path, prefix: str, structs: Sequence[Struct], is_policy: bool) -> None:
-        """`structs` are the inputs, the state and the outputs."""
+        """Compile and load `source`. `structs` are its inputs, its state and its outputs."""
         if not (prefix.isascii() and prefix.isidentifier()):
             raise ValueError(f"{prefix!r} is not a prefix")
         settings = (
@@ -69,7 +69,7 @@ class Library:
         self._threads = threading.local()
 
     def frame(self) -> Frame:
-        """This thread's own, for one row."""
+        """Return this thread's own frame, for one row."""
         if not hasattr(self._threads, "frame"):
             self._threads.frame = Frame(self)
         return self._threads.frame
@@ -101,7 +101,7 @@ class Frame:
         return self._output_struct.fields(outputs)
 
     def step(self, checked: int = 0, doubles: np.ndarray | None = None) -> Callable[[], int]:
-        """The call for one row. It fails and does nothing unless `checked` leading floats are finite."""
+        """Make the call for one row. It fails, doing nothing, unless `checked` leading floats are finite."""
         call = _Call(*self._addresses, checked, None if doubles is None else doubles.ctypes.data)
         call.memory = self._arrays, self.workspace, doubles  # must outlive every use of their addresses
         return partial(self._functions.policyport_glue_step, ctypes.byref(call))

@@ -53,7 +53,7 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
 
 
 def size(folder: Path) -> int:
-    """The flash that the weights take. The source that spells them is several times as long."""
+    """Return the bytes of flash that the weights take. The source that spells them is several times that."""
     stated = re.search(r"_WEIGHT_BYTES (\d+)", (folder / C.path / "policy.h").read_text("ascii"))
     assert stated is not None
     return int(stated[1])
@@ -116,7 +116,7 @@ def _whole(values: Mapping[str, Value], prefix: str) -> list[Member]:
 
 
 def _tile_rows(one_row: Program, workspace_bytes: int) -> int | None:
-    """None where a tile gains little: convolutions and attention fill the matrix kernel with a single row."""
+    """Choose the rows of a batch's tile, or None if one row fills the matrix kernel, as in a convolution."""
     products = [node for node in one_row.nodes if node.op in PRODUCTS]
     lone = [node for node in products if node.output.size == node.output.shape[-1]]
     if 4 * sum(map(multiplications, lone)) <= sum(map(multiplications, products)):

@@ -55,13 +55,13 @@ class Body:
         return View.whole(self.constant(halves, f"{remark}, float16").buffer, array.shape)
 
     def view(self, value: Value) -> View:
-        """Where `value` lies, with any strides. A constant that repeats along an axis is stored once."""
+        """View `value` with any strides. A constant that repeats along an axis is stored once."""
         if value.const is None:
             return self.views[value]
         return self.constant(without_repeats(value.const), describe(value)).broadcast(value.shape)
 
     def dense(self, value: Value) -> View:
-        """Where `value` lies in row-major order, after a copy if it did not."""
+        """View `value` in row-major order, after a copy if it did not lie so."""
         if value.const is not None:
             return self.constant(value.const, describe(value))
         self.views[value] = self.contiguous(self.views[value])
@@ -78,7 +78,7 @@ class Body:
         return copy
 
     def copy(self, to: View, source: View) -> list[str]:
-        """The statements that copy one view into another."""
+        """Return the statements that copy one view into another."""
         to, source = merge_axes(to, source)
         at, (*outer, count) = text.counters(to.shape), to.shape
         if to.strides[-1] == source.strides[-1] == 1 and count > 1:
@@ -125,7 +125,7 @@ class Body:
         return True
 
     def finish(self) -> tuple[list[str], int]:
-        """The statements, and the bytes that they need at `workspace`."""
+        """Return the statements, and the bytes that they need at `workspace`."""
         lives = {buffer: self._lives[buffer] for buffer, place in self._temporaries.items() if place is None}
         offsets, workspace_bytes = _lay_out(lives)
         steps = [list(step) for step in self._steps]
@@ -138,7 +138,7 @@ class Body:
 
 
 def without_repeats(array: np.ndarray) -> np.ndarray:
-    """The smallest array that broadcasts to `array`, bit for bit."""
+    """Return the smallest array that broadcasts to `array`, bit for bit."""
     bits = array.view(f"u{array.itemsize}")
     for axis in range(array.ndim):
         if (bits == bits.take([0], axis)).all():
@@ -163,7 +163,7 @@ def _lay_out(lives: Mapping[Buffer, range]) -> tuple[dict[Buffer, int], int]:
 
 
 def _place(lives: Mapping[Buffer, range], start: int) -> dict[Buffer, int]:
-    """The largest first, each in the first gap between the buffers that live at the same time."""
+    """Place the largest buffer first, each in the first gap between those that live at the same time."""
     offsets: dict[Buffer, int] = {}
     for buffer in sorted(lives, key=_bytes, reverse=True):
         life = lives[buffer]

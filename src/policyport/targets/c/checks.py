@@ -120,7 +120,7 @@ def _floats(member: Member, space: Leaf | None) -> list[str]:
 
 
 def _can_stray(space: Leaf) -> bool:
-    """Whether this is a Box of integers, such as ids, that is narrower than its type."""
+    """Return whether this is a Box of integers, such as ids, that is narrower than its type."""
     if not isinstance(space, Box) or space.dtype not in ("int32", "uint8"):
         return False
     limits = np.iinfo(space.dtype)

@@ -36,7 +36,7 @@ class Constants:
         return {"bytes.h" for _, flat, _ in self._arrays if flat.nbytes > _READABLE_BYTES}
 
     def definitions(self, prefix: str) -> Iterator[str]:
-        """Their C text, in pieces of bounded size."""
+        """Yield the arrays' C text, in pieces of bounded size."""
         macro = prefix.upper()
         for name, flat, remark in self._arrays:
             name, kind = name.replace("pp", prefix, 1), text.C_TYPES[flat.dtype]
@@ -59,7 +59,7 @@ def _numbers(flat: np.ndarray) -> str:
 
 
 def _spellings() -> np.ndarray:
-    """Each byte as four characters of a string, where NUL stands for no character."""
+    """Spell each byte as four characters of a string, where NUL stands for no character."""
     plain = (chr(byte).isascii() and chr(byte).isalnum() for byte in range(256))
     words = [bytes([byte]) if is_plain else b"\\%03o" % byte for byte, is_plain in enumerate(plain)]
     return np.array(words, "S4").view(np.uint8).reshape(256, 4)

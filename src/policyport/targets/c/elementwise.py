@@ -65,7 +65,7 @@ def _as_number(value: Value) -> np.generic | None:
 
 
 def _arrange(body: Body, arrays: Sequence[Value], shape: Shape) -> tuple[list[int], list[View]]:
-    """An order of the axes, and the operands in it, such that each is consecutive or fixed along the last.
+    """Order the axes, and view the operands so, such that each is consecutive or fixed along the last.
 
     Following a transposed operand through memory leaves the transposing to a reader, often for free.
     """
@@ -85,7 +85,7 @@ def _can_load(view: View) -> bool:
 
 
 def load(body: Body, view: View, counters: Sequence[str]) -> str:
-    """The vector at `counters` inside a `text.vector_loop` over the last axis."""
+    """Write the load of the vector at `counters`, inside a `text.vector_loop` over the last axis."""
     count = view.shape[-1]
     if view.strides[-1] == 0 or count == 1:
         return f"pp_splat({_element(body, view, counters)})"
@@ -155,7 +155,7 @@ def _statements(
     expression: Callable[[Node, Sequence[str]], str],
     c_type: Callable[[np.dtype], str],
 ) -> tuple[list[str], str]:
-    """A variable for each load and each node, and the name of the last."""
+    """Define a variable for each load and each node. Return those lines, and the last one's name."""
     names, lines = dict(literals), list[str]()
 
     def define(value: Value, definition: str) -> None:

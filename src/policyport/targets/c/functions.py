@@ -49,7 +49,7 @@ class Interface:
 
 
 def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
-    """Reads `in` and `state` where they lie. With checks, it writes nothing until the results have passed."""
+    """Write a step that reads `in` and `state` in place. With checks, it stores only results that pass."""
     body = Body(unit)
     state = {name: _buffer("state", member) for name, member in interface.state.items()}
     given = {member.tensor: _buffer("in", member) for member in interface.inputs}
@@ -87,7 +87,7 @@ def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
 
 
 def for_tile(program: Program, interface: Interface, unit: Unit, tile: int) -> Body:
-    """Takes arrays of `rows` structs, up to `tile` of them. The last one fills a tile that is short.
+    """Write a step for arrays of `rows` structs, up to `tile` of them. The last one fills a short tile.
 
     Every row is computed, but only those whose entry in `statuses` is and stays zero are written.
     """

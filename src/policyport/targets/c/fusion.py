@@ -11,7 +11,7 @@ ACTIVATIONS = ("relu", "tanh", "sigmoid", "elu")
 
 @dataclass
 class Group:
-    """Nodes in order, of which only the last one's result is needed elsewhere."""
+    """A run of nodes, of which only the last one's result is needed elsewhere."""
 
     nodes: list[Node]
     bias: Value | None = None
@@ -34,7 +34,7 @@ class Group:
 
 
 def fuse(program: Program, kept: Sequence[Value] = ()) -> list[Group]:
-    """Groups that cover the program, each after those that it reads. Each value in `kept` ends a group."""
+    """Cover the program with groups, each after those that it reads. Each value in `kept` ends a group."""
     needed = [*program.outputs.values(), *kept]
     program = Program(program.inputs, {str(number): value for number, value in enumerate(needed)})
     group_of: dict[Node, Group] = {}
@@ -54,7 +54,7 @@ def fuse(program: Program, kept: Sequence[Value] = ()) -> list[Group]:
 
 
 def needs_integers(node: Node) -> bool:
-    """Vectors hold floats, and through them booleans. The rest is done one number at a time."""
+    """Return whether `node` must go one number at a time. Vectors hold only floats and booleans."""
     return node.output.dtype == BYTE or any(value.dtype == INT for value in (*node.inputs, node.output))
 
 

@@ -41,7 +41,7 @@ def matmul(body: Body, group: Group) -> View:
     a, b = group.first.inputs
     narrow = b.const is not None and b.shape[-1] < _FEW_COLUMNS and b.shape[-2] >= _LONG_ROW
     one_row = a.size == math.prod(b.shape[:-1])  # for each matrix in b
-    return (_row_by_row if narrow or one_row else _rows_together)(body, group)
+    return _row_by_row(body, group) if narrow or one_row else _rows_together(body, group)
 
 
 def _row_by_row(body: Body, group: Group) -> View:
@@ -107,7 +107,7 @@ def conv2d(body: Body, group: Group) -> View:
 
 
 def _filters(body: Body, filters: Value, groups: int, order: Sequence[int]) -> tuple[View, int | str]:
-    """A matrix [depth, columns] for each group, and the distance between its rows."""
+    """Return a matrix [depth, columns] for each group, and the distance between its rows."""
     split = (groups, filters.shape[0] // groups, *filters.shape[1:])
     axes = (0, *(2 + axis for axis in order), 1)
     if filters.const is not None:
@@ -125,7 +125,7 @@ def _gemm_fields(group: Group, rows: View, depth: View, columns: int, stride: in
 
 
 def _by_row(body: Body, b: Value) -> tuple[View, int | str]:
-    """`b` with consecutive columns, and the distance between its rows."""
+    """Return `b` with consecutive columns, and the distance between its rows."""
     if b.const is not None:
         return _packed(body, b, b.const), _PACKED
     view = body.view(b)
@@ -135,7 +135,7 @@ def _by_row(body: Body, b: Value) -> tuple[View, int | str]:
 
 
 def _by_column(body: Body, b: Value) -> View | None:
-    """`b` with consecutive rows, if it lies so already or is better off that way."""
+    """Return `b` with consecutive rows, if it lies so already or is better off that way."""
     if b.const is None:
         view = body.view(b)
         return view if view.strides[-2] == 1 and (view.strides[-1] != 1 or b.shape[-1] == 1) else None
@@ -159,10 +159,10 @@ def _type_field(in_halves: bool) -> str:
 
 
 def _skips_zeros(a: Value, b: Value) -> bool:
-    """After a ReLU about half of `a` is zero. Listing the rest pays if a row of `b` is long enough."""
+    """Return whether to skip the zeros that a ReLU leaves in `a`, which pays if `b` has long rows."""
+    pays = follows_relu(a) and b.shape[-1] >= _PANEL
     # Zero times infinity is NaN, which skipping would hide.
-    is_finite = b.const is not None and bool(np.isfinite(b.const).all())
-    return is_finite and follows_relu(a) and b.shape[-1] >= _PANEL
+    return pays and b.const is not None and bool(np.isfinite(b.const).all())
 
 
 def kernel_call(body: Body, kernel: str, fields: Sequence[object], pointers: Sequence[str]) -> str:

@@ -56,13 +56,13 @@ def _joined(outer: View, inner: View) -> View:
 
 
 def _flat_result(body: Body, group: Group, shape: Shape) -> tuple[View, View]:
-    """The result in its own shape, and in that of the loops that fill it."""
+    """Return the result in its own shape, and in that of the loops that fill it."""
     result = body.new(group.output.shape, group.output.dtype)
     return result, View.whole(result.buffer, shape)
 
 
 def _rows(body: Body, group: Group, kernel: str, x: View, axes: Sequence[int]) -> View:
-    """Each result from consecutive numbers."""
+    """Reduce consecutive numbers into each result."""
     body.kernels.add("rows.h")
     kept, reduced = _split(x, axes)
     if not reduced.is_contiguous:
@@ -76,7 +76,7 @@ def _rows(body: Body, group: Group, kernel: str, x: View, axes: Sequence[int]) -
 
 
 def _columns(body: Body, group: Group, kept: View, reduced: View) -> View:
-    """A vector of neighbouring results at a time."""
+    """Reduce into a vector of neighbouring results at a time."""
     _, combine, start, _ = _KINDS[group.first.op]
     (kept,), (reduced,) = merge_axes(kept), merge_axes(reduced)
     if kept.strides[-1] != 1:  # one channel, pooled with a stride

@@ -48,7 +48,7 @@ def check_prefix(prefix: str) -> str:
 
 
 def member_names(names: Iterable[str], prefix: str) -> list[str]:
-    """A struct member for each tensor: its own name, unless C or C++ has another use for that."""
+    """Name a struct member for each tensor: by its own name, unless C or C++ has another use for that."""
     own = re.compile(rf"{prefix.upper()}_[A-Z_]+|{prefix}_(inputs|state|outputs)")
 
     def usable(name: str) -> str:
@@ -59,12 +59,12 @@ def member_names(names: Iterable[str], prefix: str) -> list[str]:
 
 
 def comment(text: str) -> str:
-    """A comment that no text can close, continue on the next line, or hide from a reader."""
+    """Return a comment that no text can close, continue on the next line, or hide from a reader."""
     return "/* " + re.sub(r"[^ -~]|[*?\\]", "_", text) + " */"
 
 
 def string(text: str) -> str:
-    """A string literal that no text can close, or break at a space."""
+    """Return a string literal that no text can close, or break at a space."""
     escaped = re.sub(rb"[^\w./-]", lambda found: b"\\%03o" % found[0][0], text.encode(errors="replace"))
     return f'"{escaped.decode()}"'
 
@@ -85,7 +85,7 @@ def indent(lines: Iterable[str]) -> list[str]:
 
 
 def counters(shape: Sequence[int], letter: str = "i") -> list[str]:
-    """A loop counter for each axis. One of size 1 needs no loop."""
+    """Name a loop counter for each axis. One of size 1 needs no loop."""
     return [f"{letter}{axis}" if size > 1 else "0" for axis, size in enumerate(shape)]
 
 
@@ -94,7 +94,7 @@ def block(head: str, body: Sequence[str]) -> list[str]:
 
 
 def loops(shape: Sequence[int], body: Sequence[str], letter: str = "i") -> list[str]:
-    """`body` inside a loop for each of `counters(shape, letter)`."""
+    """Put `body` inside a loop for each of `counters(shape, letter)`."""
     lines = list(body)
     for size, name in reversed(list(zip(shape, counters(shape, letter), strict=True))):
         if size > 1:
@@ -103,5 +103,5 @@ def loops(shape: Sequence[int], body: Sequence[str], letter: str = "i") -> list[
 
 
 def vector_loop(count: int, body: Sequence[str]) -> list[str]:
-    """`body` for each vector of a row. It starts at `n`, and has at most `count - n` lanes."""
+    """Repeat `body` for each vector of a row. That starts at `n`, and has at most `count - n` lanes."""
     return block(f"for (int n = 0; n < {count}; n += PP_LANES)", body)

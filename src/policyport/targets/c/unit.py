@@ -24,11 +24,11 @@ class Unit:
         self._functions: dict[tuple[str, ...], str] = {}
 
     def function(self, kind: str, parameters: str, lines: Sequence[str]) -> str:
-        """The name of a function with these statements, which is compiled once however often it is called."""
+        """Name a function with these statements, which is compiled once however often it is called."""
         return self._functions.setdefault((parameters, *lines), f"pp_{kind}{len(self._functions)}")
 
     def statements(self, lines: Iterable[str]) -> str:
-        """A function's body, for a template's field."""
+        """Format a function's body, for a template's field."""
         prefixed = (line if line.startswith("/*") else self._prefixed(line) for line in lines)
         return "\n".join(text.indent(prefixed))
 
@@ -60,7 +60,7 @@ class Unit:
 
 
 def _paste(kernel: str, pasted: set[str]) -> str:
-    """A kernel's text, with that of the kernels it includes, unless they are in the file already."""
+    """Read a kernel's text, with that of the kernels it includes, unless they are in the file already."""
     if kernel in pasted:
         return ""
     pasted.add(kernel)

@@ -44,7 +44,7 @@ class View:
         return merge_axes(self)[0].strides == (1,)
 
     def axes(self, chosen: Sequence[int]) -> View:
-        """The chosen axes in that order, at position zero of all others."""
+        """View the chosen axes in that order, at position zero of all others."""
         shape, strides = (tuple(side[axis] for axis in chosen) for side in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
@@ -58,7 +58,7 @@ class View:
         return View(self.buffer, shape, strides, offset)
 
     def reshape(self, shape: Shape) -> View | None:
-        """None if the elements would have to move."""
+        """View the elements in `shape`, or return None if they would have to move."""
         (merged,) = merge_axes(self)
         runs = list(zip(merged.shape, merged.strides, strict=True))
         strides, left, stride = [], 1, 1
@@ -76,14 +76,14 @@ class View:
         return replace(self, shape=(self.size,), strides=(1,))
 
     def index(self, counters: Sequence[str] = ()) -> str:
-        """The position in the buffer, given a counter for each of the first axes."""
+        """Return the position in the buffer, given a counter for each of the first axes."""
         pairs = zip(counters, self.strides, strict=False)
         terms = [name if step == 1 else f"{name} * {step}" for name, step in pairs if step and name != "0"]
         return " + ".join([str(self.offset), *terms] if self.offset else terms) or "0"
 
 
 def merge_axes(*views: View) -> list[View]:
-    """Views of one shape with as few axes as all of them allow, and at least one."""
+    """Give views of one shape as few axes as all of them allow, and at least one."""
     shape: list[int] = []
     strides: list[Shape] = []
     for axis, size in enumerate(views[0].shape):

@@ -57,7 +57,7 @@ def _save(program: Program, folder: Path, dynamic_batch: bool) -> None:
 
 
 def _build(program: Program, dynamic_batch: bool) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """The signature's inputs and outputs, in the default graph. Only the nodes' own names are restricted."""
+    """Build the program in the default graph, and return the signature's inputs and outputs by name."""
 
     def shape_of(x: Value) -> list[int | None]:
         return [None, *x.shape[1:]] if dynamic_batch else list(x.shape)
@@ -69,6 +69,7 @@ def _build(program: Program, dynamic_batch: bool) -> tuple[Mapping[str, Any], Ma
             known[x] = tf.constant(x.const, name="inner/constant")
         return known[x]
 
+    # Only the nodes' own names are restricted, not the signature's.
     names = map(_node_name, identifiers([*program.inputs, *program.outputs]))
     inputs = {
         name: tf.raw_ops.Placeholder(dtype=x.dtype, shape=shape_of(x), name=next(names))
@@ -90,7 +91,7 @@ def _node_name(identifier: str) -> str:
 
 
 def _strip_defaults(graph_def: Any, graph: Any) -> None:
-    """An older TensorFlow refuses attributes that it does not know, even at their defaults."""
+    """Drop attributes at their defaults, since an older TensorFlow refuses those that it does not know."""
     for node in graph_def.node:
         for attribute in graph.get_operation_by_name(node.name).op_def.attr:
             is_default = node.attr.get(attribute.name) == attribute.default_value

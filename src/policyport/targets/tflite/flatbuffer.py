@@ -65,7 +65,7 @@ def _table(kind: str, **fields: Any) -> Any:
 
 
 class _Buffer:
-    """Stands in for the schema's BufferT, which does not align its data."""
+    """A stand-in for the schema's BufferT, which does not align its data."""
 
     def __init__(self, data: np.ndarray) -> None:
         self.data = data.reshape(-1).view(np.uint8)
@@ -90,7 +90,7 @@ class _Model:
         return len(self.buffers) - 1
 
     def tensor(self, x: Value, name: str = "") -> int:
-        """The index of the tensor for `x`, which the first call adds."""
+        """Return the index of the tensor for `x`, which the first call adds."""
         if x not in self._indices:
             index = self._indices[x] = len(self.tensors)
             origin = f"{x.node.layer}/{x.node.op.lower()}".lstrip("/") if x.node else x.name or "constant"
@@ -135,7 +135,7 @@ def _operator_code(op: str, version: int) -> Any:
 
 
 def _with_own_outputs(program: Program) -> Program:
-    """Each output needs a tensor of its own, written by an op, to carry its name."""
+    """Give each output a tensor of its own, written by an op, to carry its name."""
     outputs: dict[str, Value] = {}
     for name, x in program.outputs.items():
         shared = x.node is None or x in outputs.values()

@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[tuple[tuple[str, float | None], ...], int] = {
 
 
 def _next(program: Program, node: Node) -> Node | None:
-    """The only op that reads the result, looking past reshapes, provided that it does not enlarge it."""
+    """Find the only op that reads the result, past any reshapes, provided that it does not enlarge it."""
     reader = program.only_reader(node.output)
     while reader is not None and reader.op == "reshape":
         reader = program.only_reader(reader.output)
@@ -29,7 +29,7 @@ def _next(program: Program, node: Node) -> Node | None:
 
 
 def _bias(program: Program, layer: Node) -> tuple[Node, Value | None]:
-    """The ADD that follows `layer`, and the bias that it adds. Without one, `layer` itself and None."""
+    """Return the ADD that follows `layer` and the bias that it adds, or else `layer` and None."""
     reader, channels = _next(program, layer), layer.output.shape[-1:]
     if layer.op in _TAKE_A_BIAS and reader and reader.op == "ADD" and reader.output.shape[-1:] == channels:
         for x in reader.inputs:
@@ -44,7 +44,7 @@ def _step(node: Node) -> tuple[str, float | None]:
 
 
 def _activation(program: Program, node: Node) -> tuple[Node, int]:
-    """The activation that follows `node`, and its last node. Without one, `node` itself and 0."""
+    """Return the last node and the code of the activation that follows `node`, or else `node` and 0."""
     first = _next(program, node)
     following = [reader for reader in (first, first and _next(program, first)) if reader]
     for run, code in _ACTIVATIONS.items():

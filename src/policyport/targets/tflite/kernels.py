@@ -34,7 +34,7 @@ _reduced: WeakKeyDictionary[Value, Value] = WeakKeyDictionary()  # so that share
 
 
 def _builtin(op: str, like: Value, *inputs: Value, **options: Any) -> Value:
-    """A builtin whose result has the type of `like`."""
+    """Apply a builtin whose result has the type of `like`."""
     return record(op, inputs, options, like.shape, like.dtype)
 
 
@@ -100,7 +100,7 @@ def _reduced_weights(x: Value, perm: Shape) -> Value:
 
 
 def _no_bias(y: Value) -> Value:
-    """Leaving the bias out would take a later version of the op."""
+    """Return a bias of zeros, since leaving it out would take a later version of the op."""
     return ops.full(y.shape[-1:], 0)
 
 
@@ -122,7 +122,7 @@ def _matmul(y: Value, a: Value, b: Value) -> Value:
 def _windowed(
     y: Value, x: Value, extents: Sequence[int], strides: Shape, pads: Pads, fill: float
 ) -> tuple[Value, dict[str, int]]:
-    """The input and the options that give these pads: one of TFLite's two modes, or else a PAD in front."""
+    """Return the input and options that give these pads: one of TFLite's two modes, or a PAD in front."""
     found, same, valid = [], [], []
     axes = zip(x.shape[1:3], y.shape[1:3], extents, strides, pads, strict=True)
     for size, count, extent, stride, pair in axes:

@@ -31,7 +31,7 @@ _FOR_INTEGERS: dict[str, Callable[..., Value]] = {
 
 
 def _fits_in_floats(x: Value) -> bool:
-    """Whether `x`, and any sum of its elements, is known to be exact in float32."""
+    """Return whether `x`, and any sum of its elements, is known to be exact in float32."""
     if x.const is not None:
         return bool(np.abs(x.const.astype(np.int64)).sum() < _EXACT_IN_FLOAT)
     while x.node is not None and x.node.op in _KEEP_MAGNITUDES and x.dtype != BOOL:

@@ -66,7 +66,7 @@ def _with_length(data: bytes) -> bytes:
 
 
 def _typescript_types(manifest: Manifest) -> dict[str, object]:
-    """The fields of templates/policy.d.mts."""
+    """Return the fields of templates/policy.d.mts."""
     having = manifest.signature.having
     outputs = {spec.name: _returned(spec) for spec in having(Role.EXTRA)}
     outputs |= dict.fromkeys(manifest.constant_outputs, "unknown")
