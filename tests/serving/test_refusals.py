@@ -49,7 +49,11 @@ V2 = {
     "cut short": (b'{"inputs": [', "not valid JSON"),
     "empty": (b"", "not valid JSON"),
     "not UTF-8": (b'{"id": "\xff"}', "not valid JSON"),
+    "half a character": (b'{"id": "\\ud800"}', "not valid JSON"),
     "a list": (b"[]", "must be a JSON object"),
+    "deep nesting": (b'{"inputs":' + b"[" * 20_000, "recursion limit"),
+    "too many values": (b'{"inputs":[' + b"0," * 200_000, "more values than the limit of 4,096 rows of obs"),
+    "too many lists": (b'{"inputs":[' + b"[]," * 100_000, "more lists than the limit of 4,096 rows"),
 }
 TF = {
     "both forms": ("lstm", {"instances": [], "inputs": []}, 'either "instances" or "inputs"'),
@@ -153,17 +157,37 @@ def chunk(content):
             413,
             "over the limit",
         ),
-        (f"Content-Length: {LIMIT}", lambda: b'{"inputs":' + b"[" * 32, 400, "deeper than the limit of 32"),
-        (f"Content-Length: {LIMIT}", lambda: b'{"id":"]]\\"]\\\\","a":' + b'{"":' * 32, 400, "deeper than"),
-        (f"Content-Length: {LIMIT}", lambda: b'{"inputs":[' + b"0," * 200_000, 400, "4,096 rows of obs"),
         ("Content-Length: 9\r\nContent-Encoding: br", lambda: b"", 415, "Use gzip or deflate"),
     ],
-    ids=["declared", "streamed", "compressed", "nesting", "nesting after strings", "batch", "encoding"],
+    ids=["declared", "streamed", "compressed", "encoding"],
 )
 def test_refuses_before_the_body_ends(server, headers, beginning, status, message):
     for path in (infer_path("lstm"), predict_path("lstm")):
         found, error = answer_to_a_beginning(server, path, headers, beginning())
         assert found == status and message in error
+
+
+@pytest.mark.parametrize("depth", [3, 32, 33, 64, 65, 195, 201, 5000])
+def test_data_of_any_depth_gets_a_400(server, depth):
+    data = "[" * depth + "0" + "]" * depth
+    bodies = {infer_path("lstm"): v2(data="DATA"), predict_path("lstm"): {"instances": "DATA"}}
+    for path, body in bodies.items():
+        assert server.request("POST", path, json.dumps(body).replace('"DATA"', data).encode())[0] == 400
+
+
+def test_the_most_rows_may_be_indented_and_follow_a_byte_order_mark(server):
+    row = {"obs": [-1.2345678901234567e-05] * 5, "state_0": STATE[0], "state_1": STATE[0]}
+    body = json.dumps({"instances": [row] * 4096}, indent=8).encode("utf-8-sig")
+    status, reply = server.request("POST", predict_path("lstm"), body)
+    assert status == 200 and len(reply["predictions"]) == 4096
+
+
+@pytest.mark.parametrize(
+    ("body", "message"), [(b"{}", "not compressed as"), (gzip.compress(b"{}", mtime=0)[:-4], "cut short")]
+)
+def test_refuses_broken_compression(server, body, message):
+    status, reply = server.request("POST", infer_path("lstm"), body, {"Content-Encoding": "gzip"})
+    assert status == 400 and message in reply["error"]
 
 
 def test_brackets_in_strings_and_tensors_are_not_nesting(server):

@@ -54,8 +54,3 @@ def test_connections_are_limited_and_silent_ones_are_closed(connect):
     assert _status(connect(b"")) == 503
     assert [client.recv(1) for client in silent] == [b""] * 3
     assert _status(connect(b"GET /v2 HTTP/1.1\r\nHost: test\r\n\r\n")) == 200
-
-
-def test_too_many_lists_are_refused_before_the_body_ends(connect):
-    client = connect(HEAD + b'{"instances": [' + b"[]" * 100_000)
-    assert _status(client) == 400

@@ -53,5 +53,5 @@ def start_on_ray(
 
 
 def _require_libraries() -> None:
-    for module in ("starlette", "uvicorn", "orjson", "prometheus_client"):
+    for module in ("starlette", "uvicorn", "orjson", "pydantic_core", "prometheus_client"):
         require(module, "serve")

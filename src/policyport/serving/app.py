@@ -16,18 +16,18 @@ from starlette.routing import Route
 
 from policyport.contract.errors import InputError
 from policyport.serving import open_inference, tf_serving
-from policyport.serving.bodies import Claim, Room, length_header, read_body, to_json
+from policyport.serving.bodies import MemoryBudget, Reserve, length_header, read_body, to_json
 from policyport.serving.episodes import Episodes
 from policyport.serving.issued_states import Advance
 from policyport.serving.metrics import Metrics, exposition
 from policyport.serving.model import VERSION, Model, brief
 
 Endpoint = Callable[[Request], Awaitable[Response]]
-Answer = Callable[[Request, Model, Claim], Awaitable[Response]]
+Answer = Callable[[Request, Model, Reserve], Awaitable[Response]]
 
 # Handing work to a thread costs more than a small step takes. Longer work would hold up other connections.
 _INLINE_SECONDS, _INLINE_BYTES = 1e-3, 2**14
-# Parsed JSON takes many times the room of its text, so large bodies take turns.
+# Parsed JSON takes many times the memory of its text, so large bodies are parsed one at a time.
 _LARGE_BYTES, _LARGE_WORK = 2**20, ThreadPoolExecutor(1, "large-bodies")
 _CLIENT_LEFT = 499
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -45,15 +45,14 @@ def build_app(
     Without `episodes`, a request that asks the server to keep its state is refused. The server is then one of
     several replicas, so `advance` waits for another process.
     """
-
-    room = Room()
+    budget = MemoryBudget()
 
     def inference(protocol: str, answer: Answer) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             start, model = time.perf_counter(), _find(models, request)
             try:
-                with room.share() as claim:
-                    response = await answer(request, model, claim)
+                with budget.for_request() as reserve:
+                    response = await answer(request, model, reserve)
             except (InputError, HTTPException, ClientDisconnect) as error:
                 response = await _refusal(request, error)
             metrics.count_request(model.name, protocol, response.status_code, time.perf_counter() - start)
@@ -69,13 +68,13 @@ def build_app(
             return await run_in_threadpool(answer, model, body, *more)
         return await asyncio.wrap_future(_LARGE_WORK.submit(answer, model, body, *more))
 
-    async def infer(request: Request, model: Model, claim: Claim) -> Response:
+    async def infer(request: Request, model: Model, reserve: Reserve) -> Response:
         json_bytes = length_header(request, open_inference.JSON_LENGTH)
-        body = await read_body(request, model, claim, json_bytes)
+        body = await read_body(request, reserve)
         return await work(open_inference.infer, model, body, json_bytes, advance, episodes)
 
-    async def predict(request: Request, model: Model, claim: Claim) -> Response:
-        return await work(tf_serving.predict, model, await read_body(request, model, claim), advance)
+    async def predict(request: Request, model: Model, reserve: Reserve) -> Response:
+        return await work(tf_serving.predict, model, await read_body(request, reserve), advance)
 
     def about(describe: Callable[[Model], Any]) -> Endpoint:
         async def endpoint(request: Request) -> Response:

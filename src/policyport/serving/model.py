@@ -40,6 +40,8 @@ class Model:
         self.signature = signature = bundle.manifest.signature
         self.inputs = {spec.name: spec for spec in signature.inputs}
         self.values_per_row = sum(math.prod(spec.shape) for spec in signature.inputs)
+        shapes = [spec.shape or (1,) for spec in signature.inputs]  # a scalar may come as [batch, 1]
+        self.lists_per_row = sum(math.prod(shape[:axis]) for shape in shapes for axis in range(len(shape)))
         self._spaces = bundle.manifest.spaces_by_name()
         self._state = [spec.name for spec in signature.having(Role.STATE)]
         self._rng = np.random.default_rng()

@@ -41,7 +41,7 @@ def infer(
 ) -> Response:
     if json_bytes is not None and not 0 < json_bytes <= len(body):
         raise InputError(f"The header {JSON_LENGTH} is {json_bytes}, but must be from 1 to {len(body)}.")
-    request = parse_object(body[:json_bytes])
+    request = parse_object(body[:json_bytes], model)
     parameters = _parameters(request, "the request")
     is_sequence = bool(parameters.get("sequence_id") and model.signature.state_pairs)
     reply: dict[str, Any] = {"model_name": model.name, "model_version": VERSION, **_identity(request)}
@@ -63,7 +63,7 @@ def _identity(request: dict[str, Any]) -> dict[str, str]:
     identity = request.get("id")
     if identity is not None and not isinstance(identity, str):
         raise InputError(f'"id" must be a string, but is {brief(identity)}.')
-    return {} if identity is None else {"id": identity.encode(errors="replace").decode()}
+    return {} if identity is None else {"id": identity}
 
 
 def _entries(request: dict[str, Any], key: str) -> list[dict[str, Any]]:

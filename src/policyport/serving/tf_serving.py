@@ -49,7 +49,7 @@ def _tensor_infos(specs: Iterable[TensorSpec]) -> dict[str, Any]:
 
 
 def predict(model: Model, body: bytes, advance: Advance) -> Response:
-    request = parse_object(body)
+    request = parse_object(body, model)
     if request.get("signature_name") not in (None, "", SIGNATURE):
         raise InputError(f"There is no signature {brief(request['signature_name'])}, only {SIGNATURE}.")
     by_row = "instances" in request
