@@ -3,10 +3,12 @@
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import policyport
+from policyport.files.reading import onnx_metadata
 from tests.support import STORED_BUNDLE, manifest_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -78,3 +80,18 @@ def test_an_edited_signature_is_refused(target, bundle):
     (bundle / "policy.json").write_text((bundle / "policy.json").read_text().replace('"obs"', '"x"'))
     with pytest.raises(policyport.InputError, match="--rename"):
         policyport.load(bundle, target)
+
+
+def test_the_embedded_manifest_is_found_before_long_metadata(bundle):
+    model = onnx.load(bundle / "policy.onnx")
+    model.metadata_props.add(key="note", value="é" * 100_000)
+    model.metadata_props.add(key="empty")
+    onnx.save(model, bundle / "policy.onnx")
+    assert onnx_metadata(bundle / "policy.onnx") == {x.key: x.value for x in model.metadata_props}
+    test_an_edited_signature_is_refused("tflite", bundle)
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff" * 99, b"\x72\xff\xff\xff\x7f", b"\x3a" + b"\xff" * 10])
+def test_another_target_loads_beside_a_damaged_onnx_file(content, bundle):
+    (bundle / "policy.onnx").write_bytes(content)
+    policyport.load(bundle, "tflite")

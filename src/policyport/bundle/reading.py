@@ -14,13 +14,13 @@ import numpy as np
 
 from policyport.bundle.commit import PENDING, settled
 from policyport.contract.errors import InputError
-from policyport.contract.manifest import MANIFEST_FILE, REPORT_FILE, Manifest
+from policyport.contract.manifest import MANIFEST_FILE, METADATA_KEY, REPORT_FILE, Manifest
 from policyport.contract.precision import steps_file
 from policyport.contract.targets import ONNX, TARGETS, target_named
 from policyport.contract.trace import TRACE_FILE, Trace
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER, WEIGHTS_FILE, Training
 from policyport.files.arrays import read_trace
-from policyport.files.reading import PathLike, as_path, read_json, sha256
+from policyport.files.reading import PathLike, as_path, onnx_metadata, parse_json, read_json, sha256
 from policyport.shell import command_line
 
 CONVERTED_LINE_ENDS = (
@@ -74,11 +74,8 @@ class Bundle:
             return False
         if "onnx" not in self.manifest.targets or self.damaged(ONNX.path):
             return True
-        text, info = self._carried(), self.manifest.targets["onnx"]
-        with suppress(ValueError, InputError):
-            data, _ = json.JSONDecoder().raw_decode(text, text.rindex('{\n  "format_version"'))
-            return Manifest.from_json(data).dumps() == self.manifest.embedded("onnx", info)
-        return False
+        embedded, info = self._embedded_manifest(), self.manifest.targets["onnx"]
+        return embedded is not None and embedded.dumps() == self.manifest.embedded("onnx", info)
 
     def check(self, *roots: str) -> None:
         damaged = self.damaged(*roots)
@@ -101,23 +98,19 @@ class Bundle:
                 f"Add it with: {command_to_add(name, self.folder)}"
             )
         self.check(target.path)
-        self._check_signature()
-
-    def _carried(self) -> str:
-        """Read the end of policy.onnx, where it carries the manifest as that was written."""
-        with suppress(OSError), (self.folder / ONNX.path).open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - 2 * (self.folder / MANIFEST_FILE).stat().st_size, 0))
-            return file.read().decode("latin-1")
-        return ""
-
-    def _check_signature(self) -> None:
-        signature = json.dumps({"signature": self.manifest.signature.to_json()}, indent=2).strip("{}\n")
-        if '"signature": {' in (carried := self._carried()) and signature not in carried:
+        embedded = self._embedded_manifest()  # every target has the signature of policy.onnx
+        if embedded and embedded.signature != self.manifest.signature:
             raise InputError(
                 f"The signature in {self.folder / MANIFEST_FILE} was edited, and is not that of the files. "
                 "Undo the edit. To rename a tensor, export again with --rename."
             )
+
+    def _embedded_manifest(self) -> Manifest | None:
+        """Read the manifest as it was exported, unless policy.onnx is missing or damaged."""
+        with suppress(InputError):
+            text = onnx_metadata(self.folder / ONNX.path).get(METADATA_KEY, "")
+            return Manifest.from_json(parse_json(text, ONNX.path))
+        return None
 
     def files_of(self, name: str) -> list[str]:
         """List the files of the target `name`, with its programs in train/ and the steps of its rule."""

@@ -1,12 +1,14 @@
 """Reading bytes, zip archives and JSON, within the limits."""
 
 import hashlib
+import io
 import json
 import os
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import (
@@ -22,6 +24,8 @@ PathLike = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
 _ONNX_START = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")  # an IR version, then a field
+_ONNX_METADATA, _ENTRY_KEY, _ENTRY_VALUE = 14, 1, 2  # field numbers in onnx.proto
+_LENGTH_PREFIXED = 2  # a wire type. The other fields of an ONNX model are single varints.
 
 
 def as_path(given: PathLike) -> Path:
@@ -112,3 +116,34 @@ def is_safetensors(path: Path) -> bool:
 def is_onnx(path: Path) -> bool:
     start = head(path)
     return bool(_ONNX_START.match(start)) or (path.suffix.lower() == ".onnx" and not start.startswith(b"PK"))
+
+
+def onnx_metadata(path: Path) -> dict[str, str]:
+    """Read an ONNX file's metadata, and skip its graph.
+
+    The parsers of onnx, protobuf and onnxruntime all copy the weights, which makes a load half as slow again.
+    """
+    with as_input_error(f"{path} is not an ONNX file", "Export the policy again."), path.open("rb") as file:
+        entries = [io.BytesIO(entry) for _, entry in _protobuf_fields(file, _ONNX_METADATA)]
+        pairs = [dict(_protobuf_fields(entry, _ENTRY_KEY, _ENTRY_VALUE)) for entry in entries]
+        return {pair[_ENTRY_KEY].decode(): pair.get(_ENTRY_VALUE, b"").decode() for pair in pairs}
+
+
+def _protobuf_fields(file: BinaryIO, *wanted: int) -> Iterator[tuple[int, bytes]]:
+    while tag := _varint(file):
+        (number, wire_type), size = divmod(tag, 8), _varint(file)
+        if wire_type == _LENGTH_PREFIXED and number in wanted:
+            yield number, file.read(min(size, MAX_JSON_BYTES))
+        elif wire_type == _LENGTH_PREFIXED:
+            file.seek(size, os.SEEK_CUR)
+
+
+def _varint(file: BinaryIO) -> int:
+    """Read a protobuf integer, or 0 at the end of the file."""
+    value = 0
+    for shift in range(0, 64, 7):
+        byte = int.from_bytes(file.read(1), "little")
+        value |= (byte & 127) << shift
+        if byte < 128:
+            break
+    return value
