@@ -8,17 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from policyport.cli.terminal import print_json, print_lines, print_table
 from policyport.contract.findings import Finding, Level, lines
-from policyport.verification.precision_table import precision_table
+from policyport.verification.display import LABELS, precision_table
 
 if TYPE_CHECKING:
     from policyport.verification.report import Report
-
-_LABELS = {
-    Level.NOTE: "Note: ",
-    Level.LEFT_TO_USER: "Left to you: ",
-    Level.WARNING: "Warning: ",
-    Level.NOT_CHECKED: "Not checked: ",
-}
 
 
 def print_report(report: Report, as_json: bool, verdict: str) -> None:
@@ -48,7 +41,7 @@ def print_report(report: Report, as_json: bool, verdict: str) -> None:
 
 def print_findings(findings: Sequence[Finding], levels: Iterable[Level]) -> None:
     for level in levels:
-        print_lines(_LABELS[level], lines(findings, level))
+        print_lines(LABELS[level], lines(findings, level))
 
 
 def print_walks(summaries: Mapping[str, Mapping[str, Any]], heading: str) -> None:

@@ -11,6 +11,7 @@ from policyport.contract.settings import Settings
 from policyport.contract.targets import ONNX
 from policyport.targets.base import PolicyGraph
 from policyport.targets.onnx import read_graph
+from policyport.verification.display import LABELS
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Package:
 
 
 def spelled_out(findings: list[Finding]) -> list[str]:
-    return [f"Left to you: {x}." if x.level is Level.LEFT_TO_USER else str(x) for x in findings]
+    return [f"{LABELS[x.level]}{x}." if x.level is Level.LEFT_TO_USER else str(x) for x in findings]
 
 
 def read_policy(bundle: Bundle) -> PolicyGraph:

@@ -8,7 +8,7 @@ from policyport import templating
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import DYNAMIC, TensorSpec
 from policyport.contract.spaces import describe
-from policyport.verification.precision_table import precision_table
+from policyport.verification.display import precision_table
 from policyport.verification.report import Report
 
 PAGE_FILE = "report.html"

@@ -179,15 +179,22 @@ class _Trials:
         return InfinityLimits(spans, any_one)
 
     def _search(self, numbers: np.ndarray, budget: int) -> np.ndarray:
-        """Gather infinities that are right all at once, by halving each group that is not."""
+        """Gather infinities that are right all at once, starting from those that were seen."""
         seen, taken = self.readings.seen, numbers[:0]
         if len(seen) and self.is_right(seen):
             taken = seen
-        groups = deque([numbers[~np.isin(numbers, taken)]])
-        while groups and budget:
-            group, budget = groups.popleft(), budget - 1
-            if self.is_right(more := np.union1d(taken, group)):
-                taken = more
-            elif len(group) > 1:
-                groups += np.array_split(group, 2)
-        return taken
+        return grow_by_halving(taken, numbers[~np.isin(numbers, taken)], self.is_right, budget)
+
+
+def grow_by_halving(
+    taken: np.ndarray, candidates: np.ndarray, accepts: Callable[[np.ndarray], bool], trials: int
+) -> np.ndarray:
+    """Add groups of `candidates` to `taken` while `accepts` holds for all at once. Halve each that fails."""
+    groups = deque([candidates])
+    while groups and trials:
+        group, trials = groups.popleft(), trials - 1
+        if accepts(more := np.union1d(taken, group)):
+            taken = more
+        elif len(group) > 1:
+            groups += np.array_split(group, 2)
+    return taken

@@ -4,7 +4,6 @@ LiteRT drops a NaN at a ReLU, a clip or an argmax, and then gives an ordinary ac
 there only where the policy clamps it.
 """
 
-from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +16,7 @@ from policyport.graph.primitives import FLOAT, PRIMITIVES
 from policyport.graph.program import PRODUCTS, Program
 from policyport.packaging.base import read_policy
 from policyport.targets.c.checks import allows_infinity
+from policyport.verification.infinity import grow_by_halving
 
 _MOST_TRIALS = 256  # for each input and sign; what they leave open counts as not clamped
 
@@ -47,17 +47,15 @@ def clamped_spaces(bundle: Bundle) -> dict[str, Box]:
 
 def _clamped(program: Program, row: Arrays, name: str, bound: np.ndarray, infinity: float) -> np.ndarray:
     """Find, by halving, elements of the input `name` that may all hold `infinity` at once."""
-    found, pending = np.zeros(bound.size, bool), deque([np.flatnonzero(bound == infinity)])
-    for _ in range(_MOST_TRIALS):
-        if not pending or not len(elements := pending.popleft()):
-            break
-        tried = found.copy()
-        tried[elements] = True
-        if _stays_sound(program, row | {name: np.where(tried.reshape(bound.shape), infinity, row[name])}):
-            found = tried
-        elif len(elements) > 1:
-            pending += np.array_split(elements, 2)
-    return found.reshape(bound.shape)
+
+    def flags(elements: np.ndarray) -> np.ndarray:
+        return np.isin(np.arange(bound.size), elements).reshape(bound.shape)
+
+    def are_clamped(elements: np.ndarray) -> bool:
+        return _stays_sound(program, row | {name: np.where(flags(elements), infinity, row[name])})
+
+    allowed = np.flatnonzero(bound == infinity)
+    return flags(grow_by_halving(allowed[:0], allowed, are_clamped, _MOST_TRIALS))
 
 
 def _stays_sound(program: Program, feeds: Arrays) -> bool:

@@ -1,7 +1,16 @@
-"""The figures of files in lower precision, as the terminal and the page both show them."""
+"""Labels and tables that the terminal, the report's page and packages all show."""
 
 from collections.abc import Mapping
 from typing import Any
+
+from policyport.contract.findings import Level
+
+LABELS = {
+    Level.NOTE: "Note: ",
+    Level.LEFT_TO_USER: "Left to you: ",
+    Level.WARNING: "Warning: ",
+    Level.NOT_CHECKED: "Not checked: ",
+}
 
 
 def precision_table(by_target: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
@@ -17,15 +26,13 @@ def _cells(figures: Mapping[str, Any]) -> dict[str, str]:
     if "bytes" in figures:  # measured at export, when float32's file was at hand
         size, full = figures["bytes"], figures["float32_bytes"]
         cells["bytes (float32's)"] = f"{size:,} ({full:,}), {size / full:.2f}"
-        cells["µs per act (float32's)"] = (
-            f"{figures['microseconds']:.1f} ({figures['float32_microseconds']:.1f})"
-        )
+        time, full_time = figures["microseconds"], figures["float32_microseconds"]
+        cells["µs per act (float32's)"] = f"{time:.1f} ({full_time:.1f})"
     if loss := figures["loss"]:
         returns = figures["returns"]
         cells["return (float32's)"] = f"{returns['export']:.5g} ({returns['float32']:.5g})"
         cells["episodes"] = f"{loss['episodes']:,}"
-        cells["loss of gain (limit)"] = (
-            f"{loss['share']:.1%}, at most {loss['high']:.1%} ({loss['limit']:.1%})"
-        )
+        share, high, limit = loss["share"], loss["high"], loss["limit"]
+        cells["loss of gain (limit)"] = f"{share:.1%}, at most {high:.1%} ({limit:.1%})"
     cells["error (limit)"] = f"{float(figures['error']):.2g} ({figures['max_error']:g})"
     return cells
