@@ -7,7 +7,7 @@ from http.client import HTTPResponse
 
 import pytest
 
-from policyport.serving import bodies, connections, local
+from policyport.serving import bodies, local
 from tests.serving.servers import HOST
 
 pytestmark = pytest.mark.xdist_group("deploy")
@@ -20,8 +20,8 @@ def connect(bundles, monkeypatch):
     monkeypatch.setattr(local, "on_stop_signal", lambda stop: stops.append(stop))
     monkeypatch.setattr(bodies, "BODY_SECONDS", 1.5)
     monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 300_000)
-    monkeypatch.setattr(connections, "STALL_SECONDS", 1.5)
-    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 3)
+    monkeypatch.setattr(local, "STALL_SECONDS", 1.5)
+    monkeypatch.setattr(local, "MAX_CONNECTIONS", 3)
     stops = []
     server = local.LocalServer({"lstm": bundles("lstm")}, HOST, 0, "onnx")
     (thread := threading.Thread(target=server.run)).start()

@@ -1,4 +1,4 @@
-"""What every kind of package takes and gives."""
+"""What every kind of package takes and gives, and the helpers with which it is written and checked."""
 
 import shutil
 from dataclasses import dataclass, field, replace
@@ -6,12 +6,15 @@ from pathlib import Path
 
 from policyport.bundle.folders import folders_in, overwrite_folders
 from policyport.bundle.reading import Bundle
+from policyport.contract.errors import VerificationError, as_input_error
 from policyport.contract.findings import Finding, Level
+from policyport.contract.manifest import REPORT_FILE
 from policyport.contract.settings import Settings
 from policyport.contract.targets import ONNX
 from policyport.targets.base import PolicyGraph
 from policyport.targets.onnx import read_graph
 from policyport.verification.display import LABELS
+from policyport.verification.report import Report
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,13 @@ def copy_file(bundle: Bundle, name: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(bundle.folder / name, path)
     overwrite_folders(path, folders_in(bundle))
+
+
+def stored_tolerance(bundle: Bundle) -> float:
+    with as_input_error(f"{REPORT_FILE} in {bundle.folder} has no tolerance", "Export the policy again."):
+        return float(bundle.report()["tolerance"])
+
+
+def require_passed(report: Report) -> None:
+    if not report.passed:
+        raise VerificationError(f"The package was not written, because {report.failure()}", report)

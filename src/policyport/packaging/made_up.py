@@ -19,7 +19,7 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import Box, Leaf
 from policyport.contract.trace import Arrays, Trace, concatenate
-from policyport.packaging.checking import stored_tolerance
+from policyport.packaging.base import stored_tolerance
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.runners import Runner, open_policy
 from policyport.verification.compare import differences

@@ -11,7 +11,7 @@ from policyport.contract.precision import steps_file
 from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.targets import TARGETS
 from policyport.contract.trace import Arrays, Trace
-from policyport.packaging.checking import require_passed, stored_tolerance
+from policyport.packaging.base import require_passed, stored_tolerance
 from policyport.packaging.made_up import made_up_steps
 from policyport.runtime.runners import open_policy
 from policyport.verification.acceptance import BoundedJudge

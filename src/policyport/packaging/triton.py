@@ -11,8 +11,14 @@ from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.limits import IDLE_SECONDS, MAX_EPISODES
 from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.contract.trace import Arrays
-from policyport.packaging.base import Package, PackageOptions, read_policy, write_file
-from policyport.packaging.checking import require_passed, stored_tolerance
+from policyport.packaging.base import (
+    Package,
+    PackageOptions,
+    read_policy,
+    require_passed,
+    stored_tolerance,
+    write_file,
+)
 from policyport.packaging.folder import whole_folder
 from policyport.packaging.row_status import status_spec, with_row_status
 from policyport.runtime.batching import any_rows

@@ -8,15 +8,15 @@ from typing import NoReturn
 import numpy as np
 
 from policyport.contract.errors import InputError, VerificationError
-from policyport.contract.findings import not_checked, note
+from policyport.contract.findings import left_to_user, not_checked, note
 from policyport.contract.manifest import Manifest
 from policyport.contract.reference import Original, Witness
 from policyport.contract.signature import Role
+from policyport.contract.spaces import describe, has_range, leaves
 from policyport.contract.trace import Trace
 from policyport.contract.walks import summary, walk_warnings
-from policyport.environments import Episode
+from policyport.environments import Environment, Episode
 from policyport.runtime.runners import Runner
-from policyport.verification.bounds import check_bounds
 from policyport.verification.closed_loop import ClosedLoop
 from policyport.verification.compare import has_near_ties
 from policyport.verification.float64 import check_float64
@@ -35,6 +35,7 @@ _NOT_AS_RECORDED = (
     "the export acts like the policy that you passed, but that is not the policy that was recorded. It lacks "
     "a step, such as a normaliser, a clip or the scaling of actions; or the recorded one drew at random."
 )
+_USE_A_HEAD = "To build the bounds in, pass --head clip, tanh or rescale."
 _NO_ENVIRONMENT = not_checked("no-environment", "Closed loop and returns: no environment was given (--env).")
 _NO_CLOSED_LOOP = not_checked(
     "closed-loop", "Agreement in closed loop: that needs the original. Returns are shown."
@@ -79,7 +80,7 @@ class Verifier:
             onnx = {"onnx": self.runners["onnx"]}
             limit_infinity(self.manifest, original_actor(oracle), onnx, trace, self.report)
         if self.loop and self.report.passed:
-            check_bounds(self.manifest, self.loop.env, trace, self.report)
+            _note_bounds(self.manifest, self.loop.env, trace, self.report)
             for target, runner in self.runners.items():
                 _log.info(f"Playing {self.loop.env.name} with {target}")
                 episodes, check = self.loop.export_against(oracle, self._judge, target, runner)
@@ -231,3 +232,20 @@ def _has_fixed_ranking(scores: np.ndarray) -> bool:
         if any(beaten[a][b] and beaten[b][a] for a in beaten for b in beaten if a != b):
             return False
     return True
+
+
+def _note_bounds(manifest: Manifest, env: Environment, trace: Trace, report: Report) -> None:
+    """Leave the bounds to the user where the original states none, and leaves the environment's itself."""
+    ours, theirs = leaves(manifest.action_space), leaves(env.action_space)
+    advice = _USE_A_HEAD if Witness.OWN in report.witness else ""
+    for spec in manifest.signature.having(Role.ACTION):
+        space, actions = theirs[spec.path], trace.outputs[spec.name]
+        slack = report.tolerance * np.maximum(np.abs(actions), 1)
+        is_outside = (actions < space.low - slack) | (actions > space.high + slack)
+        if is_outside.any() and not has_range(ours[spec.path]).all():
+            text = (
+                f"The original's own {spec.name} runs from {actions.min():.3g} to {actions.max():.3g}, "
+                f"outside the bounds of {env.name}, {describe(space)}."
+            )
+            report.add(note("outside-bounds", text, advice))
+            report.add(left_to_user("outside-bounds", f"keeping {spec.name} within its bounds"))

@@ -8,8 +8,7 @@ from policyport.contract.findings import Finding, note
 from policyport.contract.training import TRAIN_FOLDER, WEIGHTS_FILE, training_of
 from policyport.packaging.android import java
 from policyport.packaging.android.clamping import clamped_spaces
-from policyport.packaging.android.module import BACKENDS, Module
-from policyport.packaging.android.self_test import file_for, recorded_steps
+from policyport.packaging.android.module import BACKENDS, Module, file_for, recorded_steps
 from policyport.packaging.android.tensors import policy_structs, trainer_structs
 from policyport.packaging.base import Package, PackageOptions, write_file
 from policyport.packaging.folder import whole_folder

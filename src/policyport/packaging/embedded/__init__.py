@@ -7,8 +7,7 @@ from policyport._version import __version__
 from policyport.bundle.reading import Bundle
 from policyport.contract.findings import note
 from policyport.contract.targets import C
-from policyport.packaging.base import Package, PackageOptions, copy_file, write_file
-from policyport.packaging.checking import require_passed
+from policyport.packaging.base import Package, PackageOptions, copy_file, require_passed, write_file
 from policyport.packaging.embedded import self_test
 from policyport.packaging.embedded.footprint import footprint_of
 from policyport.packaging.embedded.library import Library

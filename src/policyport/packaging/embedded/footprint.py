@@ -5,10 +5,10 @@ import re
 import subprocess
 import tempfile
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from policyport.packaging.embedded.library import Library, size_of
-from policyport.packaging.embedded.stack import deepest_stack
 
 _log = logging.getLogger(__name__)
 
@@ -16,6 +16,12 @@ _FLAGS = (
     *("-Os", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"),
     *("-ffunction-sections", "-fdata-sections", "--specs=nano.specs"),
 )
+_FUNCTION = re.compile(r"^[0-9a-f]+ <(.+)>:\n((?:.+\n)*)", re.MULTILINE)
+_PUSH = re.compile(r"\t(?:v?push\S*\t|v?stmdb\S*\tsp!, )\{(.+)\}")
+_RESERVE = re.compile(r"\tsub\S*\tsp, (?:sp, )?#(\d+)|\[sp, #-(\d+)\]!")
+_BRANCH = re.compile(r"\t(?:b|cb)\S*\t(?:r\d, )?[0-9a-f]+ <([^+>]+)")
+_LEAVE = re.compile(r"\t(?:b|b\.[nw]|bx)\t|\t(?:pop|ldmia)(?:\.w)?\t.*pc\}|\tldr(?:\.w)?\tpc,")
+_PADDING = re.compile(r".*\t(?:nop|\.word|\.short|\.byte|\.\.\.).*\n")
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,38 @@ def _measure(sources: Path, library: Library) -> tuple[Build, int]:
             tool("gcc", *_FLAGS, "-nostartfiles", roots, *Path(scratch).glob("*.o"), "-lm", "-o", "built.elf")
             code, data, zeroed = map(int, tool("size", "built.elf").splitlines()[1].split()[:3])
             listing = tool("objdump", "-d", "--no-show-raw-insn", "built.elf")
-            return Build(code + data, data + zeroed, deepest_stack(listing, entry))
+            return Build(code + data, data + zeroed, _deepest_stack(listing, entry))
 
         tool("gcc", *_FLAGS, "-c", *sources.glob("*.c"))
         return build(f"{library.prefix}_act_with"), build(f"{library.prefix}_self_test").flash
+
+
+def _deepest_stack(listing: str, entry: str) -> int:
+    """Bound the bytes of stack that a call of `entry` takes, from the output of `objdump -d` for Thumb code.
+
+    gcc's -fstack-usage would leave out libm and libgcc, which come compiled. A policy has no recursion, no
+    call through a pointer and no array of variable length, so its deepest chain of frames is the bound.
+    """
+    bodies = dict(_FUNCTION.findall(listing))
+    callees = {name: set(_BRANCH.findall(body)) for name, body in bodies.items()}
+    for name, following in pairwise(bodies):
+        if not _LEAVE.search(_PADDING.sub("", bodies[name]).rstrip().rpartition("\n")[2]):
+            callees[name].add(following)  # libgcc's assembly runs on from one function into the next
+
+    def depth(name: str, callers: set[str]) -> int:
+        chain = callers | {name}
+        return _frame(bodies[name]) + max((depth(x, chain) for x in callees[name] - chain), default=0)
+
+    return depth(entry, set())
+
+
+def _frame(body: str) -> int:
+    pushed = sum(_width(item) for registers in _PUSH.findall(body) for item in registers.split(", "))
+    return pushed + sum(int(reserved or stored) for reserved, stored in _RESERVE.findall(body))
+
+
+def _width(registers: str) -> int:
+    """Count the bytes of one register, such as lr, or of a run, such as d8-d15."""
+    first, _, last = registers.partition("-")
+    count = int(last[1:]) - int(first[1:]) + 1 if last else 1
+    return count * (8 if first.startswith("d") else 4)

@@ -11,8 +11,13 @@ from policyport.contract.names import identifiers
 from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import LARGE_BOUND, Box, Leaf, box, describe, leaves
 from policyport.graph.builder import Tensor
-from policyport.packaging.games.ranges import proven_range
 from policyport.targets.base import PolicyGraph
+
+Range = tuple[float, float]
+_UNKNOWN = (-np.inf, np.inf)
+_FIXED = {"Tanh": (-1, 1), "Sigmoid": (0, 1)}
+_KEEP_VALUES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_ARITHMETIC = {"Add": np.add, "Mul": np.multiply}
 
 
 @dataclass(frozen=True)
@@ -74,4 +79,39 @@ def is_unbounded(leaf: Leaf) -> bool:
 
 
 def _bounded(leaf: Leaf, output: ir.Value) -> Leaf:
-    return box(leaf.shape, leaf.dtype, *proven_range(output)) if is_unbounded(leaf) else leaf
+    return box(leaf.shape, leaf.dtype, *_proven_range(output)) if is_unbounded(leaf) else leaf
+
+
+def _proven_range(value: ir.Value | None) -> Range:
+    """Bound every element of `value`, whatever the inputs are."""
+    if value is None:
+        return _UNKNOWN
+    if value.const_value is not None:
+        return float(value.const_value.numpy().min()), float(value.const_value.numpy().max())
+    if value.dtype == ir.DataType.BOOL:
+        return 0, 1
+    node = value.producer()
+    return _range_of_output(node) if node is not None and node.inputs else _UNKNOWN
+
+
+def _range_of_output(node: ir.Node) -> Range:
+    first, dtype = node.inputs[0], node.outputs[0].dtype
+    if node.op_type in _KEEP_VALUES or (node.op_type == "Cast" and dtype == ir.DataType.FLOAT):
+        return _proven_range(first)
+    if node.op_type == "Cast" and dtype in (ir.DataType.INT32, ir.DataType.INT64):
+        low, high = np.trunc(_proven_range(first))
+        return low, high
+    if node.op_type == "Clip" and len(node.inputs) == 3:
+        return _proven_range(node.inputs[1])[0], _proven_range(node.inputs[2])[1]
+    if node.op_type == "ArgMax" and first is not None and first.shape is not None:
+        count = first.shape[node.attributes.get_int("axis", 0)]
+        return (0, count - 1) if isinstance(count, int) else _UNKNOWN
+    if node.op_type in _ARITHMETIC:
+        ranges = []
+        for operand in node.inputs:
+            if not np.isfinite(found := _proven_range(operand)).all():
+                return _UNKNOWN
+            ranges.append(found)
+        corners = _ARITHMETIC[node.op_type].outer(*ranges)
+        return corners.min(), corners.max()
+    return _FIXED.get(node.op_type, _UNKNOWN)

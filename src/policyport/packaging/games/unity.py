@@ -1,5 +1,6 @@
 """The convention of Unity's ML-Agents, as its model loader, tensor generators and appliers have it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding, left_to_user, note
 from policyport.contract.names import identifiers
 from policyport.contract.signature import Role, Signature, TensorSpec
+from policyport.contract.spaces import Leaf
 from policyport.contract.trace import Arrays
 from policyport.graph.builder import Builder, Tensor, op
 from policyport.graph.older_opsets import downgrade
@@ -22,7 +24,6 @@ from policyport.packaging.base import Package, PackageOptions, read_policy, spel
 from policyport.packaging.games import sentis
 from policyport.packaging.games.conversions import SHIFT_CHOICES, agreed_jobs, shifts
 from policyport.packaging.games.heads import Head, heads_of
-from policyport.packaging.games.sensors import Sensor, sensor_for
 from policyport.packaging.games.wrapping import call_policy, filled, from_floats, join, spans, split
 from policyport.packaging.games.writing import as_floats, check_with_noise, write_checked
 from policyport.runtime.runners import Runner
@@ -32,6 +33,40 @@ from policyport.templating import render
 _MODEL_VERSION = 3
 _TWIN = "deterministic_"
 _RANDOM_OPS = {"normal": "RandomNormalLike", "uniform": "RandomUniformLike"}
+_SMALLEST_CAMERA = 20  # pixels on a side. A smaller matrix of bytes is taken for a board.
+
+
+@dataclass(frozen=True)
+class Sensor:
+    spec: TensorSpec
+    shape: tuple[int, ...]  # of its ObservationSpec, which has one to three axes
+    is_pixels: bool = False  # the policy takes bytes, and the sensor gives them divided by 255
+    is_transposed: bool = False  # the policy takes the channels last
+
+    def to_input(self, reading: Tensor) -> Tensor:
+        """Turn the sensor's reading into the policy's input."""
+        if self.is_transposed:
+            reading = op("Transpose", reading, perm=[0, 2, 3, 1])
+        return from_floats(reading * 255 if self.is_pixels else reading, self.spec)
+
+    def reading_of(self, recorded: np.ndarray) -> np.ndarray:
+        """Give what the sensor would read where the trace holds `recorded`."""
+        reading = recorded.astype(np.float32) / np.float32(255 if self.is_pixels else 1)
+        return (np.moveaxis(reading, -1, 1) if self.is_transposed else reading).reshape(-1, *self.shape)
+
+
+def _sensor_for(spec: TensorSpec, leaf: Leaf | None) -> Sensor:
+    shape = spec.shape
+    is_bytes = spec.dtype == "uint8" and leaf is not None and bool(np.all(leaf.high == 255))
+    if len(shape) == 3:
+        height, width, channels = shape
+        if channels < min(height, width):
+            return Sensor(spec, (channels, height, width), is_bytes, is_transposed=True)
+        return Sensor(spec, shape, is_bytes)
+    if len(shape) == 2:
+        is_grey_image = is_bytes and min(shape) >= _SMALLEST_CAMERA
+        return Sensor(spec, (1, *shape), is_pixels=True) if is_grey_image else Sensor(spec, shape)
+    return Sensor(spec, (math.prod(shape),))
 
 
 @dataclass(frozen=True)
@@ -88,7 +123,7 @@ def _layout(policy: PolicyGraph) -> Layout:
     branches = tuple(count for head in heads for count in head.branches)
     given = [spec for spec in signature.step_inputs if spec.role is not Role.NOISE]
     mask = next((spec for spec in given if branches and spec.mask_groups == branches), None)
-    sensors = [sensor_for(spec, spaces.get(spec.name)) for spec in given if spec is not mask]
+    sensors = [_sensor_for(spec, spaces.get(spec.name)) for spec in given if spec is not mask]
     return Layout(
         signature,
         {f"obs_{index}": sensor for index, sensor in enumerate(sensors)},

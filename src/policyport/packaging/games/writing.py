@@ -12,8 +12,7 @@ import onnx_ir as ir
 
 from policyport.bundle.reading import Bundle
 from policyport.contract.signature import Role, Signature, TensorSpec
-from policyport.packaging.base import write_file
-from policyport.packaging.checking import require_passed, stored_tolerance
+from policyport.packaging.base import require_passed, stored_tolerance, write_file
 from policyport.packaging.folder import whole_folder
 from policyport.packaging.made_up import made_up_steps
 from policyport.runtime.onnx import open_program
