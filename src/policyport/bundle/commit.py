@@ -15,7 +15,7 @@ from pathlib import Path
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import MANIFEST_FILE, Manifest
-from policyport.files.reading import read_json
+from policyport.files.reading import read_json, sha256
 
 PENDING = ".policyport-pending"
 STAGING = ".policyport-staging-"
@@ -29,12 +29,11 @@ def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator
         return
     import fcntl
 
+    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(
-                descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
-            )
+            fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
         except BlockingIOError:
             raise
         except OSError:  # some network file systems have no locks
@@ -74,6 +73,19 @@ def hidden_folder(
         finally:
             with suppress(OSError):  # the next writer tries again
                 remove(folder)
+
+
+@contextmanager
+def created_folder(folder: Path) -> Iterator[None]:
+    """Make `folder` and its parents. Afterwards remove those that were made and are still empty."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        with suppress(OSError):  # stops at the first folder that holds something
+            for path in created:
+                path.rmdir()
 
 
 @contextmanager
@@ -128,6 +140,16 @@ def _remove(folder: Path, name: str) -> None:
     with suppress(OSError):  # stops at the first folder that still holds something
         for parent in list(Path(name).parents)[:-1]:
             (folder / parent).rmdir()
+
+
+def file_hashes(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): sha256(path) for path in files}
+
+
+def flush_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        flush(path)
 
 
 def flush(path: Path) -> None:

@@ -33,10 +33,8 @@ _IN_A_COMMENT = re.compile(rb"(?<=/\*).*?(?=\*/)", re.DOTALL)
 def manifest_without_folders(manifest: Manifest) -> Manifest:
     names = [x.name for x in fields(manifest) if x.name not in (*_INTERFACE, "training")]
     described = {name: record_without_folders(getattr(manifest, name)) for name in names}
-    described["metadata"] = {
-        key: x for key, x in described["metadata"].items() if not _names_the_user(key, x)
-    }
-    return replace(manifest, **described)
+    metadata = {key: x for key, x in described.pop("metadata").items() if not _names_the_user(key, x)}
+    return replace(manifest, **described, metadata=metadata)
 
 
 def _names_the_user(key: str, text: str) -> bool:

@@ -149,19 +149,16 @@ def is_bundle(source: object) -> bool:
 @contextmanager
 def open_bundle(path: PathLike) -> Iterator[Bundle]:
     """The bundle at `path`, which no export replaces until the block ends."""
-    folder = as_path(path)
+    folder, fix = as_path(path), "Pass the folder that `policyport export -o` wrote."
     if folder.name == MANIFEST_FILE and folder.is_file():
         folder = folder.parent
     if not folder.is_dir():
         problem = "is a file, not a bundle" if folder.exists() else "does not exist"
-        raise InputError(f"{folder} {problem}. Pass the folder that `policyport export -o` wrote.")
+        raise InputError(f"{folder} {problem}. {fix}")
     with settled(folder):
         file = folder / MANIFEST_FILE
         if not file.exists():
-            raise InputError(
-                f"{folder} is not a bundle: it has no {MANIFEST_FILE}. "
-                "Pass the folder that `policyport export -o` wrote."
-            )
+            raise InputError(f"{folder} is not a bundle: it has no {MANIFEST_FILE}. {fix}")
         yield Bundle(folder, Manifest.from_json(read_json(file), str(file)))
 
 

@@ -4,14 +4,17 @@ import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from policyport.bundle.commit import (
     PENDING,
+    created_folder,
+    file_hashes,
     finish_pending,
     flush,
+    flush_tree,
     hidden_folder,
     inside,
     listed_files,
@@ -60,8 +63,7 @@ class Staging:
         kept = _free_place(str(self.destination / _KEPT_BUNDLE))
         with hidden_folder(self.destination) as copy:
             earlier.copy([*names, MANIFEST_FILE], copy)
-            for path in (*copy.rglob("*"), copy):
-                flush(path)
+            flush_tree(copy)
             copy.rename(kept)
         return warning(
             "tuned-bundle-kept",
@@ -71,15 +73,12 @@ class Staging:
 
     def commit(self, manifest: Manifest) -> Manifest:
         """Publish everything in the folder. Returns the manifest with its files listed."""
-        paths = sorted(self.folder.rglob("*"))
-        files = {path.relative_to(self.folder).as_posix(): sha256(path) for path in paths if path.is_file()}
-        manifest = replace(manifest, files=files)
+        manifest = replace(manifest, files=file_hashes(self.folder))
         (self.folder / MANIFEST_FILE).write_text(manifest.dumps(), encoding="utf-8", newline="\n")
-        for path in (*paths, self.folder / MANIFEST_FILE, self.folder):
-            flush(path)
+        flush_tree(self.folder)
         with locked(self.destination):
             finish_pending(self.destination)
-            _check_ours(self.destination, files)
+            _check_ours(self.destination, manifest.files)
             self.folder.rename(self.destination / PENDING)
             flush(self.destination)
             finish_pending(self.destination)
@@ -92,10 +91,8 @@ def staged(out: PathLike) -> Iterator[Staging]:
     destination = as_path(out).absolute()
     if destination.exists() and not destination.is_dir():
         raise InputError(f"{out} is a file. A bundle is a folder: choose another output path.")
-    created = [folder for folder in (destination, *destination.parents) if not folder.exists()]
     try:
-        with ExitStack() as held:
-            destination.mkdir(parents=True, exist_ok=True)
+        with created_folder(destination), ExitStack() as held:
             with locked(destination):
                 finish_pending(destination)
                 _check_ours(destination, ())
@@ -108,10 +105,6 @@ def staged(out: PathLike) -> Iterator[Staging]:
             f"Cannot write the bundle to {out}: {error.strerror or error}. "
             "Check the free space and permissions there. An earlier bundle is unchanged."
         ) from error
-    finally:
-        with suppress(OSError):  # stops at the first folder that holds something
-            for empty in created:
-                empty.rmdir()
 
 
 def _check_ours(destination: Path, names: Iterable[str]) -> None:

@@ -25,20 +25,12 @@ def bench(
     if as_json:
         print_json(asdict(result))
         return
-    print_table(
-        ("target", "step p50", "step p99", f"rows/s at batch {batch}", "size", "load", "first load"),
-        (
-            (
-                timing.target,
-                f"{timing.p50_us:,.1f} µs",
-                f"{timing.p99_us:,.1f} µs",
-                f"{timing.rows_per_second:,.0f}",
-                f"{timing.size_bytes / 1000:,.1f} kB",
-                f"{timing.load_ms:,.1f} ms",
-                f"{timing.first_load_ms:,.0f} ms",
-            )
-            for timing in result.timings
-        ),
-    )
+    headings = ("target", "step p50", "step p99", f"rows/s at batch {batch}", "size", "load", "first load")
+    rows = []
+    for timing in result.timings:
+        speed = (f"{timing.p50_us:,.1f} µs", f"{timing.p99_us:,.1f} µs", f"{timing.rows_per_second:,.0f}")
+        loads = (f"{timing.load_ms:,.1f} ms", f"{timing.first_load_ms:,.0f} ms")
+        rows.append((timing.target, *speed, f"{timing.size_bytes / 1000:,.1f} kB", *loads))
+    print_table(headings, rows)
     print_lines("Not run: ", (f"{name}: {reason}" for name, reason in result.not_run.items()))
     print_lines("", ["Timed from Python, with its input checks. The first load also imports or compiles."])

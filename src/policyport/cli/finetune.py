@@ -49,8 +49,6 @@ def finetune(
         print_json({**tuned.report.to_json(), "tuned_from": tuned.tuned_from, "resumed_at": tuned.resumed_at})
         return
     score, best_step = tuned.tuned_from["score"], tuned.tuned_from["best_step"]
-    before, after = (
-        "unknown" if score[when] is None else f"{score[when]:.4g}" for when in ("before", "after")
-    )
+    before, after = ("unknown" if x is None else f"{x:.4g}" for x in (score["before"], score["after"]))
     verdict = f"The {score['kind']} went from {before} to {after}, at step {best_step:,}."
     print_report(tuned.report, as_json, f"{verdict} Verified, and written to {out}")

@@ -33,23 +33,18 @@ def _print_manifest(data: dict[str, Any]) -> None:
 
     manifest = Manifest.from_json(data)
     source, signature = manifest.source, manifest.signature
-    facts = {
-        manifest.kind: f"{source.algorithm} from {source.framework} {source.file}",
-        "observation": describe(manifest.observation_space),
-        "action": describe(manifest.action_space),
-        "targets": ", ".join(
-            f"{name} in {info.precision.name}" if info.precision else name
-            for name, info in manifest.targets.items()
-        ),
-    }
-    if manifest.kind == "model":
-        del facts["observation"], facts["action"]
+    facts = {manifest.kind: f"{source.algorithm} from {source.framework} {source.file}"}
+    if manifest.kind != "model":
+        facts["observation"] = describe(manifest.observation_space)
+        facts["action"] = describe(manifest.action_space)
+    facts["targets"] = ", ".join(
+        f"{name} in {info.precision.name}" if info.precision else name
+        for name, info in manifest.targets.items()
+    )
     print_table(("", ""), facts.items())
     sides = (("in", signature.inputs), ("out", signature.outputs))
-    print_table(
-        ("", "name", "type", "shape"),
-        ((side, spec.name, spec.dtype, spec.shape_text) for side, specs in sides for spec in specs),
-    )
+    tensors = ((side, spec.name, spec.dtype, spec.shape_text) for side, specs in sides for spec in specs)
+    print_table(("", "name", "type", "shape"), tensors)
     print_table(("built in", ""), ((stage.name, stage.detail) for stage in manifest.built_in))
     if manifest.metadata:
         print_table(("metadata", ""), manifest.metadata.items())

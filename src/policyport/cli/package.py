@@ -50,5 +50,5 @@ def package(
         print_json(
             {"kind": kind, "name": written.name, "folder": str(written.folder), "notes": written.notes}
         )
-        return
-    print_lines("", [f"Wrote {written.folder}", *written.notes])
+    else:
+        print_lines("", [f"Wrote {written.folder}", *written.notes])

@@ -52,10 +52,8 @@ def print_walks(summaries: Mapping[str, Mapping[str, Any]], heading: str) -> Non
         "sideways": "sideways (m)",
         "tracking_error": "tracking error (m/s)",
     }
-    print_table(
-        (heading, "falls", *columns.values()),
-        (
-            (name, str(walks["falls"]), *(f"{statistics.fmean(walks[key]):.2f}" for key in columns))
-            for name, walks in summaries.items()
-        ),
+    rows = (
+        (name, walks["falls"], *(f"{statistics.fmean(walks[key]):.2f}" for key in columns))
+        for name, walks in summaries.items()
     )
+    print_table((heading, "falls", *columns.values()), rows)

@@ -44,34 +44,27 @@ def run(
             seconds=seconds,
             video=video,
         )
-    mean = played.mean_return
     if as_json:
-        lengths = [episode.steps for episode in played.episodes]
-        print_json(
-            {
-                "env": env,
-                "target": target,
-                "mean_return": mean,
-                "returns": played.returns,
-                "lengths": lengths,
-                **played.walk,
-                "warnings": list(played.warnings),
-                "findings": [finding.to_json() for finding in played.findings],
-            }
-        )
+        result = {
+            "env": env,
+            "target": target,
+            "mean_return": played.mean_return,
+            "returns": played.returns,
+            "lengths": [episode.steps for episode in played.episodes],
+            **played.walk,
+            "warnings": list(played.warnings),
+            "findings": [finding.to_json() for finding in played.findings],
+        }
+        print_json(result)
         return
     if played.walk:
-        print_walks(
-            {str(seed + number): summary([x.walk]) for number, x in enumerate(played.episodes) if x.walk},
-            "seed",
-        )
+        walks = {str(seed + number): summary([x.walk]) for number, x in enumerate(played.episodes) if x.walk}
+        print_walks(walks, "seed")
     else:
-        print_table(
-            ("seed", "steps", "return"),
-            (
-                (e.seed, f"{e.steps}{'' if e.finished else ' (cut off)'}", f"{e.total_reward:.1f}")
-                for e in played.episodes
-            ),
-        )
-        print_lines("", [f"Mean return: {mean:.1f}"])
+        rows = [
+            (x.seed, x.steps if x.finished else f"{x.steps} (cut off)", f"{x.total_reward:.1f}")
+            for x in played.episodes
+        ]
+        print_table(("seed", "steps", "return"), rows)
+        print_lines("", [f"Mean return: {played.mean_return:.1f}"])
     print_findings(played.findings, Level)

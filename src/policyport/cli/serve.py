@@ -33,16 +33,23 @@ def serve(
     with working(as_json=False, verbose=verbose):
         from policyport import serving
 
-        if ray or ray_address:
-            count = replicas or _DEFAULT_REPLICAS
-            server = serving.start_on_ray(bundles, host, port, target, ray_address or None, count)
-        elif replicas:
+        if replicas and not (ray or ray_address):
             raise InputError("--replicas needs --ray or --ray-address. Without them there is one process.")
+        serving.require_libraries()
+        from policyport.serving.local import LocalServer
+        from policyport.serving.on_ray import RayServer
+
+        folders = serving.named_folders(bundles)
+        server: LocalServer | RayServer
+        if ray or ray_address:
+            server = RayServer(
+                folders, host, port, target, ray_address or None, replicas or _DEFAULT_REPLICAS
+            )
         else:
-            server = serving.start_local(bundles, host, port, target)
+            server = LocalServer(folders, host, port, target)
     log = logging.getLogger("policyport.serve")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
-    print_lines("", [f"Serving {', '.join(serving.named_folders(bundles))} at {server.url}"])
+    print_lines("", [f"Serving {', '.join(folders)} at {server.url}"])
     server.run()

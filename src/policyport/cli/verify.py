@@ -38,6 +38,5 @@ def verify(
             target_return=target_return,
             trust=trust,
         )
-    print_report(
-        report, as_json, f"Verified {bundle} in {', '.join(dict.fromkeys(x.target for x in report.checks))}"
-    )
+    targets = dict.fromkeys(check.target for check in report.checks)
+    print_report(report, as_json, f"Verified {bundle} in {', '.join(targets)}")

@@ -29,9 +29,8 @@ def read_tree(folder: Path) -> dict[str, Any]:
         array = tensorstore.open(_spec(folder, ".".join(keys), metadata), read=True).result()
         if math.prod(array.shape) > MAX_TENSOR_ELEMENTS:
             raise InputError(f"An array in {folder} is over the limit of {MAX_TENSOR_ELEMENTS:,} elements.")
-        functools.reduce(lambda node, key: node.setdefault(key, {}), keys[:-1], tree)[keys[-1]] = (
-            array.read().result()
-        )
+        parent = functools.reduce(lambda node, key: node.setdefault(key, {}), keys[:-1], tree)
+        parent[keys[-1]] = array.read().result()
     return dict(sorted(tree.items()))
 
 

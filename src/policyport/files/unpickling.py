@@ -101,11 +101,8 @@ class _Reviver:
 
 def _label(value: Inert) -> str:
     """cloudpickle stores a class from the training script by its code, and its name among the arguments."""
-    if (
-        value.name.endswith("._make_skeleton_class")
-        and value.arguments
-        and isinstance(value.arguments[1], str)
-    ):
+    is_class = value.name.endswith("._make_skeleton_class")
+    if is_class and value.arguments and isinstance(value.arguments[1], str):
         return f"the class {value.arguments[1]}"
     return "a function" if "cloudpickle" in value.name.split(".") else value.name
 

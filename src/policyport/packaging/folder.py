@@ -7,14 +7,13 @@ the folder itself changes places with the earlier one, in one step.
 import ctypes
 import json
 import os
-import shutil
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from policyport.bundle.commit import STAGING, flush, hidden_folder
+from policyport.bundle.commit import STAGING, created_folder, file_hashes, flush, flush_tree, hidden_folder
 from policyport.contract.errors import InputError
 from policyport.files.reading import read_json, sha256
 
@@ -27,31 +26,24 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # macOS calls that flag RENAME_SWAP
 @contextmanager
 def whole_folder(out: Path) -> Iterator[Path]:
     """A hidden folder to fill, which then becomes `out`. That may exist: empty, or just as we left it."""
-    created: list[Path] = []
     try:
         destination = out.resolve()
-        created = [folder for folder in destination.parents if not folder.exists()]
         _check_replaceable(destination)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with hidden_folder(destination.parent, _prefix(destination), _put_back) as scratch:
+        parent = destination.parent
+        with created_folder(parent), hidden_folder(parent, _prefix(destination), _put_back) as scratch:
             new = scratch / "new"
             new.mkdir()
             yield new
-            (new / RECORD).write_text(json.dumps(_hashes(new), indent=2) + "\n")
-            for path in new.rglob("*"):
-                flush(path)
+            (new / RECORD).write_text(json.dumps(file_hashes(new), indent=2) + "\n")
+            flush_tree(new)
             _check_replaceable(destination)
             _move_in(new, destination)
-            flush(destination.parent)
-    except (OSError, shutil.Error) as error:
+            flush(parent)
+    except OSError as error:
         raise InputError(
             f"Cannot write the package to {out}: {error.strerror or error}. "
             "Check the path, and the free space and permissions there."
         ) from error
-    finally:
-        with suppress(OSError):  # stops at the first folder that holds something
-            for empty in created:
-                empty.rmdir()
 
 
 def _prefix(destination: Path) -> str:
@@ -83,11 +75,6 @@ def _put_back(scratch: Path) -> None:
     for old in scratch.glob(f"{_SET_ASIDE}/*"):
         if not scratch.with_name(old.name).exists():
             old.rename(scratch.with_name(old.name))
-
-
-def _hashes(folder: Path) -> dict[str, str]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): sha256(path) for path in files}
 
 
 def _check_replaceable(destination: Path) -> None:

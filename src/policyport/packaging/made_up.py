@@ -28,12 +28,12 @@ from policyport.verification.stability import LAST_BIT, SAFETY
 _WIDTHS = (1.0, 0.3, 1.0, 2.0, 0.1)  # of each episode in turn, in units of the usual spread
 _TRIES = 8  # episodes for each that is wanted, since a policy need not act on just any input
 _REDRAWS = 32  # of a step that turns out to be a row of the trace
-_ROOM = 4  # how many times as many rows a space must hold, for a test to do without those of the trace
-_SHAKES = 3  # of each size
+_SPARE_ROWS = 4  # how many times as many rows a space must hold, for a test to do without those of the trace
+_PERTURBATIONS = 3  # of each size
 
 
 @dataclass(frozen=True)
-class _Spread:
+class _InputDistribution:
     """Where the values of one input lie."""
 
     spec: TensorSpec
@@ -44,7 +44,7 @@ class _Spread:
     is_whole: np.ndarray
 
     @staticmethod
-    def of(spec: TensorSpec, leaf: Leaf | None, values: np.ndarray) -> _Spread:
+    def of(spec: TensorSpec, leaf: Leaf | None, values: np.ndarray) -> _InputDistribution:
         values = np.where(np.isfinite(values), values, 0).astype(float)
         is_image = len(spec.shape) > 1 and values[0].size > 256
         axis = None if is_image else 0  # a median image is still a picture
@@ -53,29 +53,29 @@ class _Spread:
         if leaf is not None:
             low, high = np.clip(low, leaf.low, leaf.high), np.clip(high, leaf.low, leaf.high)
         width = np.where(upper > lower, (upper - lower) / 2, values.std(axis))
-        return _Spread(spec, centre, width, low, high, (values % 1 == 0).all(axis))
+        return _InputDistribution(spec, centre, width, low, high, (values % 1 == 0).all(axis))
 
     def draw(self, length: int, scale: float, rng: np.random.Generator) -> np.ndarray:
         shape = (length, *self.spec.shape)
         draws = rng.standard_normal(shape)
         if len(shape) > 2:  # a network sees all fine noise as one grey
             draws = 0.7 * (draws + rng.standard_normal([length, *(n if n < 8 else 1 for n in shape[1:])]))
-        # Folded into the range, because clipping would give its ends, which may be recorded values.
+        # Folded into the range, because clipping would give its limits, which may be recorded values.
         span = self.high - self.low
         offset = (self.centre + scale * self.width * draws - self.low) % np.where(span > 0, 2 * span, 1)
         values = self.low + np.maximum(span - np.abs(offset - span), 0)
         return np.where(self.is_whole, np.rint(values), values).astype(self.spec.dtype)
 
-    def shaken(self, values: np.ndarray, tolerance: float, rng: np.random.Generator) -> np.ndarray:
+    def perturbed(self, values: np.ndarray, tolerance: float, rng: np.random.Generator) -> np.ndarray:
         """Repeat each step along a new second axis: as it is, with its last bit changed, and moved more."""
-        copies = np.repeat(values[:, np.newaxis], 1 + 2 * _SHAKES, axis=1)
-        signs = rng.choice([-1, 1], copies[:, :_SHAKES].shape) * ~self.is_whole
+        copies = np.repeat(values[:, np.newaxis], 1 + 2 * _PERTURBATIONS, axis=1)
+        signs = rng.choice([-1, 1], copies[:, :_PERTURBATIONS].shape) * ~self.is_whole
         size = np.minimum(np.abs(values), np.abs(values - self.centre))[:, np.newaxis]
         if self.spec.dtype == "float32":
-            copies[:, 1 : 1 + _SHAKES] += signs * size * LAST_BIT
-            copies[:, 1 + _SHAKES :] += signs * self.width * tolerance
+            copies[:, 1 : 1 + _PERTURBATIONS] += signs * size * LAST_BIT
+            copies[:, 1 + _PERTURBATIONS :] += signs * self.width * tolerance
         elif self.spec.dtype == "uint8" and values[0].size > 256:  # one bit of one pixel in a hundred
-            copies[:, 1 + _SHAKES :] ^= rng.random(signs.shape) < 0.01
+            copies[:, 1 + _PERTURBATIONS :] ^= rng.random(signs.shape) < 0.01
         return copies
 
 
@@ -104,11 +104,11 @@ def made_up_steps(bundle: Bundle, count: int, episode_length: int = 1) -> Trace:
 
 
 def _episodes(bundle: Bundle, count: int, length: int, tolerance: float) -> Iterator[Arrays]:
-    """Give each input as [step, copy, ...]. The copies after the first are shaken."""
+    """Give each input as [step, copy, ...]. The copies after the first are perturbed."""
     trace, spaces, rng = bundle.trace(), bundle.manifest.spaces_by_name(), np.random.default_rng(0)
     specs = bundle.manifest.signature.step_inputs
     spreads = {
-        spec.name: _Spread.of(spec, spaces.get(spec.name), trace.inputs[spec.name])
+        spec.name: _InputDistribution.of(spec, spaces.get(spec.name), trace.inputs[spec.name])
         for spec in specs
         if not (spec.noise or spec.mask_groups)
         and (spec.name not in spaces or type(spaces[spec.name]) is Box)
@@ -118,15 +118,15 @@ def _episodes(bundle: Bundle, count: int, length: int, tolerance: float) -> Iter
         episode = {}
         for spec in specs:
             if spread := spreads.get(spec.name):
-                episode[spec.name] = spread.shaken(spread.draw(length, scale, rng), tolerance, rng)
+                episode[spec.name] = spread.perturbed(spread.draw(length, scale, rng), tolerance, rng)
             else:
                 values = _exact_values(spec, spaces.get(spec.name), steps, rng)
-                episode[spec.name] = np.repeat(values[:, np.newaxis], 1 + 2 * _SHAKES, axis=1)
+                episode[spec.name] = np.repeat(values[:, np.newaxis], 1 + 2 * _PERTURBATIONS, axis=1)
         return episode
 
     observed = [spec.name for spec in bundle.manifest.signature.having(Role.OBSERVATION)]
     stored = set(_rows([trace.inputs[name] for name in observed]))
-    if _possible_rows([spaces[name] for name in observed]) < _ROOM * len(stored):
+    if _possible_rows([spaces[name] for name in observed]) < _SPARE_ROWS * len(stored):
         stored.clear()  # a test needs them, and they tell nothing: the trace has much of so small a space
     for number in range(count):
         steps = number * length + np.arange(length)
@@ -197,9 +197,9 @@ def _play(runner: Runner, manifest: Manifest, episode: Arrays) -> list[Trace]:
 def _steady_steps(manifest: Manifest, played: list[Trace], tolerance: float) -> int:
     """Count the steps before the first at which another processor's rounding could fail a right file."""
     exact, differs = played[0], np.zeros(len(played[0]), bool)
-    for number, shaken in enumerate(played[1:]):
-        wrong = differences(manifest, exact, shaken.outputs, tolerance / SAFETY).wrong
-        for name in wrong:  # the larger shakes look for near-ties, and do move a continuous output
-            if number < _SHAKES or exact.outputs[name].dtype.kind != "f":
+    for number, perturbed in enumerate(played[1:]):
+        wrong = differences(manifest, exact, perturbed.outputs, tolerance / SAFETY).wrong
+        for name in wrong:  # the larger perturbations look for near-ties, and do move a continuous output
+            if number < _PERTURBATIONS or exact.outputs[name].dtype.kind != "f":
                 differs |= wrong[name]
     return int(np.append(differs, True).argmax())

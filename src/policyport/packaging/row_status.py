@@ -36,13 +36,12 @@ def with_row_status(
 ) -> ir.Model:
     """Build the graph. The states in `columns` are scalars, which it takes and gives as [batch, 1]."""
     builder, signature, spaces = Builder(), policy.manifest.signature, policy.manifest.spaces_by_name()
-    ends = {
-        x.name: builder.input(x.name, x.dtype, (1,) if x in columns else x.shape) for x in signature.inputs
-    }
-    given = {spec.name: ends[spec.name].reshape(spec.shape) for spec in signature.inputs}
-    faults = [
-        x for spec in signature.step_inputs for x in _faults(spec, given[spec.name], spaces.get(spec.name))
-    ]
+    inputs, given, faults = {}, {}, list[Fault]()
+    for spec in signature.inputs:
+        inputs[spec.name] = builder.input(spec.name, spec.dtype, (1,) if spec in columns else spec.shape)
+        given[spec.name] = inputs[spec.name].reshape(spec.shape)
+    for spec in signature.step_inputs:
+        faults += _faults(spec, given[spec.name], spaces.get(spec.name))
     if infinity:
         faults.append((Status.NOT_FINITE, _is_beyond(infinity, given)))
     first = next(iter(given.values()))
@@ -65,10 +64,10 @@ def with_row_status(
     is_refused = status > 0
     for before, after in signature.state_pairs:
         state = _in_rows(is_refused, given[before.name], results[after])
-        outputs[after.name] = state.reshape(ends[before.name].shape)
+        outputs[after.name] = state.reshape(inputs[before.name].shape)
     for spec in signature.step_outputs:
         outputs[spec.name] = _in_rows(is_refused, _no_action(spec, spaces.get(spec.name)), results[spec])
-    model = builder.build(ends, outputs | {status_spec(signature).name: status})
+    model = builder.build(inputs, outputs | {status_spec(signature).name: status})
     model.graph.sort()
     if policy.fixed_batch:
         pin_batch(model, policy.fixed_batch)
@@ -139,9 +138,8 @@ def _by_row(found: Tensor, rows_of: Tensor, fixed_batch: int | None) -> Tensor |
     axes = [axis for axis, n in enumerate(shape) if not isinstance(n, int) or (axis, n) == (0, fixed_batch)]
     if len(axes) != 1:
         return None
-    rows_first = op(
-        "Transpose", found, perm=[*axes, *(axis for axis in range(len(shape)) if axis not in axes)]
-    )
+    others = [axis for axis in range(len(shape)) if axis not in axes]
+    rows_first = op("Transpose", found, perm=axes + others)
     flat = op("Reshape", rows_first.astype(np.int32), op("Concat", _row_count(rows_of), [-1], axis=0))
     return (op("ReduceMax", flat, [1], keepdims=0) > 0).typed(())
 
@@ -159,10 +157,12 @@ def _row_count(x: Tensor) -> Tensor:
 
 
 def _is_outside(x: Tensor, low: np.ndarray | int, high: np.ndarray | int) -> Tensor:
-    low, high = (
-        bound.flat[0] if (bound == bound.flat[0]).all() else bound for bound in map(np.asarray, (low, high))
-    )
-    return op("Or", x < low, x > high)
+    return op("Or", x < _collapsed(low), x > _collapsed(high))
+
+
+def _collapsed(bound: np.ndarray | int) -> np.ndarray:
+    bound = np.asarray(bound)
+    return bound.flat[0] if (bound == bound.flat[0]).all() else bound
 
 
 def _any(flags: Tensor) -> Tensor:

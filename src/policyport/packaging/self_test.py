@@ -32,9 +32,9 @@ class Recording:
     spare_choices: int = 0  # how many discrete values may be out of their bounds
 
 
-def record(bundle: Bundle, target: str, room: int) -> Recording:
-    """Make up the steps for a self-test of `target` that has room for about `room` of them."""
-    manifest, count = bundle.manifest, min(max(room, _FEWEST_STEPS), _MOST_STEPS)
+def record(bundle: Bundle, target: str, capacity: int) -> Recording:
+    """Make up the steps for a self-test of `target` that has room for about `capacity` of them."""
+    manifest, count = bundle.manifest, min(max(capacity, _FEWEST_STEPS), _MOST_STEPS)
     if manifest.signature.state_pairs:
         trace = made_up_steps(bundle, count, count // _EPISODES)
         steps = np.arange(min(count, len(trace)))
@@ -57,9 +57,8 @@ def _within_rule(bundle: Bundle, target: str, steps: Trace, max_error: float) ->
     manifest, actions = bundle.manifest, bundle.manifest.signature.having(Role.ACTION)
     bundle.check(TARGETS[target].path)
     runner, stored = open_policy(target, bundle.folder, manifest), bundle.trace(steps_file(target))
-    require_passed(
-        Report(max_error, [replay_alone(BoundedJudge(manifest, max_error), target, runner, stored)])
-    )
+    check = replay_alone(BoundedJudge(manifest, max_error), target, runner, stored)
+    require_passed(Report(max_error, [check]))
     own = play_back(runner, manifest, steps, one_by_one(steps))
     steps = replace(steps, outputs={x.name: own[x.name] for x in actions})
     bounds = {x.name: _bounds(x, manifest, steps, max_error) for x in manifest.signature.step_outputs}
@@ -73,9 +72,8 @@ def _varied_steps(manifest: Manifest, trace: Trace, count: int) -> np.ndarray:
     firsts = [step for array in discrete for step in np.unique(array, axis=0, return_index=True)[1]]
     is_neutral = np.ones(len(trace), bool)
     for spec in manifest.signature.having(Role.NOISE):
-        is_neutral &= (
-            (trace.inputs[spec.name] == np.float32(spec.neutral)).reshape(len(trace), -1).all(axis=1)
-        )
+        noise = trace.inputs[spec.name].reshape(len(trace), -1)
+        is_neutral &= (noise == np.float32(spec.neutral)).all(axis=1)
     both_noises = [is_neutral.argmax(), is_neutral.argmin()]
     return np.sort(list(dict.fromkeys([*both_noises, *firsts, *range(len(trace))]))[:count])
 

@@ -41,16 +41,13 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
     flags = [f"--model_name={options.name}", f"--model_base_path={base.absolute()}", "--rest_api_port=8501"]
     findings = [note("run-server", f"Run: {command_line('tensorflow_model_server', *flags)}")]
     if own := ", ".join(spec.name for spec in bundle.manifest.signature.having(Role.STATE, Role.NOISE)):
-        findings.append(
-            left_to_user("send-every-input", f"send {own} too, as TensorFlow Serving fills nothing in")
-        )
-    findings.append(
-        left_to_user(
-            "check-readings",
-            "check each reading before you send it, as TensorFlow Serving only runs the model. "
-            "`policyport serve` answers the same REST API, and refuses a bad one",
-        )
+        job = f"send {own} too, as TensorFlow Serving fills nothing in"
+        findings.append(left_to_user("send-every-input", job))
+    job = (
+        "check each reading before you send it, as TensorFlow Serving only runs the model. "
+        "`policyport serve` answers the same REST API, and refuses a bad one"
     )
+    findings.append(left_to_user("check-readings", job))
     return Package(options.name, version, findings)
 
 

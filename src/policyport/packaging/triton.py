@@ -119,7 +119,5 @@ def _dims(spec: TensorSpec, fixed_batch: int | None) -> list[int]:
 
 def _quoted(text: str) -> str:
     """A string in protobuf's text format."""
-    plain = (
-        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in text.encode()
-    )
+    plain = [chr(x) if 32 <= x < 127 and x not in b'"\\' else f"\\{x:03o}" for x in text.encode()]
     return f'"{"".join(plain)}"'

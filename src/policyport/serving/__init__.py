@@ -15,15 +15,6 @@ from policyport.extras import require
 from policyport.files.reading import PathLike
 
 
-class Server(Protocol):
-    """A server whose models are loaded and whose port is open."""
-
-    url: str
-
-    def run(self) -> None:
-        """Answer until SIGINT or SIGTERM, then finish the requests that are under way."""
-
-
 def named_folders(bundles: Sequence[PathLike]) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for folder in map(bundle_folder, bundles):
@@ -36,22 +27,6 @@ def named_folders(bundles: Sequence[PathLike]) -> dict[str, Path]:
     return folders
 
 
-def start_local(bundles: Sequence[PathLike], host: str, port: int, target: str) -> Server:
-    _require_libraries()
-    from policyport.serving.local import LocalServer
-
-    return LocalServer(named_folders(bundles), host, port, target)
-
-
-def start_on_ray(
-    bundles: Sequence[PathLike], host: str, port: int, target: str, address: str | None, replicas: int
-) -> Server:
-    _require_libraries()
-    from policyport.serving.on_ray import RayServer
-
-    return RayServer(named_folders(bundles), host, port, target, address, replicas)
-
-
-def _require_libraries() -> None:
+def require_libraries() -> None:
     for module in ("starlette", "uvicorn", "orjson", "pydantic_core", "prometheus_client"):
         require(module, "serve")

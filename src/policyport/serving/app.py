@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from prometheus_client import Metric
+from prometheus_client import generate_latest
+from prometheus_client.registry import Collector
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -19,7 +20,7 @@ from policyport.serving import open_inference, tf_serving
 from policyport.serving.bodies import MemoryBudget, Reserve, length_header, read_body, to_json
 from policyport.serving.episodes import Episodes
 from policyport.serving.issued_states import Advance
-from policyport.serving.metrics import Metrics, exposition
+from policyport.serving.metrics import Metrics
 from policyport.serving.model import VERSION, Model, brief
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -37,10 +38,10 @@ def build_app(
     models: Mapping[str, Model],
     metrics: Metrics,
     advance: Advance,
-    collect: Callable[[], list[Metric]] | None = None,
+    collector: Collector | None = None,
     episodes: Episodes | None = None,
 ) -> Starlette:
-    """`models` may change at any time. A request keeps the model that it started with.
+    """Build the application. `models` may change at any time: a request keeps the one that it started with.
 
     Without `episodes`, a request that asks the server to keep its state is refused. The server is then one of
     several replicas, so `advance` waits for another process.
@@ -83,7 +84,7 @@ def build_app(
         return endpoint
 
     def scrape(request: Request) -> Response:
-        return Response(exposition((collect or metrics.collect)()), media_type=_PROMETHEUS_TEXT)
+        return Response(generate_latest(collector or metrics), media_type=_PROMETHEUS_TEXT)
 
     per_model = [
         ("POST", "/v2", "/infer", inference("v2", infer)),

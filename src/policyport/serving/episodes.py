@@ -45,7 +45,7 @@ class SequenceStep:
 class _Episode:
     model: Model  # that it began on, and stays on through a reload: its state means nothing to another
     state: Arrays = field(default_factory=dict)  # empty until the first step is taken
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.Lock = field(default_factory=threading.Lock)
     last_used: float = field(default_factory=time.monotonic)
 
     @property
@@ -64,7 +64,7 @@ class Episodes:
         """Take one step from the episode's state, and keep the next state."""
         _check_inputs(model, inputs)
         episode = _Episode(model) if step.starts else self._find(model, step)
-        with episode.turn:
+        with episode.lock:
             outputs = episode.model.act(inputs | episode.state)
             episode.state = {old.name: outputs[new.name] for old, new in model.signature.state_pairs}
             episode.last_used = time.monotonic()

@@ -96,6 +96,7 @@ class LocalServer:
         on_stop_signal(lambda: setattr(self._server, "should_exit", True))
 
     def run(self) -> None:
+        """Answer until SIGINT or SIGTERM, then finish the requests that are under way."""
         watcher = threading.Thread(target=self._watch, name="reloader")
         watcher.start()
         try:

@@ -1,9 +1,8 @@
 """What one process tells Prometheus."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from policyport.serving.model import Model
@@ -63,15 +62,3 @@ def merged(by_replica: Mapping[str, Iterable[Metric]]) -> list[Metric]:
             family = families.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
             family.samples += [s._replace(labels=s.labels | {"replica": replica}) for s in metric.samples]
     return list(families.values())
-
-
-@dataclass
-class _Collected:
-    metrics: Iterable[Metric]
-
-    def collect(self) -> Iterator[Metric]:
-        return iter(self.metrics)
-
-
-def exposition(metrics: Iterable[Metric]) -> bytes:
-    return generate_latest(_Collected(metrics))

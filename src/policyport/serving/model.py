@@ -82,10 +82,10 @@ class Model:
 
     def _check_complete(self, given: Collection[str]) -> None:
         if missing := [spec.name for spec in self.needed(given) if spec.name not in given]:
-            hint = (
-                " Pass all of the state, or none to start an episode." if missing[-1] in self._state else ""
-            )
-            raise InputError(f"The request lacks the input {', '.join(missing)}.{hint}")
+            message = f"The request lacks the input {', '.join(missing)}."
+            if missing[-1] in self._state:
+                message += " Pass all of the state, or none to start an episode."
+            raise InputError(message)
 
     def _warm_up(self) -> float:
         """Take a few steps, so that a file that cannot run is never served. Gives the time of one."""

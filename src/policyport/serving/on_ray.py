@@ -29,12 +29,12 @@ class RayServer:
         replicas: int,
     ) -> None:
         self._ray = ray = import_ray(address)
-        from policyport.serving.replicas import Depot, Parcel
+        from policyport.serving.replicas import BundleFiles, ModelStore
 
-        self._parcels: dict[str, Parcel] = {}
+        self._bundles: dict[str, BundleFiles] = {}
 
         def adopt(name: str, folder: Path) -> None:
-            self._parcels[name] = Parcel.pack(name, folder, target)
+            self._bundles[name] = BundleFiles.read(name, folder, target)
 
         self._metrics, self._stopping = Metrics({}), False
         self._reloader = Reloader(folders, target, adopt, self._metrics)
@@ -45,8 +45,8 @@ class RayServer:
         with ExitStack() as undo:
             undo.enter_context(started(ray) if address is None else joined(ray, address))
             with as_input_error("Ray Serve cannot run the policies", "See the manual's page on serving."):
-                self._depot = ray.remote(Depot).options(num_cpus=0, max_restarts=-1).remote()
-                self._stock_depot()
+                self._store = ray.remote(ModelStore).options(num_cpus=0, max_restarts=-1).remote()
+                self._update_store()
                 self._deploy(host, port, replicas, shares_cores=address is None, undo=undo)
             self._undo = undo.pop_all()
         on_stop_signal(lambda: setattr(self, "_stopping", True))
@@ -56,24 +56,24 @@ class RayServer:
             while not self._stopping:
                 time.sleep(POLL_SECONDS)
                 self._reloader.poll()
-                with suppress(self._ray.exceptions.RayError):  # the depot is restarting
-                    self._stock_depot()
+                with suppress(self._ray.exceptions.RayError):  # the store is restarting
+                    self._update_store()
 
-    def _stock_depot(self) -> None:
-        """Send whatever the depot lacks, which after its restart is everything."""
-        held = self._ray.get(self._depot.report.remote("driver", self._metrics.collect()))
-        for name, parcel in self._parcels.items():
-            if held.get(name) != parcel.sha256:
-                self._ray.get(self._depot.put.remote(name, parcel))
+    def _update_store(self) -> None:
+        """Send whatever the store lacks, which after its restart is everything."""
+        held = self._ray.get(self._store.report.remote("driver", self._metrics.collect()))
+        for name, files in self._bundles.items():
+            if held.get(name) != files.sha256:
+                self._ray.get(self._store.put.remote(name, files))
 
     def _deploy(self, host: str, port: int, replicas: int, shares_cores: bool, undo: ExitStack) -> None:
         from ray import serve
 
         from policyport.serving.replicas import replica_app
 
-        depot, names = self._depot, list(self._parcels)
+        store, names = self._store, list(self._bundles)
         deployment = serve.deployment(
-            serve.ingress(lambda: replica_app(depot, names))(),
+            serve.ingress(lambda: replica_app(store, names))(),
             name="policies",
             num_replicas=replicas,
             max_ongoing_requests=_REQUESTS_PER_REPLICA,

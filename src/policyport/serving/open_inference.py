@@ -44,7 +44,11 @@ def infer(
     request = parse_object(body[:json_bytes], model)
     parameters = _parameters(request, "the request")
     is_sequence = bool(parameters.get("sequence_id") and model.signature.state_pairs)
-    reply: dict[str, Any] = {"model_name": model.name, "model_version": VERSION, **_identity(request)}
+    reply: dict[str, Any] = {"model_name": model.name, "model_version": VERSION}
+    if (identity := request.get("id")) is not None:
+        if not isinstance(identity, str):
+            raise InputError(f'"id" must be a string, but is {brief(identity)}.')
+        reply["id"] = identity
     usual = model.signature.step_outputs if is_sequence else model.signature.outputs
     wanted = _wanted_outputs(model, request, usual, parameters.get("binary_data_output") is True)
     inputs = _read_inputs(model, request, memoryview(body)[json_bytes or len(body) :])
@@ -57,13 +61,6 @@ def infer(
             "or serve without Ray."
         )
     return _respond(reply, wanted, episodes.act(model, SequenceStep.from_parameters(parameters), inputs))
-
-
-def _identity(request: dict[str, Any]) -> dict[str, str]:
-    identity = request.get("id")
-    if identity is not None and not isinstance(identity, str):
-        raise InputError(f'"id" must be a string, but is {brief(identity)}.')
-    return {} if identity is None else {"id": identity}
 
 
 def _entries(request: dict[str, Any], key: str) -> list[dict[str, Any]]:
@@ -107,11 +104,9 @@ def _read_inputs(model: Model, request: dict[str, Any], binary: memoryview) -> A
 
 
 def _shape(spec: TensorSpec, entry: dict[str, Any]) -> tuple[int, ...]:
-    datatype, shape = entry.get("datatype"), entry.get("shape")
-    if datatype != _DATATYPES[spec.dtype]:
-        raise InputError(
-            f"{spec.name} has the datatype {brief(datatype)}, expected {_DATATYPES[spec.dtype]}."
-        )
+    datatype, shape, expected = entry.get("datatype"), entry.get("shape"), _DATATYPES[spec.dtype]
+    if datatype != expected:
+        raise InputError(f"{spec.name} has the datatype {brief(datatype)}, expected {expected}.")
     row_shapes = (spec.shape, spec.shape or (1,))  # Triton spells a scalar [batch, 1]
     if not isinstance(shape, list) or set(map(type, shape)) != {int} or tuple(shape[1:]) not in row_shapes:
         raise InputError(f"{spec.name} has shape {brief(shape)}, expected {spec.shape_text}.")

@@ -4,19 +4,15 @@ import signal
 import socket
 from collections.abc import Callable
 
-from policyport.contract.errors import InputError
+from policyport.contract.errors import as_input_error
 
 GRACE_SECONDS = 20  # for requests that are under way when the server is told to stop
 
 
 def listen(host: str, port: int) -> socket.socket:
-    try:
+    with as_input_error(f"Cannot listen on {url(host, port)}", "Choose another --port or --host."):
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        raise InputError(
-            f"Cannot listen on {url(host, port)}: {error}. Choose another --port or --host."
-        ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
     return listener
 

@@ -33,7 +33,7 @@ _PATIENCE_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Parcel:
+class BundleFiles:
     """The files of a bundle that one target needs, for machines that share no disk."""
 
     target: str
@@ -41,7 +41,7 @@ class Parcel:
     files: dict[str, bytes]
 
     @classmethod
-    def pack(cls, name: str, folder: Path, target: str) -> Parcel:
+    def read(cls, name: str, folder: Path, target: str) -> BundleFiles:
         """Refuses a bundle that does not run here, before any replica sees it."""
         with open_bundle(folder) as bundle:  # held, so that what is loaded is what is read
             sha256 = Model(name, folder, target).sha256
@@ -57,64 +57,64 @@ class Parcel:
             return Model(name, Path(scratch), self.target)
 
 
-class Depot:
-    """Holds the newest parcels and everyone's metrics, and knows which policy gave out each state.
+class ModelStore:
+    """Holds the newest bundles and everyone's metrics, and knows which policy gave out each state.
 
     Only a request to a policy with memory depends on it.
     """
 
     def __init__(self) -> None:
-        self._parcels: dict[str, Parcel] = {}
+        self._bundles: dict[str, BundleFiles] = {}
         self._reports: dict[str, tuple[float, list[Metric]]] = {}
         self._states = IssuedStates()
 
     def advance(self, name: str, policy: str, given: list[bytes], issued: list[bytes]) -> list[int]:
         return self._states.advance(name, policy, given, issued)
 
-    def put(self, name: str, parcel: Parcel) -> None:
-        self._parcels[name] = parcel
+    def put(self, name: str, files: BundleFiles) -> None:
+        self._bundles[name] = files
 
-    def get(self, name: str) -> Parcel:
-        return self._parcels[name]
+    def get(self, name: str) -> BundleFiles:
+        return self._bundles[name]
 
     def report(self, reporter: str, metrics: list[Metric]) -> dict[str, str]:
-        """Take a process's metrics, and tell it the hash of each parcel."""
+        """Take a process's metrics, and tell it the hash of each bundle."""
         now = time.monotonic()
         self._reports = {who: last for who, last in self._reports.items() if now - last[0] < _SILENT_SECONDS}
         self._reports[reporter] = (now, metrics)
-        return {name: parcel.sha256 for name, parcel in self._parcels.items()}
+        return {name: files.sha256 for name, files in self._bundles.items()}
 
     def metrics(self) -> dict[str, list[Metric]]:
         return {who: metrics for who, (_, metrics) in self._reports.items()}
 
 
 class _Replica:
-    def __init__(self, depot: Any, names: list[str]) -> None:
-        self._depot, self._id = depot, serve.get_replica_context().replica_id.unique_id
-        self.models = {name: ray.get(depot.get.remote(name)).load(name) for name in names}
+    def __init__(self, store: Any, names: list[str]) -> None:
+        self._store, self._id = store, serve.get_replica_context().replica_id.unique_id
+        self.models = {name: ray.get(store.get.remote(name)).load(name) for name in names}
         self.metrics = Metrics(self.models)
         self._tried = {name: model.sha256 for name, model in self.models.items()}
 
-    def follow_depot(self) -> None:
+    def follow_store(self) -> None:
         while True:
-            with suppress(ray.exceptions.RayError):  # the depot is restarting, and the models still work
-                self._update(ray.get(self._depot.report.remote(self._id, self.metrics.collect())))
+            with suppress(ray.exceptions.RayError):  # the store is restarting, and the models still work
+                self._update(ray.get(self._store.report.remote(self._id, self.metrics.collect())))
             time.sleep(POLL_SECONDS)
 
     def _update(self, newest: Mapping[str, str]) -> None:
         for name in [name for name, sha256 in newest.items() if sha256 != self._tried[name]]:
-            parcel = ray.get(self._depot.get.remote(name))
-            self._tried[name] = parcel.sha256
+            files = ray.get(self._store.get.remote(name))
+            self._tried[name] = files.sha256
             try:
-                self.models[name] = parcel.load(name)
+                self.models[name] = files.load(name)
             except Exception as error:  # this machine may lack what the sender has
                 log.warning("Still serving the earlier %s: %s", name, first_line(error))
                 self.metrics.count_reload(name, "refused")
 
     def advance(self, name: str, policy: str, given: list[bytes], issued: list[bytes]) -> list[int]:
-        """Ask the depot: replicas switch at different times, and any may take an episode's next step."""
+        """Ask the store: replicas switch at different times, and any may take an episode's next step."""
         try:
-            return ray.get(self._depot.advance.remote(name, policy, given, issued), timeout=_PATIENCE_SECONDS)
+            return ray.get(self._store.advance.remote(name, policy, given, issued), timeout=_PATIENCE_SECONDS)
         except ray.exceptions.RayError as error:
             detail = "The server cannot tell just now which policy the state belongs to. Try again."
             raise HTTPException(503, detail, {"Retry-After": "1"}) from error
@@ -123,14 +123,14 @@ class _Replica:
         """A scrape reaches one replica, which answers for all."""
         others = {}
         with suppress(ray.exceptions.RayError):
-            self._depot.report.remote(self._id, self.metrics.collect())  # so that no counter steps back
-            others = ray.get(self._depot.metrics.remote(), timeout=_PATIENCE_SECONDS)
+            self._store.report.remote(self._id, self.metrics.collect())  # so that no counter steps back
+            others = ray.get(self._store.metrics.remote(), timeout=_PATIENCE_SECONDS)
         return merged(others or {self._id: self.metrics.collect()})
 
 
-def replica_app(depot: Any, names: list[str]) -> Starlette:
+def replica_app(store: Any, names: list[str]) -> Starlette:
     if is_loopback(ray.util.get_node_ip_address()):
         keep_grpc_on_loopback()
-    replica = _Replica(depot, names)
-    threading.Thread(target=replica.follow_depot, name="reloader", daemon=True).start()
-    return build_app(replica.models, replica.metrics, replica.advance, replica.collect)
+    replica = _Replica(store, names)
+    threading.Thread(target=replica.follow_store, name="reloader", daemon=True).start()
+    return build_app(replica.models, replica.metrics, replica.advance, replica)

@@ -7,7 +7,6 @@ from starlette.responses import Response
 
 from policyport.contract.errors import InputError
 from policyport.contract.signature import TensorSpec
-from policyport.contract.trace import Arrays
 from policyport.serving.bodies import json_array, parse_object, to_json
 from policyport.serving.issued_states import Advance, act_on_carried_state
 from policyport.serving.model import VERSION, Model, brief, check_rows
@@ -35,17 +34,14 @@ def metadata(model: Model) -> dict[str, Any]:
 
 
 def _tensor_infos(specs: Iterable[TensorSpec]) -> dict[str, Any]:
-    return {
-        spec.name: {
-            "dtype": _DTYPES[spec.dtype],
-            "tensor_shape": {
-                "dim": [{"size": str(size), "name": ""} for size in (-1, *spec.shape)],
-                "unknown_rank": False,
-            },
-            "name": f"{spec.name}:0",
+    infos = {}
+    for spec in specs:
+        shape = {
+            "dim": [{"size": str(size), "name": ""} for size in (-1, *spec.shape)],
+            "unknown_rank": False,
         }
-        for spec in specs
-    }
+        infos[spec.name] = {"dtype": _DTYPES[spec.dtype], "tensor_shape": shape, "name": f"{spec.name}:0"}
+    return infos
 
 
 def predict(model: Model, body: bytes, advance: Advance) -> Response:
@@ -59,7 +55,11 @@ def predict(model: Model, body: bytes, advance: Advance) -> Response:
     named = given if isinstance(given, dict) else {_only_input(model): given}
     inputs = {name: json_array(model.input_named(name), value) for name, value in named.items()}
     outputs = act_on_carried_state(model, inputs, advance)
-    result = next(iter(outputs.values())) if len(outputs) == 1 else _rows(outputs) if by_row else outputs
+    result: Any = outputs
+    if len(outputs) == 1:
+        (result,) = outputs.values()
+    elif by_row:
+        result = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
     return Response(to_json({"predictions" if by_row else "outputs": result}), media_type="application/json")
 
 
@@ -83,7 +83,3 @@ def _columns(instances: Any) -> Any:
             odd = sorted(first.keys() ^ (instance.keys() if isinstance(instance, dict) else set()))
             raise InputError(f"Every instance needs the same inputs, but 0 and {row} differ in {brief(odd)}.")
     return {name: [instance[name] for instance in instances] for name in first}
-
-
-def _rows(outputs: Arrays) -> list[dict[str, Any]]:
-    return [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]

@@ -41,9 +41,8 @@ class BoundedJudge(Judge):
         found = "is off by {:.3g} of its scale" if is_continuous else "differs in {:.3g} of the steps"
         cause = f"its lower precision: the action {found.format(error)}, and the limit is {self.tolerance:g}."
         wanted, got = (show(side[output][row]) for side in (expected.outputs, actual))
-        return replace(
-            check, mismatch=Mismatch(row if steps is None else int(steps[row]), output, wanted, got, cause)
-        )
+        step = row if steps is None else int(steps[row])
+        return replace(check, mismatch=Mismatch(step, output, wanted, got, cause))
 
 
 @dataclass(frozen=True)

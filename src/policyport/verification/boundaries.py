@@ -64,12 +64,10 @@ def _pairs(trace: Trace, discrete: list[str], rng: np.random.Generator) -> list[
 
 
 def _between(start: Arrays, end: Arrays, share: float) -> Arrays:
-    with np.errstate(invalid="ignore"):
-        mixed = {x: (1 - share) * start[x].astype(float) + share * end[x].astype(float) for x in end}
-    mixed = {
-        name: np.where(np.isnan(values), start[name], values) for name, values in mixed.items()
-    }  # infinity
-    return start | {
-        name: (np.rint(values) if start[name].dtype == np.uint8 else values).astype(start[name].dtype)
-        for name, values in mixed.items()
-    }
+    inputs = dict(start)
+    for name in end:
+        with np.errstate(invalid="ignore"):
+            mixed = (1 - share) * start[name].astype(float) + share * end[name].astype(float)
+        mixed = np.where(np.isnan(mixed), start[name], mixed)  # infinities do not mix
+        inputs[name] = (np.rint(mixed) if start[name].dtype == np.uint8 else mixed).astype(start[name].dtype)
+    return inputs

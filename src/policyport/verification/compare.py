@@ -103,8 +103,10 @@ def saturation_slack(manifest: Manifest, trace: Trace) -> np.ndarray:
         if spec.dtype == "float32":
             leaf = leaves(manifest.action_space)[spec.path]
             low, high = np.where(has_range(leaf), leaf.low, -1), np.where(has_range(leaf), leaf.high, 1)
-            room = 1 - np.square(2 * (trace.outputs[spec.name].astype(float) - low) / (high - low) - 1)
-            slack += np.log1p(2 * _LAST_BITS / (np.abs(room) + 2.0**-23)).reshape(len(trace), -1).sum(axis=1)
+            headroom = 1 - np.square(2 * (trace.outputs[spec.name].astype(float) - low) / (high - low) - 1)
+            slack += (
+                np.log1p(2 * _LAST_BITS / (np.abs(headroom) + 2.0**-23)).reshape(len(trace), -1).sum(axis=1)
+            )
     return slack
 
 

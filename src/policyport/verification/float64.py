@@ -105,12 +105,8 @@ def _made_up(oracle: Oracle, original: Original, features: Arrays, rng: np.rando
     answered = oracle.answer(usual).steps
     if answered and (near := boundary_probes(oracle, Trace.join(answered), rng)):
         traces.append(near)
-    return [
-        replace(
-            x, unrounded={name: _unrounded(x.inputs[name], flags, rng) for name, flags in features.items()}
-        )
-        for x in traces
-    ]
+    unrounded = [{name: _unrounded(x.inputs[name], features[name], rng) for name in features} for x in traces]
+    return [replace(trace, unrounded=values) for trace, values in zip(traces, unrounded, strict=True)]
 
 
 def _with_constants_of(real: Trace, made_up: Trace) -> Trace:

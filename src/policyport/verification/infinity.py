@@ -73,19 +73,19 @@ def limit_infinity(
 
     The targets that will be `reduced` always get limits: their rounding turns a layer's infinity into NaN.
     """
-    readings = _Readings(manifest, trace)
-    if not len(readings.allowed) or not len(readings.finite_steps):
+    infinities = _Infinities(manifest, trace)
+    if not len(infinities.allowed) or not len(infinities.finite_steps):
         return
     for target, runner in runners.items():
-        trials = _Trials(manifest, readings, witness, target_actor(manifest, runner), report.tolerance)
-        if any(map(trials.is_wrong, readings.samples())) or target in reduced:
+        trials = _Trials(manifest, infinities, witness, target_actor(manifest, runner), report.tolerance)
+        if any(map(trials.is_wrong, infinities.samples())) or target in reduced:
             limits = trials.limits()
             report.infinity[target] = replace(limits, any_one=limits.any_one and target not in reduced)
         if trials.gave_other_number:
             report.add(replace(_KEEP_IT_OUT, target=target))
 
 
-class _Readings:
+class _Infinities:
     """Numbers the infinities that the space allows: each element of each input, once for each sign."""
 
     def __init__(self, manifest: Manifest, trace: Trace) -> None:
@@ -137,7 +137,7 @@ class _Trials:
     """Holds one target against the witness."""
 
     manifest: Manifest
-    readings: _Readings
+    infinities: _Infinities
     witness: Actor
     target: Actor
     tolerance: float
@@ -145,12 +145,12 @@ class _Trials:
 
     def is_wrong(self, numbers: np.ndarray) -> bool:
         """Whether the target acts on these infinities, and not as the witness does. It may refuse."""
-        steps = self.readings.steps_with(numbers)
+        steps = self.infinities.steps_with(numbers)
         actual = self.target(steps)
         return actual is not None and not self._agrees(steps, actual)
 
     def is_right(self, numbers: np.ndarray) -> bool:
-        steps = self.readings.steps_with(numbers)
+        steps = self.infinities.steps_with(numbers)
         actual = self.target(steps)
         return actual is not None and self._agrees(steps, actual)
 
@@ -163,7 +163,7 @@ class _Trials:
         return not found.differs.any()
 
     def limits(self) -> InfinityLimits:
-        allowed = self.readings.allowed
+        allowed = self.infinities.allowed
         # Only where the policy takes some infinities and not others is there much to search for.
         is_mixed = len({self.is_right(one) for one in _singles(allowed)}) > 1
         budget = _LONG_SEARCH if is_mixed else _QUICK_SEARCH
@@ -174,13 +174,13 @@ class _Trials:
         any_one = not any(map(self.is_wrong, _singles(np.setdiff1d(allowed, taken))))
         spans = {
             name: {sign: _spans(elements) for sign, elements in by_sign.items()}
-            for name, by_sign in self.readings.elements(taken).items()
+            for name, by_sign in self.infinities.elements(taken).items()
         }
         return InfinityLimits(spans, any_one)
 
     def _search(self, numbers: np.ndarray, budget: int) -> np.ndarray:
         """Gather infinities that are right all at once, starting from those that were seen."""
-        seen, taken = self.readings.seen, numbers[:0]
+        seen, taken = self.infinities.seen, numbers[:0]
         if len(seen) and self.is_right(seen):
             taken = seen
         return grow_by_halving(taken, numbers[~np.isin(numbers, taken)], self.is_right, budget)

@@ -7,7 +7,7 @@ import numpy as np
 from policyport.contract.manifest import Manifest
 from policyport.contract.trace import Arrays, Trace
 from policyport.verification.compare import differences
-from policyport.verification.diagnosis import Evidence, likely_cause
+from policyport.verification.diagnosis import Failure
 from policyport.verification.report import Check, Mismatch
 
 _ERROR_SPANS = 200
@@ -28,14 +28,11 @@ class Judge:
         if found.differs.any():
             row = int(found.differs.argmax())
             output = next(spec for spec in compared if found.wrong[spec.name][row])
-            got, wrong = actual[output.name], found.wrong[output.name]
-            cause = likely_cause(
-                Evidence(self.manifest, expected, output, got, wrong, found.errors, self.tolerance)
-            )
+            wanted, got = expected.outputs[output.name], actual[output.name]
+            failure = Failure(self.manifest, expected, output, wanted, got, found.wrong[output.name])
+            cause = failure.likely_cause(is_slight=found.errors.max() < 30 * self.tolerance)
             step = row if steps is None else int(steps[row])
-            mismatch = Mismatch(
-                step, output.name, show(expected.outputs[output.name][row]), show(got[row]), cause
-            )
+            mismatch = Mismatch(step, output.name, show(wanted[row]), show(got[row]), cause)
         continuous = any(spec.dtype == "float32" for spec in compared)
         over_time = found.errors if continuous else found.differs.astype(float)
         spans = np.array_split(over_time, min(len(over_time), _ERROR_SPANS))

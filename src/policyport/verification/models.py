@@ -30,19 +30,17 @@ class ModelVerifier(Verifier):
 
     def _answer(self, original: Original, inputs: Arrays) -> Trace:
         signature = self.manifest.signature
+        given = ReferenceInput({spec.path: inputs[spec.name].copy() for spec in signature.inputs})
         with calling_user_code("The original model failed on valid inputs", "Check its forward pass."):
-            answer = original.reference(
-                ReferenceInput({x.path: inputs[x.name].copy() for x in signature.inputs})
-            )
+            answer = original.reference(given)
         rows = len(inputs[signature.inputs[0].name])
         return Trace(inputs, np.ones(rows, bool), {x.name: answer.extras[x.path] for x in signature.outputs})
 
     def _replay(self, trace: Trace) -> None:
         for target, runner in self.runners.items():
             _log.info(f"Replaying {len(trace)} sequences in {target}")
-            self.report.checks += [
-                self._compare(target, runner, trace, rows) for rows in sorted({1, len(trace)})
-            ]
+            for rows in sorted({1, len(trace)}):
+                self.report.checks.append(self._compare(target, runner, trace, rows))
 
     def _compare(self, target: str, runner: Runner, trace: Trace, rows: int) -> Check:
         name = f"replay, batch {rows}, length {next(iter(trace.inputs.values())).shape[1]}"

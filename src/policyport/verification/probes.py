@@ -1,7 +1,6 @@
 """Inputs on which a wrong export gives itself away: realistic ones, and ones at the edges."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,8 +17,6 @@ _EPISODES = ((96, 1.0), (24, 1.0), (1, 1.0), (24, 0.1), (32, 3.0), (12, 10.0), (
 _ELEMENT_BUDGET = 2**21  # large observations get shorter episodes, which keeps the trace small
 _SHORTEST_SHARE = 0.2
 _FAR = 30.0  # how many spreads away an edge lies where nothing else sets one
-
-
 _EXACT_STEPS, _LARGE_STEPS, _NEARBY_STEPS = 32, 16, 192
 _USUAL_EPISODES = (16, 8)  # how many, and how long
 _LARGEST_ID = 2**24  # where no bound is declared; beyond it float32 no longer counts
@@ -108,15 +105,8 @@ def _free_parts(manifest: Manifest) -> dict[str, Leaf]:
 def _drawn(
     manifest: Manifest, original: Original, length: int, width: float, rng: np.random.Generator
 ) -> Trace:
-    inputs = dict(_episode(manifest, original, length, width, rng))
-    return Trace(
-        inputs | neutral_noise(manifest.signature.having(Role.NOISE), length), np.arange(length) == 0
-    )
-
-
-def _episode(
-    manifest: Manifest, original: Original, length: int, width: float, rng: np.random.Generator
-) -> Iterator[tuple[str, np.ndarray]]:
+    """Draw one episode, with neutral noise."""
+    inputs = {}
     spaces = leaves(manifest.observation_space)
     for spec in manifest.signature.step_inputs:
         leaf = spaces[spec.path] if spec.role is Role.OBSERVATION else box(spec.shape, spec.dtype)
@@ -135,7 +125,9 @@ def _episode(
             values[0] = 0
         if example is not None and length == 1:
             values = example
-        yield spec.name, values.astype(spec.dtype)
+        inputs[spec.name] = values.astype(spec.dtype)
+    inputs |= neutral_noise(manifest.signature.having(Role.NOISE), length)
+    return Trace(inputs, np.arange(length) == 0)
 
 
 def _masks(spec: TensorSpec, length: int, share_allowed: float, rng: np.random.Generator) -> np.ndarray:

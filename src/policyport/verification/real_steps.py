@@ -43,26 +43,25 @@ class RealSteps:
     def from_play(loop: ClosedLoop, master: Runner, recording: Trace | None) -> RealSteps:
         """Play whole episodes to judge on, since the error of a state can grow to their very end."""
         manifest, seeds = loop.manifest, itertools.count(_FIRST_SEED)
-        sample = _Sample(master, _steps_within(manifest, *_CALIBRATION))
+        sampler = _ReservoirSampler(master, _steps_within(manifest, *_CALIBRATION))
         for count in itertools.count(1):
-            loop.episode(sample, next(seeds))
-            if count >= _FEWEST_EPISODES and sample.calls >= _FEWEST_PLAYED:
+            loop.episode(sampler, next(seeds))
+            if count >= _FEWEST_EPISODES and sampler.calls >= _FEWEST_PLAYED:
                 break
         longest, enough = (_steps_within(manifest, *limit) for limit in (_LONGEST_EPISODE, _ENOUGH_JUDGED))
         episodes, steps, cut_off_at = list[Trace](), 0, None
         while steps < enough and (len(episodes) < _FEWEST_EPISODES or steps < _FEWEST_JUDGED):
-            watched = _Watched(master)
-            if not loop.episode(watched, next(seeds), longest).finished:
+            recorder = _Recorder(master)
+            if not loop.episode(recorder, next(seeds), longest).finished:
                 cut_off_at = longest
-            episodes.append(watched.episode(manifest))
+            episodes.append(recorder.episode(manifest))
             steps += len(episodes[-1])
         stored, more = Trace.join(episodes), []
-        if steps > (room := _steps_within(manifest, *_STORED)):
-            first_steps = [episode[: max(room // len(episodes), 1)] for episode in stored.episodes()]
-            stored, more = stored.take(np.concatenate(first_steps)[:room]), [stored]
+        if steps > (most := _steps_within(manifest, *_STORED)):
+            stored, more = first_steps(stored, most), [stored]
         if recording:
             more.append(recording)
-        return RealSteps(sample.shuffled(), stored, more, cut_off_at)
+        return RealSteps(sampler.shuffled(), stored, more, cut_off_at)
 
     @staticmethod
     def from_recording(manifest: Manifest, master: Runner, recording: Trace) -> RealSteps:
@@ -78,14 +77,20 @@ class RealSteps:
             noisy = Trace(recording.inputs | draw_noise(noise, len(recording), rng), recording.episode_start)
             drawn = play_back(master, manifest, noisy, one_by_one(noisy))
             judged = Trace.join([judged, replace(noisy, outputs=drawn)])
-        watched = _Watched(master)
-        outputs = play_back(watched, manifest, judged, one_by_one(judged))
+        recorder = _Recorder(master)
+        outputs = play_back(recorder, manifest, judged, one_by_one(judged))
         seen = rng.permutation(np.flatnonzero(np.arange(len(judged)) % len(recording) // _RUN % 2 == 0))
-        calibration = concatenate([watched.inputs[step] for step in seen])
+        calibration = concatenate([recorder.inputs[step] for step in seen])
         return RealSteps(calibration, replace(judged, outputs=outputs | judged.outputs))
 
 
-class _Watched:
+def first_steps(trace: Trace, most: int) -> Trace:
+    """Take equally many steps from the start of each episode, and at most `most` in all."""
+    episodes = trace.episodes()
+    return trace.take(np.concatenate([steps[: max(most // len(episodes), 1)] for steps in episodes])[:most])
+
+
+class _Recorder:
     """A runner that writes down each call."""
 
     def __init__(self, runner: Runner) -> None:
@@ -107,7 +112,7 @@ class _Watched:
         )
 
 
-class _Sample:
+class _ReservoirSampler:
     """A runner that keeps an even sample of its calls' inputs, however many there are."""
 
     def __init__(self, runner: Runner, size: int) -> None:

@@ -62,15 +62,15 @@ def decide(losses_of: Callable[[int], np.ndarray], limit: float, budget: int) ->
         losses = losses_of(episodes)
         # A rare fall may not have shown yet, so the upper end counts one more episode that loses it all.
         feared = np.append(losses, 1.0)
-        low, high = losses.mean() - _reach(losses, episodes), feared.mean() + _reach(feared, episodes + 1)
+        low, high = losses.mean() - _margin(losses, episodes), feared.mean() + _margin(feared, episodes + 1)
         loss = Loss(float(losses.mean()), float(low), float(high), limit, episodes)
-        is_hopeless = episodes >= 2 * _FEWEST_EPISODES and max(low, 0) + _reach(losses, budget) > limit
+        is_hopeless = episodes >= 2 * _FEWEST_EPISODES and max(low, 0) + _margin(losses, budget) > limit
         if loss.verdict != "undecided" or episodes >= budget or is_hopeless:
             return loss
         episodes = min(math.ceil(episodes * _GROWTH), budget)
 
 
-def _reach(values: np.ndarray, episodes: int) -> float:
+def _margin(values: np.ndarray, episodes: int) -> float:
     return _SIGMAS * float(values.std(ddof=1)) / math.sqrt(episodes)
 
 
@@ -94,11 +94,11 @@ class ReturnTrial:
         episodes, budget = _FEWEST_EPISODES, min(self._budget, self._random.budget())
         while True:
             ours, theirs = self._original.returns(episodes), self._random.returns(episodes)
-            gain, reach = float((ours - theirs).mean()), _reach(ours - theirs, episodes)
-            if gain > reach:
+            gain, margin = float((ours - theirs).mean()), _margin(ours - theirs, episodes)
+            if gain > margin:
                 return episodes
             is_flat = np.array_equal(ours, theirs) and self._original.steps >= _FLAT_STEPS
-            if episodes >= budget or gain + reach < 0 or is_flat:
+            if episodes >= budget or gain + margin < 0 or is_flat:
                 raise NoGain(
                     f"In {episodes:,} episodes of {self._loop.env.name} the original's mean return is "
                     f"{ours.mean():.4g}, and a random policy's {theirs.mean():.4g}, so it has no clear gain "

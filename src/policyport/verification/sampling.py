@@ -15,7 +15,7 @@ from policyport.verification.judge import Judge
 from policyport.verification.oracle import Oracle
 from policyport.verification.replay import one_by_one, play_back
 from policyport.verification.report import Check, Mismatch
-from policyport.verification.stability import SAFETY, shake, with_what_follows
+from policyport.verification.stability import SAFETY, perturb, with_what_follows
 
 _DRAWN, _DRAWN_PER_EPISODE = 128, 16  # steps that a trace keeps with real noise
 _OBSERVATIONS = 8
@@ -45,9 +45,8 @@ def check_distribution(oracle: Oracle, runner: Runner, trace: Trace, rng: np.ran
         return check
     step = int(steps[table[..., 0].sum(axis=1).argmax()])
     cause = "the noise is scaled, squashed, clipped or masked differently from the original's sampling."
-    return replace(
-        check, mismatch=Mismatch(step, "the distribution", "its own", f"{sigmas:.0f} sigma off", cause)
-    )
+    mismatch = Mismatch(step, "the distribution", "its own", f"{sigmas:.0f} sigma off", cause)
+    return replace(check, mismatch=mismatch)
 
 
 def check_same_noise(
@@ -59,10 +58,8 @@ def check_same_noise(
         return []
     neutral = trace.inputs | signature.initial_state(len(trace))
     noisy = neutral | draw_noise(signature.having(Role.NOISE), len(trace), rng)
-    expected, greedy = (
-        Trace(noisy, np.ones(len(trace), bool), runners["onnx"](noisy)),
-        runners["onnx"](neutral),
-    )
+    expected = Trace(noisy, np.ones(len(trace), bool), runners["onnx"](noisy))
+    greedy = runners["onnx"](neutral)
     for name, run in runners.items():
         if name != "onnx":
             # Where the greedy choices differ, the replay has judged that a tie, and exploring inherits it.
@@ -85,8 +82,8 @@ def drawn_steps(judge: Judge, onnx: Runner, trace: Trace, rng: np.random.Generat
     noise = signature.having(Role.NOISE)
     asked = Trace(first.inputs | draw_noise(noise, len(first), rng), first.episode_start)
     drawn = replace(asked, outputs=play_back(onnx, manifest, asked, one_by_one(asked)))
-    shaken = replace(asked, inputs=asked.inputs | shake(noise, asked.inputs, {}, rng))
-    again = play_back(onnx, manifest, shaken, one_by_one(shaken))
+    perturbed = replace(asked, inputs=asked.inputs | perturb(noise, asked.inputs, {}, rng))
+    again = play_back(onnx, manifest, perturbed, one_by_one(perturbed))
     unstable = differences(manifest, drawn, again, judge.tolerance / SAFETY).differs
     for scores in first.scores.values():
         unstable |= [has_near_ties(row, judge.tolerance) for row in scores]
@@ -123,9 +120,8 @@ def _repeated(signature: Signature, row: Arrays) -> Arrays:
     """As many copies of `row` as one call should take, each at the start of an episode."""
     size = sum(math.prod(spec.shape) for spec in signature.inputs)
     rows = min(max(_CHUNK_ELEMENTS // size, 1), _EXPORT_DRAWS)
-    return {name: np.repeat(array, rows, axis=0) for name, array in row.items()} | signature.initial_state(
-        rows
-    )
+    copies = {name: np.repeat(array, rows, axis=0) for name, array in row.items()}
+    return copies | signature.initial_state(rows)
 
 
 def _draws(signature: Signature, runner: Runner, row: Arrays, rng: np.random.Generator) -> Iterator[Arrays]:
@@ -147,23 +143,17 @@ def _chi_squared(theirs: np.ndarray, ours: np.ndarray) -> tuple[float, int]:
     if not (np.isfinite(theirs).all() and np.isfinite(ours).all()):
         return math.inf, 1
     values = np.unique(np.concatenate([theirs, ours]))
-    edges = (
-        values if len(values) <= _MOST_CHOICES and (values % 1 == 0).all() else np.quantile(ours, _QUANTILES)
-    )
+    are_choices = len(values) <= _MOST_CHOICES and (values % 1 == 0).all()
+    edges = values if are_choices else np.quantile(ours, _QUANTILES)
     # Clipping piles draws up on a bound, and rounding must not decide on which side of an edge they fall.
-    edges = _clear_of(edges, 1e-4 * max(1.0, float(np.abs(ours).max())))
-    observed, reference = (
-        np.bincount(np.searchsorted(edges, side), minlength=len(edges) + 1) for side in (theirs, ours)
-    )
+    gap = 1e-4 * max(1.0, float(np.abs(ours).max()))
+    edges = edges[np.append(np.diff(edges) > 2 * gap, True)] + gap  # just above each cluster
+    observed = np.bincount(np.searchsorted(edges, theirs), minlength=len(edges) + 1)
+    reference = np.bincount(np.searchsorted(edges, ours), minlength=len(edges) + 1)
     expected = reference * len(theirs) / len(ours)
     # Square roots give counts unit variance, and keep nearly empty bins from raising alarms.
     residuals = 2 * (np.sqrt(observed + 3 / 8) - np.sqrt(expected + 3 / 8))
     return float(np.sum(residuals**2) / (1 + len(theirs) / len(ours))), int(np.sum(observed + reference > 0))
-
-
-def _clear_of(edges: np.ndarray, gap: float) -> np.ndarray:
-    """An edge just above each cluster of `edges`."""
-    return edges[np.append(np.diff(edges) > 2 * gap, True)] + gap
 
 
 def _sigmas(statistic: float, degrees: float) -> float:

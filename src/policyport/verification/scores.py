@@ -31,6 +31,5 @@ def check_scores(
         forbidden = trace.scores[action] < _MASKED
         expected[spec.name] = np.where(forbidden, 0, trace.scores[action])
         actual[spec.name] = np.where(forbidden, 0, outputs[spec.name])
-    return Judge(manifest, tolerance).check(
-        target, "scores", replace(trace, outputs=expected, scores={}), actual
-    )
+    scored = replace(trace, outputs=expected, scores={})
+    return Judge(manifest, tolerance).check(target, "scores", scored, actual)

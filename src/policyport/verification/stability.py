@@ -35,8 +35,8 @@ def stable_steps(
     """
     signature = oracle.manifest.signature
     observed = [spec for spec in signature.having(Role.OBSERVATION) if not spec.mask_groups]
-    shaken = trace.inputs | shake(observed, trace.inputs, statistics, rng)
-    again, unstable = oracle.answer(Trace(shaken, trace.episode_start)), np.ones(len(trace), bool)
+    perturbed = trace.inputs | perturb(observed, trace.inputs, statistics, rng)
+    again, unstable = oracle.answer(Trace(perturbed, trace.episode_start)), np.ones(len(trace), bool)
     if again.kept:
         before, after = trace.take(np.array(again.kept)), Trace.join(again.steps)
         found = differences(oracle.manifest, before, after.outputs, tolerance / SAFETY)
@@ -47,22 +47,22 @@ def stable_steps(
     return np.arange(len(trace)) if is_excuse else np.flatnonzero(~unstable)
 
 
-def shake(
+def perturb(
     specs: Iterable[TensorSpec],
     inputs: Arrays,
     statistics: Mapping[str, InputStatistics],
     rng: np.random.Generator,
 ) -> Arrays:
     """Change the last bit of each float among these inputs."""
-    shaken = {}
+    perturbed = {}
     for spec in specs:
         if spec.dtype == "float32":
             values = inputs[spec.name]
             # Subtracting a normaliser's mean is exact, so rounding acts on what remains.
             size = values - statistics[spec.name].mean if spec.name in statistics else values
             change = np.where(np.isinf(values), 0, size) * LAST_BIT * rng.choice([-1, 1], values.shape)
-            shaken[spec.name] = (values + change).astype(np.float32)
-    return shaken
+            perturbed[spec.name] = (values + change).astype(np.float32)
+    return perturbed
 
 
 def with_what_follows(flags: np.ndarray, trace: Trace, signature: Signature) -> np.ndarray:

@@ -80,11 +80,10 @@ class TrainingChecks:
     acted: Arrays  # inputs and float outputs of the act program, each with the call first
 
     def save(self, path: Path) -> None:
-        groups = {"batch": self.batches, "act": self.acted}
-        named = {f"{group}/{name}": x for group, arrays in groups.items() for name, x in arrays.items()}
-        write_arrays(
-            path, {"weights": self.weights, "loss": self.losses, "gradient": self.gradients, **named}
-        )
+        named = {"weights": self.weights, "loss": self.losses, "gradient": self.gradients}
+        named |= {f"batch/{name}": array for name, array in self.batches.items()}
+        named |= {f"act/{name}": array for name, array in self.acted.items()}
+        write_arrays(path, named)
 
     @staticmethod
     def load(path: Path, training: Training) -> TrainingChecks:
@@ -169,9 +168,7 @@ def _unskipped(step: Runner, training: Training, checks: TrainingChecks) -> Mism
     for port in (port for port in training.step.inputs[2:] if port.dtype == "float32"):
         for poison in (np.nan, np.inf):
             outputs = step_with(port.name, poison)
-            kept = all(
-                np.array_equal(outputs[f"next_{name}"], feeds[name]) for name in ("weights", "optimizer")
-            )
+            kept = all(np.array_equal(outputs[f"next_{x}"], feeds[x]) for x in ("weights", "optimizer"))
             is_skipped = kept and outputs["skipped"][0]
             if not (is_skipped or (np.isinf(poison) and is_clamped(port.name, outputs))):
                 cause = f"this engine does not notice {poison} in {port.name}."
@@ -186,21 +183,17 @@ def check_act(
     signature = judge.manifest.signature
     steps = np.unique(np.linspace(0, len(trace) - 1, _MOST_ACTED).astype(int))
     actions = {spec.name: trace.outputs[spec.name] for spec in signature.having(Role.ACTION)}
-    outputs = act_on(
-        act, training, weights, {x.name: trace.inputs[x.name][steps] for x in observed(signature)}
-    )
+    rows = {spec.name: trace.inputs[spec.name][steps] for spec in observed(signature)}
+    outputs = act_on(act, training, weights, rows)
     return judge.check(target, "training act", replace(trace, outputs=actions).take(steps), outputs, steps)
 
 
 def act_on(act: Runner, training: Training, weights: np.ndarray, rows: Arrays) -> Arrays:
     """The act program's outputs for each row. Where `rows` holds no noise, it is zero."""
-    feeds = {port.name: np.zeros(port.shape, port.dtype) for port in training.act.inputs} | {
-        "weights": weights
-    }
+    zeros = {port.name: np.zeros(port.shape, port.dtype) for port in training.act.inputs}
     count = len(next(iter(rows.values())))
-    return concatenate(
-        [act(feeds | {name: x[at : at + 1] for name, x in rows.items()}) for at in range(count)]
-    )
+    single_rows = ({name: x[at : at + 1] for name, x in rows.items()} for at in range(count))
+    return concatenate([act(zeros | {"weights": weights} | row) for row in single_rows])
 
 
 def check_act_outputs(

@@ -23,10 +23,11 @@ from policyport.verification.float64 import check_float64
 from policyport.verification.infinity import limit_infinity, original_actor, target_actor
 from policyport.verification.judge import Judge
 from policyport.verification.oracle import Answers, Oracle, OutsideDomain
+from policyport.verification.probing import FEWEST_STEPS, Prober
+from policyport.verification.real_steps import first_steps
 from policyport.verification.replay import replay, replay_alone, replay_drawn
 from policyport.verification.report import ORIGINAL, Check, Mismatch, Report
 from policyport.verification.sampling import check_distribution, check_same_noise, drawn_steps
-from policyport.verification.survey import FEWEST_STEPS, Survey
 
 _log = logging.getLogger(__name__)
 _MANY_TIES = 0.02
@@ -141,24 +142,21 @@ class Verifier:
     def _with_probes(self, oracle: Oracle, original: Original, real: list[Trace]) -> Trace:
         """Join the first steps of the `real` episodes with the original's answers on made-up inputs."""
         _log.info("Asking the original")
-        survey, known = Survey(oracle, original, self.report.tolerance, self._rng), real and Trace.join(real)
-        parts = survey.run(known.inputs if known else dict(original.example))
-        self.report.add(*survey.findings)
+        prober = Prober(oracle, original, self.report.tolerance, self._rng)
+        known = Trace.join(real) if real else None
+        parts = prober.run(known.inputs if known else dict(original.example))
+        self.report.add(*prober.findings)
         if known:
-            episodes, room = known.episodes(), max(sum(map(len, parts)), _FEWEST_REAL_STEPS)
-            first_steps = np.concatenate([steps[: max(room // len(episodes), 1)] for steps in episodes])
-            parts.insert(0, known.take(first_steps[:room]))
+            parts.insert(0, first_steps(known, max(sum(map(len, parts)), _FEWEST_REAL_STEPS)))
         if (usable := sum(map(len, parts))) < FEWEST_STEPS:
-            self._refuse(usable, survey.errors, has_real_inputs=bool(known))
+            self._refuse(usable, prober.errors, has_real_inputs=bool(known))
         return Trace.join(parts)
 
     def _refuse(self, usable: int, errors: list[OutsideDomain], has_real_inputs: bool) -> NoReturn:
         problem = f"{errors[0]}" if errors else "the original itself gives NaN or infinity."
-        fix = (
-            "Check its weights"
-            if has_real_inputs
-            else "Check its weights, or show it real inputs with --env or --trace"
-        )
+        fix = "Check its weights"
+        if not has_real_inputs:
+            fix += ", or show it real inputs with --env or --trace"
         cause = f"{problem} Only {usable} inputs are left, and a proof needs {FEWEST_STEPS}. {fix}."
         if errors:
             raise InputError(cause) from errors[0].__cause__

@@ -39,10 +39,7 @@ def draft_from_bundle(
         manifest, trace = bundle.manifest, bundle.trace()
         earlier = record_without_folders(stored_report(bundle))
         if reduces and not any(TARGETS[name].takes_precision for name in names):
-            names = [
-                *names,
-                *(name for name in target_names(manifest.targets) if TARGETS[name].takes_precision),
-            ]
+            names = names + [name for name in target_names(manifest.targets) if TARGETS[name].takes_precision]
         written = _to_write(manifest, names, chosen)
         replaced = {file for name in written for file in bundle.files_of(name)}
         bundle.copy(manifest.files.keys() - replaced, folder)

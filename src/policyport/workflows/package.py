@@ -59,9 +59,8 @@ def package(
         raise InputError("--set is only for a game engine's package. Leave it out.")
     with open_bundle(bundle) as stored:
         require_policy(stored.manifest)
-        name = check_model_name(
-            bundle_folder(bundle).name if name is None else name, "Choose one with --name."
-        )
+        name = bundle_folder(bundle).name if name is None else name
+        check_model_name(name, "Choose one with --name.")
         if kind == "embedded":
             require_trusted(stored, ["c"], trust, instead="")
         elif kind == "android" and backend != "litert":

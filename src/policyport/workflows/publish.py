@@ -54,9 +54,8 @@ def publish(
     folder, reduced = staging.folder, taking_precision(draft.written) if precision else []
     manifest = write_targets(draft.policy, draft.written, folder, draft.options)
     _write_programs(draft, manifest, folder / TRAIN_FOLDER)
-    verifier = checks.verifier(
-        manifest, {name: open_target(name, folder, manifest) for name in draft.checked}
-    )
+    runners = {name: open_target(name, folder, manifest) for name in draft.checked}
+    verifier = checks.verifier(manifest, runners)
     if draft.earlier:
         verifier.report.infinity = _unchanged(draft.earlier.infinity, set(draft.written) - {"onnx"})
     trace = verifier.with_real_noise(draft.compare(verifier))

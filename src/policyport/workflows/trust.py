@@ -16,23 +16,18 @@ from policyport.targets.c.authorship import is_recorded
 from policyport.targets.onnx import read_graph
 
 _log = logging.getLogger(__name__)
+_OTHER_TARGETS = "Or choose other targets with --target."
 _POLICY_FILES = (f"{C.path}/policy.c", f"{C.path}/policy.h")
 
 
 def require_trusted(
-    bundle: Bundle,
-    targets: Iterable[str],
-    trust: bool,
-    *,
-    instead: str = "Or choose other targets with --target.",
+    bundle: Bundle, targets: Iterable[str], trust: bool, *, instead: str = _OTHER_TARGETS
 ) -> None:
     """Raise InputError if running `targets` would compile C that this machine did not write.
 
     The manifest's hashes prove nothing here, since whoever changes a file can change its hash. A file is ours
     if this user's record has it, or if writing it again from policy.onnx gives the same bytes.
-
-    Args:
-        instead: A sentence on how the command does without C.
+    `instead` is a sentence on how the command does without C.
     """
     if trust or C.name not in set(targets) or C.name not in bundle.manifest.targets:
         return

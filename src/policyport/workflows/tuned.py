@@ -57,17 +57,10 @@ class Base:
         lacking = {file for target in left_out for file in bundle.files_of(target)}
         bundle.copy(set(bundle.files_under(TRAIN_FOLDER)) - lacking, staging.folder)
         is_template = TEMPLATE_FILE in manifest.files
-        return Base(
-            staging,
-            replace(
-                manifest, targets={name: x for name, x in manifest.targets.items() if name not in left_out}
-            ),
-            read_graph(bundle.folder / (TEMPLATE_FILE if is_template else ONNX.path)),
-            is_template,
-            bundle.trace(),
-            stored_report(bundle),
-            left_out,
-        )
+        graph = read_graph(bundle.folder / (TEMPLATE_FILE if is_template else ONNX.path))
+        runnable = {name: info for name, info in manifest.targets.items() if name not in left_out}
+        manifest = replace(manifest, targets=runnable)
+        return Base(staging, manifest, graph, is_template, bundle.trace(), stored_report(bundle), left_out)
 
     def publish(
         self,
@@ -106,9 +99,8 @@ class Base:
         yield from self.earlier.having(Level.LEFT_TO_USER)
         yield note("tuned", f"This policy was tuned, so its original is {tuned_from['checked_against']}.")
         if extras := ", ".join(spec.name for spec in self.manifest.signature.having(Role.EXTRA)):
-            yield not_checked(
-                "tuned-extras", f"{extras} in onnx, which the other targets were compared with."
-            )
+            text = f"{extras} in onnx, which the other targets were compared with."
+            yield not_checked("tuned-extras", text)
         for target in self.left_out:
             way_on = f"Add it later with: {command_to_add(target, self.staging.destination.name)}"
             yield warning("target-left-out", f"{target} was left out, as it cannot be checked here.", way_on)
@@ -116,9 +108,8 @@ class Base:
     def _retraced(self, engine: Engine, weights: np.ndarray, onnx: Runner) -> Trace:
         """Pair the old trace's inputs with what the learned weights do on them."""
         signature, inputs = self.manifest.signature, self.trace.inputs
-        acted = act_on(
-            engine.act, engine.training, weights, {x.name: inputs[x.name] for x in observed(signature)}
-        )
+        rows = {spec.name: inputs[spec.name] for spec in observed(signature)}
+        acted = act_on(engine.act, engine.training, weights, rows)
         actions = signature.having(Role.ACTION)
         extras = onnx(inputs) if signature.having(Role.EXTRA) else {}
         outputs = {x.name: (acted if x in actions else extras)[x.name] for x in signature.step_outputs}

@@ -54,10 +54,8 @@ class Field:
 
     @property
     def constructor(self) -> str:
-        spec, space = self.spec, self.space
-        text = (
-            f"new Tensor({java.string(spec.name)}, Tensor.Type.{spec.dtype.upper()}, {math.prod(spec.shape)})"
-        )
+        spec, space, size = self.spec, self.space, math.prod(self.spec.shape)
+        text = f"new Tensor({java.string(spec.name)}, Tensor.Type.{spec.dtype.upper()}, {size})"
         if spec.mask_groups:
             text += f".mask({java.ints(spec.mask_groups)})"
         if space is not None and not isinstance(space, Box):
@@ -66,7 +64,7 @@ class Field:
                 low, high = low.min(keepdims=True), high.max(keepdims=True)
             text += f".within({java.ints(low)}, {java.ints(high)})"
         if self.clamped is not None and space is not None:
-            runs = [refused_infinities(x, math.prod(spec.shape)) for x in (space, self.clamped)]
+            runs = [refused_infinities(x, size) for x in (space, self.clamped)]
             if max(map(len, runs)) <= _MOST_RUNS:
                 text += f".infinite({', '.join(java.ints(np.ravel(x)) for x in runs)})"
         return text

@@ -41,10 +41,8 @@ def initializers(recording: Recording, library: Library) -> list[str]:
     steps = []
     for step, starts in enumerate(recording.steps.episode_start):
         inputs = _struct((x, recording.steps.inputs[x.tensor][step]) for x in library.inputs)
-        low, high = (
-            _struct((x, recording.bounds[x.tensor][step, ..., end]) for x in library.outputs)
-            for end in (0, 1)
-        )
+        low = _struct((x, recording.bounds[x.tensor][step, ..., 0]) for x in library.outputs)
+        high = _struct((x, recording.bounds[x.tensor][step, ..., 1]) for x in library.outputs)
         line = f"{{{inputs}, {low}, {high}, {int(starts)}}},"
         steps.append("\n     ".join(textwrap.wrap(line, 105, break_on_hyphens=False)))
     return steps

@@ -10,7 +10,7 @@ from typing import Any
 from policyport.contract.errors import MissingFacts
 from policyport.contract.findings import Finding, left_to_user
 from policyport.contract.settings import Setting, Settings, flag, refuse_unknown
-from policyport.packaging.games.heads import Head
+from policyport.packaging.games.heads import ActionHead
 
 SCALE_ACTIONS = Setting("scale_actions", "true", flag, "whether the game scales each action back from ±1")
 SHIFT_CHOICES = Setting("shift_choices", "true", flag, "whether the game adds its start to each choice")
@@ -23,7 +23,7 @@ class Conversion:
     job: str  # what the game must do
 
 
-def shifts(heads: list[Head]) -> list[Conversion]:
+def shifts(heads: list[ActionHead]) -> list[Conversion]:
     return [
         Conversion(
             SHIFT_CHOICES,

@@ -28,7 +28,7 @@ from policyport.packaging.games.conversions import (
     agreed_jobs,
     shifts,
 )
-from policyport.packaging.games.heads import Head, heads_of, is_unbounded
+from policyport.packaging.games.heads import ActionHead, heads_of, is_unbounded
 from policyport.packaging.games.wrapping import call_policy, filled, join, spans, split
 from policyport.packaging.games.writing import as_floats, write_checked
 from policyport.runtime.batching import any_rows
@@ -52,7 +52,7 @@ class Layout:
     """What stands where in `obs` and `output`."""
 
     observed: tuple[TensorSpec, ...]
-    heads: list[Head]
+    heads: list[ActionHead]
     scalings: dict[str, Scaling]  # by the name of each action whose bounds pass ±1
     logits: str | None  # the extra output that holds the scores
 
@@ -93,7 +93,7 @@ def _layout(policy: PolicyGraph) -> Layout:
     return Layout(observed, heads, scalings, _logits(policy.manifest, heads))
 
 
-def _scaling(head: Head) -> Scaling | None:
+def _scaling(head: ActionHead) -> Scaling | None:
     low, high = np.ravel(head.leaf.low), np.ravel(head.leaf.high)
     if not head.is_continuous or np.abs([low, high]).max() <= 1:
         return None
@@ -106,7 +106,7 @@ def _scaling(head: Head) -> Scaling | None:
     return Scaling((high + low) / 2, np.where(high > low, (high - low) / 2, 1))
 
 
-def _logits(manifest: Manifest, heads: list[Head]) -> str | None:
+def _logits(manifest: Manifest, heads: list[ActionHead]) -> str | None:
     """Find the policy's own logits, where they are laid out as the plug-in reads them."""
     if len(heads) > 1 or manifest.wrappers:  # a wrapper may turn one choice into another
         return None
@@ -130,7 +130,7 @@ def _wrap(policy: PolicyGraph, layout: Layout) -> ir.Model:
     return tidy(model)
 
 
-def _parts(head: Head, outputs: Mapping[str, Tensor], layout: Layout) -> list[Tensor]:
+def _parts(head: ActionHead, outputs: Mapping[str, Tensor], layout: Layout) -> list[Tensor]:
     """Give a head's share of `output`."""
     action = outputs[head.spec.name].reshape((head.size,))
     if not head.is_continuous:
@@ -169,12 +169,13 @@ def _plug_in(layout: Layout, file: Runner) -> Runner:
     return any_rows(step, 1)
 
 
-def _action_space(heads: list[Head]) -> list[tuple[str, int, str]]:
+def _action_space(heads: list[ActionHead]) -> list[tuple[str, int, str]]:
     """List the key, size and type of each entry of `get_action_space`."""
     entries = []
     for head in heads:
         kind, sizes = ("continuous", [head.size]) if head.is_continuous else ("discrete", head.branches)
-        entries += [(f"{head.label}_{i}" if sizes[1:] else head.label, n, kind) for i, n in enumerate(sizes)]
+        for index, size in enumerate(sizes):
+            entries.append((f"{head.label}_{index}" if len(sizes) > 1 else head.label, size, kind))
     keys = identifiers(key for key, _, _ in entries)
     return [(key, size, kind) for key, (_, size, kind) in zip(keys, entries, strict=True)]
 
@@ -195,18 +196,11 @@ def _conversions(layout: Layout) -> list[Conversion]:
 
 def _notes(manifest: Manifest, layout: Layout) -> list[Finding]:
     if layout.logits:
-        return [
-            note(
-                "engine-draws",
-                "With Deterministic Inference off, the plug-in draws from the policy's logits.",
-            )
-        ]
+        text = "With Deterministic Inference off, the plug-in draws from the policy's logits."
+        return [note("engine-draws", text)]
     if layout.has_log_stds or manifest.signature.having(Role.NOISE):
-        return [
-            note(
-                "deterministic", "The action is the deterministic one, even with Deterministic Inference off."
-            )
-        ]
+        text = "The action is the deterministic one, even with Deterministic Inference off."
+        return [note("deterministic", text)]
     return []
 
 

@@ -21,7 +21,7 @@ _ARITHMETIC = {"Add": np.add, "Mul": np.multiply}
 
 
 @dataclass(frozen=True)
-class Head:
+class ActionHead:
     """One action tensor, flattened. Each element of a discrete one is a branch."""
 
     spec: TensorSpec
@@ -58,11 +58,11 @@ class Head:
         return (choices + self.starts).astype(self.spec.dtype).reshape(-1, *self.spec.shape)
 
 
-def heads_of(policy: PolicyGraph) -> list[Head]:
+def heads_of(policy: PolicyGraph) -> list[ActionHead]:
     specs, spaces = policy.manifest.signature.having(Role.ACTION), leaves(policy.manifest.action_space)
     outputs = {value.name: value for value in policy.onnx.graph.outputs}
     heads = [
-        Head(spec, _bounded(spaces[spec.path], outputs[spec.name]), label)
+        ActionHead(spec, _bounded(spaces[spec.path], outputs[spec.name]), label)
         for spec, label in zip(specs, identifiers(spec.name for spec in specs), strict=True)
     ]
     for head in heads:
@@ -107,11 +107,9 @@ def _range_of_output(node: ir.Node) -> Range:
         count = first.shape[node.attributes.get_int("axis", 0)]
         return (0, count - 1) if isinstance(count, int) else _UNKNOWN
     if node.op_type in _ARITHMETIC:
-        ranges = []
-        for operand in node.inputs:
-            if not np.isfinite(found := _proven_range(operand)).all():
-                return _UNKNOWN
-            ranges.append(found)
-        corners = _ARITHMETIC[node.op_type].outer(*ranges)
+        left = _proven_range(first)
+        if not np.isfinite(left).all() or not np.isfinite(right := _proven_range(node.inputs[1])).all():
+            return _UNKNOWN
+        corners = _ARITHMETIC[node.op_type].outer(left, right)
         return corners.min(), corners.max()
     return _FIXED.get(node.op_type, _UNKNOWN)

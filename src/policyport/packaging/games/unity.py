@@ -23,7 +23,7 @@ from policyport.graph.tidy import tidy
 from policyport.packaging.base import Package, PackageOptions, read_policy, spelled_out
 from policyport.packaging.games import sentis
 from policyport.packaging.games.conversions import SHIFT_CHOICES, agreed_jobs, shifts
-from policyport.packaging.games.heads import Head, heads_of
+from policyport.packaging.games.heads import ActionHead, heads_of
 from policyport.packaging.games.wrapping import call_policy, filled, from_floats, join, spans, split
 from policyport.packaging.games.writing import as_floats, check_with_noise, write_checked
 from policyport.runtime.runners import Runner
@@ -76,8 +76,8 @@ class Layout:
     signature: Signature
     sensors: dict[str, Sensor]  # by input name
     mask: TensorSpec | None
-    continuous: list[Head]
-    discrete: list[Head]
+    continuous: list[ActionHead]
+    discrete: list[ActionHead]
 
     @property
     def continuous_size(self) -> int:
@@ -219,8 +219,8 @@ def _model_runner(layout: Layout, prefix: str, file: Runner, takes_noise: bool =
             specs = tuple(head.spec for head in layout.continuous)
             results |= _unpacked(outputs[f"{prefix}continuous_actions"], specs)
         if layout.discrete:
-            ends = np.cumsum([head.size for head in layout.discrete])[:-1]
-            choices = np.split(outputs[f"{prefix}discrete_actions"], ends, axis=1)
+            splits = np.cumsum([head.size for head in layout.discrete])[:-1]
+            choices = np.split(outputs[f"{prefix}discrete_actions"], splits, axis=1)
             results |= {x.spec.name: x.action_of(y) for x, y in zip(layout.discrete, choices, strict=True)}
         if state:
             results |= _unpacked(outputs["recurrent_out"][:, 0], layout.signature.having(Role.NEXT_STATE))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -53,8 +53,7 @@ def split(joined: Tensor, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
 
 def spans(specs: Sequence[TensorSpec]) -> list[tuple[int, int]]:
     """Where each tensor starts and stops when they lie end to end."""
-    ends = np.cumsum([0, *(math.prod(spec.shape) for spec in specs)]).tolist()
-    return list(pairwise(ends))
+    return list(pairwise(accumulate((math.prod(spec.shape) for spec in specs), initial=0)))
 
 
 def filled(rows_of: Tensor, shape: Sequence[int], value: float) -> Tensor:

@@ -16,7 +16,7 @@ FEWEST_STEPS = 24  # with fewer usable inputs, agreeing on them proves too littl
 
 
 @dataclass
-class Survey:
+class Prober:
     """Collects the steps on which exports are compared. No export has a say in which those are."""
 
     oracle: Oracle
@@ -66,9 +66,7 @@ class Survey:
         trace, statistics = Trace.join(steps), self.original.statistics
         kept = stable_steps(self.oracle, trace, statistics, self.tolerance, self.rng, are_exact=are_exact)
         self._unstable += len(trace) - len(kept)
+        if not len(kept):
+            return []
         stable = trace.take(kept)
-        return (
-            [replace(stable, episode_start=stable.episode_start | (np.arange(len(kept)) == 0))]
-            if len(kept)
-            else []
-        )
+        return [replace(stable, episode_start=stable.episode_start | (np.arange(len(kept)) == 0))]
