@@ -121,13 +121,13 @@ def finish_pending(folder: Path) -> None:
 
 
 def listed_files(folder: Path) -> list[str]:
-    """The files that the manifest in `folder` lists, if there is one."""
+    """Return the files that the manifest in `folder` lists, if there is one."""
     file = folder / MANIFEST_FILE
     return list(Manifest.from_json(read_json(file), str(file)).files) if file.exists() else []
 
 
 def inside(folder: Path, name: str) -> Path:
-    """The path of a listed file, unless a link on the way leads out of the bundle."""
+    """Return the path of a listed file, unless a link on the way leads out of the bundle."""
     path = folder / name
     if not path.parent.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{path.parent} is a link that leads out of {folder}. Remove the link.")

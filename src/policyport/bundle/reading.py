@@ -36,12 +36,12 @@ class Bundle:
     manifest: Manifest
 
     def files_under(self, *roots: str) -> list[str]:
-        """The listed files at or below `roots`; all of them without any."""
+        """List the manifest's files at or below `roots`, or all of them if there are no roots."""
         prefixes = tuple(f"{root}/" for root in roots) or ""
         return [name for name in self.manifest.files if f"{name}/".startswith(prefixes)]
 
     def damaged(self, *roots: str) -> list[str]:
-        """The files at or below `roots` that are missing or differ from what was verified."""
+        """List the files at or below `roots` that are missing or differ from what was verified."""
         listed = self.manifest.files
         unlisted = [root for root in roots if not self.files_under(root)]
         return unlisted + [
@@ -51,7 +51,7 @@ class Bundle:
         ]
 
     def has_converted_line_ends(self, name: str) -> bool:
-        """Whether the damaged file `name` would match its hash with other line ends."""
+        """Say whether the damaged file `name` would match its hash with other line ends."""
         if name not in self.manifest.files or not (self.folder / name).is_file():
             return False
         with_lf, with_crlf = hashlib.sha256(), hashlib.sha256()
@@ -62,7 +62,7 @@ class Bundle:
         return self.manifest.files[name] in (with_lf.hexdigest(), with_crlf.hexdigest())
 
     def edited(self) -> list[str]:
-        """The files that are there, but not as they were written. That may be the manifest itself."""
+        """List the files that are there, but not as they were written. That may be the manifest itself."""
         present = [name for name in self.damaged() if (self.folder / name).is_file()]
         changed = [name for name in present if not self.has_converted_line_ends(name)]
         return changed if self._is_manifest_as_written() else [*changed, MANIFEST_FILE]
@@ -135,7 +135,7 @@ class Bundle:
 
 
 def command_to_add(targets: str, folder: PathLike) -> str:
-    """The command that adds `targets` to the bundle in `folder`."""
+    """Return the command that adds `targets` to the bundle in `folder`."""
     return command_line("policyport", "export", folder, "-o", folder, "--to", targets)
 
 
@@ -148,7 +148,7 @@ def is_bundle(source: object) -> bool:
 
 @contextmanager
 def open_bundle(path: PathLike) -> Iterator[Bundle]:
-    """The bundle at `path`, which no export replaces until the block ends."""
+    """Open the bundle at `path`, which no export replaces until the block ends."""
     folder, fix = as_path(path), "Pass the folder that `policyport export -o` wrote."
     if folder.name == MANIFEST_FILE and folder.is_file():
         folder = folder.parent
@@ -174,13 +174,13 @@ def write_weights(folder: Path, weights: np.ndarray) -> None:
 
 
 def bundle_folder(path: PathLike) -> Path:
-    """Links stay unresolved: `current -> v7` is named current, and may point elsewhere tomorrow."""
+    """Return a bundle's absolute folder. Links stay unresolved, as `current -> v7` may change."""
     folder = Path(os.path.abspath(as_path(path)))  # noqa: PTH100
     return folder.parent if folder.name == MANIFEST_FILE and folder.is_file() else folder
 
 
 def check_model_name(name: str, fix: str) -> str:
-    """A model's name is one part of a URL, and one folder."""
+    # A model's name is one part of a URL, and one folder.
     if name in ("", ".", "..") or not name.isprintable() or "/" in name or os.sep in name:
         raise InputError(f"{name!r} cannot name a model, which takes printable text without a slash. {fix}")
     return name

@@ -58,7 +58,7 @@ class Staging:
         return earlier.manifest.tuned_from is not None and not stays
 
     def _keep_tuned(self, earlier: Bundle) -> Finding:
-        """Nothing tells whether there is another copy, and no export can make these weights again."""
+        # Nothing tells whether there is another copy, and no export can make these weights again.
         names = [name for name in earlier.manifest.files if inside(earlier.folder, name).is_file()]
         kept = _free_place(str(self.destination / _KEPT_BUNDLE))
         with hidden_folder(self.destination) as copy:

@@ -2,35 +2,33 @@
 
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from policyport.contract.errors import InputError
 from policyport.contract.targets import TARGETS
 
 TARGET_LIST = ", ".join(TARGETS)
 
-Bundle = Annotated[str, typer.Argument(metavar="DIR", help="The folder that export wrote.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show each stage, with its time.")]
-Target = Annotated[str, typer.Option(metavar="NAME", help=f"Which file to run: {TARGET_LIST}.")]
+Bundle = Annotated[str, Argument(metavar="DIR", help="The folder that export wrote.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show each stage, with its time.")]
+Target = Annotated[str, Option(metavar="NAME", help=f"Which file to run: {TARGET_LIST}.")]
 Env = Annotated[
     str | None,
-    typer.Option(
-        metavar="ID", help="A Gymnasium id, file.py:factory or MuJoCo scene, in which to play episodes."
-    ),
+    Option(metavar="ID", help="A Gymnasium id, file.py:factory or MuJoCo scene, in which to play episodes."),
 ]
-Episodes = Annotated[int, typer.Option(metavar="N", min=1, help="How many episodes to play.")]
+Episodes = Annotated[int, Option(metavar="N", min=1, help="How many episodes to play.")]
 TargetReturn = Annotated[
-    float | None, typer.Option(metavar="R", help="The return that a return-conditioned policy aims for.")
+    float | None, Option(metavar="R", help="The return that a return-conditioned policy aims for.")
 ]
 Tolerance = Annotated[
     float | None,
-    typer.Option(
+    Option(
         metavar="X",
         help="How far a continuous action may be off, as a share of its scale: 1e-4, or a bundle's own.",
     ),
 ]
-TrustC = Annotated[bool, typer.Option("--trust", help="Run C that this machine did not write.")]
+TrustC = Annotated[bool, Option("--trust", help="Run C that this machine did not write.")]
 
 
 def pairs(texts: list[str], flag: str, second: str, example: str) -> dict[str, str]:

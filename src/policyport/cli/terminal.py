@@ -52,7 +52,7 @@ def working(as_json: bool, verbose: bool, will_ask: bool = False) -> Iterator[No
 
 @contextmanager
 def _held_back(is_debugging: bool) -> Iterator[IO[str]]:
-    """Unless debugging, drop both output streams, also native code's. Gives the real standard error."""
+    """Drop both output streams, also native code's, unless debugging. Yield the real standard error."""
     with ExitStack() as undo:
         terminal = sys.stderr
         if not is_debugging:

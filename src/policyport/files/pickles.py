@@ -38,7 +38,7 @@ class Inert:
         self.items[key] = value
 
     def extend(self, values: Any) -> None:
-        """For a deque or a list's subclass. Acting needs none of those."""
+        """Drop the items of a deque or of a list's subclass, since acting needs none of those."""
 
     append = add = extend
 
@@ -78,7 +78,7 @@ class _Unpickler(pickle._Unpickler):  # the Python one: the C one allocates what
         return Inert(f"{module}.{name}")
 
     def persistent_load(self, pid: Any) -> Any:
-        """PyTorch refers to a tensor's storage so."""
+        # PyTorch refers to a tensor's storage so.
         return pid
 
     def get_extension(self, code: int) -> None:
@@ -86,7 +86,7 @@ class _Unpickler(pickle._Unpickler):  # the Python one: the C one allocates what
 
 
 def read_inert(data: bytes, skipped: int = 0) -> Any:
-    """`skipped` is how many pickles stand before the one to read."""
+    """Read a pickle as inert data, after skipping the first `skipped` pickles in `data`."""
     if len(data) > MAX_PICKLE_BYTES:
         raise pickle.UnpicklingError(f"it is over the limit of {MAX_PICKLE_BYTES:,} bytes")
     unpickler = _Unpickler(data)
@@ -111,7 +111,7 @@ def check_bytecode(data: bytes, origin: str, python: str | None) -> None:
 
 
 def _has_our_layout(data: bytes) -> bool:
-    """Since Python 3.11 blank caches follow some instructions, in a pattern that each release changes."""
+    """Say whether the code's inline caches lie as in this Python. Since 3.11 each release moves them."""
     unpickler = _Unpickler(data)
     unpickler.load()
     return sys.version_info >= (3, 11) and all(

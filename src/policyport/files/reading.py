@@ -52,7 +52,7 @@ def head(path: Path, size: int = 16) -> bytes:
 
 
 def zip_members(source: Any) -> list[str]:
-    """The names in a zip file; none for anything else. A damaged zip is refused."""
+    """List the names in a zip file, or none for anything else. A damaged zip is refused."""
     if not isinstance(source, Path) or not source.is_file() or not head(source).startswith(b"PK"):
         return []
     with open_archive(source) as archive:
@@ -109,7 +109,7 @@ def sha256(path: Path) -> str:
 
 
 def is_safetensors(path: Path) -> bool:
-    """Whether the file starts with the length of a header, in eight bytes, and then its JSON."""
+    """Say whether the file starts with the length of a header, in eight bytes, and then its JSON."""
     return head(path)[4:10] == b'\0\0\0\0{"'
 
 

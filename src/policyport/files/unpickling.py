@@ -52,7 +52,7 @@ class NotAllowed(InputError):
 
 
 def revive(value: Any, what: str, more: Mapping[str, Build] | None = None) -> Any:
-    """`value` with real arrays, spaces and classes for its inert parts.
+    """Return `value` with real arrays, spaces and classes for its inert parts.
 
     `what` names it in a refusal. `more` turns a framework's own records into plain data, by their names.
     """
@@ -100,7 +100,7 @@ class _Reviver:
 
 
 def _label(value: Inert) -> str:
-    """cloudpickle stores a class from the training script by its code, and its name among the arguments."""
+    # cloudpickle stores a class from the training script by its code, and its name among the arguments.
     is_class = value.name.endswith("._make_skeleton_class")
     if is_class and value.arguments and isinstance(value.arguments[1], str):
         return f"the class {value.arguments[1]}"

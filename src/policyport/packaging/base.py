@@ -33,7 +33,7 @@ class Package:
 
     @property
     def notes(self) -> list[str]:
-        """The findings, each as a line of text."""
+        """Spell out each finding as a line of text."""
         return spelled_out(self.findings)
 
 

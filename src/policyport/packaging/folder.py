@@ -25,7 +25,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # macOS calls that flag RENAME_SWAP
 
 @contextmanager
 def whole_folder(out: Path) -> Iterator[Path]:
-    """A hidden folder to fill, which then becomes `out`. That may exist: empty, or just as we left it."""
+    """Yield a hidden folder to fill, which then becomes `out`. That may exist, empty or as we left it."""
     try:
         destination = out.resolve()
         _check_replaceable(destination)
@@ -47,7 +47,7 @@ def whole_folder(out: Path) -> Iterator[Path]:
 
 
 def _prefix(destination: Path) -> str:
-    """Windows has no lock to tell a killed writer from one that is writing a neighbouring package."""
+    # Windows has no lock to tell a killed writer from one that is writing a neighbouring package.
     return f"{STAGING}{zlib.crc32(bytes(destination)):08x}" if sys.platform == "win32" else STAGING
 
 

@@ -145,7 +145,7 @@ def _by_row(found: Tensor, rows_of: Tensor, fixed_batch: int | None) -> Tensor |
 
 
 def _status(faults: Sequence[Fault], rows_of: Tensor) -> Tensor:
-    """A row with several faults gets the lowest status."""
+    # A row with several faults gets the lowest status.
     status = op("Expand", np.int32(Status.OK), _row_count(rows_of)).typed(())
     for code, found in sorted(faults, key=lambda fault: fault[0], reverse=True):
         status = op("Where", found, np.int32(code), status).typed(())

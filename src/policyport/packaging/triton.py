@@ -113,11 +113,11 @@ def _config(name: str, signature: Signature, fixed_batch: int | None) -> str:
 
 
 def _dims(spec: TensorSpec, fixed_batch: int | None) -> list[int]:
-    """Triton adds the batch axis itself, unless its length is fixed."""
+    # Triton adds the batch axis itself, unless its length is fixed.
     return [fixed_batch, *spec.shape] if fixed_batch else list(spec.shape)
 
 
 def _quoted(text: str) -> str:
-    """A string in protobuf's text format."""
+    """Quote a string in protobuf's text format."""
     plain = [chr(x) if 32 <= x < 127 and x not in b'"\\' else f"\\{x:03o}" for x in text.encode()]
     return f'"{"".join(plain)}"'

@@ -126,7 +126,7 @@ def _fixed(content: Any) -> Endpoint:
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
-    """Both protocols spell an error alike."""
+    # Both protocols spell an error alike.
     if isinstance(error, HTTPException):
         return _json({"error": error.detail}, error.status_code, error.headers)
     return _json({"error": str(error)}, _CLIENT_LEFT if isinstance(error, ClientDisconnect) else 400)

@@ -19,7 +19,7 @@ MAX_ID_LENGTH = 128
 
 @dataclass(frozen=True)
 class SequenceStep:
-    """Which episode a request belongs to, and where in it."""
+    """Says which episode a request belongs to, and whether it starts or ends that."""
 
     id: int | str
     starts: bool
@@ -54,7 +54,7 @@ class _Episode:
 
 
 class Episodes:
-    """Safe to call from several threads. A step that is refused leaves its episode as it was."""
+    """Keeps each episode's state, safely across threads. A refused step leaves its episode as it was."""
 
     def __init__(self) -> None:
         self._by_model: dict[str, dict[int | str, _Episode]] = defaultdict(dict)

@@ -23,7 +23,7 @@ _Issuers = OrderedDict[bytes, tuple[str, ...]]  # the policies that gave out eac
 
 
 class IssuedStates:
-    """Safe to call from several threads."""
+    """Records which policies gave out each state. It is safe to call from several threads."""
 
     def __init__(self) -> None:
         # Apart, so that busy episodes do not push out the state of a slow one. Spent ones may be sent again.

@@ -9,12 +9,12 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from policyport.serving import GRACE_SECONDS, listen, on_stop_signal, url
 from policyport.serving.app import build_app
 from policyport.serving.episodes import Episodes
 from policyport.serving.issued_states import IssuedStates
 from policyport.serving.metrics import Metrics
 from policyport.serving.model import Model
-from policyport.serving.process import GRACE_SECONDS, listen, on_stop_signal, url
 from policyport.serving.reloading import POLL_SECONDS, Reloader
 
 MAX_CONNECTIONS = 1000
@@ -28,7 +28,7 @@ _FULL = (
 
 
 class LimitedConnection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
-    """uvicorn itself accepts any number, and waits for ever for headers, or for an answer to be read."""
+    """Limits connections. uvicorn accepts any number, and waits for ever for headers or for a reader."""
 
     _deadline: asyncio.TimerHandle | None = None
 

@@ -11,7 +11,7 @@ _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25
 
 
 class Metrics:
-    """Labels come only from the served models, so no client can make them multiply."""
+    """Counts requests and reloads. Labels come only from the served models, so no client can add any."""
 
     def __init__(self, models: Mapping[str, Model]) -> None:
         self._models, self._registry = models, CollectorRegistry()
@@ -55,7 +55,7 @@ class Metrics:
 
 
 def merged(by_replica: Mapping[str, Iterable[Metric]]) -> list[Metric]:
-    """The metrics of several processes as one set, with a label that tells them apart."""
+    """Merge the metrics of several processes, with a label that tells them apart."""
     families: dict[str, Metric] = {}
     for replica, metrics in by_replica.items():
         for metric in metrics:

@@ -25,7 +25,7 @@ VERSION = "1"  # also after a reload, so that clients which name the version kee
 
 
 class Model:
-    """Safe to call from several threads. It keeps nothing between calls."""
+    """A loaded policy that keeps nothing between calls, and is safe to call from several threads."""
 
     def __init__(self, name: str, folder: Path, target: str) -> None:
         with open_bundle(folder) as bundle:
@@ -53,13 +53,13 @@ class Model:
         return self.inputs[name]
 
     def needed(self, given: Collection[str] = ()) -> list[TensorSpec]:
-        """The inputs that a request must hold. One without any state starts an episode."""
+        """Return the inputs that a request must hold. One without any state starts an episode."""
         continues = any(name in given for name in self._state)
         optional = (Role.NOISE,) if continues else (Role.NOISE, Role.STATE, Role.REWARD)
         return [spec for spec in self.signature.inputs if spec.role not in optional]
 
     def act(self, given: Mapping[str, np.ndarray]) -> Arrays:
-        """Every output, in the signature's order."""
+        """Take one step, and return every output in the signature's order."""
         inputs = {
             name: as_rows(self.inputs[name], array, self._spaces.get(name)) for name, array in given.items()
         }
@@ -123,6 +123,6 @@ def _common_rows(inputs: Arrays) -> int:
 
 
 def brief(value: object) -> str:
-    """Something that a client sent, short enough to quote back."""
+    """Shorten something that a client sent, to quote it back."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."

@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from policyport.contract.errors import as_input_error
+from policyport.serving import GRACE_SECONDS, listen, on_stop_signal, url
 from policyport.serving.metrics import Metrics
-from policyport.serving.process import GRACE_SECONDS, listen, on_stop_signal, url
 from policyport.serving.ray_connection import import_ray, joined, started
 from policyport.serving.reloading import POLL_SECONDS, Reloader
 

@@ -138,7 +138,7 @@ def _from_binary(spec: TensorSpec, shape: tuple[int, ...], size: Any, binary: me
 def _wanted_outputs(
     model: Model, request: dict[str, Any], usual: tuple[TensorSpec, ...], all_binary: bool
 ) -> dict[TensorSpec, bool]:
-    """Each output to send, and whether as bytes. A request that names none gets the `usual` ones."""
+    """Choose each output to send, and whether as bytes. A request that names none gets the `usual` ones."""
     specs, wanted = model.signature.outputs, {}
     for entry in _entries(request, "outputs"):
         spec = next((spec for spec in specs if spec.name == entry.get("name")), None)

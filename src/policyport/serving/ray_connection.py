@@ -27,7 +27,7 @@ _TESTED_RAY = 'Serve without Ray, or install the release that was tested: pip in
 
 
 def import_ray(address: str | None) -> ModuleType:
-    """Ray reads these settings when it is first imported, and hands them to the processes that it starts."""
+    """Import Ray after making the settings that it reads then, and hands to the processes that it starts."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
         os.environ[_ONE_MACHINE] = "0"
@@ -47,7 +47,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def keep_grpc_on_loopback() -> None:
-    """Each replica opens a gRPC port on every interface, whatever its node's address. Ray has no setting."""
+    """Patch gRPC, which in each replica would listen on every interface. Ray has no setting for that."""
     for method in _ADD_PORT:
         setattr(_private(_GRPC_SERVER), method, _on_loopback(_private(f"{_GRPC_SERVER}.{method}")))
 
@@ -95,7 +95,7 @@ def joined(ray: ModuleType, address: str) -> Iterator[None]:
 
 @contextmanager
 def started(ray: ModuleType) -> Iterator[str]:
-    """A new Ray in a temporary folder, which ends with the block. Gives its address."""
+    """Start a new Ray in a temporary folder, which ends with the block. Yield its address."""
     _require_private_names()
     with tempfile.TemporaryDirectory(prefix="ray-", dir=_short_temp(), ignore_cleanup_errors=True) as folder:
         try:
@@ -119,6 +119,6 @@ def started(ray: ModuleType) -> Iterator[str]:
 
 
 def _short_temp() -> str:
-    """Ray's sockets lie some 70 characters below its folder, and a socket's path may have 103."""
+    # Ray's sockets lie some 70 characters below its folder, and a socket's path may have 103.
     usual = tempfile.gettempdir()
     return usual if len(usual) <= 20 or os.name == "nt" else "/tmp"

@@ -49,7 +49,7 @@ class Reloader:
             self._metrics.count_reload(name, "loaded")
 
     def _stamps(self, folder: Path) -> dict[Path, tuple[int, ...]]:
-        """The model's files count too: a plain copy may bring them after the manifest."""
+        # The model's files count too: a plain copy may bring them after the manifest.
         stamps: dict[Path, tuple[int, ...]] = {}
         with suppress(OSError, KeyError):  # loading says what is missing
             root = folder / TARGETS[self._target].path

@@ -42,7 +42,7 @@ class BundleFiles:
 
     @classmethod
     def read(cls, name: str, folder: Path, target: str) -> BundleFiles:
-        """Refuses a bundle that does not run here, before any replica sees it."""
+        """Read a bundle's files. Refuse one that does not run here, before any replica sees it."""
         with open_bundle(folder) as bundle:  # held, so that what is loaded is what is read
             sha256 = Model(name, folder, target).sha256
             listed = bundle.files_under(TARGETS[target].path, REPORT_FILE)
@@ -57,19 +57,16 @@ class BundleFiles:
             return Model(name, Path(scratch), self.target)
 
 
-class ModelStore:
+class ModelStore(IssuedStates):
     """Holds the newest bundles and everyone's metrics, and knows which policy gave out each state.
 
     Only a request to a policy with memory depends on it.
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self._bundles: dict[str, BundleFiles] = {}
         self._reports: dict[str, tuple[float, list[Metric]]] = {}
-        self._states = IssuedStates()
-
-    def advance(self, name: str, policy: str, given: list[bytes], issued: list[bytes]) -> list[int]:
-        return self._states.advance(name, policy, given, issued)
 
     def put(self, name: str, files: BundleFiles) -> None:
         self._bundles[name] = files
@@ -120,7 +117,7 @@ class _Replica:
             raise HTTPException(503, detail, {"Retry-After": "1"}) from error
 
     def collect(self) -> list[Metric]:
-        """A scrape reaches one replica, which answers for all."""
+        """Collect the metrics of all replicas, since a scrape reaches only one."""
         others = {}
         with suppress(ray.exceptions.RayError):
             self._store.report.remote(self._id, self.metrics.collect())  # so that no counter steps back

@@ -71,7 +71,7 @@ def _only_input(model: Model) -> str:
 
 
 def _columns(instances: Any) -> Any:
-    """The row format in the columnar one."""
+    """Turn the row format into the columnar one."""
     if not isinstance(instances, list):
         raise InputError(f'"instances" must be a list with one entry per row, but is {brief(instances)}.')
     check_rows('"instances"', len(instances))

@@ -118,7 +118,7 @@ def _extra_errors(manifest: Manifest, runner: Runner, steps: Trace) -> dict[str,
 
 
 def _with_own_choices(manifest: Manifest, runner: Runner, steps: Trace) -> Trace:
-    """A batch meets only some of the steps, so there choices are held to those of one row at a time."""
+    # A batch meets only some of the steps, so there choices are held to those of one row at a time.
     names = [spec.name for spec in manifest.signature.having(Role.ACTION) if spec.dtype != "float32"]
     own = play_back(runner, manifest, steps, one_by_one(steps)) if names else {}
     return replace(steps, outputs=steps.outputs | {name: own[name] for name in names})

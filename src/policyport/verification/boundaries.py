@@ -17,7 +17,7 @@ _HALVINGS = 11
 
 
 def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator) -> Trace | None:
-    """One-step episodes near boundaries, found by halving the line between two steps of `trace`."""
+    """Make one-step episodes near boundaries, found by halving the line between two steps of `trace`."""
     signature = oracle.manifest.signature
     discrete = [spec.name for spec in signature.having(Role.ACTION) if spec.dtype != "float32"]
     movable = [
@@ -53,7 +53,7 @@ def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator) -> T
 
 
 def _pairs(trace: Trace, discrete: list[str], rng: np.random.Generator) -> list[tuple[int, int]]:
-    """Pairs of steps with different actions, so that also a rare action gets its boundary."""
+    """Draw pairs of steps with different actions, so that also a rare action gets its boundary."""
     actions = np.hstack([trace.outputs[name].reshape(len(trace), -1) for name in discrete])
     pairs = []
     for first in rng.integers(len(trace), size=_ATTEMPTS):

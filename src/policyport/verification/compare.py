@@ -17,12 +17,11 @@ _SMALLEST_SCALE = 0.01
 
 @dataclass(frozen=True)
 class Differences:
-    """Each array has one entry per step."""
+    """Says where an export differs from a trace. Each array has one entry per step."""
 
     errors: np.ndarray  # the largest continuous error, as a share of the scale
     wrong: Arrays  # by output
     near_ties: np.ndarray
-    not_finite: np.ndarray
 
     @property
     def differs(self) -> np.ndarray:
@@ -31,8 +30,7 @@ class Differences:
 
 def differences(manifest: Manifest, expected: Trace, actual: Arrays, tolerance: float) -> Differences:
     steps, spaces = len(expected), leaves(manifest.action_space)
-    errors, near_ties, not_finite = np.zeros(steps), np.zeros(steps, bool), np.zeros(steps, bool)
-    wrong = {}
+    errors, near_ties, wrong = np.zeros(steps), np.zeros(steps, bool), {}
     for spec in manifest.signature.step_outputs:
         if spec.name not in expected.outputs:
             continue
@@ -43,7 +41,7 @@ def differences(manifest: Manifest, expected: Trace, actual: Arrays, tolerance: 
                 slack = saturation_slack(manifest, expected)
                 got = np.clip(wanted, got - slack, got + slack)
             error = relative_error(wanted, got, leaf)
-            errors, not_finite = np.maximum(errors, error), not_finite | np.isinf(error)
+            errors = np.maximum(errors, error)
             wrong[spec.name] = error > tolerance
         else:
             unequal = wanted != got
@@ -53,11 +51,11 @@ def differences(manifest: Manifest, expected: Trace, actual: Arrays, tolerance: 
                 excused = rounding
             near_ties |= _any_per_step(excused)
             wrong[spec.name] = _any_per_step(unequal & ~excused)
-    return Differences(errors, wrong, near_ties, not_finite)
+    return Differences(errors, wrong, near_ties)
 
 
 def action_errors(manifest: Manifest, expected: Arrays, actual: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    """For each step, the largest error of a continuous action, and whether a discrete one differs."""
+    """Return each step's largest error of a continuous action, and whether a discrete one differs."""
     specs, spaces = manifest.signature.having(Role.ACTION), leaves(manifest.action_space)
     steps = len(expected[specs[0].name])
     errors, differs = np.zeros(steps), np.zeros(steps, bool)
@@ -71,7 +69,7 @@ def action_errors(manifest: Manifest, expected: Arrays, actual: Arrays) -> tuple
 
 
 def relative_error(expected: np.ndarray, actual: np.ndarray, leaf: Leaf | None = None) -> np.ndarray:
-    """Each step's largest error as a share of the scale. NaN or infinity on either side is infinite error."""
+    """Return each step's largest error as a share of the scale. NaN or infinity makes it infinite."""
     expected, actual = expected.astype(float), actual.astype(float)
     finite = np.isfinite(expected) & np.isfinite(actual)
     expected, actual = np.where(finite, expected, 0), np.where(finite, actual, 0)
@@ -80,7 +78,7 @@ def relative_error(expected: np.ndarray, actual: np.ndarray, leaf: Leaf | None =
 
 
 def scale(expected: np.ndarray, leaf: Leaf | None) -> np.ndarray:
-    """What errors are measured against: half the action's range, or its size where that says more."""
+    """Return what errors are measured against: half the action's range, or its size where that says more."""
     largest = np.abs(expected).reshape(len(expected), -1).max(axis=1)
     size = np.maximum(largest, max(float(np.median(largest)), _SMALLEST_SCALE))
     size = size.reshape(-1, *(1,) * (expected.ndim - 1))
@@ -95,7 +93,7 @@ def scale(expected: np.ndarray, leaf: Leaf | None) -> np.ndarray:
 
 
 def saturation_slack(manifest: Manifest, trace: Trace) -> np.ndarray:
-    """How far the last bits of a squashed action move its log-probability, which holds log(1 - action²)."""
+    """Bound how far a squashed action's last bits move its log-probability, through log(1 - action²)."""
     slack = np.zeros(len(trace))
     if any(stage.name == "clip" for stage in manifest.built_in):  # then a bound is no sign of a tanh
         return slack
@@ -118,7 +116,7 @@ def has_near_ties(scores: np.ndarray, tolerance: float) -> bool:
 def _gaps(
     scores: np.ndarray | None, expected: np.ndarray, actual: np.ndarray, leaf: Leaf | None
 ) -> np.ndarray:
-    """How far apart the original scores its own choice and the export's."""
+    """Measure how far apart the original scores its own choice and the export's."""
     if scores is None or leaf is None:
         return np.full(expected.shape, np.inf)
     choices = np.stack([expected, actual], axis=-1).astype(int) - np.asarray(leaf.low, int)[..., np.newaxis]

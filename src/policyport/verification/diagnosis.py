@@ -78,7 +78,7 @@ class Failure:
         return not allowed[np.arange(len(chosen)), chosen].all()
 
     def _leaves_bounds(self) -> bool:
-        """Whether the export is wrong exactly where the original stands on a bound."""
+        """Say whether the export is wrong exactly where the original stands on a bound."""
         if self.output.role is not Role.ACTION or self.output.dtype != "float32":
             return False
         leaf = leaves(self.manifest.action_space)[self.output.path]
@@ -95,7 +95,7 @@ class Failure:
         return bool(residual < 0.01 * error)
 
     def _only_far_out(self) -> bool:
-        """Whether every wrong step has an input that is larger than most."""
+        """Say whether every wrong step has an input that is larger than most."""
         reach = np.zeros(len(self.trace))
         for spec in self.manifest.signature.having(Role.OBSERVATION):
             values = np.nan_to_num(self.trace.inputs[spec.name]).reshape(len(reach), -1).astype(float)

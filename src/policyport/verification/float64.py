@@ -86,7 +86,7 @@ def _is_constant(statistics: InputStatistics) -> np.ndarray:
 
 
 def _takes_float64(oracle: Oracle, original: Original, features: Arrays, rng: np.random.Generator) -> bool:
-    """If the original does not, whoever calls it rounds the observations already."""
+    """Say whether the original takes float64. If not, whoever calls it rounds the observations already."""
     steps = usual_inputs(oracle.manifest, original, rng).take(np.arange(4))
     widened = replace(steps, inputs=steps.inputs | {x: steps.inputs[x].astype(float) for x in features})
     return bool(oracle.answer(widened).kept) or not oracle.answer(steps).kept

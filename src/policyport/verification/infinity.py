@@ -144,7 +144,7 @@ class _Trials:
     gave_other_number: bool = False  # for a continuous action that is finite in the witness too
 
     def is_wrong(self, numbers: np.ndarray) -> bool:
-        """Whether the target acts on these infinities, and not as the witness does. It may refuse."""
+        """Say whether the target acts on these infinities, and not as the witness does. It may refuse."""
         steps = self.infinities.steps_with(numbers)
         actual = self.target(steps)
         return actual is not None and not self._agrees(steps, actual)

@@ -21,7 +21,7 @@ class Judge:
     def check(
         self, target: str, name: str, expected: Trace, actual: Arrays, steps: np.ndarray | None = None
     ) -> Check:
-        """`steps` gives each row's number in the trace, where the rows are not simply in order."""
+        """Compare the outputs. `steps` gives each row's number in the trace, if they are not in order."""
         found = differences(self.manifest, expected, actual, self.tolerance)
         compared = [spec for spec in self.manifest.signature.step_outputs if spec.name in found.wrong]
         mismatch = None

@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 class ModelVerifier(Verifier):
-    """Its trace holds one sequence per row, all of one length."""
+    """Verifies a model. Its trace holds one sequence per row, all of one length."""
 
     def against_original(self, original: Original) -> Trace:
         _log.info("Asking the original")

@@ -97,7 +97,7 @@ def _affordable_share(manifest: Manifest) -> float:
 
 
 def _free_parts(manifest: Manifest) -> dict[str, Leaf]:
-    """The space of each part of the observation that is no mask, by the name of its input."""
+    """Return the space of each part of the observation that is no mask, by the name of its input."""
     spaces, parts = leaves(manifest.observation_space), manifest.signature.having(Role.OBSERVATION)
     return {spec.name: spaces[spec.path] for spec in parts if not spec.mask_groups}
 
@@ -202,12 +202,12 @@ def _integers(
 
 
 def _at_edge(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Which elements to push out: a few in some rows, nearly all in others."""
+    """Choose which elements to push out: a few in some rows, nearly all in others."""
     return rng.random(shape) < rng.random((shape[0],) + (1,) * (len(shape) - 1))
 
 
 def _texture(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Standard normal draws. Images also get blocks, since a network sees all fine noise as one grey."""
+    """Draw standard normals. Images also get blocks, since a network sees all fine noise as one grey."""
     fine = rng.standard_normal(shape)
     if len(shape) < 3 or max(shape[1:]) < 8:
         return fine

@@ -65,7 +65,7 @@ class RealSteps:
 
     @staticmethod
     def from_recording(manifest: Manifest, master: Runner, recording: Trace) -> RealSteps:
-        """All of it is judged, and calibration sees only half."""
+        """Take all steps of a recording to judge on, and half of them to calibrate on."""
         if len(recording) < _FEWEST_STEPS:
             raise InputError(
                 f"The trace has {len(recording)} steps, and --precision needs at least {_FEWEST_STEPS} to "
@@ -132,7 +132,7 @@ class _ReservoirSampler:
 
 
 def _copied(inputs: Mapping[str, np.ndarray]) -> Arrays:
-    """Some environments reuse their observation's memory."""
+    # Some environments reuse their observation's memory.
     return {name: array.copy() for name, array in inputs.items()}
 
 

@@ -109,7 +109,7 @@ class ReturnTrial:
             _log.info(f"Playing {episodes:,} episodes of {self._loop.env.name} in float32, and at random")
 
     def judge(self, target: str, runner: Runner, limit: float) -> tuple[Loss, dict[str, float]]:
-        """Also gives the mean returns on the seeds that were played."""
+        """Decide the runner's loss, and return it with the mean returns on the seeds that were played."""
         export, random = _Player(self._loop, runner), float(self._random.returns(self._gain_episodes).mean())
 
         def losses_of(episodes: int) -> np.ndarray:
@@ -137,7 +137,7 @@ class _Player:
         return min(MOST_STEPS * len(self.episodes) // self.steps, MOST_EPISODES)
 
     def returns(self, count: int) -> np.ndarray:
-        """Those of the first `count` seeds. A robot's is the distance that it walked, or none if it fell."""
+        """Return the returns of `count` seeds. A robot's is the distance that it walked, or 0 if it fell."""
         for number in range(len(self.episodes), count):
             self.episodes.append(self._loop.episode(self._runner, FIRST_SEED + number))
         return np.array([0.0 if x.walk and x.walk.fell else x.total_reward for x in self.episodes[:count]])

@@ -28,7 +28,7 @@ _ALARM_SIGMAS = 5.5  # one false alarm in fifty million, per statistic
 
 
 def check_distribution(oracle: Oracle, runner: Runner, trace: Trace, rng: np.random.Generator) -> Check:
-    """A chi-squared test of the original's draws against the export's, on first steps of episodes."""
+    """Run a chi-squared test of the original's draws against the export's, on first steps of episodes."""
     signature = oracle.manifest.signature
     steps = _without_ties(oracle, runner, trace)
     statistics = []
@@ -52,7 +52,7 @@ def check_distribution(oracle: Oracle, runner: Runner, trace: Trace, rng: np.ran
 def check_same_noise(
     judge: Judge, runners: dict[str, Runner], trace: Trace, rng: np.random.Generator
 ) -> list[Check]:
-    """Every target must turn the same noise into the action that the ONNX file takes."""
+    """Check that every target turns the same noise into the action that the ONNX file takes."""
     signature, checks = judge.manifest.signature, []
     if "onnx" not in runners:
         return []
@@ -96,7 +96,7 @@ def drawn_steps(judge: Judge, onnx: Runner, trace: Trace, rng: np.random.Generat
 
 
 def _same_choice(signature: Signature, first: Arrays, second: Arrays) -> np.ndarray:
-    """For each row, whether every discrete action is the same."""
+    """Say for each row whether every discrete action is the same."""
     rows = len(next(iter(second.values())))
     names = [spec.name for spec in signature.having(Role.ACTION) if spec.dtype != "float32"]
     same = [(first[name] == second[name]).reshape(rows, -1).all(axis=1) for name in names]
@@ -117,7 +117,7 @@ def _without_ties(oracle: Oracle, runner: Runner, trace: Trace) -> np.ndarray:
 
 
 def _repeated(signature: Signature, row: Arrays) -> Arrays:
-    """As many copies of `row` as one call should take, each at the start of an episode."""
+    """Repeat `row` as often as one call should take it, each time at the start of an episode."""
     size = sum(math.prod(spec.shape) for spec in signature.inputs)
     rows = min(max(_CHUNK_ELEMENTS // size, 1), _EXPORT_DRAWS)
     copies = {name: np.repeat(array, rows, axis=0) for name, array in row.items()}
@@ -133,7 +133,7 @@ def _draws(signature: Signature, runner: Runner, row: Arrays, rng: np.random.Gen
 
 
 def _columns(signature: Signature, draws: Arrays) -> np.ndarray:
-    """Each part of the action, and differences of neighbours, which show noise that is wrongly shared."""
+    """Return each part of the action, and differences of neighbours, which show wrongly shared noise."""
     parts = [draws[spec.name].reshape(len(draws[spec.name]), -1) for spec in signature.having(Role.ACTION)]
     values = np.hstack(parts).astype(float)
     return np.hstack([values, np.diff(values, axis=1)]).T
@@ -157,6 +157,6 @@ def _chi_squared(theirs: np.ndarray, ours: np.ndarray) -> tuple[float, int]:
 
 
 def _sigmas(statistic: float, degrees: float) -> float:
-    """Wilson and Hilferty's normal approximation of the chi-squared distribution."""
+    """Turn a chi-squared statistic into sigmas, by Wilson and Hilferty's approximation."""
     variance = 2 / (9 * degrees)
     return ((statistic / degrees) ** (1 / 3) - 1 + variance) / math.sqrt(variance)

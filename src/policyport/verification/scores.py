@@ -24,7 +24,7 @@ def check_scores(
     trace: Trace,
     tolerance: float,
 ) -> Check:
-    """`runner` has the outputs `scores`, each for the action that it is listed under."""
+    """Compare the runner's outputs `scores` with the trace's, each for the action that it is listed under."""
     outputs = play_back(runner, manifest, trace, one_by_one(trace))
     expected, actual = {}, {}
     for action, spec in scores.items():

@@ -66,7 +66,7 @@ def perturb(
 
 
 def with_what_follows(flags: np.ndarray, trace: Trace, signature: Signature) -> np.ndarray:
-    """Also flag the later steps of each episode, if they inherit a state."""
+    """Flag the later steps of each episode as well, if they inherit a state."""
     if not signature.state_pairs:
         return flags
     return np.concatenate([np.logical_or.accumulate(flags[steps]) for steps in trace.episodes()])

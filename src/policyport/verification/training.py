@@ -38,7 +38,7 @@ class State:
 
     @staticmethod
     def first(training: Training, weights: np.ndarray) -> State:
-        """A target network starts apart from the weights here, or mixing the two up would not show."""
+        """Make the first state. Its target network differs from the weights, so that a mix-up shows."""
         optimizer = np.zeros(optimizer_size(training.objective, training.size), np.float32)
         lag = optimizer[2 * training.size : -2]
         lag[:] = -0.1 * weights[: len(lag)]
@@ -71,7 +71,7 @@ class State:
 
 @dataclass(frozen=True)
 class TrainingChecks:
-    """train/checks.npz. The weights in it are those at export, whatever has been learned since."""
+    """The contents of train/checks.npz. Its weights are those at export, whatever was learned since."""
 
     weights: np.ndarray
     batches: Arrays  # each with the step first
@@ -106,7 +106,7 @@ class TrainingChecks:
 def check_step(
     target: str, step: Runner, training: Training, checks: TrainingChecks, tolerance: float
 ) -> Check:
-    """Up to half of the steps may be a little off, as a kink makes them. A wrong rule spoils them all."""
+    """Check the step program. Kinks may put half of the steps a little off, but a wrong rule spoils all."""
     state, worst = State.first(training, checks.weights), []
     for index, (loss, gradient) in enumerate(zip(checks.losses, checks.gradients, strict=True)):
         expected = state.after(gradient, training.settings)
@@ -130,7 +130,7 @@ def check_step(
 def _differences(
     training: Training, before: State, expected: State, loss: np.ndarray, outputs: Arrays
 ) -> Iterator[tuple[float, str, np.ndarray, np.ndarray]]:
-    """Each is an error as a share of its scale, what it is in, and the expected and actual values."""
+    """Yield each error as a share of its scale, with what it is in and the expected and actual values."""
 
     def measured(name: str, wanted: np.ndarray, got: np.ndarray, error: float) -> tuple:
         return error if np.isfinite(error) else np.inf, name, wanted, got
@@ -179,7 +179,7 @@ def _unskipped(step: Runner, training: Training, checks: TrainingChecks) -> Mism
 def check_act(
     judge: Judge, target: str, act: Runner, training: Training, weights: np.ndarray, trace: Trace
 ) -> Check:
-    """With the bundle's weights and no noise, the act program takes the trace's actions."""
+    """Check that the act program takes the trace's actions, with the bundle's weights and no noise."""
     signature = judge.manifest.signature
     steps = np.unique(np.linspace(0, len(trace) - 1, _MOST_ACTED).astype(int))
     actions = {spec.name: trace.outputs[spec.name] for spec in signature.having(Role.ACTION)}
@@ -189,7 +189,7 @@ def check_act(
 
 
 def act_on(act: Runner, training: Training, weights: np.ndarray, rows: Arrays) -> Arrays:
-    """The act program's outputs for each row. Where `rows` holds no noise, it is zero."""
+    """Run the act program on each row. Where `rows` holds no noise, it is zero."""
     zeros = {port.name: np.zeros(port.shape, port.dtype) for port in training.act.inputs}
     count = len(next(iter(rows.values())))
     single_rows = ({name: x[at : at + 1] for name, x in rows.items()} for at in range(count))
@@ -199,7 +199,7 @@ def act_on(act: Runner, training: Training, weights: np.ndarray, rows: Arrays) -
 def check_act_outputs(
     target: str, act: Runner, training: Training, checks: TrainingChecks, tolerance: float
 ) -> Check:
-    """What a learner reads beside the action: scores, draws, their log-probabilities, and values."""
+    """Check what a learner reads beside the action: scores, draws, their log-probabilities, and values."""
     stored = {name: array[:, 0] for name, array in checks.acted.items()}
     given = {port.name: stored.pop(port.name) for port in training.act.inputs[1:]}
     outputs, worst = act_on(act, training, checks.weights, given), 0.0

@@ -188,7 +188,7 @@ class Verifier:
 
 
 def _refuse_lost_infinity(played: Trace | None, recording: Trace | None, recorded: Answers | None) -> None:
-    """An argmax of NaN is an ordinary index, so the files could agree on actions that mean nothing."""
+    # An argmax of NaN is an ordinary index, so the files could agree on actions that mean nothing.
     lost = 0
     if played:
         has_nan = [np.isnan(x).reshape(len(x), -1).any(axis=1) for x in played.scores.values()]
@@ -203,7 +203,7 @@ def _refuse_lost_infinity(played: Trace | None, recording: Trace | None, recorde
 
 
 def takes_one_action(manifest: Manifest, trace: Trace) -> bool:
-    """Whether agreeing on `trace` proves little: the action is fixed, or follows from the mask alone."""
+    """Say whether agreeing on `trace` proves little: the action is fixed, or follows from the mask."""
     signature = manifest.signature
     actions = [trace.outputs[spec.name] for spec in signature.having(Role.ACTION)]
     if any(spec.mask_groups for spec in signature.inputs) and trace.scores:
@@ -216,12 +216,12 @@ def often_ties(report: Report) -> bool:
 
 
 def for_storage(trace: Trace, tolerance: float) -> Trace:
-    """`trace` with only the scores that a later replay could need."""
+    """Return `trace` with only the scores that a later replay could need."""
     return replace(trace, scores={name: s for name, s in trace.scores.items() if has_near_ties(s, tolerance)})
 
 
 def _has_fixed_ranking(scores: np.ndarray) -> bool:
-    """Whether no two choices have each beaten the other while both were allowed."""
+    """Say whether no two choices have each beaten the other while both were allowed."""
     for part in np.moveaxis(scores.reshape(len(scores), -1, scores.shape[-1]), 1, 0):
         beaten: dict[int, np.ndarray] = {}
         for row in part:

@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Draft:
-    """A bundle on its way. Any files that it takes over from another are in the staging folder already."""
+    """A bundle that is yet to be written. Files that it takes from another are in the staging folder."""
 
     policy: PolicyGraph
     options: TargetOptions

@@ -53,7 +53,7 @@ def _add_trainer(module: Module) -> None:
 
 
 def _choose_backends(bundle: Bundle, wanted: str | None) -> tuple[list[str], list[Finding]]:
-    """The back ends to include, and a note on any that was left out."""
+    """Choose the back ends to include, with a note on any that was left out."""
     targets, findings = bundle.manifest.targets, []
     if wanted and wanted not in BACKENDS:
         raise InputError(f"Unknown back end {wanted!r}. Choose from: {', '.join(BACKENDS)}.")

@@ -59,7 +59,7 @@ def _clamped(program: Program, row: Arrays, name: str, bound: np.ndarray, infini
 
 
 def _stays_sound(program: Program, feeds: Arrays) -> bool:
-    """Whether no NaN arises on the way, and no infinity reaches a layer's weights or an output."""
+    """Say whether no NaN arises on the way, and no infinity reaches a layer's weights or an output."""
     arrays = {value: feeds[name].astype(value.dtype) for name, value in program.inputs.items()}
     for node in program.nodes:
         operands = [arrays[x] if x.const is None else x.const for x in node.inputs]

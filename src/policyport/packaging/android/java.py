@@ -15,7 +15,7 @@ _KEYWORDS = """
 
 
 def variables(names: Iterable[str]) -> list[str]:
-    """A distinct camelCase name for each tensor. None starts with a capital, so none hides a class."""
+    """Make a distinct camelCase name for each tensor. None starts with a capital, so none hides a class."""
     return identifiers(map(_camel_case, identifiers(names)), _KEYWORDS)
 
 
@@ -47,7 +47,7 @@ def _escaped(char: str) -> str:
 
 
 def comment(text: str) -> str:
-    """Text that cannot close a Javadoc comment, or start an escape, a tag or HTML in it."""
+    """Replace whatever could close a Javadoc comment, or start an escape, a tag or HTML in it."""
     return re.sub(r"[^ -~]|[*\\@<>&{}]", "_", text)
 
 

@@ -90,7 +90,7 @@ BACKENDS = {
 
 
 def file_for(manifest: Manifest, target: str) -> str:
-    """Targets in float32 share a recording. One in lower precision has its own steps and bounds."""
+    """Name a target's recording. Those in float32 share one, and each in lower precision has its own."""
     return f"self_test_{target}.bin" if target in manifest.reduced else "self_test.bin"
 
 

@@ -83,13 +83,13 @@ def fields(specs: Sequence[TensorSpec], spaces: Mapping[str, Leaf] | None = None
 
 
 def struct_dtype(specs: Iterable[TensorSpec]) -> np.dtype:
-    """The bytes of a Struct, which are those of the C target's struct."""
+    """Return the layout of a Struct's bytes, which is that of the C target's struct."""
     members = [(spec.name, np.dtype(spec.dtype).newbyteorder("<"), spec.shape) for spec in specs]
     return np.dtype(members, align=True)
 
 
 def policy_structs(manifest: Manifest, clamped: Mapping[str, Box] | None = None) -> dict[str, list[Field]]:
-    """`clamped` is what `clamping.clamped_spaces` found. Without it, no infinity counts as clamped."""
+    """Lay out a policy's Structs. Only the infinities that `clamped` allows count as clamped."""
     signature = manifest.signature
     inputs = [
         replace(x, clamped=(clamped or {}).get(x.spec.name, box(x.spec.shape, low=0, high=0)))
@@ -106,7 +106,7 @@ def policy_structs(manifest: Manifest, clamped: Mapping[str, Box] | None = None)
 
 
 def trainer_structs(manifest: Manifest, training: Training) -> dict[str, list[Field]]:
-    """The weights come first in both programs' inputs, and in the step's the optimiser's state follows."""
+    # The weights come first in both programs' inputs, and in the step's the optimiser's state follows.
     spaces, observation = manifest.spaces_by_name(), manifest.signature.having(Role.OBSERVATION)
     following = {f"next_{spec.name}": spaces[spec.name] for spec in observation}
     known = {spec.name: spec for spec in (*observed(manifest.signature), *noise_of(training))}

@@ -34,7 +34,7 @@ class Library:
 
     @property
     def stem(self) -> str:
-        """The files' name. Arduino finds a library by its header, which must not hide one like math.h."""
+        """Name the files. Arduino finds a library by its header, which must not hide one like math.h."""
         return self.prefix if self.prefix == TargetOptions.prefix else f"{self.prefix}_policy"
 
 

@@ -58,7 +58,7 @@ class Layout:
 
     @property
     def has_log_stds(self) -> bool:
-        """Beside any discrete head, the plug-in skips a log standard deviation after each mean."""
+        """Say whether a log standard deviation follows each mean, as it must beside any discrete head."""
         return not all(head.is_continuous for head in self.heads)
 
 

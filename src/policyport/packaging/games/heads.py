@@ -38,12 +38,12 @@ class ActionHead:
 
     @property
     def starts(self) -> np.ndarray:
-        """The action that the first choice of each branch stands for."""
+        """Return the action that the first choice of each branch stands for."""
         return np.ravel(self.leaf.low).astype(np.int32)
 
     @property
     def branches(self) -> list[int]:
-        """The number of choices in each branch."""
+        """Return the number of choices in each branch."""
         if self.is_continuous:
             return []
         return (np.ravel(self.leaf.high).astype(int) - self.starts + 1).tolist()

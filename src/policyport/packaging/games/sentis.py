@@ -25,7 +25,7 @@ def for_sentis(model: ir.Model) -> ir.Model:
 
 
 def _explicit_cast(node: Node, inputs: Sequence[Value]) -> Value:
-    """Sentis holds bool and uint8 as int32, so its own casts make 0.5 false, and never wrap at 256."""
+    # Sentis holds bool and uint8 as int32, so its own casts make 0.5 false, and never wrap at 256.
     x = inputs[0]
     if node.op == "cast" and node.output.dtype == BOOL:
         return ~apply("equal", *alike(ops.cast(x, INT) if x.dtype == BYTE else x, 0))

@@ -52,7 +52,7 @@ def split(joined: Tensor, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
 
 
 def spans(specs: Sequence[TensorSpec]) -> list[tuple[int, int]]:
-    """Where each tensor starts and stops when they lie end to end."""
+    """List where each tensor starts and stops when they lie end to end."""
     return list(pairwise(accumulate((math.prod(spec.shape) for spec in specs), initial=0)))
 
 
