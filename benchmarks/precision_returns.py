@@ -23,8 +23,8 @@ from policyport.contract.manifest import Manifest
 from policyport.graph.lower import lower
 from policyport.runtime.runners import open_policy, open_program
 from policyport.verification.closed_loop import ClosedLoop
-from policyport.workflows.environments import opened
 from policyport.verification.returns import random_runner
+from policyport.workflows.environments import opened
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.policies.tianshou_kinds import corpus_policy

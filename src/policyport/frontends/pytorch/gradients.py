@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from policyport.contract.errors import calling_user_code
 from policyport.contract.trace import Arrays
-from policyport.contract.training import FORBIDDEN, SETTINGS, Head, action_unit
+from policyport.contract.training import FORBIDDEN, Head, action_unit
 from policyport.frontends import trees
 from policyport.frontends.patches import patched
 from policyport.frontends.pytorch.substitutes import UNVALIDATED_DISTRIBUTIONS
@@ -105,7 +105,7 @@ def _dqn(evaluate: Evaluate, batch: TrainingBatch) -> torch.Tensor:
 
 
 def _ppo(evaluate: Evaluate, batch: TrainingBatch) -> torch.Tensor:
-    heads, settings = evaluate(batch.weights, batch.inputs), SETTINGS["ppo"]
+    heads, settings = evaluate(batch.weights, batch.inputs), batch.settings
     sample, before, advantage, returns = (
         _tensor(batch.arrays[name]) for name in ("sample", "log_prob", "advantage", "returns")
     )
