@@ -150,7 +150,7 @@ def test_no_package_holds_a_recorded_value(tmp_path, precision):
     assert holding(out, b"|".join(pairs)) == []
 
     with open_bundle(bundle) as stored:
-        recording = record(stored, "c", room=8)
+        recording = record(stored, "c", capacity=8)
     obs, noise = recording.steps.inputs.values()
     assert not np.isin(obs, patients).any() and (noise == 0).any() and (noise != 0).any()
     original = (policy.net((torch.tensor(obs) - 80) / 40) + 1).detach().numpy() + 0.1 * noise

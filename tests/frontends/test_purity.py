@@ -261,7 +261,7 @@ class Timed(gymnasium.ObservationWrapper):
 def test_a_wrapper_may_count_and_time_itself_but_not_act_on_that(tmp_path):
     def export(limit):
         env = Timed(Walk(gymnasium.spaces.Box(-1, 1, (2,))), limit)
-        return policyport.export(nn.Linear(2, 2), tmp_path, env=env, wrappers="all")
+        return policyport.export(nn.Linear(2, 2), tmp_path, env=env)
 
     for limit, named in (
         (lambda self: 1e3 if 1080 <= self.calls % 1440 < 1200 else 1e4, "Timed .* memory in calls"),

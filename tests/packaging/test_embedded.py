@@ -167,7 +167,7 @@ def test_fails_on_a_damaged_policy(libraries, tmp_path, name, damage, step):
 
 def test_a_short_self_test_holds_every_choice(bundles):
     with open_bundle(bundles("masked")) as bundle:
-        assert set(record(bundle, "c", room=0).steps.outputs["action"]) == {0, 1, 2, 3}
+        assert set(record(bundle, "c", capacity=0).steps.outputs["action"]) == {0, 1, 2, 3}
 
 
 def test_a_library_that_acts_otherwise_is_not_written(copy_of, tmp_path):

@@ -310,9 +310,9 @@ def test_continuous_ppo_in_its_own_wrappers_is_normalised_once(tmp_path):
     np.savez(tmp_path / "rms.npz", mean=real.env.obs_rms.mean, var=real.env.obs_rms.var)
     file = save(agent.saved(), tmp_path)
     with pytest.raises(InputError, match="has seen no observation"):
-        policyport.export(file, tmp_path / "out", env=make, wrappers="all", settings={"activation": "tanh"})
+        policyport.export(file, tmp_path / "out", env=make, settings={"activation": "tanh"})
     for options in ({"env": real}, {"env": make, "normalizer": tmp_path / "rms.npz"}):
-        policyport.export(file, tmp_path / "out", wrappers="all", settings={"activation": "tanh"}, **options)
+        policyport.export(file, tmp_path / "out", settings={"activation": "tanh"}, **options)
         assert_plays_alike(
             real, lambda obs: agent.actor_mean(torch.tensor(obs)).numpy(), tmp_path / "out", ["onnx"]
         )

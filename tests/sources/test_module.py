@@ -229,14 +229,15 @@ def test_weights_of_another_network_are_refused(saved, message, tmp_path):
         policyport.export(mlp(3, 4, 2), tmp_path / "out", obs_shape=(3,), weights=tmp_path / "weights.pt")
 
 
-def test_wrappers_are_built_in_or_named(tmp_path):
+def test_a_normaliser_is_built_in_where_the_other_wrappers_are_left(tmp_path):
     wrappers = gymnasium.wrappers
     inner = wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), -1, 1)
     env = wrappers.RecordEpisodeStatistics(wrappers.NormalizeObservation(inner))
     for seed in range(20):
         env.reset(seed=seed)
     statistics, net = copy.deepcopy(env.env.obs_rms), mlp(3, 4, 1)
-    assert "the wrappers RescaleAction" in policyport.export(net, tmp_path, env=env, episodes=1).left_to_user
+    report = policyport.export(net, tmp_path, env=env, episodes=1, wrappers="leave")
+    assert "the wrappers RescaleAction" in report.left_to_user
     obs = np.array([0.6, 0.8, 1.0], "f4")
     scaled = ((obs - statistics.mean) / np.sqrt(statistics.var + 1e-8)).astype("f4")
     np.testing.assert_allclose(policyport.load(tmp_path).act(obs), call(net, scaled), atol=1e-5)

@@ -287,8 +287,7 @@ def test_a_vec_normalize_that_is_left_to_the_caller_is_not_built_in_too(trained_
 
     model, env = trained_normalized
     env.save(tmp_path / "stats.pkl")
-    with pytest.warns(UserWarning, match="Not built in: VecNormalize, Own"):
-        assert_acts_like(tmp_path / "model.zip", model, env=Own(env), episodes=1)
+    assert_acts_like(tmp_path / "model.zip", model, env=Own(env), episodes=1, wrappers="leave")
 
 
 def test_a_normalizer_that_is_built_in_is_not_left_to_the_caller_too(tmp_path):
@@ -404,6 +403,8 @@ def test_what_only_the_zoos_config_shows_is_not_dropped(tmp_path):
     }
     source = save_as_the_zoo_does(make("SAC", env=Toy(VECTOR, TORQUES)), tmp_path, settings)
     with pytest.raises(policyport.InputError, match="trained under VecNormalize"):
-        policyport.export(source, tmp_path / "out")
-    report = policyport.export(source, tmp_path / "out", normalizer=False)
-    assert "the wrappers TimeFeatureWrapper, VecFrameStack(2)" in report.left_to_user
+        policyport.export(source, tmp_path / "out", wrappers="leave")
+    with pytest.raises(policyport.InputError, match=r"Pass it with --env.*--wrappers leave"):
+        policyport.export(source, tmp_path / "out", normalizer=False)
+    report = policyport.export(source, tmp_path / "out", normalizer=False, wrappers="leave")
+    assert {"the wrappers TimeFeatureWrapper", "the wrappers VecFrameStack(2)"} < set(report.left_to_user)

@@ -412,10 +412,8 @@ def test_a_pickle_names_the_extra_that_it_needs(tmp_path, monkeypatch):
 
 @slow
 def test_all_wrappers_lists_what_drives_the_environment_and_refuses_hidden_ones(tmp_path):
-    report = policyport.export(
-        plain(4), tmp_path, env=environment(envs.FrameSkipTransform(2)), wrappers="all"
-    )
+    report = policyport.export(plain(4), tmp_path, env=environment(envs.FrameSkipTransform(2)))
     assert report.left_to_user == ["FrameSkipTransform"]
     hidden = envs.GymWrapper(gymnasium.wrappers.RescaleObservation(Recorder(VECTOR, TORQUE), 0, 1))
     with pytest.raises(InputError, match="RescaleObservation, which the environment lacks or hides"):
-        policyport.export(plain(4), tmp_path, env=hidden, wrappers="all")
+        policyport.export(plain(4), tmp_path, env=hidden)

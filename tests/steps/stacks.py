@@ -75,7 +75,7 @@ def network_for(env):
 
 def export_wrapped(env, out, **options):
     network, head = network_for(env), "argmax" if isinstance(env.action_space, spaces.Discrete) else None
-    options = {"to": TARGETS, "episodes": 1, "head": head, "wrappers": "all", **options}
+    options = {"to": TARGETS, "episodes": 1, "head": head, **options}
     return network, policyport.export(network, out, env=env, **options)
 
 

@@ -46,7 +46,7 @@ def test_stable_baselines_atari_policy_plays_from_raw_frames(tmp_path):
         model.q_net.q_net[-1].bias -= values.mean(0)
         for weight in model.q_net.q_net[-1].parameters():
             weight /= values.std(0).mean() * 100
-    report = policyport.export(model, tmp_path, env=env, wrappers="all", to=TARGETS, episodes=1)
+    report = policyport.export(model, tmp_path, env=env, to=TARGETS, episodes=1)
     assert report.left_to_user == [
         "repeating each action for 4 frames, and passing the maximum of the last two, byte by byte",
         "taking the actions 1 (fire) and 2 after each reset",
@@ -79,7 +79,7 @@ def test_gymnasiums_preprocessing_is_exact(game, options, tmp_path):
     )
     network = Network(env.reset(seed=0)[0], env.action_space.n)
     settings = {"head": "argmax", "to": TARGETS, "episodes": 1}
-    report = policyport.export(network, tmp_path, env=env, wrappers="all", **settings)
+    report = policyport.export(network, tmp_path, env=env, **settings)
     assert ("the brighter of the last two" in report.left_to_user[0]) == (not options)
 
     policies, bare = [policyport.load(tmp_path, target) for target in TARGETS], emulator(game)

@@ -148,13 +148,9 @@ def test_a_bundle_plays_in_the_environment_with_or_without_its_wrappers(tmp_path
 def test_a_recording_of_the_innermost_environment_checks_the_export(tmp_path):
     env = _deep()
     network = network_for(env)
-    policyport.record(
-        lambda obs: network(as_batch(obs))[0].detach().numpy(), env, tmp_path / "real.npz", wrappers="all"
-    )
+    policyport.record(lambda obs: network(as_batch(obs))[0].detach().numpy(), env, tmp_path / "real.npz")
     np.testing.assert_array_equal(np.load(tmp_path / "real.npz")["obs"][-1], env.unwrapped.given[-2])
-    report = policyport.export(
-        network, tmp_path / "out", env=env, wrappers="all", trace=tmp_path / "real.npz"
-    )
+    report = policyport.export(network, tmp_path / "out", env=env, trace=tmp_path / "real.npz")
     assert "a recording" in report.witness
 
 
@@ -178,11 +174,11 @@ def test_a_step_that_may_rarely_change_something_is_asked_about(wrapper, tmp_pat
     assert asked.value.facts == {"plain_stepping": "true"}
 
 
-def test_the_default_leaves_wrappers_out_and_names_the_option(tmp_path):
+def test_wrappers_that_are_left_are_named(tmp_path):
     env = wrappers.FrameStackObservation(drawing(), 2)
-    _, report = export_wrapped(env, tmp_path, to=[], wrappers=None)
+    _, report = export_wrapped(env, tmp_path, to=[], wrappers="leave")
     assert report.left_to_user[0] == "the wrappers FrameStackObservation"
-    assert "--wrappers all" in report.warnings[0]
+    assert not report.warnings
     assert names_of(tmp_path, "inputs") == ["obs"]
     assert "wrappers" not in manifest_of(tmp_path)
 
@@ -281,12 +277,9 @@ def test_a_function_that_reads_the_environment_behind_our_back_fails_the_proof(t
         export_wrapped(transformed(env, lambda obs: obs - env.unwrapped.given[-1] / 2), tmp_path, to=[])
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"), [({"wrappers": "some"}, "Choose from"), ({"train": "imitation"}, "Leave one out")]
-)
-def test_options_that_do_not_fit_are_refused(options, cause, tmp_path):
-    with pytest.raises(policyport.InputError, match=cause):
-        export_wrapped(Polar(drawing()), tmp_path, **options)
+def test_an_unknown_choice_is_refused(tmp_path):
+    with pytest.raises(policyport.InputError, match="Choose from: all, leave"):
+        export_wrapped(Polar(drawing()), tmp_path, wrappers="some")
 
 
 @pytest.mark.slow
@@ -301,7 +294,7 @@ def test_a_file_of_any_source_takes_wrappers(tmp_path):
     env = _deep()
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(24, 3))
     torch.onnx.export(network.eval(), (torch.ones(1, 3, 8),), tmp_path / "bare.onnx")
-    policyport.export(tmp_path / "bare.onnx", tmp_path / "out", env=env, wrappers="all", to=AVAILABLE)
+    policyport.export(tmp_path / "bare.onnx", tmp_path / "out", env=env, to=AVAILABLE)
     assert_plays_alike(
         env, lambda obs: network(as_batch(obs))[0].detach().numpy(), tmp_path / "out", AVAILABLE
     )

@@ -40,7 +40,7 @@ def test_a_live_model_brings_its_own_wrappers(is_given, tmp_path):
     env = VecFrameStack(VecExtractDictObs(normalized, "used"), 2)
     model, bare = model_in(env), single.unwrapped
     steps = len(bare.given)
-    policyport.export(model, tmp_path, wrappers="all", env=env if is_given else None)
+    policyport.export(model, tmp_path, env=env if is_given else None)
     assert is_given or len(bare.given) == steps
     normalized.training = False
     bare.given.clear(), bare.taken.clear()
@@ -54,9 +54,7 @@ def test_a_live_model_brings_its_own_wrappers(is_given, tmp_path):
 )
 def test_draws_pass_through_action_wrappers(actions, tmp_path):
     env = actions(wrappers.FrameStackObservation(drawing(), 2))
-    report = policyport.export(
-        model_in(env), tmp_path, env=env, wrappers="all", sample=True, outputs=["value"]
-    )
+    report = policyport.export(model_in(env), tmp_path, env=env, sample=True, outputs=["value"])
     assert "distribution" in [check.name for check in report.checks]
     policy, observation = policyport.load(tmp_path, seed=0), VECTOR.sample()
     draws = np.array([policy.predict(observation)[0] for _ in range(50)])
@@ -68,16 +66,14 @@ def test_draws_pass_through_action_wrappers(actions, tmp_path):
 def test_a_mask_still_comes_from_the_environment(tmp_path):
     single = wrappers.FlattenObservation(drawing(gym.spaces.Dict(a=VECTOR), gym.spaces.Discrete(4)))
     env = ActionMasker(single, lambda _: np.array([False, False, True, False]))
-    policyport.export(MaskablePPO("MlpPolicy", env), tmp_path, env=env, wrappers="all")
+    policyport.export(MaskablePPO("MlpPolicy", env), tmp_path, env=env)
     assert names_of(tmp_path, "inputs") == ["obs_a", "action_mask"]
     assert {int(action) for action in env.unwrapped.taken} == {2}
 
 
 def test_a_zoo_config_leaves_the_environment_that_it_wraps_as_it_was(tmp_path):
     env = gym.make("Pendulum-v1")
-    policyport.export(
-        zoo_run(tmp_path, {"env_wrapper": ZOO})[0], tmp_path / "out", env=env, wrappers="all", episodes=1
-    )
+    policyport.export(zoo_run(tmp_path, {"env_wrapper": ZOO})[0], tmp_path / "out", env=env, episodes=1)
     assert env.observation_space.shape == (3,)
 
 
@@ -89,7 +85,7 @@ def test_gymnasiums_vector_wrappers(tmp_path):
     env.update_running_mean = False
     env = vector.ClipAction(vector.TransformObservation(env, lambda rows: np.tanh(rows[:, ::-1])))
     network = Network(np.ones(8), 3)
-    policyport.export(network, tmp_path, env=env, wrappers="all")
+    policyport.export(network, tmp_path, env=env)
     bare = members.envs[0].unwrapped
     bare.given.clear(), bare.taken.clear()
     observation, _ = env.reset(seed=3)
@@ -101,7 +97,7 @@ def test_gymnasiums_vector_wrappers(tmp_path):
 def test_wrappers_in_other_processes_are_refused(tmp_path):
     env = gym.make_vec("Pendulum-v1", 1, vectorization_mode="async", wrappers=[wrappers.ClipAction])
     with pytest.raises(policyport.InputError, match="ClipAction"):
-        policyport.export(Network(np.ones(3), 1), tmp_path, env=env, wrappers="all")
+        policyport.export(Network(np.ones(3), 1), tmp_path, env=env)
     env.close()
 
 
@@ -146,7 +142,7 @@ ZOO = [
 @pytest.mark.parametrize("env", [None, "Pendulum-v1"])
 def test_the_wrappers_of_a_zoo_config_are_built_in(env, tmp_path):
     checkpoint, bare = zoo_run(tmp_path, {"env_wrapper": ZOO})
-    report = policyport.export(checkpoint, tmp_path / "out", env=env, wrappers="all", episodes=1)
+    report = policyport.export(checkpoint, tmp_path / "out", env=env, episodes=1)
     assert (report.warnings, report.left_to_user) == ([], [])
     assert names_of(tmp_path / "out", "inputs") == ["obs", "state_time", "state_frames"]
     assert_replays(bare, tmp_path / "out", ["onnx"])
@@ -155,18 +151,13 @@ def test_the_wrappers_of_a_zoo_config_are_built_in(env, tmp_path):
 def test_a_zoo_config_runs_no_code_of_its_own(tmp_path):
     checkpoint, _ = zoo_run(tmp_path, {"env_wrapper": [*ZOO, "mine.wrappers.Delay"]})
     with pytest.raises(policyport.InputError, match=r"names the wrapper mine.wrappers.Delay.*--trust"):
-        policyport.export(checkpoint, tmp_path / "out", wrappers="all")
+        policyport.export(checkpoint, tmp_path / "out")
     env = wrappers.RescaleAction(TimeFeatureWrapper(gym.make("Pendulum-v1")), -0.5, 0.5)
     with pytest.raises(policyport.InputError, match="trained under Delay, which the environment lacks"):
-        policyport.export(checkpoint, tmp_path / "out", wrappers="all", env=env)
+        policyport.export(checkpoint, tmp_path / "out", env=env)
 
 
 def test_a_zoo_run_that_names_no_environment_asks_for_one(tmp_path):
     checkpoint, _ = zoo_run(tmp_path, {"env_wrapper": ZOO}, name="model")
     with pytest.raises(policyport.InputError, match="Pass it with --env"):
-        policyport.export(checkpoint, tmp_path / "out", wrappers="all")
-
-
-def test_with_no_environment_any_wrappers_are_left_to_the_user(tmp_path):
-    report = policyport.export(Network(np.ones(3), 1), tmp_path, obs_shape=[3], wrappers="all")
-    assert "any wrappers" in report.left_to_user[0]
+        policyport.export(checkpoint, tmp_path / "out")

@@ -42,7 +42,7 @@ def test_a_recording_exposes_a_forgotten_normaliser(tmp_path):
 
 def test_the_last_line_and_both_reports_name_the_witness_and_what_is_left(tmp_path):
     env = gymnasium.wrappers.ClipAction(gymnasium.make("Pendulum-v1"))
-    policyport.export(NETWORK, tmp_path, env=env, episodes=1)
+    policyport.export(NETWORK, tmp_path, env=env, episodes=1, wrappers="leave")
     last_line = CliRunner().invoke(app, ["verify", str(tmp_path)]).stdout.splitlines()[-1]
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["witness"], report["left_to_user"]) == (

@@ -33,7 +33,7 @@ def _print_manifest(data: dict[str, Any]) -> None:
 
     manifest = Manifest.from_json(data)
     source, signature = manifest.source, manifest.signature
-    facts = {manifest.kind: f"{source.algorithm} from {source.framework} {source.file}"}
+    facts: dict[str, str] = {manifest.kind: f"{source.algorithm} from {source.framework} {source.file}"}
     if manifest.kind != "model":
         facts["observation"] = describe(manifest.observation_space)
         facts["action"] = describe(manifest.action_space)

@@ -69,14 +69,16 @@ def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[
     steps = [step for step in options.wrappers.preprocessing.values() if step]
     if options.normalizer is False:
         return _with(steps, None), [left_to_user("no-normalizer", "any normalising")]
-    left_out = [name for name in options.wrappers.left if name in NORMALIZERS]
-    beneath = evidence.wrapper if evidence.wrapper in left_out else next(iter(left_out), None)
-    if beneath and evidence.wrapper in (beneath, ""):  # a framework's own may stand above another's
+    wrappers = options.wrappers
+    deeper = (
+        wrappers.left if wrappers.preprocessing.keys() & NORMALIZERS else wrappers.left + wrappers.built_in
+    )
+    # A framework's own normaliser may stand above another's.
+    if beneath := next((x for x in deeper if x in NORMALIZERS and evidence.wrapper in (x, "")), None):
         if options.normalizer:
             raise InputError(
-                f"The environment's {beneath} is among the wrappers that are left to you, so with "
-                f"another one observations would be normalised twice. Leave out --normalizer, "
-                f"or pass the environment without {beneath}."
+                f"The environment's {beneath} lies beneath another wrapper, so with --normalizer observations "
+                f"would be normalised twice. Leave that out, or pass the environment without {beneath}."
             )
         return steps, []
     chosen, findings = _normalizer(options, evidence, steps)

@@ -31,12 +31,15 @@ class ContextWindow(Step):
     context: int
     timesteps: int  # how many the model tells apart
     action_shape: tuple[int, ...]
+    # For the manifest: how the model scales the returns, and how it counts the timesteps.
+    scaling: str
+    counting: str
 
     @property
     def stages_in(self) -> Sequence[Stage]:
         return [
-            Stage("return to go", "target_return less the rewards so far"),
-            Stage("context", f"the last {self.context} steps, of at most {self.timesteps} timesteps"),
+            Stage("return to go", f"target_return less the rewards so far{self.scaling}"),
+            Stage("context", f"the last {self.context} steps, with timesteps {self.counting}"),
         ]
 
     @property

@@ -35,8 +35,8 @@ def describe(agent: Agent, request: Request, shapes: Any, space: Leaf) -> dict[s
         )
     temperature = getattr(agent.sampler, "_temperature", 1.0) if isinstance(space, Discrete) else None
     stages = [Stage("network", type(algo).__name__)]
-    if config.reward_scaler:
-        stages.insert(0, Stage("scale returns", type(config.reward_scaler).__name__))
+    scaling = f", through {type(config.reward_scaler).__name__}" if config.reward_scaler else ""
+    counting = f"from 1 to {config.max_timestep}"
     if isinstance(space, Discrete):
         stages.append(Stage("sample" if request.sample else "mode", "Categorical"))
     return {
@@ -44,7 +44,7 @@ def describe(agent: Agent, request: Request, shapes: Any, space: Leaf) -> dict[s
             agent, partial(_step, timesteps=config.max_timestep, temperature=temperature)
         ),
         "reference": partial(_predict, algo, temperature),
-        "steps": [ContextWindow(config.context_size, config.max_timestep, space.shape)],
+        "steps": [ContextWindow(config.context_size, config.max_timestep, space.shape, scaling, counting)],
         "stages": stages,
         "scalars": SCALARS,
         "statistics": return_statistics(_return_scale(config.reward_scaler)),

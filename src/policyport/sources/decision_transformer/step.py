@@ -29,7 +29,8 @@ def describe_step(model: DecisionTransformerModel, options: Options, is_live: bo
     where = "A checkpoint does not record it: see `{}` in the training script or its data collator."
     context = options.facts.settle(CONTEXT, where.format("max_len` or `K"), 20, COMMON_CONTEXTS)
     scale = options.facts.settle(RETURN_SCALE, where.format("scale"), 1000, COMMON_RETURN_SCALES)
-    window = ContextWindow(context, config.max_ep_len, (config.act_dim,))
+    how = (f", divided by {scale:g}", f"held at {config.max_ep_len - 1}")
+    window = ContextWindow(context, config.max_ep_len, (config.act_dim,), *how)
     normalized_by = (
         "Most are trained on normalised states: see `state_mean` and `state_std` in the training script."
     )
@@ -50,7 +51,7 @@ def describe_step(model: DecisionTransformerModel, options: Options, is_live: bo
         plain_loop(model, context, scale, space),
         space,
         [window, Clip(space)] if is_narrower else [window],
-        stages=[Stage("network", f"{type(model).__name__}, on returns divided by {scale:g}")],
+        stages=[Stage("network", type(model).__name__)],
         scalars=SCALARS,
         statistics=return_statistics(scale),
     )
