@@ -15,6 +15,7 @@ _JAX = (
     "a checkpoint of JAX, such as Flax's or Haiku's",
     "Load it in a function that returns its inference function, and pass file.py:function with --obs-shape.",
 )
+_TENSORRT = ("a TensorRT engine", "Pass the .onnx file that it was built from.")
 _SBX = ("a checkpoint of SBX (Stable Baselines Jax)", _JAX[1])
 # By what the names in a folder or archive, or the first bytes of a file, all include.
 _SIGNS: tuple[tuple[tuple[bytes, ...], tuple[str, str]], ...] = (
@@ -33,9 +34,8 @@ _BY_SUFFIX = {
     ".sentis": ("a Sentis file of Unity", "Pass the .onnx file that it was made from."),
     ".npz": ("an archive of numpy arrays", "Load them into a torch.nn.Module, and pass that."),
     ".msgpack": _JAX,
-    **dict.fromkeys(
-        (".engine", ".plan"), ("a TensorRT engine", "Pass the .onnx file that it was built from.")
-    ),
+    ".engine": _TENSORRT,
+    ".plan": _TENSORRT,
     **dict.fromkeys((".mat", ".pdparams", ".jld2"), ("a checkpoint of another framework", _VIA_ONNX)),
 }
 _LOOKED_AT = 2**16

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 from policyport.contract.errors import InputError, first_line
 from policyport.sources.decision_transformer.folder import CONFIG_FILE, is_pretrained, read_config
@@ -18,13 +17,13 @@ _COMPANIONS = ("*.pb", "*.pbtxt", "*variables/*", "*.pkl", "*.yml")
 
 
 def is_hub_id(source: object) -> bool:
-    """Whether `source` reads as owner/name[@revision], and not as a mistyped path."""
+    """Say whether `source` reads as owner/name[@revision], and not as a mistyped path."""
     match = _ID.fullmatch(source) if isinstance(source, str) else None
     return bool(match and not Path(match["owner"]).exists() and not _FILE_ENDING.search(match["name"]))
 
 
 def download(hub_id: str) -> Path:
-    """The folder in Hugging Face's cache that holds the repository's checkpoints."""
+    """Fetch a repository's checkpoints, and return their folder in Hugging Face's cache."""
     folder = _fetch(hub_id, CONFIG_FILE)
     if not is_pretrained(folder):
         folder = _fetch(hub_id, *(f"*{suffix}" for suffix in CHECKPOINT_SUFFIXES), *_COMPANIONS)
@@ -37,7 +36,7 @@ def download(hub_id: str) -> Path:
 
 
 def _external_data(folder: Path) -> Iterator[str]:
-    """The paths in the repository at which its ONNX files say that their weights are."""
+    """Yield the paths in the repository at which its ONNX files say that their weights are."""
     for file in folder.rglob("*.onnx"):
         from policyport.frontends.onnx.reading import external_files
 
@@ -56,7 +55,10 @@ def _fetch(hub_id: str, *patterns: str) -> Path:
         ) from None
     repository, _, revision = hub_id.partition("@")
     try:
-        with _no_progress_bars(utils):
+        with ExitStack() as restore:
+            if not utils.are_progress_bars_disabled():
+                utils.disable_progress_bars()
+                restore.callback(utils.enable_progress_bars)
             folder = snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns))
     except utils.RevisionNotFoundError as error:
         raise InputError(
@@ -73,11 +75,3 @@ def _fetch(hub_id: str, *patterns: str) -> Path:
             f"({first_line(error, 160)}). {fix}"
         ) from error
     return Path(folder)
-
-
-def _no_progress_bars(utils: Any) -> ExitStack:
-    restore = ExitStack()
-    if not utils.are_progress_bars_disabled():
-        utils.disable_progress_bars()
-        restore.callback(utils.enable_progress_bars)
-    return restore

@@ -23,7 +23,7 @@ def names_code(text: str) -> bool:
 
 
 def load_object(reference: str, may_act: bool = False) -> Any:
-    """The named object or, if that is a function or class, what calling it returns.
+    """Return the named object or, if that is a function or class, what calling it returns.
 
     With `may_act`, a function that needs arguments is itself the policy, where JAX is in use.
     """

@@ -20,23 +20,23 @@ _TESTS = {"Greater": "GreaterEqual", "GreaterEqual": "GreaterEqual", "Less": "Le
 
 
 class Draws(Generic[Key]):
-    """`ends` holds the outputs without random ops: they sample from `noise`, or are greedy without it."""
+    """A graph's outputs without random ops: they sample from `noise`, or are greedy without it."""
 
     def __init__(self, outputs: Mapping[Key, Value], batches: tuple[int, ...], noise: Noise | None) -> None:
-        self.ends = dict(outputs)
+        self.outputs = dict(outputs)
         self.noise_inputs: dict[Value, Tensor] = {}
         self.kinds: list[str] = []
         self._batches, self._noise = batches, noise
         self._exploring: set[object] = set()  # the nodes that only exploration needs
         self._rng = np.random.default_rng(0)
         while True:
-            self._users = users_within(self.ends.values())
+            self._users = users_within(self.outputs.values())
             # The last comes first: an earlier draw may be no more than its seed.
             draws = [value for value in self._users if value.is_draw and self._is_drawn_from(value)]
             if not draws:
                 return
             draw = next(filter(self._exploration, draws), draws[0])
-            self.ends = substitute(self.ends, self._replace(draw))
+            self.outputs = substitute(self.outputs, self._replace(draw))
 
     @property
     def description(self) -> str:

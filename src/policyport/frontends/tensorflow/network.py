@@ -35,11 +35,11 @@ class TensorFlowNetwork:
         draws, given = Draws(trees.arrays(self.output), self.batches, noise), trees.arrays(inputs)
         feeds = {value: given[path] for path, value in trees.arrays(self.inputs).items()}
         with native_silence():
-            traced = _embed(feeds | draws.noise_inputs, trees.filled(self.output, draws.ends))
+            traced = _embed(feeds | draws.noise_inputs, trees.filled(self.output, draws.outputs))
         return replace(traced, trainable=self._trainable if self.has_named_parameters else None)
 
     def _trainable(self, builder: Builder, objective: str, heads_of: HeadsOf) -> TrainableNetwork:
-        greedy = trees.filled(self.output, Draws(trees.arrays(self.output), self.batches, None).ends)
+        greedy = trees.filled(self.output, Draws(trees.arrays(self.output), self.batches, None).outputs)
         return trainable_network(self.inputs, greedy, builder, objective, heads_of)
 
 

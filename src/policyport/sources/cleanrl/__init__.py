@@ -24,7 +24,7 @@ class CleanRL(Source):
     settings = (*settings.FOR_ROBOTS, STRIDES, PIXEL_RANGE, EPSILON)
 
     def match(self, thing: Any) -> bool:
-        """Anyone's state dict may have CleanRL's names, so those are no sign."""
+        # Anyone's state dict may have CleanRL's names, so those are no sign.
         if not isinstance(thing, Path):
             return _is_agent(thing)
         outline = torch_outline(thing)
@@ -47,7 +47,7 @@ class CleanRL(Source):
 
 
 def _is_agent(thing: Any) -> bool:
-    """A network with a forward pass is left to the source for modules, as is one that takes a state."""
+    """Recognise an agent. One with a forward pass, or a state, is left to the source for modules."""
     forward = getattr(thing, "forward", None) if comes_from(thing, "torch") else None
     if getattr(forward, "__name__", "") != "_forward_unimplemented":
         return False
@@ -56,7 +56,9 @@ def _is_agent(thing: Any) -> bool:
 
 
 def _models_at(path: Path) -> list[Path]:
-    return sorted(path.glob(f"*{SUFFIX}")) if path.is_dir() else [path] * (path.suffix == SUFFIX)
+    if path.is_dir():
+        return sorted(path.glob(f"*{SUFFIX}"))
+    return [path] if path.suffix == SUFFIX else []
 
 
 def _only_model(path: Path) -> Path:

@@ -45,13 +45,9 @@ def rebuild(run: Run) -> Actor:
     return actor
 
 
-def _activation(run: Run, usual: str) -> tuple[str, ...]:
-    return run.activations(None, _IN_SCRIPT, usual)
-
-
 def _deterministic(run: Run, tensors: SavedTensors) -> Actor:
     hidden = itertools.takewhile(bool, (tensors[f"fc{index}"] for index in itertools.count(1)))
-    stack = layers.mlp([*hidden, tensors["fc_mu"]], _activation(run, "relu"))
+    stack = layers.mlp([*hidden, tensors["fc_mu"]], run.activations(None, _IN_SCRIPT, "relu"))
     scale, bias = (tensors[name].take().double().numpy().ravel() for name in ("action_scale", "action_bias"))
     actions = Actions.within(layers.widths(stack)[-1], 1).rescaled((bias - scale, bias + scale))
     network = ActorCritic(Trunk(stack), heads.Head(nn.Tanh()))
@@ -59,7 +55,7 @@ def _deterministic(run: Run, tensors: SavedTensors) -> Actor:
 
 
 def _ppo(run: Run, tensors: SavedTensors) -> Actor:
-    names = _activation(run, "relu" if tensors["network"] else "tanh")
+    names = run.activations(None, _IN_SCRIPT, "relu" if tensors["network"] else "tanh")
     shared = _stack(run, tensors["network"], names, True) if tensors["network"] else nn.Sequential()
     stack, critic = (_stack(run, x, names) for x in (tensors.first("actor_mean", "actor"), tensors["critic"]))
     size, head = layers.widths(stack)[-1], heads.Head()
@@ -69,14 +65,13 @@ def _ppo(run: Run, tensors: SavedTensors) -> Actor:
         head, actions = heads.GaussianHead(spread=layers.Vector(log_std), is_log=True), Actions.within(size)
     else:
         head, actions = heads.CategoricalHead(), Actions(spaces.Discrete(size))
-    judge = Trunk(shared + critic) if run.wants("value") else None
-    return Actor(
-        "PPO", ActorCritic(Trunk(shared + stack), head, judge), observed(run, shared + stack), actions
-    )
+    value = Trunk(shared + critic) if run.wants("value") else None
+    network = ActorCritic(Trunk(shared + stack), head, value)
+    return Actor("PPO", network, observed(run, shared + stack), actions)
 
 
 def _q_learning(run: Run, tensors: SavedTensors) -> Actor:
-    stack = _stack(run, tensors["network"], _activation(run, "relu"))
+    stack = _stack(run, tensors["network"], run.activations(None, _IN_SCRIPT, "relu"))
     count, head = layers.widths(stack)[-1], heads.QHead()
     if tensors["atoms"]:
         atoms = tensors["atoms"].take(1)
@@ -89,7 +84,7 @@ def _q_learning(run: Run, tensors: SavedTensors) -> Actor:
 def _stack(
     run: Run, tensors: SavedTensors, names: tuple[str, ...], activate_last: bool = False
 ) -> nn.Sequential:
-    """A lone linear layer, or a Sequential of any convolutions, Flatten and linear layers."""
+    """Build a lone linear layer, or a Sequential of any convolutions, Flatten and linear layers."""
     places = [tensors] if tensors["weight"] else layers.numbered(tensors)
     if places[0]["weight"].take().ndim != 4:
         return layers.mlp(places, names, activate_last=activate_last)

@@ -7,10 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from policyport.contract.errors import InputError
+from policyport.contract.settings import ACTION_BOUNDS, Setting, lengths, one_of, positive, text
 from policyport.environments.classes import kinds
 from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.d3rlpy import checkpoint
-from policyport.sources.d3rlpy.options import FOR_BARE_WEIGHTS
+
+
+def _count(value: Any) -> int:
+    return lengths(value)[0]
+
+
+ACTIVATIONS = ("relu", "tanh", "gelu", "swish", "none")
+ALGORITHM = Setting("algorithm", "DiscreteCQL", text, "the algorithm that saved the weights")
+ACTIVATION = Setting(
+    "activation", "tanh", one_of(*ACTIVATIONS), "the function after every layer of the encoders"
+)
+QUANTILES = Setting("quantiles", "32", _count, "the critic's quantiles of each action, or 1 for none")
+ACTION_SAMPLES = Setting("n_action_samples", "100", _count, "how many draws it picks from")
+FLEXIBILITY = Setting("action_flexibility", "0.3", positive, "how far the action may leave the imitator's")
+SCALER = Setting("observation_scaler", "pixel", one_of("pixel", "none"), "whether pixels are divided by 255")
+FOR_BARE_WEIGHTS = (ALGORITHM, ACTIVATION, QUANTILES, ACTION_SAMPLES, FLEXIBILITY, SCALER, ACTION_BOUNDS)
 
 
 class D3rlpy(Source):
@@ -21,7 +37,7 @@ class D3rlpy(Source):
     def match(self, thing: Any) -> bool:
         if isinstance(thing, Path):
             return checkpoint.is_checkpoint(thing)
-        return not {"LearnableBase", "StatefulTransformerWrapper"}.isdisjoint(kinds(thing))
+        return bool(kinds(thing) & {"LearnableBase", "StatefulTransformerWrapper"})
 
     def describe(self, path: Path) -> dict[str, str]:
         return checkpoint.describe(path)

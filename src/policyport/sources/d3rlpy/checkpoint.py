@@ -68,9 +68,8 @@ def _is_whole(file: Path) -> bool:
 
 def _holds_networks(file: Path) -> bool:
     outline = torch_outline(file)
-    return any(str(name).endswith("optim") for name in outline) and any(
-        "_encoder." in str(key) for name in _NETWORKS for key in outline.get(name, ())
-    )
+    trains = any(str(name).endswith("optim") for name in outline)
+    return trains and any("_encoder." in str(key) for name in _NETWORKS for key in outline.get(name, ()))
 
 
 def _network_names(file: Path) -> list[str]:

@@ -10,8 +10,7 @@ from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.settings import ACTION_BOUNDS, NORMALIZER, Setting, action_box
 from policyport.sources.base import Options
-from policyport.sources.d3rlpy.checkpoint import CONFIG_FILE, Checkpoint
-from policyport.sources.d3rlpy.options import (
+from policyport.sources.d3rlpy import (
     ACTION_SAMPLES,
     ACTIVATION,
     ACTIVATIONS,
@@ -20,6 +19,7 @@ from policyport.sources.d3rlpy.options import (
     QUANTILES,
     SCALER,
 )
+from policyport.sources.d3rlpy.checkpoint import CONFIG_FILE, Checkpoint
 
 WITH_CONFIG = f"Pass the run's {CONFIG_FILE} as --config, or a file from `save`."
 # The networks that each factory makes, of which an algorithm has at least one.
@@ -68,9 +68,8 @@ def infer_config(saved: Checkpoint, options: Options) -> dict[str, Any]:
             params["action_scaler"] = _typed("min_max", minimum=box.low.tolist(), maximum=box.high.tolist())
     elif ACTION_BOUNDS.name in options.settings:
         raise InputError("--set action_bounds does not apply to discrete actions. Leave it out.")
-    shape = _observation_shape(
-        critic or networks["imitator"], actions * bool(critic and not is_discrete), options
-    )
+    action_inputs = actions if critic and not is_discrete else 0
+    shape = _observation_shape(critic or networks["imitator"], action_inputs, options)
     scaler = SCALER.read(options.settings) or "none"
     if len(shape) > 1:
         scaler = facts.settle(SCALER, _IN_CONFIG, "pixel", ("pixel", "none"))
@@ -83,10 +82,8 @@ def infer_config(saved: Checkpoint, options: Options) -> dict[str, Any]:
 def _acting_parameters(kind: Any, options: Options) -> dict[str, Any]:
     """Settle the numbers in a config that change how some algorithms act."""
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-    acts_by: dict[Setting[Any], bool] = {
-        FLEXIBILITY: FLEXIBILITY.name in defaults,
-        ACTION_SAMPLES: kind.get_type() in _PICK_AMONG_DRAWS,
-    }
+    is_flexible, draws = FLEXIBILITY.name in defaults, kind.get_type() in _PICK_AMONG_DRAWS
+    acts_by: dict[Setting[Any], bool] = {FLEXIBILITY: is_flexible, ACTION_SAMPLES: draws}
     found = {}
     for setting, is_used in acts_by.items():
         if is_used:
@@ -97,12 +94,12 @@ def _acting_parameters(kind: Any, options: Options) -> dict[str, Any]:
 
 
 def any_optimizers(fields: Iterable[str]) -> dict[str, Any]:
-    """Acting needs no optimiser, and one of the user's own would not be registered."""
+    """Name Adam for every optimiser: acting needs none, and the user's own would not be registered."""
     return {name: _typed("adam") for name in fields if name.endswith("optim_factory")}
 
 
 def names_config(given: str, kind: Any) -> bool:
-    """Whether `given` is the algorithm's class, its config's, or its type in a saved config."""
+    """Say whether `given` is the algorithm's class, its config's, or its type in a saved config."""
     spellings = (kind.__name__.lower().removesuffix("config"), kind.get_type())
     return given.lower().removesuffix("config") in spellings
 
@@ -122,9 +119,8 @@ def _config_class(saved: Checkpoint, options: Options) -> Any:
     if ALGORITHM.name not in options.settings:  # nothing stands in for it, so ask what every algorithm needs
         options.facts.settle(ACTIVATION, _IN_CONFIG, "relu")
         options.facts.settle(NORMALIZER, SCALER_UNKNOWN, False)
-        if any("_mu.weight" in saved.networks.get(name, ()) for name in ("policy", "vae_decoder")) or (
-            "targ_policy" in saved.networks
-        ):
+        has_mean = any("_mu.weight" in saved.networks.get(name, ()) for name in ("policy", "vae_decoder"))
+        if has_mean or "targ_policy" in saved.networks:
             options.facts.settle(ACTION_BOUNDS, _SCALED_TO, "-1,1")
     given = options.facts.settle(ALGORITHM, f"{_IN_CONFIG} It is one of: {listed}.")
     for kind in known.values():
@@ -140,17 +136,14 @@ def _typed(kind: str, **params: Any) -> dict[str, Any]:
 
 
 def _encoder(network: Tensors, modules: list[str], activation: str) -> dict[str, Any]:
-    """Each layer is followed by its activation, any norms, and any dropout, which shifts the numbering."""
+    """Infer an encoder from the numbering of its layers, which activations, norms and dropout shift."""
     is_pixel = "_encoder._cnn_layers.0.weight" in network
     prefix = "_encoder._cnn_layers." if is_pixel else "_encoder._layers."
-    weights = {
-        int(key.split(".")[2]): x
-        for key, x in network.items()
-        if key.startswith(prefix) and key.endswith(".weight")
-    }
+    tensors = {key: x for key, x in network.items() if key.startswith(prefix)}
+    weights = {int(key.split(".")[2]): x for key, x in tensors.items() if key.endswith(".weight")}
     layers = sorted(index for index, x in weights.items() if x.ndim > 1)
     norms = len(weights) // len(layers) - 1
-    has_batch_norm = any(key.startswith(prefix) and key.endswith("running_mean") for key in network)
+    has_batch_norm = any(key.endswith("running_mean") for key in tensors)
     has_dropout = len(layers) > 1 and layers[1] > 2 + norms
     last = "_encoder._last_layers." if is_pixel else prefix
     places = [int(name.split(".")[2]) for name in modules if name.startswith(last)]
@@ -167,28 +160,18 @@ def _encoder(network: Tensors, modules: list[str], activation: str) -> dict[str,
     return _typed("vector", hidden_units=widths, use_layer_norm=norms > has_batch_norm, **shared)
 
 
-def _actor_head(networks: dict[str, Tensors]) -> Any:
-    names = (
-        (name, f"{head}.weight") for name in ("vae_decoder", "policy", "imitator") for head in ("_mu", "_fc")
-    )
-    return next((networks[name][key] for name, key in names if key in networks.get(name, ())), None)
-
-
 def _action_size(networks: dict[str, Tensors], options: Options) -> int:
-    if (head := _actor_head(networks)) is not None:
-        return len(head)
+    for name in ("vae_decoder", "policy", "imitator"):
+        for head in ("_mu.weight", "_fc.weight"):
+            if head in networks.get(name, ()):
+                return len(networks[name][head])
     outputs = len(networks["q_funcs"]["_fc.weight"])
     if "_embed.weight" in networks["q_funcs"]:
         return outputs
-    if (
-        QUANTILES.name not in options.settings
-        and options.env
-        and isinstance(options.env.action_space, spaces.Discrete)
-    ):
-        return options.env.action_space.n
-    possible = [
-        count for count in range(1, outputs // 2 + 1) if outputs % count == 0
-    ]  # of two actions or more
+    space = options.env.action_space if options.env else None
+    if QUANTILES.name not in options.settings and isinstance(space, spaces.Discrete):
+        return space.n
+    possible = [n for n in range(1, outputs // 2 + 1) if outputs % n == 0]  # each leaves two actions or more
     if len(possible) < 2:
         return outputs // (QUANTILES.read(options.settings) or 1)
     where = (

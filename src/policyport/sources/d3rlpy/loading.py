@@ -15,15 +15,7 @@ from policyport.environments.classes import kinds
 from policyport.files.reading import check_file, read_json
 from policyport.frontends.pytorch.copies import check_finite, private_copy
 from policyport.sources.base import Options
-from policyport.sources.d3rlpy import checkpoint
-from policyport.sources.d3rlpy.inferring import (
-    SCALER_UNKNOWN,
-    WITH_CONFIG,
-    any_optimizers,
-    infer_config,
-    names_config,
-)
-from policyport.sources.d3rlpy.options import ALGORITHM, FOR_BARE_WEIGHTS, SCALER
+from policyport.sources.d3rlpy import ALGORITHM, FOR_BARE_WEIGHTS, SCALER, checkpoint, inferring
 from policyport.sources.torch_weights import some
 
 _ONLY_TRAINING = ("targ_", "log_")  # target networks, temperatures and multipliers
@@ -38,9 +30,9 @@ class Agent(torch.nn.Module):
         # Without optimisers and compiled training steps, which may hold CUDA streams.
         self.algo, impl = copy.copy(algo), copy.copy(algo.impl)
         optimizers = {name: None for name in vars(impl.modules) if name.endswith("optim")}
-        vars(impl).update(
-            {name: None for name in vars(impl) if name.startswith(("_compute_", "_checkpointer"))}
-        )
+        for name in vars(impl):
+            if name.startswith(("_compute_", "_checkpointer")):
+                vars(impl)[name] = None
         impl._modules = dataclasses.replace(impl.modules, **optimizers)
         self.algo._impl, self.algo._device, impl._device = impl, "cpu:0", "cpu:0"
         self.networks = torch.nn.ModuleDict(impl.modules.get_torch_modules())
@@ -52,7 +44,7 @@ class Agent(torch.nn.Module):
 def load_agent(thing: Any, options: Options) -> Agent:
     agent = _from_file(thing, options) if isinstance(thing, Path) else _from_live(thing, options)
     config, named = agent.algo.config, ALGORITHM.read(options.settings)
-    if named and not names_config(named, type(config)):
+    if named and not inferring.names_config(named, type(config)):
         raise InputError(
             f"--set algorithm is {named}, but the config says {type(agent.algo).__name__}. Leave it out, "
             f"or move away a {checkpoint.CONFIG_FILE} of another run."
@@ -71,7 +63,7 @@ def load_agent(thing: Any, options: Options) -> Agent:
 
 
 def _from_live(thing: Any, options: Options) -> Agent:
-    _refuse_settings(options, "a live algorithm", also=["--config"] * bool(options.config))
+    _refuse_settings(options, "a live algorithm")
     algo = thing.algo if "StatefulTransformerWrapper" in kinds(thing) else thing
     if "_FQEBase" in kinds(algo):
         raise InputError(_EVALUATOR)
@@ -103,41 +95,42 @@ def _from_file(path: Path, options: Options) -> Agent:
     if path.is_dir():
         findings.append(note("checkpoint-chosen", f"Took the run's latest file, {saved.file.name}."))
     if saved.config:
-        _refuse_settings(options, "a file that holds its config", also=["--config"] * bool(options.config))
+        _refuse_settings(options, "a file that holds its config")
         config, fix = saved.config, f"Export it where d3rlpy {saved.version} is installed."
         if saved.version != d3rlpy.__version__:
             text = f"Saved by d3rlpy {saved.version}. The export acts as {d3rlpy.__version__} does."
             findings.append(note("other-release", text))
     elif options.config or (beside.is_file() and not is_set):
         file = options.config or beside
-        _refuse_settings(options, f"weights whose config is {file}")
+        _refuse_settings(options, f"weights whose config is {file}", takes_config=True)
         config, fix = read_json(file), f"Check that {file} is the config of this run."
         findings.append(note("config-read", f"Took the algorithm and its scalers from {file.name}."))
     else:
-        fix = f"Check --set algorithm. {WITH_CONFIG}"
-        with as_input_error(
-            f"The tensors in {saved.file} are not those of that algorithm's usual networks", fix
-        ):
-            config, is_inferred = infer_config(saved, options), True
+        fix = f"Check --set algorithm. {inferring.WITH_CONFIG}"
+        problem = f"The tensors in {saved.file} are not those of that algorithm's usual networks"
+        with as_input_error(problem, fix):
+            config, is_inferred = inferring.infer_config(saved, options), True
         if beside.is_file():
             text = f"Did not use the {beside.name} beside it."
-            way_on = f"To do so, leave out {', '.join(is_set)}."
-            findings.append(note("config-not-used", text, way_on))
+            findings.append(note("config-not-used", text, f"To do so, leave out {', '.join(is_set)}."))
     agent = Agent(_create(config, saved.file))
     agent.findings = findings
     if is_inferred and SCALER.name not in (*options.settings, *options.facts.open):
-        agent.scaler_unknown = SCALER_UNKNOWN
+        agent.scaler_unknown = inferring.SCALER_UNKNOWN
     _fill(agent, saved, fix)
     return agent
 
 
 def _settings_given(options: Options) -> list[str]:
-    """Those that stand in for a config. The algorithm may be named beside one, if they agree."""
+    """List the given settings that stand in for a config. The algorithm may be named beside one."""
     return [f"--set {x.name}" for x in FOR_BARE_WEIGHTS if x.name in options.settings and x is not ALGORITHM]
 
 
-def _refuse_settings(options: Options, subject: str, also: list[str] | None = None) -> None:
-    if given := _settings_given(options) + (also or []):
+def _refuse_settings(options: Options, subject: str, takes_config: bool = False) -> None:
+    given = _settings_given(options)
+    if options.config and not takes_config:
+        given.append("--config")
+    if given:
         raise InputError(f"{', '.join(given)} does not apply to {subject}. Leave it out.")
 
 
@@ -150,22 +143,15 @@ def _create(config: Any, file: Path) -> Any:
         inner = config["config"]
         if inner["type"] == "fqe":
             raise InputError(_EVALUATOR)
-        params = inner["params"] | any_optimizers(inner["params"])
+        params = inner["params"] | inferring.any_optimizers(inner["params"])
         text = json.dumps(config | {"config": inner | {"params": params}})
         return d3rlpy.base.LearnableConfigWithShape.deserialize(text).create("cpu:0")
 
 
 def _fill(agent: Agent, saved: checkpoint.Checkpoint, fix: str) -> None:
     """Load every tensor. Unlike `load_model`, this minds networks that are left over, and no optimiser."""
-    ours, theirs = (
-        {
-            f"{name}.{key}": x
-            for name, tensors in networks.items()
-            for key, x in tensors.items()
-            if not name.startswith(_ONLY_TRAINING)
-        }
-        for networks in ({name: x.state_dict() for name, x in agent.networks.items()}, saved.networks)
-    )
+    ours = _acting_tensors({name: network.state_dict() for name, network in agent.networks.items()})
+    theirs = _acting_tensors(saved.networks)
     unfit = [f"it lacks {name}" for name in ours if name not in theirs]
     unfit += [f"{name} is left over" for name in theirs if name not in ours]
     unfit = unfit or [
@@ -181,6 +167,10 @@ def _fill(agent: Agent, saved: checkpoint.Checkpoint, fix: str) -> None:
             if not torch.allclose(x, theirs[name].to(x.dtype), 0, 0, equal_nan=True)
         ]
     if unfit:
-        raise InputError(
-            f"{saved.file} does not fit this {type(agent.algo).__name__}: {some(unfit, 3)}. {fix}"
-        )
+        name = type(agent.algo).__name__
+        raise InputError(f"{saved.file} does not fit this {name}: {some(unfit, 3)}. {fix}")
+
+
+def _acting_tensors(networks: dict[str, Any]) -> dict[str, Any]:
+    acting = [name for name in networks if not name.startswith(_ONLY_TRAINING)]
+    return {f"{name}.{key}": x for name in acting for key, x in networks[name].items()}

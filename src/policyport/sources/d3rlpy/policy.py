@@ -27,9 +27,7 @@ def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:
             f"Leave out {'--normalizer' if options.normalizer else '--no-normalizer'}."
         )
     parts = _observation_parts(algo)
-    boxes = [
-        spaces.box(shape, "uint8" if _kind(own) == "pixel" else "float32") for shape, own in parts.values()
-    ]
+    boxes = [spaces.box(shape, _dtype(own)) for shape, own in parts.values()]
     space = boxes[0] if () in parts else spaces.Tuple(tuple(boxes))
     preprocessing = plan_preprocessing(options, space, evidence=Evidence(where=agent.scaler_unknown))
     action_space = _action_space(algo, options)
@@ -50,17 +48,12 @@ def describe_agent(agent: Agent, options: Options) -> LoadedPolicy:
     )
 
 
-def _kind(scaler: Any) -> str:
-    names = {
-        "PixelObservationScaler": "pixel",
-        "StandardObservationScaler": "linear",
-        "MinMaxObservationScaler": "linear",
-    }
-    return names.get(type(scaler).__name__, "")
+def _dtype(scaler: Any) -> str:
+    return "uint8" if type(scaler).__name__ == "PixelObservationScaler" else "float32"
 
 
 def _observation_parts(algo: Any) -> dict[KeyPath, tuple[Any, Any]]:
-    """The shape and the scaler of each part of the observation."""
+    """Return the shape and the scaler of each part of the observation."""
     shape, scaler = algo.observation_shape, algo.observation_scaler
     if not isinstance(shape[0], (list, tuple)):
         return {(): (shape, scaler)}
@@ -69,9 +62,9 @@ def _observation_parts(algo: Any) -> dict[KeyPath, tuple[Any, Any]]:
 
 
 def _statistics(parts: dict[KeyPath, tuple[Any, Any]]) -> Iterator[tuple[KeyPath, InputStatistics]]:
-    """Observations lie where the scaler maps them to between -1 and 1."""
+    """Tell verification where observations lie: in the range that the scaler maps to [-1, 1]."""
     for path, (shape, scaler) in parts.items():
-        if _kind(scaler) == "linear":
+        if type(scaler).__name__ in ("StandardObservationScaler", "MinMaxObservationScaler"):
             mean, above = (scaler.reverse_transform_numpy(np.full(shape, x)) for x in (0.0, 1.0))
             yield path, InputStatistics.of(mean, above - mean)
 
@@ -82,14 +75,11 @@ def _action_space(algo: Any, options: Options) -> spaces.Box | spaces.Discrete:
     shape = (algo.action_size,)
     if not algo.action_scaler:
         return spaces.box(shape, low=-1, high=1)
-    ends = algo.action_scaler.reverse_transform(torch.tensor([[-1.0], [1.0]]).repeat(1, *shape)).numpy()
-    low, high = np.sort(ends, axis=0)
-    theirs = options.env.action_space if options.env else None
+    bounds = algo.action_scaler.reverse_transform(torch.tensor([[-1.0], [1.0]]).repeat(1, *shape)).numpy()
+    low, high = np.sort(bounds, axis=0)
+    theirs: Any = options.env.action_space if options.env else None
     # A fitted scaler spans the dataset's actions, which may fall short of the environment's bounds.
-    if (
-        isinstance(theirs, spaces.Box)
-        and theirs.shape == shape
-        and np.all((theirs.low <= low) & (high <= theirs.high))
-    ):
+    is_alike = isinstance(theirs, spaces.Box) and theirs.shape == shape
+    if is_alike and np.all((theirs.low <= low) & (high <= theirs.high)):
         low, high = theirs.low, theirs.high
     return spaces.box(shape, low=low, high=high)

@@ -37,7 +37,8 @@ def describe(agent: Agent, request: Request, shapes: Any, space: Leaf) -> dict[s
     elif request.sample:
         stages.append(Stage("sample", "as `sample_action` does"))
     elif isinstance(space, Discrete):
-        stages += [Stage("mask", "only actions that the imitator finds likely")] * _is_gated(algo.impl)
+        if "DiscreteBCQImpl" in kinds(algo.impl):
+            stages.append(Stage("mask", "only actions that the imitator finds likely"))
         stages.append(Stage("argmax", "the action with the highest score"))
     is_bcq = "BCQImpl" in kinds(algo.impl)
     patches = [Patch(torch, "randn", partial(_latents, algo.config.n_action_samples))] if is_bcq else []
@@ -51,25 +52,18 @@ def describe(agent: Agent, request: Request, shapes: Any, space: Leaf) -> dict[s
 
 
 def scaled(algo: Any, observation: Any) -> Any:
-    """What the networks take: a float tensor, or a list of them."""
-    x = (
-        [part.float() for part in observation]
-        if isinstance(observation, (list, tuple))
-        else observation.float()
-    )
+    """Scale an observation into what the networks take: a float tensor, or a list of them."""
+    is_nested = isinstance(observation, (list, tuple))
+    x = [part.float() for part in observation] if is_nested else observation.float()
     return algo.observation_scaler.transform(x) if algo.observation_scaler else x
 
 
 def _picks_among_draws(impl: Any) -> bool:
-    return not {"BCQImpl", "BEARImpl", "CRRImpl"}.isdisjoint(kinds(impl))
-
-
-def _is_gated(impl: Any) -> bool:
-    return "DiscreteBCQImpl" in kinds(impl)
+    return bool(kinds(impl) & {"BCQImpl", "BEARImpl", "CRRImpl"})
 
 
 def _latents(draws: int, rows: int, width: int, **_: Any) -> torch.Tensor:
-    """BCQ folds its draws into the batch, where a noise input has one row for each observation."""
+    """Draw BCQ's latents, which it folds into the batch, with one row of noise for each observation."""
     return torch.randn_like(torch.empty(rows // draws, draws, width)).flatten(0, 1)
 
 
@@ -82,9 +76,8 @@ def _step(agent: Agent, inputs: StepInput, wanted: Collection[str]) -> StepOutpu
     else:
         action = impl.sample_action(x) if sample else impl.predict_best_action(x)
         output = _with_other_outputs(impl, x, action, wanted)
-    return (
-        replace(output, action=algo.action_scaler.reverse_transform(action)) if algo.action_scaler else output
-    )
+    scaler = algo.action_scaler
+    return replace(output, action=scaler.reverse_transform(action)) if scaler else output
 
 
 def _predict(algo: Any, wanted: Collection[str], query: ReferenceInput) -> StepOutput:
@@ -98,8 +91,8 @@ def _predict(algo: Any, wanted: Collection[str], query: ReferenceInput) -> StepO
 
 
 def _gaussian(impl: Any, x: Any) -> Any:
-    """The distribution that `sample_action` draws a continuous action from, if the export does too."""
-    if not {"AWACImpl", "IQLImpl"}.isdisjoint(kinds(impl)):
+    """Return the distribution that `sample_action` draws a continuous action from, if the export does."""
+    if kinds(impl) & {"AWACImpl", "IQLImpl"}:
         return build_gaussian_distribution(impl.policy(x))
     is_squashed = "SACImpl" in kinds(impl) and not _picks_among_draws(impl)
     return build_squashed_gaussian_distribution(impl.policy(x)) if is_squashed else None
@@ -110,7 +103,7 @@ def _with_other_outputs(impl: Any, x: Any, action: torch.Tensor, wanted: Collect
     is_soft = "DiscreteSACImpl" in kinds(impl)
     if "DQNImpl" in kinds(impl) or (is_soft and "q_values" in wanted):
         found["q_values"] = impl._q_func_forwarder.compute_expected_q(x)
-    if _is_gated(impl):
+    if "DiscreteBCQImpl" in kinds(impl):
         logits = impl.modules.imitator(x).logits
         found["allowed"] = logits - logits.amax(1, keepdim=True) > float(np.log(impl._action_flexibility))
     if is_soft or "DiscreteBCImpl" in kinds(impl):

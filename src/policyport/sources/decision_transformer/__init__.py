@@ -9,6 +9,8 @@ from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source
 from policyport.sources.decision_transformer import folder
 from policyport.sources.decision_transformer.options import CONTEXT, RETURN_SCALE, TASKS
 
+_SHOWN = ("state_dim", "act_dim", "hidden_size", "n_layer", "n_head", "max_ep_len", "transformers_version")
+
 
 class DecisionTransformer(Source):
     name = "a Decision Transformer"
@@ -16,7 +18,7 @@ class DecisionTransformer(Source):
     settings = (CONTEXT, RETURN_SCALE)
 
     def match(self, thing: Any) -> bool:
-        """Transformers' other models match too, so that they are refused by name."""
+        # Transformers' other models match too, so that they are refused by name.
         if isinstance(thing, Path):
             return folder.is_pretrained(thing)
         kind = type(getattr(thing, "_orig_mod", thing))  # beneath torch.compile
@@ -27,16 +29,7 @@ class DecisionTransformer(Source):
 
     def describe(self, path: Path) -> dict[str, str]:
         config = folder.read_config(path)
-        shown = (
-            "state_dim",
-            "act_dim",
-            "hidden_size",
-            "n_layer",
-            "n_head",
-            "max_ep_len",
-            "transformers_version",
-        )
-        return {key: str(config[key]) for key in shown if key in config}
+        return {key: str(config[key]) for key in _SHOWN if key in config}
 
     def load(self, thing: Any, options: Options) -> LoadedPolicy | LoadedGraph:
         if options.task not in (None, *TASKS):

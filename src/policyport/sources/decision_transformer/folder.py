@@ -11,7 +11,7 @@ _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin"
 
 
 def is_pretrained(path: Path) -> bool:
-    """Whether `path` is such a folder, or its configuration or weights."""
+    """Say whether `path` is a folder from save_pretrained, or its configuration or weights."""
     if not path.is_dir() and not any(map(path.match, (CONFIG_FILE, *_WEIGHTS))):
         return False
     file = _folder(path) / CONFIG_FILE

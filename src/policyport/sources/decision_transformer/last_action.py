@@ -19,7 +19,7 @@ _REPLACED = {
 
 
 def is_standard(model: DecisionTransformerModel) -> bool:
-    """Whether `last_action` applies: nothing that it stands in for has been overridden or hooked."""
+    """Say whether `last_action` applies: nothing that it stands in for is overridden or hooked."""
     parts = dict(model.named_modules())
     return (
         (type(model).forward is DecisionTransformerModel.forward or returns_only_a_loss(model))
@@ -40,7 +40,7 @@ def last_action(
     timesteps: torch.Tensor,
     attention_mask: torch.Tensor,
 ) -> torch.Tensor:
-    """`model(...).action_preds[:, -1]`"""
+    """Compute `model(...).action_preds[:, -1]`."""
     parts = [model.embed_return(returns_to_go), model.embed_state(states), model.embed_action(actions)]
     tokens = torch.stack(parts, dim=2) + model.embed_timestep(timesteps).unsqueeze(2)
     # The last action is a placeholder, which no earlier token sees. Every token has position 0.
@@ -67,21 +67,20 @@ def _attention(layer: Any, x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
 
 
 def _last_attention(layer: Any, x: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
-    """For one query, no key or value need be formed: q·(xK) = (qKᵀ)·x, and Σp(xV) = (Σpx)V.
+    """Attend from the last token, forming no keys or values: q·(xK) = (qKᵀ)·x, and Σp(xV) = (Σpx)V.
 
     The keys' offset shifts all scores alike, which softmax ignores.
     """
     (to_query, query_offset), (to_key, _), (to_value, value_offset) = _projections(layer)
-    heads = (
-        torch.arange(layer.embed_dim) // layer.head_dim == torch.arange(layer.num_heads)[:, None]
-    ).float()
+    head_of_feature = torch.arange(layer.embed_dim) // layer.head_dim
+    heads = (head_of_feature == torch.arange(layer.num_heads)[:, None]).float()
     queries = (x[:, -1:] @ to_query + query_offset) * heads
     attention = torch.softmax(queries @ to_key.T @ x.transpose(1, 2) * _scale(layer) + padding, dim=-1)
     return layer.c_proj((attention @ x @ to_value * heads).sum(dim=1) + value_offset)
 
 
 def _projections(layer: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """The weights and offsets that give queries, keys and values."""
+    """Return the weights and offsets that give queries, keys and values."""
     parts = [slice(index * layer.embed_dim, (index + 1) * layer.embed_dim) for index in range(3)]
     return [(layer.c_attn.weight[:, part], layer.c_attn.bias[part]) for part in parts]
 

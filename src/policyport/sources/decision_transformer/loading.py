@@ -39,10 +39,8 @@ def _from_files(config: dict[str, Any], files: list[Path], trust: bool) -> Decis
     found, origin = _read(files, trust), str(files[0])
     with as_input_error(f"The {folder.CONFIG_FILE} is not valid", "Save the model again."):
         settings = DecisionTransformerConfig(**{key: config[key] for key in _SETTINGS if key in config})
-        if settings.n_layer > max(map(len, found), default=0):
-            raise InputError(
-                f"{origin} lacks the weights of {settings.n_layer} layers. Save the model again."
-            )
+        if (layers := settings.n_layer) > max(map(len, found), default=0):
+            raise InputError(f"{origin} lacks the weights of {layers} layers. Save the model again.")
         with torch.device("meta"):  # so that sizes which the weights do not bear out take no memory
             _assign(DecisionTransformerModel(settings), found, origin)
         model = DecisionTransformerModel(settings)
@@ -51,10 +49,9 @@ def _from_files(config: dict[str, Any], files: list[Path], trust: bool) -> Decis
 
 
 def _read(files: list[Path], trust: bool) -> list[torch_weights.Weights]:
-    """The state dicts that the files hold. Several files are shards of one."""
-    found = [
-        part for file in files for part in torch_weights.state_dicts(torch_weights.load_file(file, trust))
-    ]
+    """Read the state dicts that the files hold. Several files are shards of one."""
+    loaded = (torch_weights.load_file(file, trust) for file in files)
+    found = [part for content in loaded for part in torch_weights.state_dicts(content)]
     return found if len(files) == 1 else [{name: x for shard in found for name, x in shard.items()}]
 
 

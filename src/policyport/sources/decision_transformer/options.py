@@ -1,4 +1,4 @@
-"""The keywords of `export` and the settings that this source takes."""
+"""The tasks and settings of a Decision Transformer."""
 
 import math
 from typing import Any

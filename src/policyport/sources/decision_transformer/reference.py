@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,26 +14,25 @@ from policyport.contract.spaces import Box
 from policyport.frontends.step import StepOutput
 
 Forward = Callable[..., Mapping[str, torch.Tensor]]
+PREDICTIONS = ("state_preds", "action_preds", "return_preds")
 
 
 def own_forward(model: DecisionTransformerModel) -> Forward:
     """Choose how to call `model` or a copy of it, with inputs and outputs by name. It ignores rewards."""
     is_inherited = returns_only_a_loss(model)
-    keywords = (
-        {"return_dict": True}
-        if is_inherited or type(model).forward is DecisionTransformerModel.forward
-        else {}
-    )
+    is_usual = is_inherited or type(model).forward is DecisionTransformerModel.forward
+    keywords = {"return_dict": True} if is_usual else {}
 
     def forward(module: DecisionTransformerModel, **inputs: torch.Tensor) -> Mapping[str, torch.Tensor]:
         call = partial(DecisionTransformerModel.forward, module) if is_inherited else module
-        return _by_name(call(**inputs, rewards=torch.zeros_like(inputs["returns_to_go"]), **keywords))
+        result = call(**inputs, rewards=torch.zeros_like(inputs["returns_to_go"]), **keywords)
+        return result if isinstance(result, Mapping) else dict(zip(PREDICTIONS, result, strict=False))
 
     return forward
 
 
 def returns_only_a_loss(model: DecisionTransformerModel) -> bool:
-    """Whether it is a subclass for transformers' Trainer, which acts through the pass that it inherits."""
+    """Say whether `model` is a subclass for transformers' Trainer, which acts by its inherited pass."""
     if type(model).forward is DecisionTransformerModel.forward:
         return False
     config = model.config
@@ -41,18 +40,11 @@ def returns_only_a_loss(model: DecisionTransformerModel) -> bool:
     inputs = {name: torch.zeros(1, 2, width) for name, width in widths.items()}
     # What fails here fails again when it is traced, and is reported there.
     with suppress(Exception), torch.no_grad():
-        result = model(
-            **inputs, timesteps=torch.zeros(1, 2, dtype=torch.long), attention_mask=torch.ones(1, 2)
-        )
+        result = model(**inputs, timesteps=torch.zeros(1, 2).long(), attention_mask=torch.ones(1, 2))
         if isinstance(result, Mapping):
             return "action_preds" not in result
         return (result[0] if isinstance(result, tuple) else result).dim() == 0
     return False
-
-
-def _by_name(result: Any) -> Mapping[str, torch.Tensor]:
-    names = ("state_preds", "action_preds", "return_preds")
-    return result if isinstance(result, Mapping) else dict(zip(names, result, strict=False))
 
 
 class _Step(NamedTuple):

@@ -12,11 +12,11 @@ from policyport.contract.signature import DYNAMIC, Role, Signature, TensorSpec
 from policyport.contract.trace import Arrays
 from policyport.frontends.pytorch.tracing import trace_sequence_model
 from policyport.sources.base import LoadedGraph, Options, versions
-from policyport.sources.decision_transformer.reference import own_forward
+from policyport.sources.decision_transformer.reference import PREDICTIONS, own_forward
 
 _LENGTH = "sequence_length"
 _TOKENS = "3*sequence_length"  # a return, a state and an action per step
-_OUTPUTS = ("state_preds", "action_preds", "return_preds", "last_hidden_state")
+_OUTPUTS = (*PREDICTIONS, "last_hidden_state")
 # Rows and steps. The trace keeps the first.
 _CHECKED_SHAPES = ((7, 20), (1, 1), (3, 1), (2, 2), (5, 7), (2, 64))
 _TRACED_SHAPE = (5, 7)
@@ -33,9 +33,8 @@ def describe_model(model: DecisionTransformerModel, options: Options) -> LoadedG
     network = _ByPosition(model, list(example))
     inputs, outputs = _specs(example, Role.OBSERVATION), _specs(network.by_name(example), Role.EXTRA)
     signature = Signature(inputs, outputs).renamed(options.request.rename)
-    lengths = {
-        x.name: _TOKENS if x.path == ("last_hidden_state",) else _LENGTH for x in signature.having(*Role)
-    }
+    specs = signature.having(*Role)
+    lengths = {x.name: _TOKENS if x.path == ("last_hidden_state",) else _LENGTH for x in specs}
     graph = trace_sequence_model(network, list(example.values()), signature, lengths)
 
     caller = (
@@ -71,15 +70,14 @@ class _ByPosition(torch.nn.Module):
         return tuple(outputs[name] for name in _OUTPUTS if name in outputs)
 
     def by_name(self, inputs: Arrays) -> Arrays:
+        tensors = {name: torch.from_numpy(x) for name, x in inputs.items()}
         with torch.no_grad():
-            outputs = self.own_forward(
-                self.model, **{name: torch.from_numpy(x) for name, x in inputs.items()}
-            )
+            outputs = self.own_forward(self.model, **tensors)
         return {name: outputs[name].numpy() for name in _OUTPUTS if name in outputs}
 
 
 def _valid_inputs(model: DecisionTransformerModel, rows: int, steps: int, rng: np.random.Generator) -> Arrays:
-    """Sequences as training gives them. Every other row is padded, mostly on the left."""
+    """Make sequences as training gives them. Every other row is padded, mostly on the left."""
     config = model.config
     padding = rng.integers(steps, size=(rows, 1)) * (np.arange(rows)[:, None] % 2)
     mask = np.arange(steps) >= padding

@@ -1,18 +1,27 @@
 """RLlib: checkpoints and live objects of both API stacks. No Ray cluster is started."""
 
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from policyport.contract.errors import calling_user_code
-from policyport.contract.settings import ADD_ACTION_START, AGENT
+from policyport.contract.errors import InputError, calling_user_code
+from policyport.contract.settings import ADD_ACTION_START, AGENT, Setting, flag, text
 from policyport.environments.classes import comes_from, kinds
 from policyport.extras import require
 from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.rllib import checkpoint
-from policyport.sources.rllib.checkpoint import CLIP_ACTIONS, MODULE, NORMALIZE_ACTIONS, choose
+
+T = TypeVar("T")
+MODULE = Setting("module", "default_policy", text, "the module to export")
+NORMALIZE_ACTIONS = Setting(
+    "normalize_actions", "false", flag, "whether actions are mapped from [-1, 1] to their bounds"
+)
+CLIP_ACTIONS = Setting(
+    "clip_actions", "true", flag, "whether actions that are not mapped so are clipped to their bounds"
+)
 
 
 class RLlib(Source):
@@ -22,9 +31,8 @@ class RLlib(Source):
     def match(self, thing: Any) -> bool:
         if isinstance(thing, Path):
             return checkpoint.match(thing)
-        return comes_from(thing, "ray") and bool(
-            kinds(thing) & {"Algorithm", "EnvRunner", "RLModule", "Policy"}
-        )
+        acts = bool(kinds(thing) & {"Algorithm", "EnvRunner", "RLModule", "Policy"})
+        return acts and comes_from(thing, "ray")
 
     def describe(self, path: Path) -> dict[str, str]:
         return checkpoint.describe(path)
@@ -50,3 +58,13 @@ class RLlib(Source):
             with calling_user_code(f"The {type(thing).__name__} cannot be saved", "Pass its RLModule."):
                 thing.save_to_path(temporary)
             return self.load(Path(temporary), replace(options, trust=True))
+
+
+def choose(found: Mapping[str, T], options: Options) -> T:
+    where = "The run holds one for each policy that it trained."
+    return found[options.facts.choose(MODULE, list(found), where)]
+
+
+def refuse_settings(options: Options, *names: str) -> None:
+    if given := [name for name in names if name in options.settings]:
+        raise InputError(f"--set {given[0]} does not apply: this policy's own data settles it. Leave it out.")

@@ -47,7 +47,7 @@ class Actor(ABC):
 
 
 def _described(distribution: Any) -> Any:
-    """The two stacks hold PyTorch's distributions under different names."""
+    """Describe a distribution of either stack, which hold PyTorch's under different names."""
     held = {name.lstrip("_"): x for name, x in vars(distribution).items()}
     if parts := held.get("flat_child_distributions"):
         paths = sorted(trees.leaves(held.get("original_struct") or held["action_space_struct"]))
@@ -66,19 +66,15 @@ def describe_actor(actor: Actor, connectors: Connectors, options: Options) -> Lo
 
     def step(network: Any, inputs: StepInput) -> StepOutput:
         state = trees.filled(start, {path: inputs.state[name] for path, name in names.items()})
-        observation = trees.map_arrays(
-            lambda x: x.long() if x.dtype == torch.int32 else x, inputs.observation
-        )
-        output = actor.step(network, observation, state, inputs.sample and actor.epsilon is None)
+        obs = trees.map_arrays(lambda x: x.long() if x.dtype == torch.int32 else x, inputs.observation)
+        output = actor.step(network, obs, state, inputs.sample and actor.epsilon is None)
         return replace(output, next_state={x: spaces.pick(output.next_state, at) for at, x in names.items()})
 
     def reference(query: ReferenceInput) -> StepOutput:
-        observation = trees.map_arrays(
-            lambda x: x.astype(int if x.dtype == "i4" else x.dtype), query.observation
-        )
+        obs = trees.map_arrays(lambda x: x.astype(int if x.dtype == "i4" else x.dtype), query.observation)
         state = trees.map_arrays(lambda x: x[None], start) if query.state is None else query.state
         with torch.no_grad():
-            output = actor.act(observation, trees.map_arrays(np.copy, state), query.sample)
+            output = actor.act(obs, trees.map_arrays(np.copy, state), query.sample)
         action, state = trees.map_arrays(trees.as_numpy, (output.action, output.next_state))
         return replace(output, action=connectors.for_the_environment(action), next_state=state)
 
@@ -88,6 +84,7 @@ def describe_actor(actor: Actor, connectors: Connectors, options: Options) -> Lo
     if sample and actor.epsilon == 0:
         raise InputError("This policy is deterministic, because its epsilon is 0. Leave out --sample.")
     draws = sample and actor.epsilon is None
+    last = Stage("sample", "from its distribution") if draws else Stage("choose", "its deterministic action")
     return LoadedPolicy(
         Provenance("rllib", actor.name, versions=versions("ray", "torch")),
         preprocessing,
@@ -96,12 +93,7 @@ def describe_actor(actor: Actor, connectors: Connectors, options: Options) -> Lo
         read_space(connectors.action_space),
         action_steps,
         counts_from_zero=True,
-        stages=[
-            Stage("network", f"{actor.name}, with its state" if names else actor.name),
-            Stage("sample", "from its distribution")
-            if draws
-            else Stage("choose", "its deterministic action"),
-        ],
+        stages=[Stage("network", f"{actor.name}, with its state" if names else actor.name), last],
         initial_state={names[path]: x for path, x in trees.arrays(start).items()},
         exploration_rate=actor.epsilon if sample else None,
         is_distributional=getattr(actor.network, "num_atoms", 1) > 1,
@@ -110,7 +102,7 @@ def describe_actor(actor: Actor, connectors: Connectors, options: Options) -> Lo
 
 
 def load_weights(network: Any, weights: Any, origin: str, spare: tuple[str, ...] = ()) -> None:
-    """RLlib itself passes over tensors that are missing or left over. Only those under `spare` may be."""
+    """Load every tensor but those under `spare`. RLlib itself passes over missing and unused ones."""
     missing, unused = network.load_state_dict(convert_to_torch_tensor(dict(weights)), strict=False)
     missing = [name for name in missing if not name.endswith("log_std_clip_param_const")]  # from the config
     for problem, found in (("lacks", missing), ("has no place for", unused)):

@@ -4,28 +4,16 @@ import base64
 import io
 import pickle
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.settings import Setting, flag, text
 from policyport.files.pickles import MAX_PICKLE_BYTES, Inert, check_bytecode, read_inert
 from policyport.files.reading import check_file, read_json
 from policyport.files.unpickling import revive
 from policyport.frontends.patches import importable
-from policyport.sources.base import Options
-
-T = TypeVar("T")
-MODULE = Setting("module", "default_policy", text, "the module to export")
-NORMALIZE_ACTIONS = Setting(
-    "normalize_actions", "false", flag, "whether actions are mapped from [-1, 1] to their bounds"
-)
-CLIP_ACTIONS = Setting(
-    "clip_actions", "true", flag, "whether actions that are not mapped so are clipped to their bounds"
-)
 
 CONSTRUCTOR, MODULE_STATE, POLICY_STATE = "class_and_ctor_args.pkl", "module_state.pkl", "policy_state.pkl"
 _FILES = (CONSTRUCTOR, MODULE_STATE, POLICY_STATE, "rllib_checkpoint.json", "algorithm_state.pkl")
@@ -61,12 +49,6 @@ def top_of(module: Path) -> Path | None:
             if holder.match(place):
                 return holder.parents[place.count("/")]
     return None
-
-
-def choose(found: Mapping[str, T], options: Options) -> T:
-    return found[
-        options.facts.choose(MODULE, list(found), "The run holds one for each policy that it trained.")
-    ]
 
 
 def describe(path: Path) -> dict[str, str]:
@@ -106,12 +88,12 @@ def read_trusted(file: Path) -> Any:
 
 
 def fields(value: Any) -> dict[str, Any]:
-    """Configs are saved as dicts, or as objects."""
+    """Return the fields of a config, which may be saved as a dict or as an object."""
     return dict(value.state or value.items if isinstance(value, Inert) else value or {})
 
 
 def model_config(saved: Any, origin: str) -> dict[str, Any]:
-    """Initialisers may be functions, and mean nothing once the weights are loaded."""
+    """Read a model's config without its initialisers, which may be functions and do not affect acting."""
     return revive({key: x for key, x in fields(saved).items() if "_initializer" not in key}, origin)
 
 

@@ -52,12 +52,11 @@ class Connectors:
     evidence: Evidence | None = None  # of a filter, where the connectors are not known
 
     def preprocessing(self, options: Options) -> Preprocessing:
-        """The environment's wrappers come first. --normalizer takes the place of the filter."""
+        """Put the connectors after the environment's wrappers. --normalizer takes the filter's place."""
         chosen, has_filter = options.normalizer, any(isinstance(x, Filter) for x in self.observing)
         outer = replace(options, normalizer=None) if has_filter and chosen else options
-        planned = plan_preprocessing(
-            outer, read_space(self.observation_space), evidence=self.evidence, is_declared=True
-        )
+        space = read_space(self.observation_space)
+        planned = plan_preprocessing(outer, space, evidence=self.evidence, is_declared=True)
         for part in self.observing:
             step: Step | None
             if isinstance(part, Flattening):
@@ -71,19 +70,17 @@ class Connectors:
 
     def action_steps(self) -> Iterator[Step]:
         for path, leaf in spaces.leaves(read_space(self.action_space)).items():
-            yield from (ForPart(path, step) if path else step for step in self._steps_of(leaf))
+            if isinstance(leaf, Box):
+                yield from (ForPart(path, step) if path else step for step in self._steps_of(leaf))
 
-    def _steps_of(self, leaf: Leaf) -> Iterator[Step]:
-        if not isinstance(leaf, Box):
-            return
-        if leaf.dtype != "float32":
+    def _steps_of(self, box: Box) -> list[Step]:
+        if box.dtype != "float32":
             raise InputError(
-                f"Actions of {spaces.describe(leaf)} are not exported. Train with a MultiDiscrete space."
+                f"Actions of {spaces.describe(box)} are not exported. Train with a MultiDiscrete space."
             )
-        if self.normalize_actions and np.isfinite([leaf.low, leaf.high]).all():
-            yield from (Rescale(leaf), Clip(leaf))
-        elif self.clip_actions:
-            yield Clip(leaf)
+        if self.normalize_actions and np.isfinite([box.low, box.high]).all():
+            return [Rescale(box), Clip(box)]
+        return [Clip(box)] if self.clip_actions else []
 
     def for_the_environment(self, action: Any) -> Any:
         """Finish one action, which has no batch axis, by RLlib's own functions."""
@@ -118,14 +115,11 @@ def _normalizer(saved: Filter, space: Space) -> Normalize:
             for path, stats in zip(sorted(leaves), saved.running_stats, strict=True)
             if not isinstance(leaves[path], (Discrete, MultiDiscrete))
         }
-    statistics = {
-        path: InputStatistics.of(
-            x.running_stats.mean * saved.demean,
-            x.running_stats.std + SMALL_NUMBER if saved.destd else 1,
-            saved.clip or None,
-        )
-        for path, x in filters.items()
-    }
+    statistics = {}
+    for path, restored in filters.items():
+        mean = restored.running_stats.mean * saved.demean
+        std = restored.running_stats.std + SMALL_NUMBER if saved.destd else 1
+        statistics[path] = InputStatistics.of(mean, std, saved.clip or None)
 
     def original(observation: Any) -> Any:
         done = {path: run(spaces.pick(observation, path), update=False) for path, run in filters.items()}
@@ -150,7 +144,7 @@ def _restored(saved: Filter, stats: Mapping[str, Any], leaf: Leaf) -> Any:
 
 
 def _join(space: Space, dropped: Collection[str]) -> Join:
-    """RLlib takes the parts in the order of their sorted keys."""
+    """Flatten the observation as RLlib does, in the order of its sorted keys."""
     leaves = {at: x for at, x in spaces.leaves(space).items() if not at or at[0] not in dropped}
     if shifted := [x for x in leaves.values() if isinstance(x, (Discrete, MultiDiscrete)) and x.low.any()]:
         raise InputError(
@@ -166,17 +160,15 @@ def _join(space: Space, dropped: Collection[str]) -> Join:
 
 def statistics_before_flattening(preprocessing: Preprocessing) -> dict[Any, InputStatistics]:
     """Tell verification where the inputs lie, if the filter comes after they are joined."""
+    found: dict[Any, InputStatistics] = {}
     match preprocessing.steps:
         case [Join() as flatten, Normalize() as normalize] if normalize.statistics[()].mean.ndim:
             whole, leaves = normalize.statistics[()], spaces.leaves(flatten.space)
-            return {
-                at: InputStatistics.of(
-                    whole.mean[span].reshape(leaf.shape), whole.std[span].reshape(leaf.shape), whole.clip
-                )
-                for at, span in flatten.spans().items()
-                if (leaf := leaves[at]).dtype == "float32"
-            }
-    return {}
+            for path, span in flatten.spans().items():
+                if leaves[path].dtype == "float32":
+                    mean, std = (x[span].reshape(leaves[path].shape) for x in (whole.mean, whole.std))
+                    found[path] = InputStatistics.of(mean, std, whole.clip)
+    return found
 
 
 def _gymnasium(leaf: Leaf) -> Any:

@@ -1,9 +1,9 @@
 """The new API stack: an RLModule."""
 
-import importlib
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -20,9 +20,9 @@ from policyport.frontends import trees
 from policyport.frontends.pytorch.copies import private_copy
 from policyport.frontends.step import StepOutput
 from policyport.sources.base import LoadedPolicy, Options
-from policyport.sources.rllib import checkpoint
+from policyport.sources.rllib import checkpoint, choose
 from policyport.sources.rllib.acting import Actor, describe_actor, load_weights
-from policyport.sources.rllib.checkpoint import CONSTRUCTOR, MODULE_STATE, choose, read, reading
+from policyport.sources.rllib.checkpoint import CONSTRUCTOR, MODULE_STATE, read, reading
 from policyport.sources.rllib.pipelines import read_connectors
 
 # In earlier releases the names of these modules had no "Default".
@@ -32,6 +32,7 @@ _OWN_CLASS = re.compile(
 _TARGET_NETWORKS = ("target_", "_target_", "_old_")
 _LONG_AFTER_TRAINING = 10**15  # in steps, at which a schedule has its last value
 _NO_TANH = "When it does not explore, RLlib takes this policy's mean without the tanh that training applied."
+_HAS_TANH = "This export draws, and so has the tanh even without noise."
 
 
 def load(folder: Path, options: Options) -> LoadedPolicy:
@@ -85,9 +86,8 @@ def _class(saved: Any, origin: str) -> Any:
         return revive(saved, origin)
     name, package = found[1], f"ray.rllib.algorithms.{found[1].lower()}"
     if found[2] == "Catalog":
-        return getattr(importlib.import_module(f"{package}.{name.lower()}_catalog"), f"{name}Catalog")
-    place = importlib.import_module(f"{package}.torch.default_{name.lower()}_torch_rl_module")
-    return getattr(place, f"Default{name}TorchRLModule")
+        return resolve_name(f"{package}.{name.lower()}_catalog:{name}Catalog")
+    return resolve_name(f"{package}.torch.default_{name.lower()}_torch_rl_module:Default{name}TorchRLModule")
 
 
 def _described(module: Any, module_id: str, top: Path | None, options: Options) -> LoadedPolicy:
@@ -101,12 +101,8 @@ def _described(module: Any, module_id: str, top: Path | None, options: Options) 
     name, start = type(module).__name__, module.get_initial_state()
     actor = _Module(module, name, start, request.wanted, epsilon, forgets and request.sample)
     loaded = describe_actor(actor, read_connectors(top, module, module_id, options), options)
-    ours = (
-        "This export draws, and so has the tanh even without noise."
-        if request.sample
-        else "So does the export."
-    )
-    return replace(loaded, findings=[note("mean-without-tanh", f"{_NO_TANH} {ours}")]) if forgets else loaded
+    text = f"{_NO_TANH} {_HAS_TANH if request.sample else 'So does the export.'}"
+    return replace(loaded, findings=[note("mean-without-tanh", text)]) if forgets else loaded
 
 
 def _forgets_tanh(kind: Any) -> bool:
@@ -146,10 +142,8 @@ class _Module(Actor):
 
         action, found = without_time(result.get("actions")), {}
         if "action_dist_inputs" in result:
-            kind = (
-                module.get_exploration_action_dist_cls() if sample else module.get_inference_action_dist_cls()
-            )
-            distribution = kind.from_logits(without_time(result["action_dist_inputs"]))
+            kind = module.get_exploration_action_dist_cls if sample else module.get_inference_action_dist_cls
+            distribution = kind().from_logits(without_time(result["action_dist_inputs"]))
             if self.squashes_mean and not sample:
                 action = distribution._squash(distribution.loc)
             elif action is None:

@@ -13,14 +13,8 @@ from policyport.environments.spaces import read_space
 from policyport.files.pickles import Inert
 from policyport.files.unpickling import revive
 from policyport.sources.base import Options
-from policyport.sources.rllib.checkpoint import (
-    CLIP_ACTIONS,
-    CONSTRUCTOR,
-    NORMALIZE_ACTIONS,
-    fields,
-    read,
-    reading,
-)
+from policyport.sources.rllib import CLIP_ACTIONS, NORMALIZE_ACTIONS, refuse_settings
+from policyport.sources.rllib.checkpoint import CONSTRUCTOR, fields, read, reading
 from policyport.sources.rllib.connectors import Connectors, Filter, Flattening, unknown_connector
 from policyport.steps.normalizer_choice import Evidence
 
@@ -38,7 +32,7 @@ _ALONE = (
 
 
 def read_connectors(top: Path | None, module: Any, module_id: str, options: Options) -> Connectors:
-    """`top` is the checkpoint that the module was found in."""
+    """Read a module's connectors from `top`, the checkpoint that it was found in."""
     places = [top / name for name in ("env_runner", "", "eval_env_runner")] if top else []
     runner = next((x for x in places if (x / _INWARD).exists() or (x / _OUTWARD).exists()), None)
     with reading(runner or top or "The config"):
@@ -74,11 +68,6 @@ def _action_fitting(module: Any, options: Options) -> tuple[bool, bool]:
     return normalizes, facts.settle(CLIP_ACTIONS, where, "false", YES_OR_NO) and not normalizes
 
 
-def refuse_settings(options: Options, *names: str) -> None:
-    if given := [name for name in names if name in options.settings]:
-        raise InputError(f"--set {given[0]} does not apply: this policy's own data settles it. Leave it out.")
-
-
 def _algorithm_config(top: Path) -> dict[str, Any]:
     if not (top / "learner_group").is_dir() or not (top / CONSTRUCTOR).is_file():
         return {}
@@ -107,15 +96,14 @@ def _from_pipelines(runner: Path, module: Any, module_id: str, options: Options)
         observations, actions = observations[agent], actions[agent]
     else:
         refuse_settings(options, AGENT.name)
-    fitting = [given for name, given in outward if name == "NormalizeAndClipActions"]
-    for name, _ in outward:
-        if name not in (*_ONLY_MOVE_DATA, "NormalizeAndClipActions"):
-            raise unknown_connector(name)
-    # Each of these starts again from the module's own action, and so the last that acts counts.
     normalizes, clips = False, False
-    for given in fitting:
-        if given["normalize_actions"] or given["clip_actions"]:
-            normalizes, clips = bool(given["normalize_actions"]), not given["normalize_actions"]
+    for name, given in outward:
+        if name == "NormalizeAndClipActions":
+            # Each of these starts again from the module's own action, and so the last that acts counts.
+            if given["normalize_actions"] or given["clip_actions"]:
+                normalizes, clips = bool(given["normalize_actions"]), not given["normalize_actions"]
+        elif name not in _ONLY_MOVE_DATA:
+            raise unknown_connector(name)
     observing = list(_observing(runner / _INWARD, inward, agent))
     return Connectors(observations, actions, observing, normalizes, clips)
 
@@ -139,14 +127,13 @@ def _observing(folder: Path, connectors: list[Any], agent: Any) -> Iterator[Flat
 def _agent(
     observations: Any, actions: Any, module: Any, module_id: str, names: list[str], options: Options
 ) -> Any:
-    """Connectors work by agent. Which agents a module serves is told only by code, which is not run."""
+    """Choose the agent whose connectors apply. Only code, which is not run, says which a module serves."""
     agents = {str(agent): agent for agent in observations.spaces}
     fitting = {name: x for name, x in agents.items() if actions[x] == module.action_space} or agents
     has_filter = "MeanStdFilter" in names
     if not has_filter and "FlattenObservations" not in names:
-        fitting = {
-            name: x for name, x in fitting.items() if observations[x] == module.observation_space
-        } or fitting
+        same = {name: x for name, x in fitting.items() if observations[x] == module.observation_space}
+        fitting = same or fitting
     first = next(iter(fitting.values()))
     are_alike = all(space[x] == space[first] for x in fitting.values() for space in (observations, actions))
     if AGENT.name not in options.settings and (len(fitting) == 1 or (are_alike and not has_filter)):

@@ -22,11 +22,10 @@ from policyport.files.unpickling import NotAllowed, revive
 from policyport.frontends import trees
 from policyport.frontends.step import StepOutput
 from policyport.sources.base import LoadedPolicy, Options
-from policyport.sources.rllib import checkpoint
+from policyport.sources.rllib import CLIP_ACTIONS, NORMALIZE_ACTIONS, checkpoint, refuse_settings
 from policyport.sources.rllib.acting import Actor, describe_actor, load_weights
-from policyport.sources.rllib.checkpoint import CLIP_ACTIONS, NORMALIZE_ACTIONS, POLICY_STATE, reading
+from policyport.sources.rllib.checkpoint import POLICY_STATE, reading
 from policyport.sources.rllib.connectors import Connectors, Filter, Flattening, unknown_connector
-from policyport.sources.rllib.pipelines import refuse_settings
 
 _MODELS = ("model", "policy_model_config", "q_model_config")
 _REFUSED = ("use_attention", "lstm_use_prev_action", "lstm_use_prev_reward", "custom_preprocessor", "noisy")
@@ -74,10 +73,10 @@ def _as_data(saved: Any, origin: str, trust: bool) -> dict[str, Any]:
     for key in given.keys() & _MODELS:
         config[key] = checkpoint.model_config(given[key], origin)
         # RLlib imports what these name.
-        if (named := config[key].get("custom_model") or config[key].get("custom_action_dist")) and not trust:
-            raise InputError(
-                f"{origin} needs your own {named}. If you trust where it came from, pass --trust."
-            )
+        named = config[key].get("custom_model") or config[key].get("custom_action_dist")
+        if named and not trust:
+            fix = "If you trust where it came from, pass --trust."
+            raise InputError(f"{origin} needs your own {named}. {fix}")
     connectors = {
         side: (name, [(kind, revive(x, origin) if kind in _FILTERS else None) for kind, x in parts])
         for side, (name, parts) in (saved.get("connector_configs") or {}).items()
@@ -111,15 +110,13 @@ def _described(state: dict[str, Any], origin: str, options: Options) -> LoadedPo
         policy = (get_policy_class(kind) if isinstance(kind, str) else kind)(observations, actions, config)
     with reading(origin):
         load_weights(policy.model, state["weights"], origin)
-    start = dict(enumerate(policy.get_initial_state()))
-    actor = _Policy(
-        policy.model.eval(), type(policy).__name__, start, options.request.wanted, epsilon, policy
-    )
+    name, start = type(policy).__name__, dict(enumerate(policy.get_initial_state()))
+    actor = _Policy(policy.model.eval(), name, start, options.request.wanted, epsilon, policy)
     return describe_actor(actor, connectors, options)
 
 
 def _config(spec: Any, exploration: Any, options: Options) -> tuple[dict[str, Any], float | None]:
-    """Set a config up for acting on the CPU. Returns it, and the epsilon of Q-learning."""
+    """Set a config up for acting on the CPU, and return it with the epsilon of Q-learning."""
     algorithm = POLICIES.get(spec["policy_class"], "").partition(".")[0].upper()
     defaults = ALGORITHMS[algorithm]()[1] if algorithm else AlgorithmConfig()  # for what later releases added
     config = defaults.to_dict() | dict(spec["config"])
@@ -134,19 +131,14 @@ def _config(spec: Any, exploration: Any, options: Options) -> tuple[dict[str, An
         raise InputError(f"Exploring by {kind} is not built in. Leave out --sample.")
     epsilon = float(exploration["cur_epsilon"]) if kind == "EpsilonGreedy" else None
     explores = {"type": "EpsilonGreedy", "initial_epsilon": epsilon, "final_epsilon": epsilon}
-    config |= {
-        "exploration_config": {"type": "StochasticSampling"} if epsilon is None else explores,
-        "callbacks": None,
-        **dict.fromkeys(("num_gpus", "worker_index"), 0),
-        **dict.fromkeys(
-            ("_fake_gpus", "enable_rl_module_and_learner", "enable_env_runner_and_connector_v2"), False
-        ),
-    }
+    config["exploration_config"] = {"type": "StochasticSampling"} if epsilon is None else explores
+    config.update(callbacks=None, num_gpus=0, worker_index=0, _fake_gpus=False)
+    config.update(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
     return config, epsilon
 
 
 def _connectors(saved: Any, config: dict[str, Any], observations: Any, actions: Any) -> Connectors:
-    """A policy that no worker holds has no connectors, and then its config says which it would get."""
+    """Read the saved connectors. A policy that no worker holds has none, and then its config decides."""
     found = {kind: state for _, parts in saved.values() for kind, state in parts}
     if unknown := sorted(found.keys() - _UNDERSTOOD):
         raise unknown_connector(unknown[0])
@@ -190,10 +182,9 @@ class _Policy(Actor):
         held = list(state.values())
         _, kind, _ = self._forward(self.network, *convert_to_torch_tensor((observation, held)))
         row, held = trees.map_arrays(lambda x: x[0], (observation, held))
-        action, next_state, extra = self.policy.compute_single_action(row, held or None, explore=sample)
-        action, next_state, scores = convert_to_torch_tensor(
-            trees.map_arrays(lambda x: np.array(x)[None], (action, next_state, extra["action_dist_inputs"]))
-        )
+        action, after, extra = self.policy.compute_single_action(row, held or None, explore=sample)
+        results = trees.map_arrays(lambda x: np.array(x)[None], (action, after, extra["action_dist_inputs"]))
+        action, next_state, scores = convert_to_torch_tensor(results)
         return self._output(self.network, kind(scores, self.network), action, next_state)
 
     def _forward(self, model: Any, observation: Any, state: list[Any]) -> tuple[Any, Any, list[Any]]:
@@ -207,9 +198,8 @@ class _Policy(Actor):
 
     def _output(self, model: Any, distribution: Any, action: Any, state: list[Any]) -> StepOutput:
         if "DQNTorchPolicy" in kinds(self.policy) and self.epsilon is not None:
-            found = {
-                "q_values": distribution.inputs * self.policy.config["categorical_distribution_temperature"]
-            }
+            temperature = self.policy.config["categorical_distribution_temperature"]
+            found = {"q_values": distribution.inputs * temperature}
         else:
             found = self.outputs(distribution, action)
         if "value" in self.wanted and "ValueNetworkMixin" in kinds(self.policy):

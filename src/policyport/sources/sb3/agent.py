@@ -10,8 +10,8 @@ from stable_baselines3.common.policies import BasePolicy
 
 from policyport.environments.classes import kinds
 from policyport.frontends.pytorch.copies import private_copy
+from policyport.sources.sb3.checkpoint import TrainingRecord
 from policyport.sources.sb3.run_folder import ZooRun
-from policyport.sources.sb3.training_record import TrainingRecord
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def live_agent(source: Any) -> Agent:
 
 
 def exploring_space(policy: Any) -> Any:
-    """Give the space that DQN explores in. It must count from zero, as the policy's greedy action does."""
+    """Return the space that DQN explores in, counted from zero as the policy's greedy action is."""
     space = copy.deepcopy(policy.action_space)
     if "Discrete" in kinds(space):
         space.start = type(space.n)(0)

@@ -5,10 +5,14 @@ from __future__ import annotations
 import base64
 import pickle
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
@@ -17,14 +21,15 @@ from policyport.environments.spaces import read_space
 from policyport.files.pickles import check_bytecode, read_inert
 from policyport.files.reading import check_file, open_archive, parse_json, zip_members
 from policyport.files.unpickling import NotAllowed, revive
+from policyport.frontends import trees
 from policyport.frontends.patches import importable
 from policyport.sources.sb3.run_folder import ZooRun, read_zoo_run
-from policyport.sources.sb3.training_record import ATTRIBUTES, TrainingRecord
 
-_SETTINGS, _WEIGHTS, _VERSION = "data", "policy.pth", "_stable_baselines3_version"
-_SYSTEM = "system_info.txt"
+_SETTINGS, _WEIGHTS = "data", "policy.pth"
+_VERSION, _SYSTEM = "_stable_baselines3_version", "system_info.txt"
 _PICKLED = ":serialized:"
 _UNUSED_IN_ACTING = ("optimizer_class", "optimizer_kwargs", "device")
+_RECORDED = ("num_timesteps", "buffer_size", "observation_space", "_last_obs", "_last_original_obs")
 # A zip does not name its algorithm. Its policy's package does, or else a setting that only it has.
 _BY_PACKAGE = {
     **{f".{name.lower()}.": name for name in ("DQN", "QRDQN", "SAC", "TQC", "CrossQ", "ARS")},
@@ -35,23 +40,52 @@ _BY_SETTING = {"cg_max_steps": "TRPO", "clip_range": "PPO", "n_steps": "A2C"}
 
 
 def find_checkpoint(path: Path) -> tuple[Path, str] | None:
-    """The zip or folder that holds the model, and the prefix of its members."""
+    """Find the zip or folder that holds the model, and the prefix of its members."""
     if not path.is_dir():
         members = zip_members(path)
         prefixes = [name.removesuffix(_WEIGHTS) for name in members if name.rpartition("/")[2] == _WEIGHTS]
-        return _only(path, [(path, prefix) for prefix in prefixes if prefix + _SETTINGS in members])
-    if (path / _SETTINGS).is_file() and (path / _WEIGHTS).is_file():
+        found = [(path, prefix) for prefix in prefixes if prefix + _SETTINGS in members]
+    elif (path / _SETTINGS).is_file() and (path / _WEIGHTS).is_file():
         return path, ""
-    return _only(
-        path, list(filter(None, map(find_checkpoint, sorted(filter(Path.is_file, path.glob("*.zip"))))))
-    )
-
-
-def _only(path: Path, found: list[tuple[Path, str]]) -> tuple[Path, str] | None:
+    else:
+        zips = sorted(file for file in path.glob("*.zip") if file.is_file())
+        found = [model for file in zips if (model := find_checkpoint(file))]
     if len(found) > 1:
         names = ", ".join(prefix or file.name for file, prefix in found)
         raise InputError(f"{path} holds several models: {names}. Pass the one to export.")
     return found[0] if found else None
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    """What a model keeps of its training, which is all that shows how its observations were prepared."""
+
+    was_normalized: bool | None = None  # under VecNormalize; None where it does not show
+    last_seen: Any = None  # the last observation, as the policy saw it
+    # Off-policy models also keep it as it was before VecNormalize or, without one, the observation before it.
+    last_raw: Any = None
+
+    @classmethod
+    def of(cls, model: Mapping[str, Any], zoo_normalizes: bool | None = None) -> TrainingRecord:
+        """Read the record from the attributes of a model, live or saved."""
+        seen, raw = (model.get(name) for name in ("_last_obs", "_last_original_obs"))
+        seen = seen if trees.arrays(seen) else None
+        if "buffer_size" in model:
+            shown = True if _left_its_space(model, raw, seen) else None
+            return cls(shown or zoo_normalizes, seen, raw)
+        # On-policy, the raw one is kept only under VecNormalize, and is the first of training.
+        has_trained = model.get("num_timesteps") != 0 or seen is not None
+        shown = raw is not None if has_trained and "_last_original_obs" in model else None
+        return cls(zoo_normalizes if shown is None else shown or bool(zoo_normalizes), seen)
+
+
+def _left_its_space(model: Mapping[str, Any], raw: Any, seen: Any) -> bool:
+    """Say whether the raw observation is within the space's bounds, and the one the policy saw is not."""
+    with suppress(AttributeError, KeyError, TypeError, ValueError):  # no such pair, or no Box
+        low, high = model["observation_space"].low - 0.1, model["observation_space"].high + 0.1
+        is_raw_out, is_seen_out = (np.any((x < low) | (x > high)) for x in (raw, seen))
+        return bool(is_seen_out and not is_raw_out)
+    return False
 
 
 @dataclass(frozen=True)
@@ -77,23 +111,20 @@ class Checkpoint:
         return cls(found[0], settings, files[_WEIGHTS], version.strip(), python[1] if python else "")
 
     def field(self, name: str, trust: bool = False) -> Any:
-        """One setting, made only of allowed parts. With `trust`, the pickle runs where it has others."""
-        stored = self.settings.get(name)
+        """Read one setting from allowed parts only. With `trust`, a pickle that has others is run."""
+        stored, origin = self.settings.get(name), f"{name} in {self.path}"
         if not (isinstance(stored, dict) and _PICKLED in stored):
             return _for_acting(stored)
-        with as_input_error(f"{name} in {self.path} cannot be read", "Copy or download the file again."):
+        with as_input_error(f"{origin} cannot be read", "Copy or download the file again."):
             data = base64.b64decode(stored[_PICKLED])
             try:
-                return revive(_for_acting(read_inert(data)), f"{name} in {self.path}")
+                return revive(_for_acting(read_inert(data)), origin)
             except NotAllowed:
-                check_bytecode(data, f"{name} in {self.path}", self.python)
+                check_bytecode(data, origin, self.python)
                 if not trust:
                     raise
-        fix = "What it names must be importable."
-        with (
-            as_input_error(f"{name} in {self.path} cannot be loaded", fix),
-            importable(Path.cwd(), self.path.resolve().parent),
-        ):
+        loading = as_input_error(f"{origin} cannot be loaded", "What it names must be importable.")
+        with loading, importable(Path.cwd(), self.path.resolve().parent):
             return _for_acting(pickle.loads(data))
 
     @property
@@ -114,7 +145,7 @@ class Checkpoint:
     @cached_property
     def record(self) -> TrainingRecord:
         kept = {}
-        for name in self.settings.keys() & ATTRIBUTES:
+        for name in self.settings.keys() & _RECORDED:
             try:
                 kept[name] = self.field(name)
             except InputError:  # such as an observation of a class of the user's own
@@ -126,24 +157,18 @@ class Checkpoint:
         return read_zoo_run(self.path)
 
     def facts(self) -> dict[str, str]:
+        found = {"algorithm": self.algorithm, "saved by": self.version or "unknown"}
+        found["steps trained"] = str(self.settings.get("num_timesteps"))
         with as_input_error(f"The spaces in {self.path} cannot be read", "Copy or download the file again."):
-            described = {
-                name: spaces.describe(read_space(self.field(f"{name}_space")))
-                for name in ("observation", "action")
-            }
-        steps = str(self.settings.get("num_timesteps"))
-        return {
-            "algorithm": self.algorithm,
-            "saved by": self.version or "unknown",
-            "steps trained": steps,
-            **described,
-        }
+            for name in ("observation", "action"):
+                found[name] = spaces.describe(read_space(self.field(f"{name}_space")))
+        return found
 
 
 def _for_acting(value: Any) -> Any:
-    return (
-        {k: v for k, v in value.items() if k not in _UNUSED_IN_ACTING} if isinstance(value, dict) else value
-    )
+    if not isinstance(value, dict):
+        return value
+    return {key: x for key, x in value.items() if key not in _UNUSED_IN_ACTING}
 
 
 def _read_members(path: Path, prefix: str) -> dict[str, bytes]:

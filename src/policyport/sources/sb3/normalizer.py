@@ -38,7 +38,7 @@ def normalizer_evidence(agent: Agent, options: Options) -> Evidence:
 
 
 def _is_own(path: Path, found: Normalize | None, agent: Agent, is_only: bool, trust: bool) -> bool:
-    """Whether the statistics in `path` are shown to be this checkpoint's. To lie beside it is not enough."""
+    """Say whether the statistics in `path` are shown to be this checkpoint's. Being near is not enough."""
     assert agent.checkpoint is not None
     if is_only and is_named_for(path, agent.checkpoint):
         return True
@@ -48,11 +48,12 @@ def _is_own(path: Path, found: Normalize | None, agent: Agent, is_only: bool, tr
     wrapper = load_vec_normalize(path, trust)
     if trees.arrays(wrapper.old_obs) and _holds(seen, wrapper.normalize_obs(wrapper.old_obs)):
         return True
-    return found is not None and (_distance(found, agent) or (np.inf,))[0] < 1e-5
+    measured = None if found is None else _distance(found, agent)
+    return measured is not None and measured[0] < 1e-5
 
 
 def _holds(seen: Any, given: Any) -> bool:
-    """Whether `seen` has each number of `given`. Wrappers between the two may stack or transpose them."""
+    """Say whether `seen` has each number of `given`, which wrappers may have stacked or transposed."""
     ours, theirs = (np.hstack([x.ravel() for x in trees.arrays(tree).values()]) for tree in (seen, given))
     return bool(np.isin(theirs.astype(np.float32), ours.astype(np.float32)).all())
 

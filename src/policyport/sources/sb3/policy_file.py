@@ -41,7 +41,7 @@ def is_policy_file(path: Path) -> bool:
 
 
 def policy_file_agent(path: Path, options: Options) -> Any:
-    """Build the policy as its class's `load` would. Returns an Agent."""
+    """Build the policy as its class's `load` would, and return its Agent."""
     import torch
 
     from policyport.sources import torch_weights
@@ -57,12 +57,7 @@ def policy_file_agent(path: Path, options: Options) -> Any:
                 raise
             settings = torch_weights.load_file(path, trust=True)["data"]
         weights = {name: torch.from_numpy(_array(path, x)) for name, x in saved["state_dict"].items.items()}
-    found = (
-        name
-        for start, setting, name in _CLASSES
-        if setting in ("", *settings) and any(key.startswith(start) for key in weights)
-    )
-    module, _, name = next(found, "").rpartition(".")
+    module, _, name = _policy_class(settings, weights).rpartition(".")
     fix = "Pass the zip that model.save writes, which names its class."
     if not name:
         raise InputError(f"{path} does not show which class of policy it holds. {fix}")
@@ -76,8 +71,15 @@ def policy_file_agent(path: Path, options: Options) -> Any:
     return Agent(policy.eval(), policy, name, checkpoint=path)
 
 
+def _policy_class(settings: dict[str, Any], weights: dict[str, Any]) -> str:
+    for start, setting, name in _CLASSES:
+        if setting in ("", *settings) and any(key.startswith(start) for key in weights):
+            return name
+    return ""
+
+
 def _lstm_settings(weights: dict[str, Any]) -> dict[str, Any]:
-    """A recurrent policy leaves these out of the file."""
+    """Read the LSTM's settings off its weights, since a recurrent policy leaves them out of the file."""
     layers = [weight for name, weight in weights.items() if name.startswith("lstm_actor.weight_hh")]
     if not layers:
         return {}
@@ -100,9 +102,8 @@ def _array(path: Path, tensor: Inert) -> np.ndarray:
         storage = np.frombuffer(archive.read(member), dtype)
     if math.prod(shape) > storage.size:
         raise ValueError("a tensor is larger than its storage")
-    places = sum(
-        index * stride for index, stride in zip(np.indices(shape, sparse=True), strides, strict=True)
-    )
+    indices = np.indices(shape, sparse=True)
+    places = sum(index * stride for index, stride in zip(indices, strides, strict=True))
     return np.array(storage[offset + places])
 
 

@@ -5,7 +5,6 @@ import io
 import re
 from typing import Any
 
-import torch
 from stable_baselines3 import DQN
 
 from policyport.contract.errors import InputError, as_input_error
@@ -14,7 +13,7 @@ from policyport.sources import torch_weights
 from policyport.sources.base import Options
 from policyport.sources.sb3.agent import Agent, exploring_space
 from policyport.sources.sb3.checkpoint import Checkpoint
-from policyport.sources.torch_weights import Weights
+from policyport.sources.torch_weights import Weights, load_stream, state_dicts, without_wrappers
 
 _ACTING_PARTS = ("actor.", "q_net.", "quantile_net.")  # of off-policy algorithms; the rest only trains
 _SHARED = "mlp_extractor.shared_net."
@@ -23,24 +22,18 @@ _HIDDEN_LAYER = re.compile(r"mlp_extractor\.|\.latent_pi\.|\.(mu|q_net|quantile_
 
 def rebuilt_agent(checkpoint: Checkpoint, options: Options) -> Agent:
     origin = f"policy.pth in {checkpoint.path}"
-    policy_class, settings, *policy_spaces = (
-        checkpoint.field(name, options.trust)
-        for name in ("policy_class", "policy_kwargs", "observation_space", "action_space")
-    )
-    found = torch_weights.state_dicts(
-        torch_weights.load_stream(io.BytesIO(checkpoint.weights), origin, options.trust)
-    )
-    saved = {
-        torch_weights.without_wrappers(name): value for name, value in (found[0] if found else {}).items()
-    }
-    with as_input_error(
-        f"The policy in {checkpoint.path} cannot be built", "Check that Stable-Baselines3 loads it."
-    ):
+    names = ("policy_class", "policy_kwargs", "observation_space", "action_space")
+    policy_class, settings, *policy_spaces = (checkpoint.field(name, options.trust) for name in names)
+    found = state_dicts(load_stream(io.BytesIO(checkpoint.weights), origin, options.trust))
+    saved = {without_wrappers(name): value for name, value in found[0].items()} if found else {}
+    fix = "Check that Stable-Baselines3 loads it."
+    with as_input_error(f"The policy in {checkpoint.path} cannot be built", fix):
         for space in policy_spaces:
             read_space(space)  # applies the limits before anything is allocated
         settings, saved = _modernised(dict(settings or {}), saved)
         ignored = _without_noise_network(settings, saved, options)
-        policy = _build(policy_class, policy_spaces, settings, checkpoint, saved)
+        check_widths(settings, sum(weight.numel() for weight in saved.values()))
+        policy = _build(policy_class, policy_spaces, settings, checkpoint)
     prefixes = tuple(part for part in _ACTING_PARTS if hasattr(policy, part[:-1])) or ""
     spare = {name: value for name, value in policy.state_dict().items() if not name.endswith(ignored)}
     needed = {name: spare.pop(name) for name in list(spare) if name.startswith(prefixes)}
@@ -57,20 +50,13 @@ def rebuilt_agent(checkpoint: Checkpoint, options: Options) -> Agent:
     )
 
 
-def _build(
-    policy_class: Any,
-    policy_spaces: list[Any],
-    settings: dict[str, Any],
-    checkpoint: Checkpoint,
-    saved: Weights,
-) -> torch.nn.Module:
+def _build(policy_class: Any, policy_spaces: Any, settings: dict[str, Any], checkpoint: Checkpoint) -> Any:
     accepted = {name for base in policy_class.__mro__ for name in inspect.signature(base.__init__).parameters}
     if "use_sde" in accepted and not checkpoint.is_off_policy:
         settings["use_sde"] = bool(checkpoint.settings.get("use_sde"))
     elif "use_sde" not in accepted and not settings.get("use_sde"):
         settings.pop("use_sde", None)
     schedule = [lambda _: 0.0] if "lr_schedule" in accepted else []
-    check_widths(settings, sum(weight.numel() for weight in saved.values()))
     # Old releases accepted squash_output without gSDE, and took it for rescaling with no tanh.
     only_rescales = settings.get("use_sde") is False and settings.pop("squash_output", False)
     policy = policy_class(*policy_spaces, *schedule, **settings)
@@ -80,7 +66,7 @@ def _build(
 
 
 def check_widths(settings: Any, parameters: int) -> None:
-    """A few bytes of settings must not allocate more than the weights that came with them."""
+    """Refuse settings that would allocate more than the weights that came with them."""
     if isinstance(settings, (dict, list, tuple)):
         for part in settings.values() if isinstance(settings, dict) else settings:
             check_widths(part, parameters)
@@ -89,20 +75,14 @@ def check_widths(settings: Any, parameters: int) -> None:
 
 
 def _modernised(settings: dict[str, Any], saved: Weights) -> tuple[dict[str, Any], Weights]:
-    layers = settings.get("net_arch")
+    layers, has_hidden_layers = settings.get("net_arch"), any(map(_HIDDEN_LAYER.search, saved))
     if any(name.startswith(_SHARED) for name in saved):
         saved = _unshared(saved)
-        settings["net_arch"] = {
-            "pi": _widths(saved, "mlp_extractor.policy_net."),
-            "vf": _widths(saved, "mlp_extractor.value_net."),
-        }
+        actor, critic = (_widths(saved, f"mlp_extractor.{side}_net.") for side in ("policy", "value"))
+        settings["net_arch"] = {"pi": actor, "vf": critic}
     elif isinstance(layers, list) and layers and isinstance(layers[0], dict):
         settings["net_arch"] = layers[0]
-    elif (
-        layers is None
-        and "features_extractor_class" in settings
-        and not any(map(_HIDDEN_LAYER.search, saved))
-    ):
+    elif layers is None and "features_extractor_class" in settings and not has_hidden_layers:
         settings["net_arch"] = []  # the default of 1.0 after any extractor but the flat one
     elif layers is None and any(".cnn." in name for name in saved):  # the default for images has changed
         if any(name.startswith("actor.log_std") for name in saved):
@@ -113,7 +93,7 @@ def _modernised(settings: dict[str, Any], saved: Weights) -> tuple[dict[str, Any
 
 
 def _unshared(saved: Weights) -> Weights:
-    """Before 1.8, actor and critic could share their first layers. Each gets a copy."""
+    """Give actor and critic each a copy of the first layers, which they could share before 1.8."""
     offset = 2 * len(_widths(saved, _SHARED))
     moved: Weights = {}
     for name, value in saved.items():
@@ -133,7 +113,7 @@ def _widths(saved: Weights, prefix: str) -> list[int]:
 
 
 def _without_noise_network(settings: dict[str, Any], saved: Weights, options: Options) -> tuple[str, ...]:
-    """Drop `sde_net_arch`, which later releases lack. Returns the weights that then no longer fit."""
+    """Drop `sde_net_arch`, which later releases lack, and return the weights that then no longer fit."""
     if settings.pop("sde_net_arch", None) is None:
         return ()
     if options.request.sample or "log_prob" in options.request.outputs:
@@ -146,16 +126,13 @@ def _without_noise_network(settings: dict[str, Any], saved: Weights, options: Op
 
 
 def _spellings(name: str) -> list[str]:
-    """Before 1.7 one features extractor had one name, and ARS's linear policy had no Sequential."""
-    return [
-        name,
-        re.sub(r"^(pi|vf)_features_extractor", "features_extractor", name),
-        name.replace("net.0.", "net."),
-    ]
+    # Before 1.7 there was only one features extractor, and ARS's linear policy had no Sequential.
+    one_extractor = re.sub(r"^(pi|vf)_features_extractor", "features_extractor", name)
+    return [name, one_extractor, name.replace("net.0.", "net.")]
 
 
 def _predictor(policy: Any, checkpoint: Checkpoint) -> Any:
-    """Q-learning explores in the model's `predict`, not in the policy's."""
+    """Return what to call `predict` on. Q-learning explores in the model's, not in the policy's."""
     if "exploration_rate" not in checkpoint.settings:
         return policy
     model = DQN.__new__(DQN)

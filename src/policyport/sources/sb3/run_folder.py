@@ -15,8 +15,6 @@ from policyport.files.yaml_files import read_yaml
 RENAMED = {"GrayScaleObservation": "GrayscaleObservation"}
 _CONFIG = "config.yml"
 _FROM_CALLBACK = re.compile(r"(.*)_(\d+)_steps")  # how CheckpointCallback names its files
-
-
 Named = tuple[str, Any]  # a class's dotted name, and its arguments
 
 
@@ -36,7 +34,7 @@ class ZooRun:
 
 
 def zoo_folders(folder: Path) -> list[Path]:
-    """The Zoo keeps a run's settings in a folder named after the environment, also for best_model.zip."""
+    """Find the folders, named after the environment, in which the Zoo keeps a run's settings."""
     found = (path.parent for name in (_CONFIG, "args.yml") for path in folder.glob(f"*/{name}"))
     return [place for place in dict.fromkeys(found) if not any(place.glob("*.zip"))]
 
@@ -59,7 +57,7 @@ def _is_the_zoos(config: Path | None) -> bool:
 
 
 def _settings(data: Any) -> dict[str, Any]:
-    """The Zoo dumps an OrderedDict, which YAML holds as a call with one argument, the list of its pairs."""
+    """Read a dict, or the Zoo's OrderedDict, which YAML holds as a call on the list of its pairs."""
     if isinstance(data, dict):
         return data.get("dictitems", data)
     is_call = isinstance(data, list) and len(data) == 1 and not any(isinstance(x, str) for x in data[0])
@@ -67,13 +65,11 @@ def _settings(data: Any) -> dict[str, Any]:
 
 
 def _named(wrappers: Any) -> tuple[Named, ...]:
-    """A wrapper is a dotted name, or a dict from one to its arguments. Several stand in a list."""
+    """List the wrappers of a config, where each is a dotted name or a dict from one to its arguments."""
     pairs: list[tuple[Any, Any]] = []
     for entry in wrappers if isinstance(wrappers, list) else [wrappers]:
         pairs += entry.items() if isinstance(entry, dict) else [(entry, None)]
-    return tuple(
-        (name if isinstance(name, str) else "an unnamed wrapper", given) for name, given in pairs if name
-    )
+    return tuple((name if isinstance(name, str) else "an unnamed wrapper", x) for name, x in pairs if name)
 
 
 def zoo_arguments(config: Path) -> dict[str, Any]:
@@ -84,7 +80,7 @@ def zoo_arguments(config: Path) -> dict[str, Any]:
 
 
 def _normalizes(setting: Any) -> bool | None:
-    """`normalize` is a flag, the arguments of VecNormalize, or Python text for those, which is parsed."""
+    """Read `normalize`, which is a flag, the arguments of VecNormalize, or Python text for those."""
     if isinstance(setting, str) and setting.strip():
         setting = _parsed(ast.parse(setting.strip(), mode="eval").body)
     if isinstance(setting, dict):  # whose statistics file says the rest, where there is one
@@ -93,7 +89,7 @@ def _normalizes(setting: Any) -> bool | None:
 
 
 def _parsed(node: ast.expr) -> Any:
-    """Of a dict or a call to dict, read only `norm_obs`. The other values may be any expression."""
+    """Read a literal, or only the `norm_obs` of a dict, whose other values may be any expression."""
     pairs: list[tuple[Any, ast.expr]]
     if isinstance(node, ast.Call):
         pairs = [(x.arg, x.value) for x in node.keywords]
@@ -116,7 +112,7 @@ def _config_of(checkpoint: Path) -> Path | None:
 
 
 def normalizer_candidates(checkpoint: Path) -> list[Path]:
-    """The files near `checkpoint` that may be its normaliser."""
+    """List the files near `checkpoint` that may be its normaliser."""
     folder, stem = checkpoint.parent, checkpoint.name.removesuffix(".zip")
     if step := _FROM_CALLBACK.fullmatch(stem):
         own = folder / f"{step[1]}_vecnormalize_{step[2]}_steps.pkl"
@@ -124,16 +120,12 @@ def normalizer_candidates(checkpoint: Path) -> list[Path]:
             return [own]
     places = dict.fromkeys([folder, folder / stem, *zoo_folders(folder)])
     others = [path.stem for path in folder.glob("*.zip") if not stem.startswith(path.stem)]
-    return [
-        path
-        for place in places
-        for path in sorted(place.glob("*.pkl"))
-        if path.is_file() and _looks_right(path) and not _is_anothers(path, stem, others)
-    ]
+    files = (path for place in places for path in sorted(place.glob("*.pkl")) if path.is_file())
+    return [path for path in files if _looks_right(path) and not _is_anothers(path, stem, others)]
 
 
 def is_named_for(path: Path, checkpoint: Path) -> bool:
-    """Whether the place or the name of one of those files ties it to `checkpoint`, as its tools save them."""
+    """Say whether a candidate's place or name ties it to `checkpoint`, as SB3's tools save them."""
     stem = checkpoint.name.removesuffix(".zip")
     is_zoo_run = path.parent != checkpoint.parent or _is_the_zoos(_config_of(checkpoint))
     is_same_step = _FROM_CALLBACK.fullmatch(path.stem) is not None  # those of other steps are no candidates

@@ -27,9 +27,9 @@ class TensorFlow(Source):
         files.refuse_unusable(thing)
         with native_silence():
             require("tensorflow", "tf")
-            from policyport.sources.tensorflow import keras_file, policy
+            from policyport.sources.tensorflow import policy
 
             if saved := files.read_saved_model(thing):
                 return policy.describe_saved_model(saved, options)
-            model = keras_file.load(thing, options.trust) if isinstance(thing, Path) else thing
+            model = files.load_keras(thing, options.trust) if isinstance(thing, Path) else thing
             return policy.describe_model(model, options)

@@ -1,14 +1,15 @@
-"""Telling TensorFlow's kinds of file and object apart. Only reading a SavedModel imports it."""
+"""Telling TensorFlow's kinds of file and object apart, and reading them, which alone imports it."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from policyport.contract.errors import InputError
+from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import Provenance
 from policyport.environments.classes import comes_from
 from policyport.extras import require
-from policyport.files.reading import head, zip_members
+from policyport.files.reading import head, open_archive, parse_json, read_json, zip_members
 from policyport.runtime.silence import native_silence
 from policyport.sources.base import versions
 
@@ -19,6 +20,9 @@ _SAVE_POLICY = (
     "Where tf-agents is installed, run `from tf_agents.policies import PolicySaver` and "
     "`PolicySaver(agent.policy).save('policy')`, and pass that folder."
 )
+# Older releases of Keras run or load these even in safe mode.
+_RUNS_CODE = re.compile(r"'(__lambda__|TFSMLayer|TorchModuleWrapper)'|'function_type': '(lambda)'")
+_BUILD_IT = "Load it in a function, with its own classes, and pass that: policyport export file.py:load_model"
 
 
 def is_tensorflows(source: Any) -> bool:
@@ -67,7 +71,7 @@ def provenance(framework: str, algorithm: str, saved: Any = None) -> Provenance:
     return Provenance(framework, algorithm, versions=found)
 
 
-def is_hdf5(path: Path) -> bool:
+def _is_hdf5(path: Path) -> bool:
     return path.is_file() and head(path).startswith(_HDF5)
 
 
@@ -97,9 +101,8 @@ def refuse_unusable(source: Any) -> None:
 
 def _is_keras(path: Path) -> bool:
     names = {child.name for child in path.iterdir()} if path.is_dir() else set(zip_members(path))
-    return is_hdf5(path) or (
-        names >= _KERAS_MEMBERS and any(name.startswith("model.weights") for name in names)
-    )
+    has_weights = any(name.startswith("model.weights") for name in names)
+    return _is_hdf5(path) or (has_weights and names >= _KERAS_MEMBERS)
 
 
 def _is_zipped_model(path: Path) -> bool:
@@ -121,3 +124,36 @@ def _has_shards(folder: Path, prefix: str | None) -> bool:
 def _models_within(path: Path) -> list[Path]:
     patterns = ("*/saved_model.pb", "*/*/saved_model.pb")
     return sorted(file.parent for pattern in patterns for file in path.glob(pattern)) if path.is_dir() else []
+
+
+def load_keras(path: Path, trust: bool) -> Any:
+    """Load a .keras file, its unzipped folder, or an .h5 file. Only `trust` lets code in it run."""
+    code = {name for found in _RUNS_CODE.findall(repr(_keras_config(path))) for name in found if name}
+    if code and not trust:
+        kinds = ", ".join(sorted({"Lambda" if "lambda" in name else name for name in code}))
+        raise InputError(
+            f"{path} holds layers that run code from the file: {kinds}. Pass --trust if you trust its author."
+        )
+    keras = require("keras", "tf")
+    if keras.backend.backend() != "tensorflow":
+        raise InputError(f"Keras is set to run on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
+    with as_input_error(f"Keras cannot load {path}", _BUILD_IT):
+        return keras.saving.load_model(str(path), compile=False, safe_mode=not trust)
+
+
+def _keras_config(path: Path) -> Any:
+    if path.is_dir():
+        return read_json(path / "config.json")
+    with as_input_error(f"{path} is truncated or damaged", "Copy or download it again."):
+        if _is_hdf5(path):
+            with require("h5py", "tf").File(path, "r") as file:
+                text = file.attrs.get("model_config")
+        else:
+            with open_archive(path) as archive:
+                text = archive.read("config.json")
+    if text is None:
+        raise InputError(
+            f"{path} holds only weights, which do not say what network they belong to. Build the model and "
+            "call its load_weights in a function, and pass that: policyport export file.py:load_model"
+        )
+    return parse_json(text, f"The model's description in {path}")

@@ -38,8 +38,8 @@ def describe_saved_model(saved: SavedModel, options: Options) -> LoadedPolicy:
     names = trees.state_names(pairs, lambda key: key.removeprefix("state_").removesuffix("_in"))
     states = {name: key for key, name in names.items()}
     observed = [key for key in inputs if key not in pairs]
-    preprocessing = network_preprocessing(options, _lone_or_dict(inputs, observed))
-    rows, space = saved_rows(inputs.values()), preprocessing.network_space
+    preprocessing = _network_preprocessing(options, _lone_or_dict(inputs, observed))
+    rows, space = _saved_rows(inputs.values()), preprocessing.network_space
     paths = {key: (key,) if len(observed) > 1 else () for key in observed}
     initial = {name: np.zeros(inputs[key].row_shape, inputs[key].dtype) for name, key in states.items()}
 
@@ -50,8 +50,8 @@ def describe_saved_model(saved: SavedModel, options: Options) -> LoadedPolicy:
     shapes = {key: spaces.leaves(space)[path].shape for key, path in paths.items()}
     shapes |= {key: inputs[key].row_shape for key in pairs}
     probes = _probes(shapes, {key: port.dtype for key, port in inputs.items()}, rows)
-    ends, _ = trace_signature(saved, signature, probes, batch_sizes(rows), list(outputs))
-    draws = Draws(ends, batch_sizes(rows), None)
+    traced, _ = trace_signature(saved, signature, probes, batch_sizes(rows), list(outputs))
+    draws = Draws(traced, batch_sizes(rows), None)
     given = StepInput(_lone_or_dict(probes, observed), {name: probes[key] for name, key in states.items()})
 
     @cache
@@ -61,9 +61,8 @@ def describe_saved_model(saved: SavedModel, options: Options) -> LoadedPolicy:
 
     def reference(query: ReferenceInput) -> StepOutput:
         row = {key: spaces.pick(query.observation, path) for key, path in paths.items()}
-        row |= {
-            key: query.state[name] if query.state else initial[name][None] for name, key in states.items()
-        }
+        state = query.state or {name: x[None] for name, x in initial.items()}
+        row |= {key: state[name] for name, key in states.items()}
         results = function(query.sample)({key: np.repeat(x, rows or 1, axis=0) for key, x in row.items()})
         return as_output({key: x[:1] for key, x in results.items()})
 
@@ -73,9 +72,9 @@ def describe_saved_model(saved: SavedModel, options: Options) -> LoadedPolicy:
     return LoadedPolicy(
         provenance("tensorflow", "SavedModel", saved),
         preprocessing,
-        TensorFlowNetwork(given, as_output(ends), batch_sizes(rows)),
+        TensorFlowNetwork(given, as_output(traced), batch_sizes(rows)),
         reference,
-        _output_space(as_output(draws.ends), rows),
+        _output_space(as_output(draws.outputs), rows),
         is_bare=True,
         stages=stages,
         initial_state=initial,
@@ -83,15 +82,15 @@ def describe_saved_model(saved: SavedModel, options: Options) -> LoadedPolicy:
 
 
 def describe_model(model: Any, options: Options) -> LoadedPolicy:
-    """`model` is anything that TensorFlow can trace: a Keras model or layer, a tf.Module or a tf.function."""
+    """Describe anything that TensorFlow can trace: a Keras model or layer, tf.Module or tf.function."""
     is_keras, name = hasattr(model, "compute_output_shape"), type(model).__name__
     keywords = {"training": False} if is_keras else {}
-    declared = declared_by(model)
-    preprocessing = network_preprocessing(options, declared)
+    declared = _declared_by(model)
+    preprocessing = _network_preprocessing(options, declared)
     space, ports = preprocessing.network_space, trees.arrays(plain_nest(declared))
     shapes = {path: leaf.shape for path, leaf in spaces.leaves(space).items()}
     dtypes = {path: np.dtype(ports.get(path, leaf).dtype) for path, leaf in spaces.leaves(space).items()}
-    rows = saved_rows(ports.values())
+    rows = _saved_rows(ports.values())
 
     def call(*parts: Any) -> Any:
         observation = spaces.nest(space, dict(zip(dtypes, parts, strict=True)))
@@ -122,28 +121,25 @@ def describe_model(model: Any, options: Options) -> LoadedPolicy:
     )
 
 
-def _probes(
-    shapes: Mapping[Any, tuple[int, ...]], dtypes: Mapping[Any, Any], rows: int | None
-) -> dict[Any, Value]:
+def _probes(shapes: Mapping[Any, Any], dtypes: Mapping[Any, Any], rows: int | None) -> dict[Any, Value]:
     rng = np.random.default_rng(0)
     leaves = {key: spaces.box(shape, dtypes[key]) for key, shape in shapes.items()}
     return {key: probe(str(key), leaf, dtypes[key], batch_sizes(rows), rng) for key, leaf in leaves.items()}
 
 
 def _output_space(output: StepOutput, rows: int | None) -> Space:
-    for end in trees.arrays(output).values():
-        if [shape[:1] for shape in end.shapes] != [(size,) for size in batch_sizes(rows)]:
+    for value in trees.arrays(output).values():
+        if [shape[:1] for shape in value.shapes] != [(size,) for size in batch_sizes(rows)]:
             raise InputError(
-                f"For a batch of {batch_sizes(rows)[-1]}, the model returns the shape {end.sample.shape}. "
+                f"For a batch of {batch_sizes(rows)[-1]}, the model returns the shape {value.sample.shape}. "
                 "Every output needs the batch axis first."
             )
-    return trees.space_of(
-        trees.map_arrays(lambda x: np.zeros(x.sample.shape[1:], x.graph_dtype), output.action)
-    )
+    one_row = trees.map_arrays(lambda x: np.zeros(x.sample.shape[1:], x.graph_dtype), output.action)
+    return trees.space_of(one_row)
 
 
 def _lone_or_dict(tensors: Mapping[str, Any], keys: Sequence[str]) -> Any:
-    """A lone tensor is the whole observation or action. Several are a dict."""
+    """Take a lone tensor for the whole observation or action, and several for a dict."""
     return tensors[keys[0]] if len(keys) == 1 else {key: tensors[key] for key in keys}
 
 
@@ -163,15 +159,14 @@ def _state_pairs(inputs: Mapping[str, Port], outputs: Mapping[str, Port]) -> dic
     pairs = {}
     for key, port in inputs.items():
         names = (f"next_{key}", f"new_{key}", f"{key.removesuffix('_in')}_out")
-        fitting = (
-            x for x in names if x in outputs and (outputs[x].shape or ())[1:] == (port.shape or ())[1:]
-        )
+        row_shape = (port.shape or ())[1:]
+        fitting = (x for x in names if x in outputs and (outputs[x].shape or ())[1:] == row_shape)
         if name := next(fitting, None):
             pairs[key] = name
     return pairs if len(pairs) < min(len(inputs), len(outputs)) else {}
 
 
-def declared_by(model: Any) -> Any:
+def _declared_by(model: Any) -> Any:
     """Read a model's inputs as a nest of ports, or None if it does not declare them."""
     inputs = None
     with suppress(AttributeError, TypeError, IndexError):
@@ -184,15 +179,16 @@ def declared_by(model: Any) -> Any:
     return None if inputs is None else tf.nest.map_structure(_port, inputs)
 
 
-def network_preprocessing(options: Options, declared: Any) -> Preprocessing:
-    """`declared` is a nest of ports, or None for a model that takes whatever it is given."""
+def _network_preprocessing(options: Options, declared: Any) -> Preprocessing:
+    """Plan the observation of a model that declares a nest of ports, or None if it takes anything."""
     declared, own_space = plain_nest(declared), None
     ports = trees.arrays(declared)
     if ports and all(port.shape and None not in port.shape[1:] for port in ports.values()):
         own_space = trees.space_of(trees.map_arrays(lambda x: replace(x, shape=x.row_shape), declared))
     planned = plan_preprocessing(options, own_space, example=_arrays(options.example))
     shapes = {path: (None, *x.shape) for path, x in spaces.leaves(planned.network_space).items()}
-    if ports and not (ports.keys() == shapes.keys() and all(_fits(ports[at], shapes[at]) for at in ports)):
+    fits = (tf.TensorShape(port.shape).is_compatible_with(shapes[path]) for path, port in ports.items())
+    if ports and not (ports.keys() == shapes.keys() and all(fits)):
         takes = ", ".join(f"{'/'.join(map(str, path))} {port.shape}".strip() for path, port in ports.items())
         raise InputError(
             f"The model takes {takes}, batch axis first, but the observation is "
@@ -202,12 +198,12 @@ def network_preprocessing(options: Options, declared: Any) -> Preprocessing:
     return planned
 
 
-def saved_rows(ports: Iterable[Port]) -> int | None:
+def _saved_rows(ports: Iterable[Port]) -> int | None:
     return next((port.shape[0] for port in ports if port.shape and port.shape[0]), None)
 
 
 def _arrays(example: Any) -> Any:
-    """A list of numbers is one array, and any other list is a nest."""
+    """Convert an example, in which a list of numbers is one array and any other list is a nest."""
     parts = trees.children(example)
     if example is None:
         return None
@@ -221,7 +217,3 @@ def _port(spec: Any) -> Port:
     shape = tf.TensorShape(spec.shape)
     dtype = np.dtype(tf.as_dtype(spec.dtype).as_numpy_dtype)
     return Port(spec.name or "The input", dtype, None if shape.rank is None else tuple(shape))
-
-
-def _fits(port: Port, shape: tuple[int | None, ...]) -> bool:
-    return tf.TensorShape(port.shape).is_compatible_with(shape)

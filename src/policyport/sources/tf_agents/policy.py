@@ -16,68 +16,49 @@ from policyport.contract.spaces import KeyPath, Leaf, Space
 from policyport.contract.training import FORBIDDEN
 from policyport.frontends import trees
 from policyport.frontends.step import Categorical, StepInput, StepOutput
-from policyport.frontends.tensorflow import patterns
+from policyport.frontends.tensorflow import patterns, values
 from policyport.frontends.tensorflow.draws import Draws
 from policyport.frontends.tensorflow.functions import trace_signature
 from policyport.frontends.tensorflow.network import TensorFlowNetwork
 from policyport.frontends.tensorflow.saved_model import SavedModel
-from policyport.frontends.tensorflow.values import (
-    Value,
-    ancestors,
-    batch_sizes,
-    op,
-    probe,
-    same_numbers,
-    substitute,
-)
+from policyport.frontends.tensorflow.values import Value, op, substitute
 from policyport.sources.base import LoadedPolicy, Options
 from policyport.sources.tensorflow.files import provenance
-from policyport.sources.tf_agents.reference import FIRST, MID, AgentReference, Inner, initial_state
+from policyport.sources.tf_agents.reference import FIRST, MID, Inner, agent_reference, initial_state
 from policyport.sources.tf_agents.specs import SPECS_FILE, read_specs, specs_file
 from policyport.steps.actions import Clip
 from policyport.steps.preprocessing import plan_preprocessing
 
 _MOST_CHOICES = 2**16  # an integer with wider bounds is a quantity, not a choice
-# What a policy computes: "action", "state" or "extra", and then the path within that.
-Ends = dict[tuple[str, KeyPath], Value]
 VALUE_OUTPUT = "info/value_prediction"
+_Masks = dict[KeyPath, list[int]]
 
 
 class TracedAgent:
     def __init__(self, saved: SavedModel, with_value: bool = False) -> None:
         self.saved, self.specs = saved, read_specs(saved)
-        self.batches = batch_sizes(self.specs.rows)
+        self.batches = values.batch_sizes(self.specs.rows)
         self.initial_state = initial_state(saved, self.specs)
-        self._rng = np.random.default_rng(0)
+        self.state_names = trees.state_names(self.specs.state.keys)
         self.inputs = self._probes()
         keys = {("action", path): key for path, key in self.specs.action.keys.items()}
         keys |= {("state", path): key for path, key in self.specs.next_state.items()}
-        outputs = saved.outputs("action")
-        if with_value and VALUE_OUTPUT in outputs:
+        if with_value and VALUE_OUTPUT in saved.outputs("action"):
             keys["extra", ("value",)] = VALUE_OUTPUT
-        ends, self.has_correlated_noise = trace_signature(
-            saved, "action", self.inputs, self.batches, list(keys.values())
-        )
-        self.ends: Ends = {place: ends[key] for place, key in keys.items()}
-        self.greedy = Draws(self.ends, self.batches, None)
-        found = {
-            path: patterns.scores_of(self.greedy.ends["action", path]) for path in self.specs.action.keys
-        }
+        names = list(keys.values())
+        traced, self.has_correlated_noise = trace_signature(saved, "action", self.inputs, self.batches, names)
+        # Each is under "action", "state" or "extra", and then its path within that.
+        self.outputs = {place: traced[key] for place, key in keys.items()}
+        self.greedy = Draws(self.outputs, self.batches, None)
+        found = {at: patterns.scores_of(self.greedy.outputs["action", at]) for at in self.specs.action.keys}
         self.scores = {path: scores for path, scores in found.items() if scores is not None}
-
-    @property
-    def samples(self) -> bool:
-        return bool(self.greedy.kinds) or self.has_correlated_noise
+        self.samples = bool(self.greedy.kinds) or self.has_correlated_noise
 
     def _probes(self) -> dict[str, Value]:
-        ports, specs = self.saved.inputs("action"), self.specs
+        ports, observed, rng = self.saved.inputs("action"), self.specs.observation, np.random.default_rng(0)
         leaves: dict[str, Leaf] = {key: spaces.box(port.row_shape, port.dtype) for key, port in ports.items()}
-        leaves |= {
-            specs.observation.keys[path]: x for path, x in spaces.leaves(specs.observation.space).items()
-        }
-        return {
-            key: probe(key, leaf, ports[key].dtype, self.batches, self._rng) for key, leaf in leaves.items()
-        }
+        leaves |= {observed.keys[path]: x for path, x in spaces.leaves(observed.space).items()}
+        return {key: values.probe(key, x, ports[key].dtype, self.batches, rng) for key, x in leaves.items()}
 
 
 def describe_agent(saved: SavedModel, options: Options) -> LoadedPolicy:
@@ -118,14 +99,12 @@ def describe_agent(saved: SavedModel, options: Options) -> LoadedPolicy:
         provenance("tf-agents", name, saved),
         preprocessing,
         TensorFlowNetwork(inputs, output, agent.batches, has_named_parameters=True),
-        AgentReference(saved, specs, space, agent.samples, scores, extras),
+        agent_reference(saved, specs, space, agent.samples, scores, extras),
         space,
         # Greedy policies keep to the bounds, but PPO's draws do not.
         [Clip(space)] if agent.samples and any(np.isfinite([x.low, x.high]).any() for x in floats) else [],
         stages=stages,
-        initial_state={
-            key: agent.initial_state[path] for path, key in trees.state_names(specs.state.keys).items()
-        },
+        initial_state={name: agent.initial_state[path] for path, name in agent.state_names.items()},
         reads_started=inputs.started is not None,
         scalars=[] if inputs.reward is None else [Role.REWARD],
         observation_masks=masks,
@@ -136,19 +115,20 @@ def describe_agent(saved: SavedModel, options: Options) -> LoadedPolicy:
 
 def _step(agent: TracedAgent, inner: Mapping[str, Value], sample: bool) -> tuple[StepInput, StepOutput]:
     """Supply the parts of the time step that the policy does not depend on, and name the others."""
-    specs, names = agent.specs, trees.state_names(agent.specs.state.keys)
-    ends = agent.ends if sample else agent.greedy.ends
-    scores = {path: _by_row(x, ends["action", path]) for path, x in agent.scores.items()}
+    specs, names = agent.specs, agent.state_names
+    outputs = agent.outputs if sample else agent.greedy.outputs
+    scores = {path: _by_row(x, outputs["action", path]) for path, x in agent.scores.items()}
     output = StepOutput(
-        spaces.nest(specs.action.space, {path: ends["action", path] for path in specs.action.keys}),
-        {name: ends["state", path] for path, name in names.items()},
+        spaces.nest(specs.action.space, {path: outputs["action", path] for path in specs.action.keys}),
+        {name: outputs["state", path] for path, name in names.items()},
         {path: Categorical(x) for path, x in scores.items()},
-        extras={"value": ends["extra", ("value",)]} if ("extra", ("value",)) in ends else {},
+        extras={"value": outputs["extra", ("value",)]} if ("extra", ("value",)) in outputs else {},
     )
     if "q_values" in inner:
         ((path, masked),) = scores.items()
         allowed = op("Greater", masked, masked.constant(FORBIDDEN / 2))
-        output = replace(output, q_values=_by_row(inner["q_values"], ends["action", path]), allowed=allowed)
+        q_values = _by_row(inner["q_values"], outputs["action", path])
+        output = replace(output, q_values=q_values, allowed=allowed)
 
     (step_type,), rewards, discounts = (
         [agent.inputs[key] for key in specs.scalars[name]] for name in ("step_type", "reward", "discount")
@@ -160,33 +140,30 @@ def _step(agent: TracedAgent, inner: Mapping[str, Value], sample: bool) -> tuple
     fixed = {discount: discount.filled(1) for discount in discounts}
     if not (reads_started := _first_step_differs(agent, step_type)):
         fixed[step_type] = step_type.filled(MID)
-    values = substitute(trees.arrays(output), fixed)
-    reads_reward = any(reward in value.origins for reward in rewards for value in values.values())
+    results = substitute(trees.arrays(output), fixed)
+    reads_reward = any(reward in value.origins for reward in rewards for value in results.values())
     if reads_reward and (len(rewards) > 1 or rewards[0].sample.ndim > 1):
         raise InputError("The action depends on a reward of several numbers. Put them in the observation.")
+    observed = {path: agent.inputs[key] for path, key in specs.observation.keys.items()}
     inputs = StepInput(
-        spaces.nest(
-            specs.observation.space, {at: agent.inputs[x] for at, x in specs.observation.keys.items()}
-        ),
+        spaces.nest(specs.observation.space, observed),
         {name: agent.inputs[specs.state.keys[path]] for path, name in names.items()},
         started=step_type if reads_started else None,  # FIRST is 0 and MID is 1
         reward=rewards[0] if reads_reward else None,
     )
-    return inputs, trees.filled(output, values)
+    return inputs, trees.filled(output, results)
 
 
-def _read_observation(
-    agent: TracedAgent,
-) -> tuple[dict[KeyPath, list[int]], dict[Any, InputStatistics], list[Stage]]:
+def _read_observation(agent: TracedAgent) -> tuple[_Masks, dict[Any, InputStatistics], list[Stage]]:
     """Find the parts of the observation that the policy takes as masks, and those that it normalises."""
-    ends = agent.greedy.ends.values()
-    among, masks, statistics, stages = patterns.masks_among(ends), {}, {}, []
+    outputs = agent.greedy.outputs.values()
+    among, masks, statistics, stages = patterns.masks_among(outputs), {}, {}, []
     for path, key in agent.specs.observation.keys.items():
         name = "_".join(map(str, ("obs", *path)))
         if groups := among.get(agent.inputs[key]):
             masks[path] = groups
             stages.append(Stage("mask", f"the actions that {name} allows"))
-        elif found := patterns.statistics_of(agent.inputs[key], ends):
+        elif found := patterns.statistics_of(agent.inputs[key], outputs):
             statistics[path] = found
             stages.append(Stage("normalize", f"{name}, by the policy's own statistics"))
     return masks, statistics, stages
@@ -196,11 +173,9 @@ def _inner_outputs(agent: TracedAgent, network: str) -> dict[str, Value]:
     if len(agent.specs.action.keys) > 1 or not agent.scores:
         return {}
     (scores,) = agent.scores.values()
-    return (
-        {"logits": scores}
-        if "Actor" in network
-        else {"logits": scores, "q_values": patterns.q_values_of(scores)}
-    )
+    if "Actor" in network:
+        return {"logits": scores}
+    return {"logits": scores, "q_values": patterns.q_values_of(scores)}
 
 
 def _place(value: Value) -> Inner:
@@ -209,7 +184,7 @@ def _place(value: Value) -> Inner:
 
 
 def _by_row(scores: Value, action: Value) -> Value:
-    """Sampling flattens the scores of several choices into the batch axis."""
+    """Give each row its own scores: sampling flattens those of several choices into the batch axis."""
     if len(scores.sample) == len(action.sample):
         return scores
     shape = [-1, *action.sample.shape[1:], scores.sample.shape[-1]]
@@ -217,19 +192,20 @@ def _by_row(scores: Value, action: Value) -> Value:
 
 
 def _network_name(agent: TracedAgent) -> str:
-    """The folder does not record the agent, but a network names its variables after its class."""
-    weights = (x.name for value in ancestors(agent.ends.values()) for x in value.inputs if not x.origins)
+    """Name the network after its variables, since the folder does not record the agent's class."""
+    used = values.ancestors(agent.outputs.values())
+    weights = (x.name for value in used for x in value.inputs if not x.origins)
     parts = (part for name in weights for part in name.split("/") if "Network" in part)
     return next(parts, "policy")
 
 
 def _first_step_differs(agent: TracedAgent, step_type: Value) -> bool:
-    """Most policies use the step type only to return to their initial state, as zeroing the state does."""
-    ends = agent.greedy.ends
+    """Say whether the step type does more than restore the initial state, which a reset does anyway."""
+    outputs = agent.greedy.outputs
     state = {agent.inputs[key]: agent.initial_state[path] for path, key in agent.specs.state.keys.items()}
     start = {value: value.filled(initial) for value, initial in state.items()}
-    first, later = (substitute(ends, start | {step_type: step_type.filled(kind)}) for kind in (FIRST, MID))
-    return not all(same_numbers(first[key].sample, later[key].sample) for key in ends)
+    first, later = (substitute(outputs, start | {step_type: step_type.filled(kind)}) for kind in (FIRST, MID))
+    return not all(values.same_numbers(first[key].sample, later[key].sample) for key in outputs)
 
 
 def _is_choice(leaf: Leaf) -> bool:
@@ -245,7 +221,7 @@ def _action_leaf(agent: TracedAgent, path: KeyPath, leaf: Leaf) -> Leaf:
         return spaces.choices(leaf.high - leaf.low + 1, leaf.low)
     if path not in agent.scores or leaf.dtype != "int32":
         return leaf
-    scores, action = agent.scores[path].sample, agent.greedy.ends["action", path].sample
+    scores, action = agent.scores[path].sample, agent.greedy.outputs["action", path].sample
     low = np.asarray((action - scores.argmax(axis=-1).reshape(action.shape))[0])
     return spaces.choices(scores.shape[-1], low)
 

@@ -1,8 +1,7 @@
 """Acting with a PolicySaver folder's own `action` signature, as TF-Agents' drivers do."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,75 +29,52 @@ def initial_state(saved: SavedModel, specs: PolicySpecs) -> dict[KeyPath, np.nda
     return {path: state[key][0] for path, key in specs.initial_state.items()}
 
 
-@dataclass(frozen=True)
-class AgentReference:
-    saved: SavedModel
-    specs: PolicySpecs
-    action_space: Space
-    samples: bool  # whether the policy draws random numbers
-    scores: Mapping[KeyPath, Inner]
-    extras: Mapping[str, Inner | str]  # or the key of an output
+def agent_reference(
+    saved: SavedModel,
+    specs: PolicySpecs,
+    action_space: Space,
+    samples: bool,  # whether the policy draws random numbers
+    scores: Mapping[KeyPath, Inner],
+    extras: Mapping[str, Inner | str],  # or the key of an output
+) -> Callable[[ReferenceInput], StepOutput]:
+    start, rows, bounds = initial_state(saved, specs), specs.rows or 1, spaces.leaves(action_space)
+    ports = saved.inputs("action")
+    shapes: dict[str, Any] = {key: (rows, *(port.shape or ())[1:]) for key, port in ports.items()}
+    inner = dict.fromkeys(x for x in (*scores.values(), *extras.values()) if not isinstance(x, str))
 
-    def __call__(self, query: ReferenceInput) -> StepOutput:
-        specs, rows = self.specs, self.specs.rows or 1
-        state = self._start if query.state is None else query.state
+    @cache
+    def signature(sample: bool) -> tuple[Callable[[Any], Arrays], dict[Any, str]]:
+        edit = greedy.without_exploration if samples and not sample else greedy.seeded
+        graph = edit(saved.meta.graph_def)
+        names = {place: greedy.expose(graph, *place) for place in inner}
+        return saved.with_graph(graph).function("action", also=list(names.values())), names
+
+    def act(query: ReferenceInput) -> StepOutput:
+        state, step_type = (start, FIRST) if query.state is None else (query.state, MID)
+        reward = 0 if query.reward is None else query.reward[0]
+        scalars = {"step_type": step_type, "reward": reward, "discount": 1}
         given = {key: spaces.pick(query.observation, path)[0] for path, key in specs.observation.keys.items()}
         given |= {key: state[path] for path, key in specs.state.keys.items()}
-        scalars = {
-            "step_type": FIRST if query.state is None else MID,
-            "reward": 0 if query.reward is None else query.reward[0],
-            "discount": 1,
-        }
         given |= {key: scalars[name] for name, keys in specs.scalars.items() for key in keys}
-        act, names = self._sampling if query.sample else self._greedy
-        result = act(
-            {key: np.broadcast_to(given[key], (rows, *shape)) for key, shape in self._shapes.items()}
-        )
+        function, names = signature(query.sample)
+        result = function({key: np.broadcast_to(given[key], shape) for key, shape in shapes.items()})
         row = {key: array[: len(array) // rows] for key, array in result.items() if array.ndim}
         action = {path: row[key] for path, key in specs.action.keys.items()}
-        bounds = spaces.leaves(self.action_space)
-        if self.samples:  # PPO leaves it to the environment's wrapper to clip what it draws
+        if samples:  # PPO leaves it to the environment's wrapper to clip what it draws
             action = {path: np.clip(x, bounds[path].low, bounds[path].high) for path, x in action.items()}
-        chosen_by = {
-            path: Categorical(_confirmed(row[names[inner]], action[path] - bounds[path].low))
-            for path, inner in self.scores.items()
-        }
         return StepOutput(
-            spaces.nest(self.action_space, action),
+            spaces.nest(action_space, action),
             {path: row[key][0] for path, key in specs.next_state.items()},
-            chosen_by,
-            extras={name: row[at if isinstance(at, str) else names[at]] for name, at in self.extras.items()},
+            {at: _confirmed(row[names[x]], action[at] - bounds[at].low) for at, x in scores.items()},
+            extras={name: row[at if isinstance(at, str) else names[at]] for name, at in extras.items()},
         )
 
-    @cached_property
-    def _start(self) -> dict[KeyPath, np.ndarray]:
-        return initial_state(self.saved, self.specs)
-
-    @cached_property
-    def _shapes(self) -> dict[str, Any]:
-        return {key: (port.shape or ())[1:] for key, port in self.saved.inputs("action").items()}
-
-    @cached_property
-    def _sampling(self) -> tuple[Callable[[Any], Arrays], dict[Any, str]]:
-        return self._signature(greedy.seeded(self.saved.meta.graph_def))
-
-    @cached_property
-    def _greedy(self) -> tuple[Callable[[Any], Arrays], dict[Any, str]]:
-        return self._signature(
-            (greedy.without_exploration if self.samples else greedy.seeded)(self.saved.meta.graph_def)
-        )
-
-    def _signature(self, graph: Any) -> tuple[Callable[[Any], Arrays], dict[Any, str]]:
-        inner = dict.fromkeys(
-            x for x in (*self.scores.values(), *self.extras.values()) if not isinstance(x, str)
-        )
-        names = {place: greedy.expose(graph, *place) for place in inner}
-        return self.saved.with_graph(graph).function("action", also=list(names.values())), names
+    return act
 
 
-def _confirmed(scores: np.ndarray, choice: np.ndarray) -> np.ndarray:
-    """Tracing found the scores, so they may excuse a near-tie only where the signature did act on them."""
+def _confirmed(scores: np.ndarray, choice: np.ndarray) -> Categorical:
+    """Keep the scores that tracing found only if the signature acted on them, since they excuse ties."""
     scores = scores.reshape(*choice.shape, -1)
     if (scores.argmax(axis=-1) == choice).all():
-        return scores
-    return (np.arange(scores.shape[-1]) == choice[..., np.newaxis]).astype(np.float32)
+        return Categorical(scores)
+    return Categorical((np.arange(scores.shape[-1]) == choice[..., np.newaxis]).astype(np.float32))

@@ -38,9 +38,7 @@ class PolicySpecs:
     state: Nest
     next_state: dict[KeyPath, str]
     initial_state: dict[KeyPath, str]  # in the signature get_initial_state
-    scalars: dict[
-        str, list[str]
-    ]  # the keys of step_type, reward and discount, of which the last two may nest
+    scalars: dict[str, list[str]]  # the keys of step_type, and of reward and discount, which may nest
     rows: int | None  # the batch size that it was saved with
 
 
@@ -80,7 +78,7 @@ def _from_file(file: Path) -> dict[str, Any]:
 
 
 def _from_functions(saved: SavedModel) -> dict[str, Any]:
-    """Without the file, the nests come from the arguments and results of the saved `action` function."""
+    """Read the nests from the arguments and results of the saved `action` function."""
     objects = saved.meta.object_graph_def
     with as_input_error(f"{saved.folder} has no {SPECS_FILE}, and no nests either", "Save the policy again."):
         (node,) = (objects.nodes[x.node_id] for x in objects.nodes[0].children if x.local_name == "action")
@@ -119,7 +117,7 @@ def _match(root: Any, prefix: tuple[str, ...], ports: Mapping[str, Port]) -> Nes
 
 
 def _key_of(path: str, name: str, ports: Mapping[str, Port]) -> str:
-    """A key is a path or the name of a spec. Releases differ: `0/observation`, `arg_0_observation`."""
+    """Find a port by its path or its spec's name. Releases differ: `0/observation`, `arg_0_observation`."""
 
     def plain(text: str) -> str:
         return re.sub(r"[^a-z0-9]", "_", text.lower()).removeprefix("arg_")
@@ -134,17 +132,14 @@ def _key_of(path: str, name: str, ports: Mapping[str, Port]) -> str:
 
 
 def _leaf(spec: Any, port: Port) -> Space:
-    shape = port.row_shape if port.shape and None not in port.shape[1:] else _declared_shape(spec, port)
+    if not port.shape or None in port.shape[1:]:  # TensorFlow does not always infer what a signature returns
+        port = replace(port, shape=(None, *tf.TensorShape(spec.shape)))
+    shape = port.row_shape
     if not hasattr(spec, "minimum"):
         return spaces.box(shape, port.dtype)
     with as_input_error(f"The bounds of {port.tensor} do not fit it", f"Use this policy's own {SPECS_FILE}."):
         low, high = (np.broadcast_to(tf.make_ndarray(x), shape) for x in (spec.minimum, spec.maximum))
     return spaces.box(shape, port.dtype, low, high)
-
-
-def _declared_shape(spec: Any, port: Port) -> tuple[int, ...]:
-    """TensorFlow does not always infer the shape of what a signature returns."""
-    return replace(port, shape=(None, *tf.TensorShape(spec.shape))).row_shape
 
 
 def _mismatch(problem: str) -> InputError:

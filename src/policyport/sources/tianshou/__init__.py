@@ -17,7 +17,7 @@ class Tianshou(Source):
     settings = (AGENT, ADD_ACTION_START, INFO_STAYS_EMPTY)
 
     def match(self, thing: Any) -> bool:
-        """Tianshou's bare networks are left to the source for modules."""
+        # Tianshou's bare networks are left to the source for modules.
         return comes_from(thing, "tianshou") and bool(kinds(thing) & {"BasePolicy", "Policy", "Algorithm"})
 
     def load(self, thing: Any, options: Options) -> LoadedPolicy:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +19,11 @@ from policyport.steps.normalizer_files import from_fields
 from policyport.steps.observations import Normalize
 from policyport.steps.wrappers.table import from_tianshou
 
+_RANDOM = ("RandomPolicy", "RandomActionPolicy", "MARLRandomPolicy", "_Policy")
 _REFUSED = {
     "BCQPolicy": "continuous BCQ draws candidate actions at random, one observation at a time",
     "PSRLPolicy": "PSRL acts from a table that it samples anew, and has no network",
-    **dict.fromkeys(
-        ("RandomPolicy", "RandomActionPolicy", "MARLRandomPolicy", "_Policy"), "it acts at random"
-    ),
+    **dict.fromkeys(_RANDOM, "it acts at random"),
 }
 _MULTI_AGENT = {"MultiAgentPolicy", "MultiAgentPolicyManager"}
 _ONLY_TRAINS = re.compile(r"(_?actor_critic|critic\w*|\w*_old|\w*target\w*|_?(log_)?alpha|disc_net)(\.|$)")
@@ -52,10 +52,12 @@ def load_agent(source: Any, options: Options) -> Agent:
     parts = torch.nn.ModuleDict({"policy": policy})
     if "value" in options.request.wanted and hasattr(policy, "dist_fn"):
         critic = getattr(policy, "critic", None) or getattr(owner, "critic", None)
-        parts.update({"critic": critic} if critic is not None else {})
+        if critic is not None:
+            parts["critic"] = critic
     parts = private_copy(parts)
     _set_up_for_acting(parts["policy"], options.request.sample)
-    return Agent(parts, type(source).__name__, _load_weights(parts, options) if options.weights else None)
+    normalizer = _load_weights(parts, options.weights, options) if options.weights else None
+    return Agent(parts, type(source).__name__, normalizer)
 
 
 def _unwrapped(source: Any) -> tuple[Any, Any]:
@@ -79,16 +81,14 @@ def set_deterministic(policy: Any, deterministic: bool) -> None:
 
 
 def _fixed_quantiles(module: torch.nn.Module, drawn: tuple[torch.Tensor]) -> torch.Tensor:
-    """The midpoints of equal intervals, in the place of IQN's random fractions."""
+    """Return the midpoints of equal intervals, in the place of IQN's random fractions."""
     rows, count = drawn[0].shape
     return ((torch.arange(count) + 0.5) / count).repeat(rows, 1)
 
 
-def _load_weights(parts: torch.nn.ModuleDict, options: Options) -> Normalize | None:
-    assert options.weights is not None
-    origin = str(options.weights)
+def _load_weights(parts: torch.nn.ModuleDict, file: Path, options: Options) -> Normalize | None:
     with torch.serialization.safe_globals([RunningMeanStd]):  # Tianshou's examples save it beside the weights
-        loaded = torch_weights.load_file(options.weights, options.trust)
+        loaded = torch_weights.load_file(file, options.trust)
     needed = dict(parts["policy"].state_dict())
     spare = {name: needed.pop(name) for name in list(needed) if _ONLY_TRAINS.match(name)}
     if "critic" in parts:
@@ -97,13 +97,13 @@ def _load_weights(parts: torch.nn.ModuleDict, options: Options) -> Normalize | N
         {_OWNERS.sub("", torch_weights.without_wrappers(name)): value for name, value in found.items()}
         for found in torch_weights.state_dicts(loaded)
     ]
-    unused = torch_weights.assign(needed, candidates, origin, _spellings, spare)
+    unused = torch_weights.assign(needed, candidates, str(file), _spellings, spare)
     used_parts = {name.partition(".")[0] for name in needed}
-    torch_weights.refuse_unused([name for name in unused if name.partition(".")[0] in used_parts], origin)
+    torch_weights.refuse_unused([name for name in unused if name.partition(".")[0] in used_parts], str(file))
     statistics = loaded.get("obs_rms") if isinstance(loaded, Mapping) else None
     if statistics is None or options.normalizer is not None:
         return None
-    where = f"obs_rms in {options.weights.name}"
+    where = f"obs_rms in {file.name}"
     if hasattr(statistics, "norm") and hasattr(statistics, "clip_max"):
         return from_tianshou(statistics, where)
     return from_fields(statistics, where)

@@ -34,7 +34,7 @@ from policyport.steps.preprocessing import Preprocessing
 
 @dataclass(frozen=True)
 class Forward:
-    """The step of a policy. Its `state` has the form of one that the policy returned, or is None."""
+    """The step of a policy. Its `state` is laid out like one that the policy returned, or is None."""
 
     wanted: Collection[str]
     all_floats: bool  # many networks convert an observation only when it is not a tensor yet
@@ -53,11 +53,8 @@ class Forward:
         return either(inputs.started, later, self._step(parts, inputs, {}))
 
     def call(self, policy: Any, observation: Any, state: Any, mask: Any = None) -> tuple[Batch, Any]:
-        """Run the forward pass. Returns the batch that it was given, and its result."""
-        batch = Batch(
-            obs=_stacked(trees.map_arrays(self._cast, observation)),
-            info={self.mask_key: mask} if self.mask_key else {},
-        )
+        """Run the forward pass, and return the batch that it was given and its result."""
+        batch = self._batch(observation, info={self.mask_key: mask} if self.mask_key else {})
         result = policy(batch, state)
         if has_bcq_fault(policy):
             result.act = bcq_allowed(policy, result).int().argmax(dim=-1)
@@ -65,7 +62,7 @@ class Forward:
 
     def results_with(self, policy: Any, observation: Any, info: InfoSpy) -> Any:
         """Give the contents of two steps' results, or the error that they meet. `policy` stays as it is."""
-        batch, state, found = Batch(obs=_stacked(trees.map_arrays(self._cast, observation))), None, []
+        batch, state, found = self._batch(observation), None, []
         vars(batch)["info"] = info
         policy = traceable_copy(policy)  # which may keep what it finds
         try:
@@ -85,36 +82,37 @@ class Forward:
         next_state = {names[path]: x for path, x in state_tensors(result.get("state")).items()}
         return StepOutput(result.act, next_state, **other_outputs(parts, batch.obs, result, self.wanted))
 
+    def _batch(self, observation: Any, **others: Any) -> Batch:
+        return Batch(obs=_stacked(trees.map_arrays(self._cast, observation)), **others)
+
     def _cast(self, x: torch.Tensor) -> torch.Tensor:
         if self.all_floats:
             return x.float()
         return x.long() if x.dtype == torch.int32 else x
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     forward: Forward
     output: StepOutput  # of two rows
     starts_at_zero: bool  # whether a state of zeros stands for having none
 
 
-def rehearse(original: Any, preprocessing: Preprocessing, options: Options) -> Rehearsal:
+def dry_run(original: Any, preprocessing: Preprocessing, options: Options) -> DryRun:
     """Find out how to call the policy, and what it returns."""
-    parts, errors, wanted = traceable_copy(original), [], options.request.wanted
+    parts, errors = traceable_copy(original), []
+    policy = parts["policy"]
     rows = {path: repeat(x, 2) for path, x in as_tensors(preprocessing.network_row()).items()}
     observation = spaces.nest(preprocessing.network_space, rows)
-    for forward in (Forward(wanted, all_floats=False), Forward(wanted, all_floats=True)):
+    for all_floats in (False, True):
+        forward = Forward(options.request.wanted, all_floats)
         try:
-            with traceable_pytorch(*tensor_patches(parts["policy"])):
-                policy = parts["policy"]
+            with traceable_pytorch(*tensor_patches(policy)):
                 act = partial(forward.results_with, policy, observation)
                 mask_key = mask_key_in_info(act, partial(_open_mask, policy), options)
                 forward, mask = replace(forward, mask_key=mask_key), _open_mask(policy) if mask_key else None
-                _settle_action_type(
-                    partial(forward.call, policy, observation, None, mask), policy, original["policy"]
-                )
-                forward = replace(
-                    forward, state=forward.call(policy, observation, None, mask)[1].get("state")
-                )
+                first_call = partial(forward.call, policy, observation, None, mask)
+                _settle_action_type(first_call, policy, original["policy"])
+                forward = replace(forward, state=first_call()[1].get("state"))
                 first = forward(parts, StepInput(observation, action_mask=mask))
                 zeros = trees.map_arrays(torch.zeros_like, first.next_state)
                 again = forward(parts, StepInput(observation, zeros, action_mask=mask)).next_state
@@ -123,7 +121,7 @@ def rehearse(original: Any, preprocessing: Preprocessing, options: Options) -> R
             errors.append(error)
         else:
             is_same = (torch.allclose(x, again[name], equal_nan=True) for name, x in first.next_state.items())
-            return Rehearsal(forward, first, all(is_same))
+            return DryRun(forward, first, all(is_same))
     raise InputError(
         f"The policy fails on observations of {spaces.describe(preprocessing.network_space)} "
         f"({first_line(errors[0])}). Check --env or --obs-shape. Its network must run on the CPU, and also "
@@ -146,13 +144,13 @@ def mask_groups(policy: Any) -> list[int]:
 
 
 def has_bcq_fault(policy: Any) -> bool:
-    """Tianshou 0.5 multiplies infinity by zero, and its argmax then takes the first NaN."""
+    """Say whether this is 0.5's discrete BCQ, whose argmax takes the first NaN of infinity times zero."""
     own = next((base for base in type(policy).__mro__ if base.__name__ == "DiscreteBCQPolicy"), None)
     return own is not None and not hasattr(sys.modules[own.__module__], "INF")
 
 
 def _settle_action_type(call: Callable[[], tuple[Batch, Any]], policy: Any, original: Any) -> None:
-    """Tianshou 0.5 acts deterministically only if it knows the kind of action. A draw shows it."""
+    """Find the kind of action from a draw, since Tianshou 0.5 acts deterministically only if it knows it."""
     if getattr(policy, "action_type", None) == "" and "PGPolicy" in kinds(policy):
         set_deterministic(policy, False)
         is_continuous = call()[1].act.is_floating_point()

@@ -32,7 +32,7 @@ class _Unusable:
 
 
 class InfoSpy:
-    """Stands in for an `info` that holds only `entries`, and notes what is asked for."""
+    """A stand-in for an `info` that holds only `entries`, which notes what is asked for."""
 
     def __init__(self, entries: dict[str, Any]) -> None:
         self._entries = entries
@@ -103,7 +103,7 @@ def mask_key_in_info(act: Callable[[InfoSpy], Any], mask: Callable[[], Any], opt
         usual = act(spy)
 
     is_needed = isinstance(usual, (KeyError, AttributeError))
-    if isinstance(usual, Exception) and not is_needed:  # the rehearsal meets it again, and explains it
+    if isinstance(usual, Exception) and not is_needed:  # the dry run meets it again, and explains it
         return mask_key
     keys = [key for key in spy.asked if key not in MASK_KEYS]
     for count, _ in enumerate(keys, 1):  # which grows, where one key leads to another
@@ -121,8 +121,7 @@ def _refuse_unless_never_given(keys: Collection[str], is_needed: bool, options: 
     problem = f"The network reads {named}, and an export has no `info`."
     if options.env and not is_needed and _ANY_KEY not in keys:
         where = f"{problem} --env does not give that as an episode starts. See whether its step() ever does."
-        if set(options.env.first_info).isdisjoint(keys) and options.facts.settle(
-            INFO_STAYS_EMPTY, where, usual="true"
-        ):
+        is_absent = set(options.env.first_info).isdisjoint(keys)
+        if is_absent and options.facts.settle(INFO_STAYS_EMPTY, where, usual="true"):
             return
     raise InputError(f"{problem} Move that into the observation, with a wrapper.")

@@ -1,7 +1,7 @@
 """Acting as a Collector does, by `forward` and `map_action`, and reading what else `forward` shows."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,26 +15,18 @@ from policyport.frontends.step import Categorical, StepOutput
 from policyport.sources.tianshou.agent import set_deterministic
 
 
-def collecting(
-    parts: torch.nn.ModuleDict, wanted: Collection[str], mask_key: str | None
-) -> Callable[[ReferenceInput], StepOutput]:
-    policy = parts["policy"]
-    explore = getattr(policy, "add_exploration_noise", None) or policy.exploration_noise
-
-    def act(query: ReferenceInput) -> StepOutput:
-        batch = Batch(
-            obs=_as_collected(query.observation), info={mask_key: query.action_mask} if mask_key else {}
-        )
-        set_deterministic(policy, not query.sample)
-        with torch.no_grad():
-            result = policy(batch, copy.deepcopy(query.state))
-            others = other_outputs(parts, batch.obs, result, wanted)
-        action = to_numpy(result.act)
-        if query.sample and is_q_learning(policy):
-            action = explore(action, batch)
-        return StepOutput(policy.map_action(action), result.get("state"), **others)
-
-    return act
+def collect(parts: Any, wanted: Collection[str], mask_key: str | None, query: ReferenceInput) -> StepOutput:
+    policy, info = parts["policy"], {mask_key: query.action_mask} if mask_key else {}
+    batch = Batch(obs=_as_collected(query.observation), info=info)
+    set_deterministic(policy, not query.sample)
+    with torch.no_grad():
+        result = policy(batch, copy.deepcopy(query.state))
+        others = other_outputs(parts, batch.obs, result, wanted)
+    action = to_numpy(result.act)
+    if query.sample and is_q_learning(policy):
+        explore = getattr(policy, "add_exploration_noise", None) or policy.exploration_noise
+        action = explore(action, batch)
+    return StepOutput(policy.map_action(action), result.get("state"), **others)
 
 
 def _as_collected(observation: Any) -> Any:
