@@ -12,7 +12,7 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.training import FORBIDDEN, Head, observed
 from policyport.graph import ops
-from policyport.graph.lower import lower
+from policyport.graph.lower import UnsupportedOps, lower
 from policyport.graph.primitives import FLOAT
 from policyport.graph.program import Program, Value, constant, rebuild
 from policyport.graph.rows import Shared, repeat_rows
@@ -68,10 +68,8 @@ class Network:
         if rows not in self._programs:
             try:
                 self._programs[rows] = lower(self.graph, rows, self.parameters)
-            except InputError as error:
-                if not (listed := str(error).splitlines()[1:-1]):
-                    raise
-                lines = ["--train has no gradient rule for these ops:", *listed]
+            except UnsupportedOps as error:
+                lines = ["--train has no gradient rule for these ops:", *error.lines]
                 raise InputError("\n".join([*lines, "Replace these layers, or leave out --train."])) from None
         return self._programs[rows]
 

@@ -31,9 +31,17 @@ from policyport.graph.rows import repeat_rows
 from policyport.graph.scales import fold_scales
 from policyport.graph.simplify import simplify
 
-__all__ = ["RULES", "lower", "optimize"]
+__all__ = ["RULES", "UnsupportedOps", "lower", "optimize"]
 
 _LAYERS_SHOWN = 8
+
+
+class UnsupportedOps(InputError):
+    """A graph has ops that no rule lowers. `lines` has one line for each, which names its layers."""
+
+    def __init__(self, message: str, lines: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.lines = lines
 
 
 def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -> Program:
@@ -55,7 +63,7 @@ def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -
     try:
         outputs = Walker(model.opset_imports.get("", 18)).evaluate(graph, given)
     except Unsupported as error:
-        raise InputError(_explain(error.problems)) from None
+        raise _explain(error.problems) from None
     if not all(isinstance(x, Value) for x in outputs):
         raise InputError("The graph returns a sequence, which only the onnx target can. Return tensors.")
     named = {value.name or "": x for value, x in zip(graph.outputs, outputs, strict=True)}
@@ -96,13 +104,15 @@ def _input(value: ir.Value, batch: int | None) -> Value:
         raise InputError(f"The input {value.name!r} can go only to onnx: other targets {error}.") from None
 
 
-def _explain(problems: Sequence[Problem]) -> str:
+def _explain(problems: Sequence[Problem]) -> UnsupportedOps:
     layers = defaultdict(list)
     for problem in problems:
         layers[problem.op, problem.reason].append(repr(problem.layer or "(unnamed)"))
-    lines = ["The tflite, savedmodel, c and wasm targets lack these ops:"]
+    lines = []
     for (op, reason), names in layers.items():
         more = f" and {len(names) - _LAYERS_SHOWN} more" if len(names) > _LAYERS_SHOWN else ""
         where = f"{'layers' if len(names) > 1 else 'layer'} {', '.join(names[:_LAYERS_SHOWN])}{more}"
         lines.append(f"  {op} in {where}{f' ({reason})' if reason else ''}; supported by: onnx")
-    return "\n".join([*lines, "Export with --to onnx alone, or replace these layers."])
+    cause = "The tflite, savedmodel, c and wasm targets lack these ops:"
+    fix = "Export with --to onnx alone, or replace these layers."
+    return UnsupportedOps("\n".join([cause, *lines, fix]), lines)

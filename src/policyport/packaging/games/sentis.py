@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from policyport.contract.errors import InputError
 from policyport.graph import ops
-from policyport.graph.lower import lower
+from policyport.graph.lower import UnsupportedOps, lower
 from policyport.graph.primitives import BOOL, BYTE, INT
 from policyport.graph.program import Node, Value, alike, apply, rebuild
 from policyport.graph.to_onnx import to_onnx
@@ -19,7 +19,7 @@ def for_sentis(model: ir.Model) -> ir.Model:
     try:
         program = lower(model, 1)
     except InputError as error:
-        lacking = "\n".join(str(error).splitlines()[1:-1]) or error
+        lacking = "\n".join(error.lines) if isinstance(error, UnsupportedOps) else error
         raise InputError(f"These ops cannot be written for Unity. Replace their layers:\n{lacking}") from None
     return to_onnx(program.rewrite(_explicit_cast), dynamic_batch=True)
 
