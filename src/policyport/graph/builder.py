@@ -137,7 +137,7 @@ class Builder:
         results = [op("Identity", tensor).typed(tensor.shape).value for tensor in outputs.values()]
         self.graph.outputs.extend(results)
         model = ir.Model(self.graph, ir_version=IR_VERSION, producer_name="policyport")
-        name_ends(model, [*inputs, *outputs])
+        name_inputs_and_outputs(model, [*inputs, *outputs])
         return model
 
 
@@ -148,7 +148,7 @@ def add_initializer(graph: ir.Graph, array: np.ndarray, name: str) -> ir.Value:
     return value
 
 
-def name_ends(model: ir.Model, names: Sequence[str]) -> None:
+def name_inputs_and_outputs(model: ir.Model, names: Sequence[str]) -> None:
     """Name the inputs and then the outputs, moving aside any inner value that has one of those names."""
     graph = model.graph
     inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]

@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from policyport.contract.errors import InputError
-from policyport.graph.builder import name_ends
+from policyport.graph.builder import name_inputs_and_outputs
 from policyport.graph.origins import layer_of, strip_origins
 
 RANDOM_OPS = (
@@ -43,7 +43,7 @@ def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
         common.OutputFixPass(),
         common.NameFixPass(),
     )(model)
-    name_ends(model, io_names)
+    name_inputs_and_outputs(model, io_names)
     strip_origins(model, variables)
     return model
 

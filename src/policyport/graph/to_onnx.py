@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from policyport.graph.builder import BATCH, IR_VERSION, OPSET, add_initializer, name_ends
+from policyport.graph.builder import BATCH, IR_VERSION, OPSET, add_initializer, name_inputs_and_outputs
 from policyport.graph.legalize import clamp_indices
 from policyport.graph.primitives import NO_PADS, Pads, Shape, nhwc_pads
 from policyport.graph.program import Program, Value
@@ -131,5 +131,5 @@ def to_onnx(program: Program, dynamic_batch: bool = False) -> ir.Model:
         known[node.output] = op.typed(result, node.output)
     op.graph.outputs.extend([op.typed(op("Identity", read(x)), x) for x in program.outputs.values()])
     model = ir.Model(op.graph, ir_version=IR_VERSION, producer_name="policyport")
-    name_ends(model, [*program.inputs, *program.outputs])
+    name_inputs_and_outputs(model, [*program.inputs, *program.outputs])
     return model

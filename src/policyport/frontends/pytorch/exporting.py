@@ -10,14 +10,14 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import InlinePass
 
 from policyport.contract.errors import InputError, PolicyportError, first_line
 from policyport.frontends.patches import Patch, patched
-from policyport.graph.builder import OPSET
-from policyport.graph.reshapes import settle_shapes
+from policyport.graph.builder import BATCH, OPSET
 
 _VALUE_READS = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
 _DRAWS_OF = {
@@ -39,7 +39,7 @@ def to_graph(program: Any) -> ir.Model:
     with _exporting():
         exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
     InlinePass()(exported.model)
-    settle_shapes(exported.model.graph)
+    _simplify_shapes(exported.model.graph)
     return exported.model
 
 
@@ -91,3 +91,19 @@ def users_line(error: BaseException) -> str:
     own = [frame for frame in frames if not frame.filename.startswith((*libraries, "<frozen"))]
     own = own or [frame for frame in frames if frame.filename.startswith(libraries[1])]
     return f", at {own[-1].filename}:{own[-1].lineno}:\n    {own[-1].line}" if own else ""
+
+
+def _simplify_shapes(graph: ir.Graph) -> None:
+    """Call the batch by our name, and give each Reshape a constant shape where only one length is free."""
+    batch = {value.shape[0] for value in graph.inputs if value.shape and not isinstance(value.shape[0], int)}
+    for node in graph:
+        for value in node.outputs:
+            if value.shape is not None:
+                sizes = [n if isinstance(n, int) else BATCH if n in batch else None for n in value.shape]
+                value.shape = ir.Shape(sizes)
+        if node.op_type == "Reshape" and (shape := node.outputs[0].shape) is not None:
+            lengths = [n if isinstance(n, int) else -1 for n in shape]
+            if lengths.count(-1) == 1 and 0 not in lengths:
+                constant = ir.node("Constant", [], {"value": ir.tensor(np.array(lengths, np.int64))})
+                node.prepend(constant)
+                node.replace_input_with(1, constant.outputs[0])

@@ -23,7 +23,7 @@ from policyport.frontends.pytorch.memory import holding, plain_tensors
 from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.pytorch.substitutes import PADDED_ATTENTION, traceable_pytorch
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
-from policyport.graph.builder import BATCH, name_ends, op
+from policyport.graph.builder import BATCH, name_inputs_and_outputs, op
 from policyport.graph.tidy import check_exportable, tidy
 
 _ROWS = 5  # not 1, which the exporter takes for a constant, and unlikely to be a layer's width
@@ -197,7 +197,7 @@ def trace_sequence_model(
 
 def _declare_signature(model: ir.Model, signature: Signature, lengths: Mapping[str, str]) -> None:
     specs = signature.having(*Role)
-    name_ends(model, [spec.name for spec in specs])
+    name_inputs_and_outputs(model, [spec.name for spec in specs])
     for node in model.graph:
         for value in node.outputs:
             value.shape = None
