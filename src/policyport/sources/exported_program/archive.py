@@ -29,7 +29,7 @@ _DROPPED: dict[str, Any] = {"metadata": {}, "guards_code": []}
 
 
 def as_plain_data(path: Path) -> io.BytesIO:
-    """Copy the archive without what acting does not need. Raises InputError unless the rest is plain data."""
+    """Copy the archive without what acting does not need, and refuse it unless the rest is plain data."""
     copy = io.BytesIO()
     with open_archive(path) as archive, zipfile.ZipFile(copy, "w") as plain:
         for name in archive.namelist():
@@ -77,9 +77,8 @@ def _pattern(key: str) -> re.Pattern[str]:
 
 def _check_containers(spec: dict[str, Any]) -> None:
     keys = json.loads(spec["context"] or "null") or []
-    if spec["type"] not in _CONTAINERS or not all(
-        isinstance(key, (str, int)) and re.fullmatch(r"[\w ./-]*", str(key)) for key in keys
-    ):
+    are_plain = (isinstance(key, (str, int)) and re.fullmatch(r"[\w ./-]*", str(key)) for key in keys)
+    if spec["type"] not in _CONTAINERS or not all(are_plain):
         raise ValueError(f"a {spec['type']}")
     for child in spec["children_spec"]:
         _check_containers(child)

@@ -17,7 +17,7 @@ from policyport.sources.module.policy import describe_module
 
 
 class _Program(torch.nn.Module):
-    """Calls a program with an observation and a state, and fills up a batch that it has fixed."""
+    """This module calls a program with an observation and a state, and fills up any fixed batch."""
 
     def __init__(self, program: Any, rows: int | None, is_spread: bool, is_float64: bool) -> None:
         super().__init__()
@@ -33,17 +33,15 @@ class _Program(torch.nn.Module):
             arguments = pytree.tree_map(lambda x: x.double() if x.is_floating_point() else x, arguments)
         if self._rows in (None, 1):
             return self.program(*arguments)
-        filled = pytree.tree_map(
-            lambda x: x.reshape(1, *x.shape[1:]).repeat_interleave(self._rows, 0), arguments
-        )
+        rows = self._rows
+        filled = pytree.tree_map(lambda x: x.reshape(1, *x.shape[1:]).repeat_interleave(rows, 0), arguments)
         return pytree.tree_map(lambda x: x[:1], self.program(*filled))
 
 
 def describe_program(thing: Any, options: Options) -> LoadedPolicy:
     program = _load(thing, options.trust) if isinstance(thing, Path) else thing
-    examples = [
-        node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
-    ]
+    inputs = program.graph_signature.user_inputs
+    examples = [node.meta["val"] for node in program.graph.nodes if node.name in inputs]
     sizes = [length for x in examples for length in getattr(x, "shape", [None])[1:]]
     if len(examples) != program.call_spec.in_spec.num_leaves or not all(isinstance(n, int) for n in sizes):
         raise InputError(
@@ -53,20 +51,16 @@ def describe_program(thing: Any, options: Options) -> LoadedPolicy:
     rows = [trees.with_arrays(torch.zeros(x.shape[1:], dtype=x.dtype)) for x in examples]
     arguments, keywords = pytree.tree_unflatten(rows, program.call_spec.in_spec)
     if keywords:
-        raise InputError(
-            "The torch.export program takes keywords. Export it again with positional arguments."
-        )
+        fix = "Export it again with positional arguments."
+        raise InputError(f"The torch.export program takes keywords. {fix}")
     observed = arguments if options.example_state is None else arguments[:-1]
     batch = examples[0].shape[0] if isinstance(examples[0].shape[0], int) else None
     is_float64 = {x.dtype for x in examples if x.is_floating_point()} == {torch.float64}
     module = _Program(program, batch, len(observed) > 1, is_float64)
     space = trees.space_of(observed if len(observed) > 1 else observed[0])
     policy = describe_module(module, options, space)
-    slow = note(
-        "batch-built-in",
-        f"The program's batch of {batch} is built in, so each row costs as much as {batch}.",
-        "For speed, export it with a batch of 1 or a dynamic one.",
-    )
+    text = f"The program's batch of {batch} is built in, so each row costs as much as {batch}."
+    slow = note("batch-built-in", text, "For speed, export it with a batch of 1 or a dynamic one.")
     return replace(
         policy,
         provenance=replace(policy.provenance, algorithm="ExportedProgram"),

@@ -32,21 +32,20 @@ def describe_function(function: Any, options: Options) -> LoadedPolicy:
     names = trees.state_names(initial)
     row = StepInput(preprocessing.network_row(), {names[at]: x[np.newaxis] for at, x in initial.items()})
     template = row.observation if example is None else example
-    call = _way_to_call(function, trees.filled(template, trees.arrays(_first(row.observation))), first_state)
+    call = _find_call(
+        function, trees.filled(template, trees.arrays(_first_row(row.observation))), first_state
+    )
+    wanted = [name for name in ("value", "log_prob") if name in options.request.outputs]
 
     def step(inputs: StepInput, key: Any) -> StepOutput:
         state = trees.filled(first_state, {at: inputs.state[name] for at, name in names.items()})
         action, state = call(trees.filled(template, trees.arrays(inputs.observation)), state, key)
         # Brax returns a dict beside the action, most of which is for training.
         action, more = action if _has_extras(action) else (action, dict[str, Any]())
-        standard = {
-            name: more[name]
-            for name in ("value", "log_prob")
-            if name in options.request.outputs and name in more
-        }
+        standard = {name: more[name] for name in wanted if name in more}
         return StepOutput(action, {names[at]: x for at, x in trees.arrays(state).items()}, **standard)
 
-    require_pure(function, lambda inputs: step(inputs, jax.random.PRNGKey(0)), _first(row))
+    require_pure(function, lambda inputs: step(inputs, jax.random.PRNGKey(0)), _first_row(row))
     network = JaxNetwork(step, row)
 
     def reference(query: ReferenceInput) -> StepOutput:
@@ -54,17 +53,14 @@ def describe_function(function: Any, options: Options) -> LoadedPolicy:
 
     is_brax = str(getattr(inspect.unwrap(function), "__module__", "")).startswith("brax.")
     name = getattr(function, "__name__", type(function).__name__)
-    centred = note(
-        "draws-centred",
-        "The function draws at random. The export takes the centre of each draw.",
-        "--sample keeps them.",
-    )
+    text = "The function draws at random. The export takes the centre of each draw."
+    centred = note("draws-centred", text, "--sample keeps them.")
     return LoadedPolicy(
         Provenance("brax" if is_brax else "jax", name, versions=versions("jax", "jax2onnx")),
         preprocessing,
         network,
         reference,
-        trees.space_of(_first(network.run(row).action)),
+        trees.space_of(_first_row(network.run(row).action)),
         is_bare=True,
         stages=[Stage("network", name)],
         initial_state={names[at]: x for at, x in initial.items()},
@@ -73,7 +69,7 @@ def describe_function(function: Any, options: Options) -> LoadedPolicy:
     )
 
 
-def _first(rows: Any) -> Any:
+def _first_row(rows: Any) -> Any:
     return trees.map_arrays(lambda x: np.asarray(x[0]) if isinstance(x, np.ndarray) else x[0], rows)
 
 
@@ -82,8 +78,8 @@ def _has_extras(output: Any) -> bool:
     return is_pair and output[1].keys() <= _BRAX_EXTRAS
 
 
-def _way_to_call(function: Any, observation: Any, state: Any) -> Call:
-    """It takes the observation, then any state, and a key by its name. It may want a batch axis."""
+def _find_call(function: Any, observation: Any, state: Any) -> Call:
+    """Find how to pass the observation, then any state, and a key by its name, with a batch axis or not."""
     needed = needed_arguments(function)
     key_at = next((index for index, name in enumerate(needed) if _KEY.search(name)), None)
 
@@ -96,7 +92,7 @@ def _way_to_call(function: Any, observation: Any, state: Any) -> Call:
 
     def call_with_batch(observation: Any, state: Any, key: Any) -> tuple[Any, Any]:
         observation, state = trees.map_arrays(lambda x: x[np.newaxis], (observation, state))
-        return _first(call(observation, state, key))
+        return _first_row(call(observation, state, key))
 
     errors, (observation, state) = [], trees.map_arrays(jax.numpy.asarray, (observation, state))
     for way in (call, call_with_batch):

@@ -5,7 +5,6 @@ from typing import Any
 
 from policyport.contract.settings import FOR_BARE_NETWORKS, Setting
 from policyport.environments.classes import comes_from
-from policyport.files.reading import head as head
 from policyport.files.reading import is_onnx
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source
 

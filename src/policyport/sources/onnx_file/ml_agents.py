@@ -23,8 +23,8 @@ _FIRST_WITH_INDICES = 3
 @dataclass(frozen=True)
 class MlAgents:
     action: str | dict[str, str]  # the output that is the action, or for a hybrid one each part's
-    discrete: str | None  # the output that holds a choice for each branch
-    branches: tuple[int, ...]  # how many choices each has, where the file shows that
+    discrete: str | None = None  # the output that holds a choice for each branch
+    branches: tuple[int, ...] = ()  # how many choices each has, where the file shows that
 
 
 def read_ml_agents(model: Model, options: Options, origin: str) -> MlAgents | None:
@@ -34,42 +34,34 @@ def read_ml_agents(model: Model, options: Options, origin: str) -> MlAgents | No
     if not outputs and not {_OLD_ACTION, _OLD_KIND} <= wiring.outputs.keys():
         return None
     if "prev_action" in wiring.inputs:
-        raise InputError(
-            f"{origin} is a recurrent model of ML-Agents' TensorFlow trainer. Train it again with PyTorch."
-        )
+        fix = "Train it again with PyTorch."
+        raise InputError(f"{origin} is a recurrent model of ML-Agents' TensorFlow trainer. {fix}")
     with as_input_error(f"{origin} is not a valid ML-Agents model", "Export it again."):
         constants = constant_outputs(model, sorted(wiring.constant - wiring.random))
         outputs = outputs or {"continuous" if constants[_OLD_KIND].item() else "discrete": _OLD_ACTION}
         if "epsilon" in wiring.inputs:
             draw_inside(model, "epsilon", beside=next(name for name in wiring.inputs if name != "epsilon"))
-        action = outputs if len(outputs) > 1 else next(iter(outputs.values()))
         if (discrete := outputs.get("discrete")) is None:
-            return MlAgents(action, None, ())
-        stated = tuple(map(int, np.ravel(constants.get("discrete_action_output_shape", ()))))
+            return MlAgents(outputs["continuous"])
+        branches = tuple(map(int, np.ravel(constants.get("discrete_action_output_shape", ()))))
         version = np.ravel(constants.get("version_number", _FIRST_WITH_INDICES))[0]
-        if version >= _FIRST_WITH_INDICES or not wiring.is_float(discrete):
-            _refuse_head(options, origin)
-            return MlAgents(action, discrete, stated)
-        discrete, branches = _whole_scores(model, wiring, discrete, sum(stated))
-        outputs["discrete"] = discrete
-        action = outputs if len(outputs) > 1 else discrete
-        if options.request.head == "argmax" and len(outputs) == len(branches) == 1:
-            return MlAgents(action, None, ())  # which chooses just as well
-        _refuse_head(options, origin)
-        draw_choices(model, discrete, branches)
+        has_scores = version < _FIRST_WITH_INDICES and wiring.is_float(discrete)
+        if has_scores:
+            discrete, branches = _whole_scores(model, wiring, discrete, sum(branches))
+            if options.request.head == "argmax" and len(outputs) == len(branches) == 1:
+                return MlAgents(discrete)  # which chooses just as well
+        if options.request.head:
+            fix = "Leave out --head."
+            raise InputError(f"{origin} is from ML-Agents, whose discrete actions are read as such. {fix}")
+        if has_scores:
+            draw_choices(model, discrete, branches)
+        action = outputs | {"discrete": discrete} if len(outputs) > 1 else discrete
         return MlAgents(action, discrete, branches)
 
 
 def _output(kind: str, wiring: Wiring, sample: bool) -> str | None:
     names = (f"{kind}_actions", f"deterministic_{kind}_actions")
     return next((name for name in (names if sample else names[::-1]) if name in wiring.outputs), None)
-
-
-def _refuse_head(options: Options, origin: str) -> None:
-    if options.request.head:
-        raise InputError(
-            f"{origin} is from ML-Agents, whose discrete actions are read as such. Leave out --head."
-        )
 
 
 def _whole_scores(model: Model, wiring: Wiring, name: str, size: int) -> tuple[str, tuple[int, ...]]:

@@ -20,7 +20,7 @@ _KEYWORDS = (Role.ACTION_MASK, Role.REWARD, Role.TARGET_RETURN)
 
 
 def carried_manifest(model: Model, origin: str) -> Manifest | None:
-    """Read the file's manifest, unless it has none or another tool has changed the graph's ends since."""
+    """Read the file's manifest, if it has one that still matches the graph's inputs and outputs."""
     if METADATA_KEY not in model.metadata_props:
         return None
     origin = f"The manifest in {origin}"
@@ -36,18 +36,11 @@ def describe_own(model: Model, manifest: Manifest, origin: str, options: Options
     options.allow_only(("env", "trace", "wrappers"), problem)
     with as_input_error(f"{origin} is not a valid ONNX model", "Export the policy again."):
         engine, batch = open_engine(model), manifest.targets["onnx"].batch
-    earlier = note(
-        "earlier-export",
-        "Checked against an earlier policy.onnx, not against the framework that it came from.",
-    )
-    findings = tuple(dict.fromkeys((*manifest.findings, earlier)))
+    text = "Checked against an earlier policy.onnx, not against the framework that it came from."
+    findings = tuple(dict.fromkeys((*manifest.findings, note("earlier-export", text))))
     bare = replace(manifest, targets={}, files={}, training=None, findings=findings)
-    return LoadedGraph(
-        at_our_opset(model),
-        bare,
-        Original(_reference(engine, bare, batch or 1), witness=Witness.OWN),
-        fixed_batch=batch,
-    )
+    original = Original(_reference(engine, bare, batch or 1), witness=Witness.OWN)
+    return LoadedGraph(at_our_opset(model), bare, original, fixed_batch=batch)
 
 
 def _reference(engine: Engine, manifest: Manifest, rows: int) -> Reference:
@@ -59,10 +52,8 @@ def _reference(engine: Engine, manifest: Manifest, rows: int) -> Reference:
         inputs |= {x.name: _noise(x, query.sample) for x in signature.having(Role.NOISE)}
         inputs |= query.state or signature.initial_state(1)
         results = engine({name: array.repeat(rows, axis=0) for name, array in inputs.items()})
-        action, extras = (
-            {x.path: results[x.name][:1] for x in signature.having(role)}
-            for role in (Role.ACTION, Role.EXTRA)
-        )
+        action = {x.path: results[x.name][:1] for x in signature.having(Role.ACTION)}
+        extras = {x.path: results[x.name][:1] for x in signature.having(Role.EXTRA)}
         state = {before.name: results[after.name][:1] for before, after in signature.state_pairs}
         return ReferenceOutput(spaces.nest(manifest.action_space, action), state, extras)
 

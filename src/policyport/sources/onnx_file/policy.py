@@ -38,7 +38,8 @@ def describe_file(model: Model, origin: str, options: Options) -> LoadedPolicy:
         feeds |= {theirs: inputs.state[ours] for ours, theirs in states.items()}
         results = run(feeds | ({roles.mask: inputs.action_mask} if roles.mask else {}))
         next_state = {ours: results[roles.states[theirs]] for ours, theirs in states.items()}
-        return StepOutput(_with_values(returned, results), next_state)
+        outputs = {path: results[name] for path, name in trees.leaves(returned).items()}
+        return StepOutput(trees.filled(returned, outputs), next_state)
 
     network = OnnxNetwork(
         model,
@@ -54,17 +55,13 @@ def describe_file(model: Model, origin: str, options: Options) -> LoadedPolicy:
 
     def reference(query: ReferenceInput) -> StepOutput:
         state = query.state or {name: x[np.newaxis] for name, x in initial.items()}
-        return network.run(
-            StepInput(query.observation, state, action_mask=query.action_mask, sample=query.sample)
-        )
+        inputs = StepInput(query.observation, state, action_mask=query.action_mask, sample=query.sample)
+        return network.run(inputs)
 
     preprocessing = plan_preprocessing(options, _space(observed, layout.inputs))
-    stages = (
-        [Stage("sample", "the file's own draws, from noise inputs")]
-        if network.draws and request.sample
-        else []
-    )
-    stages.append(Stage("network", f"{model.producer_name or 'ONNX'}, opset {model.opset_imports['']}"))
+    stages = [Stage("network", f"{model.producer_name or 'ONNX'}, opset {model.opset_imports['']}")]
+    if network.draws and request.sample:
+        stages.insert(0, Stage("sample", "the file's own draws, from noise inputs"))
     return LoadedPolicy(
         Provenance("onnx", "network", versions=versions("onnx", "onnxruntime")),
         preprocessing,
@@ -98,29 +95,17 @@ def _space(names: Mapping[KeyPath, str], ports: Mapping[str, Port]) -> Space:
     return boxes[()] if () in boxes else spaces.Dict({path[0]: box for path, box in boxes.items()})
 
 
-def _with_values(names: Any, values: Mapping[str, Any]) -> Any:
-    return trees.filled(names, {path: values[name] for path, name in trees.leaves(names).items()})
-
-
-def _output_space(returned: dict[str, Any], layout: Layout, unity: MlAgents | None) -> Space:
-    def space(names: Any) -> Space:
-        if isinstance(names, dict):
-            return spaces.Dict({key: space(part) for key, part in names.items()})
-        port = layout.outputs[names]
-        if (
-            unity
-            and names == unity.discrete
-            and port.row == (len(unity.branches),)
-            and port.dtype.kind != "f"
-        ):
-            return spaces.choices(unity.branches)
-        return spaces.box(port.row, port.dtype)
-
-    return space(returned)
+def _output_space(names: Any, layout: Layout, unity: MlAgents | None) -> Space:
+    if isinstance(names, dict):
+        return spaces.Dict({key: _output_space(part, layout, unity) for key, part in names.items()})
+    port = layout.outputs[names]
+    if unity and names == unity.discrete and port.row == (len(unity.branches),) and port.dtype.kind != "f":
+        return spaces.choices(unity.branches)
+    return spaces.box(port.row, port.dtype)
 
 
 def _mask_groups(mask: Port, unity: MlAgents | None, options: Options) -> Sequence[int]:
-    """Each branch of the action needs a legal choice."""
+    """Split the mask by the branches of the action, each of which needs a legal choice."""
     size, branches = math.prod(mask.row), unity.branches if unity else ACTION_BRANCHES.read(options.settings)
     return branches if branches and sum(branches) == size else [size]
 

@@ -44,7 +44,7 @@ class Roles:
 def find_roles(
     wiring: Wiring, options: Options, origin: str, known: str | dict[str, str] | None = None
 ) -> Roles:
-    """`known` is the action, where the convention of the file's producer tells it."""
+    """Give each input and output its role. `known` is the action, if the file's producer tells it."""
     masks = [name for name in wiring.inputs if name.lower() in _MASKS and len(wiring.inputs) > 1][:1]
     states = _states(wiring, [name for name in wiring.inputs if name not in masks], options)
     observations = [name for name in wiring.inputs if name not in (*masks, *states)]
@@ -61,7 +61,7 @@ def find_roles(
     extras = {
         _canonical(name): name
         for name in varying
-        if name not in wiring.random and name not in _SUPERSEDED * bool(known)
+        if name not in wiring.random and not (known and name in _SUPERSEDED)
         if _canonical(name) in options.request.outputs
         or (name not in taken and _canonical(name) not in STANDARD_EXTRAS)
     }
@@ -91,7 +91,7 @@ def _action_among(outputs: list[str], wiring: Wiring, options: Options) -> str:
 
 
 def _sizes_of(space: Space) -> list[int]:
-    """How many numbers an action of `space` has, and how many scores choose one."""
+    """Return how many numbers an action of `space` has, and how many scores choose one."""
     leaves = spaces.leaves(space).values()
     counts = [int(np.sum(leaf.high - leaf.low + 1)) for leaf in leaves if not isinstance(leaf, spaces.Box)]
     return [*(math.prod(leaf.shape) for leaf in leaves), *counts]
@@ -110,8 +110,8 @@ def _states(wiring: Wiring, inputs: list[str], options: Options) -> dict[str, st
     outputs, found = list(wiring.outputs), dict[str, str]()
 
     def free(name: str, fitting: Iterable[str]) -> list[str]:
-        has_room = name not in found and len(found) + 1 < min(len(inputs), len(outputs))
-        return [x for x in fitting if has_room and x not in found.values() and not _is_action(x)]
+        can_pair = name not in found and len(found) + 1 < min(len(inputs), len(outputs))
+        return [x for x in fitting if can_pair and x not in found.values() and not _is_action(x)]
 
     def match(name: str, fitting: Iterable[str]) -> None:
         found.update((name, output) for output in free(name, fitting)[:1])
@@ -124,13 +124,12 @@ def _states(wiring: Wiring, inputs: list[str], options: Options) -> dict[str, st
     certain, action, is_open = dict(found), ACTION.read(options.settings), False
     for name in inputs:
         is_memory = any(map(_MEMORY_WORDS.fullmatch, _stem(name))) or wiring.starts_recurrence(name)
-        alike = [
-            x for x in free(name, (*outputs[1:], outputs[0])) if x != action and wiring.may_be_alike(name, x)
-        ]
+        unpaired = free(name, (*outputs[1:], outputs[0]))
+        alike = [x for x in unpaired if x != action and wiring.may_be_alike(name, x)]
         if not is_memory:  # so the first input observes, and the first output acts
             first = {inputs[0], action or outputs[0]}
             alike = [x for x in alike if first.isdisjoint((name, x)) and _canonical(x) not in STANDARD_EXTRAS]
-        is_open = is_open or len(alike) > is_memory
+        is_open = is_open or len(alike) > (1 if is_memory else 0)
         match(name, alike)
     if is_open or STATE.name in options.settings:
         found = _settled_states(wiring, certain, found, options.facts)

@@ -29,7 +29,7 @@ def facts(path: Path) -> dict[str, str]:
 
 
 def for_the_cpu(data: bytes, origin: str) -> bytes:
-    """The archive with no accelerator named in its code. One whose code touches files is refused."""
+    """Return the archive with no accelerator named in its code. Refuse one whose code touches files."""
     with _reading(origin), zipfile.ZipFile(io.BytesIO(data)) as archive:
         code = _code(archive)
         if used := sorted({name.decode() for text in code.values() for name in _FILE_OPS.findall(text)}):

@@ -35,9 +35,8 @@ def describe_script(thing: Any, options: Options) -> LoadedPolicy:
 
     findings = []
     if inside := [attribute for attribute in stepper.later if attribute != ARGUMENT]:
-        findings.append(
-            note("memory-is-state", f"What the module keeps in {', '.join(inside)} is now state.")
-        )
+        text = f"What the module keeps in {', '.join(inside)} is now state."
+        findings.append(note("memory-is-state", text))
     if call.state_arguments and options.example_state is None:
         text = f"The state that forward takes starts as {call.first_state_origin}."
         findings.append(note("initial-state", text))
@@ -45,7 +44,7 @@ def describe_script(thing: Any, options: Options) -> LoadedPolicy:
         Provenance("torchscript", name, versions=versions("torch")),
         preprocessing,
         network,
-        Player(saved, call, remembers=bool(stepper.later), draws=options.request.sample),
+        _Reference(saved, call, remembers=bool(stepper.later), draws=options.request.sample),
         network.output_space,
         is_bare=True,
         stages=[Stage("network", name)],
@@ -73,8 +72,8 @@ class _History:
     observations: tuple[Tensors, ...]
 
 
-class Player:
-    """Loads the file anew for each episode and sets no attribute, so any state that was missed shows."""
+class _Reference:
+    """The reference reloads the file for each episode and sets no attribute, so that missed state shows."""
 
     def __init__(self, saved: Saved, call: Call, remembers: bool, draws: bool) -> None:
         self._draws = draws
