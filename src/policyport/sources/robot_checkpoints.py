@@ -18,13 +18,13 @@ from policyport.steps.normalizer_files import by_formula
 from policyport.steps.observations import Normalize
 
 if TYPE_CHECKING:
-    from policyport.sources.rebuilding.saved import Saved
+    from policyport.sources.rebuilding.saved import SavedPolicy
 
 ROBOT_SOURCES = (RslRl(), Skrl(), RlGames(), Brax())
 FOR_SAVED_NORMALIZERS: tuple[Setting[Any], ...] = (CLIP_THRESHOLD, OBSERVATION_KEY)
 
 
-def saved_policy(path: Path, options: Options) -> Saved | None:
+def saved_policy(path: Path, options: Options) -> SavedPolicy | None:
     """Read `path`, if it is a checkpoint or a run folder of one of these frameworks."""
     source = next((source for source in ROBOT_SOURCES if source.match(path)), None)
     return source.read(source.open(path, options)) if source else None

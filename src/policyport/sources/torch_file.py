@@ -28,9 +28,7 @@ def describe(path: Path) -> dict[str, str]:
     loaded = load(path, trust=False)
     from policyport.sources.torch_weights import state_dicts
 
-    shapes = {
-        name: str(tuple(weight.shape)) for found in state_dicts(loaded) for name, weight in found.items()
-    }
+    shapes = {name: str(tuple(x.shape)) for weights in state_dicts(loaded) for name, x in weights.items()}
     return {
         "kind": "a PyTorch file",
         "holds": "weights only: pass it as --weights, with the policy as file.py:name",

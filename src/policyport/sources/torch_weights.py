@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -19,11 +19,12 @@ from policyport.frontends.patches import importable
 
 Weights = dict[str, torch.Tensor]
 
+AS_TRAINED = "Build it as it was built for training."
 _WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # of torch.compile and DataParallel
 
 
 def load_file(path: Path, trust: bool) -> Any:
-    """What torch.save or safetensors wrote. Only with `trust` may it be more than plain data."""
+    """Load what torch.save or safetensors wrote. Only with `trust` may it be more than plain data."""
     check_file(path)
     if path.suffix == ".safetensors" or is_safetensors(path):
         read = require("safetensors.torch", "torch").load_file
@@ -43,7 +44,7 @@ def load_file(path: Path, trust: bool) -> Any:
 
 
 def _is_plain_pickle(path: Path) -> bool:
-    """The older format of torch.save is pickles too, of which the first is a magic number."""
+    """Tell a plain pickle from the older format of torch.save, whose first pickle is a magic number."""
     if head(path).startswith(b"\x80") and path.stat().st_size <= MAX_PICKLE_BYTES:
         with suppress(Exception):
             return bool(read_inert(path.read_bytes()) != torch.serialization.MAGIC_NUMBER)
@@ -71,7 +72,7 @@ def load_stream(file: IO[bytes], origin: str, trust: bool) -> Any:
 
 
 def _numpy_globals() -> list[Any]:
-    """Checkpoints often hold arrays and numbers beside their tensors, under numpy 1's or 2's names."""
+    """List what unpickles numpy 1's and 2's arrays and numbers, which checkpoints often hold."""
     builders = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
     modules = ("numpy.core.multiarray", "numpy._core.multiarray")
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
@@ -79,17 +80,14 @@ def _numpy_globals() -> list[Any]:
 
 
 def state_dicts(loaded: Any, depth: int = 0) -> list[Weights]:
-    """Every state dict in a checkpoint, which may keep them under keys such as "model"."""
+    """Find every state dict in a checkpoint, which may keep them under keys such as "model"."""
     if isinstance(loaded, torch.nn.Module):
         return [dict(loaded.state_dict())]
     if not isinstance(loaded, Mapping) or depth > 2:
         return []
-    own = {
-        key: value
-        for key, value in loaded.items()
-        if isinstance(key, str) and isinstance(value, torch.Tensor)
-    }
-    return [own] * bool(own) + [found for value in loaded.values() for found in state_dicts(value, depth + 1)]
+    own = {key: x for key, x in loaded.items() if isinstance(key, str) and torch.is_tensor(x)}
+    nested = [found for value in loaded.values() for found in state_dicts(value, depth + 1)]
+    return [own, *nested] if own else nested
 
 
 def without_wrappers(name: str) -> str:
@@ -100,30 +98,24 @@ def assign(
     needed: Mapping[str, torch.Tensor],
     candidates: list[Weights],
     origin: str,
-    spellings: Callable[[str], list[str]],
+    spellings: Callable[[str], list[str]] = lambda name: [name],
     spare: Mapping[str, torch.Tensor] | None = None,
 ) -> set[str]:
-    """Fill each needed tensor from the one candidate that has them all. Returns that one's unused names.
+    """Fill each needed tensor from the one candidate that has them all, and return its unused names.
 
     `spellings` gives the names under which a checkpoint may hold a tensor, the likeliest first. `spare` are
     those that, by their names, only training uses: the checkpoint need not have them.
     """
     plain = [{without_wrappers(name): value for name, value in found.items()} for found in candidates] or [{}]
-    matches = [
-        {name: key for name in needed for key in reversed(spellings(without_wrappers(name))) if key in found}
-        for found in plain
-    ]
-    found, keys = max(zip(plain, matches, strict=True), key=lambda pair: len(pair[1]))
+    spelled = [(name, key) for name in needed for key in reversed(spellings(without_wrappers(name)))]
+    matches = [(found, {name: key for name, key in spelled if key in found}) for found in plain]
+    found, keys = max(matches, key=lambda match: len(match[1]))
     if missing := [name for name in needed if name not in keys]:
         raise InputError(
             f"{origin} lacks weights that acting uses: {some(missing)}. It holds {some(list(found))}. "
             "Build the policy as it was built for training."
         )
-    rivals = [
-        pair
-        for pair in zip(plain, matches, strict=True)
-        if len(pair[1]) == len(keys) and pair[0] is not found
-    ]
+    rivals = [(other, at) for other, at in matches if len(at) == len(keys) and other is not found]
     if any(not torch.equal(found[keys[name]], other[at[name]]) for other, at in rivals for name in keys):
         raise InputError(f"{origin} holds several state dicts that fit. Save the one to export by itself.")
     for name, key in keys.items():
@@ -134,9 +126,7 @@ def assign(
         for name, key in keys.items()
         if found[key].shape != needed[name].shape
     ]:
-        raise InputError(
-            f"{origin} does not fit this network: {some(unfit)}. Build it as it was built for training."
-        )
+        raise InputError(f"{origin} does not fit this network: {some(unfit)}. {AS_TRAINED}")
     with torch.no_grad():
         # First, since a critic may share layers with the actor.
         _fill_spare({name: x for name, x in (spare or {}).items() if not is_lazy(x)}, found)
@@ -146,7 +136,7 @@ def assign(
 
 
 def _fill_spare(spare: Mapping[str, torch.Tensor], found: Weights) -> None:
-    """Should acting use one after all, it must be the trained one, or else NaN, which no export survives."""
+    """Fill each with its trained value, or else with NaN, so that no export survives if acting uses it."""
     for tensor in spare.values():
         if tensor.is_floating_point():
             tensor.fill_(torch.nan)
@@ -156,17 +146,13 @@ def _fill_spare(spare: Mapping[str, torch.Tensor], found: Weights) -> None:
             tensor.copy_(saved)
 
 
-def refuse_unused(names: list[str], origin: str) -> None:
-    """Weights left over mean that the network lacks a layer that the trained one had."""
+def refuse_unused(names: Collection[str], origin: str) -> None:
+    """Refuse left-over weights, which mean that the network lacks a layer that the trained one had."""
     if names:
-        raise InputError(
-            f"{origin} holds weights that this network has no place for: {some(sorted(names))}. "
-            "Build it as it was built for training."
-        )
+        unused = some(sorted(names))
+        raise InputError(f"{origin} holds weights that this network has no place for: {unused}. {AS_TRAINED}")
 
 
 def some(items: list[str], most: int = 6) -> str:
-    return (
-        ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
-        or "no weights"
-    )
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more or "no weights"

@@ -37,50 +37,44 @@ def describe_module(thing: Any, options: Options, stated_space: Space | None = N
         held = f"{options.weights.name} also holds {', '.join(loaded.unread_statistics)}"
         evidence = Evidence(unread=f"{held}, but not the formula that the policy was trained with.")
     planned = plan_preprocessing(options, stated_space, example=example, evidence=evidence)
-    preprocessing, convention = _way_to_call(loaded.module, planned, example, options.example_state)
+    preprocessing, convention = _find_convention(loaded.module, planned, example, options.example_state)
     row = as_tensors(preprocessing.network_row())
     initial, memory = convention.initial_state(), _find_memory(loaded.module, convention, row, options.facts)
-    output_space, changed_keys = _rehearse(traceable_copy(loaded.module), convention, row, bool(memory))
+    output_space, changed_keys = _dry_run(traceable_copy(loaded.module), convention, row, bool(memory))
     names = trees.state_names([*initial, *memory], _state_name)
     chooses = any(leaf.dtype != "float32" for leaf in spaces.leaves(output_space).values())
 
-    def act(
-        module: torch.nn.Module, inputs: StepInput, held: Mapping[str, Any]
-    ) -> tuple[Any, dict[str, Any]]:
+    def act(module: torch.nn.Module, inputs: StepInput, held: Mapping[str, Any]) -> StepOutput:
         observation = convention.arguments(module, trees.arrays(inputs.observation))
+        state = {path: inputs.state[names[path]] for path in initial}
         with holding(module, held) as kept:
-            output, state = convention.call(
-                module, observation, {at: inputs.state[names[at]] for at in initial}
-            )
-        return _actions(output, inputs.sample), {names[key]: x for key, x in (*state.items(), *kept.items())}
+            output, state = convention.call(module, observation, state)
+        next_state = {names[key]: x for key, x in (*state.items(), *kept.items())}
+        return StepOutput(_actions(output, inputs.sample), next_state)
 
     def step(module: torch.nn.Module, inputs: StepInput) -> StepOutput:
-        action, state = act(
-            module, inputs, {key: inputs.state[names[key]].reshape(x.shape) for key, x in memory.items()}
-        )
-        rows = {names[key]: state[names[key]].reshape(inputs.state[names[key]].shape) for key in memory}
-        return StepOutput(action, state | rows)
+        held = {key: inputs.state[names[key]].reshape(x.shape) for key, x in memory.items()}
+        output = act(module, inputs, held)
+        for name in [names[key] for key in memory]:
+            output.next_state[name] = output.next_state[name].reshape(inputs.state[name].shape)
+        return output
 
     def reference(query: ReferenceInput) -> StepOutput:
-        """Memory stays in the module's own types here, so that a Python number counts as it does there."""
+        """Act with memory in the module's own types, so that a Python number counts as it does there."""
         state = query.state or {names[path]: x.unsqueeze(0) for path, x in initial.items()}
         held = {key: state[names[key]] if query.state else attrgetter(key)(loaded.module) for key in memory}
         observation = trees.filled(query.observation, as_tensors(query.observation))
         inputs = StepInput(observation, trees.map_arrays(torch.clone, state), sample=query.sample)
-        with (
-            torch.no_grad(),
-            neutral_draws(options.request.sample and not query.sample),
-            refusing_nan(chooses),
-        ):
-            output = StepOutput(*act(loaded.module, inputs, held))
+        is_neutral = options.request.sample and not query.sample
+        with torch.no_grad(), neutral_draws(is_neutral), refusing_nan(chooses):
+            output = act(loaded.module, inputs, held)
         _check_constants(output.action, output_space)
         return output
 
     findings = loaded.findings
     if memory:
-        text = (
-            f"The forward pass changes {', '.join(memory)}, which later actions depend on, so that is state."
-        )
+        changed = ", ".join(memory)
+        text = f"The forward pass changes {changed}, which later actions depend on, so that is state."
         findings.append(note("memory-is-state", text))
     if any(part.any() for part in initial.values()):
         text = "example_state is not all zeros, and was built in as the state that starts an episode."
@@ -105,10 +99,10 @@ def describe_module(thing: Any, options: Options, stated_space: Space | None = N
     )
 
 
-def _way_to_call(
+def _find_convention(
     original: torch.nn.Module, planned: Preprocessing, example: Any, state: Any
 ) -> tuple[Preprocessing, Convention]:
-    """Find a row on which the module runs, and how it wants that. Raises what the first row met."""
+    """Find a row on which the module runs, and how to pass it. Failing that, raise the first row's error."""
     errors, module = [], traceable_copy(original)
     for preprocessing in itertools.chain([planned], planned.with_other_rows()):
         row = preprocessing.network_row()
@@ -121,7 +115,7 @@ def _way_to_call(
 
 
 def _state_name(key: spaces.KeyPath | str) -> str:
-    """A part of the state that forward takes has a path, and an attribute a dotted name."""
+    """Name a part of the state, from its path in forward's argument or its attribute's dotted name."""
     return key.replace(".", "_") if isinstance(key, str) else trees.path_name(key)
 
 
@@ -141,7 +135,7 @@ def _find_memory(
             return start_episode(original, call, facts)
     except Exception as error:
         raise_if_ours(error)
-        return {}  # the rehearsal meets the fault again, and explains it
+        return {}  # the dry run meets the fault again, and explains it
 
 
 def _actions(output: Any, sample: bool) -> Any:
@@ -149,10 +143,10 @@ def _actions(output: Any, sample: bool) -> Any:
     return with_actions(output[0] if has_no_state else output, sample)
 
 
-def _rehearse(
+def _dry_run(
     module: torch.nn.Module, convention: Convention, row: Tensors, one_row_only: bool
 ) -> tuple[Space, list[str]]:
-    """Call the module eagerly. Returns the space of its output, and the keys that it changed in its input."""
+    """Call the module eagerly, and return its output's space and the keys that it changed in its input."""
     errors, is_batched = [], False
     sizes = (1,) if one_row_only else (2, 1)  # two, so that a bare squeeze() keeps the batch axis
     for rows in sizes:
@@ -182,7 +176,7 @@ def _keys(tree: Any, path: spaces.KeyPath = ()) -> set[spaces.KeyPath]:
 
 
 def _check_constants(output: Any, recorded: Space) -> None:
-    """What is no tensor is recorded once, so it must not depend on the observation."""
+    """Refuse an output that is no tensor and that varies, since it is recorded only once."""
     fixed = {path: leaf for path, leaf in spaces.walk(recorded) if isinstance(leaf, Constant)}
     for path, leaf in trees.leaves(output).items() if fixed else ():
         if path in fixed and trees.space_of(leaf) != fixed[path]:

@@ -1,1 +1,1 @@
-"""Rebuilding a policy from weights and a config, without its framework. Written once, for every source."""
+"""This package rebuilds a policy from its weights and config, without its framework."""

@@ -33,24 +33,23 @@ class Actions:
         if bounds is None:
             return self
         given = action_box(self.space.shape, bounds if isinstance(bounds, tuple) else (-bounds, bounds))
-        ends = [np.clip(end, given.low, given.high) for end in (self.space.low, self.space.high)]
-        if np.array_equal(ends, [self.space.low, self.space.high]):
+        limits = [np.clip(x, given.low, given.high) for x in (self.space.low, self.space.high)]
+        if np.array_equal(limits, [self.space.low, self.space.high]):
             return self
-        space = spaces.box(given.shape, "float32", *ends)
+        space = spaces.box(given.shape, "float32", *limits)
         return Actions(space, (*self.steps, Clip(space)))
 
     def rescaled(self, bounds: Bounds) -> Actions:
         """Map [-1, 1] onto `bounds`, with a clip to that range where it is not kept already."""
         space = action_box(self.space.shape, bounds)
         if not np.isfinite([space.low, space.high]).all():
-            raise InputError(
-                f"This policy scales actions to their bounds. Give finite ones: {ACTION_BOUNDS}."
-            )
+            fix = f"Give finite ones: {ACTION_BOUNDS}."
+            raise InputError(f"This policy scales actions to their bounds. {fix}")
         return Actions(space, (*self.clipped(1).steps, Rescale(space)))
 
     @property
     def log_scale(self) -> float:
-        """What rescaling from [-1, 1] takes from a log-probability."""
+        """Return what rescaling from [-1, 1] subtracts from a log-probability."""
         return float(np.log((self.space.high - self.space.low) / 2).sum())
 
     def apply(self, action: Any, library: Any = np) -> Any:

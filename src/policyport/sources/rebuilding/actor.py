@@ -14,13 +14,13 @@ from policyport.frontends import trees
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.sources.rebuilding.actions import Actions
 from policyport.sources.rebuilding.config import Config
-from policyport.sources.rebuilding.heads import chosen
-from policyport.sources.rebuilding.recurrent import initial_state
+from policyport.sources.rebuilding.heads import choose_action
+from policyport.sources.rebuilding.recurrent import Recurrent
 
 
 @dataclass(frozen=True)
 class Live:
-    """How a framework's own modules act."""
+    """These functions run a framework's own modules, for tracing and as the reference."""
 
     step: Callable[[Any, StepInput], StepOutput]  # is given those modules, or a copy
     # The framework's own call: from an observation, its own state or None, and whether to draw, to the
@@ -43,7 +43,10 @@ class Actor:
 
     @property
     def initial_state(self) -> dict[str, np.ndarray]:
-        return dict(self.live.memory) if self.live else initial_state(self.layers)
+        if self.live:
+            return dict(self.live.memory)
+        rnns = (layer for layer in self.layers.modules() if isinstance(layer, Recurrent))
+        return {name: x for rnn in rnns for name, x in rnn.start.items()}
 
     def step(self, layers: Any, inputs: StepInput) -> StepOutput:
         inputs = replace(inputs, observation=as_floats(inputs.observation))
@@ -55,7 +58,7 @@ class Actor:
         mask = None if query.action_mask is None else torch.tensor(query.action_mask)
         with torch.no_grad():
             inputs = StepInput(query.observation, state, action_mask=mask, sample=query.sample)
-            return chosen(self.step(self.layers, inputs), query.sample)
+            return choose_action(self.step(self.layers, inputs), query.sample)
 
 
 def as_floats(observation: Any) -> Any:

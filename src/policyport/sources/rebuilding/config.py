@@ -22,7 +22,7 @@ _REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 
 @dataclass(frozen=True)
 class Config:
-    """One place in a config, which need not exist: `config["policy.activation"]`."""
+    """A Config points to one entry of a config file, which need not exist: `config["policy.activation"]`."""
 
     origin: str = ""  # empty where the run has no config
     root: Any = None
@@ -40,7 +40,7 @@ class Config:
         return replace(self, path=(*self.path, *keys.split(".")))
 
     def __bool__(self) -> bool:
-        """Whether the config has a value here, even one that is false."""
+        """Return whether the config has a value here, even one that is false."""
         return self._find(self.path)[1] not in (None, {})
 
     def __contains__(self, key: str) -> bool:
@@ -51,13 +51,13 @@ class Config:
         return f"{'.'.join(self.path)} in {self.origin}{line}"
 
     def parts(self) -> dict[str, Config]:
-        """Give each entry of a mapping or a list."""
+        """Return each entry of a mapping or a list."""
         keys = _entries(self._find(self.path)[1])
         return {key: replace(self, path=(*self.path, key)) for key in keys}
 
     @property
     def top(self) -> Config:
-        """The whole file, of which this may be one section."""
+        """Return the whole file, of which this may be one section."""
         return replace(self, path=())
 
     def first(self, *keys: str) -> Config:
@@ -84,7 +84,7 @@ class Config:
         return list(parts.values()) if isinstance(value, (list, tuple)) else parts or value
 
     def _find(self, path: tuple[str, ...], depth: int = 0) -> tuple[tuple[str, ...], Any]:
-        """Follow `path`. Returns the place that it leads to through any references, and the value there."""
+        """Return the path that `path` leads to through any references, and the value there."""
         place: tuple[str, ...] = ()
         value = self.root
         for key in path:
@@ -106,11 +106,6 @@ class Config:
 
 
 def _entries(value: Any) -> dict[str, Any]:
-    pairs = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, (list, tuple))
-        else ()
-    )
-    return {str(key): part for key, part in pairs}
+    if isinstance(value, (list, tuple)):
+        value = dict(enumerate(value))
+    return {str(key): part for key, part in value.items()} if isinstance(value, dict) else {}

@@ -8,7 +8,7 @@ from torch import nn
 
 from policyport.contract import spaces
 from policyport.contract.errors import as_input_error
-from policyport.contract.settings import OBSERVATION_GROUPS
+from policyport.contract.settings import OBSERVATION_GROUPS, flag
 from policyport.contract.spaces import KeyPath, Space
 from policyport.sources.rebuilding.config import Config
 from policyport.sources.rebuilding.layers import activation, norm
@@ -18,7 +18,7 @@ _POOLS = {"none": nn.Identity, "max": nn.AdaptiveMaxPool2d, "avg": nn.AdaptiveAv
 
 
 def convolution(tensors: SavedTensors, **options: Any) -> nn.Conv2d:
-    """`options` are those of Conv2d that its weights do not show, such as the stride."""
+    """Build a Conv2d, with the `options` that its weights do not show, such as the stride."""
     outputs, inputs, *kernel = tensors["weight"].take(4).shape
     with as_input_error(f"The config's options for {tensors.name} are not valid", "Correct them."):
         channels = inputs * options.get("groups", 1)
@@ -37,23 +37,18 @@ def encoder(tensors: SavedTensors, config: Config, space: Space, path: KeyPath) 
         image = torch.zeros(1, *spaces.leaves(space)[path].shape)
         for index in config["output_channels"].parts():
             block = {name: (x[index] if x.parts() else x).value() for name, x in config.parts().items() if x}
-            layers.append(_padded(tensors[len(layers)], layers.eval()(image).shape[2:], **block))
+            layers.append(_padded(tensors[len(layers)], layers.eval()(image).shape[2:], block))
             if tensors[len(layers)]:
                 layers.append(norm(tensors[len(layers)], axes=2))
             layers.append(activation(block.get("activation", "elu")))
-            layers.extend([nn.MaxPool2d(3, 2, 1)] * block.get("max_pool", False))
+            if flag(block.get("max_pool", False)):
+                layers.append(nn.MaxPool2d(3, 2, 1))
         return layers.extend([_POOLS[config["global_pool"].value("none")](1), nn.Flatten()])
 
 
-def _padded(
-    tensors: SavedTensors,
-    size: Sequence[int],
-    stride: int = 1,
-    dilation: int = 1,
-    padding: str = "none",
-    **_: Any,
-) -> nn.Conv2d:
-    if padding == "none":
+def _padded(tensors: SavedTensors, size: Sequence[int], options: dict[str, Any]) -> nn.Conv2d:
+    stride, dilation = options.get("stride", 1), options.get("dilation", 1)
+    if (padding := options.get("padding", "none")) == "none":
         return convolution(tensors, stride=stride, dilation=dilation)
     reach = dilation * (tensors["weight"].take(4).shape[-1] - 1) + 1
     margins = tuple((reach - stride - length % stride + 1) // 2 for length in size)

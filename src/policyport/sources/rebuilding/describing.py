@@ -15,12 +15,12 @@ from policyport.frontends.pytorch.beta_draws import BETA_DRAWS
 from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput, StepOutput
-from policyport.sources.base import LoadedPolicy, versions
+from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.rebuilding.actor import Actor, as_floats, zero_row
-from policyport.sources.rebuilding.exported import held_against_exported
+from policyport.sources.rebuilding.exported import compare_with_exported
 from policyport.sources.rebuilding.normalizers import as_step, read_statistics
 from policyport.sources.rebuilding.run import Run
-from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.saved import SavedPolicy
 from policyport.sources.rebuilding.tensors import SavedTensors
 from policyport.steps.normalizer_choice import Evidence, ask_for_statistics, has_seen_nothing
 from policyport.steps.observations import ClipObservation, Normalize
@@ -28,36 +28,32 @@ from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
 def describe_rebuilt(
-    run: Run, read: Callable[[Run], Saved], rebuild: Callable[[Run, Saved], Actor]
+    run: Run, saved: SavedPolicy, rebuild: Callable[[Run, SavedPolicy], Actor]
 ) -> LoadedPolicy:
-    saved = read(run)
-    actor = _evaluating(rebuild(run, saved))
+    def build(run: Run) -> Actor:
+        actor = rebuild(run, saved)
+        actor.layers.eval()
+        return actor
+
+    actor = build(run)
     saved.refuse_leftovers()
     check_finite(actor.layers)
     space, options = actor.observation_space, run.options
     own = as_step(saved.statistics, space, run.checkpoint.name) if saved.statistics else None
     with run.checking_sizes(space):
         actor.actions.apply(actor.act(ReferenceInput(zero_row(space))).action)
-    actor, recordings = held_against_exported(
-        actor, own, run, lambda other: _evaluating(rebuild(other, saved))
-    )
+    actor, recordings = compare_with_exported(actor, own, run, build)
     if isinstance(given := options.normalizer, Normalize):
         options = replace(options, normalizer=as_step(given.statistics[()], space, given.origin))
-    evidence = Evidence("a normaliser", saved=own)
 
     def reference(query: ReferenceInput) -> StepOutput:
         output = actor.act(query)
         return replace(output, action=actor.actions.apply(output.action))
 
-    planned = _with_clip(actor, run, plan_preprocessing(options, space, evidence=evidence))
+    planned = _preprocessing(actor, run, options, Evidence("a normaliser", saved=own))
     policy = described(actor, run, planned, reference, own)
     provenance = replace(policy.provenance, file=run.checkpoint.name)
     return replace(policy, provenance=provenance, witness=Witness.READING, recordings=recordings)
-
-
-def _evaluating(actor: Actor) -> Actor:
-    actor.layers.eval()
-    return actor
 
 
 def describe_live(actor: Actor, run: Run) -> LoadedPolicy:
@@ -77,7 +73,7 @@ def describe_live(actor: Actor, run: Run) -> LoadedPolicy:
     check_finite(actor.layers)
 
     def reference(query: ReferenceInput) -> StepOutput:
-        """The action is the framework's. Only what its call does not return comes from the step."""
+        """Take the action from the framework's call, and only what that does not return from the step."""
         ours, theirs = query.state or (None, None)
         output = actor.act(replace(query, state=ours))
         assert live.inference is not None
@@ -85,19 +81,18 @@ def describe_live(actor: Actor, run: Run) -> LoadedPolicy:
             action, theirs = live.inference(as_floats(query.observation), theirs, query.sample)
         return replace(output, action=action, next_state=(output.next_state, theirs))
 
-    planned = plan_preprocessing(
-        run.options, space, evidence=Evidence(is_live=True, where=actor.normalized_by)
-    )
-    return described(actor, run, _with_clip(actor, run, planned), reference, own)
+    planned = _preprocessing(actor, run, run.options, Evidence(is_live=True, where=actor.normalized_by))
+    return described(actor, run, planned, reference, own)
 
 
-def _with_clip(actor: Actor, run: Run, preprocessing: Preprocessing) -> Preprocessing:
+def _preprocessing(actor: Actor, run: Run, options: Options, evidence: Evidence) -> Preprocessing:
+    """Plan the steps ahead of the network, with any clip of observations before the normaliser."""
+    planned = plan_preprocessing(options, actor.observation_space, evidence=evidence)
+    steps = list(planned.steps)
     if math.isfinite(limit := run.known(CLIP_OBSERVATIONS, actor.observation_clip) or math.inf):
-        steps = list(preprocessing.steps)
         place = next((index for index, x in enumerate(steps) if isinstance(x, Normalize)), len(steps))
         steps.insert(place, ClipObservation(limit))
-        return replace(preprocessing, steps=steps)
-    return preprocessing
+    return replace(planned, steps=steps)
 
 
 def described(
@@ -119,7 +114,7 @@ def described(
         reference,
         actor.actions.space,
         actor.actions.steps,
-        stages=[Stage("network", _outline(actor.layers) or actor.algorithm)],
+        stages=[Stage("network", _layer_kinds(actor.layers) or actor.algorithm)],
         initial_state=actor.initial_state,
         action_mask=actor.action_mask,
         statistics=dict(normalizer.statistics.items()) if normalizer and is_raw else {},
@@ -127,7 +122,7 @@ def described(
     )
 
 
-def _outline(layers: torch.nn.Module) -> str:
+def _layer_kinds(layers: torch.nn.Module) -> str:
     """Name the kinds of layer, which shows the activation that was taken."""
     kinds = (type(x) for x in layers.modules() if not list(x.children()))
     stock = (x.__name__ for x in kinds if x.__module__.startswith("torch.nn.") and x is not torch.nn.Identity)

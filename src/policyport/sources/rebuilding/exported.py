@@ -1,4 +1,4 @@
-"""A second witness: the TorchScript or ONNX file that a run exported for itself."""
+"""Comparing a rebuilt policy with the TorchScript or ONNX file that its run exported."""
 
 import math
 import os
@@ -23,7 +23,7 @@ from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.onnx_file import OnnxFile
 from policyport.sources.rebuilding.actor import Actor
 from policyport.sources.rebuilding.layers import linear_layers
-from policyport.sources.rebuilding.run import COMMON_ACTIVATIONS, Run
+from policyport.sources.rebuilding.run import COMMON_ACTIVATIONS, Run, run_folder
 from policyport.sources.torchscript import TorchScript
 from policyport.steps.observations import Normalize
 
@@ -39,20 +39,19 @@ class _Recording:
     actions: np.ndarray
 
     def error_of(self, actor: Actor) -> float:
-        """The file may end with the network, or take its action through the action steps."""
+        """Measure the relative error, before or after the action steps, since the file may hold either."""
         raw, state = [], None
         for observation in self.observations:
             output = actor.act(ReferenceInput(observation, state))
             raw.append(trees.as_numpy(output.action))
             state = output.next_state
-        ours = (
-            x.reshape(_STEPS, -1) for x in (np.concatenate(raw), actor.actions.apply(np.concatenate(raw)))
-        )
+        actions = np.concatenate(raw)
+        ours = (x.reshape(_STEPS, -1) for x in (actions, actor.actions.apply(actions)))
         errors = [np.abs(x - self.actions).max() for x in ours if x.shape == self.actions.shape]
         return float(min(errors, default=math.inf) / max(1, np.abs(self.actions).max()))
 
 
-def held_against_exported(
+def compare_with_exported(
     actor: Actor, normalizer: Normalize | None, run: Run, rebuild: Callable[[Run], Actor]
 ) -> tuple[Actor, list[str]]:
     """Compare `actor` with the run's own files of the same weights, which are evidence for its open facts.
@@ -63,7 +62,7 @@ def held_against_exported(
     Raises:
         InputError: No reading of the checkpoint does.
     """
-    files = [path for pattern in _PLACES for path in sorted(run.folder.glob(pattern))]
+    files = [path for pattern in _PLACES for path in sorted(run_folder(run.checkpoint).glob(pattern))]
     recordings = [found for path in files if (found := _record(path, actor, normalizer, run))]
     for recording in recordings:
         agrees = partial(_agrees, recording, run, rebuild)
@@ -71,7 +70,10 @@ def held_against_exported(
         if run.facts.try_against(recording.name, agrees, but=[STOCK_CLASS.name]):
             actor = rebuild(run)
         if not (error := recording.error_of(actor)) <= DEFAULT_TOLERANCE:
-            raise _disagreement(recording, error, run, agrees)
+            raise InputError(
+                f"The run's own {recording.name} has the weights of {run.checkpoint.name}, but acts "
+                f"differently from policyport's reading of it, by {error:.2g}. {_suggest_fix(run, agrees)}"
+            )
         text = (
             f"The run's own {recording.name} has the same weights. On {_STEPS} steps it acts as the "
             f"checkpoint was read, to within {error:.0e}."
@@ -89,32 +91,28 @@ def _agrees(recording: _Recording, run: Run, rebuild: Callable[[Run], Actor], fa
         return False
 
 
-def _disagreement(
-    recording: _Recording, error: float, run: Run, agrees: Callable[[Facts], bool]
-) -> InputError:
-    fitting = (name for name in COMMON_ACTIVATIONS if agrees(run.facts.assuming({ACTIVATION.name: name})))
-    fix = "If that file does more than the checkpoint holds, export it instead. If it is wrong, move it away."
-    if name := next(fitting, None):
-        fix = f"It agrees with another activation: pass --set activation={name}, and check the config."
-    return InputError(
-        f"The run's own {recording.name} has the weights of {run.checkpoint.name}, but acts differently from "
-        f"policyport's reading of it, by {error:.2g}. {fix}"
+def _suggest_fix(run: Run, agrees: Callable[[Facts], bool]) -> str:
+    for name in COMMON_ACTIVATIONS:
+        if agrees(run.facts.assuming({ACTIVATION.name: name})):
+            return f"It agrees with another activation: pass --set activation={name}, and check the config."
+    return (
+        "If that file does more than the checkpoint holds, export it instead. If it is wrong, move it away."
     )
 
 
 def _record(path: Path, actor: Actor, normalizer: Normalize | None, run: Run) -> _Recording | None:
-    name = Path(os.path.relpath(path, run.folder)).as_posix()
+    name = Path(os.path.relpath(path, run_folder(run.checkpoint))).as_posix()
     leaves = spaces.leaves(actor.observation_space)
     try:
         check_file(path)
-        if not any(_holds(path, layer.weight.detach().numpy()) for layer in _acting_layers(actor)):
+        if not any(_contains(path, layer.weight.detach().numpy()) for layer in _acting_layers(actor)):
             raise InputError("It has other weights, as from another iteration.")
         if any(len(leaf.shape) != 1 for leaf in leaves.values()):
             raise InputError("Files that take images are not compared.")
         raw = _observations(actor, normalizer)
         seen = [normalizer.original(x) for x in raw] if normalizer else raw
         given = raw
-        if normalizer and not _holds(path, np.hstack([x.mean for x in normalizer.statistics.values()])):
+        if normalizer and not _contains(path, np.hstack([x.mean for x in normalizer.statistics.values()])):
             given = seen
             text = f"{name} lacks the checkpoint's normaliser, so do not deploy that file."
             run.findings.append(note("own-export-lacks-normalizer", text))
@@ -126,12 +124,12 @@ def _record(path: Path, actor: Actor, normalizer: Normalize | None, run: Run) ->
 
 
 def _acting_layers(actor: Actor) -> list[torch.nn.Linear]:
-    """The last layer of each part. An earlier one may have been frozen, and so be in every iteration."""
+    """Return each part's last layer. An earlier one may have been frozen, and so be in every iteration."""
     return [layers[-1] for layers in map(linear_layers, actor.layers.children()) if layers]
 
 
-def _holds(path: Path, values: np.ndarray) -> bool:
-    """Both formats store tensors as they are. An ONNX file may transpose them, or keep them beside it."""
+def _contains(path: Path, values: np.ndarray) -> bool:
+    """Search the file for the raw bytes of `values`. ONNX may transpose them, or keep them beside it."""
     files = [file for file in (path, path.with_name(f"{path.name}.data")) if file.is_file()]
     stored = b"".join(file.read_bytes() for file in files)
     return any(x.astype("<f4").tobytes() in stored for x in (values, values.T))

@@ -31,7 +31,7 @@ Formula = Callable[[Values], Any]
 
 
 class Expression:
-    """Call it with the value of each of `names`. Raises InputError for anything outside the list."""
+    """An expression is called with the value of each of `names`. An unlisted operation raises InputError."""
 
     def __init__(self, text: str, names: Collection[str], origin: str) -> None:
         self._known, self.names = names, set[str]()

@@ -14,13 +14,9 @@ from torch.nn.functional import softplus
 
 from policyport.frontends.step import Categorical, Gaussian, StepInput, StepOutput
 
-Change = Callable[[torch.Tensor], torch.Tensor]
-
 
 class Head(nn.Module):
-    """Takes the numbers as the action, after `layers`."""
-
-    parts = 1  # how many numbers it reads for each one of the action
+    """The plain head takes the output of `layers` as the action."""
 
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
@@ -46,7 +42,7 @@ class CategoricalHead(Head):
 
 
 class GaussianHead(Head):
-    """`layers` give the mean, and `spread` the std or its log. Without it, each is half of the numbers."""
+    """The mean comes from `layers`, and the std or its log from `spread`, or else each is half the input."""
 
     def __init__(
         self,
@@ -57,7 +53,6 @@ class GaussianHead(Head):
     ) -> None:
         super().__init__(*layers)
         self.spread, self.is_log, self.std_range = spread, is_log, std_range
-        self.parts = 2 if spread is None else 1
 
     def forward(self, x: torch.Tensor, inputs: StepInput) -> StepOutput:
         mean, spread = x.chunk(2, -1) if self.spread is None else (x, self.spread(x))
@@ -67,11 +62,9 @@ class GaussianHead(Head):
 
 
 class SquashedHead(Head):
-    """The tanh of a Gaussian. `log_scale` is what a later rescaling takes from the log-probability."""
+    """The action is the tanh of a Gaussian. A later rescaling takes `log_scale` off the log-probability."""
 
-    parts = 2
-
-    def __init__(self, std: Change, log_scale: float = 0) -> None:
+    def __init__(self, std: Callable[[torch.Tensor], torch.Tensor], log_scale: float = 0) -> None:
         super().__init__()
         self.std, self.log_scale = std, log_scale
 
@@ -83,15 +76,13 @@ class SquashedHead(Head):
         return StepOutput(raw.tanh(), log_prob=(normal.log_prob(raw) - log_slope).sum(-1) - self.log_scale)
 
 
-def log_std_between(low: float, high: float) -> Change:
-    """Give a std whose log a tanh keeps within a range."""
+def log_std_between(low: float, high: float) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a function that gives a std, whose log a tanh keeps between `low` and `high`."""
     return lambda spread: (low + (high - low) * (spread.tanh() + 1) / 2).exp()
 
 
 class BetaHead(Head):
-    """A Beta distribution with one peak, whose deterministic action is its mean."""
-
-    parts = 2
+    """The action is drawn from a Beta distribution with one peak, or is its mean."""
 
     def __init__(self, log_scale: float = 0) -> None:
         super().__init__()
@@ -105,8 +96,8 @@ class BetaHead(Head):
         return StepOutput(2 * share - 1, log_prob=log_prob.sum(-1) - self.log_scale)
 
 
-def chosen(output: StepOutput, sample: bool) -> StepOutput:
-    """Choose where a step left that to `assemble`, by PyTorch's own distributions."""
+def choose_action(output: StepOutput, sample: bool) -> StepOutput:
+    """Choose the action where a step left that to `assemble`, by PyTorch's own distributions."""
     if output.action is not None:
         return output
     if isinstance(given := output.distribution, Gaussian):

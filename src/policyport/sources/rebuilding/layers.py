@@ -65,7 +65,7 @@ def linear(tensors: SavedTensors) -> nn.Linear:
 
 
 def norm(tensors: SavedTensors, axes: int = 1, epsilon: float = 1e-5) -> nn.Module:
-    """A batch norm over `axes` spatial axes, or a layer norm, as the tensors show. Without any, no norm."""
+    """Build a batch norm over `axes` spatial axes, a layer norm or nothing, as the tensors show."""
     if not tensors:
         return nn.Identity()
     shape = tuple(tensors["weight"].take().shape)
@@ -87,7 +87,7 @@ def mlp(
     norms: Sequence[nn.Module] = (),
 ) -> nn.Sequential:
     """Chain linear layers, each with its activation from `names`, and after that its norm, if any."""
-    after = activations(names, len(linears) - (not activate_last))
+    after = activations(names, len(linears) if activate_last else len(linears) - 1)
     steps = itertools.zip_longest(map(linear, linears), after, norms)
     return nn.Sequential(*(layer for step in steps for layer in step if layer is not None))
 
@@ -101,7 +101,7 @@ def widths(module: nn.Module) -> list[int]:
 
 
 def input_width(*modules: nn.Module) -> int:
-    """How many numbers the first linear or recurrent layer in `modules` takes."""
+    """Return how many numbers the first linear or recurrent layer in `modules` takes."""
     layers = (x for module in modules for x in module.modules() if isinstance(x, (nn.Linear, nn.RNNBase)))
     first = next(layers)
     return int(first.in_features if isinstance(first, nn.Linear) else first.input_size)
@@ -113,7 +113,7 @@ class Residual(nn.Sequential):
 
 
 def residual_mlp(tensors: SavedTensors) -> nn.Sequential:
-    """Blocks of two normalised linear layers with ReLU, between a batch norm and an RMS norm."""
+    """Build blocks of two normalised linear layers with ReLU, between a batch norm and an RMS norm."""
 
     def block(place: SavedTensors) -> Residual:
         halves = ((linear(place[f"linear{i}"]), norm(place[f"norm{i}"]), nn.ReLU()) for i in (1, 2))
@@ -125,7 +125,7 @@ def residual_mlp(tensors: SavedTensors) -> nn.Sequential:
 
 
 class Vector(nn.Module):
-    """A learned vector, such as a std, in the place of a layer."""
+    """This layer gives every row the same learned vector, such as a std."""
 
     def __init__(self, tensors: SavedTensors) -> None:
         super().__init__()
@@ -138,15 +138,14 @@ class Vector(nn.Module):
 def normalized(x: torch.Tensor, statistics: InputStatistics | None) -> torch.Tensor:
     if statistics is None:
         return x
-    mean, std = (
-        torch.tensor(part).float().reshape(x.shape[1:]) for part in (statistics.mean, statistics.std)
-    )
+    mean = torch.tensor(statistics.mean).float().reshape(x.shape[1:])
+    std = torch.tensor(statistics.std).float().reshape(x.shape[1:])
     scaled = (x - mean) / std
     return scaled if statistics.clip is None else scaled.clamp(-statistics.clip, statistics.clip)
 
 
 class Denormalize(nn.Module):
-    """Takes a critic's output back to the scale of the returns."""
+    """This layer takes a critic's output back to the scale of the returns."""
 
     def __init__(self, statistics: InputStatistics | None) -> None:
         super().__init__()
@@ -158,7 +157,7 @@ class Denormalize(nn.Module):
 
 
 class Lambda(nn.Module):
-    """A function without weights, in the place of a layer."""
+    """This layer applies a function that has no weights."""
 
     def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
@@ -169,7 +168,7 @@ class Lambda(nn.Module):
 
 
 class Branches(nn.ModuleList):
-    """Layers side by side, whose outputs are joined."""
+    """These layers take the same input, and their outputs are concatenated."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([layer(x) for layer in self], -1)

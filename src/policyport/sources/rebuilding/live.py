@@ -10,25 +10,17 @@ import torch
 from torch import nn
 
 from policyport.contract.errors import calling_user_code
-from policyport.contract.spaces import Space
-from policyport.environments.spaces import read_space
 from policyport.frontends import trees
 from policyport.frontends.pytorch.copies import private_copy
 from policyport.frontends.pytorch.memory import holding
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.sources.rebuilding.actor import Live
 from policyport.sources.rebuilding.recurrent import from_rnn, initial_memory_of, to_rnn
-from policyport.sources.rebuilding.run import in_key_order
 
 _MEMORY_ATTRIBUTES = ("hidden_state", "hidden_states")
 
 
-def private_module(thing: Any) -> Any:
-    """Copy a module, or the one whose method `thing` is."""
-    return private_copy(getattr(thing, "__self__", thing))
-
-
-def stand_in(owner: Any, *inner: str) -> Any:
+def cpu_copy(owner: Any, *inner: str) -> Any:
     """Copy a runner, agent or player, and the plain objects in its attributes `inner`, to act on the CPU.
 
     Each copy has modules of its own, and shares the rest with the original, such as its environment.
@@ -37,25 +29,16 @@ def stand_in(owner: Any, *inner: str) -> Any:
     held = [{name: x for name, x in vars(part).items() if isinstance(x, nn.Module)} for part in originals]
     modules = private_copy(nn.ModuleList(nn.ModuleList(part.values()) for part in held))
     copies = [
-        changed(part, device=torch.device("cpu"), **dict(zip(names, own, strict=True)))
+        with_attributes(part, device=torch.device("cpu"), **dict(zip(names, own, strict=True)))
         for part, names, own in zip(originals, held, modules, strict=True)
     ]
-    return changed(copies[0], **dict(zip(inner, copies[1:], strict=True)))
+    return with_attributes(copies[0], **dict(zip(inner, copies[1:], strict=True)))
 
 
-def changed(thing: Any, **attributes: Any) -> Any:
+def with_attributes(thing: Any, **attributes: Any) -> Any:
     duplicate = copy.copy(thing)
     vars(duplicate).update(attributes)
     return duplicate
-
-
-def module_or_identity(thing: Any) -> nn.Module:
-    return thing if isinstance(thing, nn.Module) else nn.Identity()
-
-
-def sorted_space(space: Any) -> Space:
-    """Read a Gymnasium space, for a framework that joins a dict's parts in the order of their keys."""
-    return in_key_order(read_space(space))
 
 
 def flat(tree: Any) -> torch.Tensor:
@@ -77,7 +60,7 @@ def as_hidden(state: Mapping[str, Any]) -> list[torch.Tensor]:
 
 
 class AttributeMemory:
-    """The state that wrappers of an `rnn` keep in an attribute, where None starts an episode."""
+    """Wrappers of an `rnn` keep its state in an attribute, where None starts an episode. This exposes it."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._names, self._start = module, dict[str, list[str]](), dict[str, np.ndarray]()
@@ -88,8 +71,8 @@ class AttributeMemory:
             if name in vars(part) and isinstance(getattr(part, "rnn", None), nn.RNNBase)
         }
 
-    def rehearse(self, act: Callable[[], Any]) -> Any:
-        """Act once, to learn which of them acting uses. Returns the action."""
+    def dry_run(self, act: Callable[[], Any]) -> Any:
+        """Act once, to learn which of the attributes acting uses, and return the action."""
         fix = "Check any sizes that you gave. For a method with more arguments, pass it with example=."
         with (
             calling_user_code("The policy fails on its observation", fix),
@@ -103,7 +86,7 @@ class AttributeMemory:
             self._start |= start
         return action
 
-    def around(
+    def as_live(
         self,
         act: Callable[[Any, StepInput], StepOutput],
         infer: Callable[[Any, bool], Any],

@@ -1,8 +1,6 @@
-"""The shapes in which frameworks put their layers together."""
+"""The architectures that frameworks build from their layers."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +15,12 @@ from policyport.sources.rebuilding.layers import Denormalize, linear
 from policyport.sources.rebuilding.recurrent import Recurrent, State
 from policyport.sources.rebuilding.tensors import SavedTensors
 
+_OBSERVATION_NAMES = ("OBSERVATIONS", "STATES")
+_OUTPUT_NAMES = ("ACTIONS", "ONE")  # of the last layer
+
 
 class Joined(nn.Module):
-    """An observation as one vector: its own vectors in order, and then what encoders make of the rest."""
+    """This layer concatenates an observation's vectors, and then what encoders make of its other parts."""
 
     def __init__(self, encoders: Mapping[KeyPath, nn.Module] | None = None) -> None:
         super().__init__()
@@ -32,7 +33,7 @@ class Joined(nn.Module):
 
 
 class Trunk(nn.Module):
-    """Layers, any memory with its norm, and more layers. The observation may skip to either side of it."""
+    """A trunk is layers, any RNN with its norm, and more layers. Its input may skip to or past the RNN."""
 
     def __init__(
         self,
@@ -59,47 +60,42 @@ class Trunk(nn.Module):
 
 
 class Containers(nn.Module):
-    """Named stacks of layers, each on an expression of the observation and of the earlier ones.
+    """Each named stack of layers takes an expression of the observation and of the earlier stacks."""
 
-    An expression of a last layer ends them. Expressions call the observation by any of `given`, and that
-    layer's output by any of `returned`.
-    """
-
-    def __init__(self, given: Sequence[str], returned: Sequence[str], origin: str) -> None:
+    def __init__(self, origin: str) -> None:
         super().__init__()
-        self.given, self.returned, self.origin = given, returned, origin
+        self.origin = origin
         self.stacks, self.inputs = nn.ModuleList(), dict[str, Expression]()
 
     def add(self, name: str, expression: str, stack: nn.Module) -> None:
-        self.inputs[name] = Expression(expression, (*self.given, *self.inputs), self.origin)
+        self.inputs[name] = Expression(expression, (*_OBSERVATION_NAMES, *self.inputs), self.origin)
         self.stacks.append(stack)
 
-    def end(self, last: SavedTensors, expression: str) -> Containers:
-        self.output = Expression(expression, (*self.returned, *self.inputs), self.origin)
-        self.last = linear(last) if self.output.names & set(self.returned) else nn.Identity()
-        return self
+    def set_output(self, last: SavedTensors, expression: str) -> None:
+        self.output = Expression(expression, (*_OUTPUT_NAMES, *self.inputs), self.origin)
+        self.last = linear(last) if self.output.names & set(_OUTPUT_NAMES) else nn.Identity()
 
     @property
     def reads(self) -> set[str]:
-        """The names by which the observation is read."""
-        return {name for expression in self.inputs.values() for name in expression.names} & set(self.given)
+        """Return the names by which the observation is read."""
+        return {name for name in _OBSERVATION_NAMES if any(name in x.names for x in self.inputs.values())}
 
     @property
     def width(self) -> int | None:
-        """Of the observation, where a linear layer takes it whole."""
+        """Return the observation's width, if a linear layer takes it whole."""
         first = next(iter(self.stacks[0]), self.last)
         is_whole = next(iter(self.inputs.values())).is_name and isinstance(first, nn.Linear)
         return first.in_features if is_whole else None
 
     def forward(self, observation: Any) -> torch.Tensor:
-        values = dict.fromkeys(self.given, observation)
+        values = dict.fromkeys(_OBSERVATION_NAMES, observation)
         for (name, expression), stack in zip(self.inputs.items(), self.stacks, strict=True):
             x = values[name] = stack(expression(values))
-        return self.output(values | dict.fromkeys(self.returned, self.last(x)))
+        return self.output(values | dict.fromkeys(_OUTPUT_NAMES, self.last(x)))
 
 
 class ActorCritic(nn.Module):
-    """A whole step. `value` reads the `critic`'s trunk, or without one the actor's."""
+    """This module takes a whole step. `value` reads the `critic`'s trunk, or without one the actor's."""
 
     def __init__(
         self, trunk: Trunk, head: nn.Module, critic: Trunk | None = None, value: nn.Module | None = None
@@ -110,6 +106,6 @@ class ActorCritic(nn.Module):
 
     def forward(self, inputs: StepInput) -> StepOutput:
         x, state = self.trunk(inputs.observation, inputs.state)
-        judged, its_state = self.critic(inputs.observation, inputs.state) if self.critic else (x, {})
-        value = self.value(judged) if self.value else None
-        return replace(self.head(x, inputs), next_state=state | its_state, value=value)
+        features, critic_state = self.critic(inputs.observation, inputs.state) if self.critic else (x, {})
+        value = self.value(features) if self.value else None
+        return replace(self.head(x, inputs), next_state=state | critic_state, value=value)

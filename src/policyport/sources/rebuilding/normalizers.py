@@ -24,7 +24,8 @@ def read_statistics(
             tensors[other].set_aside()
         return tensors[name].take().double().numpy().ravel()  # each framework computes in float32
 
-    with np.errstate(invalid="ignore"), as_input_error(f"{tensors.origin} has a broken normaliser", _FIX):
+    fix = "Copy or save it again."
+    with np.errstate(invalid="ignore"), as_input_error(f"{tensors.origin} has a broken normaliser", fix):
         if tensors["_mean"]:  # rsl_rl
             return InputStatistics.of(take("_mean"), take("_std", "_var", "count") + 0.01)
         if tensors["running_variance"]:  # skrl
@@ -35,9 +36,6 @@ def read_statistics(
         if tensors["mean"] and tensors["std"]:  # Brax
             return InputStatistics.of(take("mean"), take("std"))
     return None
-
-
-_FIX = "Copy or save it again."
 
 
 def as_step(statistics: InputStatistics, space: Space, origin: str) -> Normalize:

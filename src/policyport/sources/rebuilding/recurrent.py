@@ -14,7 +14,7 @@ State = Mapping[str, torch.Tensor]
 
 
 class Recurrent(nn.Module):
-    """An LSTM or a GRU that takes one step. Without tensors, it passes its input on."""
+    """An LSTM or a GRU takes one step. Without tensors, `rnn` is None, and the trunk skips it."""
 
     def __init__(self, tensors: SavedTensors, prefix: str = "") -> None:
         super().__init__()
@@ -23,8 +23,7 @@ class Recurrent(nn.Module):
         self.kind = self.rnn.mode.lower() if self.rnn else "none"
 
     def forward(self, x: torch.Tensor, state: State) -> tuple[torch.Tensor, State]:
-        if self.rnn is None:
-            return x, {}
+        assert self.rnn is not None
         y, after = self.rnn(x.unsqueeze(0), to_rnn(state, self.start))
         return y.squeeze(0), from_rnn(after, self.start)
 
@@ -50,9 +49,3 @@ def to_rnn(state: State, names: Iterable[str]) -> Any:
 def from_rnn(hidden: Any, names: Iterable[str]) -> dict[str, torch.Tensor]:
     parts = [hidden] if torch.is_tensor(hidden) else hidden
     return {name: part.transpose(0, 1) for name, part in zip(names, parts, strict=True)}
-
-
-def initial_state(layers: nn.Module) -> dict[str, np.ndarray]:
-    return {
-        name: x for part in layers.modules() if isinstance(part, Recurrent) for name, x in part.start.items()
-    }

@@ -63,10 +63,6 @@ class Run:
     options: Options
     findings: list[Finding] = field(default_factory=list)
 
-    @property
-    def folder(self) -> Path:
-        return run_folder(self.checkpoint)
-
     def wants(self, output: str) -> bool:
         return output in self.options.request.wanted
 
@@ -78,7 +74,7 @@ class Run:
         return self.options.facts
 
     def assuming(self, facts: Facts) -> Run:
-        """Give the run as another reading of it sees it, which leaves no mark on this one."""
+        """Return a copy of the run with other facts, and with findings of its own."""
         return replace(self, options=replace(self.options, facts=facts), findings=[])
 
     def known(self, setting: Setting[T], stated: Config | None = None) -> T | None:
@@ -105,7 +101,7 @@ class Run:
         usual: Any = None,
         possible: Sequence[Any] = (),
     ) -> T:
-        """As `known`, or else open a question. `where` says where the user finds the value."""
+        """Take a fact as `known` does, or else ask. `where` says where the user finds the value."""
         if (value := self.known(setting, stated)) is not None:
             return value
         if stated is not None and not self.config.origin:
@@ -150,14 +146,11 @@ class Run:
 
     def checking_sizes(self, space: Space) -> AbstractContextManager[None]:
         """Report a failure of the rebuilt layers on an observation of `space`."""
-        critic = " Its critic may observe more than its actor: leave out --outputs value." * self.wants(
-            "value"
-        )
-        return as_input_error(
-            f"The sizes in {self.checkpoint} disagree, for an observation of {spaces.describe(space)}",
-            f"Check the config, or give the observation with --obs-shape or {OBSERVATION_GROUPS}.{critic} "
-            + AS_LIVE_OBJECT,
-        )
+        problem = f"The sizes in {self.checkpoint} disagree, for an observation of {spaces.describe(space)}"
+        fix = f"Check the config, or give the observation with --obs-shape or {OBSERVATION_GROUPS}."
+        if self.wants("value"):
+            fix += " Its critic may observe more than its actor: leave out --outputs value."
+        return as_input_error(problem, f"{fix} {AS_LIVE_OBJECT}")
 
     def need_critic(self, is_usable: object) -> None:
         if not is_usable:
@@ -168,12 +161,12 @@ class Run:
 
     @property
     def needs_std(self) -> bool:
-        """Whether the spread of a distribution matters to this export."""
+        """Return whether the spread of a distribution matters to this export."""
         request = self.options.request
         return request.sample or request.train == "ppo" or self.wants("log_prob")
 
     def is_log_std(self, stated: Config) -> bool:
-        """Whether a std that depends on the state is given as its log."""
+        """Return whether a std that depends on the state is given as its log."""
         where = f"It is `{stated.path[-1]}` in the training's config."
         return self.needs_std and self.fact(STD_TYPE, stated, where, "scalar", ("scalar", "log")) == "log"
 

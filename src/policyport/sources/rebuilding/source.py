@@ -17,14 +17,14 @@ from policyport.sources.rebuilding.config import Config
 from policyport.sources.rebuilding.run import Run, run_folder
 
 if TYPE_CHECKING:
-    from policyport.sources.rebuilding.saved import Saved
+    from policyport.sources.rebuilding.saved import SavedPolicy
 
 
 class RebuiltSource(Source):
-    """A framework whose checkpoints are read without it. Its live objects are traced as they are.
+    """This source reads a framework's checkpoints without it, and traces its live objects as they are.
 
     What needs PyTorch lies in two modules of the source's package, which are imported only for use.
-    `checkpoint` has `read(run) -> Saved` and `rebuild(run, saved) -> Actor`. `live` has
+    `checkpoint` has `read(run) -> SavedPolicy` and `rebuild(run, saved) -> Actor`. `live` has
     `take(thing, run, saved) -> Actor`, for a private copy of `thing` with any `saved` weights in it.
     """
 
@@ -41,7 +41,7 @@ class RebuiltSource(Source):
     def is_live(self, thing: Any) -> bool:
         return False
 
-    def read(self, run: Run) -> Saved:
+    def read(self, run: Run) -> SavedPolicy:
         return self._module("checkpoint").read(run)
 
     def rank(self, checkpoint: Path) -> tuple[bool, int]:
@@ -71,7 +71,8 @@ class RebuiltSource(Source):
             run = Run(self.framework, Path(type(thing).__name__), Config(), options)
             return describe_live(self._module("live").take(thing, run, saved), run)
         options.refuse(["weights"], f"does not apply to a checkpoint of {self.framework}. Leave it out.")
-        return describe_rebuilt(self.open(thing, options), self.read, self._module("checkpoint").rebuild)
+        run = self.open(thing, options)
+        return describe_rebuilt(run, self.read(run), self._module("checkpoint").rebuild)
 
     def open(self, path: Path, options: Options) -> Run:
         """Find the checkpoint that `path` is or holds, and its config."""
@@ -94,7 +95,9 @@ class RebuiltSource(Source):
     def _checkpoint_at(self, path: Path) -> Path | None:
         if self.is_checkpoint(path):
             return path
-        found = [entry for pattern in self.checkpoints for entry in path.glob(pattern)] * path.is_dir()
+        if not path.is_dir():
+            return None
+        found = [entry for pattern in self.checkpoints for entry in path.glob(pattern)]
         # By name alone, so that a damaged file is reported, and no earlier one is taken in its place.
         chosen = max(sorted(found), key=self.rank, default=None)
         if chosen and chosen.is_file():

@@ -13,12 +13,13 @@ from policyport.contract.errors import InputError
 from policyport.sources.rebuilding.run import AS_LIVE_OBJECT
 from policyport.sources.torch_weights import Weights, assign, load_file, refuse_unused, some, without_wrappers
 
-_DEEPEST = 6
+L = TypeVar("L", bound=torch.nn.Module)
+_MAX_DEPTH = 6
 
 
 @dataclass(frozen=True)
 class SavedTensors:
-    """One place among the tensors, which need not exist: `tensors["actor"]["0.weight"]`."""
+    """SavedTensors points to a dotted name, which need not exist: `tensors["actor"]["0.weight"]`."""
 
     origin: str
     by_name: Weights  # of the whole checkpoint
@@ -59,16 +60,16 @@ class SavedTensors:
             )
         tensor = self.by_name[self.name]
         if rank not in (None, tensor.ndim):
-            raise self.unfit(f"{rank} axes")
+            raise self._wrong_shape(f"{rank} axes")
         self.used.add(self.name)
         return tensor.detach().float()
 
     def fill(self, layer: L) -> L:
-        """Give `layer` the tensors that stand here."""
+        """Copy the tensors under this name into `layer`."""
         with torch.no_grad():
             for name, place in layer.state_dict().items():
                 if (tensor := self[name].take()).shape != place.shape:
-                    raise self[name].unfit(str(tuple(place.shape)))
+                    raise self[name]._wrong_shape(str(tuple(place.shape)))
                 place.copy_(tensor)
         return layer
 
@@ -78,19 +79,14 @@ class SavedTensors:
 
     def load_into(self, module: torch.nn.Module) -> None:
         """Fill a live module, which must have a place for each tensor here, and no other."""
-        refuse_unused(
-            list(assign(module.state_dict(), [self.state_dict()], self.origin, lambda name: [name])),
-            self.origin,
-        )
+        unused = assign(module.state_dict(), [self.state_dict()], self.origin)
+        refuse_unused(unused, self.origin)
 
-    def unfit(self, expected: str) -> InputError:
+    def _wrong_shape(self, expected: str) -> InputError:
         return InputError(
             f"The sizes in {self.origin} disagree: {self.name} has shape "
             f"{tuple(self.by_name[self.name].shape)}, where its layer needs {expected}. {AS_LIVE_OBJECT}"
         )
-
-
-L = TypeVar("L", bound=torch.nn.Module)
 
 
 def _flattened(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -98,6 +94,6 @@ def _flattened(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, torch
         content = content.state_dict()
     if isinstance(content, torch.Tensor):
         yield without_wrappers(".".join(path)), content
-    elif isinstance(content, Mapping) and len(path) < _DEEPEST:
+    elif isinstance(content, Mapping) and len(path) < _MAX_DEPTH:
         for key, part in content.items():
             yield from _flattened(part, (*path, str(key)))

@@ -29,7 +29,7 @@ class RlGames(RebuiltSource):
         return comes_from(thing, "rl_games") and "BasePlayer" in kinds(thing)
 
     def rank(self, checkpoint: Path) -> tuple[bool, int]:
-        """The best has the run's plain name. Others add their epoch or frame, and most their reward."""
+        """Rank by name: the best has the run's plain name, and others add their epoch or frame."""
         if count := re.search(r"(?:ep|frame)_?(\d+)", checkpoint.stem):
             return False, int(count[1])
         number = re.search(r"_(\d+)$", checkpoint.stem)

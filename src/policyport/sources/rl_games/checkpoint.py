@@ -15,7 +15,7 @@ from policyport.sources.rebuilding.config import Config
 from policyport.sources.rebuilding.normalizers import read_statistics
 from policyport.sources.rebuilding.recurrent import Recurrent
 from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, COMMON_BOUNDS, NO_CLIP, Run
-from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.saved import SavedPolicy
 from policyport.sources.rebuilding.tensors import SavedTensors
 from policyport.sources.rl_games import MU_ACTIVATION
 
@@ -27,15 +27,16 @@ _LOG_STD = ("continuous_a2c_logstd", "continuous_amp")  # the second is IsaacGym
 _MODELS = (*_LOG_STD, "continuous_a2c", "discrete_a2c", "multi_discrete_a2c", "soft_actor_critic")
 
 
-def read(run: Run) -> Saved:
+def read(run: Run) -> SavedPolicy:
     tensors = SavedTensors.load(run.checkpoint, run.options.trust)
     normalizer = tensors.first("running_mean_std", "model.running_mean_std")  # up to 1.1, beside the model
     if tensors["running_mean_std"]:
         tensors["model.running_mean_std"].set_aside()
-    return Saved.of(tensors, tensors.first("model", "actor"), normalizer, _TRAINING_ONLY)
+    policy = tensors.first("model", "actor")
+    return SavedPolicy(tensors, policy, normalizer, read_statistics(normalizer), _TRAINING_ONLY)
 
 
-def rebuild(run: Run, saved: Saved) -> Actor:
+def rebuild(run: Run, saved: SavedPolicy) -> Actor:
     network, config = saved.policy["a2c_network"], run.config
     if unread := network.first("actor_cnn", "actor_mlp.linears"):
         raise InputError(f"{run.checkpoint} has {unread.name}, which is not read. {AS_LIVE_OBJECT}")
@@ -63,8 +64,8 @@ def rebuild(run: Run, saved: Saved) -> Actor:
 def _trunk(run: Run, tensors: SavedTensors, role: str) -> networks.Trunk:
     is_separate, rnn = bool(tensors.first("critic_mlp", "c_rnn")), run.config["network.rnn"]
     run.expect(run.config["network.separate"], settings.flag, is_separate)
-    own, mlp = f"{role[0]}_" * is_separate, _mlp(run, tensors[f"{role}_mlp"])
-    memory = Recurrent(tensors.first(f"{own}rnn.rnn", f"{own}rnn"), "critic_" * (role == "critic"))
+    own, mlp = f"{role[0]}_" if is_separate else "", _mlp(run, tensors[f"{role}_mlp"])
+    memory = Recurrent(tensors.first(f"{own}rnn.rnn", f"{own}rnn"), "critic_" if role == "critic" else "")
     if memory.rnn:
         run.need_config("a recurrent layer")
     if run.config.origin and rnn["name"].value("none") != memory.kind:
@@ -138,9 +139,8 @@ def _rescaled_to(run: Run, size: int, limit: float) -> Bounds:
     )
     space = run.options.env.action_space if run.options.env else None
     shown = [as_typed((space.low, space.high))] if isinstance(space, spaces.Box) else COMMON_BOUNDS
-    return run.fact(
-        settings.ACTION_BOUNDS, run.config["env.clip_actions"], where, shown[0], (*shown, NO_CLIP)
-    )
+    stated = run.config["env.clip_actions"]
+    return run.fact(settings.ACTION_BOUNDS, stated, where, shown[0], (*shown, NO_CLIP))
 
 
 def _squashed(run: Run, size: int) -> tuple[heads.Head, Actions]:
@@ -151,13 +151,13 @@ def _squashed(run: Run, size: int) -> tuple[heads.Head, Actions]:
     return heads.SquashedHead(std), Actions.within(size, 1).clipped((np.min(low), np.max(high)))
 
 
-def _critic(run: Run, saved: Saved) -> tuple[networks.Trunk | None, nn.Module]:
+def _critic(run: Run, saved: SavedPolicy) -> tuple[networks.Trunk | None, nn.Module]:
     network = saved.policy["a2c_network"]
     run.need_critic(network["value"] and not run.config["config.central_value_config"])
     last = layers.linear(network["value"])
     run.need_critic(last.out_features == 1)
-    scale = layers.Denormalize(
-        read_statistics(saved.tensors.first("model.value_mean_std", "reward_mean_std"))
-    )
+    scale = read_statistics(saved.tensors.first("model.value_mean_std", "reward_mean_std"))
     trunk = _trunk(run, network, "critic") if network.first("critic_mlp", "c_rnn") else None
-    return trunk, nn.Sequential(last, _activation(run.config["network.value_activation"]), scale)
+    return trunk, nn.Sequential(
+        last, _activation(run.config["network.value_activation"]), layers.Denormalize(scale)
+    )

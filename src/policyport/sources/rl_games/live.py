@@ -17,15 +17,15 @@ from policyport.sources.rebuilding.actor import Actor, Live
 from policyport.sources.rebuilding.normalizers import read_statistics
 from policyport.sources.rebuilding.recurrent import from_rnn
 from policyport.sources.rebuilding.run import Run
-from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.saved import SavedPolicy
 from policyport.sources.rebuilding.tensors import SavedTensors
 
 _SCALER = "running_mean_std"
 
 
-def take(original: Any, run: Run, saved: Saved | None) -> Actor:
+def take(original: Any, run: Run, saved: SavedPolicy | None) -> Actor:
     bounds = {name: x.cpu() for name, x in vars(original).items() if name in ("actions_low", "actions_high")}
-    player = live.changed(live.stand_in(original), has_batch_dimension=True, **bounds)
+    player = live.with_attributes(live.cpu_copy(original), has_batch_dimension=True, **bounds)
     model, is_sac = player.model, hasattr(player.model, "sac_network")
     if saved:
         saved.load_into(*(model.sac_network.actor, getattr(model, _SCALER, None)) if is_sac else (model,))
@@ -69,10 +69,10 @@ def take(original: Any, run: Run, saved: Saved | None) -> Actor:
 
 
 def _initial_state(player: Any) -> dict[str, np.ndarray]:
-    """A separate critic's state comes after the actor's."""
+    """Name the player's recurrent state, in which a separate critic's comes after the actor's."""
     sizes = [part.shape for part in player.model.get_default_rnn_state()] if player.is_rnn else []
     is_separate = bool(sizes) and getattr(player.model.a2c_network, "separate", False)
-    own = ["h", "c", *map(str, range(2, len(sizes)))][: len(sizes) // (1 + is_separate)]
+    own = ["h", "c", *map(str, range(2, len(sizes)))][: len(sizes) // 2 if is_separate else len(sizes)]
     return live.zero_state(sizes, [*own, *(f"critic_{name}" for name in own)])
 
 

@@ -12,9 +12,10 @@ from policyport.contract.findings import left_to_user
 from policyport.sources.rebuilding import convolutions, heads, layers, networks
 from policyport.sources.rebuilding.actions import Actions
 from policyport.sources.rebuilding.actor import Actor
+from policyport.sources.rebuilding.normalizers import read_statistics
 from policyport.sources.rebuilding.recurrent import Recurrent
 from policyport.sources.rebuilding.run import Run
-from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.saved import SavedPolicy
 from policyport.sources.rebuilding.tensors import SavedTensors
 from policyport.sources.rsl_rl import DISTRIBUTION
 
@@ -24,15 +25,14 @@ _STUDENTS = ("StudentTeacher", "StudentTeacherRecurrent")
 _STDS = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
 
 
-class _Part:
-    """The actor, student or critic: from 4.0 a model, and before that members of one policy."""
+class _Model:
+    """This locates the actor, student or critic: from 4.0 a model, and before that part of one policy."""
 
     def __init__(self, run: Run, tensors: SavedTensors, role: str = "") -> None:
-        role = role or (
-            "student" if tensors.first("student_state_dict", "model_state_dict.student") else "actor"
-        )
+        has_student = tensors.first("student_state_dict", "model_state_dict.student")
+        role = role or ("student" if has_student else "actor")
         is_old = bool(tensors["model_state_dict"])
-        self.run, self.role, self.prefix = run, role, f"{role}_" * is_old
+        self.run, self.role, self.prefix = run, role, f"{role}_" if is_old else ""
         self.tensors = tensors.first("model_state_dict", f"{role}_state_dict")
         self.config = run.config["policy" if is_old else role]
         self.mlp, self.cnns = self.tensors.first(role, "mlp"), self.tensors[f"{self.prefix}cnns"]
@@ -43,15 +43,14 @@ class _Part:
         self.groups = run.config["obs_groups"]["policy" if is_old and role != "critic" else role].value([])
 
     def trunk(self) -> tuple[networks.Trunk, spaces.Space]:
-        memory = Recurrent(self.rnn, "critic_" * (self.role == "critic"))
+        memory = Recurrent(self.rnn, "critic_" if self.role == "critic" else "")
         body = layers.residual_mlp(self.mlp) if self.mlp["input_norm"] else self._mlp()
         if (kind := self.config["class_name"].get(settings.class_name, "")) in (*_STOCK, *_STUDENTS):
             self.run.expect(self.config["rnn_type"] if memory.rnn else None, str.lower, memory.kind)
             if bool(re.search("RNN|Recurrent", kind)) != bool(memory.rnn):
                 raise self.run.mismatch(f"it names {kind}, but the weights' recurrent layer is {memory.kind}")
-        space = self.run.observation_groups(
-            self.groups, None if self.cnns else layers.input_width(memory, body)
-        )
+        width = None if self.cnns else layers.input_width(memory, body)
+        space = self.run.observation_groups(self.groups, width)
         return networks.Trunk(networks.Joined(dict(self._encoders(space))), memory, body), space
 
     def _mlp(self) -> nn.Module:
@@ -59,14 +58,12 @@ class _Part:
         where = "It is `activation` in the training's config of the policy."
         names = self.run.activations(self.config["activation"], where, "elu", len(linears) > 1)
         if "crelu" in names and not self.run.config.origin:
-            raise InputError(
-                "crelu is ReLU in rsl_rl 1.0, and CELU later. Pass --set activation=relu, or celu."
-            )
+            fix = "Pass --set activation=relu, or celu."
+            raise InputError(f"crelu is ReLU in rsl_rl 1.0, and CELU later. {fix}")
         mlp = layers.mlp(linears, names)
         first, stated = layers.input_width(mlp), self.config[f"{self.prefix}hidden_dims"]
-        self.run.expect(
-            stated, lambda sizes: [first if x == -1 else x for x in sizes], layers.widths(mlp)[:-1]
-        )
+        hidden = layers.widths(mlp)[:-1]
+        self.run.expect(stated, lambda sizes: [first if x == -1 else x for x in sizes], hidden)
         return mlp
 
     def _encoders(self, space: spaces.Space) -> Iterator[tuple[spaces.KeyPath, nn.Module]]:
@@ -77,47 +74,50 @@ class _Part:
             yield path, convolutions.encoder(self.cnns[group], config, space, path)
 
 
-def read(run: Run) -> Saved:
+def read(run: Run) -> SavedPolicy:
     tensors = SavedTensors.load(run.checkpoint, run.options.trust)
-    part = _Part(run, tensors)
-    others = r"critic|memory_c\." + r"|teacher|memory_t\." * (part.role == "student")
-    return Saved.of(tensors, part.tensors, part.normalizer, rf"{_TRAINING_ONLY}|model_state_dict\.({others})")
+    model = _Model(run, tensors)
+    others = r"critic|memory_c\.|teacher|memory_t\." if model.role == "student" else r"critic|memory_c\."
+    training_only = rf"{_TRAINING_ONLY}|model_state_dict\.({others})"
+    return SavedPolicy(
+        tensors, model.tensors, model.normalizer, read_statistics(model.normalizer), training_only
+    )
 
 
-def rebuild(run: Run, saved: Saved) -> Actor:
-    part = _Part(run, saved.tensors)
-    sizes = [key for key in part.config.parts() if key.endswith("hidden_dims")]
-    if run.config.origin and not (part.config and (not sizes or f"{part.prefix}hidden_dims" in sizes)):
-        raise run.mismatch(f"it does not describe the {part.role} of this release")
-    run.require_stock_class(part.config["class_name"], (*_STOCK, *_STUDENTS))
+def rebuild(run: Run, saved: SavedPolicy) -> Actor:
+    model = _Model(run, saved.tensors)
+    sizes = [key for key in model.config.parts() if key.endswith("hidden_dims")]
+    if run.config.origin and not (model.config and (not sizes or f"{model.prefix}hidden_dims" in sizes)):
+        raise run.mismatch(f"it does not describe the {model.role} of this release")
+    run.require_stock_class(model.config["class_name"], (*_STOCK, *_STUDENTS))
     # The newer switch counts where it stands at all, even as the `{}` that Isaac Lab writes for none.
-    is_new = not part.outside and (key := f"{part.prefix}obs_normalization") in part.config
-    switch = part.config[key] if is_new else run.config["empirical_normalization"]
-    run.expect(switch, settings.flag, bool(part.normalizer))
-    (trunk, space), critic = part.trunk(), None
+    is_new = not model.outside and (key := f"{model.prefix}obs_normalization") in model.config
+    switch = model.config[key] if is_new else run.config["empirical_normalization"]
+    run.expect(switch, settings.flag, bool(model.normalizer))
+    (trunk, space), critic = model.trunk(), None
     if run.wants("value"):
-        other = _Part(run, saved.tensors, "critic")
+        other = _Model(run, saved.tensors, "critic")
         is_idle = other.outside and not other.outside["_mean"].take().any()  # 2.x then gives it the actor's
-        run.need_critic(other.mlp and other.groups == part.groups)
+        run.need_critic(other.mlp and other.groups == model.groups)
         run.need_critic(is_idle or saved.normalizes_like(other.normalizer))
         critic = other.trunk()[0]
-    head, actions = _head(run, part, layers.widths(trunk)[-1])
+    head, actions = _head(run, model, layers.widths(trunk)[-1])
     actions = actions.clipped(run.config["clip_actions"].get(settings.positive, None))
     if not run.config.origin:  # rsl_rl itself clips nothing
         run.findings.append(left_to_user("environment-clips", "any clip that the environment applies"))
-    return Actor(part.role, networks.ActorCritic(trunk, head, critic), space, actions)
+    return Actor(model.role, networks.ActorCritic(trunk, head, critic), space, actions)
 
 
-def _distribution(run: Run, part: _Part) -> str:
-    stated, is_doubled = part.config["distribution_cfg.class_name"], part.config["state_dependent_std"]
-    if part.tensors.first("distribution.range_scale", *_STDS):
-        shown = "gaussian" if part.tensors.first(*_STDS) else "squashedgaussian"
+def _distribution(run: Run, model: _Model) -> str:
+    stated, is_doubled = model.config["distribution_cfg.class_name"], model.config["state_dependent_std"]
+    if model.tensors.first("distribution.range_scale", *_STDS):
+        shown = "gaussian" if model.tensors.first(*_STDS) else "squashedgaussian"
         run.expect(stated, DISTRIBUTION.parse, shown)
         run.expect(is_doubled, settings.flag, False)
         return shown
     # With no tensor for the std, the last layer gives the mean alone, or is twice as wide.
-    has_std = bool(part.prefix) or part.config["stochastic"].flag()  # as every policy has before 4.0
-    if part.config and not (part.config["distribution_cfg"] or run.is_set(DISTRIBUTION)):
+    has_std = bool(model.prefix) or model.config["stochastic"].flag()  # as every policy has before 4.0
+    if model.config and not (model.config["distribution_cfg"] or run.is_set(DISTRIBUTION)):
         if is_doubled.flag():
             return "heteroscedasticgaussian"
         if not has_std:
@@ -131,8 +131,8 @@ def _distribution(run: Run, part: _Part) -> str:
     return run.fact(DISTRIBUTION, stated, where, possible=("none", "heteroscedasticgaussian", "beta"))
 
 
-def _head(run: Run, part: _Part, width: int) -> tuple[heads.Head, Actions]:
-    kind, options = _distribution(run, part), part.config["distribution_cfg"]
+def _head(run: Run, model: _Model, width: int) -> tuple[heads.Head, Actions]:
+    kind, options = _distribution(run, model), model.config["distribution_cfg"]
     std_range = options["std_range"].get(settings.numbers, None)
     if kind == "beta":
         where = "It is `action_range` in the config of the Beta distribution."
@@ -140,15 +140,17 @@ def _head(run: Run, part: _Part, width: int) -> tuple[heads.Head, Actions]:
         actions = Actions.within(width // 2, 1).rescaled(bounds)
         return heads.BetaHead(actions.log_scale), actions
     if kind == "squashedgaussian":
-        middle, half = (part.tensors[f"distribution.range_{x}"].take().numpy() for x in ("offset", "scale"))
+        middle, half = (model.tensors[f"distribution.range_{x}"].take().numpy() for x in ("offset", "scale"))
         actions = Actions.within(width // 2, 1).rescaled((middle - half, middle + half))
         logs = (-5, 2) if std_range is None else np.log(std_range.clip(1e-6)).tolist()
         return heads.SquashedHead(heads.log_std_between(*logs), actions.log_scale), actions
-    std, stated = part.tensors.first(*_STDS), options["std_type"] or part.config["noise_std_type"]
-    is_log = "log" in std.name if kind == "gaussian" else kind != "none" and run.is_log_std(stated)
+    if kind == "none":
+        return heads.Head(), Actions.within(width).clipped(run.known(settings.ACTION_BOUNDS))
     limits = (1e-6, 1e6) if std_range is None else std_range.clip(1e-6).tolist()
-    spread = layers.Vector(std) if kind == "gaussian" else None
-    head = (
-        heads.Head() if kind == "none" else heads.GaussianHead(spread=spread, is_log=is_log, std_range=limits)
-    )
-    return head, Actions.within(width // head.parts).clipped(run.known(settings.ACTION_BOUNDS))
+    if kind == "gaussian":
+        std = model.tensors.first(*_STDS)
+        head = heads.GaussianHead(spread=layers.Vector(std), is_log="log" in std.name, std_range=limits)
+    else:  # the last layer gives the mean and the std
+        is_log = run.is_log_std(options["std_type"] or model.config["noise_std_type"])
+        head, width = heads.GaussianHead(is_log=is_log, std_range=limits), width // 2
+    return head, Actions.within(width).clipped(run.known(settings.ACTION_BOUNDS))

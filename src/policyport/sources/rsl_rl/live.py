@@ -9,31 +9,32 @@ from torch import nn
 
 from policyport.contract import settings, spaces
 from policyport.environments.classes import comes_from
+from policyport.frontends.pytorch.copies import private_copy
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.sources.rebuilding import layers, live
 from policyport.sources.rebuilding.actions import Actions
 from policyport.sources.rebuilding.actor import Actor, zero_row
 from policyport.sources.rebuilding.run import Run
-from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.saved import SavedPolicy
 from policyport.sources.rsl_rl import runner_of
 
+_NORMALIZER = re.compile(r"(^|\.obs_|actor_obs_|student_obs_)normalizer$")
 _IN_THE_RUNNER = (
     "In rsl_rl 2 the runner holds the normaliser, if the config has `empirical_normalization`. Export the "
     "runner, or name its checkpoint as the file."
 )
 
 
-def take(thing: Any, run: Run, saved: Saved | None) -> Actor:
-    runner = live.stand_in(runner_of(thing), "alg") if runner_of(thing) else None
-    policy = _policy_of(runner.alg) if runner else live.private_module(thing)
+def take(thing: Any, run: Run, saved: SavedPolicy | None) -> Actor:
+    runner = live.cpu_copy(runner_of(thing), "alg") if runner_of(thing) else None
+    policy = _policy_of(runner.alg) if runner else private_copy(getattr(thing, "__self__", thing))
     infer = runner.get_inference_policy() if runner else getattr(policy, "act_inference", policy)
-    modules = nn.ModuleDict(
-        {"policy": policy, "normalizer": getattr(runner, "obs_normalizer", nn.Identity())}
-    )
+    normalizer = getattr(runner, "obs_normalizer", nn.Identity())
+    modules = nn.ModuleDict({"policy": policy, "normalizer": normalizer})
     if saved:
-        saved.load_into(*modules.values())
+        saved.load_into(policy, normalizer)
     (space, pack), memory = _observation(run, policy, runner), live.AttributeMemory(modules)
-    size = memory.rehearse(lambda: infer(pack(zero_row(space)))).shape[-1]
+    size = memory.dry_run(lambda: infer(pack(zero_row(space)))).shape[-1]
     limit = getattr(runner.env, "clip_actions", None) if runner else None  # of Isaac Lab's wrapper
     actions = Actions.within(size).clipped(run.known(settings.ACTION_BOUNDS) or limit)
 
@@ -48,31 +49,26 @@ def take(thing: Any, run: Run, saved: Saved | None) -> Actor:
         return StepOutput(action, log_prob=measure(action) if run.wants("log_prob") else None)
 
     def inference(given: Any, sample: bool) -> Any:
-        return actions.apply(
-            act(modules, StepInput(given, sample=True)).action if sample else infer(pack(given))
-        )
+        action = act(modules, StepInput(given, sample=True)).action if sample else infer(pack(given))
+        return actions.apply(action)
 
-    normalizers = [
-        x
-        for name, x in modules.named_modules()
-        if re.search(r"(^|\.obs_|actor_obs_|student_obs_)normalizer$", name)
-    ]
-    acting = memory.around(act, inference, normalizers)
+    normalizers = [x for name, x in modules.named_modules() if _NORMALIZER.search(name)]
+    acting = memory.as_live(act, inference, normalizers)
     outside = _IN_THE_RUNNER if runner is None and _runner_normalizes(policy) else ""
     return Actor(type(policy).__name__, modules, space, actions, acting, normalized_by=outside)
 
 
 def _runner_normalizes(policy: Any) -> bool:
-    """Whether `policy` is of release 2: 1.0 has no normaliser, and from 3.0 each policy holds its own."""
+    """Return whether `policy` is of release 2: 1.0 has no normaliser, and from 3.0 it holds its own."""
     has_own = any(name.endswith("obs_normalizer") for name, _ in policy.named_children())
     has_any = hasattr(sys.modules.get("rsl_rl.modules"), "EmpiricalNormalization")
     return comes_from(policy, "rsl_rl") and has_any and not has_own
 
 
 def _policy_of(alg: Any) -> Any:
-    return (
-        alg.get_policy() if hasattr(alg, "get_policy") else getattr(alg, "policy", None) or alg.actor_critic
-    )
+    if hasattr(alg, "get_policy"):
+        return alg.get_policy()
+    return getattr(alg, "policy", None) or alg.actor_critic
 
 
 def _observation(run: Run, policy: Any, runner: Any) -> tuple[spaces.Space, Callable[[Any], Any]]:
@@ -81,13 +77,11 @@ def _observation(run: Run, policy: Any, runner: Any) -> tuple[spaces.Space, Call
     names = groups["policy"] if isinstance(groups, dict) else [*groups, *getattr(policy, "obs_groups_2d", [])]
     if runner and run.given_observation() is None:
         seen = runner.env.get_observations()
-        parts = {name: seen[name] for name in names} or {
-            "policy": seen[0] if isinstance(seen, tuple) else seen
-        }
+        whole = seen[0] if isinstance(seen, tuple) else seen
+        parts = {name: seen[name] for name in names} or {"policy": whole}
         shapes = {name: tuple(x.shape[1:]) for name, x in parts.items()}
         run = run.assuming(run.facts.assuming({settings.OBSERVATION_GROUPS.name: shapes}))
     first = (getattr(policy, x, None) for x in ("memory_a", "memory_s", "rnn", "actor", "student", "mlp"))
     width = None if run.given_observation() else layers.input_width(*filter(None, first))
-    return run.observation_groups(
-        names, width
-    ), lambda x: {names[0]: x} if names and not isinstance(x, dict) else x
+    space = run.observation_groups(names, width)
+    return space, lambda x: {names[0]: x} if names and not isinstance(x, dict) else x

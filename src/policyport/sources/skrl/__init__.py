@@ -10,6 +10,7 @@ from policyport.files.torch_outline import torch_outline
 from policyport.sources.rebuilding.source import RebuiltSource
 
 ROLES = ("policy", "q_network")
+_SIGNS = re.compile(r"best_agent|agent_\d|_preprocessor|_container|log_std_parameter")
 _MIXINS = ("gaussian", "multivariategaussian", "deterministic", "categorical", "multicategorical")
 DISTRIBUTION = known.Setting(
     "distribution", "categorical", known.one_of(*_MIXINS, suffix="Mixin"), "the mixin of the policy's model"
@@ -53,12 +54,9 @@ class Skrl(RebuiltSource):
         saved = torch_outline(path)
         agents = [agent for agent in (saved, *saved.values()) if agent.keys() & set(ROLES)]  # one, or several
         names = str([path.stem, *map(list, agents), *(list(saved.get(role, ())) for role in ROLES)])
-        is_apart = re.search(
-            r"'(\w+_container\.0\.weight|log_std_parameter)'", str(list(saved))
-        )  # store_separately
-        return bool(is_apart) or bool(
-            agents and re.search(r"best_agent|agent_\d|_preprocessor|_container|log_std_parameter", names)
-        )
+        if re.search(r"'(\w+_container\.0\.weight|log_std_parameter)'", str(list(saved))):
+            return True  # one model alone, as store_separately saves it
+        return bool(agents and _SIGNS.search(names))
 
     def is_live(self, thing: Any) -> bool:
         return comes_from(thing, "skrl") and hasattr(thing, "checkpoint_modules")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import nn
 
 from policyport.contract import settings, spaces
 from policyport.contract.errors import InputError
@@ -12,10 +13,10 @@ from policyport.sources.rebuilding import heads, layers, networks
 from policyport.sources.rebuilding.actions import Actions, Bounds
 from policyport.sources.rebuilding.actor import Actor, zero_row
 from policyport.sources.rebuilding.config import Config
-from policyport.sources.rebuilding.listed import listed_layers
+from policyport.sources.rebuilding.convolutions import convolution
 from policyport.sources.rebuilding.normalizers import read_statistics
 from policyport.sources.rebuilding.run import NO_CLIP, Run
-from policyport.sources.rebuilding.saved import Saved
+from policyport.sources.rebuilding.saved import SavedPolicy
 from policyport.sources.rebuilding.tensors import SavedTensors
 from policyport.sources.skrl import CLIP_THRESHOLD, DISTRIBUTION, OUTPUT, RELEASE, ROLES
 
@@ -24,7 +25,7 @@ _ACTIVATIONS = {"elu", "leaky_relu", "relu", "selu", "sigmoid", "softmax", "soft
 _NEW, _OLD = "observation_preprocessor", "state_preprocessor"
 
 
-def read(run: Run) -> Saved:
+def read(run: Run) -> SavedPolicy:
     tensors, agent = _modules(run), run.config["agent"]
     # From 2.0 the state is the critic's, with a preprocessor of its own, unless the policy reads it.
     is_new = tensors[_NEW] or _NEW in agent
@@ -33,7 +34,7 @@ def read(run: Run) -> Saved:
     stated = name if _NEW in agent or (is_new and reads_state) else _OLD  # 2.x renames a lone older key
     is_wanted = tensors[name] and run.options.normalizer is None
     if is_wanted and not (agent or is_new or run.options.is_normalizer) and _release(run) > 1:
-        return Saved(tensors, tensors.first(*ROLES), tensors[_NEW], None, _TRAINING_ONLY)
+        return SavedPolicy(tensors, tensors.first(*ROLES), tensors[_NEW], None, _TRAINING_ONLY)
     options = agent[f"{stated}_kwargs"]
     clip = run.known(CLIP_THRESHOLD, options["clip_threshold"])
     if is_wanted and not agent:
@@ -46,15 +47,12 @@ def read(run: Run) -> Saved:
     elif agent and bool(agent[stated]) != bool(statistics):
         raise run.mismatch(f"only one of the two has a RunningStandardScaler as its {name}")
     rule = _TRAINING_ONLY if statistics else rf"(?!{name})({_TRAINING_ONLY})"
-    return Saved(tensors, tensors.first(*ROLES), tensors[name], statistics, rule)
+    return SavedPolicy(tensors, tensors.first(*ROLES), tensors[name], statistics, rule)
 
 
 def _release(run: Run) -> int:
-    where = (
-        f"The {_OLD} is the policy's in skrl 1, and the critic's in skrl 2. See `pip show skrl` where it "
-        "trained."
-    )
-    return run.fact(RELEASE, run.config["agent"], where, 1, (1, 2))
+    why = f"The {_OLD} is the policy's in skrl 1, and the critic's in skrl 2."
+    return run.fact(RELEASE, run.config["agent"], f"{why} See `pip show skrl` where it trained.", 1, (1, 2))
 
 
 def _modules(run: Run) -> SavedTensors:
@@ -63,22 +61,19 @@ def _modules(run: Run) -> SavedTensors:
     tensors = SavedTensors.load(path, trust)
     if "log_std_parameter" in tensors or any("_container" in name for name in tensors):
         role = "q_network" if "q_network" in path.name else "policy"
-        files = {
-            x: path.with_name(path.name.replace(role, x)) for x in (_NEW, _OLD, "value", "value_preprocessor")
-        }
-        beside = {
-            x: SavedTensors.load(file, trust).by_name
-            for x, file in files.items()
-            if path != file and file.exists()
-        }
-        return SavedTensors.of({role: tensors.by_name, **beside}, tensors.origin)
+        modules = {role: tensors.by_name}
+        for name in (_NEW, _OLD, "value", "value_preprocessor"):
+            file = path.with_name(path.name.replace(role, name))
+            if file != path and file.exists():
+                modules[name] = SavedTensors.load(file, trust).by_name
+        return SavedTensors.of(modules, tensors.origin)
     if tensors.first(*ROLES):
         return tensors
     agent = run.facts.choose(settings.AGENT, list(tensors), f"{path.name} holds one policy for each agent.")
     return SavedTensors.of(tensors[agent].state_dict(), tensors.origin)
 
 
-def rebuild(run: Run, saved: Saved) -> Actor:
+def rebuild(run: Run, saved: SavedPolicy) -> Actor:
     role, critic, value = saved.policy.name, None, None
     policy = _model(run, saved.policy, role)
     has_own_state = saved.tensors[_NEW] and _OLD in run.config["agent"]
@@ -98,37 +93,69 @@ def rebuild(run: Run, saved: Saved) -> Actor:
 
 
 def _model(run: Run, tensors: SavedTensors, role: str) -> networks.Containers:
-    """A shared model has the containers of its first role, and a last layer for each."""
+    """Build the model of `role`. A shared one has its first role's containers, and a last layer for each."""
     models, last = run.config["models"], tensors.first(f"{role}_layer", "mean_layer", "mean_net.0")
     config = models[role]
     if models and not config:
         raise run.mismatch(f"it has no model of a {role}")
-    built = networks.Containers(("OBSERVATIONS", "STATES"), ("ACTIONS", "ONE"), run.config.origin or "--set")
+    built = networks.Containers(run.config.origin or "--set")
     shared = models.first(*(f"{name}.network" for name in (*models.parts(), role))) if last else None
     for container in (shared or config["network"]).parts().values():
         place = tensors[f"{container['name'].value()}_container"]
-        stack = listed_layers(run, place, container["layers"], _activations(run, container["activations"]))
+        stack = _listed_layers(run, place, container["layers"], _activations(run, container["activations"]))
         built.add(container["name"].value(), container["input"].get(OUTPUT.parse, "STATES"), stack)
     if built.inputs:
         output = _output(run, config) if role in ROLES else config["output"].get(OUTPUT.parse, "ONE")
-        return built.end(last or place[len(stack)], output)
+        built.set_output(last or place[len(stack)], output)
+        return built
     # One plain stack: as skrl built it up to 1.2, or as most hand-written models are.
     *hidden, last = *layers.numbered(tensors.first("net_container", "net")), *filter(None, [last])
     where = "See the definition of the policy's model."
     names = run.activations(config["hidden_activation"], where, None, bool(hidden))
     built.add("net", "STATES", layers.mlp(hidden, names, activate_last=True))
     run.expect(config["hiddens"], list, layers.widths(built))
-    stated = (
-        f"{config['output_scale'].value(1)} * {config['output_activation'].value() or 'identity'}(ACTIONS)"
-    )
-    return built.end(last, run.known(OUTPUT) or (stated if config["hiddens"] else _output(run, config)))
+    scale, function = config["output_scale"].value(1), config["output_activation"].value() or "identity"
+    stated = f"{scale} * {function}(ACTIONS)"
+    built.set_output(last, run.known(OUTPUT) or (stated if config["hiddens"] else _output(run, config)))
+    return built
+
+
+def _listed_layers(run: Run, tensors: SavedTensors, config: Config, names: Sequence[str]) -> nn.Sequential:
+    """Build layers listed as widths or `{kind: options}`. All but `flatten` get an activation of `names`."""
+    stack, stated = nn.Sequential(), list(config.parts().values())
+    for layer, after in zip(stated, layers.activations(names, len(stated)), strict=True):
+        kind, options = next(iter(layer.parts().items()), (str(layer.value()), layer))
+        if (kind := kind.lower()) == "flatten":
+            start, end = options.first("start_dim", "0"), options.first("end_dim", "1")
+            stack.append(nn.Flatten(start.get(int, 1), end.get(int, -1)))
+            continue
+        saved = tensors[len(stack)]
+        stack.append(_convolution(saved, options) if kind == "conv2d" else _linear(run, saved, options))
+        if not isinstance(after, nn.Identity):  # which has no index among skrl's layers
+            stack.append(after)
+    return stack
+
+
+def _linear(run: Run, tensors: SavedTensors, options: Config) -> nn.Linear:
+    layer = layers.linear(tensors)
+    width = options.first("out_features", "features", "0") or options
+    if not isinstance(width.value(), str):  # a name, such as ACTIONS
+        run.expect(width, int, layer.out_features)
+    return layer
+
+
+def _convolution(tensors: SavedTensors, options: Config) -> nn.Conv2d:
+    """Build a Conv2d. As a list, the options are the channels, the kernel, the stride and the padding."""
+    stride, padding = options.first("stride", "strides", "2").value(1), options.first("padding", "3").value(0)
+    others = {name: options[name].value() for name in ("dilation", "groups", "padding_mode") if options[name]}
+    padding = padding.lower() if isinstance(padding, str) else padding
+    return convolution(tensors, stride=stride, padding=padding, **others)
 
 
 def _output(run: Run, config: Config) -> str:
     where = "See what the model's `compute` returns: ACTIONS is that layer, as in 2*tanh(ACTIONS)."
-    return run.fact(
-        OUTPUT, config["output"], where, "ACTIONS", ("ACTIONS", "tanh(ACTIONS)", "2*tanh(ACTIONS)")
-    )
+    possible = ("ACTIONS", "tanh(ACTIONS)", "2*tanh(ACTIONS)")
+    return run.fact(OUTPUT, config["output"], where, "ACTIONS", possible)
 
 
 def _activations(run: Run, stated: Config) -> Sequence[str]:
@@ -172,5 +199,5 @@ def _head(run: Run, tensors: SavedTensors, size: int) -> tuple[heads.Head, Actio
         return heads.Head(), actions
     logs = [config["min_log_std"].get(float, -20), config["max_log_std"].get(float, 2)]
     limits = np.exp(logs).tolist() if config["clip_log_std"].flag(True) else None
-    mean = [layers.Lambda(lambda x: bounded.apply(x, torch))] * clips_mean
+    mean = [layers.Lambda(lambda x: bounded.apply(x, torch))] if clips_mean else []
     return heads.GaussianHead(*mean, spread=layers.Vector(log_std), is_log=True, std_range=limits), actions
