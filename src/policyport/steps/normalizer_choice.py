@@ -77,8 +77,9 @@ def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[
     if beneath := next((x for x in deeper if x in NORMALIZERS and evidence.wrapper in (x, "")), None):
         if options.normalizer:
             raise InputError(
-                f"The environment's {beneath} lies beneath another wrapper, so with --normalizer observations "
-                f"would be normalised twice. Leave that out, or pass the environment without {beneath}."
+                f"The environment's {beneath} lies beneath another wrapper, so with --normalizer "
+                "observations would be normalised twice. Leave that out, or pass the environment without "
+                f"{beneath}."
             )
         return steps, []
     chosen, findings = _normalizer(options, evidence, steps)
