@@ -168,7 +168,7 @@ def test_writers_and_readers_at_once_never_see_a_mix(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format_version 3.*Upgrade"),
+        ({"format_version": 4}, "format_version 4.*Upgrade"),
         ({"files": {"../outside": "0"}}, "not inside the bundle"),
         ({"signature": None}, "not a valid policyport manifest"),
         ({"observation_space": {"type": "Discrete", "n": 2, "start": 0}}, "disagree"),

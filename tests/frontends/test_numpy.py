@@ -1,5 +1,7 @@
 """Traced numpy code against numpy, and traced images against OpenCV and Gymnasium, bit for bit."""
 
+from collections import deque
+
 import cv2
 import gymnasium as gym
 import numpy as np
@@ -10,7 +12,8 @@ import pytest
 from policyport.frontends.numpy import opencv
 from policyport.frontends.numpy.tracing import trace_numpy
 from policyport.graph.builder import Builder
-from policyport.steps.wrappers.stepping import WrapperStep
+from policyport.steps.wrappers.isolation import Isolated
+from policyport.steps.wrappers.stepping import FormulaStep
 from tests.steps.stacks import drawing
 
 
@@ -49,6 +52,7 @@ FLOATS = {
     "sums": lambda x: np.cumsum(x, 1)[:, 1:] + np.diff(x) + np.digitize(x[:, 0], [-1, 0, 1])[:, None],
     "not numbers": lambda x: np.nan_to_num(np.log(x), neginf=-9) + np.isfinite(np.log(x)) + np.ones_like(x),
     "casts": lambda x: (x * 3).astype(int) // 2 + (x * 3).astype(np.int32) % 3,
+    "lists": lambda x: np.mean(deque(x), axis=0) + np.average([*x], 0, [1, 3]) + np.max([x[0, 0], 0.5]),
     "a view": through_a_view,
     "filled": filled,
 }
@@ -94,7 +98,9 @@ def test_every_colour_gets_the_gray_of_opencv_and_of_gymnasium():
     wrapper = gym.wrappers.GrayscaleObservation(drawing(gym.spaces.Box(0, 255, (256, 256, 3), np.uint8)))
     for images in np.split(colours, 4):
         images = np.ascontiguousarray(images)
-        actual = in_onnxruntime(lambda x: WrapperStep(wrapper, "observation").observe(x, None), images)
+        actual = in_onnxruntime(
+            lambda x: FormulaStep(wrapper, Isolated.of(wrapper, True), None).observe(x, None), images
+        )
         assert np.array_equal(actual, [wrapper.observation(image) for image in images])
         actual = in_onnxruntime(lambda x: trace_numpy(lambda y: opencv.cvt_color(y, 7), x), images)
         assert np.array_equal(actual, [cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in images])

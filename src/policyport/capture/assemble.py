@@ -48,6 +48,7 @@ class TrainingGraph:
     library: str  # the one behind `autodiff`
     autodiff: Autodiff | None
     findings: Sequence[Finding]
+    choices: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ def assemble(outline: Outline) -> Captured:
         built_in=(*stages_in, *network_stages, *exploring, *stages_out),
         controller=outline.controller,
         wrappers=tuple(options.wrappers.built_in),
+        wrappers_left=tuple(options.wrappers.left),
         facts=options.facts.known(),
         findings=tuple(dict.fromkeys(_findings(outline, traced, fixed_batch))),
         constant_outputs=dict(outline.head.constants),
@@ -229,7 +231,7 @@ def _for_any_batch(graph: ir.Model) -> tuple[ir.Model, int | None]:
 
 def _findings(outline: Outline, traced: TracedStep, fixed_batch: int | None) -> Iterator[Finding]:
     options = outline.options
-    yield from options.wrappers.findings
+    yield from options.wrappers.findings_for(outline.observation_space)
     if options.controller and outline.controller:
         yield from options.controller.findings_for(outline.controller)
     for step in outline.steps:
@@ -243,7 +245,9 @@ def _findings(outline: Outline, traced: TracedStep, fixed_batch: int | None) -> 
 def _original(outline: Outline, signature: Signature) -> Original:
     policy = outline.policy
     statistics, example = dict(policy.statistics), policy.preprocessing.example
-    if any(step.stages_in for step in outline.outer_steps):  # what the source knows is of other observations
+    if (
+        outline.controller or outline.options.wrappers.observation_space
+    ):  # the source knows other observations
         statistics, example = {key: x for key, x in statistics.items() if isinstance(key, Role)}, {}
     if first := next((step for step in outline.steps if step.stages_in), None):
         statistics.update(first.usual_observations.items())
@@ -274,6 +278,7 @@ def _training_graph(
         dict(zip(heads.tensors, names, strict=True)),
         one_row_only,
         heads.original.library if heads.original else "",
-        autodiff_of(heads.original, manifest, outline) if heads.original else None,
+        autodiff_of(heads.original, manifest, outline, heads.choices) if heads.original else None,
         heads.findings,
+        heads.choices,
     )

@@ -32,6 +32,7 @@ from policyport.graph.builder import Tensor
 from policyport.graph.parameters import layer_parameters, scores_behind
 from policyport.steps.actions import Clip
 from policyport.steps.base import Originals, State, Step, Tree
+from policyport.steps.wrappers.stepping import LEAVE, WrapperStep
 
 _INSTEAD = "--train imitation fits any feed-forward policy."
 _DISTRIBUTIONAL = (
@@ -50,6 +51,7 @@ class TrainingHeads:
     parameters: Sequence[str]  # the initializers that may learn
     original: TrainableNetwork | None  # where its library can differentiate the heads
     findings: Sequence[Finding]
+    choices: np.ndarray | None  # the action of each, where a wrapper turns the policy's choice into another
 
 
 def with_inner_choices(head: ActionHead, output: StepOutput) -> ActionHead:
@@ -72,9 +74,18 @@ def training_heads(
     _check_memoryless(inputs)
     policy, head, space = outline.policy, outline.head, outline.action_space
     output = head.read(traced.output, ())
-    fitted = [
-        at for at, x in spaces.leaves(space).items() if x.dtype == "float32" and objective == "imitation"
-    ]
+    table = _actions_by_choice(outline)
+    continuous = [path for path, leaf in spaces.leaves(space).items() if leaf.dtype == "float32"]
+    fitted = continuous if objective == "imitation" and table is None else []
+    if (
+        objective == "imitation"
+        and table is None
+        and not outline.keeps_choices
+        and len(continuous) < len(spaces.leaves(space))
+    ):
+        raise InputError(
+            f"--train imitation finds no gradient through a wrapper that makes choices of numbers. {LEAVE}"
+        )
     steps = _without_last_clip(outline.steps, space) if fitted else []
 
     def heads_of(output: StepOutput, scores_of: Callable[..., Any], action: Tree) -> dict[Head, Any]:
@@ -107,16 +118,45 @@ def training_heads(
             list(dict.fromkeys(layer_parameters(inputs.builder.graph))),
             None,
             [note("trained-layers", _FOUND_IN_GRAPH)],
+            table,
         )
     original = traced.trainable(inputs.builder, objective, eager_heads)
     findings = [note("distributional-training", _DISTRIBUTIONAL)] if policy.is_distributional else []
-    # The library does not show scores that only the graph has laid bare.
-    return TrainingHeads(tensors, original.parameters, None if inner else original, findings)
+    # The library does not show scores that only the graph has laid bare, and cannot follow a wrapper's numpy.
+    is_hidden = inner or (fitted and any(isinstance(step, WrapperStep) and step.acts for step in steps))
+    return TrainingHeads(tensors, original.parameters, None if is_hidden else original, findings, table)
 
 
-def autodiff_of(original: TrainableNetwork, manifest: Manifest, outline: Outline) -> Autodiff:
+def _actions_by_choice(outline: Outline) -> np.ndarray | None:
+    """Ask the wrappers about each of the policy's choices, if they turn those into other actions."""
+    own = outline.head.space
+    if outline.keeps_choices or all(leaf.dtype == "float32" for leaf in spaces.leaves(own).values()):
+        return None
+    if not (isinstance(own, spaces.Discrete) and isinstance(outline.action_space, Leaf)):
+        raise InputError(
+            f"--train follows a single choice through wrappers to a single action, but they take "
+            f"{spaces.describe(own)} and give {spaces.describe(outline.action_space)}. {LEAVE}"
+        )
+    actions = Originals(outline.outer_steps).act(own.start + np.arange(own.n))
+    return actions.reshape(own.n, *outline.action_space.shape)
+
+
+def autodiff_of(
+    original: TrainableNetwork, manifest: Manifest, outline: Outline, table: np.ndarray | None
+) -> Autodiff:
     """Let the original differentiate batches that are given by the names of the signature."""
-    signature, leaves = manifest.signature, spaces.leaves(manifest.action_space)
+    signature = manifest.signature
+    leaves = spaces.leaves(manifest.action_space if table is None else outline.head.space)
+
+    def own_action(action: np.ndarray, leaf: Leaf) -> np.ndarray:
+        if table is not None:
+            return (
+                np.square(action[:, np.newaxis] - table)
+                .reshape(len(action), len(table), -1)
+                .sum(-1)
+                .argmin(1)
+            )
+        return action if leaf.dtype == "float32" else action - leaf.low
 
     def step_input(arrays: Arrays, prefix: str) -> StepInput:
         parts = {x.path: arrays[prefix + x.name].copy() for x in signature.having(Role.OBSERVATION)}
@@ -128,7 +168,7 @@ def autodiff_of(original: TrainableNetwork, manifest: Manifest, outline: Outline
         weights: Arrays, target: Arrays, arrays: Arrays, settings: Mapping[str, float]
     ) -> tuple[float, Arrays]:
         action = {
-            x.path: arrays[x.name] - (0 if x.dtype == "float32" else leaves[x.path].low)
+            x.path: own_action(arrays[x.name], leaves[x.path])
             for x in signature.having(Role.ACTION)
             if x.name in arrays
         }
@@ -148,6 +188,8 @@ def _without_last_clip(steps: Sequence[Step], space: Space) -> list[Step]:
         return spaces.nest(space, {at: np.array([x.low, x.high]) for at, x in spaces.leaves(space).items()})
 
     def is_last_clip(place: int, step: Step) -> bool:
+        if isinstance(step, WrapperStep) and step.name == "ClipAction":
+            step = Clip(step.action_space(space))
         if not isinstance(step, Clip):
             return False
         reached, wanted = (
@@ -176,8 +218,8 @@ def _check_memoryless(inputs: PolicyInputs) -> None:
     if any(spec.role in (Role.STATE, Role.REWARD) for spec in inputs.by_spec):
         raise InputError(
             "--train needs a feed-forward policy, but this one is recurrent: it carries state between steps, "
-            "and a training step does not unroll it. If the state is only a frame stack, stack the frames "
-            "in the environment instead."
+            "and a training step does not unroll it. If the state is only that of wrappers, such as a frame "
+            "stack, apply them yourself and pass --wrappers leave."
         )
 
 

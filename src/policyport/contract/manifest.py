@@ -21,7 +21,7 @@ from policyport.contract.spaces import KeyPath, Leaf, Space, leaves
 if not TYPE_CHECKING:  # msgspec reads no union of dataclasses, so `space_json` reads these two fields first
     Space = Any
 
-FORMAT_VERSION = 2  # which only a bundle with a file in lower precision needs
+FORMAT_VERSION = 3
 MANIFEST_FILE, REPORT_FILE = "policy.json", "report.json"
 METADATA_KEY = "policyport"  # under which a model file carries its manifest
 
@@ -42,6 +42,15 @@ class Stage:
 
     name: str
     detail: str = ""
+
+
+@dataclass(frozen=True)
+class LeftWrapper:
+    """A wrapper of training whose work is the caller's, so that an episode without it shows nothing."""
+
+    name: str
+    repeats: Length = 1  # of each action, where that is all of its work, so that policyport can do it too
+    pools: bool = False  # whether it then returns the maximum of the last two observations
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,7 @@ class Manifest:
     metadata: dict[str, str] = field(default_factory=dict)  # what an ONNX source said about itself
     controller: Controller | None = None  # of a robot, where the policy is built into one
     wrappers: tuple[str, ...] = ()  # the classes that are built in, but for those of the preprocessing
+    wrappers_left: tuple[LeftWrapper, ...] = ()
     training: dict[str, Any] | None = None  # describes train/, where the bundle has one
     tuned_from: dict[str, Any] | None = None
     targets: dict[str, TargetInfo] = field(default_factory=dict)
@@ -94,6 +104,18 @@ class Manifest:
         """The targets that are in lower precision."""
         return {name: info.precision for name, info in self.targets.items() if info.precision}
 
+    @property
+    def has_action_wrappers(self) -> bool:
+        """Say whether a wrapper has the last word on the action."""
+        return bool(self.built_in) and self.built_in[-1].name == "wrapper"
+
+    @property
+    def format_version(self) -> int:
+        """Give the oldest version whose readers understand all of this bundle."""
+        if any(wrapper.repeats > 1 for wrapper in self.wrappers_left) or (self.wrappers and self.training):
+            return 3
+        return 2 if self.reduced else 1
+
     def spaces_by_name(self) -> dict[str, Leaf]:
         """Give the space of each observation and action tensor."""
         parts = {Role.OBSERVATION: leaves(self.observation_space), Role.ACTION: leaves(self.action_space)}
@@ -103,12 +125,13 @@ class Manifest:
         optional = {
             "metadata": self.metadata or None,
             "wrappers": list(self.wrappers) or None,
+            "wrappers_left": to_plain(self.wrappers_left) or None,
             "controller": self.controller and self.controller.to_json(),
             "training": self.training,
             "tuned_from": self.tuned_from,
         }
         return {
-            "format_version": 2 if self.reduced else 1,
+            "format_version": self.format_version,
             "kind": self.kind,
             "source": to_plain(self.source),
             "observation_space": space_json.to_json(self.observation_space),

@@ -141,6 +141,12 @@ PLAIN_STEPPING = Setting(
     flag,
     "whether your wrappers' own step and reset never change what passes through",
 )
+WRAPPER_MEMORY = Setting(
+    "wrapper_memory",
+    "saved",
+    one_of("saved", "zeros"),
+    "whether an episode starts from a wrapper's memory as it is now (saved), or from zeros",
+)
 ACTION = Setting("action", "NAME", text, "which of the network's outputs is the action")
 ACTION_BOUNDS = Setting("action_bounds", "-2,2", bounds, "the low and the high bound of the action")
 ACTION_BRANCHES = Setting("action_branches", "3,2", lengths, "how many choices each part of the action has")
@@ -169,6 +175,7 @@ FOR_EVERY_POLICY: tuple[Setting[Any], ...] = (
     OBSERVATION_BOUNDS,
     IGNORE_BOUNDS,
     PLAIN_STEPPING,
+    WRAPPER_MEMORY,
     ANY_TIE_ORDER,
 )
 FOR_CONTROLLERS: tuple[Setting[Any], ...] = (PERIOD, TERM_SIZES)

@@ -73,6 +73,8 @@ class Training:
     act: Ports
     step: Ports
     checked_against: str
+    # Where a wrapper turns the policy's choice into another action: the action of each choice.
+    choices: list[Any] | None = None
 
     @property
     def size(self) -> int:
@@ -91,7 +93,7 @@ class Training:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            **to_plain(self),
+            **{key: value for key, value in to_plain(self).items() if value is not None},
             "weights": self.size,
             "optimizer": optimizer_size(self.objective, self.size),
         }
@@ -119,6 +121,11 @@ def noise_of(training: Training) -> list[TensorSpec]:
 def scores_name(objective: str, action: TensorSpec) -> str:
     """The output of the act program that decides a discrete action."""
     return "_".join(map(str, ("q_values" if objective == "dqn" else "logits", *action.path)))
+
+
+def action_of(choice: np.ndarray, leaf: Leaf, choices: Any) -> np.ndarray:
+    """Give the action for a `choice` that counts from zero."""
+    return (choice + leaf.low if choices is None else np.asarray(choices)[choice]).astype(leaf.dtype)
 
 
 def action_unit(leaf: Leaf) -> np.ndarray:

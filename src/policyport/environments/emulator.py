@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from policyport.contract.manifest import LeftWrapper
 from policyport.environments.wrappers import is_from_library
 
 
-def _repeating(count: int) -> str:
+def repeating(count: int) -> str:
     return f"repeating each action for {count} frames"
 
 
 def _pooling(count: int) -> str:
-    return f"{_repeating(count)}, and passing the maximum of the last two, byte by byte"
+    return f"{repeating(count)}, and passing the maximum of the last two, byte by byte"
 
 
 def _no_ops(most: int) -> str:
@@ -27,7 +28,7 @@ _LIFE = "starting a new episode, with zeroed state, when a life is lost"
 def _atari_preprocessing(wrapper: Any) -> list[str]:
     count, jobs = wrapper.frame_skip, []
     if count > 1 and wrapper.grayscale_obs and len(wrapper.env.observation_space.shape) == 3:
-        jobs.append(f"{_repeating(count)}, and passing for each pixel the brighter of the last two")
+        jobs.append(f"{repeating(count)}, and passing for each pixel the brighter of the last two")
     elif count > 1:
         jobs.append(_pooling(count))
     if wrapper.noop_max:
@@ -39,21 +40,37 @@ _JOBS: dict[str, Callable[[Any], list[str]]] = {
     "AtariPreprocessing": _atari_preprocessing,
     "MaxAndSkipEnv": lambda wrapper: [_pooling(wrapper._skip)],
     "MaxAndSkipObservation": lambda wrapper: [_pooling(wrapper._skip)],
-    "NoopResetEnv": lambda wrapper: [_no_ops(wrapper.noop_max)],
+    "NoopResetEnv": lambda wrapper: [
+        _no_ops(vars(wrapper).get("noop_max") or wrapper.noops)
+    ],  # the latter is TorchRL's
+    "FrameSkipTransform": lambda wrapper: [repeating(wrapper.frame_skip)],
     "FireResetEnv": lambda wrapper: ["taking the actions 1 (fire) and 2 after each reset"],
     "EpisodicLifeEnv": lambda wrapper: [_LIFE],
     "StickyActionEnv": lambda wrapper: [
         f"repeating the previous action with probability {wrapper.action_repeat_probability:g}"
     ],
 }
+AT_RESET = (
+    "AtariPreprocessing",
+    "NoopResetEnv",
+    "FireResetEnv",
+    "EpisodicLifeEnv",
+)  # they take own actions then
 POOLING = ("AtariPreprocessing", "MaxAndSkipEnv", "MaxAndSkipObservation")
 
 
 def emulator_jobs(wrapper: Any) -> list[str] | None:
     """List what `wrapper` does to the environment. One that does not drive it gives None."""
-    is_known = is_from_library(wrapper)
-    jobs = _JOBS.get(type(wrapper).__name__) if is_known else None
+    jobs = _JOBS.get(type(wrapper).__name__) if is_from_library(wrapper) else None
     return jobs(wrapper) if jobs else None
+
+
+def as_left(wrapper: Any) -> LeftWrapper:
+    """Describe a wrapper that drives the environment, for the manifest."""
+    name = type(wrapper).__name__
+    if name in ("MaxAndSkipEnv", "MaxAndSkipObservation"):
+        return LeftWrapper(name, wrapper._skip, pools=True)
+    return LeftWrapper(name, wrapper.frame_skip if name == "FrameSkipTransform" else 1)
 
 
 def with_raw_frames(preprocessing: Any) -> Any:

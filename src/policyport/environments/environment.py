@@ -1,6 +1,7 @@
 """Opening an environment from an id, a factory or an object, and playing episodes in it."""
 
 import importlib.util
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import numpy as np
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import Finding
+from policyport.contract.manifest import LeftWrapper
 from policyport.contract.signature import Role, Signature
 from policyport.contract.spaces import Space
 from policyport.contract.walks import Walk
@@ -27,10 +29,14 @@ _REGISTRIES = ("ale_py", "gymnasium_robotics")
 
 
 class Environment:
-    """Plays an environment as it is wrapped. `removed` are the wrappers that were taken out of it."""
+    """Plays an environment as it is wrapped."""
 
-    def __init__(self, wrapped: Any, name: str, removed: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, wrapped: Any, name: str, removed: Sequence[Any] = (), repeating: Sequence[LeftWrapper] = ()
+    ) -> None:
+        """`removed` are the wrappers that were taken out of it, and `repeating` those to stand in for."""
         self.wrapped, self.name, self._removed = wrapped, name, removed
+        self._repeats, self._pools = math.prod(x.repeats for x in repeating), any(x.pools for x in repeating)
         self._driver = driver_for(wrapped)
 
     @cached_property
@@ -48,7 +54,14 @@ class Environment:
 
     def step(self, action: Any) -> Transition:
         with as_input_error(f"Stepping {self.name} failed", "Check that it is this policy's environment."):
-            return self._driver.step(action)
+            (observation, total, is_over), earlier = self._driver.step(action), None
+            for _ in range(self._repeats - 1):
+                if is_over:
+                    break
+                earlier = np.copy(observation) if self._pools else None
+                observation, reward, is_over = self._driver.step(action)
+                total += reward
+        return observation if earlier is None else np.maximum(earlier, observation), total, is_over
 
     @property
     def was_cut_off(self) -> bool:

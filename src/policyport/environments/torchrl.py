@@ -34,6 +34,11 @@ def transforms_of(thing: Any) -> list[Any]:
     return [thing] if "Transform" in kinds(thing) else []
 
 
+def driving_transforms(env: Any) -> list[Any]:
+    """List the transforms that step the environment themselves, which an export cannot do."""
+    return [x for x in transforms_of(env) if kinds(x) & {"FrameSkipTransform", "NoopResetEnv"}]
+
+
 def as_key(key: Any) -> Key:
     return (key,) if isinstance(key, str) else tuple(name for part in key for name in as_key(part))
 
@@ -120,6 +125,9 @@ class BaseEnv:
         limits = (x.max_steps for x in transforms_of(env) if "StepCounter" in kinds(x) and x.max_steps)
         self._limit = min(limits, default=np.inf)
         self.gymnasium_env = vars(self.base).get("_env") if "GymWrapper" in kinds(self.base) else None
+        if driving := [transform.clone() for transform in driving_transforms(env)]:
+            envs = require("torchrl.envs", "torchrl")
+            self.base = envs.TransformedEnv(self.base, envs.Compose(*driving))
 
     def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
         with self._frozen():

@@ -18,7 +18,7 @@ NEUTRAL = {
     *("NormalizeReward", "TransformReward", "ClipReward", "ClipRewardEnv"),
 }
 _WRAPPERS = {"Wrapper": "env", "VectorWrapper": "env", "VecEnvWrapper": "venv", "VectorEnvWrapper": "venv"}
-_LIBRARIES = ("gymnasium", "stable_baselines3", "sb3_contrib", "cleanrl_utils")  # the last copies the second
+_LIBRARIES = ("gymnasium", "torchrl", "sb3_contrib", "stable_baselines3", "cleanrl_utils")  # which copies SB3
 UNSEEN_WORKERS = "the wrappers inside its workers"
 _UPDATE_SWITCHES = ("training", "update_obs_rms", "_update_running_mean")
 

@@ -43,7 +43,8 @@ def layer_parameters(graph: ir.Graph) -> Iterator[str]:
             places = (0, 1)
         for value in filter(None, (sources[place] for place in places if place < len(sources))):
             is_table = node.op_type != "Gather" or (value.shape is not None and len(value.shape) > 1)
-            if value.is_initializer() and value.dtype == ir.DataType.FLOAT and is_table:
+            is_of_a_step = str(value.name).startswith(("constant/", "policy/constant/"))
+            if value.is_initializer() and value.dtype == ir.DataType.FLOAT and is_table and not is_of_a_step:
                 yield str(value.name)
 
 

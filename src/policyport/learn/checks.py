@@ -9,7 +9,16 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.spaces import leaves
 from policyport.contract.trace import Arrays, Trace
-from policyport.contract.training import FORBIDDEN, Autodiff, action_unit, noise_of, observed, scores_name
+from policyport.contract.training import (
+    FORBIDDEN,
+    Autodiff,
+    Training,
+    action_of,
+    action_unit,
+    noise_of,
+    observed,
+    scores_name,
+)
 from policyport.graph.primitives import PRIMITIVES
 from policyport.graph.program import Program
 from policyport.learn.programs import TrainingPrograms
@@ -47,7 +56,7 @@ def make_checks(
     for _ in range(STEPS):
         rows = some_rows(training.batch)
         made = rows | {f"next_{name}": x for name, x in some_rows(training.batch).items()}
-        made |= _MAKERS[training.objective](manifest, acted_on(rows), rng)
+        made |= _MAKERS[training.objective](training, manifest, acted_on(rows), rng)
         batches.append({port.name: made[port.name].astype(port.dtype) for port in training.batch_ports})
         if autodiff is None:
             answers.append(_numerically(programs, state, batches[-1], rng))
@@ -67,40 +76,41 @@ def make_checks(
     )
 
 
-def _any_actions(objective: str, manifest: Manifest, acted: Arrays, rng: np.random.Generator) -> Arrays:
+def _any_actions(training: Training, manifest: Manifest, acted: Arrays, rng: np.random.Generator) -> Arrays:
     """Allowed choices, and continuous actions some way from the policy's own."""
     actions, spaces = {}, leaves(manifest.action_space)
     for spec in manifest.signature.having(Role.ACTION):
-        leaf, scores = spaces[spec.path], acted.get(scores_name(objective, spec))
+        leaf, scores = spaces[spec.path], acted.get(scores_name(training.objective, spec))
         if scores is None:
             moved = acted[spec.name] + action_unit(leaf) * rng.standard_normal(acted[spec.name].shape)
             actions[spec.name] = np.clip(moved, leaf.low, leaf.high)
         else:
-            actions[spec.name] = (rng.random(scores.shape) + (scores > FORBIDDEN / 2)).argmax(-1) + leaf.low
+            choice = (rng.random(scores.shape) + (scores > FORBIDDEN / 2)).argmax(-1)
+            actions[spec.name] = action_of(choice, leaf, training.choices)
     return actions
 
 
-def _transitions(manifest: Manifest, acted: Arrays, rng: np.random.Generator) -> Arrays:
+def _transitions(training: Training, manifest: Manifest, acted: Arrays, rng: np.random.Generator) -> Arrays:
     """Errors on both sides of the Huber loss's bend, and some episodes that end."""
     (spec,) = manifest.signature.having(Role.ACTION)
     scores = acted[scores_name("dqn", spec)]
     best = scores.reshape(len(scores), -1).max(axis=1)
     discount = 0.99 * (rng.random(len(best)) < 0.7)
     reward = best * (1 - 0.8 * discount) + 1.5 * rng.standard_normal(len(best))
-    return _any_actions("dqn", manifest, acted, rng) | {"reward": reward, "discount": discount}
+    return _any_actions(training, manifest, acted, rng) | {"reward": reward, "discount": discount}
 
 
-def _draws(manifest: Manifest, acted: Arrays, rng: np.random.Generator) -> Arrays:
+def _draws(training: Training, manifest: Manifest, acted: Arrays, rng: np.random.Generator) -> Arrays:
     """Ratios on both sides of the clip range, for advantages of both signs."""
     shift, advantage, miss = rng.standard_normal((3, len(acted["value"])))
     log_prob, returns = acted["log_prob"] + 0.3 * shift, acted["value"] + miss
     return {"sample": acted["sample"], "log_prob": log_prob, "advantage": advantage, "returns": returns}
 
 
-_MAKERS: dict[str, Callable[[Manifest, Arrays, np.random.Generator], Arrays]] = {
+_MAKERS: dict[str, Callable[[Training, Manifest, Arrays, np.random.Generator], Arrays]] = {
     "dqn": _transitions,
     "ppo": _draws,
-    "imitation": lambda *arguments: _any_actions("imitation", *arguments),
+    "imitation": _any_actions,
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from policyport.contract.signature import Role
 from policyport.contract.spaces import leaves
 from policyport.contract.trace import Arrays
-from policyport.contract.training import FORBIDDEN, scores_name
+from policyport.contract.training import FORBIDDEN, action_of, scores_name
 from policyport.learn.learner import Outcome, Player
 
 _LOOKAHEAD = 3
@@ -32,7 +32,7 @@ class Dqn(Player):
         manifest, ports = self.engine.manifest, self.engine.training.batch_ports
         (spec,) = manifest.signature.having(Role.ACTION)
         self._action, self._scores = spec.name, scores_name("dqn", spec)
-        self._start = leaves(manifest.action_space)[spec.path].low
+        self._space = leaves(manifest.action_space)[spec.path]
         self._pending: deque[tuple[Arrays, float]] = deque()
         row_bytes = sum(np.empty(port.shape[1:], port.dtype).nbytes for port in ports)
         self._capacity = max(1, min(_CAPACITY, _MOST_BYTES // row_bytes))
@@ -62,7 +62,7 @@ class Dqn(Player):
 
     def _any_allowed(self, scores: np.ndarray) -> np.ndarray:
         ranks = self.rng.random(scores.shape) + (scores > FORBIDDEN / 2)
-        return (ranks.argmax(axis=-1) + self._start).astype(np.int32)
+        return action_of(ranks.argmax(axis=-1), self._space, self.engine.training.choices)
 
     def _remember(self, taken: Arrays, outcome: Outcome) -> None:
         """A step is stored once the next few rewards are known, or the episode is over."""

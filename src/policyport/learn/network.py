@@ -27,6 +27,7 @@ class Network:
     parameters: Sequence[str]  # the initializers that may learn
     heads: Mapping[Head, str]  # the output that holds each
     one_row_only: bool = False
+    choices: np.ndarray | None = None  # as in the manifest's `training`
     _programs: dict[int, Program] = field(default_factory=dict, repr=False)
 
     @cached_property

@@ -39,6 +39,15 @@ def _numbers(rows: int, *names: str) -> Values:
     return {name: Value((rows,), FLOAT) for name in names}
 
 
+def _choice_behind(action: Value, leaf: Leaf, network: Network) -> Value:
+    """Count from zero which choice gives `action`, or behind a wrapper the action that is nearest to it."""
+    if network.choices is None:
+        return action - leaf.low
+    rows, table = action.shape[0], network.choices.reshape(len(network.choices), -1).astype(FLOAT)
+    offsets = ops.reshape(ops.cast(action, FLOAT), (rows, 1, -1)) - table
+    return ops.argmax(-ops.reduce_sum(offsets * offsets, [2], keepdims=False))
+
+
 def dqn(
     network: Network, weights: Values, target: Values, observation: Values, settings: Settings
 ) -> tuple[Inputs, Value]:
@@ -47,12 +56,13 @@ def dqn(
     action, after = Value((rows, *spec.shape), np.dtype(spec.dtype)), network.observation(rows)
     numbers = _numbers(rows, "reward", "discount")
     reward, discount = (ops.reshape(x, (rows, 1)) for x in numbers.values())
-    head, start = ("scores", *spec.path), leaves(network.manifest.action_space)[spec.path].low
+    head, leaf = ("scores", *spec.path), leaves(network.manifest.action_space)[spec.path]
+    choice = _choice_behind(action, leaf, network)
 
     best = ops.argmax(network(weights, after)[head])
     future = ops.reduce_mean(ops.reshape(chosen(network(target, after)[head], best), (rows, -1)), [1])
     aim = reward + ops.select(discount > 0, discount * future, 0)
-    error = ops.reshape(chosen(network(weights, observation)[head], action - start), (rows, -1)) - aim
+    error = ops.reshape(chosen(network(weights, observation)[head], choice), (rows, -1)) - aim
     near = ops.clip(error, -1, 1)
     inputs = [(spec.name, action), *numbers.items(), *((f"next_{name}", x) for name, x in after.items())]
     return inputs, _mean(near * (error - near * 0.5))
@@ -88,7 +98,7 @@ def imitation(
             losses.append(_squared_error(heads[("action", *spec.path)], shown, leaf))
         else:
             scores = heads[("scores", *spec.path)]
-            losses.append(-_mean(chosen(ops.log_softmax(scores), shown - leaf.low)))
+            losses.append(-_mean(chosen(ops.log_softmax(scores), _choice_behind(shown, leaf, network))))
     return inputs, reduce(operator.add, losses)
 
 

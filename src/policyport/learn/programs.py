@@ -13,7 +13,7 @@ from policyport.graph import ops
 from policyport.graph.differentiate import gradients
 from policyport.graph.lower import optimize
 from policyport.graph.primitives import FLOAT
-from policyport.graph.program import PRODUCTS, Program, Value
+from policyport.graph.program import PRODUCTS, Program, Value, constant
 from policyport.graph.simplify import simplify
 from policyport.learn import adam
 from policyport.learn.distributions import Gaussian, distribution_of
@@ -38,8 +38,9 @@ def build_programs(network: Network, objective: str, checked_against: str) -> Tr
     rows = _SMALL_BATCH if large else _BATCH
     layout, loss_and_gradient = _loss_and_gradient(network, objective, rows)
     act, step = _act(network, objective, layout), _step(loss_and_gradient, objective)
+    choices = None if network.choices is None else network.choices.tolist()
     training = Training(
-        objective, rows, SETTINGS[objective], layout, _ports(act), _ports(step), checked_against
+        objective, rows, SETTINGS[objective], layout, _ports(act), _ports(step), checked_against, choices
     )
     return TrainingPrograms(training, act, step, loss_and_gradient)
 
@@ -115,6 +116,8 @@ def _act(network: Network, objective: str, layout: Layout) -> Program:
         sample = distribution.draw(noise)
         if isinstance(distribution, Gaussian):
             actions = _with_sample_for_mean(actions, distribution.mean, sample)
+        elif network.choices is not None:
+            actions = {x.name: ops.gather(constant(network.choices.astype(x.dtype)), sample) for x in specs}
         else:
             actions = {x.name: sample + leaves(network.manifest.action_space)[x.path].low for x in specs}
         inputs.append(("noise", noise))

@@ -60,9 +60,10 @@ class Trainer:
         self._actions = [spec.name for spec in signature.having(Role.ACTION)]
         choices = {spec.name: spaces[spec.path] for spec in signature.having(Role.ACTION)}
         self._ranges = {name: (x.low, x.high) for name, x in choices.items() if not isinstance(x, Box)}
-        if self._training.objective == "ppo" and self._ranges:
-            ((low, high),) = self._ranges.values()
-            self._ranges = {"sample": (np.zeros_like(low), high - low)}
+        if engine.noise and engine.noise[0].noise == "uniform":  # PPO's step takes the choice, counted from 0
+            table = self._training.choices
+            highest = np.array(len(table) - 1) if table else next(x.high - x.low for x in choices.values())
+            self._ranges = {"sample": (np.zeros_like(highest), highest)}
 
     @property
     def description(self) -> dict[str, Any]:

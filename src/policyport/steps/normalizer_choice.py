@@ -69,17 +69,15 @@ def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[
     steps = [step for step in options.wrappers.preprocessing.values() if step]
     if options.normalizer is False:
         return _with(steps, None), [left_to_user("no-normalizer", "any normalising")]
-    wrappers = options.wrappers
-    deeper = (
-        wrappers.left if wrappers.preprocessing.keys() & NORMALIZERS else wrappers.left + wrappers.built_in
-    )
+    deeper = [wrapper.name for wrapper in options.wrappers.left]
+    if not options.wrappers.preprocessing.keys() & NORMALIZERS:
+        deeper += options.wrappers.built_in
     # A framework's own normaliser may stand above another's.
     if beneath := next((x for x in deeper if x in NORMALIZERS and evidence.wrapper in (x, "")), None):
         if options.normalizer:
             raise InputError(
-                f"The environment's {beneath} lies beneath another wrapper, so with --normalizer "
-                "observations would be normalised twice. Leave that out, or pass the environment without "
-                f"{beneath}."
+                f"The environment's {beneath} lies beneath another wrapper, so --normalizer would normalise "
+                f"twice. Leave that out, or pass the environment without {beneath}."
             )
         return steps, []
     chosen, findings = _normalizer(options, evidence, steps)

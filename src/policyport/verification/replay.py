@@ -88,7 +88,7 @@ def play_back(runner: Runner, manifest: Manifest, trace: Trace, schedule: np.nda
         inputs = {key: array[steps] for key, array in trace.inputs.items()}
         outputs = _run_checked(runner, signature, inputs | state, int(steps[0]))
         state = {before.name: outputs[after.name].copy() for before, after in signature.state_pairs}
-        if manifest.controller:
+        if manifest.controller and not manifest.has_action_wrappers:
             _align_last_action(state, manifest, outputs, trace.take(steps).outputs)
         results.append({spec.name: outputs[spec.name] for spec in signature.step_outputs})
     return concatenate(results)

@@ -14,7 +14,8 @@ import numpy as np
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
-from policyport.contract.manifest import Manifest
+from policyport.contract.findings import not_checked
+from policyport.contract.manifest import LeftWrapper, Manifest
 from policyport.contract.walks import DEFAULT_COMMAND, DEFAULT_SECONDS
 from policyport.environments import Environment, EnvironmentSpec, open_environment
 from policyport.environments.torchrl import is_torchrl
@@ -49,7 +50,7 @@ def opened(
     policy's controller, which follows `command` for `seconds`.
     """
     if env is None or isinstance(env, Environment):
-        yield without_built_in(env, manifest.wrappers) if env and manifest else env
+        yield as_exported_for(env, manifest.wrappers, manifest.wrappers_left) if env and manifest else env
         return
     _log.info("Making the environment")
     name = env if isinstance(env, str) else ""
@@ -67,20 +68,41 @@ def opened(
         location, _, factory = name.rpartition(":")
         name, env = f"{Path(location).name}:{factory}", partial(load_object, name)
     with open_environment(env, name, renders) as made:
-        yield without_built_in(made, manifest.wrappers) if manifest else made
+        yield as_exported_for(made, manifest.wrappers, manifest.wrappers_left) if manifest else made
 
 
 def is_scene(env: Any) -> bool:
     return isinstance(env, (str, os.PathLike)) and Path(env).suffix.lower() in (".xml", ".mjcf", ".mjb")
 
 
-def without_built_in(env: Environment, names: Collection[str] = ()) -> Environment:
-    """Give `env` as an export meets it: without its preprocessing wrappers, and the classes `names`."""
+class LacksWrappers(InputError):
+    """An environment lacks a wrapper that the export leaves to its caller."""
+
+
+def as_exported_for(
+    env: Environment, built_in: Collection[str] = (), left: Sequence[LeftWrapper] = ()
+) -> Environment:
+    """Give `env` as an export meets it: without the wrappers that are built in, and with those `left`.
+
+    Raises:
+        LacksWrappers: It lacks one of those, whose work is more than to repeat an action.
+    """
     preprocessing = preprocessing_wrappers(env.wrapped)
     beneath = wrapped(preprocessing[-1]) if preprocessing else env.wrapped
-    if not names:
-        return Environment(beneath, env.name)
-    return Environment(without(beneath, names), env.name, all_wrappers(beneath))
+    names, found = [x.name for x in left], [x.name for x in find_wrappers(beneath)] if left else []
+    # One that is built in no longer repeats, and one of another name may be repeating already.
+    missing = [x for x in left if x.name not in found or (x.repeats > 1 and x.name in built_in)]
+    has_others = bool({*found} - {*built_in, *names})
+    if lacked := [x for x in missing if x.repeats == 1 or (has_others and x.name not in found)]:
+        described = (f"{x.name}, a frame skip of {x.repeats}" if x.repeats > 1 else x.name for x in lacked)
+        raise LacksWrappers(
+            f"The export leaves {', '.join(described)} to you, which {env.name} lacks, so its return there "
+            "would mean nothing. Pass the environment with the wrappers of training, as --env "
+            "file.py:factory."
+        )
+    if not built_in:
+        return Environment(beneath, env.name, repeating=missing)
+    return Environment(without(beneath, built_in, names), env.name, all_wrappers(beneath), missing)
 
 
 def wants_left(wrappers: str | None) -> bool:
@@ -115,13 +137,17 @@ def resolve_environment(
     described, found = _merged(given, own, trained_in.wrappers, leave)
     if has_controller:  # between the environment and what a source could plan with
         found = [replace(entry, is_preprocessing=False) for entry in found]
-    wrappers = read_wrappers(found, leave, facts)
+    wrappers, playable = read_wrappers(found, leave, facts), given
+    try:
+        bare = given and as_exported_for(given, wrappers.built_in, wrappers.left)
+    except LacksWrappers as error:
+        wrappers.findings.append(not_checked("environment-lacks-wrappers", f"Episodes: {error}"))
+        bare = playable = None
     if described is None or has_controller:
-        return ResolvedEnvironment(None, wrappers, given)
-    spec = replace(without_built_in(described).spec, is_given=described is given)
-    if given:
-        spec = _with_first_step(spec, given, wrappers)
-    return ResolvedEnvironment(spec, wrappers, given)
+        return ResolvedEnvironment(None, wrappers, playable)
+    live = described.wrapped if is_torchrl(described.wrapped) else None
+    spec = replace(as_exported_for(described).spec, is_given=described is given, torchrl=live)
+    return ResolvedEnvironment(_with_first_step(spec, bare, wrappers) if bare else spec, wrappers, playable)
 
 
 def _merged(
@@ -164,11 +190,9 @@ def _better(entry: FoundWrapper, others: Sequence[FoundWrapper]) -> FoundWrapper
     return replace(max(entry, twins[0], key=rank), is_preprocessing=entry.is_preprocessing)
 
 
-def _with_first_step(spec: EnvironmentSpec, given: Environment, wrappers: Wrappers) -> EnvironmentSpec:
+def _with_first_step(spec: EnvironmentSpec, bare: Environment, wrappers: Wrappers) -> EnvironmentSpec:
     """Start an episode, for an observation that a network can take. Any fault in that is reported later."""
-    spec = replace(spec, torchrl=given.wrapped if is_torchrl(given.wrapped) else None)
     with suppress(Exception):
-        bare = without_built_in(given, wrappers.built_in)
         first, space = bare.reset(0), bare.spec.observation_space
         rows = spaces.nest(space, {at: np.array([x]) for at, x in spaces.flatten(space, first).items()})
         seen = trees.map_arrays(lambda x: x[0], Originals(wrappers.steps).observe(rows))

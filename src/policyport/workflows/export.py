@@ -154,6 +154,8 @@ def export(
                 taking_precision(names)
             thing = registry.locate(source)
             options, env = _resolve(thing, options, env, leave, controller, recording, closing)
+            if env is None:  # where it cannot be played after all, a lower precision needs another judge
+                reduction = PrecisionOptions.of(precision, max_loss, max_error, False, bool(trace))
             captured = _named(capture(thing, options, recording, checks.tolerance), weights or source)
             draft = _draft(captured, request.train, staging.folder, names, target_options)
         checks = replace(checks, env=closing.enter_context(opened(env, draft.policy.manifest)))

@@ -20,7 +20,7 @@ from policyport.frontends import trees
 from policyport.steps.base import Originals, Step
 from policyport.steps.wrappers.reading import find_wrappers, read_wrappers
 from policyport.workflows.checking import DEFAULT_EPISODES
-from policyport.workflows.environments import opened, wants_left, without_built_in
+from policyport.workflows.environments import as_exported_for, opened, wants_left
 
 _MASK_KEYWORDS = ("action_mask", "action_masks")
 
@@ -55,7 +55,7 @@ def record(
         raise InputError("A recording needs an environment, and at least one episode of one step.")
     with opened(env) as wrapped:
         found = read_wrappers(find_wrappers(wrapped.wrapped), wants_left(wrappers), Facts())
-        bare = without_built_in(wrapped, found.built_in)
+        bare = as_exported_for(wrapped, found.built_in, found.left)
         built_in = [*found.steps, *filter(None, found.preprocessing.values())]
         steps: list[Arrays] = []
         for seed in range(episodes):

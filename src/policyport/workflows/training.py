@@ -24,7 +24,9 @@ def start_training(captured: Captured, objective: str, folder: Path) -> Training
     _log.info("Differentiating the network")
     found = captured.training
     assert found is not None
-    network = Network(found.graph, captured.manifest, found.parameters, found.heads, found.one_row_only)
+    network = Network(
+        found.graph, captured.manifest, found.parameters, found.heads, found.one_row_only, found.choices
+    )
     programs = build_programs(
         network, objective, f"the autodiff of {found.library}" if found.autodiff else NUMERICAL
     )

@@ -115,4 +115,6 @@ class Base:
         outputs = {x.name: (acted if x in actions else extras)[x.name] for x in signature.step_outputs}
         found = {x.name: acted.get(scores_name(engine.training.objective, x)) for x in actions}
         scores = {name: np.where(x > FORBIDDEN / 2, x, -np.inf) for name, x in found.items() if x is not None}
+        if engine.training.choices:  # they are the scores of choices that a wrapper turns into other actions
+            scores = {}
         return Trace(inputs, self.trace.episode_start, outputs, scores)

@@ -11,12 +11,15 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
+from policyport.frontends.purity.values import SEQUENCES
 from policyport.graph import stages
 from policyport.graph.builder import Tensor, op
 
 
 class UntraceableError(Exception):
     """The code does something that a graph cannot."""
+
+    is_on_purpose = False  # the code itself refused its input, by an `assert` or a `raise`
 
 
 def graph_type(dtype: DTypeLike) -> np.dtype:
@@ -71,6 +74,15 @@ class Traced(NDArrayOperatorsMixin):
 
     def copy(self, order: str = "C") -> Traced:
         return Traced(self.tensor, self.dtype)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def item(self) -> Traced:
+        return self.reshape(())
+
+    def __format__(self, spec: str) -> str:
+        return "a traced value"  # for a message or a log
 
     def __deepcopy__(self, memo: Any) -> Traced:
         return self.copy()
@@ -150,7 +162,7 @@ class Traced(NDArrayOperatorsMixin):
 
 def find_traced(value: Any) -> Traced | None:
     """Find a traced array in `value`, or in its nested lists and tuples."""
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, SEQUENCES):
         return next((found for found in map(find_traced, value) if found is not None), None)
     return value if isinstance(value, Traced) else None
 

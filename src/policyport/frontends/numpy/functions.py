@@ -166,6 +166,13 @@ def _norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     )
 
 
+def _average(x: Any, axis: int | None = None, weights: Any = None) -> Any:
+    if weights is None:
+        return x.mean(axis)
+    along = np.moveaxis(x, axis, -1) if axis is not None else x.ravel()
+    return (along * np.ravel(weights)).sum(-1) / np.sum(weights)
+
+
 def _position(op_type: str, x: Traced, axis: int | None = None) -> Traced:
     tensor = (x.ravel() if axis is None else x).tensor.astype(np.float32)
     return Traced(op(op_type, tensor, axis=1 if axis is None else 1 + axis % x.ndim, keepdims=0), np.int64)
@@ -281,6 +288,8 @@ Traced.functions.update(
         "take": take,
         "nan_to_num": _nan_to_num,
         "var": _variance,
+        "average": _average,
+        "copyto": lambda target, value: target.fill(value),
         "norm": _norm,
         "cumsum": _cumsum,
         "copy": Traced.copy,

@@ -1,8 +1,12 @@
 """Running a function of numpy arrays on the tensors of a graph."""
 
+import dis
+import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +18,7 @@ from policyport.frontends import trees
 from policyport.frontends.numpy import opencv
 from policyport.frontends.numpy.array import Traced, UntraceableError, all_traced
 from policyport.frontends.patches import Patch, patched
+from policyport.frontends.purity.values import SEQUENCES
 
 _LIBRARIES = ("numpy", "policyport", "onnx", "onnx_ir", "google", "ml_dtypes", "typing", "functools")
 
@@ -39,7 +44,9 @@ def trace_numpy(function: Callable[[Any], Any], tensors: Any, patches: Sequence[
             result = function(given)
         return as_tensors(result)
     except Exception as error:
-        raise UntraceableError(located(error)) from error
+        failure = UntraceableError(located(error))
+        failure.is_on_purpose = _is_raised_by_user(error)
+        raise failure from error
 
 
 def located(error: Exception) -> str:
@@ -51,6 +58,36 @@ def located(error: Exception) -> str:
         return problem
     (frame,) = traceback.StackSummary.extract(steps[-1:])
     return f"{problem}, at {frame.filename}:{frame.lineno}" + (f": {frame.line}" if frame.line else "")
+
+
+def _is_raised_by_user(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_raise = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
+    return is_raise and not _is_library(frame) and error.__context__ is None
+
+
+class _AsNumber(type):
+    """Makes a stand-in for `float` or `int` that leaves a traced value in the graph."""
+
+    dtype: np.dtype  # so that numpy still takes the stand-in for a type
+    real: type
+
+    def __call__(cls, value: Any = 0, *more: Any) -> Any:
+        return value.item().astype(cls.dtype) if isinstance(value, Traced) else cls.real(value, *more)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.real)
+
+
+@contextmanager
+def numbers_traced_in(functions: Iterable[Any]) -> Iterator[None]:
+    """Let `float(x)` and `int(x)` take traced values, in the modules that define `functions`."""
+    with ExitStack() as undo:
+        for names, real in itertools.product([x.__globals__ for x in functions], (float, int)):
+            if real.__name__ not in names:
+                names[real.__name__] = _AsNumber(real.__name__, (), {"dtype": np.dtype(real), "real": real})
+                undo.callback(names.pop, real.__name__)
+        yield
 
 
 def if_traced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Patch:
@@ -65,7 +102,7 @@ def if_traced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Patch:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, (dict, list, tuple)):
+    if isinstance(value, (dict, *SEQUENCES)):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _leaves(part)
     else:
@@ -87,6 +124,9 @@ def _numpy_patches(anchor: Traced) -> Iterator[Patch]:
             else array
         )
 
+    def of_a_list(function: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+        return function(anchor.like(value), *args, **kwargs)
+
     def fillable(make: Callable[..., np.ndarray]) -> Callable[..., Any]:
         def made(*args: Any, **kwargs: Any) -> Any:
             array = make(*args, **kwargs)
@@ -97,6 +137,21 @@ def _numpy_patches(anchor: Traced) -> Iterator[Patch]:
     yield if_traced(np, "array", lambda value, dtype=None, copy=True: converted(value, dtype, copy))
     for name in ("asarray", "asanyarray", "ascontiguousarray"):
         yield if_traced(np, name, converted)
+    for name in (
+        "mean",
+        "sum",
+        "max",
+        "min",
+        "amax",
+        "amin",
+        "std",
+        "var",
+        "prod",
+        "average",
+        "ravel",
+        "clip",
+    ):
+        yield if_traced(np, name, partial(of_a_list, getattr(np, name)))
     for name, make in (("zeros", np.zeros), ("empty", np.zeros), ("ones", np.ones), ("full", np.full)):
         yield Patch(np, name, fillable(make))
 

@@ -108,7 +108,7 @@ def _scaling(head: ActionHead) -> Scaling | None:
 
 def _logits(manifest: Manifest, heads: list[ActionHead]) -> str | None:
     """Find the policy's own logits, where they are laid out as the plug-in reads them."""
-    if len(heads) > 1 or manifest.wrappers:  # a wrapper may turn one choice into another
+    if len(heads) > 1 or manifest.has_action_wrappers:  # which may turn one choice into another
         return None
     wanted = (("logits",), (sum(heads[0].branches),))
     return next((x.name for x in manifest.signature.having(Role.EXTRA) if (x.path, x.shape) == wanted), None)

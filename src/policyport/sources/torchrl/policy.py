@@ -25,7 +25,6 @@ from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.torchrl import reading
 from policyport.sources.torchrl.acting import PATCHES, Acting, as_entries, decoded
 from policyport.sources.torchrl.transforms import (
-    CONTROLLING,
     Transforms,
     as_steps,
     inverted,
@@ -114,7 +113,7 @@ def _loaded(thing: Any, options: Options) -> Any:
     if path := options.weights:
         found = torch_weights.state_dicts(torch_weights.load_file(path, options.trust))
         needed = {name: x for name, x in policy.state_dict().items() if torch.is_tensor(x)}
-        unused = torch_weights.assign(needed, found, str(path), lambda name: [name])
+        unused = torch_weights.assign(needed, found, str(path))
         torch_weights.refuse_unused(list(unused), str(path))
     check_finite(policy)
     if "log_prob" in options.request.wanted:
@@ -133,10 +132,8 @@ def _planned(base: BaseEnv, env: Any, options: Options) -> Preprocessing:
         raise InputError(
             "The environment's transforms normalise. Leave out --normalizer and --no-normalizer."
         )
-    driving = sorted(names & CONTROLLING)
-    if (skip := getattr(base.base, "frame_skip", 1)) > 1:
-        driving.append(f"frame_skip={skip}")
-    return plan_preprocessing(options).telling(*(left_to_user("emulator", job) for job in driving))
+    planned, skip = plan_preprocessing(options), getattr(base.base, "frame_skip", 1)
+    return planned.telling(left_to_user("emulator", f"frame_skip={skip}")) if skip > 1 else planned
 
 
 def _changes_action(transforms: list[Any], data: Any, acted: Mapping[KeyPath, Entry]) -> bool:

@@ -30,7 +30,7 @@ from policyport.steps.history import History
 from policyport.steps.preprocessing import row_within
 
 # These drive the environment itself, which an export cannot do.
-CONTROLLING = {"FrameSkipTransform", "NoopResetEnv", "RandomTruncationTransform", "AutoResetTransform"}
+_DRIVING = {"FrameSkipTransform", "NoopResetEnv", "RandomTruncationTransform", "AutoResetTransform"}
 # These change nothing that a policy observes.
 _ASIDE = {
     "EndOfLifeTransform",
@@ -63,7 +63,7 @@ class _Specs(envs.EnvBase):
 def private_env(env: Any) -> Any:
     """Give copies of the transforms, with their statistics frozen, on a stand-in for the environment."""
     private = envs.TransformedEnv(_Specs(base_of(env)), envs.Compose()).eval()
-    for transform in (x for x in transforms_of(env) if not kinds(x) & (CONTROLLING | _ASIDE)):
+    for transform in (x for x in transforms_of(env) if not kinds(x) & (_DRIVING | _ASIDE)):
         with _blaming(transform):
             if hasattr(transform, "frozen_copy"):
                 transform = transform.frozen_copy()

@@ -16,9 +16,17 @@ from policyport.environments.spaces import read_space
 from policyport.frontends.numpy.array import UntraceableError
 from policyport.frontends.numpy.functions import take
 from policyport.frontends.numpy.opencv import channels, weighted
+from policyport.frontends.numpy.tracing import if_traced
+from policyport.frontends.patches import Patch
 from policyport.steps.observations import flattened
 
 _GRAY_WEIGHTS, _GRAY_UNIT = (2125, 7154, 721), 10_000
+
+
+def patches() -> list[Patch]:
+    import gymnasium
+
+    return [if_traced(x, "flatten", flatten) for x in (gymnasium.spaces, gymnasium.spaces.utils)]
 
 
 def flatten(space: Any, value: Any) -> Any:
@@ -58,17 +66,12 @@ def atari_frame(wrapper: Any, frame: Any) -> Any:
     return wrapper._get_obs()
 
 
-def _rendering(wrapper: Any, observation: Any) -> Any:
-    raise UntraceableError("it renders the environment, which an export cannot do")
-
-
 FORMULAS: dict[str, Callable[[Any, Any], Any]] = {
     "GrayscaleObservation": _grayscale,
     "DtypeObservation": lambda wrapper, observation: observation.astype(wrapper.dtype),
     "AtariPreprocessing": atari_frame,
     "TimeAwareObservation": lambda wrapper, observation: wrapper.observation(observation),
     "TimeFeatureWrapper": lambda wrapper, observation: wrapper._get_obs(observation),
-    "AddRenderObservation": _rendering,
 }
 # The attributes in which a wrapper counts the steps of an episode. It is `t` before Gymnasium 1.0.
 CLOCKS = {"TimeAwareObservation": ("timesteps", "t"), "TimeFeatureWrapper": ("_current_step",)}

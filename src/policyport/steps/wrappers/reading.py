@@ -5,40 +5,43 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
+from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
 from policyport.contract.findings import Finding, left_to_user, note
-from policyport.contract.settings import PLAIN_STEPPING
+from policyport.contract.manifest import LeftWrapper
 from policyport.contract.spaces import Space
 from policyport.environments import Environment
 from policyport.environments.classes import kinds
-from policyport.environments.emulator import POOLING, emulator_jobs
-from policyport.environments.torchrl import BaseEnv, is_torchrl
-from policyport.environments.watching import (
-    WATCHED_STEPS,
-    has_own_stepping,
-    plainly_hands_on,
-    what_stepping_changes,
-)
+from policyport.environments.emulator import AT_RESET, POOLING, as_left, emulator_jobs, repeating
+from policyport.environments.torchrl import BaseEnv, driving_transforms, is_torchrl
 from policyport.environments.wrappers import (
     all_wrappers,
     is_from_library,
     is_neutral,
-    is_vectorised,
     remote_wrappers,
     wrapped,
 )
-from policyport.steps.base import Step
+from policyport.frontends import trees
+from policyport.steps.base import Originals, Step
 from policyport.steps.observations import Normalize
 from policyport.steps.wrappers.formulas import FORMULAS
-from policyport.steps.wrappers.purity import require_pure
-from policyport.steps.wrappers.stepping import LEAVE, FrameStackStep, PickKey, WrapperStep, cannot_build_in
+from policyport.steps.wrappers.isolation import Isolated
+from policyport.steps.wrappers.stepping import (
+    LEAVE,
+    FormulaStep,
+    FrameStackStep,
+    PickKey,
+    WrapperStep,
+    cannot_build_in,
+)
 from policyport.steps.wrappers.table import is_in_table, preprocessing_wrappers, step_from_table
-
-_METHODS = {
-    **dict.fromkeys(("ObservationWrapper", "VectorObservationWrapper"), "observation"),
-    **dict.fromkeys(("ActionWrapper", "VectorActionWrapper"), "action"),
-}
+from policyport.steps.wrappers.tracing import samples_of, trace_wrapper
+from policyport.steps.wrappers.watching import (
+    has_own_stepping,
+)
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,25 @@ class Wrappers:
     built_in: list[str] = field(default_factory=list)  # the classes behind those steps
     observation_space: Space | None = None  # beneath them, if they change observations
     preprocessing: dict[str, Step | None] = field(default_factory=dict)  # after those, by class
-    left: list[str] = field(default_factory=list)
+    left: list[LeftWrapper] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def normalizers(self) -> list[Normalize]:
         return [step for step in self.steps if isinstance(step, Normalize)]
+
+    def findings_for(self, observed: Space) -> list[Finding]:
+        """List the findings, with one on what the export takes, which is `observed`."""
+        if self.built_in:
+            text = f"Built in {', '.join(self.built_in)}. The export takes the environment's own observation"
+            return [
+                note("observation", f"{text}, from before any wrapper: {spaces.describe(observed)}."),
+                *self.findings,
+            ]
+        if self.are_left and self.left:
+            text = f"The export takes its observation as {self.left[-1].name} returns it"
+            return [note("observation", f"{text}: {spaces.describe(observed)}."), *self.findings]
+        return self.findings
 
     def with_last_normalizer(self, chosen: Normalize | None) -> "Wrappers":
         steps = (chosen if step is self.normalizers[-1] else step for step in self.steps)
@@ -73,7 +89,8 @@ class Wrappers:
 def find_wrappers(env: Any, may_play: bool = True) -> list[FoundWrapper]:
     """List the wrappers that may change observations or actions, from the inside."""
     if is_torchrl(env):
-        return [FoundWrapper(x.name) for x in find_wrappers(BaseEnv(env).gymnasium_env)]
+        inside = [FoundWrapper(x.name) for x in find_wrappers(BaseEnv(env).gymnasium_env)]
+        return [*inside, *(FoundWrapper(type(x).__name__, x) for x in driving_transforms(env))]
     preprocessing = {id(wrapper) for wrapper in preprocessing_wrappers(env)}
     reached = [x for x in all_wrappers(env) if not is_neutral(x)]
     found = [FoundWrapper(type(x).__name__, x, id(x) in preprocessing, may_play) for x in reached]
@@ -96,81 +113,85 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
         leave, preprocessing={x.name: step_from_table(x.wrapper) for x in found if x.is_preprocessing}
     )
     others = [x for x in found if not x.is_preprocessing]
-    if leave and others:
-        wrappers.left = list(dict.fromkeys(x.name for x in others))
-        wrappers.findings.append(
-            left_to_user("wrappers-left-out", f"the wrappers {', '.join(wrappers.left)}")
-        )
-    if leave or not others:
-        return wrappers
+    if leave:
+        return _leaving(others, wrappers)
     if hidden := ", ".join(x.name for x in others if x.wrapper is None):
         raise InputError(
             f"{hidden} cannot be reached in other processes, or inside a TorchRL environment. Pass as env "
             f"one Gymnasium environment with the same wrappers, or a DummyVecEnv of it. {LEAVE}"
         )
+    bare = None
     for entry in others:
-        _add(entry, wrappers, facts)
-        if wrappers.observation_space is None and any(step.stages_in for step in wrappers.steps):
-            beneath = Environment(wrapped(entry.wrapper), "", [x.wrapper for x in others])
-            wrappers.observation_space = beneath.spec.observation_space
-    require_pure(wrappers.steps, wrappers.observation_space, Environment(others[-1].wrapper, "").action_space)
+        if jobs := emulator_jobs(entry.wrapper):
+            _leave_driving(as_left(entry.wrapper), jobs, wrappers)
+        if jobs is not None and entry.name not in FORMULAS:
+            continue
+        bare = (
+            bare
+            or Environment(wrapped(entry.wrapper), "", [x.wrapper for x in others]).spec.observation_space
+        )
+        if step := _step_of(entry, _observations_after(wrappers.steps, bare), wrappers, facts):
+            wrappers.steps.append(step)
+            wrappers.built_in.append(entry.name)
+    # Memory of what a wrapper observes needs the observation as it is there, just as changing it does.
+    if any(step.stages_in or _has_memory(step) for step in wrappers.steps):
+        wrappers.observation_space = bare
     return wrappers
 
 
-def _add(entry: FoundWrapper, wrappers: Wrappers, facts: Facts) -> None:
-    if (jobs := emulator_jobs(entry.wrapper)) is not None:
-        _check_order(entry.name, wrappers)
-        wrappers.findings += [left_to_user("emulator", job) for job in jobs]
-        if entry.name not in FORMULAS:
-            return
-    if step := _step_of(entry, wrappers, facts):
-        wrappers.steps.append(step)
-        wrappers.built_in.append(entry.name)
+def _leaving(found: Sequence[FoundWrapper], wrappers: Wrappers) -> Wrappers:
+    wrappers.left = [as_left(x.wrapper) if emulator_jobs(x.wrapper) else LeftWrapper(x.name) for x in found]
+    if names := ", ".join(dict.fromkeys(x.name for x in found)):
+        wrappers.findings.append(left_to_user("wrappers-left-out", f"the wrappers {names}"))
+    return wrappers
 
 
-def _check_order(name: str, wrappers: Wrappers) -> None:
-    if any(x.stages_out or name in POOLING or getattr(x, "has_memory", False) for x in wrappers.steps):
-        raise InputError(
-            f"{name} drives the environment from above {wrappers.built_in[-1]}, which so acts on steps that "
-            f"the policy never sees. {LEAVE}"
-        )
+def _leave_driving(left: LeftWrapper, jobs: Sequence[str], wrappers: Wrappers) -> None:
+    """Leave a wrapper that drives the environment to the caller, who will do that outside all the others."""
+    for name, step in zip(wrappers.built_in, wrappers.steps, strict=True):
+        if (
+            _has_memory(step)
+            or (step.stages_in and left.name in POOLING)
+            or (step.stages_out and left.name in AT_RESET)
+        ):
+            raise InputError(
+                f"{left.name} drives the environment from above {name}, which so acts on steps that the "
+                f"policy never sees. {LEAVE}"
+            )
+    wrappers.left.append(left)
+    wrappers.findings += [left_to_user("emulator", job) for job in jobs]
 
 
-def _step_of(entry: FoundWrapper, wrappers: Wrappers, facts: Facts) -> Step | None:
+def _has_memory(step: Step) -> bool:
+    return isinstance(step, WrapperStep) and step.has_memory
+
+
+def _observations_after(steps: Sequence[Step], space: Space) -> list[Any]:
+    """Make up a few observations of `space`, and pass them through the originals of `steps`."""
+    with np.errstate(all="ignore"):
+        batches = (trees.map_arrays(lambda x: x[np.newaxis], row) for row in samples_of(space))
+        return [trees.map_arrays(lambda x: x[0], Originals(steps).observe(batch)) for batch in batches]
+
+
+def _step_of(entry: FoundWrapper, observations: list[Any], wrappers: Wrappers, facts: Facts) -> Step | None:
     wrapper, name = entry.wrapper, entry.name if is_from_library(entry.wrapper) else ""
     if is_in_table(wrapper):
         return step_from_table(wrapper)
     if name == "VecExtractDictObs":
         return PickKey(wrapper.key)
-    if name == "FrameStackObservation":
-        return FrameStackStep(wrapper, "observation")
-    if name in FORMULAS:
-        return WrapperStep(wrapper, "observation")
+    if name == "AddRenderObservation":
+        raise cannot_build_in(wrapper, "it renders the environment, which an export cannot do.")
+    if name in (*FORMULAS, "FrameStackObservation"):
+        kind = FormulaStep if name in FORMULAS else FrameStackStep
+        return kind(
+            wrapper, Isolated.of(wrapper, methods_only=not has_own_stepping(wrapper)), observations[0]
+        )
     if kinds(wrapper) & {"VectorizeTransformObservation", "VectorizeTransformAction"}:
         wrapper = wrapper.wrapper  # which it applies to each member
-    if has_own_stepping(wrapper):
-        _require_plain_stepping(wrapper, entry.may_play, facts)
-        text = f"The step and reset of {entry.name} change nothing that passes, so they are not built in."
+    step, repeats = trace_wrapper(wrapper, observations, entry.may_play, facts)
+    if repeats > 1:
+        _leave_driving(LeftWrapper(entry.name, repeats), [repeating(repeats)], wrappers)
+    elif not (step.observes or step.acts) and has_own_stepping(wrapper):
+        text = f"{entry.name} changes no observation and no action, so it is not built in."
         wrappers.findings.append(note("stepping-left-out", text))
-    return next((WrapperStep(wrapper, x) for kind, x in _METHODS.items() if kind in kinds(wrapper)), None)
-
-
-def _require_plain_stepping(wrapper: Any, may_play: bool, facts: Facts) -> None:
-    name = type(wrapper).__name__
-    if is_vectorised(wrapper) or is_from_library(wrapper):
-        raise cannot_build_in(wrapper, "its step and reset cannot be traced.")
-    if not may_play:
-        raise InputError(
-            f"Only playing shows what {name} changes, and the model's own environment is not played. "
-            "Pass an environment with the same wrappers as env=."
-        )
-    code = type(wrapper).step.__code__
-    place = f"{code.co_filename}:{code.co_firstlineno}"
-    if changed := what_stepping_changes(wrapper):
-        raise cannot_build_in(wrapper, f"its step or reset changes {changed}, at {place}")
-    where = (
-        f"Those of {name} changed no observation and no action in {WATCHED_STEPS} steps at random, but "
-        "their code does not rule out a rare change."
-    )
-    if not (plainly_hands_on(wrapper) or facts.settle(PLAIN_STEPPING, where, "true")):
-        raise cannot_build_in(wrapper, f"its step or reset changes what passes through, at {place}")
+    return step if step.observes or step.acts else None

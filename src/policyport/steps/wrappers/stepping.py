@@ -1,6 +1,5 @@
-"""One wrapper as a step: traced into the graph, and run as it is for the reference."""
+"""The steps of wrappers that need no tracing, and the original of every wrapper's step: a copy of itself."""
 
-import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -14,27 +13,34 @@ import numpy as np
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Stage
-from policyport.contract.spaces import Discrete, MultiBinary, MultiDiscrete, Space
+from policyport.contract.spaces import Leaf, Space
 from policyport.environments.spaces import read_space
-from policyport.environments.unwrapping import detached
-from policyport.environments.wrappers import is_from_library, is_vectorised
+from policyport.environments.wrappers import is_vectorised, wrapped
 from policyport.frontends import trees
 from policyport.frontends.numpy.array import Traced, UntraceableError
 from policyport.frontends.numpy.functions import take
-from policyport.frontends.numpy.tracing import if_traced, trace_numpy
+from policyport.frontends.numpy.tracing import trace_numpy
 from policyport.steps.base import Memory, State, Step, Tree
 from policyport.steps.history import History
 from policyport.steps.wrappers import formulas
+from policyport.steps.wrappers.isolation import Isolated, as_arrays
 
 LEAVE = "To apply the wrappers yourself, pass --wrappers leave."
-_MOST_CHOICES = 4096  # of a function that is built in as a table
+MOST_CHOICES = 4096  # of a function that is built in as a table
 
 
 def cannot_build_in(wrapper: Any, problem: str) -> InputError:
     return InputError(
         f"The wrapper {type(wrapper).__name__} cannot be built in: {problem}\n"
-        f"Write it as an ObservationWrapper or ActionWrapper of plain numpy functions. {LEAVE}"
+        f"Write it with plain numpy, and keep its memory in its own attributes. {LEAVE}"
     )
+
+
+def declared_space(env: Any, side: str) -> Space:
+    """Read the observation space or the action space of a wrapper, or of what lies beneath one."""
+    is_batched = hasattr(env, f"single_{side}_space") and is_vectorised(env)
+    space = getattr(env, f"single_{side}_space" if is_batched else f"{side}_space")
+    return read_space(space[0] if isinstance(space, list) else space)  # Tianshou lists one for each member
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,13 @@ class PickKey(Step):
 
 @dataclass(frozen=True)
 class WrapperStep(Step):
-    """A wrapper whose method `observation` or `action` is traced, unless a formula stands in for it."""
+    """A wrapper that changes observations, unless a subclass says otherwise."""
 
     wrapper: Any
-    method: str
+    isolated: Isolated  # as an episode starts
+    example: Any  # one observation that it takes
+
+    observes, acts, has_memory = True, False, False
 
     @property
     def name(self) -> str:
@@ -70,112 +79,87 @@ class WrapperStep(Step):
 
     @property
     def stages_in(self) -> Sequence[Stage]:
-        return [Stage("wrapper", self.name)] if self.method == "observation" else []
+        return [Stage("wrapper", self.name)] if self.observes else []
 
     @property
     def stages_out(self) -> Sequence[Stage]:
-        return [Stage("wrapper", self.name)] if self.method == "action" else []
-
-    @property
-    def has_formula(self) -> bool:
-        return self.name in formulas.FORMULAS and is_from_library(self.wrapper)
-
-    @property
-    def has_memory(self) -> bool:
-        return self.has_formula and self.name in formulas.CLOCKS
-
-    @cached_property
-    def apart(self) -> Any:
-        return detached(self.wrapper)
+        return [Stage("wrapper", self.name)] if self.acts else []
 
     def observation_space(self, outer: Space) -> Space:
-        return _declared(self.wrapper, "observation")
+        return declared_space(self.wrapper, "observation") if self.observes else outer
 
     def action_space(self, inner: Space) -> Space:
-        return _declared(self.wrapper.env, "action") if self.stages_out else inner
+        return declared_space(wrapped(self.wrapper), "action") if self.acts else inner
+
+    def original_observe(self, observation: Tree, memory: Memory) -> Tree:
+        earlier, action = memory.get("wrapper"), memory.get("action")
+        if memory.taken is not None and not self.acts:
+            action = as_arrays(memory.taken)
+
+        def observe(row: Any) -> Any:
+            wrapper = memory["wrapper"] = (earlier or self.isolated).copy()
+            return wrapper.step(action, row)[1] if earlier else wrapper.reset(row)
+
+        return _by_row(observe, observation)
+
+    def original_act(self, action: Tree, memory: Memory) -> Tree:
+        """Step a copy, only to see its action. The real step follows once its observation is known."""
+        if "wrapper" not in memory:
+            self.original_observe(trees.map_arrays(lambda x: x[np.newaxis], self.example), memory)
+        space = declared_space(self.wrapper, "action")
+
+        def act(row: Any) -> Any:
+            parts = {
+                at: np.reshape(spaces.pick(row, at), x.shape)[()] for at, x in spaces.leaves(space).items()
+            }
+            memory["action"] = spaces.nest(space, parts)
+            return memory["wrapper"].copy().step(memory["action"], self.example)[0][0] if self.acts else row
+
+        return _by_row(act, action)
+
+
+def _by_row(function: Any, batch: Tree) -> Tree:
+    rows = range(len(next(iter(trees.arrays(batch).values()))))
+    results = [as_arrays(function(trees.map_arrays(itemgetter(row), batch))) for row in rows]
+    paths = trees.arrays(results[0])
+    return trees.filled(results[0], {at: np.stack([spaces.pick(x, at) for x in results]) for at in paths})
+
+
+class FormulaStep(WrapperStep):
+    """A library's wrapper for whose code a formula stands in."""
+
+    @property
+    def has_memory(self) -> bool:  # type: ignore[override]
+        return self.name in formulas.CLOCKS
 
     def initial_state(self, observed: Space) -> Mapping[str, np.ndarray]:
         return {"time": np.zeros((), np.int32)} if self.has_memory else {}
 
     def observe(self, observation: Tree, state: State) -> Tree:
-        return self._traced(observation, state) if self.stages_in else observation
-
-    def act(self, action: Tree, state: State) -> Tree:
-        return self._traced(action, state) if self.stages_out else action
-
-    def original_observe(self, observation: Tree, memory: Memory) -> Tree:
-        return self._by_row(observation, memory) if self.stages_in else observation
-
-    def original_act(self, action: Tree, memory: Memory) -> Tree:
-        return self._by_row(action, memory) if self.stages_out else action
-
-    def _traced(self, tensors: Tree, state: State) -> Tree:
-        import gymnasium
-
-        wrapper = detached(self.wrapper)
+        wrapper = self.isolated.copy().wrapper
         if self.has_memory:
             vars(wrapper).update(dict.fromkeys(formulas.CLOCKS[self.name], Traced(state["time"], np.int32)))
             state["time"] += 1
-        function = formulas.FORMULAS[self.name] if self.has_formula else self.call
-        patches = [
-            if_traced(x, "flatten", formulas.flatten) for x in (gymnasium.spaces, gymnasium.spaces.utils)
-        ]
         try:
-            return trace_numpy(lambda row: function(wrapper, row), tensors, patches)
+            return trace_numpy(
+                lambda row: formulas.FORMULAS[self.name](wrapper, row), observation, formulas.patches()
+            )
         except UntraceableError as error:
-            if (looked_up := self._from_table(tensors)) is None:
-                raise cannot_build_in(self.wrapper, str(error)) from error
-            return looked_up
+            raise cannot_build_in(self.wrapper, str(error)) from error
 
-    def _by_row(self, batch: Tree, memory: Memory) -> Tree:
-        rows = range(len(next(iter(trees.arrays(batch).values()))))
-        results = [self.apply(trees.map_arrays(itemgetter(row), batch), memory) for row in rows]
-        paths = trees.arrays(results[0])
-        return trees.filled(results[0], {at: np.stack([spaces.pick(x, at) for x in results]) for at in paths})
+    def original_observe(self, observation: Tree, memory: Memory) -> Tree:
+        if self.name != "AtariPreprocessing":
+            return super().original_observe(observation, memory)
+        return _by_row(lambda row: formulas.atari_frame(self.isolated.copy().wrapper, row), observation)
 
-    def apply(self, row: Any, memory: dict[str, Any]) -> Any:
-        row = copy.deepcopy(as_arrays(row))  # a wrapper may change it in place
-        if self.has_memory:
-            is_first = not memory
-            wrapper = memory["wrapper"] = detached(memory.get("wrapper", self.wrapper))
-            wrapper.env.observation = row
-            return as_arrays((wrapper.reset() if is_first else wrapper.step(None))[0])
-        if self.has_formula and self.name == "AtariPreprocessing":
-            return formulas.atari_frame(self.apart, row)
-        return as_arrays(self.call(self.apart, row))
-
-    def call(self, wrapper: Any, row: Any) -> Any:
-        if not is_vectorised(wrapper):
-            return getattr(wrapper, self.method)(row)
-        batch = getattr(wrapper, f"{self.method}s")(trees.map_arrays(lambda x: x[np.newaxis], row))
-        return trees.map_arrays(lambda x: x[0], batch)
-
-    def _from_table(self, tensors: Any) -> Any | None:
-        """A function of few choices needs no tracing, whatever it does: ask it about each."""
-        leaf = _declared(self.wrapper if self.stages_out else self.wrapper.env, self.method)
-        if self.has_formula or not isinstance(leaf, (Discrete, MultiDiscrete, MultiBinary)):
-            return None
-        low, counts = np.ravel(leaf.low), np.ravel(leaf.high - leaf.low + 1).tolist()
-        if math.prod(counts) > _MOST_CHOICES:
-            return None
-        choices = (
-            (low + choice).reshape(leaf.shape)[()] for choice in itertools.product(*map(range, counts))
-        )
-        answers = [self.apply(choice, {}) for choice in choices]
-        strides = [math.prod(counts[index + 1 :]) for index in range(len(counts))]
-
-        def look_up(choice: Any) -> Any:
-            place = ((choice.ravel() - low) * strides).sum()
-            tables = {at: [spaces.pick(answer, at) for answer in answers] for at in trees.arrays(answers[0])}
-            return trees.filled(answers[0], {at: take(table, place, 0) for at, table in tables.items()})
-
-        return trace_numpy(look_up, tensors)
+    def original_act(self, action: Tree, memory: Memory) -> Tree:
+        return action
 
 
-class FrameStackStep(WrapperStep):
+class FrameStackStep(FormulaStep):
     """Gymnasium's FrameStackObservation."""
 
-    has_formula = has_memory = True
+    has_memory = True
 
     @cached_property
     def _history(self) -> History:
@@ -197,12 +181,35 @@ class FrameStackStep(WrapperStep):
         )
 
 
-def _declared(env: Any, side: str) -> Space:
-    return read_space(getattr(env, f"single_{side}_space" if is_vectorised(env) else f"{side}_space"))
+@dataclass(frozen=True)
+class TableStep(WrapperStep):
+    """A function of few choices, which needs no tracing whatever it does: it is asked about each."""
 
+    method: str
+    space: Leaf
 
-def as_arrays(value: Any) -> Any:
-    """Turn the numbers and lists that a wrapper may return into numpy's."""
-    if isinstance(value, dict):
-        return {key: as_arrays(part) for key, part in value.items()}
-    return tuple(map(as_arrays, value)) if isinstance(value, tuple) else np.asarray(value)[()]
+    @property
+    def observes(self) -> bool:  # type: ignore[override]
+        return self.method == "observation"
+
+    @property
+    def acts(self) -> bool:  # type: ignore[override]
+        return self.method == "action"
+
+    def observe(self, observation: Tree, state: State) -> Tree:
+        return self._look_up(observation, self.original_observe) if self.observes else observation
+
+    def act(self, action: Tree, state: State) -> Tree:
+        return self._look_up(action, self.original_act) if self.acts else action
+
+    def _look_up(self, tensor: Any, original: Any) -> Tree:
+        low, counts = np.ravel(self.space.low), np.ravel(self.space.high - self.space.low + 1).tolist()
+        choices = low + np.array(list(itertools.product(*map(range, counts))))
+        tables = original(choices.reshape(-1, *self.space.shape), Memory())
+        strides = [math.prod(counts[index + 1 :]) for index in range(len(counts))]
+
+        def look_up(choice: Any) -> Any:
+            place = ((choice.ravel() - low) * strides).sum()
+            return trees.map_arrays(lambda table: take(table, place, 0), tables)
+
+        return trace_numpy(look_up, tensor)

@@ -1,4 +1,4 @@
-"""Finding out whether a wrapper's own `step` and `reset` change what passes through them."""
+"""Finding out whether a `step` and `reset` that cannot be traced change what passes through them."""
 
 import ast
 import copy
@@ -9,8 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from policyport.contract.errors import as_input_error
-from policyport.environments.classes import kinds
-from policyport.environments.unwrapping import detached
+from policyport.steps.wrappers.isolation import Isolated, detached
 
 WATCHED_STEPS = 300
 _BASES = ("Wrapper", "ObservationWrapper", "ActionWrapper", "VectorWrapper")
@@ -36,6 +35,11 @@ def plainly_hands_on(wrapper: Any) -> bool:
     try:
         trees = [ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(x)))).body[0] for x in methods]
     except (OSError, TypeError, SyntaxError):  # as for a class that was typed at a prompt
+        return False
+    codes = (getattr(type(wrapper), name, None) for name in ("observation", "action"))
+    read = {name for method in codes if method for name in method.__code__.co_names} - {"env"}
+    written = (_written_by(node) for tree in trees for node in ast.walk(tree))
+    if any(read.intersection(re.findall(r"^self\.(\w+)", ast.unparse(x))) for x in written if x):
         return False
     return all(isinstance(tree, ast.FunctionDef) and _hands_on(tree) for tree in trees)
 
@@ -93,27 +97,30 @@ class _Watched:
         return getattr(self._env, name)
 
 
-def what_stepping_changes(wrapper: Any) -> str | None:
-    """Play at random, and name what `wrapper` changes beyond its `observation` or `action` method."""
+def what_stepping_changes(wrapper: Any, methods: Isolated) -> tuple[str, int]:
+    """Play at random, and name what `wrapper` changes beyond its `methods`. Also count its repeats."""
     from gymnasium.utils.env_checker import data_equivalence
 
-    beneath = _Watched(wrapper.env)
-    copied, actions, is_over = detached(wrapper, beneath), copy.deepcopy(wrapper.action_space), True
-    observe = copied.observation if "ObservationWrapper" in kinds(wrapper) else lambda given: given
-    act = copied.action if "ActionWrapper" in kinds(wrapper) else lambda given: given
+    beneath, actions, is_over = _Watched(wrapper.env), copy.deepcopy(wrapper.action_space), True
+    copied, counts = detached(wrapper, beneath), set()
     actions.seed(0)
     with as_input_error(
         f"Playing under {type(wrapper).__name__} failed", "It must take any action of its space."
     ):
         for step in range(WATCHED_STEPS):
-            action = None if is_over else actions.sample()
+            beneath.calls, action = [], actions.sample()
             result = copied.reset(seed=step) if is_over else copied.step(copy.deepcopy(action))
-            if len(beneath.calls) != 1:
-                return "how often the environment steps"
-            taken, given = beneath.calls.pop()
-            if not is_over and not data_equivalence(taken, act(action), exact=True):
-                return "actions"
-            if not data_equivalence(result[0], observe(given), exact=True):
-                return "observations"
-            is_over = not is_over and bool(result[2] or result[3])
-    return None
+            if not beneath.calls or any((taken is None) != is_over for taken, _ in beneath.calls):
+                return "how the environment steps", 0
+            if is_over:
+                plain, is_over = methods.copy(), False
+                observation = plain.reset(beneath.calls[-1][1])
+            else:
+                (wanted,), observation = plain.step(action, beneath.calls[-1][1])
+                if not all(data_equivalence(taken, wanted, exact=True) for taken, _ in beneath.calls):
+                    return "actions", 0
+                if not (is_over := bool(result[2] or result[3])):
+                    counts.add(len(beneath.calls))
+            if not data_equivalence(result[0], observation, exact=True):
+                return "observations", 0
+    return ("how often the environment steps", 0) if len(counts) > 1 else ("", max(counts, default=1))
