@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := .venvs/demo/bin
-SIDE_ENVIRONMENTS := onnxruntime-1.15 tflite-runtime-2.14 tensorflow-2.15 tensorflow-serving tianshou-0.5 tianshou-1.2 transformers-4
-RELEASES := d3rlpy-2.8.1 gym-0.26.2 rsl_rl_lib-2.3.3 rsl_rl_lib-3.3.0 rsl_rl_lib-4.0.1 rsl_rl_lib-6.1.0 skrl-1.4.3 skrl-2.1.1 rl_games-1.6.5
-PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadgroup
+UV := .venvs/uv/bin/uv
+SIDE_ENVIRONMENTS := onnxruntime-1.15 tflite-runtime-2.14 tensorflow-2.15 tianshou-0.5 tianshou-1.2 transformers-4
+RELEASES := d3rlpy-2.8.1 gym-0.26.2 rsl_rl_lib-2.3.3 rsl_rl_lib-3.3.0 rsl_rl_lib-4.0.1 rsl_rl_lib-6.1.0 skrl-1.4.3 skrl-2.1.1 rl_games-1.6.5 tensorflow_serving_api-2.21.0
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadgroup --durations 15
 
-# The tests start hundreds of interpreters, and side environments compile only what they import.
+# The tests start hundreds of interpreters, and each environment compiles only what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all demo lint test-old-tianshou side-environments
+# uv reads none of pip's settings, so it is told where pip would look.
+pip_setting = $(or $(PIP_$(1)),$(shell $(PYTHON) -m pip config get global.$(2) 2>/dev/null))
+INDEX := $(call pip_setting,INDEX_URL,index-url)
+INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(call pip_setting,FIND_LINKS,find-links)) $(addprefix --default-index ,$(INDEX))
+
+.PHONY: test test-all demo lint test-old-tianshou side-environments check-installs
 
 test: .venv/.installed
 	$(BIN)/python $(PYTEST) -m "not slow"
@@ -31,23 +37,30 @@ test-old-tianshou: .venvs/tianshou-0.5 .venvs/tianshou-1.2
 	POLICYPORT_TEST_TARGETS=onnx .venvs/tianshou-0.5/bin/python $(PYTEST) $(TIANSHOU_TESTS)
 	POLICYPORT_TEST_TARGETS=onnx .venvs/tianshou-1.2/bin/python $(PYTEST) $(TIANSHOU_TESTS)
 
+check-installs: | $(UV)
+	INSTALL='$(abspath $(UV)) $(wordlist 2,99,$(INSTALL))' .ci/check-installs
+
 # Old engines and frameworks. Tests that need one skip without it.
 side-environments: $(addprefix .venvs/,$(SIDE_ENVIRONMENTS)) $(addprefix .releases/,$(RELEASES))
 
 COMMA := ,
 TIANSHOU_TESTS := tests/test_parity.py tests/test_corpus.py tests/sources/test_tianshou.py -k tianshou
 
-.venv/.installed: requirements/dev.txt pyproject.toml
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/python -m pip install --quiet --constraint requirements/dev.txt uv
+
+.venv/.installed: requirements/dev.txt pyproject.toml | $(UV)
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements/dev.txt -e .
+	$(INSTALL) --python .venv -r requirements/dev.txt -e .
 	touch $@
 
-# A half-made environment is removed, so that the next run starts it again.
-.venvs/%: requirements/%.txt
-	$(PYTHON) -m venv $@
-	$@/bin/python -m pip install --quiet --no-compile -r $< || { rm -rf $@; exit 1; }
+# Environments share their files through uv's cache. A half-made one is removed, so that the next run starts it again.
+.venvs/%: requirements/%.txt | $(UV)
+	$(PYTHON) -m venv --without-pip $@
+	$(INSTALL) --python $@ -r $< || { rm -rf $@; exit 1; }
 	touch $@
 
 # One package by itself, which a test puts on its path. So several releases share the PyTorch of .venv.
 .releases/%: | .venv/.installed
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ $(subst -,==,$*) || { rm -rf $@; exit 1; }
+	$(INSTALL) --python .venv --no-deps --target $@ $(subst -,==,$*) || { rm -rf $@; exit 1; }

@@ -51,16 +51,19 @@ def side_python():
     return find
 
 
+def _release_folder(name):
+    if not (folder := ROOT / ".releases" / name).exists():
+        pytest.skip(f"needs `make .releases/{name}`")
+    return folder
+
+
 @contextmanager
 def _releases():
     packages = set()
     with pytest.MonkeyPatch.context() as patch:
 
         def use(package, name):
-            folder = ROOT / ".releases" / name
-            if not folder.exists():
-                pytest.skip(f"needs `make .releases/{name}`")
-            patch.syspath_prepend(folder)
+            patch.syspath_prepend(_release_folder(name))
             packages.add(package)
 
         try:
@@ -124,13 +127,14 @@ def copy_of(bundles, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def tf_serving_schemas(side_python):
+def tf_serving_schemas():
     """Reads something with TensorFlow Serving's own protobuf classes."""
+    folder = _release_folder("tensorflow_serving_api-2.21.0")
 
     def read(*arguments):
-        script = ROOT / "tests/serving/tf_serving_schemas.py"
-        command = [side_python("tensorflow-serving"), script, *arguments]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        command = [sys.executable, ROOT / "tests/serving/tf_serving_schemas.py", *arguments]
+        variables = os.environ | {"PYTHONPATH": str(folder)}
+        result = subprocess.run(command, capture_output=True, text=True, check=False, env=variables)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 

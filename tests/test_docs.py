@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
@@ -82,7 +83,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 
 
 def test_the_example_source_gets_memory_sampling_and_every_target(tmp_path, monkeypatch):
-    framework, source = snippets(ROOT / "docs/architecture.md")
+    framework, source, _ = snippets(ROOT / "docs/architecture.md")
     assert len(source.splitlines()) < 100
     exec(framework + source, names := {"__name__": __name__})
     monkeypatch.setattr(registry, "SOURCES", [names["Tiny"](), *registry.SOURCES])
@@ -100,6 +101,28 @@ def test_the_example_source_gets_memory_sampling_and_every_target(tmp_path, monk
             action, state = policy.predict(obs, state, deterministic=True)
             expected, hidden = agent.act(obs, hidden)
             np.testing.assert_allclose(action, expected, atol=1e-5)
+
+
+def test_the_example_step_gets_state_and_is_verified(tmp_path, monkeypatch):
+    exec("".join(snippets(ROOT / "docs/architecture.md")), names := {"__name__": __name__})
+
+    class Limited(names["Tiny"]):
+        def load(self, thing, options):
+            policy = super().load(thing, options)
+            steps = [names["RateLimit"](2, 0.1), *policy.preprocessing.steps]
+            return replace(policy, preprocessing=replace(policy.preprocessing, steps=steps))
+
+    monkeypatch.setattr(registry, "SOURCES", [Limited()])
+    agent, file = names["TinyAgent"](3, 2), tmp_path / "agent.tiny"
+    agent.mean.bias.data = torch.tensor([50.0, -50.0])
+    torch.save(agent.state_dict(), file)
+    policyport.export(file, tmp_path / "out")
+    assert names_of(tmp_path / "out", "inputs") == ["obs", "state_sent", "state_hidden"]
+    policy = policyport.load(tmp_path / "out")
+    np.testing.assert_allclose([policy.act(np.ones(3)) for _ in range(2)], [[0.1, -0.1], [0.2, -0.2]], 1e-6)
+    monkeypatch.setattr(names["RateLimit"], "act", lambda step, action, state: action)
+    with pytest.raises(policyport.VerificationError):
+        policyport.export(file, tmp_path / "out")
 
 
 def test_the_manual_and_the_help_list_every_fact(cli):
