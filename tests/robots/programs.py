@@ -69,6 +69,7 @@ class Gym:
             "dof_vel_scale": 0.05,
             "action_scale": 0.5,
             "cmd_scale": [2, 2, 0.25],
+            "max_cmd": [0.8, 0.5, 1.57],
         }
 
     def save(self, folder):
@@ -78,7 +79,8 @@ class Gym:
         action = np.zeros(3)
         for counter, row in enumerate(rows, start=1):
             angle = 2 * math.pi * (counter * 0.03 % 0.8) / 0.8
-            base = (row["angular_velocity"] * 0.25, gravity(row), row["command"] * [2, 2, 0.25])
+            stick = np.clip(row["command"] / [0.8, 0.5, 1.57], -1, 1)
+            base = (row["angular_velocity"] * 0.25, gravity(row), stick * [2, 2, 0.25] * [0.8, 0.5, 1.57])
             joints = ((row["joint_position"] - POSE) * 2, row["joint_velocity"] * 0.05, action)
             action = call(net, *base, *joints, [math.sin(angle), math.cos(angle)])
             yield action * 0.5 + POSE
@@ -87,8 +89,9 @@ class Gym:
 class Lab:
     inputs = (("feet", 2),)
 
-    def __init__(self, by_frame=False, scale_first=False):
-        self.by_frame, self.scale_first = by_frame, scale_first
+    def __init__(self, by_frame=False, scale_first=False, still_below=0):
+        self.by_frame, self.scale_first, self.still_below = by_frame, scale_first, still_below
+        self.answers = {} if by_frame else {"still_below": still_below}
         lengths = {"base_ang_vel": 3, "joint_vel_rel": 2} if not by_frame else {}
         self.terms = {
             name: {
@@ -156,6 +159,8 @@ class Lab:
                 "last_action": action,
                 "gait_phase": np.array([math.sin(phase * 2 * math.pi), math.cos(phase * 2 * math.pi)]),
             }
+            if np.linalg.norm(values["velocity_commands"]) < self.still_below:
+                values["gait_phase"] = np.zeros(2)
             for name, term in self.terms.items():
                 clip, scale, length = (
                     term["clip"] or (-np.inf, np.inf),
@@ -316,6 +321,7 @@ class Descriptors:
 
 class Mjlab:
     width, inputs = 3 * 7 + 5, (("height_scan", 5),)
+    answers = (("period", 0.02),)
 
     def __init__(self):
         self.settings = {
@@ -356,10 +362,148 @@ class Mjlab:
             yield action * [0.5, 0.25, 1] + POSE
 
 
+class Env:
+    """Isaac Lab's env.yaml. The hip is held, the knee takes a position, and the wheel a velocity."""
+
+    width, outputs = 2 * (3 + 3 + 3 + 2 + 3 + 2 + 6), 2
+    inputs, answers = (("scan", 6),), (("joint_names", "['hip', 'knee', 'wheel']"),)
+
+    def __init__(self):
+        def term(function, params=None, **more):
+            usual = {"modifiers": None, "noise": None, "clip": None, "scale": None, "history_length": 0}
+            return {
+                "func": f"isaaclab.envs.mdp.observations:{function}",
+                "params": params or {},
+                **usual,
+                **more,
+            }
+
+        def action(kind, joints, **more):
+            path = f"isaaclab.envs.mdp.actions.joint_actions:Joint{kind}Action"
+            usual = {
+                "asset_name": "robot",
+                "debug_vis": False,
+                "clip": None,
+                "offset": 0.0,
+                "preserve_order": False,
+            }
+            return {"class_type": path, **usual, "joint_names": joints, "use_default_offset": True, **more}
+
+        def asset(joints=None, preserve_order=False):
+            every = {"joint_ids": slice(None), "body_names": None, "body_ids": slice(None)}
+            return {
+                "asset_cfg": {
+                    "name": "robot",
+                    "joint_names": joints,
+                    **every,
+                    "preserve_order": preserve_order,
+                }
+            }
+
+        grid = {
+            "func": "isaaclab.sensors.ray_caster.patterns.patterns:grid_pattern",
+            "size": [0.2, 0.1],
+            "resolution": 0.1,
+        }
+        robot = {
+            "init_state": {"joint_pos": {"h.p": 0.1, ".*nee": -0.4}, "joint_vel": {"wheel": 0.5}},
+            "actuators": {
+                "leg": {
+                    "joint_names_expr": ["hip|knee"],
+                    "stiffness": {"hip": 10.0, "k.*": 20},
+                    "damping": 1.0,
+                    "effort_limit": 9,
+                },
+                "wheel": {
+                    "joint_names_expr": ["wheel"],
+                    "stiffness": 0.0,
+                    "damping": 3.0,
+                    "effort_limit_sim": 4,
+                },
+            },
+        }
+        ranges = {
+            "lin_vel_x": (0.3, 1.0),
+            "lin_vel_y": (-0.5, 0.5),
+            "ang_vel_z": (-1.0, 1.0),
+            "heading": None,
+        }
+        self.settings = {
+            "sim": {"dt": 0.005},
+            "decimation": 4,
+            "scene": {"num_envs": 4096, "robot": robot, "scanner": {"pattern_cfg": grid}},
+            "observations": {
+                "policy": {
+                    "concatenate_terms": True,
+                    "history_length": 2,
+                    "base_lin_vel": None,
+                    "turning": term("base_ang_vel", asset(), scale=0.2, clip=(-1.0, 1.0), history_length=5),
+                    "down": term("projected_gravity"),
+                    "speeds": term(
+                        "generated_commands", {"command_name": "base_velocity"}, scale=(2.0, 2.0, 0.25)
+                    ),
+                    "pose": term("joint_pos_rel", asset(["knee", "hip"], preserve_order=True)),
+                    "motion": term("joint_vel_rel", asset(["wheel", "knee", "hip"])),
+                    "actions": term("last_action"),
+                    "scan": term("height_scan", {"sensor_cfg": {"name": "scanner"}}, clip=(-1.0, 1.0)),
+                },
+                "critic": {"base_lin_vel": term("base_lin_vel")},
+            },
+            "actions": {
+                "drive": action("Velocity", ["wh.*"], scale=5.0),
+                "gripper": None,
+                "bend": action("Position", ["knee"], scale={"k.*": 0.5}, clip={".*": (-0.6, 0.0)}),
+            },
+            "commands": {"base_velocity": {"rel_standing_envs": 0.02, "ranges": ranges}},
+        }
+
+    def save(self, folder):
+        (folder / "params").mkdir(exist_ok=True)
+        (folder / "params/env.yaml").write_text(yaml.dump(self.settings, sort_keys=False))
+        return folder / "params/env.yaml"
+
+    def play(self, net, rows):
+        action, before = np.zeros(2), None
+        for row in rows:
+            now = (
+                row["angular_velocity"].clip(-1, 1) * 0.2,
+                gravity(row),
+                row["command"].clip([0, -0.5, -1], [1, 0.5, 1]) * [2, 2, 0.25],
+                row["joint_position"][[1, 0]] - [-0.4, 0.1],
+                row["joint_velocity"] - [0, 0, 0.5],
+                action,
+                row["scan"].clip(-1, 1),
+            )
+            history, before = zip(before or now, now, strict=True), now
+            action = call(net, *(step for term in history for step in term))
+            yield np.array([0.1, np.clip(action[1] * 0.5 - 0.4, -0.6, 0), action[0] * 5 + 0.5])
+
+
+class Playground:
+    """A phase for each leg, which stands at π under a short command."""
+
+    width, inputs = 3 + 4, ()
+
+    def save(self, folder):
+        phase = {"name": "phase", "cycle": 1 / 1.5, "first_step": 0, "legs": [0, 0.5], "cos_first": True}
+        terms = [{"name": "command"}, phase | {"still_below": 2.5, "still_at": 0.5}]
+        own = {"period": 0.02, "default_position": POSE, "observation": terms, "action": {"scale": 0.5}}
+        return write(folder / "robot.yaml", own)
+
+    def play(self, net, rows):
+        phase = np.array([0, np.pi])
+        for row in rows:
+            seen = phase if np.linalg.norm(row["command"]) >= 2.5 else np.full(2, np.pi)
+            yield call(net, row["command"], np.cos(seen), np.sin(seen)) * 0.5 + POSE
+            phase += 2 * np.pi * 1.5 * 0.02
+
+
 PROGRAMS = {
     "unitree_rl_gym": Gym,
     "unitree_rl_lab": Lab,
     "unitree_rl_lab, by frame and scaled first": lambda: Lab(by_frame=True, scale_first=True),
+    "unitree_rl_mjlab": lambda: Lab(still_below=0.7),
+    "Isaac Lab's env.yaml": Env,
     "rl_sar, by time": Sar,
     "rl_sar, by term": lambda: Sar("term"),
     "Isaac Lab": Descriptors,

@@ -4,6 +4,7 @@ import copy
 import functools
 import operator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ import torch
 import yaml
 
 import policyport
+from policyport.contract.facts import Facts
 from policyport.robots import step as controller_steps
 from policyport.robots.fitting import ControllerFile
+from policyport.robots.formats.reading import read_controller
 from policyport.robots.step import ControllerStep
 from tests.robots.programs import (
     KD,
@@ -24,6 +27,7 @@ from tests.robots.programs import (
     Gym,
     Lab,
     Mjlab,
+    Playground,
     Sar,
     network,
     readings,
@@ -37,9 +41,9 @@ TARGET = "c" if "c" in AVAILABLE else "tflite"
 def export(program, folder, **options):
     net = network(program.width, getattr(program, "outputs", 3))
     options = {"controller": options.pop("controller", None) or program.save(folder), **options}
+    options.setdefault("settings", dict(getattr(program, "answers", {})))
     if isinstance(program, Mjlab):
         options.setdefault("obs_shape", program.width)
-        options.setdefault("settings", {"period": 0.02})
     return net, policyport.export(net, folder / "out", **options)
 
 
@@ -72,6 +76,35 @@ def test_a_controller_acts_as_its_program_does(name, tmp_path):
     # What the manifest holds is a file in policyport's own format.
     own = write(tmp_path / "own.yaml", manifest_of(tmp_path / "out")["controller"])
     assert policyport.inspect(own)["controller"] == manifest_of(tmp_path / "out")["controller"]
+
+
+def test_a_phase_for_each_leg_needs_format_3(tmp_path):
+    net, _ = export(program := Playground(), tmp_path, to=["onnx", TARGET])
+    assert_acts_like(program, net, tmp_path / "out", TARGET)
+    assert manifest_of(tmp_path / "out")["format_version"] == 3
+
+
+@pytest.mark.parametrize(("robot", "width"), [("go1", 48), ("g1", 103)])
+def test_the_examples_are_as_wide_as_playgrounds_networks(robot, width):
+    file = Path(__file__).parents[2] / f"examples/playground/{robot}.yaml"
+    assert read_controller(file, Facts()).controller.width == width
+
+
+def test_the_phase_at_rest_is_asked_for_and_only_where_there_is_one(tmp_path):
+    with pytest.raises(policyport.MissingFacts, match="--set still_below=VALUE"):
+        export(Lab(), tmp_path, settings={})
+    assert "`still_below`" in policyport.inspect(Lab().save(tmp_path))["notes"][-1]
+    with pytest.raises(policyport.InputError, match="still_below does not apply"):
+        export(Lab(by_frame=True), tmp_path, settings={"still_below": 0.1})
+
+
+def test_the_keyboards_command_is_the_command(tmp_path):
+    usual, program = policyport.inspect(Lab().save(tmp_path)), Lab()
+    terms = program.settings["observations"].items()
+    program.settings["observations"] = {
+        key.replace("velocity_c", "keyboard_velocity_c"): x for key, x in terms
+    }
+    assert policyport.inspect(program.save(tmp_path)) == usual
 
 
 def test_the_manifest_is_in_the_robots_order(tmp_path):
@@ -259,13 +292,6 @@ def test_settings_of_another_network_or_without_their_base(tmp_path):
     (tmp_path / "bot/base.yaml").unlink()
     with pytest.raises(policyport.InputError, match=r"needs the robot's base\.yaml"):
         policyport.export(network(63), tmp_path / "out", controller=file)
-
-
-def test_what_mjlabs_metadata_lacks_is_asked_for(tmp_path):
-    with pytest.raises(policyport.MissingFacts, match=r"--set period=0\.02"):
-        export(Mjlab(), tmp_path, settings={})
-    _, report = export(Mjlab(), tmp_path, settings={"period": 0.01, "term_sizes": "height_scan:5"})
-    assert (report.warnings, manifest_of(tmp_path / "out")["controller"]["period"]) == ([], 0.01)
 
 
 @pytest.mark.slow

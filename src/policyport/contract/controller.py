@@ -41,12 +41,20 @@ class Term:
     joints: tuple[int, ...] = ()
     cycle: float = 0.0  # of a phase, in seconds
     first_step: int = 1  # how far a phase has advanced at an episode's first step
-    still_below: float = 0.0  # the length of the command under which a phase gives zeros
+    still_below: float = 0.0  # the length of the command under which a phase is still
+    still_at: float | None = None  # the share of the cycle at which it then stands; None gives zeros
+    legs: Numbers = (0.0,)  # the share of the cycle by which each leg's phase is ahead
+    cos_first: bool = False  # a phase gives each leg's sine, and then each one's cosine
     input: str = ""  # which of the network's inputs takes it, if that has several
 
     @property
     def width(self) -> int:
         return self.size * len(self.history)
+
+    @property
+    def has_legs(self) -> bool:
+        """Whether it is a phase that readers of bundles before format 3 do not know."""
+        return self.legs != (0.0,) or self.cos_first or self.still_at is not None
 
 
 @dataclass(frozen=True)
@@ -104,6 +112,8 @@ class Controller:
                 term.size and {len(term.scale), len(term.offset)} - {1, term.size}
             ):
                 yield f"gives {term.name} {term.size} numbers: over {MAX_TERM_SIZE:,}, or not its scale's"
+            if term.name == "phase" and term.size != 2 * len(term.legs):
+                yield f"gives a phase {term.size} numbers, and not two for each leg"
             if term.name == "orientation" and term.size != 4:
                 yield "has a term orientation, which as the base's quaternion has size 4"
             if term.name not in KNOWN_TERMS and any(

@@ -69,6 +69,7 @@ class Facts:
         self._in_files: dict[str, KnownFact] = {}
         self._fruitless: list[str] = []
         self._standing: dict[str, Question] = {}
+        self.used: set[str] = set()  # the names of the facts that this reading has needed
 
     def settle(self, setting: Setting[T], where: str, usual: Any = None, possible: Sequence[Any] = ()) -> T:
         """Give a fact that the files lack: as the user or evidence gave it, or else open a question.
@@ -79,6 +80,7 @@ class Facts:
         Raises:
             MissingFacts: The fact is open, and no value can stand in.
         """
+        self.used.add(setting.name)
         if (given := setting.read(self.given)) is not None:
             return given
         self.open.setdefault(setting.name, Question(setting, where, usual, tuple(possible)))
@@ -124,7 +126,7 @@ class Facts:
         Returns:
             Whether any was settled. The policy must then be read again.
         """
-        asked = [x for name, x in self.open.items() if x.possible and name not in but]
+        asked = [x for name, x in self.open.items() if x.possible and name not in (*but, *self._standing)]
         if not asked or math.prod(len(x.possible) for x in asked) > _MOST_TRIALS:
             return False
         names = [x.setting.name for x in asked]

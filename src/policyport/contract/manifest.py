@@ -112,7 +112,9 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """Give the oldest version whose readers understand all of this bundle."""
-        if any(wrapper.repeats > 1 for wrapper in self.wrappers_left) or (self.wrappers and self.training):
+        has_repeats = any(wrapper.repeats > 1 for wrapper in self.wrappers_left)
+        has_legs = self.controller and any(term.has_legs for term in self.controller.observation)
+        if has_repeats or has_legs or (self.wrappers and self.training):
             return 3
         return 2 if self.reduced else 1
 

@@ -109,12 +109,35 @@ def one_of(*choices: str, suffix: str = "") -> Callable[[Any], str]:
     return parse
 
 
-def shapes(value: Any) -> dict[str, tuple[int, ...]]:
-    """Shapes by name, as in `joints:17,camera:3x32x32`."""
-    if isinstance(value, str):
-        entries = re.split(r",\s*(?=[^,]*[:=])", re.sub(r"[\"']", "", value).strip(" {}"))
-        value = {name: shape.replace("x", ",") for name, shape in (re.split("[:=]", x) for x in entries)}
-    return {text(name): lengths(shape) for name, shape in value.items()}
+def by_name(parse: Callable[[Any], T]) -> Callable[[Any], dict[str, T]]:
+    """Read numbers by name, as in `joints:17,camera:3x32x32`, or `none`."""
+
+    def parse_each(value: Any) -> dict[str, T]:
+        if isinstance(value, str):
+            bare = re.sub(r"[\"']", "", value).strip(" {}")
+            entries = [] if bare.lower() == "none" else re.split(r",\s*(?=[^,]*[:=])", bare)
+            value = {name: part.replace("x", ",") for name, part in (re.split("[:=]", x) for x in entries)}
+        return {text(name): parse(part) for name, part in value.items()}
+
+    return parse_each
+
+
+shapes = by_name(lengths)
+
+
+def joint_list(value: Any) -> tuple[str, ...]:
+    """Read names with commas between, also as Python prints a list of them."""
+    parts = value.strip().strip("[]()").split(",") if isinstance(value, str) else value
+    joints = tuple(name for part in parts if (name := text(part).strip("'\"")))
+    if not joints or len(set(joints)) < len(joints):
+        raise ValueError("each joint must stand in it once")
+    return joints
+
+
+def not_negative(value: Any) -> float:
+    if not 0 <= float(value) < np.inf:
+        raise ValueError("it must be zero or above")
+    return float(value)
 
 
 def action_box(shape: tuple[int, ...], given: tuple[Any, Any]) -> Box:
@@ -169,6 +192,24 @@ STOCK_CLASS = Setting(
 )
 PERIOD = Setting("period", "0.02", positive, "the seconds between two steps of the controller")
 TERM_SIZES = Setting("term_sizes", "height_scan:187", shapes, "the size of each term of the observation")
+TERM_SCALES = Setting(
+    "term_scales", "height_scan:0.2", by_name(numbers), "the scale of each term that has one"
+)
+TERM_CLIPS = Setting(
+    "term_clips", "height_scan:-1,1", by_name(bounds), "the bounds of each term that is clipped"
+)
+TERM_HISTORY = Setting(
+    "term_history", "joint_vel:3", shapes, "the steps of history of each term that has some"
+)
+JOINT_NAMES = Setting(
+    "joint_names", "hip,knee,ankle", joint_list, "all the robot's joints, in the simulator's order"
+)
+DRIVEN_JOINTS = Setting(
+    "driven_joints", "hip,knee", joint_list, "the joints that the action drives, in its order"
+)
+STILL_BELOW = Setting(
+    "still_below", "0.1", not_negative, "the length of the command under which the gait's phase is zero"
+)
 KEYWORD_FACTS = ("normalizer", "context", "return_scale")  # which have options of their own too
 FOR_EVERY_POLICY: tuple[Setting[Any], ...] = (
     NORMALIZER,
@@ -178,6 +219,15 @@ FOR_EVERY_POLICY: tuple[Setting[Any], ...] = (
     WRAPPER_MEMORY,
     ANY_TIE_ORDER,
 )
-FOR_CONTROLLERS: tuple[Setting[Any], ...] = (PERIOD, TERM_SIZES)
+FOR_CONTROLLERS: tuple[Setting[Any], ...] = (
+    PERIOD,
+    TERM_SIZES,
+    TERM_SCALES,
+    TERM_CLIPS,
+    TERM_HISTORY,
+    JOINT_NAMES,
+    DRIVEN_JOINTS,
+    STILL_BELOW,
+)
 FOR_ROBOTS = (ACTIVATION, ACTION_BOUNDS, CLIP_OBSERVATIONS)
 FOR_BARE_NETWORKS = (ACTION, ACTION_BOUNDS, ACTION_BRANCHES)

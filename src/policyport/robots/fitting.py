@@ -22,6 +22,7 @@ class ControllerFile:
     name: str
     kind: str  # of format
     findings: Sequence[Finding] = ()
+    if_too_narrow: str = ""  # what to do, where the format has a known way of losing terms
     gave_width: bool = False  # to a network that does not say what it takes
 
     def network_space(self, facts: Facts) -> Space:
@@ -33,7 +34,7 @@ class ControllerFile:
 
     def fitted(self, space: Space, facts: Facts) -> Controller:
         """Check that the terms fill a network that takes `space`, and tell each which input it goes to."""
-        controller = _assigned(self.controller, space)
+        controller = _assigned(self.controller, space, self.if_too_narrow)
         if controller.width is None:
             _ask_for_sizes(controller, facts)
         return controller
@@ -48,13 +49,18 @@ class ControllerFile:
             yield note("term-size-from-width", text)
 
 
-def _assigned(controller: Controller, space: Space) -> Controller:
+def _assigned(controller: Controller, space: Space, if_too_narrow: str) -> Controller:
     leaves = spaces.leaves(space)
     widths = {path: math.prod(leaf.shape) for path, leaf in leaves.items()}
     named = {term.input for term in controller.observation}
     if len(named) == 1 and (("obs",) not in widths or len(widths) == 1):  # one vector, for all inputs in turn
         terms = tuple(replace(term, input="") for term in controller.observation)
-        return with_width(replace(controller, observation=terms), sum(widths.values()), "the network takes")
+        return with_width(
+            replace(controller, observation=terms),
+            sum(widths.values()),
+            "the network takes",
+            if_too_narrow=if_too_narrow,
+        )
     terms = ()
     for path, width in widths.items():
         name = "_".join(map(str, path))
@@ -73,7 +79,9 @@ def _assigned(controller: Controller, space: Space) -> Controller:
     return replace(controller, observation=terms)
 
 
-def with_width(controller: Controller, width: int, whose: str, by_step: bool = False) -> Controller:
+def with_width(
+    controller: Controller, width: int, whose: str, by_step: bool = False, if_too_narrow: str = ""
+) -> Controller:
     """Check that the terms add up to `width`: with their history, or `by_step` without it."""
     terms = controller.observation
     copies = [1 if by_step else len(term.history) for term in terms]
@@ -84,9 +92,14 @@ def with_width(controller: Controller, width: int, whose: str, by_step: bool = F
     share = sum(count for term, count in zip(terms, copies, strict=True) if not term.size)
     if (width <= known or (width - known) % share) if unknown else width != known:
         total = f"{known} and an unknown one" if unknown else known
+        fix = (
+            if_too_narrow
+            if if_too_narrow and width > known
+            else "Pass the settings that belong to this network."
+        )
         raise InputError(
-            f"The controller's terms add up to {total}, but {whose} "
-            f"{width}: {controller.list_widths()}. Pass the settings that belong to this network."
+            f"The controller's terms add up to {total}, but {whose} {width}: {controller.list_widths()}. "
+            f"{fix}"
         )
     return controller.with_sizes(dict.fromkeys(unknown, (width - known) // max(share, 1)))
 

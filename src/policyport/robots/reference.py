@@ -50,12 +50,19 @@ def _value(term: Term, controller: Controller, sensors: dict[str, np.ndarray], s
     if term.name == "gravity":
         return _in_base_frame(_DOWN, sensors["orientation"])
     if term.name == "phase":
-        seconds = (steps + term.first_step) * controller.period
-        angle = 2 * np.pi * (seconds % term.cycle) / term.cycle
-        is_still = np.linalg.norm(command).astype(np.float32) < np.float32(term.still_below)
-        return np.zeros(2) if is_still else np.array([np.sin(angle), np.cos(angle)])
+        return _phase(term, (steps + term.first_step) * controller.period, command)
     values = command if term.name == "command" else sensors[term.name]
     return values[list(term.joints)] if term.joints else values
+
+
+def _phase(term: Term, seconds: float, command: np.ndarray) -> np.ndarray:
+    shares = (seconds % term.cycle) / term.cycle + np.array(term.legs)
+    if np.linalg.norm(command).astype(np.float32) < np.float32(term.still_below):
+        if term.still_at is None:
+            return np.zeros(term.size)
+        shares = np.full_like(shares, term.still_at)
+    sin, cos = np.sin(2 * np.pi * shares), np.cos(2 * np.pi * shares)
+    return np.concatenate([cos, sin] if term.cos_first else [sin, cos])
 
 
 def _in_base_frame(vector: np.ndarray, quaternion: np.ndarray) -> np.ndarray:

@@ -136,22 +136,30 @@ class ControllerStep(Step):
     def _phases(self) -> list[Term]:
         return list(dict.fromkeys(term for term in self.controller.observation if term.name == "phase"))
 
+    @property
+    def _legs(self) -> list[tuple[Term, float]]:
+        return [(term, leg) for term in self._phases for leg in term.legs]
+
     def _places_within(self, term: Term) -> np.ndarray:
-        if term.name == "phase":
-            return self._phases.index(term) + np.array([0, len(self._phases)])
-        return np.array(term.joints or range(term.size))
+        if term.name != "phase":
+            return np.array(term.joints or range(term.size))
+        sines = np.flatnonzero([phase == term for phase, _ in self._legs])
+        cosines = sines + len(self._legs)
+        return np.concatenate([cosines, sines] if term.cos_first else [sines, cosines])
 
     def _phase(self, count: Tensor, command: Tensor) -> tuple[Tensor, Tensor]:
         """Count in whole numbers that wrap at the end of a cycle, so that no rounding builds up."""
-        period, phases = self.controller.period, self._phases
-        shares = [Fraction(period / term.cycle).limit_denominator(_MOST_COUNTS) % 1 for term in phases]
-        step, whole = np.array([[x.numerator, x.denominator] for x in shares], np.float32).T
-        ahead = [float(share * term.first_step % 1) for share, term in zip(shares, phases, strict=True)]
-        angle = (count / whole + np.array(ahead)) * (2 * math.pi)
+        period, phases, legs = self.controller.period, self._phases, self._legs
+        shares = {term: Fraction(period / term.cycle).limit_denominator(_MOST_COUNTS) % 1 for term in phases}
+        step, whole = np.array([[x.numerator, x.denominator] for x in shares.values()], np.float32).T
+        ahead = np.array([(float(shares[term] * term.first_step % 1) + leg) % 1 for term, leg in legs])
+        of_each_leg = _picked(count / whole, np.array([phases.index(term) for term, _ in legs]))
+        angle = (of_each_leg + ahead) * (2 * math.pi)
         waves = op("Concat", op("Sin", angle), op("Cos", angle), axis=1)
-        if any(least := [term.still_below for term in phases] * 2):
+        if any(least := [term.still_below for term, _ in legs] * 2):
             speed = op("Sqrt", op("ReduceSum", command * command, [1]))
-            waves = op("Where", speed < np.array(least), np.float32(0), waves)
+            at_rest = [_at_rest(term, wave) for wave in (math.sin, math.cos) for term, _ in legs]
+            waves = op("Where", speed < np.array(least), np.array(at_rest, np.float32), waves)
         advanced = count + step
         return waves, op("Where", advanced < whole, advanced, advanced - whole)
 
@@ -192,6 +200,10 @@ class ControllerStep(Step):
             return targets
         resting = np.where(np.isin(joints, controller.wheels), 0, controller.default_position)
         return op("Where", np.isin(joints, action.joints), targets, resting.astype(np.float32))
+
+
+def _at_rest(phase: Term, wave: Callable[[float], float]) -> float:
+    return 0.0 if phase.still_at is None else wave(2 * math.pi * phase.still_at)
 
 
 def _gravity(quaternion: Tensor) -> Tensor:

@@ -81,9 +81,10 @@ def _with_hint(error: InputError, options: Options) -> InputError:
     if not (options.controller and options.controller.gave_width):
         return error
     controller = options.controller.controller
+    fix = options.controller.if_too_narrow or "Check that its settings belong to this network."
     return InputError(
         f"{error}\nThe network does not say what it takes, and the controller's terms add up to "
-        f"{controller.width}: {controller.list_widths()}. Check that its settings belong to this network."
+        f"{controller.width}: {controller.list_widths()}. {fix}"
     )
 
 

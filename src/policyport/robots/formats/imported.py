@@ -8,11 +8,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from policyport.contract.controller import KNOWN_TERMS
+from policyport.contract.facts import Facts
 from policyport.contract.findings import Finding
 from policyport.contract.names import identifiers
+from policyport.contract.settings import STILL_BELOW
 from policyport.robots.formats.records import Limits, Numbers, Place, Record
 
 T = TypeVar("T")
+OWN_FORMAT = (
+    "Write the controller in policyport's own format, or leave --controller out to export the network."
+)
 JOINT_ACTIONS = ("JointPositionAction", "JointVelocityAction")
 
 
@@ -23,6 +28,7 @@ class Imported:
     data: dict[str, Any]
     width: int | None = None  # of one step's terms, where the file states it
     findings: list[Finding] = field(default_factory=list)
+    if_too_narrow: str = ""  # what to do, where the format has a known way of losing terms
 
 
 def in_robot_order(values: Sequence[T], joints: Sequence[int]) -> list[T]:
@@ -58,6 +64,18 @@ class JoinedActions:
         self.data["wheels"] += joints if "Velocity" in kind else []
 
 
-def require_joint_action(kind: str, place: Place) -> None:
+def require_joint_action(kind: str, as_written: object, place: Place) -> None:
     if kind not in JOINT_ACTIONS:
-        raise place.error("is an unknown action", f"Those that are read: {', '.join(JOINT_ACTIONS)}.")
+        fix = f"Only {' and '.join(JOINT_ACTIONS)} are read. Leave --controller out to export the network."
+        raise place.error(f"is an unknown action, {as_written}", fix)
+
+
+def gait_phase(cycle: float | None, first_step: int, facts: Facts) -> dict[str, Any]:
+    """Make the term that Unitree's projects call `gait_phase`."""
+    where = (
+        "unitree_rl_mjlab's gait_phase is zero under a command shorter than 0.1, and unitree_rl_lab's never "
+        "is, which is 0. Forks do either, and their files look alike. See the function in your training "
+        "code."
+    )
+    still_below = facts.settle(STILL_BELOW, where, possible=(0, 0.1))
+    return {"name": "phase", "cycle": cycle, "first_step": first_step, "still_below": still_below or None}

@@ -41,6 +41,9 @@ class _Term(Record, kw_only=True):
     cycle: Seconds | None = None
     first_step: Count | None = None
     still_below: Seconds | None = None
+    still_at: Numbers = Numbers()
+    legs: Numbers = Numbers()
+    cos_first: bool = False
 
 
 class _Action(Record, kw_only=True):
@@ -101,6 +104,8 @@ def as_controller(top: Settings) -> Controller:
 def _term(given: _Term, controller: Controller, joints: int | Sequence[str]) -> Term:
     name, is_phase = given.name, given.name == "phase"
     usual = controller.usual_term(name, given.joints.among(joints))
+    if is_phase and (legs := given.legs.each()):
+        usual = replace(usual, legs=legs, size=2 * len(legs))
     if name not in KNOWN_TERMS and given.size is None:
         fix = f"Give its size, to make it an input, or name one of: {', '.join(KNOWN_TERMS)}."
         raise given.place.error(f"is named {name}, which is no term that policyport computes", fix)
@@ -108,10 +113,18 @@ def _term(given: _Term, controller: Controller, joints: int | Sequence[str]) -> 
         raise given.place.error(f"has the size {given.size}, but {name} has {usual.size} numbers")
     if is_phase and not given.cycle:
         raise given.place.error("is a phase with no cycle", "Add it.")
-    if (given.joints and name not in JOINT_TERMS) or (
-        not is_phase and (given.cycle or given.still_below or given.first_step is not None)
-    ):
+    for_phases = (
+        given.cycle,
+        given.still_below,
+        given.still_at,
+        given.legs,
+        given.cos_first,
+        given.first_step is not None,
+    )
+    if (given.joints and name not in JOINT_TERMS) or (not is_phase and any(for_phases)):
         raise given.place.error(f"has a key that is only for joints or for a phase, and not for {name}")
+    if given.still_at and not given.still_below:
+        raise given.place.error("has still_at, but no still_below", "Add it.")
     size = given.size or usual.size
     scale, offset = (
         x.each(min(size, MAX_TERM_SIZE) or None, f"values in {name}") for x in (given.scale, given.offset)
@@ -128,4 +141,6 @@ def _term(given: _Term, controller: Controller, joints: int | Sequence[str]) -> 
         cycle=given.cycle or 0.0,
         first_step=usual.first_step if given.first_step is None else given.first_step,
         still_below=given.still_below or 0.0,
+        still_at=given.still_at.each(1, "phases")[0] if given.still_at else None,
+        cos_first=given.cos_first,
     )

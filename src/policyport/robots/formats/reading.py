@@ -11,19 +11,21 @@ from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
 from policyport.contract.findings import Level, left_to_user, lines
-from policyport.contract.settings import PERIOD, TERM_SIZES
+from policyport.contract.settings import FOR_CONTROLLERS, PERIOD, TERM_SIZES
 from policyport.files.reading import check_file, is_onnx
 from policyport.files.yaml_files import read_yaml
 from policyport.robots.fitting import ControllerFile, with_width
-from policyport.robots.formats import isaac_lab, mjlab, own, rl_sar, unitree_gym, unitree_lab
+from policyport.robots.formats import mjlab, own, rl_sar, unitree_gym, unitree_lab
 from policyport.robots.formats.imported import Imported
+from policyport.robots.formats.isaac_lab import descriptors, env
 from policyport.robots.formats.records import Place, read
 
 # Each format by keys of which a file has one, with the module of its `Settings` and `translate`.
 _FORMATS: dict[str, tuple[set[str], ModuleType]] = {
     "unitree_rl_gym": ({"default_angles", "kps", "cmd_scale"}, unitree_gym),
     "unitree_rl_lab": ({"joint_ids_map", "step_dt"}, unitree_lab),
-    "Isaac Lab": ({"articulations"}, isaac_lab),
+    "Isaac Lab": ({"articulations"}, descriptors),
+    "Isaac Lab's env.yaml": ({"sim"}, env),
     "mjlab": ({"observation_names"}, mjlab),
 }
 _OWN, _RL_SAR = {"default_position", "observation"}, {"num_of_dofs", "dof_pos_scale", "rl_kp"}
@@ -38,13 +40,14 @@ def read_controller(path: Path, facts: Facts) -> ControllerFile:
         content, origin = mjlab.as_lists(metadata_of(path)), f"the metadata of {path}"
     else:
         content, origin = read_yaml(path), str(path)
-    kind, found = _imported(content if isinstance(content, dict) else {}, origin)
-    if kind == "mjlab" or PERIOD.name in facts.given:
-        where = (
-            "mjlab's metadata lacks it. It is the simulation's timestep times `decimation`, in the task's "
-            "config."
+    kind, found = _imported(content if isinstance(content, dict) else {}, origin, facts, path)
+    if period := PERIOD.read(facts.given):
+        found.data["period"] = period
+    needless = {x.name for x in FOR_CONTROLLERS} - {PERIOD.name, TERM_SIZES.name, *facts.used}
+    if unused := sorted(needless & facts.given.keys()):
+        raise InputError(
+            f"--set {unused[0]} does not apply to {origin}, which says it or has no use for it. Leave it out."
         )
-        found.data["period"] = facts.settle(PERIOD, where, 0.02)
     # An imported controller is read exactly as it would be from what `inspect` prints.
     data = found.data if kind == "policyport" else json.loads(json.dumps(found.data))
     controller = own.as_controller(read(data, own.Settings, Place(origin)))
@@ -57,22 +60,22 @@ def read_controller(path: Path, facts: Facts) -> ControllerFile:
             f"{list(controller.motors)}, in that order"
         )
         found.findings.append(left_to_user("motor-numbers", job))
-    return ControllerFile(controller, path.name, kind, found.findings)
+    return ControllerFile(controller, path.name, kind, found.findings, found.if_too_narrow)
 
 
-def _imported(top: dict[str, Any], origin: str) -> tuple[str, Imported]:
+def _imported(top: dict[str, Any], origin: str, facts: Facts, path: Path) -> tuple[str, Imported]:
     if top.keys() & _OWN:
         return "policyport", Imported(top)
     for kind, (keys, module) in _FORMATS.items():
         if top.keys() & keys:
-            return kind, module.translate(read(top, module.Settings, Place(origin)))
+            return kind, module.translate(read(top, module.Settings, Place(origin)), facts, path)
     if len(top) == 1 and isinstance(inner := next(iter(top.values())), dict) and inner.keys() & _RL_SAR:
         place = Place(f"{origin} and its base.yaml")
         return "rl_sar", rl_sar.translate(read(rl_sar.over_base(top, origin), rl_sar.Settings, place))
     raise InputError(
         f"There is no controller in {origin}. Pass the settings of unitree_rl_gym, unitree_rl_lab, "
-        "unitree_rl_mjlab or rl_sar, Isaac Lab's IO descriptors, an ONNX file with mjlab's metadata, or a "
-        "file in policyport's own format."
+        "unitree_rl_mjlab or rl_sar, Isaac Lab's env.yaml or IO descriptors, an ONNX file with mjlab's "
+        "metadata, or a file in policyport's own format."
     )
 
 
@@ -91,9 +94,7 @@ def describe_controller(path: Path) -> dict[str, Any]:
     file = read_controller(path, facts)
     remarks = lines(file.findings, Level.NOTE, Level.WARNING)
     remarks += [f"Left to you: {job}." for job in lines(file.findings, Level.LEFT_TO_USER)]
-    remarks += [
-        f"Correct `{name}`, which is only the usual value. {x.where}" for name, x in facts.open.items()
-    ]
+    remarks += [f"The file does not give `{name}`, so check it. {x.where}" for name, x in facts.open.items()]
     return {
         "kind": f"a controller in the format of {file.kind}",
         "notes": remarks,

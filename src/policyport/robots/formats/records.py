@@ -35,7 +35,8 @@ class Place:
         return Place(self.origin, f"{self.path}.{key}" if self.path else key, line_of(mapping, key))
 
     def error(self, problem: str, fix: str = "Correct it.") -> InputError:
-        return InputError(f"{self.path or 'The top'} in {self.origin}{self.line} {problem}. {fix}")
+        subject = f"{self.path} in {self.origin}" if self.path else self.origin
+        return InputError(f"{subject}{self.line} {problem}. {fix}")
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -55,6 +56,20 @@ class Entry:
 
     def __bool__(self) -> bool:
         return self.value is not None
+
+    def get(self, *keys: str) -> Any:
+        """Look at what stands under `keys`, one within the other, or give None."""
+        found = self.value
+        for key in keys:
+            found = found.get(key) if isinstance(found, dict) else None
+        return found
+
+    def read_as(self, kind: type[T]) -> T:
+        return read(self.value, kind, self.place)
+
+    def parts(self) -> dict[str, "Entry"]:
+        """Give the entries of a mapping, without those that are turned off."""
+        return {key: x for key, x in self.read_as(dict[str, Entry]).items() if x} if self else {}
 
 
 class Numbers(Entry):

@@ -12,7 +12,6 @@ _CYCLE = 0.8
 class Settings(Record, kw_only=True):
     harmless = (
         *("simulation_duration", "cmd_init", "msg_type", "weak_motor"),
-        "max_cmd",  # turns the joystick into a speed, which is the command here
         *("arm_waist_joint2motor_idx", "arm_waist_kps", "arm_waist_kds"),
     )
     num_actions: Count
@@ -28,12 +27,13 @@ class Settings(Record, kw_only=True):
     control_dt: Seconds | None = None  # on the robot, and the next two in MuJoCo
     simulation_dt: Seconds = 0.0
     control_decimation: Seconds = 0.0
+    max_cmd: Numbers = Numbers()  # the command of a stick that is pushed all the way
     leg_joint2motor_idx: Numbers = Numbers()
     imu_type: Literal["pelvis", "torso"] = "pelvis"
     arm_waist_target: Any = None
 
 
-def translate(top: Settings) -> Imported:
+def translate(top: Settings, *_: object) -> Imported:
     count, motors = top.num_actions, top.leg_joint2motor_idx.each(top.num_actions)
     if not (period := top.control_dt or top.simulation_dt * top.control_decimation):
         raise top.place.error("has no control_dt, and no simulation_dt with control_decimation", "Add them.")
@@ -45,6 +45,7 @@ def translate(top: Settings) -> Imported:
         "stiffness": top.kps.each(count),
         "damping": top.kds.each(count),
         "motors": motors if motors != tuple(range(count)) else None,
+        "command_limits": [(-abs(x), abs(x)) for x in top.max_cmd.each(3, "commands")],
         "observation": [
             {"name": "angular_velocity", "scale": top.ang_vel_scale.each(3, "axes")},
             {"name": "gravity"},

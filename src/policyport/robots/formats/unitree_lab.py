@@ -6,10 +6,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from policyport.contract.facts import Facts
 from policyport.robots.formats.imported import (
     Imported,
     JoinedActions,
     JointAction,
+    gait_phase,
     in_robot_order,
     input_term,
     require_joint_action,
@@ -22,7 +24,6 @@ from policyport.robots.formats.records import (
     Numbers,
     Record,
     Seconds,
-    read,
 )
 
 _TERMS: dict[str, dict[str, Any]] = {
@@ -30,14 +31,14 @@ _TERMS: dict[str, dict[str, Any]] = {
     "base_lin_vel": {"name": "linear_velocity"},
     "projected_gravity": {"name": "gravity"},
     "velocity_commands": {"name": "command"},
+    "keyboard_velocity_commands": {"name": "command"},
     "joint_pos": {"name": "joint_position", "offset": 0},
     "joint_pos_rel": {"name": "joint_position"},
     "joint_vel_rel": {"name": "joint_velocity"},
     "last_action": {"name": "last_action"},
-    # The program advances the phase once as it resets, and again before the first step.
-    "gait_phase": {"name": "phase", "first_step": 2},
-    "gait_phase_my": {"name": "phase", "first_step": 2, "still_below": 0.1},
 }
+_PHASES = ("gait_phase", "gait_phase_my")
+_FIRST_STEP = 2  # the program advances the phase as it resets, and again before the first step
 
 
 class _SomeJoints(Record, kw_only=True):
@@ -86,17 +87,19 @@ class Settings(Record, kw_only=True):
     commands: dict[str, _Command] = msgspec.field(default_factory=dict)
 
 
-def translate(top: Settings) -> Imported:
+def translate(top: Settings, facts: Facts, *_: object) -> Imported:
     motors, gains = _motors(top)
     joints = np.argsort(np.argsort(motors)).tolist()  # the robot's, for each of the policy's
-    parts = _entries(top.observations)
+    parts = top.observations.read_as(dict[str, Entry])
     is_one = any("params" in x.value for x in parts.values() if isinstance(x.value, dict))
-    groups = {"": parts} if is_one else {name: _entries(group) for name, group in parts.items()}
+    groups = (
+        {"": parts} if is_one else {name: group.read_as(dict[str, Entry]) for name, group in parts.items()}
+    )
     is_by_time = any(_flag(group.get("use_gym_history")) for group in groups.values())
     actions = JoinedActions()
     for kind, entry in top.actions.items():
-        require_joint_action(kind, entry.place)
-        given = read(entry.value, _Action, entry.place)
+        require_joint_action(kind, kind, entry.place)
+        given = entry.read_as(_Action)
         actions.add(kind, given, _some_joints(given.joint_ids, joints))
     data = {
         "period": top.step_dt,
@@ -104,23 +107,21 @@ def translate(top: Settings) -> Imported:
         **gains,
         "motors": sorted(motors) if max(motors) >= len(motors) else None,
         "history_layout": "time" if is_by_time else "term",
-        "observation": [x | {"input": name} for name, group in groups.items() for x in _terms(group, joints)],
+        "observation": [
+            x | {"input": name} for name, group in groups.items() for x in _terms(group, joints, facts)
+        ],
         **actions.data,
     }
     if ranges := top.commands.get("base_velocity", _Command()).ranges:
-        speeds = read(ranges.value, _Speeds, ranges.place)
+        speeds = ranges.read_as(_Speeds)
         data["command_limits"] = [
             x.each(2, "bounds") for x in (speeds.lin_vel_x, speeds.lin_vel_y, speeds.ang_vel_z)
         ]
     return Imported(data)
 
 
-def _entries(mapping: Entry) -> dict[str, Entry]:
-    return read(mapping.value, dict[str, Entry], mapping.place)
-
-
 def _flag(entry: Entry | None) -> bool:
-    return read(entry.value, bool, entry.place) if entry else False
+    return entry.read_as(bool) if entry else False
 
 
 def _motors(top: Settings) -> tuple[tuple[int, ...], dict[str, Any]]:
@@ -143,31 +144,40 @@ def _motors(top: Settings) -> tuple[tuple[int, ...], dict[str, Any]]:
     return motors, {key: [numbers.each(size)[at] for at in places] for key, numbers in gains.items()}
 
 
-def _terms(group: dict[str, Entry], joints: Sequence[int]) -> Iterator[dict[str, Any]]:
+def _terms(group: dict[str, Entry], joints: Sequence[int], facts: Facts) -> Iterator[dict[str, Any]]:
     scale_first = False
     for name, entry in group.items():
         if name == "scale_first":  # it holds for the terms that follow it
             scale_first = _flag(entry)
         elif name != "use_gym_history":
-            yield _term(name, read(entry.value, _Term, entry.place), joints) | {"scale_first": scale_first}
+            yield _term(name, entry.read_as(_Term), joints, facts) | {"scale_first": scale_first}
 
 
-def _term(name: str, given: _Term, joints: Sequence[int]) -> dict[str, Any]:
+def _term(name: str, given: _Term, joints: Sequence[int], facts: Facts) -> dict[str, Any]:
     term: dict[str, Any] = {
         "scale": given.scale.each(),
         "clip": given.clip.each(1),
         "history": given.history_length,
     }
-    if name not in _TERMS:
+    if name not in (*_TERMS, *_PHASES):
         return term | input_term(name, len(given.scale.each()))
-    parameters = read(given.params.value, _Parameters, given.params.place)
+    parameters = given.params.read_as(_Parameters)
+    if name == "gait_phase":
+        return term | gait_phase(parameters.period, _FIRST_STEP, facts)
+    if name == "gait_phase_my":  # only unitree_rl_mjlab has it
+        return term | {
+            "name": "phase",
+            "cycle": parameters.period,
+            "first_step": _FIRST_STEP,
+            "still_below": 0.1,
+        }
     if name.startswith("joint_"):
         term["joints"] = _some_joints(parameters.asset_cfg.joint_ids, joints)
-    return term | _TERMS[name] | {"cycle": parameters.period}
+    return term | _TERMS[name]
 
 
 def _some_joints(ids: Entry, joints: Sequence[int]) -> list[int]:
     """Give the joints that `ids` counts in the policy's order. All are written as nothing, or as a slice."""
     if ids.value in (None, [None] * 3) or str(ids.value).startswith("slice(None"):
         return list(joints)
-    return [joints[index] for index in read(ids.value, Joints, ids.place).among(len(joints))]
+    return [joints[index] for index in ids.read_as(Joints).among(len(joints))]

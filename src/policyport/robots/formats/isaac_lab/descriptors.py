@@ -1,8 +1,7 @@
-"""Isaac Lab's IO descriptors. The robot's order of joints is the articulation's."""
+"""Isaac Lab's IO descriptors."""
 
 import collections
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,18 +15,13 @@ from policyport.robots.formats.imported import (
     input_term,
     require_joint_action,
 )
-from policyport.robots.formats.records import Count, Entry, Joints, Limits, Numbers, Record, Seconds, read
+from policyport.robots.formats.isaac_lab.stock import TERMS, require_plain_term, stock_name
+from policyport.robots.formats.records import Count, Entry, Joints, Limits, Numbers, Record, Seconds
 
-_STOCK = re.compile(r"(?:isaaclab|omni\.isaac\.lab)\.envs\.mdp\.[\w.]+\.(\w+)")
-_TERMS = {
-    "base_lin_vel": "linear_velocity",
-    "base_ang_vel": "angular_velocity",
-    "projected_gravity": "gravity",
-    "generated_commands": "command",
-    **dict.fromkeys(("joint_pos", "joint_pos_rel"), "joint_position"),
-    **dict.fromkeys(("joint_vel", "joint_vel_rel"), "joint_velocity"),
-    "last_action": "last_action",
-}
+_IF_TOO_NARROW = (
+    "Isaac Lab leaves out of its descriptors each term that has none, such as height_scan. Pass the run's "
+    "params/env.yaml, in which no term is missing, or the settings that belong to this network."
+)
 
 
 class _Robot(Record, kw_only=True):
@@ -81,19 +75,17 @@ class Settings(Record, kw_only=True):
     scene: _Scene
 
 
-def translate(top: Settings) -> Imported:
+def translate(top: Settings, *_: object) -> Imported:
     for entry in top.actions:  # before its keys are read, since another kind has others
-        require_joint_action(
-            _stock_name(isinstance(entry.value, dict) and entry.value.get("full_path")), entry.place
-        )
-    given = [read(entry.value, _Action, entry.place) for entry in top.actions]
-    robots = (read(entry.value, _Robot, entry.place) for entry in top.articulations.values())
+        require_joint_action(stock_name(entry.get("full_path")), entry.get("full_path"), entry.place)
+    given = [entry.read_as(_Action) for entry in top.actions]
+    robots = (entry.read_as(_Robot) for entry in top.articulations.values())
     driven = set(given[0].joint_names.names())
     if (robot := next((x for x in robots if driven <= set(x.joint_names.names())), None)) is None:
         raise top.place.error("has no articulation with the joints of the actions")
     names, actions = robot.joint_names.names(), JoinedActions()
     for action in given:
-        actions.add(_stock_name(action.full_path), action, action.joint_names.among(names))
+        actions.add(stock_name(action.full_path), action, action.joint_names.among(names))
     stiffness, damping = (
         x.each(len(names)) for x in (robot.default_joint_stiffness, robot.default_joint_damping)
     )
@@ -108,21 +100,15 @@ def translate(top: Settings) -> Imported:
     }
     if any((*stiffness, *damping)):  # a modelled actuator has none
         data |= {"stiffness": stiffness, "damping": damping}
-    return Imported(data)
-
-
-def _stock_name(full_path: object) -> str:
-    found = _STOCK.fullmatch(str(full_path))
-    return found[1] if found else ""
+    return Imported(data, if_too_narrow=_IF_TOO_NARROW)
 
 
 def _term(given: _Term, names: Sequence[str], action_size: int) -> dict[str, Any]:
-    size, stock, options = math.prod(given.shape), _stock_name(given.full_path), given.overloads
-    if given.extras.get("modifiers"):
-        raise given.place.error("has modifiers, which change it by code that the file lacks", "Leave it out.")
-    if options.history_length > 1 and not options.flatten_history_dim:
-        raise options.place.error("turns flatten_history_dim off", "Write it in policyport's format.")
-    name = _TERMS.get(stock)
+    size, stock, options = math.prod(given.shape), stock_name(given.full_path), given.overloads
+    require_plain_term(
+        given.place, given.extras.get("modifiers"), options.history_length, options.flatten_history_dim
+    )
+    name = TERMS.get(stock)
     # A command of another size is no speed, and a smaller last action is that of one of several terms.
     if name is None or size != {"command": 3, "last_action": action_size}.get(name, size):
         term = input_term(given.name, size)
