@@ -352,7 +352,7 @@ def test_running_statistics_stay_as_they_were_and_frame_skipping_is_left_to_the_
     before = steps[1].loc.clone()
     report = policyport.export(plain(3, 1), tmp_path, env=env, episodes=1)
     assert (steps[1].loc == before).all() and not steps[1].frozen
-    assert "FrameSkipTransform" in " ".join(report.left_to_user)
+    assert report.left_to_user == ["repeating each action for 2 frames"]
     assert policyport.verify(tmp_path, env=env, episodes=1).passed
 
 
@@ -413,7 +413,7 @@ def test_a_pickle_names_the_extra_that_it_needs(tmp_path, monkeypatch):
 @slow
 def test_all_wrappers_lists_what_drives_the_environment_and_refuses_hidden_ones(tmp_path):
     report = policyport.export(plain(4), tmp_path, env=environment(envs.FrameSkipTransform(2)))
-    assert report.left_to_user == ["FrameSkipTransform"]
+    assert report.left_to_user == ["repeating each action for 2 frames"]
     hidden = envs.GymWrapper(gymnasium.wrappers.RescaleObservation(Recorder(VECTOR, TORQUE), 0, 1))
     with pytest.raises(InputError, match="RescaleObservation, which the environment lacks or hides"):
         policyport.export(plain(4), tmp_path, env=hidden)

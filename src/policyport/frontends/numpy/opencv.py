@@ -45,7 +45,7 @@ def resize(src: Any, dsize: tuple[int, int], *, interpolation: int = _LINEAR) ->
             result = (sums + 2) // 4
         else:
             result = np.rint(sums.astype(np.float32) * (np.float32(1) / np.float32(math.prod(block))))
-    return result.astype(np.uint8).reshape(height, width, *[depth] * (depth > 1))
+    return result.astype(np.uint8).reshape((height, width, depth) if depth > 1 else (height, width))
 
 
 def _along(values: np.ndarray, axis: int) -> np.ndarray:
