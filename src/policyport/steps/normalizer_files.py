@@ -92,8 +92,9 @@ def _read_statistics(data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, I
 
 def _with_epsilon(std: np.ndarray, epsilon: float) -> np.ndarray:
     """Frameworks add an epsilon to the std, or under its root, or have added it already."""
-    readings = (std, std + epsilon, np.sqrt(np.square(std) + epsilon))
-    if np.any(np.ptp(readings, axis=0) > _SAME_STD * std):
+    finite = std[np.isfinite(std)]
+    readings = (finite, finite + epsilon, np.sqrt(np.square(finite) + epsilon))
+    if np.any(np.ptp(readings, axis=0) > _SAME_STD * finite):
         raise ValueError(
             "it has an epsilon beside `std`, and not where the formula adds it. For sqrt(var + epsilon), "
             "give `var` instead of `std`. For std + epsilon, give that sum as `std`, and no epsilon"

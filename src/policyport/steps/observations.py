@@ -58,7 +58,7 @@ class Normalize(Step):
 
     @property
     def usual_observations(self) -> Mapping[KeyPath, InputStatistics]:
-        return self.statistics
+        return {path: _finite(part) for path, part in self.statistics.items()}
 
     def observation_space(self, outer: Space) -> Space:
         leaves = spaces.leaves(outer)
@@ -69,10 +69,11 @@ class Normalize(Step):
                     f"The normaliser from {self.origin} has shape {part.mean.shape}{where}, but the "
                     f"observation is {spaces.describe(outer)}. Pass the one that this policy trained with."
                 )
-            if not (np.isfinite([part.mean, part.std]).all() and (part.std > 0).all()):
+            if not (np.isfinite(part.mean).all() and (part.std > 0).all()):
                 raise InputError(
-                    f"The normaliser from {self.origin} holds NaN, infinity or a std that is not above zero. "
-                    "Pass sound statistics; with `var`, an `epsilon` keeps constant features finite."
+                    f"The normaliser from {self.origin} holds NaN, an infinite mean or a std that is not "
+                    "above zero. Pass sound statistics; with `var`, an `epsilon` keeps constant features "
+                    "finite."
                 )
         return spaces.map_leaves(outer, lambda path, x: spaces.box(x.shape) if path in self.statistics else x)
 
@@ -80,8 +81,10 @@ class Normalize(Step):
         self.observation_space(trees.space_of(observation))  # among wrappers, nothing has checked that yet
         normalized = {}
         for path, part in self.statistics.items():
-            x = spaces.pick(observation, path)
-            normalized[path] = stages.normalize(x, part.mean, part.std, part.clip)
+            x, finite = spaces.pick(observation, path), _finite(part)
+            normalized[path] = stages.normalize(x, finite.mean, finite.std, part.clip)
+            if (overflowed := np.isinf(part.std)).any():  # any reading over that std is zero
+                normalized[path] = normalized[path] * (~overflowed).astype(np.float32)
             if path in self.exact_at_mean:
                 is_mean = op("Equal", x, part.mean.astype(np.float32))
                 normalized[path] = op("Where", is_mean, np.float32(0), normalized[path])
@@ -94,6 +97,13 @@ class Normalize(Step):
                 exact = np.where(values == mean.astype(np.float32), mean, values)
                 observation = trees.filled(observation, {path: exact})
         return self.original(observation)
+
+
+def _finite(statistics: InputStatistics) -> InputStatistics:
+    """Give a mean of 0 and a std of 1 to each feature whose variance has overflowed."""
+    overflowed = np.isinf(statistics.std)
+    mean, std = np.where(overflowed, 0, statistics.mean), np.where(overflowed, 1, statistics.std)
+    return InputStatistics(mean, std, statistics.clip)
 
 
 def _fits(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -151,6 +161,21 @@ class ClipObservation(Step):
 
     def original_observe(self, observation: Tree, memory: Memory) -> Tree:
         return trees.map_arrays(lambda x: np.clip(x, -self.limit, self.limit), observation)
+
+
+class ScaleBytes(Step):
+    """Takes an observation of bytes to [0, 1]."""
+
+    stages_in = (Stage("scale", "bytes divided by 255"),)
+
+    def observation_space(self, outer: Space) -> Space:
+        return spaces.map_leaves(outer, lambda path, leaf: spaces.box(leaf.shape, low=0, high=1))
+
+    def observe(self, observation: Tree, state: State) -> Tree:
+        return observation.astype(np.float32) / np.float32(255)
+
+    def original_observe(self, observation: Tree, memory: Memory) -> Tree:
+        return np.divide(observation, 255, dtype=np.float32)
 
 
 @dataclass(frozen=True)
