@@ -190,6 +190,12 @@ STD_TYPE = Setting(
 STOCK_CLASS = Setting(
     "stock_class", "true", flag, "whether a class of your own computes just what the framework's does"
 )
+UNUSED_OPTIONS = Setting(
+    "unused_options",
+    "dropout,lr_decay",
+    lambda value: tuple(map(text, value.split(",") if isinstance(value, str) else value)),
+    "the unknown keys of the config that do not change the action",
+)
 PERIOD = Setting("period", "0.02", positive, "the seconds between two steps of the controller")
 TERM_SIZES = Setting("term_sizes", "height_scan:187", shapes, "the size of each term of the observation")
 TERM_SCALES = Setting(

@@ -1,12 +1,22 @@
 """Our reading of Brax's checkpoints, and its inference functions, against Brax itself."""
 
 import functools
+import random
 
 import numpy as np
 import pytest
 
 import policyport
-from tests.sources.rebuilding.checks import assert_draws_alike, assert_exports, observations, play
+from tests.sources.rebuilding.checks import (
+    DRAWS,
+    assert_draws_alike,
+    assert_exports,
+    assert_read_alike,
+    observations,
+    play,
+    seeds,
+    some_of,
+)
 from tests.support import names_of, open_facts
 
 ONE, BY_KEY = {"obs": (7,)}, {"proprio": (7,), "state": (9,)}
@@ -175,4 +185,45 @@ def test_a_damaged_folder(damage, tmp_path):
             file.read_bytes()[:50] if damage == "truncated" else b"version https://git-lfs.github.com"
         )
     with pytest.raises(policyport.InputError, match="Git LFS" if damage == "pointer" else "damaged"):
+        policyport.export(folder, tmp_path / "out")
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+def test_random_configurations_are_read_as_the_framework_acts(seed, tmp_path, monkeypatch):
+    rng, switch = random.Random(seed), [True, False]
+    names = ["celu", "elu", "gelu", "hard_sigmoid", "hard_swish", "hard_tanh", "leaky_relu", "log_sigmoid"]
+    names += ["relu", "relu6", "selu", "sigmoid", "silu", "soft_sign", "softmax", "softplus", "tanh"]
+    options = some_of(
+        rng,
+        activation=names,
+        distribution_type=["normal", "normal", "tanh_normal"],
+        noise_std_type=["scalar", "log"],
+        init_noise_std=[0.5, 2.0],
+        state_dependent_std=switch,
+    )
+    if (algorithm := rng.choice(["ppo", "sac"])) == "ppo":
+        shapes = rng.choice([ONE, BY_KEY])
+        options |= some_of(rng, mean_clip_scale=[0.5, 3.0], use_distributional_critic=switch)
+        options |= some_of(rng, policy_obs_key=list(BY_KEY))
+    else:
+        shapes = ONE
+        options |= some_of(rng, policy_network_layer_norm=switch, q_network_layer_norm=switch)
+    monkeypatch.setitem(CASES, "random", (algorithm, shapes, options, {}))
+    trained = Trained("random", tmp_path)
+    rows = [{key: x / 4 for key, x in row.items()} for row in observations(shapes)]
+    every = {key: np.stack([row[key] for row in rows]) for key in shapes}
+    actions = np.asarray(trained.policy(deterministic=True)(trained.pack(every), trained.key)[0])
+    repeated = {key: x[np.newaxis].repeat(DRAWS, 0) for key, x in rows[1].items()}
+    draws = trained.policy()(trained.pack(repeated), trained.key)[0]
+    assert_read_alike(trained.folder, rows, [{"action": x} for x in actions], draws)
+
+
+def test_options_that_are_not_read_are_named(tmp_path):
+    folder = Trained("ppo", tmp_path).folder
+    file = folder / "checkpoints/000000000100/ppo_network_config.json"
+    text = file.read_text()
+    file.write_text(text.replace('"init_noise_std"', '"min_std"'))
+    assert open_facts(folder, tmp_path / "out") == {"unused_options": None}
+    file.write_text(text.replace('"init_noise_std"', '"cnn_stride"'))
+    with pytest.raises(policyport.InputError, match=r"cnn_stride .* is not read.*live object"):
         policyport.export(folder, tmp_path / "out")

@@ -1,16 +1,28 @@
 """Our reading of rl_games' checkpoints, and its live players, against rl_games itself."""
 
 import copy
+import random
+import shutil
+import types
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from gymnasium.spaces import Discrete, Tuple
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 
 import policyport
-from tests.sources.rebuilding.checks import assert_draws_alike, assert_exports, observations, play
-from tests.sources.rebuilding.toy import BOUNDED, HIGH, LOW, space_of
+from tests.sources.rebuilding.checks import (
+    DRAWS,
+    assert_draws_alike,
+    assert_exports,
+    assert_read_alike,
+    observations,
+    play,
+    seeds,
+    some_of,
+)
+from tests.sources.rebuilding.toy import BOUNDED, HIGH, LOW, Toy, space_of
 from tests.support import codes_of, open_facts
 
 ONE = {"obs": (7,)}
@@ -158,6 +170,9 @@ def test_draws(name, live, train, tmp_path):
     player, folder, settings = train(name)
     row = {"obs": observations(ONE)[1]["obs"] / 4}
     draws = player.get_action(torch.tensor(row["obs"]).expand(3000, -1), False).detach()
+    if name == "sac":
+        assert open_facts(folder, tmp_path / "out", sample=True, settings=settings) == {"release": "1.6.5"}
+        settings = settings | {"release": "1.6.5"}
     assert_draws_alike(
         player if live else folder, tmp_path / "out", row, draws, settings={} if live else settings
     )
@@ -230,3 +245,84 @@ def test_what_the_files_do_not_say_is_asked_for_at_once(train, tmp_path):
         answers_of(player, rows),
         settings=usual | settings | {"activation": "swish"},
     )
+
+
+def random_case(rng):
+    """Give the name of the case whose algorithm to use, and a random one for its place."""
+    names, switch = (
+        ["relu", "tanh", "sigmoid", "elu", "selu", "swish", "gelu", "softplus", "None"],
+        [True, False],
+    )
+    name = rng.choice(["shared", "shared", "shared", "discrete", "multi-discrete", "sac"])
+    action_space, network, _ = CASES[name]
+    mlp = {"units": rng.choice([[8], [12, 9]]), "activation": rng.choice(names), "initializer": DEFAULT}
+    network = {key: x for key, x in network.items() if key != "rnn"} | {"mlp": mlp}
+    network |= some_of(rng, normalization=["layer_norm", "batch_norm"], value_activation=names)
+    if name == "sac":
+        return name, (action_space, network | some_of(rng, log_std_bounds=[[-2, 0], [-5, 2]]), {})
+    network |= some_of(rng, separate=switch)
+    if name == "shared":
+        after = ["tanh", "sigmoid", "None"]
+        network |= continuous(**some_of(rng, mu_activation=after, sigma_activation=after, fixed_sigma=switch))
+    if rng.random() < 0.6:
+        wiring = dict.fromkeys(["before_mlp", "layer_norm", "concat_input", "concat_output"], switch)
+        network |= rnn(rng.choice(["lstm", "gru"]), **some_of(rng, layers=[1, 3], **wiring))
+    return name, (action_space, network, some_of(rng, normalize_input=switch, clip_actions=switch))
+
+
+def test_random_configurations_are_read_as_the_framework_acts(train, monkeypatch):
+    for seed in seeds(8):
+        name, case = random_case(random.Random(seed))
+        print(seed, name, case)
+        with monkeypatch.context() as patch:
+            patch.setitem(CASES, name, case)
+            player, folder, settings = train(name)
+        rows = [{"obs": row["obs"] / 4} for row in observations(ONE)]
+        answers = answers_of(player, rows)
+        player.batch_size = DRAWS
+        player.reset()
+        draws = player.get_action(torch.tensor(rows[1]["obs"]).expand(DRAWS, -1), False).detach()
+        assert_read_alike(folder, rows, answers, draws, release="1.6.5", **settings)
+        shutil.rmtree(folder)
+
+
+def test_bytes_are_divided_by_255(train, tmp_path):
+    class Ram(Toy):
+        def observe(self):
+            return self.np_random.integers(256, size=7, dtype=np.uint8)
+
+    (player, folder, _), env = train("multi-discrete"), Ram(ONE, MultiDiscrete([2, 3]))
+    env.observation_space = Box(0, 255, (7,), np.uint8)
+    player.model.running_mean_std.running_mean.fill_(0.5)
+    player.model.running_mean_std.running_var.fill_(0.01)
+    torch.save({"model": player.model.state_dict()}, folder / "nn/toy.pth")
+    rows = [{"obs": env.reset(seed=seed)[0]} for seed in range(24)]
+    answers = play(rows, lambda row: player.get_action(torch.tensor(row["obs"])[None], True))
+    assert_exports(folder, tmp_path / "out", rows, answers, env=env, episodes=1)
+
+
+def test_what_differs_between_the_releases_of_sac(train, tmp_path):
+    (player, folder, settings), rows = train("sac"), [{"obs": x["obs"] / 4} for x in observations(ONE)]
+    from rl_games.algos_torch.sac_agent import SACAgent
+    from rl_games.algos_torch.sac_helper import SquashedNormal
+
+    answers = answers_of(player, rows)
+    with torch.no_grad():
+        seen = player.model.norm_obs(torch.tensor(np.stack([row["obs"] for row in rows])))
+        mean, log_std = player.model.sac_network.actor.trunk(seen).chunk(2, -1)
+    clamped = SquashedNormal(mean[1], log_std[1].clamp(-4, 1).exp())  # as 1.6.1 has it
+    draws = clamped.sample((DRAWS,)).clamp(*player.action_range)
+    assert_read_alike(folder, rows, answers, draws, release="1.6.1", **settings)
+
+    saved, low, high = torch.load(folder / "nn/toy.pth"), torch.tensor(LOW), torch.tensor(HIGH)
+    torch.save(saved | {"log_alpha": torch.zeros(1)}, folder / "nn/toy.pth")
+    assert open_facts(folder, tmp_path / "out", settings=settings) == {"rescale_actions": "true"}
+    trainer = types.SimpleNamespace(
+        action_scale=(high - low) / 2, action_bias=(high + low) / 2, action_low=low, action_high=high
+    )
+    trained = [{"action": x.numpy()} for x in SACAgent.rescale_actions(trainer, mean.tanh())]
+    assert_read_alike(folder, rows, trained, rescale_actions=True, **settings)
+
+    del saved["running_mean_std"]
+    torch.save(saved, folder / "nn/toy.pth")
+    assert open_facts(folder, tmp_path / "out", settings=settings) == {"normalizer": None}

@@ -1,6 +1,8 @@
 """Our reading of rsl_rl's checkpoints, and its live objects, against four of its releases."""
 
 import copy
+import random
+import shutil
 import sys
 import types
 
@@ -9,7 +11,16 @@ import torch
 import yaml
 
 import policyport
-from tests.sources.rebuilding.checks import assert_draws_alike, assert_exports, observations, play
+from tests.sources.rebuilding.checks import (
+    DRAWS,
+    assert_draws_alike,
+    assert_exports,
+    assert_read_alike,
+    observations,
+    play,
+    seeds,
+    some_of,
+)
 from tests.support import names_of, open_facts
 
 V2, V3, V4, V6 = "2.3.3", "3.3.0", "4.0.1", "6.1.0"
@@ -250,7 +261,10 @@ def test_a_policy_of_release_2_without_its_runner_is_asked_for_the_normalizer(tr
     runner, folder, _ = train("2 log std")
     assert open_facts(runner.alg.policy, tmp_path / "out") == {"normalizer": False}
     rows = observations(ONE)
-    assert_exports(runner.alg.policy, tmp_path / "out", rows, answers_of(runner, rows), normalizer=folder)
+    answers = answers_of(runner, rows)
+    assert_exports(runner.alg.policy, tmp_path / "out", rows, answers, normalizer=folder)
+    torch.nn.init.zeros_(runner.alg.policy.actor[0].weight)
+    assert_exports(runner.alg.policy, tmp_path / "out", rows, answers, weights=folder / "model_1.pt")
 
 
 def test_one_action(train, tmp_path, monkeypatch):
@@ -300,3 +314,83 @@ def test_a_fork_is_refused_as_a_file_and_exports_live(train, tmp_path):
     answers = answers_of(runner, rows)
     torch.nn.init.zeros_(policy.estimator.weight)
     assert_exports(runner, tmp_path / "out", rows, answers, weights=folder / "model_9.pt")
+
+
+ACTIVATIONS = ["elu", "selu", "relu", "crelu", "lrelu", "tanh", "sigmoid"]
+LATER_ACTIVATIONS = [*ACTIVATIONS, "softplus", "gelu", "swish", "mish", "identity"]
+
+
+def random_case(version, rng):
+    names, is_model = ACTIVATIONS if version == V2 else LATER_ACTIVATIONS, version in (V4, V6)
+    body = rng.choice(["mlp", "rnn"] if version == V2 else ["mlp", "rnn", "cnn"])
+    kinds = {
+        "mlp": ("ActorCritic", "MLPModel"),
+        "rnn": ("ActorCriticRecurrent", "RNNModel"),
+        "cnn": ("ActorCriticCNN", "CNNModel"),
+    }
+    options, shapes = {"activation": rng.choice(names)}, ONE if version == V2 else rng.choice([ONE, GROUPS])
+    if body == "rnn":
+        options |= rng.choice([LSTM, GRU]) | some_of(rng, rnn_num_layers=[1, 3])
+    if body == "cnn":
+        cnn = CNN | some_of(
+            rng,
+            padding=["none", "zeros", "reflect", "replicate", "circular"],
+            dilation=[1, [2, 1]],
+            norm=["none", "batch", ["layer", "none"]],
+            activation=names,
+            max_pool=[False, [False, True]],
+            global_pool=["none", "max", "avg"],
+        )
+        options |= dict.fromkeys(["cnn_cfg"] if is_model else ["actor_cnn_cfg", "critic_cnn_cfg"], cnn)
+        shapes = CAMERAS
+    if version == V6:
+        gaussian = some_of(rng, init_std=[0.3, 2.0], std_range=[[0.5, 0.8], [0.01, 0.2]])
+        bounds = some_of(rng, action_range=[[-2.0, 3.0], [0.0, 1.0]])
+        heads = [
+            head("Gaussian", **gaussian, **some_of(rng, std_type=["scalar", "log"], learn_std=[True, False])),
+            head("HeteroscedasticGaussian", **gaussian, std_type=rng.choice(["scalar", "log"])),
+            head("SquashedGaussian", **gaussian, **bounds),
+            head("Beta", **bounds),
+        ]
+        plain = {"class_name": "MLP", "hidden_dims": [7, 5]}
+        plain |= some_of(rng, activation=names, last_activation=["tanh", "softplus", "sigmoid"])
+        residual = {"class_name": "ResidualMLP", "hidden_dim": 8}
+        residual |= some_of(rng, num_blocks=[1, 3], expansion=[1, 2])
+        options |= rng.choice(heads) | some_of(rng, network_cfg=[plain, plain, residual])
+    else:
+        options |= some_of(rng, init_noise_std=[0.3, 2.0], noise_std_type=["scalar", "log"])
+        if version != V2 and options.get("noise_std_type") == "log":  # a scalar one may turn negative
+            options |= some_of(rng, state_dependent_std=[True, False])
+        if version == V4:
+            options["stochastic"] = True
+    return version, shapes, kinds[body][is_model], options, rng.random() < 0.7
+
+
+@pytest.mark.parametrize(("version", "count"), [(V2, 2), (V3, 2), (V4, 2), (V6, 8)])
+def test_random_configurations_are_read_as_the_framework_acts(version, count, train, monkeypatch):
+    for seed in seeds(count):
+        case = random_case(version, random.Random(f"{version} {seed}"))
+        print(seed, case)
+        monkeypatch.setitem(CASES, "random", case)
+        runner, folder, options = train("random")
+        rows = observations(case[1])
+        answers, (policy, _, pack) = answers_of(runner, rows), acting(runner, DRAWS)
+        forget(policy)
+        with torch.no_grad():
+            seen = runner.obs_normalizer(pack(rows[1])) if version == V2 else pack(rows[1])
+            draws = policy(seen, stochastic_output=True) if version in (V4, V6) else policy.act(seen)
+        assert_read_alike(folder, rows, answers, draws, **options.get("settings", {}))
+        shutil.rmtree(folder)
+
+
+def test_a_last_activation_and_a_range_without_their_config(train, monkeypatch):
+    network = {"class_name": "MLP", "hidden_dims": [7, 5], "activation": "relu", "last_activation": "tanh"}
+    options = {"network_cfg": network, **head("Gaussian", std_range=[0.1, 0.2])}
+    monkeypatch.setitem(CASES, "own", (V6, ONE, "MLPModel", options, True))
+    (runner, folder, _), rows = train("own"), observations(ONE)
+    answers, (policy, _, pack) = answers_of(runner, rows), acting(runner, DRAWS)
+    draws = policy(pack(rows[1]), stochastic_output=True).detach()
+    assert_read_alike(folder, rows, answers, draws)
+    shutil.rmtree(folder / "params")
+    assert open_facts(folder, folder / "out", sample=True).keys() == {"activation", "std_range"}
+    assert_read_alike(folder, rows, answers, draws, activation="relu,relu,tanh", std_range="0.1,0.2")

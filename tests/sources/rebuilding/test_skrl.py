@@ -1,13 +1,25 @@
 """Our reading of skrl's checkpoints, and its live agents, against two of its releases."""
 
 import copy
+import random
+import shutil
 
 import pytest
 import torch
 import yaml
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from tests.sources.rebuilding.checks import assert_draws_alike, assert_exports, observations, play
+import policyport
+from tests.sources.rebuilding.checks import (
+    DRAWS,
+    assert_draws_alike,
+    assert_exports,
+    assert_read_alike,
+    observations,
+    play,
+    seeds,
+    some_of,
+)
 from tests.sources.rebuilding.toy import BOUNDED, HIGH, LOW, Toy
 from tests.support import open_facts
 
@@ -184,6 +196,7 @@ def train(request, release, tmp_path):
         runner.agent.save(str(tmp_path / "run/checkpoints/best_agent.pt"))
         return runner.agent, tmp_path / "run", settings
 
+    train.release = request.param
     return train
 
 
@@ -326,3 +339,79 @@ def test_a_hand_written_recurrent_model(train, tmp_path):
         return recurrent.policy.mean(x)
 
     assert_exports(recurrent, tmp_path / "out", rows, play(rows, act, state.clear))
+
+
+def random_case(release, rng):
+    names = ["elu", "leaky_relu", "relu", "selu", "sigmoid", "softplus", "softsign", "tanh"]
+    widths = [rng.choice([6, {"linear": [7, False]}, {"linear": {"features": 5}}]) for _ in range(2)]
+    activations = rng.choice([rng.choice(names), rng.sample(names, 2), ["", "tanh"]])
+    given = rng.choice(["OBSERVATIONS", "OBSERVATIONS", "OBSERVATIONS[:, 1:5] / 2"])
+    network = [net(widths, activations, given)]
+    if rng.random() < 0.3:
+        network.append(net([4], rng.choice(names), "concatenate([net, OBSERVATIONS])", "more"))
+    kind = rng.choice(["Gaussian", "Gaussian", "MultivariateGaussian", "Categorical", "MultiCategorical"])
+    if "Categorical" in kind:
+        is_multi, options = "Multi" in kind, {}
+        space = MultiDiscrete([2, 3]) if is_multi else Discrete(4)
+        settings = {"action_branches": "2,3"} if is_multi else {}
+    else:
+        space, settings, switch = BOUNDED, BOUNDS | {"release": release}, [True, False]
+        options = some_of(
+            rng,
+            output=["tanh(ACTIONS)", "2 * softsign(ACTIONS) - 1"],
+            clip_actions=switch,
+            clip_mean_actions=switch,
+            clip_log_std=switch,
+            min_log_std=[-1.2, -5],
+            max_log_std=[-0.8, 0.3],
+            initial_log_std=[-1.5, 0.5],
+            fixed_log_std=switch,
+        )
+    value = model("Deterministic", *network, output="ONE")
+    return ppo(model(kind, *network, **options), rng.random() < 0.5, value), ONE, space, settings
+
+
+def test_random_configurations_are_read_as_the_framework_acts(train, monkeypatch):
+    for seed in seeds(8):
+        case = random_case(train.release, random.Random(f"{train.release} {seed}"))
+        print(seed, case)
+        monkeypatch.setitem(CASES, "random", case)
+        (agent, folder, settings), rows = train("random"), observations(ONE)
+        with torch.no_grad():
+            answers = play(rows, lambda row, agent=agent: greedy(agent, row))
+            draws = forward(agent, rows[1], rows=DRAWS)[0]
+        assert_read_alike(folder, rows, answers, draws, **settings)
+        shutil.rmtree(folder)
+
+
+def test_the_spread_of_a_multivariate_gaussian_depends_on_the_release(train, monkeypatch):
+    policy = model("MultivariateGaussian", initial_log_std=-1.0)
+    monkeypatch.setitem(CASES, "own", (ppo(policy), ONE, BOUNDED, {}))
+    (agent, folder, _), rows = train("own"), observations(ONE)
+    with torch.no_grad():
+        answers = play(rows, lambda row: greedy(agent, row))
+        draws = forward(agent, rows[1], rows=DRAWS)[0]
+    if train.release == OLD:  # which its preprocessor shows
+        assert_read_alike(folder, rows, answers, draws)
+    else:
+        assert_read_alike(folder, rows, answers)
+        assert open_facts(folder, folder / "out", sample=True) == {"release": "2.1.1"}
+        with pytest.raises(policyport.InputError, match="whole number of the release"):
+            policyport.export(folder, folder / "out", sample=True, settings={"release": 2})
+    shutil.rmtree(folder / "params")
+    settings = {"activation": "elu", "output": "ACTIONS", "clip_threshold": 3, "release": train.release}
+    spread = {"distribution": "gaussian", "log_std_bounds": "-20,2"}
+    spread |= {"clip_actions": "false", "clip_mean_actions": "false"}
+    assert open_facts(folder, folder / "out", sample=True, settings=settings) == spread
+    settings |= spread | {"distribution": "MultivariateGaussianMixin", "action_bounds": "-inf,inf"}
+    assert_read_alike(folder, rows, answers, draws, **settings)
+
+
+def test_a_variance_that_has_overflowed(train, tmp_path):
+    (agent, folder, _), rows = train("shared"), observations(ONE)
+    scaler = agent._state_preprocessor if train.release == OLD else agent._observation_preprocessor
+    scaler.running_mean[1], scaler.running_variance[1:3] = 1e12, torch.tensor([torch.inf, 1e60], dtype=float)
+    agent.save(str(folder / "checkpoints/best_agent.pt"))
+    with torch.no_grad():
+        answers = play(rows, lambda row: greedy(agent, row))
+    assert_exports(folder if train.release == OLD else agent, tmp_path / "out", rows, answers)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from policyport.contract.settings import ACTIVATION, STD_TYPE, Setting, flag, one_of, text
+from policyport.contract.settings import ACTIVATION, STD_TYPE, UNUSED_OPTIONS, Setting, flag, one_of, text
 from policyport.files import orbax
 from policyport.files.reading import head
 from policyport.sources.rebuilding.source import RebuiltSource
@@ -18,7 +18,7 @@ _SIGNS = (b"acme.running_statistics", b"summed_variance")  # of its normaliser, 
 
 class Brax(RebuiltSource):
     name, framework = "a Brax policy", "Brax"
-    settings = (ACTIVATION, ALGORITHM, MEAN_CLIP, NORMALIZE, OBSERVATION_KEY, STD_TYPE)
+    settings = (ACTIVATION, ALGORITHM, MEAN_CLIP, NORMALIZE, OBSERVATION_KEY, STD_TYPE, UNUSED_OPTIONS)
     checkpoints = ("[0-9]*", "checkpoints/[0-9]*")
     configs = ("ppo_network_config.json", "sac_network_config.json", "config.json")
     config_signs = ("network_factory_kwargs",)

@@ -16,10 +16,11 @@ from policyport.files import orbax
 from policyport.files.pickles import MAX_PICKLE_BYTES, read_inert
 from policyport.files.reading import head
 from policyport.files.unpickling import NotAllowed, revive
-from policyport.sources.brax import ALGORITHM, MEAN_CLIP, NORMALIZE, OBSERVATION_KEY
+from policyport.sources.brax import ALGORITHM, MEAN_CLIP, NORMALIZE, OBSERVATION_KEY, keys
 from policyport.sources.rebuilding import heads, networks
 from policyport.sources.rebuilding.actions import Actions
 from policyport.sources.rebuilding.actor import Actor
+from policyport.sources.rebuilding.keys import check_keys
 from policyport.sources.rebuilding.layers import Lambda, Vector, input_width, linear, mlp, norm, widths
 from policyport.sources.rebuilding.normalizers import read_statistics
 from policyport.sources.rebuilding.run import Run
@@ -78,12 +79,14 @@ def _as_tensors(tree: Any) -> Any:
     if not isinstance(tree, dict):
         return None if tree is None else torch.from_numpy(np.array(tree))
     # JAX sorts keys as text. The layers ran in the order of their numbers, with any head last.
-    keys = sorted(tree, key=lambda key: (key.startswith("Dense_"), len(key), key))
-    renamed = {"weight" if key in ("kernel", "scale") else key: tree[key] for key in keys}
+    order = sorted(tree, key=lambda key: (key.startswith("Dense_"), len(key), key))
+    renamed = {"weight" if key in ("kernel", "scale") else key: tree[key] for key in order}
     return {key: _as_tensors(part.T if key == "weight" else part) for key, part in renamed.items()}
 
 
 def read(run: Run) -> SavedPolicy:
+    if not run.options.is_normalizer:  # before the tensors, which an option may have laid out otherwise
+        check_keys(run, (keys.CONFIG, run.config))
     normalizer, policy, value = _read_parameters(run.checkpoint)
     if not isinstance(policy, dict) or "params" not in policy:
         fix = "Export its inference function."
@@ -111,14 +114,14 @@ def _normalizes(run: Run, statistics: SavedTensors) -> bool:
 
 
 def _observation_key(run: Run, tensors: SavedTensors) -> str:
-    keys, policy = list(tensors["by_key"]), tensors["policy.params"]
+    names, policy = list(tensors["by_key"]), tensors["policy.params"]
     if key := run.known(OBSERVATION_KEY, run.config["network_factory_kwargs.policy_obs_key"]):
-        if key not in keys:
-            held = ", ".join(keys)
+        if key not in names:
+            held = ", ".join(names)
             raise InputError(f"policy_obs_key is {key}, but {run.checkpoint} holds {held}. Choose one.")
         return key
     width = policy.first("MLP_0.hidden_0", "hidden_0")["weight"].take(2).shape[1]
-    fitting = [key for key in keys if tensors["by_key"][key]["mean"].take().numel() == width] or keys
+    fitting = [key for key in names if tensors["by_key"][key]["mean"].take().numel() == width] or names
     return run.facts.choose(OBSERVATION_KEY, fitting, _IN_FACTORY, "state" if "state" in fitting else None)
 
 
@@ -135,6 +138,7 @@ def rebuild(run: Run, saved: SavedPolicy) -> Actor:
     key, critic, vector = saved.normalizer.name.partition(".")[2], None, spaces.box((input_width(body),))
     if run.wants("value"):
         run.need_critic(saved.tensors["value"] and key in ("", options["value_obs_key"].value("state")))
+        run.need_critic(not options["use_distributional_critic"].flag())
         critic = networks.Trunk(networks.Joined(), after=_mlp(saved.tensors["value.params"], names))
     whole = networks.ActorCritic(networks.Trunk(networks.Joined(), after=body), head, critic)
     space = spaces.Dict({key: vector}) if key else vector

@@ -39,6 +39,7 @@ class Actor:
     live: Live | None = None
     observation_clip: Config | None = None  # where the config may have one, which comes before the normaliser
     action_mask: Sequence[int] = ()
+    scales_bytes: bool = False  # the framework divides an observation of bytes by 255
     normalized_by: str = ""  # for a question: where a normaliser would be, if a live one does not hold it
 
     @property

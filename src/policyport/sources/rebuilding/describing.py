@@ -1,8 +1,10 @@
 """From an Actor to the description that `assemble` takes."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,19 +13,22 @@ from policyport.contract.errors import InputError
 from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput, Witness
 from policyport.contract.settings import CLIP_OBSERVATIONS
+from policyport.contract.spaces import Box
 from policyport.frontends.pytorch.beta_draws import BETA_DRAWS
 from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.rebuilding.actor import Actor, as_floats, zero_row
+from policyport.sources.rebuilding.environment import before_normalizer, unscaled_action
 from policyport.sources.rebuilding.exported import compare_with_exported
 from policyport.sources.rebuilding.normalizers import as_step, read_statistics
-from policyport.sources.rebuilding.run import Run
+from policyport.sources.rebuilding.run import Run, run_folder
 from policyport.sources.rebuilding.saved import SavedPolicy
 from policyport.sources.rebuilding.tensors import SavedTensors
+from policyport.steps.base import inner_space
 from policyport.steps.normalizer_choice import Evidence, ask_for_statistics, has_seen_nothing
-from policyport.steps.observations import ClipObservation, Normalize
+from policyport.steps.observations import ClipObservation, Normalize, ScaleBytes
 from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
 
 
@@ -51,12 +56,14 @@ def describe_rebuilt(
         return replace(output, action=actor.actions.apply(output.action))
 
     planned = _preprocessing(actor, run, options, Evidence("a normaliser", saved=own))
+    if isinstance(actor.actions.space, Box):
+        run.findings.extend(unscaled_action(run_folder(run.checkpoint), options))
     policy = described(actor, run, planned, reference, own)
     provenance = replace(policy.provenance, file=run.checkpoint.name)
     return replace(policy, provenance=provenance, witness=Witness.READING, recordings=recordings)
 
 
-def describe_live(actor: Actor, run: Run) -> LoadedPolicy:
+def describe_live(actor: Actor, run: Run, saved: SavedPolicy | None) -> LoadedPolicy:
     """Describe a framework's own modules, whose normaliser is traced with them."""
     assert actor.live is not None
     live, subject, space = actor.live, f"this {run.checkpoint}", actor.observation_space
@@ -81,18 +88,24 @@ def describe_live(actor: Actor, run: Run) -> LoadedPolicy:
             action, theirs = live.inference(as_floats(query.observation), theirs, query.sample)
         return replace(output, action=action, next_state=(output.next_state, theirs))
 
-    planned = _preprocessing(actor, run, run.options, Evidence(is_live=True, where=actor.normalized_by))
+    evidence = Evidence(is_live=True, where="" if saved else actor.normalized_by)
+    if saved and saved.statistics and saved.holds_normalizer_outside and not own:  # it has no place for them
+        own = as_step(saved.statistics, space, Path(saved.tensors.origin).name)
+        evidence = replace(evidence, saved=own)
+    planned = _preprocessing(actor, run, run.options, evidence)
     return described(actor, run, planned, reference, own)
 
 
 def _preprocessing(actor: Actor, run: Run, options: Options, evidence: Evidence) -> Preprocessing:
-    """Plan the steps ahead of the network, with any clip of observations before the normaliser."""
+    """Plan the steps ahead of the network. Observations are clipped, then scaled, and then normalised."""
     planned = plan_preprocessing(options, actor.observation_space, evidence=evidence)
-    steps = list(planned.steps)
+    unnormalized = list(itertools.takewhile(lambda step: not isinstance(step, Normalize), planned.steps))
+    seen = inner_space(unnormalized, planned.space)
     if math.isfinite(limit := run.known(CLIP_OBSERVATIONS, actor.observation_clip) or math.inf):
-        place = next((index for index, x in enumerate(steps) if isinstance(x, Normalize)), len(steps))
-        steps.insert(place, ClipObservation(limit))
-    return replace(planned, steps=steps)
+        planned = before_normalizer(planned, ClipObservation(limit))
+    if actor.scales_bytes and isinstance(seen, Box) and seen.dtype == "uint8":
+        planned = before_normalizer(planned, ScaleBytes())
+    return planned
 
 
 def described(
@@ -117,7 +130,7 @@ def described(
         stages=[Stage("network", _layer_kinds(actor.layers) or actor.algorithm)],
         initial_state=actor.initial_state,
         action_mask=actor.action_mask,
-        statistics=dict(normalizer.statistics.items()) if normalizer and is_raw else {},
+        statistics=dict(normalizer.usual_observations.items()) if normalizer and is_raw else {},
         findings=run.findings,
     )
 

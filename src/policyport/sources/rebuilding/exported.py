@@ -138,7 +138,7 @@ def _contains(path: Path, values: np.ndarray) -> bool:
 def _observations(actor: Actor, normalizer: Normalize | None) -> list[Any]:
     rng, rows = np.random.default_rng(0), {}
     for path, leaf in spaces.leaves(actor.observation_space).items():
-        spread = normalizer.statistics[path] if normalizer else InputStatistics.of(0, 1)
+        spread = normalizer.usual_observations[path] if normalizer else InputStatistics.of(0, 1)
         draws = rng.standard_normal((_STEPS, 1, *leaf.shape)) * rng.uniform(0.2, 3, (_STEPS, 1, 1))
         rows[path] = (spread.mean + spread.std * draws).astype(np.float32)
     return [spaces.nest(actor.observation_space, {at: x[i] for at, x in rows.items()}) for i in range(_STEPS)]

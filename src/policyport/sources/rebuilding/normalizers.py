@@ -40,10 +40,10 @@ def read_statistics(
 
 def as_step(statistics: InputStatistics, space: Space, origin: str) -> Normalize:
     """Divide the statistics of a joined observation among its parts. Images may have been left out."""
-    if not np.isfinite([statistics.mean, statistics.std]).all():
+    if not np.isfinite(statistics.mean).all() or np.isnan(statistics.std).any():
         raise InputError(
-            f"The normaliser in {origin} holds NaN or infinity, as after training has diverged. Export an "
-            "earlier checkpoint."
+            f"The normaliser in {origin} holds NaN or an infinite mean, as after training has diverged. "
+            "Export an earlier checkpoint."
         )
     parts = spaces.leaves(space)
     if statistics.mean.size < sum(math.prod(leaf.shape) for leaf in parts.values()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from policyport.contract.settings import (
     STD_TYPE,
     STOCK_CLASS,
     Setting,
+    bounds,
     class_name,
 )
 from policyport.contract.spaces import Box, MultiDiscrete, Space
@@ -53,6 +55,12 @@ COMMON_ACTIVATIONS = (
 )
 NO_CLIP = "-inf,inf"
 COMMON_BOUNDS = ("-1,1", "-2,2", "-3,3", "-0.5,0.5", "-0.4,0.4", "0,1")
+RELEASE = Setting("release", "1.4.3", lambda value: _release(str(value)), "the release that trained it")
+LOG_STD_BOUNDS = Setting("log_std_bounds", "-5,2", bounds, "the limits within which the log std is kept")
+
+
+class NotRebuildable(InputError):
+    """The files do not describe the whole policy, whatever the facts that are still open."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +178,19 @@ class Run:
         where = f"It is `{stated.path[-1]}` in the training's config."
         return self.needs_std and self.fact(STD_TYPE, stated, where, "scalar", ("scalar", "log")) == "log"
 
+    def is_from_release(self, first: str, why: str, usual: str, earlier: str) -> bool:
+        """Settle whether the run's release is `first` or a later one, where that changes the export."""
+        where = f"{why} See `pip show {self.framework}` where it trained."
+        given, wanted = _numbers(self.facts.settle(RELEASE, where, usual, (earlier, first))), _numbers(first)
+        if given != wanted and given == wanted[: len(given)]:
+            raise InputError(f"{why} Give the whole number of the release, like --set release={usual}.")
+        return given >= wanted
+
+    def log_std_bounds(self, stated: Config, where: str, usual: str) -> tuple[float, float]:
+        """Find the limits of the log std. Where no draw or log-probability is wanted, any will do."""
+        low, high = self.fact(LOG_STD_BOUNDS, stated, where, usual) if self.needs_std else bounds(usual)
+        return low.item(), high.item()
+
     def need_config(self, what: str) -> None:
         if not self.config.origin:
             raise InputError(
@@ -197,7 +218,7 @@ class Run:
             "code. Say true if it changes only training. Else export it as a live object."
         )
         if not self.facts.settle(STOCK_CLASS, where, possible=["true"]):
-            raise InputError(f"What {name} computes is not in the files. {AS_LIVE_OBJECT}")
+            raise NotRebuildable(f"What {name} computes is not in the files. {AS_LIVE_OBJECT}")
 
     def given_observation(self) -> Space | None:
         """Find what the user says that the policy observes."""
@@ -255,3 +276,14 @@ def run_folder(checkpoint: Path) -> Path:
 
 def in_key_order(space: Space) -> Space:
     return spaces.Dict(dict(sorted(space.spaces.items()))) if isinstance(space, spaces.Dict) else space
+
+
+def _release(text: str) -> str:
+    """Keep the numbers of a release, as 1.6.1 of v1.6.1+git."""
+    if not (found := re.match(r"v?(\d+(\.\d+)*)", text.strip())):
+        raise ValueError("it does not start with a number")
+    return found[1]
+
+
+def _numbers(release: str) -> tuple[int, ...]:
+    return tuple(map(int, release.split(".")))

@@ -1,17 +1,17 @@
 """Where a policy lies in a checkpoint, and the rule that none of its tensors is left over."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from policyport.contract.errors import InputError
 from policyport.contract.reference import InputStatistics
-from policyport.sources.rebuilding.run import AS_LIVE_OBJECT
+from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, NotRebuildable
 from policyport.sources.rebuilding.tensors import SavedTensors
-from policyport.sources.torch_weights import Weights, some
+from policyport.sources.torch_weights import Weights, refuse_unused, some
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,24 @@ class SavedPolicy:
         ours, theirs = self.normalizer.state_dict(), other.state_dict()
         return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
 
-    def load_into(self, policy: nn.Module, normalizer: Any = None) -> None:
-        """Fill a live policy, and the normaliser that it does not hold itself."""
-        self.policy.load_into(policy)
-        is_outside = self.normalizer and not self.normalizer.name.startswith(f"{self.policy.name}.")
-        if is_outside or SavedTensors.of(normalizer, ""):
-            self.normalizer.load_into(normalizer if isinstance(normalizer, nn.Module) else nn.Identity())
+    @property
+    def holds_normalizer_outside(self) -> bool:
+        """Return whether the normaliser lies beside the policy's own state dict."""
+        return bool(self.normalizer) and not self.normalizer.name.startswith(f"{self.policy.name}.")
 
-    def refuse_leftovers(self) -> None:
-        if leftovers := list(self.acting()):
-            raise InputError(
+    def load_into(self, policy: nn.Module, normalizer: Any = None) -> None:
+        """Fill a live policy, and any normaliser that stands beside it."""
+        self.policy.load_into(policy)
+        if SavedTensors.of(normalizer, ""):
+            self.normalizer.load_into(normalizer)
+        elif self.holds_normalizer_outside and not self.statistics:  # so no formula can stand in for it
+            refuse_unused(self.normalizer.state_dict(), self.tensors.origin)
+
+    def refuse_leftovers(self, expected: Collection[str] = ()) -> None:
+        """Refuse the actor's tensors that no layer took, except those at or beneath the `expected` names."""
+        starts = tuple(f"{name}." for name in expected)
+        if leftovers := [name for name in self.acting() if not f"{name}.".startswith(starts)]:
+            raise NotRebuildable(
                 f"{self.tensors.origin} holds tensors that no layer was found for: {some(leftovers)}. "
                 "Without them the export could be half of the policy. If the config is another run's, pass "
                 f"this one's with --config. {AS_LIVE_OBJECT}"

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from policyport.contract.errors import InputError
 from policyport.contract.findings import note
+from policyport.contract.settings import AGENT
 from policyport.extras import require
 from policyport.files.reading import check_file
 from policyport.sources.base import LoadedPolicy, Options, Source
 from policyport.sources.rebuilding.config import Config
-from policyport.sources.rebuilding.run import Run, run_folder
+from policyport.sources.rebuilding.run import NotRebuildable, Run, run_folder
 
 if TYPE_CHECKING:
     from policyport.sources.rebuilding.saved import SavedPolicy
@@ -69,10 +70,15 @@ class RebuiltSource(Source):
             options.refuse(["config"], f"does not apply to a live object of {self.framework}. Leave it out.")
             saved = self.read(self.open(options.weights, options)) if options.weights else None
             run = Run(self.framework, Path(type(thing).__name__), Config(), options)
-            return describe_live(self._module("live").take(thing, run, saved), run)
+            return describe_live(self._module("live").take(thing, run, saved), run, saved)
         options.refuse(["weights"], f"does not apply to a checkpoint of {self.framework}. Leave it out.")
         run = self.open(thing, options)
-        return describe_rebuilt(run, self.read(run), self._module("checkpoint").rebuild)
+        try:
+            return describe_rebuilt(run, self.read(run), self._module("checkpoint").rebuild)
+        except NotRebuildable:
+            if AGENT.name not in options.facts.open:  # another agent's model may be readable
+                options.facts.open.clear()  # no answer could help, so nothing is asked
+            raise
 
     def open(self, path: Path, options: Options) -> Run:
         """Find the checkpoint that `path` is or holds, and its config."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from policyport.contract.errors import InputError
-from policyport.sources.rebuilding.run import AS_LIVE_OBJECT
+from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, NotRebuildable
 from policyport.sources.torch_weights import Weights, assign, load_file, refuse_unused, some, without_wrappers
 
 L = TypeVar("L", bound=torch.nn.Module)
@@ -54,7 +54,7 @@ class SavedTensors:
 
     def take(self, rank: int | None = None) -> torch.Tensor:
         if self.name not in self.by_name:
-            raise InputError(
+            raise NotRebuildable(
                 f"{self.origin} lacks {self.name}. It holds {some(list(self.by_name))}. If the config is "
                 f"another run's, pass this one's with --config. {AS_LIVE_OBJECT}"
             )
@@ -83,7 +83,7 @@ class SavedTensors:
         refuse_unused(unused, self.origin)
 
     def _wrong_shape(self, expected: str) -> InputError:
-        return InputError(
+        return NotRebuildable(
             f"The sizes in {self.origin} disagree: {self.name} has shape "
             f"{tuple(self.by_name[self.name].shape)}, where its layer needs {expected}. {AS_LIVE_OBJECT}"
         )

@@ -5,17 +5,38 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from policyport.contract.settings import FOR_ROBOTS, STD_TYPE, STOCK_CLASS, Setting, text
+from policyport.contract.settings import (
+    FOR_ROBOTS,
+    STD_TYPE,
+    STOCK_CLASS,
+    UNUSED_OPTIONS,
+    Setting,
+    flag,
+    text,
+)
 from policyport.environments.classes import comes_from, kinds
 from policyport.files.torch_outline import torch_outline
+from policyport.sources.rebuilding.run import LOG_STD_BOUNDS, RELEASE
 from policyport.sources.rebuilding.source import RebuiltSource
 
 MU_ACTIVATION = Setting("mu_activation", "tanh", text, "the function after the layer that gives the mean")
+RESCALE = Setting(
+    "rescale_actions", "true", flag, "whether SAC's actions are mapped from [-1, 1] to their bounds"
+)
 
 
 class RlGames(RebuiltSource):
     name, framework = "an rl_games policy", "rl_games"
-    settings = (*FOR_ROBOTS, MU_ACTIVATION, STD_TYPE, STOCK_CLASS)
+    settings = (
+        *FOR_ROBOTS,
+        MU_ACTIVATION,
+        STD_TYPE,
+        STOCK_CLASS,
+        UNUSED_OPTIONS,
+        LOG_STD_BOUNDS,
+        RELEASE,
+        RESCALE,
+    )
     checkpoints = ("nn/*.pth", "*.pth")
     configs = ("params/agent.yaml", "config.yaml", "agent.yaml", ".hydra/config.yaml")
     config_sections, config_signs = ("params", "train.params", "agent.params"), ("network",)

@@ -6,18 +6,20 @@ import numpy as np
 from torch import nn
 
 from policyport.contract import settings, spaces
-from policyport.contract.errors import InputError
 from policyport.contract.facts import as_typed
+from policyport.contract.findings import note
 from policyport.sources.rebuilding import heads, layers, networks
 from policyport.sources.rebuilding.actions import Actions, Bounds
 from policyport.sources.rebuilding.actor import Actor
 from policyport.sources.rebuilding.config import Config
+from policyport.sources.rebuilding.keys import check_keys
 from policyport.sources.rebuilding.normalizers import read_statistics
 from policyport.sources.rebuilding.recurrent import Recurrent
-from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, COMMON_BOUNDS, NO_CLIP, Run
+from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, COMMON_BOUNDS, NO_CLIP, NotRebuildable, Run
 from policyport.sources.rebuilding.saved import SavedPolicy
 from policyport.sources.rebuilding.tensors import SavedTensors
-from policyport.sources.rl_games import MU_ACTIVATION
+from policyport.sources.rl_games import MU_ACTIVATION, RESCALE, keys
+from policyport.steps.normalizer_choice import ask_for_statistics
 
 _TRAINING_ONLY = (
     r"\w*optimizer|scaler|critic|assymetric_vf|central_val|reward_mean_std|amp_|env_state|last_mean|log_alpha"
@@ -38,18 +40,23 @@ def read(run: Run) -> SavedPolicy:
 
 def rebuild(run: Run, saved: SavedPolicy) -> Actor:
     network, config = saved.policy["a2c_network"], run.config
-    if unread := network.first("actor_cnn", "actor_mlp.linears"):
-        raise InputError(f"{run.checkpoint} has {unread.name}, which is not read. {AS_LIVE_OBJECT}")
-    run.expect(config["config.normalize_input"], settings.flag, saved.statistics is not None)
     run.require_stock_class(config["network.name"], ("actor_critic", "soft_actor_critic", "amp"))
     if (model := config["model.name"].get(settings.text, _MODELS[0])) not in _MODELS:
-        raise InputError(f"{config['model.name']} is {model}, which is not read. {AS_LIVE_OBJECT}")
+        raise NotRebuildable(f"{config['model.name']} is {model}, which is not read. {AS_LIVE_OBJECT}")
+    check_keys(run, (keys.MODEL, config["model"]), (keys.NETWORK, config["network"]))
+    if unread := network.first("actor_cnn", "actor_mlp.linears"):
+        raise NotRebuildable(f"{run.checkpoint} has {unread.name}, which is not read. {AS_LIVE_OBJECT}")
+    if network or saved.statistics:
+        run.expect(config["config.normalize_input"], settings.flag, saved.statistics is not None)
+    elif config["config.normalize_input"].flag() and run.options.normalizer is None:
+        why = "The config has `normalize_input`, but up to 1.6.1 rl_games does not save SAC's statistics."
+        ask_for_statistics(run.options, why)
     if network:
         trunk = _trunk(run, network, "actor")
         head, actions = _gaussian(run, network, model) if network["mu"] else _categorical(run, network)
     else:
         trunk = networks.Trunk(_mlp(run, saved.policy["trunk"], activate_last=False))
-        head, actions = _squashed(run, layers.widths(trunk)[-1] // 2)
+        head, actions = _squashed(run, saved, layers.widths(trunk)[-1] // 2)
     whole = networks.ActorCritic(trunk, head, *_critic(run, saved) if run.wants("value") else ())
     clip = config["env.clip_observations"] or config.top["task.env.clipObservations"]
     if not config.origin:
@@ -58,7 +65,11 @@ def rebuild(run: Run, saved: SavedPolicy) -> Actor:
         )
         run.fact(settings.CLIP_OBSERVATIONS, clip, where, "inf")
     masks = layers.widths(head) if config["config.use_action_masks"].flag() else []
-    return Actor(model, whole, spaces.box((layers.input_width(whole),)), actions, None, clip, masks)
+    # SAC takes bytes as they are, and an environment that clips has made floats of them.
+    scales_bytes = bool(network) and not clip
+    is_recorded_as_bytes = getattr(run.options.recorded.get("obs"), "dtype", None) == np.uint8
+    space = spaces.box((layers.input_width(whole),), "uint8" if is_recorded_as_bytes else "float32")
+    return Actor(model, whole, space, actions, None, clip, masks, scales_bytes)
 
 
 def _trunk(run: Run, tensors: SavedTensors, role: str) -> networks.Trunk:
@@ -66,6 +77,8 @@ def _trunk(run: Run, tensors: SavedTensors, role: str) -> networks.Trunk:
     run.expect(run.config["network.separate"], settings.flag, is_separate)
     own, mlp = f"{role[0]}_" if is_separate else "", _mlp(run, tensors[f"{role}_mlp"])
     memory = Recurrent(tensors.first(f"{own}rnn.rnn", f"{own}rnn"), "critic_" if role == "critic" else "")
+    if rnn["name"].value() == "identity":
+        raise NotRebuildable(f"{rnn['name']} is identity, which is not read. {AS_LIVE_OBJECT}")
     if memory.rnn:
         run.need_config("a recurrent layer")
     if run.config.origin and rnn["name"].value("none") != memory.kind:
@@ -143,12 +156,30 @@ def _rescaled_to(run: Run, size: int, limit: float) -> Bounds:
     return run.fact(settings.ACTION_BOUNDS, stated, where, shown[0], (*shown, NO_CLIP))
 
 
-def _squashed(run: Run, size: int) -> tuple[heads.Head, Actions]:
-    if run.needs_std:
-        run.need_config("bounds on its std")
-    std = heads.log_std_between(*run.config["network.log_std_bounds"].value((-5, 2)))
+def _squashed(run: Run, saved: SavedPolicy, size: int) -> tuple[heads.Head, Actions]:
+    where = "It is `network.log_std_bounds` in the training's config."
+    limits = run.log_std_bounds(run.config["network.log_std_bounds"], where, "-5,2")
+    why = "Up to 1.6.1, SAC clamps the log std to its bounds. From 1.6.5 it squeezes it with a tanh."
+    is_squeezed = run.needs_std and run.is_from_release("1.6.5", why, "1.6.5", earlier="1.6.1")
+    std = heads.log_std_between(*limits) if is_squeezed else lambda spread: spread.clamp(*limits).exp()
     low, high = run.bounds(size, "rl_games clips actions to them, but does not save them.", "-1,1")
+    if _is_rescaled(run, saved, is_unit=bool(np.all(low == -1) and np.all(high == 1))):
+        actions = Actions.within(size, 1).rescaled((low, high))
+        return heads.SquashedHead(std, actions.log_scale), actions
     return heads.SquashedHead(std), Actions.within(size, 1).clipped((np.min(low), np.max(high)))
+
+
+def _is_rescaled(run: Run, saved: SavedPolicy, is_unit: bool) -> bool:
+    """Return whether SAC's action is mapped to its bounds. Each player up to 1.6.5 only clips it."""
+    why = "From 1.6.5, training maps SAC's actions to their bounds."
+    if is_unit or run.is_set(RESCALE):
+        return bool(run.known(RESCALE))
+    if saved.tensors["log_alpha"]:  # which is saved only after 1.6.5
+        where = f"{why} Some later players do so too, and others only clip them."
+        return run.facts.settle(RESCALE, where, "true", settings.YES_OR_NO)
+    text = f"Actions are clipped to their bounds, as rl_games' player does. {why}"
+    run.findings.append(note("acts-as-the-player", text, f"To act as that training did, pass {RESCALE}."))
+    return False
 
 
 def _critic(run: Run, saved: SavedPolicy) -> tuple[networks.Trunk | None, nn.Module]:

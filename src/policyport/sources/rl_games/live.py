@@ -42,7 +42,9 @@ def take(original: Any, run: Run, saved: SavedPolicy | None) -> Actor:
         return spaces.nest(space, {at: change(at, x) for at, x in spaces.flatten(space, observation).items()})
 
     def step(network: Any, inputs: StepInput) -> StepOutput:
-        seen = each(lambda at, x: x / 255 if leaves[at].dtype == "uint8" else x, inputs.observation)
+        seen = inputs.observation
+        if not is_sac:
+            seen = each(lambda at, x: x / 255 if leaves[at].dtype == "uint8" else x, seen)
         seen = each(lambda at, x: layers.normalized(x, statistics[at]), seen)
         if is_sac:
             normal = network(seen).base_dist
@@ -60,7 +62,7 @@ def take(original: Any, run: Run, saved: SavedPolicy | None) -> Actor:
 
     def inference(observation: Any, state: Any, sample: bool) -> tuple[Any, Any]:
         player.states = state or live.as_hidden(start) or None
-        given = each(lambda at, x: x.byte() if leaves[at].dtype == "uint8" else x, observation)
+        given = each(lambda at, x: x.byte() if leaves[at].dtype == "uint8" and not is_sac else x, observation)
         return player.get_action(given, not sample), player.states
 
     network = model.sac_network.actor if is_sac else model.a2c_network
@@ -80,6 +82,8 @@ def _actions(player: Any, is_sac: bool) -> Actions:
     space = read_space(player.action_space)
     if not isinstance(space, spaces.Box):
         return Actions(spaces.choices(player.actions_num))
+    if is_sac and hasattr(player, "rescale_actions"):  # after 1.6.5
+        return Actions.within(space.shape[0], 1).rescaled((space.low, space.high))
     if is_sac:
         return Actions.within(space.shape[0], 1).clipped(tuple(player.action_range))
     free = Actions.within(space.shape[0])

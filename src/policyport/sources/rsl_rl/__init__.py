@@ -13,11 +13,20 @@ _HEADS = ("gaussian", "heteroscedasticgaussian", "squashedgaussian", "beta", "no
 DISTRIBUTION = known.Setting(
     "distribution", "Beta", known.one_of(*_HEADS, suffix="Distribution"), "what the last layer gives"
 )
+STD_RANGE = known.Setting("std_range", "0.05,0.5", known.bounds, "the limits within which the std is kept")
 
 
 class RslRl(RebuiltSource):
     name, framework = "an rsl_rl policy", "rsl_rl"
-    settings = (*known.FOR_ROBOTS, known.OBSERVATION_GROUPS, known.STD_TYPE, known.STOCK_CLASS, DISTRIBUTION)
+    settings = (
+        *known.FOR_ROBOTS,
+        known.OBSERVATION_GROUPS,
+        known.STD_TYPE,
+        known.STOCK_CLASS,
+        known.UNUSED_OPTIONS,
+        DISTRIBUTION,
+        STD_RANGE,
+    )
     checkpoints = ("*model*.pt", "checkpoints/*model*.pt")
     configs = ("params/agent.yaml", "agent.yaml", "train_cfg.yaml", "config.yaml", "config.json", "cfgs.pkl")
     config_sections = ("agent", "4")  # Hydra's, and the last of the five that Genesis pickles

@@ -7,6 +7,7 @@ from typing import Any
 from policyport.contract import settings as known
 from policyport.environments.classes import comes_from
 from policyport.files.torch_outline import torch_outline
+from policyport.sources.rebuilding.run import LOG_STD_BOUNDS, RELEASE
 from policyport.sources.rebuilding.source import RebuiltSource
 
 ROLES = ("policy", "q_network")
@@ -21,8 +22,9 @@ OUTPUT = known.Setting(
     lambda text: text.replace("Shape.", ""),
     "what the model makes of its last layer",
 )
-RELEASE = known.Setting(
-    "release", "1", lambda value: int(str(value).partition(".")[0]), "the major release of skrl that saved it"
+CLIP_DRAWS = known.Setting("clip_actions", "true", known.flag, "whether draws are clipped to their bounds")
+CLIP_MEAN = known.Setting(
+    "clip_mean_actions", "true", known.flag, "whether the mean is clipped to the action's bounds"
 )
 CLIP_THRESHOLD = known.Setting(
     "clip_threshold", "5", known.positive, "the limit to which the preprocessor clips observations"
@@ -36,7 +38,11 @@ class Skrl(RebuiltSource):
         known.ACTION_BRANCHES,
         known.AGENT,
         known.OBSERVATION_GROUPS,
+        known.UNUSED_OPTIONS,
+        CLIP_DRAWS,
+        CLIP_MEAN,
         CLIP_THRESHOLD,
+        LOG_STD_BOUNDS,
         DISTRIBUTION,
         RELEASE,
         OUTPUT,

@@ -1,0 +1,66 @@
+"""The keys that a config's model sections may hold. None is passed over in silence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from policyport.contract.errors import MissingFacts
+from policyport.contract.settings import STOCK_CLASS, UNUSED_OPTIONS
+from policyport.sources.rebuilding.config import Config
+from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, NotRebuildable, Run
+
+
+@dataclass(frozen=True)
+class Keys:
+    """These are the keys of one section, each kind as names with spaces between."""
+
+    followed: str = ""  # read from the config, or from the weights that it shaped
+    harmless: str = ""  # known not to change the action
+    refused: str = ""  # not read, so it must be off
+    for_draws: str = ""  # not read, and known to change only the spread
+    sections: Mapping[str, Keys] = field(default_factory=dict)
+    each: Keys | None = None  # of the sections that are listed here, or that have names of the user's own
+
+    def unread(self, config: Config) -> Iterator[tuple[str, Config]]:
+        """Find each entry with a value that is not followed and not harmless, and give its kind."""
+        for key, entry in config.parts().items():
+            if key in self.sections:
+                yield from self.sections[key].unread(entry)
+            elif key in f"{self.followed} {self.harmless}".split() or not entry:
+                continue
+            elif key in self.refused.split():
+                if entry.value():
+                    yield "refused", entry
+            elif key in self.for_draws.split():
+                yield "for_draws", entry
+            elif self.each and not all(map(str.isdecimal, entry.parts())):
+                yield from self.each.unread(entry)
+            elif not key.isdecimal():  # an item of a list
+                yield "unknown", entry
+
+
+def check_keys(run: Run, *sections: tuple[Keys, Config]) -> None:
+    """Refuse an option that is not read, and ask about each that is not known."""
+    unread = [found for keys, config in sections for found in keys.unread(config)]
+    if refused := [entry for kind, entry in unread if kind == "refused"]:
+        raise NotRebuildable(f"{refused[0]} is an option that is not read. {AS_LIVE_OBJECT}")
+    if STOCK_CLASS.name in (*run.facts.given, *run.facts.open):
+        return  # what the user says of a class covers its options
+    unused = UNUSED_OPTIONS.read(run.options.settings) or ()
+    entries = [entry for kind, entry in unread if kind == "unknown" or run.needs_std]
+    if not (unknown := [entry for entry in entries if entry.path[-1] not in unused]):
+        return
+    names = ",".join(dict.fromkeys([*unused, *(entry.path[-1] for entry in unknown)]))
+    where = (
+        f"{run.config.origin} has options of {run.framework} that policyport does not know: "
+        f"{', '.join(dict.fromkeys('.'.join(entry.path) for entry in unknown))}. If none of them changes the "
+        f"action, say so with --set {UNUSED_OPTIONS.name}={names}. Else export the policy as a live object."
+    )
+    if unused:
+        raise NotRebuildable(where)
+    # No value stands in, since a recording may never have reached what an option does. Reading goes on, to
+    # meet the other open facts.
+    with suppress(MissingFacts):
+        run.facts.settle(UNUSED_OPTIONS, where)
