@@ -30,3 +30,10 @@ class TorchScript(Source):
         from policyport.sources.torchscript.policy import describe_script
 
         return describe_script(thing, options)
+
+    def only_shape(self, path: Path) -> tuple[int, ...] | None:
+        """Find the shape of the observation, if the file's first layer admits only one."""
+        require("torch", "torch")
+        from policyport.sources.torchscript.policy import only_shape
+
+        return only_shape(path)

@@ -1,5 +1,6 @@
 """Describing a TorchScript module, with whatever it remembers as explicit state."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,24 @@ def describe_script(thing: Any, options: Options) -> LoadedPolicy:
         reads_started=network.reads_started,
         findings=findings,
     )
+
+
+def only_shape(path: Path) -> tuple[int, ...] | None:
+    """Give the width of the first recurrent or linear layer, if the module runs on that and on no more."""
+    saved = _saved(path)
+    weights = saved.load().state_dict()
+    first = [x for end in ("weight_ih_l0", "weight") for name, x in weights.items() if name.endswith(end)]
+    if not first or first[0].ndim != 2:
+        return None
+
+    def runs_on(width: int) -> bool:
+        with suppress(RuntimeError, torch.jit.Error), torch.no_grad():
+            saved.load()(torch.zeros(1, width))
+            return True
+        return False
+
+    width = first[0].shape[1]
+    return (width,) if runs_on(width) and not runs_on(width + 1) else None
 
 
 def _saved(source: Any) -> Saved:
