@@ -18,6 +18,7 @@ from policyport.sources.cleanrl import CleanRL
 from policyport.sources.d3rlpy import D3rlpy
 from policyport.sources.decision_transformer import DecisionTransformer
 from policyport.sources.exported_program import ExportedProgram
+from policyport.sources.exported_run import exported_file, load_within_run
 from policyport.sources.foreign import refuse_by_suffix, refuse_foreign, refuse_other_jax
 from policyport.sources.jax_function import JaxFunction
 from policyport.sources.module import Module
@@ -74,7 +75,7 @@ def load(thing: Any, options: Options) -> LoadedPolicy | LoadedGraph:
     does_not_apply = f"does not apply to {source.name}. Leave it out."
     options.refuse(_PARTICULAR - {*source.takes, *(setting.name for setting in settings)}, does_not_apply)
     refuse_unknown(options.settings, settings, source.name)
-    loaded = source.load(thing, options)
+    loaded = load_within_run(source, thing, options)
     if isinstance(loaded, LoadedPolicy) and not loaded.is_bare:
         options.refuse(["head"], does_not_apply)
     return loaded
@@ -126,6 +127,8 @@ def locate(source: Any) -> Any:
         return _checkpoint_in(hub.download(text), text)
     if path.suffix == ".py" and path.is_file():
         raise InputError(f"Name the policy in {path}, or a function that returns it: {path}:make_policy")
+    if path.is_dir() and not any(known.match(path) for known in SOURCES):
+        path = exported_file(path) or path
     if not path.is_dir():
         check_file(path)
     return path
