@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 
 import numpy as np
 import onnx
@@ -293,3 +294,115 @@ def test_the_metadata_of_an_onnx_source_is_kept(out, tmp_path):
             metadata.items()
             < {x.key: x.value for x in onnx.load(bundle / "policy.onnx").metadata_props}.items()
         )
+
+
+def test_an_unknown_option_is_named_and_asked_about(run, out):
+    run.configure(output_scale=2.0, dropout=0.1, unset=None, actor_obs_normalization={})
+    with pytest.raises(policyport.MissingFacts, match=r"policy\.dropout, policy\.output_scale\. If none"):
+        policyport.export(run.folder, out)
+    with pytest.raises(policyport.InputError, match=r"know: policy\.output_scale\."):
+        policyport.export(run.folder, out, settings={"unused_options": "dropout"})
+    policyport.export(run.folder, out, settings={"unused_options": "dropout, output_scale"})
+    run.assert_exported(out)
+
+
+def test_crelu_is_asked_about_where_the_config_may_be_of_release_1(run, out):
+    run.config.write_text(yaml.dump({"policy": {"activation": "crelu"}}))
+    assert open_facts(run.file, out) == {"activation": None}
+
+
+@pytest.mark.parametrize("names", [("encoder.0", "mlp.0", "mlp.2"), ("net.0", "net.3", "net.6"), None])
+def test_nothing_is_asked_of_a_model_that_cannot_be_rebuilt(names, run, out):
+    run.config.unlink()
+    run.save({"encoder.0.weight": torch.ones(3, 3)})
+    configs = [None]
+    if names:
+        weights = {f"{name}.{part}": x for name in names for part, x in nn.Linear(4, 4).state_dict().items()}
+        torch.save({"policy": {"log_std_parameter": torch.zeros(4), **weights}}, run.file)
+        configs.append(run.folder / "ppo.yaml")
+        configs[1].write_text("models: {policy: {hiddens: [4, 4], hidden_activation: [relu, relu]}}")
+    for config in configs:
+        with pytest.raises(policyport.InputError, match=r"no layer was found for.*live object") as caught:
+            policyport.export(run.file, out, config=config)
+        assert not isinstance(caught.value, policyport.MissingFacts)
+
+
+def test_the_environments_action_scale_is_left_to_the_user(run, out):
+    (run.folder / "params/env.yaml").write_text(
+        "actions:\n  a: {class_type: 'isaaclab.envs.mdp:A', scale: 2}"
+    )
+    (job,) = policyport.export(run.folder, out).left_to_user
+    assert "scale and offset" in job
+    assert "--controller params/env.yaml" in job
+
+
+class TwoOutputs(nn.Module):
+    def __init__(self, actor):
+        super().__init__()
+        self.actor = actor
+
+    def forward(self, obs):
+        return 9 * obs.sum(1), self.actor(obs)
+
+
+@pytest.fixture
+def published(run):
+    """The run as it is often published: its exported files and its params, with no checkpoint."""
+    run.file.unlink()
+    (run.folder / "exported").mkdir()
+    run.config.write_text(yaml.dump({"policy": POLICY, "clip_actions": 0.25}))
+    linear = run.policy["actor"] = nn.Linear(4, 2, bias=False)
+    linear.weight.data = torch.tensor([[0.25, 0, 0, 0], [0, 1, 0, 0]])
+    torch.jit.script(linear).save(run.folder / "exported/policy.pt")
+    graph = "g (float[1, 4] obs) => (float[1, 2] actions) <float[4, 2] w = {0.25, 0, 0, 1, 0, 0, 0, 0}>"
+    text = f'<ir_version: 8, opset_import: ["" : 18]> {graph} {{actions = MatMul(obs, w)}}'
+    onnx.save(onnx.parser.parse_model(text), run.folder / "exported/policy.onnx")
+    return run
+
+
+@pytest.mark.parametrize("given", ["", "exported", "exported/policy.pt"])
+def test_an_exported_file_gets_its_runs_clip(given, published, out):
+    report = policyport.export(published.folder / given, out)
+    assert_same_action(policyport.load(out).act(OBS), np.float32([0.125, -0.25]))
+    assert {"run-clip-built-in", "action-scale"} <= set(codes_of(report))
+    assert manifest_of(out)["source"]["file"] == ("policy.pt" if given.endswith(".pt") else "policy.onnx")
+
+
+def test_only_the_action_of_a_file_in_a_run_is_clipped(published, out):
+    file = published.folder / "exported/policy.pt"
+    torch.jit.script(TwoOutputs(published.policy["actor"])).save(file)
+    assert open_facts(file, out) == {"action": None}
+    policyport.export(file, out, settings={"action": "1"})
+    outputs = policyport.load(out).step(OBS)
+    assert_same_action(outputs["action"], np.float32([0.125, -0.25]))
+    assert outputs["output_0"] == pytest.approx(9 * OBS.sum())
+    with pytest.raises(policyport.InputError, match=r"clip_actions .* no --head tanh"):
+        policyport.export(published.folder, out, head="tanh")
+    policyport.export(shutil.copy(published.folder / "exported/policy.onnx", out.parent), out)
+    assert_same_action(policyport.load(out).act(OBS), np.float32([0.125, -7]))
+
+
+def test_an_exported_file_gets_the_clips_of_rl_games_wrapper(published, out):
+    published.config.write_text("params: {env: {clip_observations: 0.4, clip_actions: 0.3}}")
+    policyport.export(published.folder, out)
+    assert_same_action(policyport.load(out).act(OBS), np.float32([0.1, -0.3]))
+
+
+def test_the_runs_clip_comes_before_a_controllers_last_action_and_scale(published, out):
+    controller = {
+        "period": 0.02,
+        "default_position": [1, 1],
+        "observation": [{"name": "last_action"}, {"name": "joint_velocity"}],
+        "action": {"scale": 2},
+    }
+    (file := published.folder / "controller.yaml").write_text(yaml.dump(controller))
+    graph = "g (float[1, 4] obs) => (float[1, 2] actions) <float[4, 2] w = {1, 0, 0, 1, 1, 0, 0, 1}>"
+    text = f'<ir_version: 8, opset_import: ["" : 18]> {graph} {{actions = MatMul(obs, w)}}'
+    onnx.save(onnx.parser.parse_model(text), published.folder / "exported/policy.onnx")
+    assert "action-scale" not in codes_of(policyport.export(published.folder, out, controller=file))
+    policy = policyport.load(out)
+    still = {"orientation": [1, 0, 0, 0], "angular_velocity": [0] * 3, "command": [0] * 3}
+    still["joint_position"] = [0, 0]
+    for speed, targets in (([3, -3], [1.5, 0.5]), ([-0.25, 0.375], [1, 1.25])):
+        readings = {name: np.float32(x) for name, x in (still | {"joint_velocity": speed}).items()}
+        assert_same_action(policy.act(readings), np.float32(targets))
