@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from policyport.cli.terminal import print_json, print_lines, print_table
-from policyport.contract.findings import Finding, Level, lines
-from policyport.verification.display import LABELS, precision_table
+from policyport.contract.findings import LABELS, Finding, Level, lines
+from policyport.verification.display import precision_table
 
 if TYPE_CHECKING:
     from policyport.verification.report import Report

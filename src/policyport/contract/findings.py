@@ -21,6 +21,14 @@ class Level(str, Enum):
     NOT_CHECKED = "not_checked"  # a check that could not be made, and why
 
 
+LABELS = {
+    Level.NOTE: "Note: ",
+    Level.LEFT_TO_USER: "Left to you: ",
+    Level.WARNING: "Warning: ",
+    Level.NOT_CHECKED: "Not checked: ",
+}
+
+
 @dataclass(frozen=True)
 class Finding:
     level: Level

@@ -7,13 +7,12 @@ from pathlib import Path
 from policyport.bundle.folders import folders_in, overwrite_folders
 from policyport.bundle.reading import Bundle
 from policyport.contract.errors import VerificationError, as_input_error
-from policyport.contract.findings import Finding, Level
+from policyport.contract.findings import LABELS, Finding, Level
 from policyport.contract.manifest import REPORT_FILE
 from policyport.contract.settings import Settings
 from policyport.contract.targets import ONNX
 from policyport.targets.base import PolicyGraph
 from policyport.targets.onnx import read_graph
-from policyport.verification.display import LABELS
 from policyport.verification.report import Report
 
 

@@ -1,16 +1,7 @@
-"""Labels and tables that the terminal, the report's page and packages all show."""
+"""The table of lower precision, which the terminal and the report's page both show."""
 
 from collections.abc import Mapping
 from typing import Any
-
-from policyport.contract.findings import Level
-
-LABELS = {
-    Level.NOTE: "Note: ",
-    Level.LEFT_TO_USER: "Left to you: ",
-    Level.WARNING: "Warning: ",
-    Level.NOT_CHECKED: "Not checked: ",
-}
 
 
 def precision_table(by_target: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:

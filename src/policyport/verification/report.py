@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from policyport.contract.facts import KnownFact
-from policyport.contract.findings import Finding, Level, lines, read_findings
+from policyport.contract.findings import LABELS, Finding, Level, lines, read_findings
 from policyport.contract.infinity import InfinityLimits
 from policyport.contract.records import from_plain
 from policyport.contract.reference import Witness
@@ -119,7 +119,7 @@ class Report:
             by_rule.setdefault(f"In {figures['name']}, accepted by {judge}", []).append(target)
         sentences += [f"{rule}: {', '.join(targets)}." for rule, targets in by_rule.items()]
         if self.left_to_user:
-            sentences.append(f"Left to you: {'; '.join(self.left_to_user)}.")
+            sentences.append(f"{LABELS[Level.LEFT_TO_USER]}{'; '.join(self.left_to_user)}.")
         return " ".join(sentences)
 
     @property

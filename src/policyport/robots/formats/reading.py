@@ -10,7 +10,7 @@ from typing import Any
 from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
-from policyport.contract.findings import Level, left_to_user, lines
+from policyport.contract.findings import LABELS, Level, left_to_user, lines
 from policyport.contract.settings import FOR_CONTROLLERS, PERIOD, TERM_SIZES
 from policyport.files.reading import check_file, is_onnx
 from policyport.files.yaml_files import read_yaml
@@ -93,7 +93,7 @@ def describe_controller(path: Path) -> dict[str, Any]:
     facts = Facts()
     file = read_controller(path, facts)
     remarks = lines(file.findings, Level.NOTE, Level.WARNING)
-    remarks += [f"Left to you: {job}." for job in lines(file.findings, Level.LEFT_TO_USER)]
+    remarks += [f"{LABELS[Level.LEFT_TO_USER]}{job}." for job in lines(file.findings, Level.LEFT_TO_USER)]
     remarks += [f"The file does not give `{name}`, so check it. {x.where}" for name, x in facts.open.items()]
     return {
         "kind": f"a controller in the format of {file.kind}",
