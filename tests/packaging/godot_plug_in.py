@@ -27,7 +27,8 @@ for obs in np.load(sys.argv[2]):
         values = output.ravel()[index : index + entry["size"]].astype(float)
         if entry["action_type"] == "discrete":
             weights = np.exp(values - values.max())
-            action[key] = {"value": [int(values.argmax())], "odds": (weights / weights.sum()).tolist()}
+            best = int(values.argmax()) if values.max() > 0 else 0  # older copies start from a score of 0
+            action[key] = {"value": [best], "odds": (weights / weights.sum()).tolist()}
             index += entry["size"]
         else:
             action[key] = {"value": values.clip(-1, 1).tolist()}

@@ -36,6 +36,7 @@ from policyport.runtime.runners import Runner
 from policyport.targets.base import PolicyGraph
 from policyport.templating import render
 
+_BEST = 1.0  # older copies of the plug-in take the first choice unless another scores above zero
 _NOT_CHOSEN = -1000.0  # the exponential of this is zero even in double precision, so it is never drawn
 
 
@@ -121,7 +122,7 @@ def _wrap(policy: PolicyGraph, layout: Layout) -> ir.Model:
     neutral = {spec.name: filled(obs, spec.shape, spec.neutral) for spec in noise}
     outputs = call_policy(policy, split(obs, layout.observed) | neutral)
     if layout.logits:
-        output = outputs[layout.logits]
+        output = _raised(outputs[layout.logits], layout.heads[0].branches)
     else:
         output = join([part for head in layout.heads for part in _parts(head, outputs, layout)])
     model = builder.build({"obs": obs, "state_ins": state}, {"output": output, "state_outs": state})
@@ -142,9 +143,18 @@ def _parts(head: ActionHead, outputs: Mapping[str, Tensor], layout: Layout) -> l
 
 
 def _scores(choice: Tensor, count: int) -> Tensor:
-    """Make the log-probabilities of a certain choice."""
+    """Make the logits of a certain choice."""
     is_chosen = op("Equal", choice, np.arange(count, dtype=np.int32))
-    return op("Where", is_chosen, 0.0, _NOT_CHOSEN).typed((count,))
+    return op("Where", is_chosen, _BEST, _NOT_CHOSEN).typed((count,))
+
+
+def _raised(logits: Tensor, branches: list[int]) -> Tensor:
+    """Shift each branch's logits so that the best is above zero, which leaves its odds as they are."""
+    stops = np.cumsum(branches).tolist()
+    parts = [
+        stages.window(logits, 1, stop - count, stop) for count, stop in zip(branches, stops, strict=True)
+    ]
+    return join([part - op("ReduceMax", part, [1]) + _BEST for part in parts])
 
 
 def _plug_in(layout: Layout, file: Runner) -> Runner:
@@ -163,7 +173,8 @@ def _plug_in(layout: Layout, file: Runner) -> Runner:
                 actions[head.spec.name] = action.reshape(1, *head.spec.shape)
             else:
                 *scores, unread = np.split(unread, np.cumsum(head.branches))
-                actions[head.spec.name] = head.action_of(np.array([x.argmax() for x in scores]))
+                choices = [x.argmax() if x.max() > 0 else 0 for x in scores]  # as its older copies do
+                actions[head.spec.name] = head.action_of(np.array(choices))
         return actions
 
     return any_rows(step, 1)
