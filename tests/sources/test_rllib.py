@@ -28,7 +28,7 @@ from ray.rllib.connectors.env_to_module import (  # noqa: E402
     MeanStdFilter,
     PrevActionsPrevRewards,
 )
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec  # noqa: E402
+from ray.rllib.core.rl_module.rl_module import RLModuleConfig, RLModuleSpec  # noqa: E402
 from ray.rllib.core.rl_module.torch import TorchRLModule  # noqa: E402
 from ray.rllib.env.multi_agent_env import MultiAgentEnv  # noqa: E402
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner  # noqa: E402
@@ -438,6 +438,21 @@ def test_an_incomplete_checkpoint(filtered, damage, message, tmp_path):
     damage(shutil.copytree(filtered[0], tmp_path / "run"))
     with pytest.raises(InputError, match=message):
         policyport.export(tmp_path / "run", tmp_path / "out")
+
+
+@pytest.mark.parametrize("has_one_config", [False, True])
+def test_a_checkpoint_of_an_earlier_release(filtered, has_one_config, tmp_path):
+    def as_one_config(saved):
+        keywords = saved["ctor_args_and_kwargs"][1]
+        model = {key.replace("head_", "post_"): x for key, x in keywords.pop("model_config").items()}
+        config = RLModuleConfig.__new__(RLModuleConfig)
+        vars(config).update(keywords, model_config_dict=model)
+        saved["ctor_args_and_kwargs"] = (config,), {}
+
+    constructor = WEIGHTS.replace("module_state", "class_and_ctor_args")
+    top = edited(filtered[0], tmp_path, constructor, as_one_config if has_one_config else len)
+    (weights,) = top.glob(WEIGHTS)
+    assert_exports(weights.rename(weights.with_suffix(".pt")), filtered[2], tmp_path / "out")
 
 
 @pytest.mark.parametrize("settings", [{"normalize_actions": False}, {"agent": "left"}])

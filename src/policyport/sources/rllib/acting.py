@@ -109,5 +109,5 @@ def load_weights(network: Any, weights: Any, origin: str, spare: tuple[str, ...]
         if found := [name for name in found if not name.startswith(spare)]:
             raise InputError(
                 f"{origin} does not fit the network of its config: it {problem} {', '.join(found[:8])}. "
-                "Export it with the release of Ray that saved it."
+                "Restore it with the release of Ray that saved it, and pass the live object."
             )

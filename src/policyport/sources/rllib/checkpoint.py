@@ -16,13 +16,22 @@ from policyport.files.unpickling import revive
 from policyport.frontends.patches import importable
 
 CONSTRUCTOR, MODULE_STATE, POLICY_STATE = "class_and_ctor_args.pkl", "module_state.pkl", "policy_state.pkl"
+_EARLIER_MODULE_STATE = "module_state.pt"  # the same plain pickle, in spite of its name
 _FILES = (CONSTRUCTOR, MODULE_STATE, POLICY_STATE, "rllib_checkpoint.json", "algorithm_state.pkl")
 # From a checkpoint's top to the folder of its modules, in an Algorithm, a LearnerGroup and an EnvRunner.
 _MODULES = ("learner_group/learner/rl_module", "learner/rl_module", "rl_module")
 
 
 def match(path: Path) -> bool:
+    if path.name == _EARLIER_MODULE_STATE:  # a name that other projects give to files of torch.save
+        return match(path.parent)
     return any((path / name).exists() for name in (*_FILES, _MODULES[0])) or path.name in _FILES
+
+
+def weights_of(module: Path) -> Path:
+    """Find the file that holds the weights in the folder of a module."""
+    names = (MODULE_STATE, _EARLIER_MODULE_STATE)
+    return next((module / name for name in names if (module / name).exists()), module / MODULE_STATE)
 
 
 def is_policy(folder: Path) -> bool:
@@ -74,6 +83,11 @@ def read(file: Path) -> Any:
         raise InputError(
             f"{file.parent} was saved with msgpack, which is not read. Restore it in RLlib, and pass the "
             "live object or save it again without msgpack."
+        )
+    if not file.exists():
+        raise InputError(
+            f"{file} does not exist, so the checkpoint is incomplete, or from a release of RLlib that is "
+            "not read. Copy its whole folder again, or restore it in RLlib and pass the live object."
         )
     check_file(file)
     with reading(file):

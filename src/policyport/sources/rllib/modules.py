@@ -1,5 +1,6 @@
 """The new API stack: an RLModule."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,11 +26,13 @@ from policyport.sources.rllib.acting import Actor, describe_actor, load_weights
 from policyport.sources.rllib.checkpoint import CONSTRUCTOR, MODULE_STATE, read, reading
 from policyport.sources.rllib.pipelines import read_connectors
 
-# In earlier releases the names of these modules had no "Default".
+# In earlier releases the names of these modules had no "Default", and DQN's had "Rainbow".
 _OWN_CLASS = re.compile(
-    r"ray\.rllib\.algorithms\.[\w.]+\.(?:Default)?(PPO|APPO|DQN|SAC|BC|CQL|IQL|TQC)(TorchRLModule|Catalog)"
+    r"ray\.rllib\.algorithms\.[\w.]+\.(?:Default)?(PPO|APPO|DQN|SAC|BC|CQL|IQL|TQC)"
+    r"(?:Rainbow)?(TorchRLModule|Catalog)"
 )
-_TARGET_NETWORKS = ("target_", "_target_", "_old_")
+_TARGET_NETWORKS: tuple[str, ...] = ("target_", "_target_", "_old_")
+_CRITICS = ("qf.", "qf_")
 _LONG_AFTER_TRAINING = 10**15  # in steps, at which a schedule has its last value
 _NO_TANH = "When it does not explore, RLlib takes this policy's mean without the tanh that training applied."
 _HAS_TANH = "This export draws, and so has the tanh even without noise."
@@ -39,7 +42,8 @@ def load(folder: Path, options: Options) -> LoadedPolicy:
     if (folder.parent / CONSTRUCTOR).is_file() and (folder.parent / MODULE_STATE).is_file():
         with reading(folder.parent):
             _check_container(read(folder.parent / CONSTRUCTOR)["class"].name)
-    weights, file = read(folder / MODULE_STATE), folder / CONSTRUCTOR
+    weights_file, file = checkpoint.weights_of(folder), folder / CONSTRUCTOR
+    weights = read(weights_file)
     with reading(folder):
         try:
             module = _built(read(file), str(file))
@@ -48,8 +52,12 @@ def load(folder: Path, options: Options) -> LoadedPolicy:
                 raise
             saved = checkpoint.read_trusted(file)
             module = saved["class"](*saved["ctor_args_and_kwargs"][0], **saved["ctor_args_and_kwargs"][1])
-        origin = str(folder / MODULE_STATE)
-        load_weights(module, revive(weights, origin), origin, _TARGET_NETWORKS)
+        origin = str(weights_file)
+        weights, spare = revive(weights, origin), _TARGET_NETWORKS
+        if type(module).__name__ == "DefaultSACTorchRLModule":  # whose critics differ between releases
+            weights = {name: x for name, x in weights.items() if not name.startswith(_CRITICS)}
+            spare += _CRITICS
+        load_weights(module, weights, origin, spare)
     return _described(module.eval(), folder.name, checkpoint.top_of(folder), options)
 
 
@@ -71,6 +79,8 @@ def _check_container(name: str) -> None:
 
 def _built(saved: Any, origin: str) -> Any:
     arguments, keywords = saved["ctor_args_and_kwargs"]
+    if arguments and getattr(arguments[0], "name", "").endswith(".RLModuleConfig"):
+        keywords, arguments = _as_keywords(arguments[0]), arguments[1:]
     keywords = dict(keywords)
     config, catalog = keywords.pop("model_config"), keywords.pop("catalog_class", None)
     return _class(saved["class"], origin)(
@@ -79,6 +89,14 @@ def _built(saved: Any, origin: str) -> Any:
         model_config=checkpoint.model_config(config, origin),
         catalog_class=catalog and _class(catalog, origin),
     )
+
+
+def _as_keywords(config: Any) -> dict[str, Any]:
+    """Restate the one RLModuleConfig that earlier releases built a module from."""
+    keywords = checkpoint.fields(config)
+    earlier = checkpoint.fields(keywords.pop("model_config_dict"))
+    renamed = {key.replace("post_fcnet_", "head_fcnet_"): x for key, x in earlier.items()}
+    return keywords | {"model_config": {"log_std_clip_param": math.inf, **renamed}}  # they had no such clip
 
 
 def _class(saved: Any, origin: str) -> Any:
