@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict
-from tensordict.nn import CompositeDistribution, NormalParamExtractor
+from tensordict.nn import CompositeDistribution, NormalParamExtractor, TensorDictModuleBase
 from tensordict.nn import TensorDictModule as Module
 from tensordict.nn import TensorDictSequential as Sequence
 from torch import nn
@@ -415,5 +415,40 @@ def test_all_wrappers_lists_what_drives_the_environment_and_refuses_hidden_ones(
     report = policyport.export(plain(4), tmp_path, env=environment(envs.FrameSkipTransform(2)))
     assert report.left_to_user == ["repeating each action for 2 frames"]
     hidden = envs.GymWrapper(gymnasium.wrappers.RescaleObservation(Recorder(VECTOR, TORQUE), 0, 1))
-    with pytest.raises(InputError, match="RescaleObservation, which the environment lacks or hides"):
+    with pytest.raises(InputError, match="RescaleObservation cannot be reached"):
         policyport.export(plain(4), tmp_path, env=hidden)
+
+
+class Drone(TensorDictModuleBase):
+    """It sets no keys, and was written for batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.actor = Module(nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), net(8, 2)), OBS, ["thrust"])
+
+    def __call__(self, data):
+        self.actor(data)
+        data["agents", "action"] = 2 * data["thrust"].tanh()
+        return data
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_actor_for_batches_that_sets_no_keys(is_nested, tmp_path):
+    policy, scan = Drone(), torch.rand(1, 4, 4)
+    observation = {"observation": scan.numpy()} if is_nested else scan.numpy()
+    policyport.export(policy, tmp_path, example=observation)
+    expected = policy(TensorDict({"observation": scan[None]}, [1]))["agents", "action"]
+    assert_same_action(policyport.load(tmp_path).act(observation), expected[0].detach().numpy())
+
+
+def test_a_key_that_nothing_names_is_asked_for(tmp_path):
+    policy = Drone()
+    policy.actor = nn.Linear(4, 2)
+    with pytest.raises(InputError, match="sets no in_keys"):
+        policyport.export(policy, tmp_path, obs_shape=(4,))
+
+
+@pytest.mark.parametrize("layers", [lambda: net(4, 2, nn.Softmax(0)), lambda: nn.Unflatten(0, (2, 2))])
+def test_an_actor_that_takes_the_batch_for_its_own_axis_is_refused(layers, tmp_path):
+    with pytest.raises(InputError, match="only on a TensorDict without a batch axis"):
+        policyport.export(Module(layers(), OBS, ["action"]), tmp_path, obs_shape=(4,))

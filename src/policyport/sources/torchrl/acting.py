@@ -16,6 +16,7 @@ from policyport.contract.reference import ReferenceInput
 from policyport.contract.spaces import KeyPath
 from policyport.environments.torchrl import Entry, Key, as_key, space_of
 from policyport.frontends.patches import Patch
+from policyport.frontends.pytorch.greedy import neutral_draws
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.sources.torchrl.reading import IS_INIT, scored
 
@@ -32,10 +33,11 @@ PATCHES = (
 )
 
 
-def _call(policy: Any, data: Any, sample: bool) -> Any:
+def call(policy: Any, data: Any, sample: bool) -> Any:
     mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
     with set_exploration_type(mode), set_recurrent_mode(False):
-        return data.update(policy(data))
+        result = policy(data)
+    return data if result is None else data.update(result)
 
 
 def as_tensordict(tensors: Any, entries: Mapping[KeyPath, Entry] | None = None) -> Any:
@@ -66,17 +68,17 @@ class Acting:
     for_inverses: Collection[Key] = ()  # the action's keys, if transforms still change it
     chosen_at: Key = ()  # where the policy writes the action that its scores decide
     explores_by_epsilon: bool = False  # which `assemble` adds
+    draws: bool = False  # whether the export has noise inputs
 
-    def run(self, policy: Any, inputs: StepInput) -> Any:
-        """Give the TensorDict as the policy leaves it."""
+    def given(self, inputs: StepInput) -> Any:
+        """Make the TensorDict that the policy is called with."""
         data = as_tensordict(inputs.observation, None if self.is_transformed else self.observed)
         never = torch.zeros(data.shape[0], 1, dtype=torch.bool)
         data[IS_INIT] = never if inputs.started is None else ~inputs.started.reshape(-1, 1)
-        data.update({key: inputs.state[name] for name, (key, _, _) in self.memory.items()})
-        return _call(policy, data, inputs.sample and not self.explores_by_epsilon)
+        return data.update({key: inputs.state[name] for name, (key, _, _) in self.memory.items()})
 
     def step(self, parts: Any, inputs: StepInput) -> StepOutput:
-        data = self.run(parts["policy"], inputs)
+        data = call(parts["policy"], self.given(inputs), inputs.sample and not self.explores_by_epsilon)
         state = {name: data[key] for name, (_, key, _) in self.memory.items()}
         if not self.for_inverses:
             return self._output(parts["policy"], data, decoded(data, self.acted), state)
@@ -84,7 +86,10 @@ class Acting:
         return self._output(parts["policy"], data, entries, state)
 
     def roll(self, policy: Any, env: Any, query: ReferenceInput) -> StepOutput:
-        """Take one step of a rollout, without a batch axis. `env` holds the transforms, if there are any."""
+        """Take one step of a rollout. `env` holds the transforms, if there are any.
+
+        They are those of a single environment, while the policy gets a batch axis, as it did in training.
+        """
         rows = {
             x.key: x.encoded(torch.tensor(spaces.pick(query.observation, at)))[0]
             for at, x in self.observed.items()
@@ -103,11 +108,10 @@ class Acting:
             frames = {name: x.clone() for name, x in env.transform.named_buffers() if "_cat_buffers" in name}
         data[IS_INIT] = torch.tensor([last is None])
         with torch.no_grad():
-            data = _call(policy, data, query.sample)
-            taken = data if env is None else env.transform.inv(data)
-            return self._output(
-                policy, data.unsqueeze(0), decoded(taken.unsqueeze(0), self.acted), (taken, frames)
-            )
+            with neutral_draws(self.draws and not query.sample):
+                batch = call(policy, data.unsqueeze(0), query.sample)
+            taken = batch[0] if env is None else env.transform.inv(batch[0])
+            return self._output(policy, batch, decoded(taken.unsqueeze(0), self.acted), (taken, frames))
 
     def _output(self, policy: Any, data: Any, action: Any, state: Any) -> StepOutput:
         return replace(scored(policy, data, self.chosen_at, self.wanted), action=action, next_state=state)

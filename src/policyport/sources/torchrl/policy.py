@@ -1,6 +1,7 @@
 """Describing a module, together with its environment's transforms."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,13 +18,14 @@ from policyport.contract.spaces import KeyPath
 from policyport.environments.classes import kinds
 from policyport.environments.torchrl import BaseEnv, Entry, Key, as_key, space_of, transforms_of
 from policyport.frontends import trees
+from policyport.frontends.patches import own_randomness
 from policyport.frontends.pytorch.copies import check_finite, private_copy, traceable_copy
 from policyport.frontends.pytorch.network import TorchNetwork
 from policyport.frontends.step import StepInput
 from policyport.sources import torch_weights
 from policyport.sources.base import LoadedPolicy, Options, versions
 from policyport.sources.torchrl import reading
-from policyport.sources.torchrl.acting import PATCHES, Acting, as_entries, decoded
+from policyport.sources.torchrl.acting import PATCHES, Acting, as_entries, call, decoded
 from policyport.sources.torchrl.transforms import (
     Transforms,
     as_steps,
@@ -45,7 +47,7 @@ def describe_policy(thing: Any, options: Options) -> LoadedPolicy:
     env: Any = private_env(given) if base else None
     memory = reading.memory_of(policy, env)
     kept = {key for key, _, _ in memory.values()}
-    reads = [key for key in reading.keys_of(policy.in_keys) if key not in (reading.IS_INIT, *kept)]
+    reads = [key for key in reading.reads_of(policy) if key not in (reading.IS_INIT, *kept)]
     if base:
         planned, observed = _planned(base, given, options), base.observed
     else:
@@ -55,13 +57,15 @@ def describe_policy(thing: Any, options: Options) -> LoadedPolicy:
     state = {name: start for name, (_, _, start) in memory.items()}
 
     acting, trial = Acting(observed, memory, options.request.wanted, bool(steps)), traceable_copy(policy)
-    problem = f"The policy, which reads {reading.spelled(reads)}, fails on {spaces.describe(planned.space)}"
-    fix = "Pass the environment that it was trained in, or --obs-shape. It cannot read rewards or actions."
-    with as_input_error(problem, fix), torch.no_grad():
+    which = f"reads {reading.spelled(reads)}" if reading.states_keys(policy) else "sets no in_keys"
+    problem = f"The policy, which {which}, fails on {spaces.describe(planned.space)}"
+    with as_input_error(problem, _way_to_feed(policy, bool(base))), torch.no_grad():
         row = row_within(inner_space(steps, planned.network_space)) if steps else planned.network_row()
         rows, started = {name: x[None] for name, x in state.items()}, torch.zeros(1, dtype=torch.bool)
-        data = acting.run(trial, StepInput(trees.map_arrays(torch.tensor, row), rows, started))
-    acted = base.acted if base else reading.acted_alone(policy, data, options)
+        fed = acting.given(StepInput(trees.map_arrays(torch.tensor, row), rows, started))
+        _require_batches(trial, fed)
+        data = call(trial, fed.clone(), sample=False)
+    acted = base.acted if base else reading.acted_alone(policy, fed, data, options)
     keys = reading.keys_of(env.action_keys) if base else [entry.key for entry in acted.values()]
     problem = f"The policy does not write {reading.spelled(keys)} as {spaces.describe(space_of(acted))}"
     with as_input_error(problem, "Pass the environment that it was trained in."), torch.no_grad():
@@ -76,6 +80,7 @@ def describe_policy(thing: Any, options: Options) -> LoadedPolicy:
         for_inverses=keys if inverts else (),
         chosen_at=keys[0] if is_direct else (),
         explores_by_epsilon=bool(epsilon),
+        draws=options.request.sample,
     )
 
     if base and (unprimed := kept - set(reading.keys_of(env.observation_spec.keys(True, True)))):
@@ -120,6 +125,38 @@ def _loaded(thing: Any, options: Options) -> Any:
         for head in reading.parts(policy, "ProbabilisticTensorDictModule"):
             head.return_log_prob = True  # which spares a squashed draw the rounding of an inverse tanh
     return policy
+
+
+def _way_to_feed(policy: Any, has_env: bool) -> str:
+    fix = "Pass the environment that it was trained in" + ("." if has_env else ", example= or --obs-shape.")
+    if reading.states_keys(policy):
+        return f"{fix} It cannot read rewards or actions."
+    return f"{fix} Set in_keys to all that it reads."
+
+
+def _require_batches(policy: Any, one_row: Any) -> None:
+    """Refuse a policy that was written for a TensorDict without a batch axis, and takes that for another."""
+
+    def results(data: Any) -> dict[Key, torch.Tensor] | None:
+        with suppress(Exception), own_randomness(0):
+            written = call(policy, data.clone(), sample=False)
+            return as_entries(written[0] if data.batch_size else written)
+        return None
+
+    def agree(one: Mapping[Key, torch.Tensor], other: Mapping[Key, torch.Tensor] | None) -> bool:
+        if other is None or one.keys() != other.keys():
+            return False
+        pairs = [(x.flatten().double(), other[key].flatten().double()) for key, x in one.items()]
+        return all(x.shape == y.shape and x.allclose(y, 1e-3, 1e-3, equal_nan=True) for x, y in pairs)
+
+    unbatched, batched = results(one_row[0]), results(one_row)
+    if unbatched is None or agree(unbatched, batched):
+        return
+    if batched is None or not agree(batched, results(torch.cat([one_row, one_row]))):
+        raise InputError(
+            "The policy works only on a TensorDict without a batch axis, and an export calls it with one, as "
+            "TorchRL's losses do. Count its axes from the end, as in dim=-1 or Flatten(-3)."
+        )
 
 
 def _planned(base: BaseEnv, env: Any, options: Options) -> Preprocessing:

@@ -33,6 +33,29 @@ def keys_of(keys: Any) -> list[Key]:
     return list(dict.fromkeys(map(as_key, keys)))
 
 
+def states_keys(policy: Any) -> bool:
+    """Tell whether the policy has in_keys, which a subclass of TensorDictModuleBase need not set."""
+    return bool(getattr(policy, "in_keys", None))
+
+
+def reads_of(policy: Any) -> list[Key]:
+    """List the policy's in_keys, or else what its parts read and none of them writes."""
+    if states_keys(policy):
+        return keys_of(policy.in_keys)
+    written = _keys_of_parts(policy, "out_keys")
+    return [key for key in _keys_of_parts(policy, "in_keys") if key not in written]
+
+
+def writes_of(policy: Any) -> list[Key]:
+    return keys_of(getattr(policy, "out_keys", None) or _keys_of_parts(policy, "out_keys"))
+
+
+def _keys_of_parts(module: Any, side: str) -> list[Key]:
+    """Join the in_keys or out_keys of the outermost parts that have some."""
+    stated = (getattr(part, side, None) or _keys_of_parts(part, side) for part in module.children())
+    return keys_of(key for keys in stated for key in keys)
+
+
 def spelled(keys: Collection[Key]) -> str:
     return ", ".join(".".join(key) for key in keys)
 
@@ -45,7 +68,7 @@ def memory_of(policy: Any, env: Any) -> dict[str, tuple[Key, Key, torch.Tensor]]
         sizes = {"h": rnn.proj_size or rnn.hidden_size, "c": rnn.hidden_size}
         for name, key, to in zip(sizes, module.in_keys[1:], module.out_keys[1:], strict=False):
             found.append((name, (as_key(key), as_key(to), torch.zeros(rnn.num_layers, sizes[name]))))
-    known, reads, writes = {x[0] for _, x in found}, keys_of(policy.in_keys), keys_of(policy.out_keys)
+    known, reads, writes = {x[0] for _, x in found}, reads_of(policy), writes_of(policy)
     for primer in (x for x in transforms_of(env) if "TensorDictPrimer" in kinds(x)):
         for key, start in primer._reset(TensorDict(), TensorDict()).items(True, True):
             if (key := as_key(key)) in reads and key not in known:
@@ -65,7 +88,7 @@ def reads_is_init(policy: Any) -> bool:
         for x in parts(policy, "TensorDictModuleBase")
         if not kinds(x) & {*_RECURRENT, "TensorDictSequential"}
     )
-    return any(IS_INIT in keys_of(module.in_keys) for module in others)
+    return any(IS_INIT in reads_of(module) for module in others)
 
 
 def observed_alone(
@@ -78,6 +101,13 @@ def observed_alone(
     example = options.example.to_dict() if "TensorDictBase" in kinds(options.example) else options.example
     planned = plan_preprocessing(options, own, example=trees.with_arrays(example))
     leaves = spaces.leaves(planned.network_space)
+    if not states_keys(policy) and () not in leaves:
+        keys = [tuple(map(str, path)) for path in leaves]
+    elif not states_keys(policy) and len(keys) != 1:
+        raise InputError(
+            f"The {type(policy).__name__} sets no in_keys, so nothing says under which key it takes the "
+            "observation. Set in_keys, or pass its TransformedEnv as env, or example= with its keys."
+        )
     paths: dict[KeyPath, Key] = {(): keys[0]} if () in leaves and keys else {key: key for key in keys}
     if len(paths) < len(keys) or not paths.keys() <= leaves.keys():
         raise InputError(
@@ -96,8 +126,13 @@ def observed_alone(
     return planned, entries
 
 
-def action_keys(policy: Any, options: Options) -> list[Key]:
-    written = keys_of(policy.out_keys)
+def action_keys(policy: Any, added: list[Key], options: Options) -> list[Key]:
+    """Find the action among the policy's out_keys, or else among the keys that a call has `added`."""
+    written = keys_of(getattr(policy, "out_keys", None) or added)
+    if not written:
+        raise InputError(
+            f"The {type(policy).__name__} writes nothing. It must put its action in the TensorDict."
+        )
     named = [key for key in written if "action" in (key[0], key[-1])]
     if named and ACTION.name not in options.settings:
         return named
@@ -105,11 +140,13 @@ def action_keys(policy: Any, options: Options) -> list[Key]:
     return [by_name[options.facts.choose(ACTION, list(by_name), f"The policy writes {spelled(written)}.")]]
 
 
-def acted_alone(policy: Any, data: Any, options: Options) -> dict[KeyPath, Entry]:
+def acted_alone(policy: Any, given: Any, data: Any, options: Options) -> dict[KeyPath, Entry]:
     """Without an environment of TorchRL, describe the actions in `data`, by any spec of the policy."""
     entries, specs = [], getattr(policy, "spec", None)
     taken = options.env.action_space if options.env else None
-    for key in action_keys(policy, options):
+    had = keys_of(given.keys(True, True))
+    added = [key for key in keys_of(data.keys(True, True)) if key not in had]
+    for key in action_keys(policy, added, options):
         row, spec = trees.as_numpy(data[key][0]), specs.get(key, None) if specs is not None else None
         choice = scored(policy, data, key).choices().get(())
         leaf = Entry.of(key, spec).leaf if spec is not None else spaces.box(row.shape, row.dtype)
