@@ -26,6 +26,7 @@ they all take the same {count} ONNX ops. Any other op stops the export, and leav
 The tflite, savedmodel, c and wasm targets lack these ops:
   Conv in layers 'encoder.0', 'encoder.2' (it is 3-D); supported by: onnx
   Det in layer 'head'; supported by: onnx
+    at network.py:31: volume = torch.linalg.det(axes)
 Export with --to onnx alone, or replace these layers.
 ```
 

@@ -1,9 +1,11 @@
-"""Which of the user's layers a node came from, which is all that a graph keeps of its origin."""
+"""Which of the user's layers and lines a node came from. A file keeps only the layer."""
 
 import ast
 import itertools
+import re
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
 
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
@@ -12,6 +14,33 @@ from policyport.files.paths import without_folders
 
 # Tracers record source lines and paths, which have no place in a shipped file. Messages name the layer.
 _KEPT_METADATA = ("namespace", "pkg.torch.onnx.name_scopes")
+_STACK_TRACE = "pkg.torch.onnx.stack_trace"  # which moves to a node's `meta`, since that is never written
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
+_IN_PYTORCH = re.compile(r"-packages[/\\]torch[/\\]|^<(eval_with_key|string)")
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the user's code. It names a folder of this machine, so it is only for messages."""
+
+    place: str
+    code: str
+
+    def __str__(self) -> str:
+        return f"at {self.place}: {self.code}" if self.code else f"at {self.place}"
+
+
+def innermost_line(stack_trace: str) -> Line | None:
+    """Read the last line outside PyTorch from a stack as Python prints it."""
+    frames = [frame for frame in _FRAME.findall(stack_trace) if not _IN_PYTORCH.search(frame[0])]
+    if not frames:
+        return None
+    file, number, code = frames[-1]
+    return Line(f"{file}:{number}", code)
+
+
+def line_of(node: ir.Node) -> Line | None:
+    return innermost_line(node.meta.get(_STACK_TRACE, ""))
 
 
 def layer_of(node: ir.Node) -> str:
@@ -48,6 +77,8 @@ def strip_origins(model: ir.Model, kept_names: Collection[str] = ()) -> None:
 def _strip_node(node: ir.Node) -> bool:
     """Return whether the node got another name."""
     before, layer = node.name, {key: x for key, x in node.metadata_props.items() if key in _KEPT_METADATA}
+    if stack_trace := node.metadata_props.get(_STACK_TRACE):
+        node.meta[_STACK_TRACE] = stack_trace
     _strip(node)
     node.metadata_props.update({key: without_folders(text) for key, text in layer.items()})
     node.name = before and without_folders(before)

@@ -9,7 +9,7 @@ from onnxscript import optimizer
 
 from policyport.contract.errors import InputError
 from policyport.graph.builder import name_inputs_and_outputs
-from policyport.graph.origins import layer_of, strip_origins
+from policyport.graph.origins import layer_of, line_of, strip_origins
 
 RANDOM_OPS = (
     "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli",
@@ -64,7 +64,9 @@ def check_exportable(model: ir.Model, has_noise_inputs: bool = False) -> None:
             f"The policy applies dropout while acting, in: {', '.join(dropping)}. Call it with "
             "training=False, or with training=self.training."
         )
-    if random := sorted({layer_of(node) for node in model.graph.all_nodes() if node.op_type in RANDOM_OPS}):
+    if draws := [node for node in model.graph.all_nodes() if node.op_type in RANDOM_OPS]:
+        random = sorted(set(map(layer_of, draws)))
+        lines = "".join(dict.fromkeys(f"\n  {line}" for line in map(line_of, draws) if line))
         fix = (
             "No noise input can stand for this kind of draw. Draw from a Normal or a Categorical"
             if has_noise_inputs
@@ -72,7 +74,7 @@ def check_exportable(model: ir.Model, has_noise_inputs: bool = False) -> None:
         )
         raise InputError(
             f"The policy draws random numbers while acting, in: {', '.join(random)}. No exported file may. "
-            f"{fix}, or return the mean or the argmax."
+            f"{fix}, or return the mean or the argmax.{lines}"
         )
     if broken := [name for name, weight in model.graph.initializers.items() if _holds_nan(weight)]:
         raise InputError(

@@ -1,5 +1,6 @@
 """Run a JAX step for the reference, and convert it for the graph, with noise inputs for its draws."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -117,8 +118,11 @@ def _replacing_draws(noise: _NextNoise) -> Iterator[None]:
         return minval + (maxval - minval) * noise("uniform", tuple(shape))
 
     def categorical(key: Any, logits: Any, axis: int = -1, shape: Sequence[int] | None = None) -> Any:
+        if shape is not None and math.prod(shape) * logits.shape[axis] != logits.size:  # several draws
+            logits = jnp.broadcast_to(jnp.moveaxis(logits, axis, -1), (*shape, logits.shape[axis]))
+            axis = -1
         best = jnp.argmax(logits + noise("gumbel", logits.shape), axis)
-        return best if shape is None else best.reshape(shape)  # which fails for several draws
+        return best if shape is None else best.reshape(shape)
 
     def bernoulli(key: Any, p: Any = 0.5, shape: Sequence[int] | None = None) -> Any:
         return noise("uniform", tuple(jnp.shape(p) if shape is None else shape)) < p

@@ -24,7 +24,7 @@ def without_randomness(model: ir.Model) -> ir.Model:
     copy = model.clone()
     for node in draws_in(copy):
         if node.op_type == "Multinomial":
-            _replace(node, _before(node, "ArgMax", node.inputs[0], axis=1))
+            _replace(node, _likeliest(node))
         elif node.op_type == "Bernoulli":
             _replace(node, _before(node, "Round", node.inputs[0]))
         elif "Normal" in node.op_type:
@@ -55,6 +55,9 @@ def with_noise_inputs(noise: Noise, model: ir.Model, layout: Layout) -> tuple[La
 def with_neutral_noise(model: ir.Model) -> None:
     """Change `model` to act as it would with the noise inputs that give its deterministic action."""
     for node in draws_in(model):
+        if node.op_type == "Multinomial":
+            _replace(node, _likeliest(node))
+            continue
         if node.inputs:
             shape = _before(node, "Shape", node.inputs[0])
         else:
@@ -70,11 +73,26 @@ def _noise_shapes(model: ir.Model, layout: Layout) -> list[tuple[int, ...]]:
     probe.graph.outputs.extend({value for value in shaped if value and not value.is_graph_output()})
     row = {name: layout.inputs[name].to_file(x) for name, x in layout.random_rows(1).items()}
     results = open_engine(probe)(row)
-    return [results[str(value and value.name)].shape for value in shaped]
+    shapes = [results[str(value and value.name)].shape for value in shaped]
+    counts = map(_samples, draws_in(probe))
+    return [x if n == 1 else (x[0], n, *x[1:]) for x, n in zip(shapes, counts, strict=True)]
+
+
+def _samples(node: ir.Node) -> int:
+    """Return how many choices a Multinomial makes for each row. Any other op gives 1."""
+    return node.attributes.get_int("sample_size", 1)
+
+
+def _likeliest(node: ir.Node) -> ir.Value:
+    best = _before(node, "ArgMax", node.inputs[0], axis=1)
+    return best if _samples(node) == 1 else _before(node, "Concat", *[best] * _samples(node), axis=1)
 
 
 def _from_noise(node: ir.Node, noise: ir.Value) -> ir.Value:
     op, setting = partial(_before, node), node.attributes.get_float
+    if _samples(node) > 1:
+        by_sample = op("Add", op("Transpose", noise, perm=[1, 0, 2]), node.inputs[0])
+        return op("Transpose", op("ArgMax", by_sample, axis=2, keepdims=0))
     if node.op_type == "Multinomial":
         return op("ArgMax", op("Add", node.inputs[0], noise), axis=1)
     if node.op_type == "Bernoulli":
@@ -94,8 +112,6 @@ def _before(node: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> ir.
 
 def _replace(node: ir.Node, value: ir.Value) -> None:
     """Put `value` in the place of the random op `node`, with the type and the name of its output."""
-    if node.attributes.get_int("sample_size", 1) != 1:
-        raise InputError("The file draws several samples per observation, which --sample does not cover.")
     usual = ir.DataType.INT32 if node.op_type == "Multinomial" else ir.DataType.FLOAT
     result, drawn = _before(node, "Cast", value, to=node.attributes.get_int("dtype", usual)), node.outputs[0]
     result.type, result.shape, name = drawn.type, drawn.shape, drawn.name

@@ -17,12 +17,14 @@ _FATAL_ONLY = 4
 _BEYOND_ONNXRUNTIME = ("NOT_IMPLEMENTED", "Unsupported model IR version", "official support")
 
 
-def open_engine(model: ir.Model) -> Engine:
+def open_engine(model: ir.Model, fuses: bool = False) -> Engine:
+    """Open `model` to run op by op, or with `fuses` as onnxruntime does by default."""
     proto, names = ir.to_proto(model), [str(value.name) for value in model.graph.outputs]
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not fuses:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session: Any
     try:
         session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])

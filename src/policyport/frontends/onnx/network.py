@@ -8,17 +8,19 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from policyport.contract.errors import as_input_error
+from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import note
 from policyport.frontends.onnx import draws
 from policyport.frontends.onnx.converting import convert
-from policyport.frontends.onnx.engine import open_engine
+from policyport.frontends.onnx.engine import Engine, open_engine
 from policyport.frontends.onnx.ports import Layout, Port, Roles, find_layout
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
 from policyport.graph import stages
 from policyport.graph.builder import Tensor, op
+from policyport.graph.quantised import QUANTISED, is_quantised_op
 from policyport.graph.tidy import check_exportable
 
+_ROUNDING_TRIALS = 1024
 Run = Callable[[dict[str, Any]], dict[str, Any]]  # from the file's inputs to its outputs, by name
 
 
@@ -43,6 +45,8 @@ class OnnxNetwork:
             self._greedy = open_engine(draws.without_randomness(model) if self.draws else model)
             self._drawing = open_engine(model) if self.draws else self._greedy
         self.layout = find_layout(model.graph, roles, self._greedy, observation_shape)
+        if not self.draws and any(is_quantised_op(node.op_type) for node in model.graph.all_nodes()):
+            _require_one_rounding(model, self.layout, self._greedy, origin)
 
     def run(self, inputs: StepInput) -> StepOutput:
         """Take one step on one row of numpy arrays, in onnxruntime."""
@@ -63,6 +67,19 @@ class OnnxNetwork:
         )
         output = self._step(lambda feeds: _build_in(model, layout, feeds | noise_feeds), inputs)
         return TracedStep(output, not layout.takes_any_rows, [slow] if layout.rows > 1 else [])
+
+
+def _require_one_rounding(model: ir.Model, layout: Layout, engine: Engine, origin: str) -> None:
+    """Refuse quantised ops that give other results once they are fused, as they are when the export runs."""
+    fused, rows = open_engine(model, fuses=True), layout.random_rows(_ROUNDING_TRIALS)
+    for at in range(_ROUNDING_TRIALS):
+        row = {name: x[[at]] for name, x in rows.items()}
+        plain, other = layout.run_one(engine, row), layout.run_one(fused, row)
+        if not all(np.allclose(x, other[name], 1e-4, 1e-5, equal_nan=True) for name, x in plain.items()):
+            raise InputError(
+                f"{origin} gives other results when onnxruntime fuses its integer ops, so no export can be "
+                f"held to it. {QUANTISED}"
+            )
 
 
 def drop_outputs(model: ir.Model, names: Collection[str]) -> None:

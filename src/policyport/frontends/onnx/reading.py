@@ -14,6 +14,7 @@ from policyport.contract.limits import MAX_MODEL_BYTES
 from policyport.contract.manifest import METADATA_KEY
 from policyport.files.reading import check_file
 from policyport.graph.origins import strip_origins
+from policyport.graph.quantised import QUANTISED, is_quantised_op
 
 Model = ir.Model
 
@@ -118,6 +119,8 @@ def _external_data(tensor: onnx.TensorProto, model: Path, most_bytes: int) -> by
 def _check_ops(model: ir.Model, origin: str) -> None:
     nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
     if custom := sorted({f"{node.domain}.{node.op_type}" for node in nodes if node.domain not in _STANDARD}):
+        if quantised := ", ".join(filter(is_quantised_op, custom)):
+            raise InputError(f"{origin} has ops outside standard ONNX: {quantised}. {QUANTISED}")
         raise InputError(
             f"{origin} has ops outside standard ONNX, which need an extension or call Python: "
             f"{', '.join(custom)}. Pass the model as it was first exported, with standard ops only."

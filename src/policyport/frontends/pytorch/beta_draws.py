@@ -7,13 +7,15 @@ from torch.distributions import Beta
 from torch.nn.functional import softplus
 
 from policyport.frontends.patches import Patch
+from policyport.frontends.pytorch.distributions import for_each_sample
 
 _CELLS = 128  # the draws' distribution function is then within 0.002 of the true one
 
 
 def _draw(distribution: Beta, sample_shape: Sequence[int] = ()) -> torch.Tensor:
     """Invert the distribution function. Unlike rejection, that gives nearly the same draw in every engine."""
-    first, second = distribution.concentration1, distribution.concentration0
+    first = for_each_sample(sample_shape, distribution.concentration1)
+    second = for_each_sample(sample_shape, distribution.concentration0)
     uniform = torch.rand_like(first)
     # The upper half is mirrored, since float32 resolves a level near zero far better than one near one.
     is_upper = uniform > 0.5

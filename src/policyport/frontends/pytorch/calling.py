@@ -14,6 +14,8 @@ import torch
 from policyport.contract.errors import InputError, first_line
 from policyport.contract.spaces import KeyPath
 from policyport.frontends import trees
+from policyport.frontends.pytorch.lines import users_line
+from policyport.frontends.pytorch.quantised import QuantisedError
 
 Tensors = dict[KeyPath, torch.Tensor]
 
@@ -72,6 +74,8 @@ def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state:
                 start = {path: repeat(x.unsqueeze(0), rows) for path, x in convention.initial_state().items()}
                 batch = {path: repeat(x, rows) for path, x in row.items()}
                 convention.call(module, convention.arguments(module, batch), start)
+        except QuantisedError:
+            raise
         except Exception as error:
             errors.append(error)
         else:
@@ -91,8 +95,10 @@ def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state:
         hint += " With example_state=, forward(obs, state) must return (output, next_state)."
     elif len(_required(module)) > 1:
         hint += " If its second argument is a state, pass example_state=."
+    where = f"{line}\n" if (line := users_line(errors[0])) else ". "
     raise InputError(
-        f"The module fails on a batch of {describe_tensors(row.values())} ({first_line(errors[0])}). {hint}"
+        f"The module fails on a batch of {describe_tensors(row.values())} "
+        f"({first_line(errors[0])}){where}{hint}"
     ) from errors[0]
 
 

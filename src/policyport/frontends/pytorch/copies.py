@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from policyport.contract.errors import InputError, as_input_error
+from policyport.frontends.pytorch.quantised import guard_quantised_layers
 
 T = TypeVar("T")
 
@@ -73,6 +74,7 @@ def traceable_copy(model: T) -> T:
     duplicate: Any = private_copy(model)
     for module in duplicate.float().requires_grad_(False).modules():
         vars(module).update({name: _plain(value) for name, value in vars(module).items()})
+    guard_quantised_layers(duplicate)
     return duplicate
 
 

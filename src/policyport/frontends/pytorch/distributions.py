@@ -1,6 +1,6 @@
 """Read the objects of torch.distributions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,17 +43,25 @@ def noting_draws(sample: bool) -> Iterator[list[Any]]:
     """List each Normal and Categorical that code draws from. Unless `sample`, it gets the mode instead."""
     drawn = []
 
-    def noting(kind: Any) -> Patch:
-        original = kind.sample
+    def noting(kind: Any, method: str) -> Patch:
+        original = getattr(kind, method)
 
-        def draw(distribution: Any, *shape: Any) -> Any:
+        def draw(distribution: Any, sample_shape: Sequence[int] = ()) -> Any:
             drawn.append(distribution)
-            return original(distribution, *shape) if sample else distribution.mode
+            if sample:
+                return original(distribution, sample_shape)
+            return for_each_sample(sample_shape, distribution.mode)
 
-        return Patch(kind, "sample", draw)
+        return Patch(kind, method, draw)
 
-    with patched(noting(distributions.Normal), noting(distributions.Categorical)):
+    normal, categorical = distributions.Normal, distributions.Categorical
+    with patched(noting(normal, "sample"), noting(normal, "rsample"), noting(categorical, "sample")):
         yield drawn
+
+
+def for_each_sample(sample_shape: Sequence[int], x: torch.Tensor) -> torch.Tensor:
+    """Repeat a distribution's parameter along the axes that `sample(sample_shape)` puts in front."""
+    return x.expand(*sample_shape, *x.shape) if len(sample_shape) else x
 
 
 def _mode(distribution: Any) -> Any:

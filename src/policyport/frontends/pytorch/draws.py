@@ -6,14 +6,15 @@ that everything else is built on are replaced, and the random ops that some code
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch.distributions import Bernoulli, Categorical, Normal
 
-from policyport.contract.errors import InputError
 from policyport.frontends.patches import Patch, patched
+from policyport.frontends.pytorch.distributions import for_each_sample
 from policyport.frontends.pytorch.formulas import Replacing
 from policyport.frontends.step import Noise
 from policyport.graph.builder import Tensor
@@ -22,34 +23,69 @@ _DRAWS = ((Normal, "sample"), (Normal, "rsample"), (Categorical, "sample"), (Ber
 _NEUTRAL = {"normal": 0.0, "gumbel": 0.0, "uniform": 0.5}  # by the method of `Noise` that makes such noise
 
 
+@dataclass(frozen=True)
+class Draw:
+    kind: str  # the method of `Noise` that makes its noise
+    shape: tuple[int, ...]
+
+
 class Sampler:
     """A sampler notes each draw in a rehearsal, and afterwards serves them in order from the noise inputs."""
 
     def __init__(self) -> None:
-        self._draws: list[tuple[str, tuple[int, ...]]] = []
-        self._noise: Iterator[torch.Tensor] | None = None
+        self.drawn: list[Draw] = []  # in the latest rehearsal
+        self._inputs: list[Draw] = []  # each with the shape of one row
+        self._axes: list[int | None] = []  # where each draw has its batch axis, if it has one
+        self._noise: Iterator[tuple[torch.Tensor, int | None]] | None = None
 
     def begin(self, noise: Sequence[torch.Tensor]) -> None:
         """Start a forward pass. Without noise it is a rehearsal."""
-        self._noise = iter(noise) if noise else None
+        self._noise = zip(noise, self._axes, strict=True) if noise else None
         if not noise:
-            self._draws = []
+            self.drawn = []
+
+    def find_batch_axes(self, earlier: Sequence[Draw], earlier_rows: int, rows: int) -> bool:
+        """Compare the latest rehearsal with an earlier one. Return whether each draw has a batch axis.
+
+        One rehearsal would not do, since a number of samples may happen to equal that of the rows.
+        """
+        if len(earlier) != len(self.drawn):
+            return False
+        axes: list[int | None] = []
+        for before, now in zip(earlier, self.drawn, strict=True):
+            lengths = list(zip(before.shape, now.shape, strict=False))
+            changed = [pair for pair in lengths if pair[0] != pair[1]]
+            if len(before.shape) != len(now.shape) or changed != [(earlier_rows, rows)]:
+                return False
+            axes.append(lengths.index(changed[0]))
+        self._settle(axes)
+        return True
+
+    def take_as_one_row(self) -> None:
+        """Give one row all that the latest rehearsal drew."""
+        self._settle([0 if draw.shape[:1] == (1,) else None for draw in self.drawn])
 
     def declare(self, noise: Noise) -> list[Tensor]:
-        """Ask for a noise input for each draw of the rehearsal."""
-        names = ["action"] if len(self._draws) == 1 else [f"action_{i}" for i in range(len(self._draws))]
-        drawn = zip(names, self._draws, strict=True)
-        return [getattr(noise, kind)(name, shape) for name, (kind, shape) in drawn]
+        """Ask for a noise input for each draw."""
+        names = ["action"] if len(self._inputs) == 1 else [f"action_{i}" for i in range(len(self._inputs))]
+        return [getattr(noise, x.kind)(name, x.shape) for name, x in zip(names, self._inputs, strict=True)]
+
+    def _settle(self, axes: list[int | None]) -> None:
+        self._axes = axes
+        self._inputs = [
+            Draw(draw.kind, tuple(length for at, length in enumerate(draw.shape) if at != axis))
+            for draw, axis in zip(self.drawn, axes, strict=True)
+        ]
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         def draw(distribution: Any, sample_shape: Sequence[int] = ()) -> torch.Tensor:
-            _require_one(len(sample_shape) + 1)
+            each = partial(for_each_sample, sample_shape)
             if isinstance(distribution, Normal):
-                return _normal(self._next, distribution.loc, distribution.scale)
+                return _normal(self._next, each(distribution.loc), each(distribution.scale))
             if isinstance(distribution, Bernoulli):
-                return _bernoulli(self._next, distribution.probs)
-            return _choice(self._next, distribution.probs, distribution.logits)
+                return _bernoulli(self._next, each(distribution.probs))
+            return _choice(self._next, each(distribution.probs), each(distribution.logits))
 
         random_ops = {name: partial(function, self._next) for name, function in _RANDOM_OPS.items()}
         with patched(*(Patch(kind, method, draw) for kind, method in _DRAWS)), Replacing(random_ops):
@@ -57,33 +93,54 @@ class Sampler:
 
     def _next(self, kind: str, like: torch.Tensor) -> torch.Tensor:
         if self._noise is not None:
-            return next(self._noise)
-        self._draws.append((kind, tuple(like.shape[1:])))
+            noise, axis = next(self._noise)
+            return noise[0] if axis is None else noise.movedim(0, axis) if axis else noise
+        self.drawn.append(Draw(kind, tuple(like.shape)))
         return torch.full_like(like, _NEUTRAL[kind])
 
 
 _NextNoise = Callable[[str, torch.Tensor], torch.Tensor]
 
 
-def _normal(noise: _NextNoise, mean: Any, std: Any = 1.0) -> torch.Tensor:
-    return mean + std * noise("normal", mean + std)
+def _blank(*lengths: Any, size: Any = None, **_: Any) -> torch.Tensor:
+    """Make a tensor of the size that a random op is given, in any of the ways that it takes one."""
+    return torch.empty(*lengths) if size is None else torch.empty(size)
 
 
-def _bernoulli(noise: _NextNoise, probability: torch.Tensor) -> torch.Tensor:
-    return (noise("uniform", probability) < probability).to(probability.dtype)
+def _normal(noise: _NextNoise, mean: Any, std: Any = 1.0, size: Any = None, **_: Any) -> torch.Tensor:
+    return mean + std * noise("normal", mean + std if size is None else torch.empty(size))
+
+
+def _bernoulli(noise: _NextNoise, like: torch.Tensor, p: Any = None, **_: Any) -> torch.Tensor:
+    return (noise("uniform", like.float()) < (like if p is None else p)).to(like.dtype)
+
+
+def _integers(noise: _NextNoise, *arguments: Any, dtype: Any = None, **named: Any) -> torch.Tensor:
+    *bounds, size = [*arguments, *(named[name] for name in ("low", "high", "size") if name in named)]
+    low, high = bounds if len(bounds) == 2 else (0, *bounds)
+    steps = (noise("uniform", torch.empty(size)) * (high - low)).floor().clamp(max=high - low - 1)
+    return (low + steps).to(dtype or torch.int64)
+
+
+def _perturbed(noise: _NextNoise, probabilities: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    # Given as probabilities, an impossible choice has a finite logit, which noise could overcome.
+    logits = torch.where(probabilities > 0, logits, torch.finfo(logits.dtype).min)
+    return logits + noise("gumbel", logits)
 
 
 def _choice(noise: _NextNoise, probabilities: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-    # Given as probabilities, an impossible choice has a finite logit, which noise could overcome.
-    logits = torch.where(probabilities > 0, logits, torch.finfo(logits.dtype).min)
-    return (logits + noise("gumbel", logits)).argmax(dim=-1)
+    return _perturbed(noise, probabilities, logits).argmax(dim=-1)
 
 
 def _multinomial(
-    noise: _NextNoise, weights: torch.Tensor, num_samples: int, replacement: bool = False
+    noise: _NextNoise, weights: torch.Tensor, num_samples: int, replacement: bool = False, **_: Any
 ) -> torch.Tensor:
-    _require_one(num_samples)
-    return _choice(noise, weights, weights.log()).unsqueeze(-1)
+    if num_samples == 1:
+        return _choice(noise, weights, weights.log()).unsqueeze(-1)
+    if not replacement:  # the order of the perturbed logits is that of successive draws
+        return _perturbed(noise, weights, weights.log()).topk(num_samples).indices
+    repeated = weights.unsqueeze(-2).expand(*weights.shape[:-1], num_samples, -1)
+    return _choice(noise, repeated, repeated.log())
 
 
 def _gumbel_softmax(
@@ -94,21 +151,18 @@ def _gumbel_softmax(
     return (is_best.to(scores.dtype) if hard else scores.softmax(-1)).movedim(-1, dim)
 
 
-def _require_one(samples: int) -> None:
-    if samples != 1:
-        raise InputError("The policy draws several samples per observation, which --sample does not cover.")
-
-
 _RANDOM_OPS: dict[str, Callable[..., torch.Tensor]] = {
     "randn_like": lambda noise, like, **_: noise("normal", like),
     "rand_like": lambda noise, like, **_: noise("uniform", like),
-    "randn": lambda noise, *size, **_: noise("normal", torch.empty(*size)),
-    "rand": lambda noise, *size, **_: noise("uniform", torch.empty(*size)),
+    "randn": lambda noise, *size, **named: noise("normal", _blank(*size, **named)),
+    "rand": lambda noise, *size, **named: noise("uniform", _blank(*size, **named)),
+    "randint": _integers,
     "normal": _normal,
     "normal_": lambda noise, x, mean=0.0, std=1.0: x.copy_(mean + std * noise("normal", x)),
     "uniform_": lambda noise, x, low=0.0, high=1.0: x.copy_(low + (high - low) * noise("uniform", x)),
     "exponential_": lambda noise, x, lambd=1.0: x.copy_(-torch.log1p(-noise("uniform", x)) / lambd),
     "gumbel_softmax": _gumbel_softmax,
     "bernoulli": _bernoulli,
+    "bernoulli_": lambda noise, x, p=0.5, **_: x.copy_(_bernoulli(noise, x, p)),
     "multinomial": _multinomial,
 }

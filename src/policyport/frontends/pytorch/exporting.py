@@ -1,13 +1,10 @@
 """Run PyTorch's two exporters, and explain their failures to a user."""
 
-import re
 import sys
-import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import StringIO
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +14,10 @@ from onnx_ir.passes.common import InlinePass
 
 from policyport.contract.errors import InputError, PolicyportError, first_line
 from policyport.frontends.patches import Patch, patched
+from policyport.frontends.pytorch.lines import USERS_LINES, users_line
+from policyport.frontends.pytorch.quantised import refuse_quantised_ops
 from policyport.graph.builder import BATCH, OPSET
+from policyport.graph.origins import innermost_line
 
 _VALUE_READS = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
 _DRAWS_OF = {
@@ -27,16 +27,26 @@ _DRAWS_OF = {
     "binomial": "a Binomial",
     "cauchy": "a Cauchy",
 }
+# The random ops that --sample replaces, as the exporter meets them.
+_NEED_NOISE = ("normal", "normal_functional", "uniform", "exponential", "bernoulli", "multinomial", "randint")
+
+
+class LackingOp(InputError):
+    """The policy was traced, but has an op that cannot be written as ONNX."""
+
+    def __init__(self, message: str, op: str = "") -> None:
+        super().__init__(message)
+        self.op = op  # such as aten.cummax
 
 
 def to_program(module: torch.nn.Module, examples: list[torch.Tensor], sizes: list[Any]) -> Any:
     """Trace `module(examples)`. `sizes` names the dynamic axes of each, as torch.export takes them."""
-    with _exporting():
+    with _exporting(_untraceable), patched(USERS_LINES):
         return torch.export.export(module, (examples,), dynamic_shapes=(sizes,), strict=False)
 
 
 def to_graph(program: Any) -> ir.Model:
-    with _exporting():
+    with _exporting(_unconvertible):
         exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
     InlinePass()(exported.model)
     _simplify_shapes(exported.model.graph)
@@ -44,7 +54,7 @@ def to_graph(program: Any) -> ir.Model:
 
 
 @contextmanager
-def _exporting() -> Iterator[None]:
+def _exporting(explain: Callable[[list[BaseException]], InputError]) -> Iterator[None]:
     patches = [Patch(sys, "stderr", StringIO())]  # a failure prints the partial graph
     config = torch.fx.experimental._config
     if hasattr(config, "backed_size_oblivious"):  # so that a length of one is nothing special
@@ -55,42 +65,63 @@ def _exporting() -> Iterator[None]:
     except PolicyportError:
         raise
     except Exception as error:
-        raise _untraceable(error) from error
+        causes: list[BaseException] = [error]
+        while (cause := causes[-1].__cause__) is not None:
+            causes.append(cause)
+        raise explain(causes) from error
 
 
-def _untraceable(error: BaseException) -> InputError:
-    causes = [error]
-    while (cause := causes[-1].__cause__) is not None:
-        causes.append(cause)
+def _untraceable(causes: list[BaseException]) -> InputError:
     where = next(filter(None, map(users_line, causes)), "")
-    if any(type(cause).__name__ in _VALUE_READS for cause in causes):
+    if _reads_values(causes):
         return InputError(
             f"The policy has data-dependent control flow: it branches or loops on a tensor's value{where}\n"
             "A graph would freeze one branch. Write it with torch.where, or with masks."
         )
-    if lacking := re.search(r"No ONNX function found for .*?op='([\w.]+)'", str(causes[-1])):
-        if kind := next((name for word, name in _DRAWS_OF.items() if word in lacking[1]), None):
-            return InputError(
-                f"The policy draws from {kind} distribution, which no noise input can stand for. "
-                "Return the distribution itself, whose mode is then the action, or the mean."
-            )
-        return InputError(
-            f"The policy uses {lacking[1]}, which PyTorch's ONNX exporter lacks. Write it in another way."
-        )
     return InputError(
         f"The policy cannot be traced ({first_line(causes[-1])}){where}\n"
-        "Acting must use only PyTorch operations on its inputs: no numpy, .item() or .tolist()."
+        "Write that step with operations that torch.export can follow, on tensors that stay in PyTorch."
     )
 
 
-def users_line(error: BaseException) -> str:
-    """Quote the innermost line of the traceback that is the user's own, or else an RL framework's."""
-    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
-    libraries = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))
-    frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(ours)]
-    own = [frame for frame in frames if not frame.filename.startswith((*libraries, "<frozen"))]
-    own = own or [frame for frame in frames if frame.filename.startswith(libraries[1])]
-    return f", at {own[-1].filename}:{own[-1].lineno}:\n    {own[-1].line}" if own else ""
+def _reads_values(causes: list[BaseException]) -> bool:
+    return any(type(cause).__name__ in _VALUE_READS for cause in causes)
+
+
+def _unconvertible(causes: list[BaseException]) -> InputError:
+    if _reads_values(causes):
+        return _untraceable(causes)
+    if (node := _failing_node(causes)) is None:
+        return InputError(
+            f"PyTorch traced the policy, but its ONNX exporter fails on it ({first_line(causes[-1])}). "
+            "Write the step that this names in another way."
+        )
+    name = str(getattr(node.target, "overloadpacket", node.target))
+    refuse_quantised_ops([name])
+    line = innermost_line(node.meta.get("stack_trace") or "")
+    where = f", {line}\n" if line else ". "
+    if kind := next((kind for word, kind in _DRAWS_OF.items() if word in name), None):
+        return LackingOp(
+            f"The policy draws from {kind} distribution, which no noise input can stand for{where}"
+            "Return the distribution itself, whose mode is then the action, or the mean."
+        )
+    if name.removeprefix("aten.") in _NEED_NOISE:
+        return LackingOp(
+            f"The policy draws random numbers while acting{where}No exported file may. Pass --sample, which "
+            "turns the draws into noise inputs, or return the mean or the argmax."
+        )
+    is_absent = type(causes[-1]).__name__ == "DispatchError"
+    fault = "lacks" if is_absent else f"fails on ({first_line(causes[-1])})"
+    return LackingOp(
+        f"The policy uses {name}, which PyTorch's ONNX exporter {fault}{where}Write it in another way.", name
+    )
+
+
+def _failing_node(causes: list[BaseException]) -> torch.fx.Node | None:
+    """Find the op that the exporter was working on, which its errors name only in their text."""
+    frames = (frame for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__))
+    nodes = [x for frame in frames if isinstance(x := frame.f_locals.get("node"), torch.fx.Node)]
+    return next((node for node in reversed(nodes) if node.op == "call_function"), None)
 
 
 def _simplify_shapes(graph: ir.Graph) -> None:

@@ -11,6 +11,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+
+def _likeliest(probabilities: torch.Tensor, count: int, replacement: bool = False) -> torch.Tensor:
+    if replacement or count == 1:
+        return probabilities.argmax(-1, keepdim=True)
+    return probabilities.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
 # From an op's arguments to what every element of its result becomes.
 _NEUTRAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("randn", "randn_like"), lambda *_: 0.0),
@@ -19,8 +26,10 @@ _NEUTRAL: dict[str, Callable[..., Any]] = {
     "normal_": lambda _, mean=0.0, *rest: mean,
     "uniform_": lambda _, low=0.0, high=1.0: (low + high) / 2,
     "exponential_": lambda _, rate=1.0: math.log(2) / rate,  # the median
-    "bernoulli": lambda probability, *_: probability > 0.5,
-    "multinomial": lambda probabilities, *_: probabilities.argmax(-1, keepdim=True),
+    "randint": lambda *bounds_and_size: sum(bounds_and_size[:-1]) // 2,
+    "bernoulli": lambda x, probability=None: (x if probability is None else probability) > 0.5,
+    "bernoulli_": lambda _, probability=0.5: probability > 0.5,
+    "multinomial": _likeliest,
 }
 _CHOICES = ("argmax", "argmin", "max", "min", "topk", "sort")
 

@@ -11,7 +11,9 @@ from policyport.contract.errors import InputError
 from policyport.frontends import trees
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.pytorch.copies import traceable_copy
+from policyport.frontends.pytorch.exporting import LackingOp
 from policyport.frontends.pytorch.gradients import name_parameters, run_heads, trainable_network
+from policyport.frontends.pytorch.quantised import QuantisedError, refuse_quantised_graphs
 from policyport.frontends.pytorch.recording import record_scripts
 from policyport.frontends.pytorch.tracing import trace_step
 from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
@@ -34,7 +36,8 @@ class TorchNetwork:
         try:
             traced = trace_step(copy, step, inputs, example, noise, one_row_only=one_row_only)
         except InputError as error:
-            if not self.memory:
+            refuse_quantised_graphs(copy)
+            if not self.memory or isinstance(error, (LackingOp, QuantisedError)):
                 raise
             raise InputError(
                 f"The policy keeps memory in {', '.join(self.memory)}, which must become state. {error}"

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from policyport.contract.errors import InputError
+from policyport.frontends.pytorch.quantised import refuse_quantised_script
 
 _DATA_DEPENDENT = (
     "The module has data-dependent control flow: it branches on a tensor's value, or makes a Python number "
@@ -113,6 +114,7 @@ class _RecordedScript(torch.nn.Module):
         if key not in self.recordings:
             (script,) = self._script
             refuse_lists(script)
+            refuse_quantised_script(script)
             with torch.jit.optimized_execution(False):
                 self.recordings[key] = Recording(getattr(script, method), *inputs)
         return self.recordings[key](*inputs)

@@ -17,8 +17,9 @@ from policyport.frontends.patches import patched
 from policyport.frontends.purity.watching import Watch, watching
 from policyport.frontends.pytorch.calling import describe_tensors
 from policyport.frontends.pytorch.draws import Sampler
-from policyport.frontends.pytorch.exporting import to_graph, to_program, users_line
+from policyport.frontends.pytorch.exporting import to_graph, to_program
 from policyport.frontends.pytorch.hazards import noting_size_branches, row_mixing_op
+from policyport.frontends.pytorch.lines import users_line
 from policyport.frontends.pytorch.memory import holding, plain_tensors
 from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.pytorch.substitutes import PADDED_ATTENTION, traceable_pytorch
@@ -27,6 +28,7 @@ from policyport.graph.builder import BATCH, name_inputs_and_outputs, op
 from policyport.graph.tidy import check_exportable, tidy
 
 _ROWS = 5  # not 1, which the exporter takes for a constant, and unlikely to be a layer's width
+_OTHER_ROWS = 3
 
 
 def trace_step(
@@ -48,6 +50,11 @@ def trace_step(
     flat = _FlatStep(module, step, inputs, sampler)
     with traceable_pytorch(), sampler.installed() if noise else nullcontext():
         rows, results = _rehearse(flat, row, one_row_only)
+        shares_draws = rows > 1 and not _draws_by_row(flat, row, sampler)
+        if shares_draws:
+            rows, results = _rehearse(flat, row, one_row_only=True)
+        if rows == 1:
+            sampler.take_as_one_row()
         draws = sampler.declare(noise) if noise else []
         purity = examine(module, lambda: flat.call(_repeated(row, rows)))
         purity.require_pure()
@@ -61,6 +68,7 @@ def trace_step(
     for (path, result), output in zip(results.items(), feeds[0].builder.call(graph, feeds), strict=True):
         shape, dtype = result.shape[1:], result.numpy().dtype
         outputs[path] = (op("Reshape", output, [-1, *shape]) if loses_batch else output).typed(shape, dtype)
+    batch = "draws for a whole batch at once" if shares_draws else batch
     text = f"The policy {batch}. The export acts on each row as the policy does on that row alone."
     findings = [note("rows-act-alone", text)] if batch else []
     return TracedStep(trees.filled(flat.output, outputs), rows == 1, findings)
@@ -119,6 +127,17 @@ def _rehearse(
             "Check that --env, --obs-shape or example= describes one observation, without a batch axis."
         ) from error
     return 1, {path: x if x.shape[:1] == (1,) else x.unsqueeze(0) for path, x in results.items()}
+
+
+def _draws_by_row(flat: _FlatStep, row: Sequence[torch.Tensor], sampler: Sampler) -> bool:
+    """Tell whether each draw of the rehearsal has an axis along which every row gets its own numbers."""
+    if not (earlier := sampler.drawn):
+        return True
+    try:
+        flat.call(_repeated(row, _OTHER_ROWS))
+    except Exception:
+        return False
+    return sampler.find_batch_axes(earlier, _ROWS, _OTHER_ROWS)
 
 
 def _export(

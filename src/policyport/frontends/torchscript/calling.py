@@ -20,6 +20,7 @@ from policyport.frontends.pytorch.calling import (
     split_state,
     widened,
 )
+from policyport.frontends.pytorch.quantised import refuse_quantised_script
 from policyport.frontends.pytorch.recording import cause
 from policyport.frontends.torchscript.loading import Saved, attributes
 
@@ -54,6 +55,7 @@ class Call:
 def find_call(saved: Saved, template: Any, row: Tensors, example_state: Any) -> Call:
     """Find the first way of calling in which the module runs on `row`."""
     module = saved.load()
+    refuse_quantised_script(module)
     formal = module.forward.schema.arguments[1:]
     names = _observation_arguments([argument.name for argument in formal], template)
     rest = formal[len(names) :]

@@ -10,6 +10,7 @@ from policyport.contract.spaces import KeyPath, Space
 from policyport.frontends import trees
 from policyport.frontends.pytorch.calling import Tensors
 from policyport.frontends.pytorch.copies import check_finite
+from policyport.frontends.pytorch.exporting import LackingOp
 from policyport.frontends.pytorch.gradients import name_parameters, run_heads, trainable_network
 from policyport.frontends.pytorch.recording import Recording, refuse_lists
 from policyport.frontends.pytorch.tracing import trace_step
@@ -18,6 +19,8 @@ from policyport.frontends.torchscript.loading import Saved
 from policyport.frontends.torchscript.stepping import ARGUMENT, Memory, Stepper
 from policyport.frontends.trees import without_batch_axis
 from policyport.graph.builder import Builder
+
+_SOURCE_LINES = 5  # a script quotes the place and the code around it, and a trace its whole stack
 
 
 class TorchScriptNetwork(torch.nn.Module):
@@ -68,8 +71,15 @@ class TorchScriptNetwork(torch.nn.Module):
         return StepOutput(trees.filled(self._output, rows), next_state)
 
     def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
-        traced = trace_step(self, self, inputs, example, noise, one_row_only=True)
         call, script = self._stepper.call, self._stepper.module
+        try:
+            traced = trace_step(self, self, inputs, example, noise, one_row_only=True)
+        except LackingOp as error:
+            graph = script.inlined_graph  # which its nodes do not keep alive
+            if not (node := error.op and graph.findNode(error.op.replace(".", "::"))):
+                raise
+            place = "\n".join(node.sourceRange().strip().splitlines()[:_SOURCE_LINES])
+            raise LackingOp(f"{error} The script has it here:\n{place}", error.op) from error
 
         def trainable(builder: Builder, objective: str, heads_of: HeadsOf) -> TrainableNetwork:
             eager = self._saved.load()

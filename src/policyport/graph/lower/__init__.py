@@ -27,6 +27,7 @@ from policyport.graph.lower.masked_writes import replace_masked_writes
 from policyport.graph.lower.registry import RULES
 from policyport.graph.lower.walker import Problem, Unsupported, Walker
 from policyport.graph.program import Program, Value, narrow
+from policyport.graph.quantised import QUANTISED, is_quantised_op
 from policyport.graph.rows import repeat_rows
 from policyport.graph.scales import fold_scales
 from policyport.graph.simplify import simplify
@@ -37,7 +38,7 @@ _LAYERS_SHOWN = 8
 
 
 class UnsupportedOps(InputError):
-    """A graph has ops that no rule lowers. `lines` has one line for each, which names its layers."""
+    """A graph has ops that no rule lowers. `lines` names each, with its layers and the user's code."""
 
     def __init__(self, message: str, lines: Sequence[str] = ()) -> None:
         super().__init__(message)
@@ -105,14 +106,19 @@ def _input(value: ir.Value, batch: int | None) -> Value:
 
 
 def _explain(problems: Sequence[Problem]) -> UnsupportedOps:
-    layers = defaultdict(list)
+    by_kind = defaultdict(list)
     for problem in problems:
-        layers[problem.op, problem.reason].append(repr(problem.layer or "(unnamed)"))
+        by_kind[problem.op, problem.reason].append(problem)
     lines = []
-    for (op, reason), names in layers.items():
+    for (op, reason), found in by_kind.items():
+        names = list(dict.fromkeys(repr(problem.layer or "(unnamed)") for problem in found))
         more = f" and {len(names) - _LAYERS_SHOWN} more" if len(names) > _LAYERS_SHOWN else ""
         where = f"{'layers' if len(names) > 1 else 'layer'} {', '.join(names[:_LAYERS_SHOWN])}{more}"
         lines.append(f"  {op} in {where}{f' ({reason})' if reason else ''}; supported by: onnx")
+        places = dict.fromkeys(f"    {problem.line}" for problem in found if problem.line)
+        lines += list(places)[:_LAYERS_SHOWN]
     cause = "The tflite, savedmodel, c and wasm targets lack these ops:"
     fix = "Export with --to onnx alone, or replace these layers."
+    if any(is_quantised_op(problem.op) for problem in problems):
+        fix = f"{QUANTISED} Or export it as it is, with --to onnx alone."
     return UnsupportedOps("\n".join([cause, *lines, fix]), lines)

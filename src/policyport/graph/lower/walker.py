@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from policyport.graph.lower.registry import RULES, Uncovered
-from policyport.graph.origins import layer_of
+from policyport.graph.origins import Line, layer_of, line_of
 from policyport.graph.primitives import FLOAT
 from policyport.graph.program import Value, constant, in_layer
 
@@ -22,6 +22,12 @@ class Problem:
     op: str
     layer: str
     reason: str = ""
+    line: Line | None = None
+
+    @classmethod
+    def of(cls, node: ir.Node, reason: str = "") -> "Problem":
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        return cls(f"{domain}.{node.op_type}".lstrip("."), layer_of(node), reason, line_of(node))
 
 
 class Unsupported(Exception):
@@ -68,27 +74,26 @@ class Walker:
             if index < len(results):
                 self._known[value] = Unsupported(inherited, results[index]) if inherited else results[index]
             else:  # an output that a rule leaves out matters only if something needs it
-                unmade = [Problem(node.op_type, layer_of(node), "a further output of it is used")]
+                unmade = [Problem.of(node, "a further output of it is used")]
                 self._known[value] = Unsupported(inherited + (unmade if results else own), _stand_in(value))
 
     def _attempt(
         self, node: ir.Node, inputs: list[Any], on_stand_ins: bool
     ) -> tuple[tuple[Any, ...], list[Problem]]:
         """Return the node's results, or else what is wrong with it."""
-        layer = layer_of(node)
         if node.domain not in ("", "ai.onnx") or node.op_type not in RULES:
-            return (), [Problem(f"{node.domain}.{node.op_type}".lstrip("."), layer)]
+            return (), [Problem.of(node)]
         if any(isinstance(x, Unsupported) and x.stand_in is None for x in inputs):
             return (), []
         operands = [x.stand_in if isinstance(x, Unsupported) else x for x in inputs]
         try:
-            with in_layer(layer):
+            with in_layer(layer_of(node)):
                 return self._lower(node, operands), []
         except Unsupported as inner:
             return (), inner.problems
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             blameless = on_stand_ins and not isinstance(error, Uncovered)
-            return (), [] if blameless else [Problem(node.op_type, layer, str(error))]
+            return (), [] if blameless else [Problem.of(node, str(error))]
 
     def _lower(self, node: ir.Node, inputs: list[Any]) -> tuple[Any, ...]:
         function = RULES[node.op_type].lower
