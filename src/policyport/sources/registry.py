@@ -1,5 +1,6 @@
 """Finding the source that a user's checkpoint or object belongs to."""
 
+import inspect
 import logging
 import os
 from collections.abc import Mapping
@@ -29,6 +30,7 @@ from policyport.sources.sb3 import StableBaselines3
 from policyport.sources.tensorflow import TensorFlow
 from policyport.sources.tf_agents import TfAgents
 from policyport.sources.tianshou import Tianshou
+from policyport.sources.torch_function import TorchFunction
 from policyport.sources.torchrl import TorchRL
 from policyport.sources.torchscript import TorchScript
 from policyport.sources.user_code import load_object, names_code
@@ -104,6 +106,9 @@ def source_for(thing: Any) -> Source | None:
     if isinstance(thing, Path):
         refuse_foreign(thing)
     source = next((source for source in SOURCES if source.match(thing)), None)
+    if source is None or isinstance(source, JaxFunction):
+        _refuse_method(thing)
+        source = TorchFunction() if TorchFunction().match(thing) else source
     if source is None and isinstance(thing, Path):
         refuse_other_jax(thing)
     if source is None and not torch_file.match(thing):
@@ -111,6 +116,16 @@ def source_for(thing: Any) -> Source | None:
             refuse_by_suffix(thing)
         raise _unrecognised(thing)
     return source
+
+
+def _refuse_method(thing: Any) -> None:
+    """Refuse a method such as `model.predict`, which goes through numpy where its object need not."""
+    if inspect.ismethod(thing):
+        for source in SOURCES:
+            if isinstance(source, (StableBaselines3, Tianshou, RLlib, D3rlpy)) and source.match(
+                thing.__self__
+            ):
+                raise InputError(f"{thing.__name__} is a method of {source.name}. Pass that object itself.")
 
 
 def locate(source: Any) -> Any:
@@ -159,6 +174,6 @@ def _unrecognised(source: Any) -> InputError:
         f"{what} of a kind that policyport knows. Pass a Stable-Baselines3 model, "
         "a Tianshou policy, a torch.nn.Module, a TF-Agents policy folder, a SavedModel or Keras model, "
         "a checkpoint of RLlib, d3rlpy or CleanRL, a TorchRL module, "
-        "a checkpoint or run folder of rsl_rl, skrl, rl_games or Brax, a JAX function, "
+        "a checkpoint or run folder of rsl_rl, skrl, rl_games or Brax, a function of PyTorch or JAX, "
         "a Decision Transformer, a TorchScript, torch.export or ONNX file, or a bundle."
     )

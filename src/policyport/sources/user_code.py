@@ -13,6 +13,7 @@ from typing import Any
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.files.reading import as_path
+from policyport.frontends.holdings import holdings_of
 from policyport.frontends.patches import importable
 
 _REFERENCE = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d][\w.]*)")
@@ -25,7 +26,8 @@ def names_code(text: str) -> bool:
 def load_object(reference: str, may_act: bool = False) -> Any:
     """Return the named object or, if that is a function or class, what calling it returns.
 
-    With `may_act`, a function that needs arguments is itself the policy, where JAX is in use.
+    With `may_act`, a function that needs arguments is itself the policy, if it holds PyTorch's weights or
+    JAX is in use.
     """
     location, _, name = reference.rpartition(":")
     is_file = location.endswith(".py")
@@ -40,7 +42,8 @@ def load_object(reference: str, may_act: bool = False) -> Any:
             raise InputError(f"{location} defines no {name}. Check the name after the colon.") from None
         if not (inspect.isroutine(found) or inspect.isclass(found) or isinstance(found, functools.partial)):
             return found
-        if may_act and "jax" in sys.modules and not inspect.isclass(found) and needed_arguments(found):
+        takes_observation = may_act and not inspect.isclass(found) and needed_arguments(found)
+        if takes_observation and ("jax" in sys.modules or holdings_of(found).has_pytorch_weights):
             return found
         with as_input_error(f"Calling {reference} failed", "It must work with no arguments."):
             return found()
