@@ -88,6 +88,12 @@ def test_quantisation_is_named(build, cause, tmp_path):
         policyport.export(build(), tmp_path, obs_shape=(3,))
 
 
+def test_quantised_weights_are_named(tmp_path):
+    torch.save(dynamic().state_dict(), tmp_path / "weights.pt")
+    with pytest.raises(InputError, match="already quantised"):
+        policyport.export(torch.nn.Linear(3, 2), tmp_path / "out", weights=tmp_path / "weights.pt")
+
+
 def test_the_way_on_from_fake_quantisation_works(tmp_path):
     actor = trained_for_it().apply(quantization.disable_fake_quant).apply(quantization.disable_observer)
     policyport.export(actor, tmp_path, obs_shape=(3,))

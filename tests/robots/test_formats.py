@@ -6,6 +6,7 @@ import operator
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -33,6 +34,7 @@ from tests.robots.programs import (
     readings,
     write,
 )
+from tests.steps.test_memory import LowPass
 from tests.support import AVAILABLE, assert_same_action, manifest_of, names_of
 
 TARGET = "c" if "c" in AVAILABLE else "tflite"
@@ -76,6 +78,33 @@ def test_a_controller_acts_as_its_program_does(name, tmp_path):
     # What the manifest holds is a file in policyport's own format.
     own = write(tmp_path / "own.yaml", manifest_of(tmp_path / "out")["controller"])
     assert policyport.inspect(own)["controller"] == manifest_of(tmp_path / "out")["controller"]
+
+
+class Sensors(gymnasium.Env):
+    """It gives the made-up readings, whatever the targets are."""
+
+    def __init__(self):
+        self.rows = list(readings())
+        boxes = {name: gymnasium.spaces.Box(-np.inf, np.inf, x.shape) for name, x in self.rows[0].items()}
+        self.observation_space = gymnasium.spaces.Dict(boxes)
+        self.action_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return self.rows[0], {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.rows[self.steps], 0.0, False, self.steps == len(self.rows) - 1, {}
+
+
+def test_a_wrapper_stands_outside_the_controller(tmp_path):
+    program, rows = Gym(), list(readings())
+    net, _ = export(program, tmp_path, env=LowPass(Sensors()), episodes=1)
+    policy, filtered = policyport.load(tmp_path / "out"), np.full(3, 0.5)
+    for row, targets in zip(rows, program.play(net, rows), strict=True):
+        filtered = 0.8 * filtered + 0.2 * targets
+        assert_same_action(policy.act(row), filtered.astype("f4"))
 
 
 def test_a_phase_for_each_leg_needs_format_3(tmp_path):

@@ -24,16 +24,18 @@ from policyport.steps.actions import Clip
 from policyport.steps.observations import ClipObservation
 
 _CONFIGS = ("params/agent.yaml", "agent.yaml")
+_TASKS = ("params/env.yaml", "params/deploy.yaml", "*env.yaml")
 _PATTERNS = ("policy.onnx", "policy.pt", "*.onnx", "*.pt")  # the likeliest first
 
 
 def exported_file(folder: Path) -> Path | None:
-    """Find the file that a run exported: in `exported/`, or beside `params/`, where mjlab puts it."""
+    """Find the file that a run exported: in `exported/`, or beside its settings, as in a deployment."""
     is_inside = _absolute(folder).name == "exported"
-    found = [list((folder if is_inside else folder / "exported").glob(pattern)) for pattern in _PATTERNS]
-    if (folder / "params").is_dir():
-        found += [list(folder.glob(pattern)) for pattern in _PATTERNS[:3]]
-    files = sorted(next(filter(None, found), []))
+    places = [folder if is_inside else folder / "exported"]
+    if (folder / "params").is_dir() or any(folder.glob("*.yaml")):
+        places.append(folder)
+    found = (sorted(place.glob(pattern)) for place in places for pattern in _PATTERNS)
+    files = next(filter(None, found), [])
     if len(files) > 1:
         raise InputError(f"{folder} holds several exported files. Pass one: {', '.join(map(str, files))}")
     return files[0] if files else None
@@ -64,7 +66,7 @@ def _run_folder(file: Path) -> Path | None:
     """Find the run that `file` lies in, or else that it links into."""
     for parent in (_absolute(file).parent, file.resolve().parent):
         folder = parent.parent if parent.name == "exported" else parent
-        if any((folder / name).is_file() for name in (*_CONFIGS, "params/env.yaml", "params/deploy.yaml")):
+        if any(any(folder.glob(name)) for name in (*_CONFIGS, *_TASKS)):
             return folder
     return None
 

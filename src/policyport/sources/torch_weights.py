@@ -16,6 +16,7 @@ from policyport.extras import require
 from policyport.files.pickles import MAX_PICKLE_BYTES, read_inert
 from policyport.files.reading import check_file, head, is_safetensors, zip_members
 from policyport.frontends.patches import importable
+from policyport.frontends.pytorch.quantised import refuse_quantised_weights
 
 Weights = dict[str, torch.Tensor]
 
@@ -86,6 +87,7 @@ def state_dicts(loaded: Any, depth: int = 0) -> list[Weights]:
     if not isinstance(loaded, Mapping) or depth > 2:
         return []
     own = {key: x for key, x in loaded.items() if isinstance(key, str) and torch.is_tensor(x)}
+    refuse_quantised_weights(loaded)
     nested = [found for value in loaded.values() for found in state_dicts(value, depth + 1)]
     return [own, *nested] if own else nested
 

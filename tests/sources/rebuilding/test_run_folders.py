@@ -406,3 +406,12 @@ def test_the_runs_clip_comes_before_a_controllers_last_action_and_scale(publishe
     for speed, targets in (([3, -3], [1.5, 0.5]), ([-0.25, 0.375], [1, 1.25])):
         readings = {name: np.float32(x) for name, x in (still | {"joint_velocity": speed}).items()}
         assert_same_action(policy.act(readings), np.float32(targets))
+
+
+def test_a_deployments_folder_has_its_file_beside_its_settings(tmp_path, out):
+    folder, network = tmp_path / "deployed", mlp()
+    folder.mkdir()
+    torch.jit.script(network).save(folder / "h1_policy.pt")
+    (folder / "h1_env.yaml").write_text("actions:\n  legs: {class_type: isaaclab.envs}")
+    assert "--controller h1_env.yaml" in policyport.export(folder, out).left_to_user[0]
+    assert_same_action(policyport.load(out).act(OBS), network(torch.tensor(OBS)).detach().numpy())

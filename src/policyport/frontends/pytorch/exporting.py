@@ -1,9 +1,10 @@
 """Run PyTorch's two exporters, and explain their failures to a user."""
 
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import StringIO
 from typing import Any
 
@@ -46,11 +47,23 @@ def to_program(module: torch.nn.Module, examples: list[torch.Tensor], sizes: lis
 
 
 def to_graph(program: Any) -> ir.Model:
-    with _exporting(_unconvertible):
+    with _exporting(_unconvertible), patched(*_one_registry()):
         exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
     InlinePass()(exported.model)
     _simplify_shapes(exported.model.graph)
     return exported.model
+
+
+@functools.cache
+def _one_registry() -> list[Patch]:
+    """The exporter would build its table of ops again for each graph, which takes longer than a small one."""
+    with suppress(ImportError, AttributeError):  # it is private to PyTorch
+        from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+        return [
+            Patch(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
+        ]
+    return []
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 PyTorch's exporter takes neither, and its errors blame other things.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -70,6 +70,12 @@ def refuse_quantised_ops(names: Iterable[str]) -> None:
     if found := list(filter(is_quantised_op, names)):
         is_fake = any("fake_quant" in name or "_fq_" in name for name in found)
         raise QuantisedError(_TRAINED_FOR_IT if is_fake else QUANTISED)
+
+
+def refuse_quantised_weights(weights: Mapping[Any, Any]) -> None:
+    for name, value in weights.items():
+        if "_packed_params" in str(name) or (torch.is_tensor(value) and value.is_quantized):
+            raise QuantisedError(QUANTISED)
 
 
 def _is_quantised(layer: torch.nn.Module) -> bool:

@@ -22,7 +22,7 @@ def before_normalizer(planned: Preprocessing, step: Step) -> Preprocessing:
 
 def unscaled_action(folder: Path, options: Options) -> list[Finding]:
     """Say that the action of the run in `folder` is not yet a joint target, unless a controller makes it."""
-    environment = folder / "params/env.yaml"
+    environment = next(folder.glob("*env.yaml"), folder / "params/env.yaml")
     if options.controller or (options.env and not environment.is_file()):
         return []
     # Searched and not parsed: the file is long, and a fault in it does not concern this export.
@@ -30,7 +30,7 @@ def unscaled_action(folder: Path, options: Options) -> list[Finding]:
     if (folder / "params/deploy.yaml").is_file():
         file = "params/deploy.yaml"
     elif re.search(rb"^actions:", text, re.MULTILINE) and re.search(rb"isaaclab\.|isaac\.lab\.", text):
-        file = "params/env.yaml"
+        file = environment.relative_to(folder).as_posix()
     else:
         file = "FILE"
     job = f"any scale and offset that the environment gives the action, which --controller {file} builds in"

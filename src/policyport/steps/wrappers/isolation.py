@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NoReturn
@@ -57,21 +58,21 @@ class Isolated:
         return Isolated(detached(self.wrapper, self.feed, shared), self.feed, self.methods_only)
 
     def reset(self, observation: Any, unknown: Unknown | None = None) -> Any:
-        self.feed.prepare(observation, unknown, None)
-        if self.methods_only:
-            return self._by_method("observation", observation)
-        result = self.wrapper.reset()
+        with self.feed.giving(observation, unknown, None):
+            if self.methods_only:
+                return self._by_method("observation", observation)
+            result = self.wrapper.reset()
         return self.feed.row(result if "VecEnv" in kinds(self.wrapper) else result[0])
 
     def step(
         self, action: Any, observation: Any, unknown: Unknown | None = None, repeats: int = 1
     ) -> tuple[list[Any], Any]:
         """Give the actions that the environment takes, and what becomes of the `observation` after them."""
-        self.feed.prepare(observation, unknown, repeats)
-        if self.methods_only:
-            return [self._by_method("action", action)], self._by_method("observation", observation)
-        result = self.wrapper.step(self.feed.batch(action))
-        return self.feed.taken, self.feed.row(result[0])
+        with self.feed.giving(observation, unknown, repeats):
+            if self.methods_only:
+                return [self._by_method("action", action)], self._by_method("observation", observation)
+            result = self.wrapper.step(self.feed.batch(action))
+            return self.feed.taken, self.feed.row(result[0])
 
     def attributes(self) -> dict[Path, Any]:
         """Find all that it holds, however deep in containers and objects of the user's own."""
@@ -133,10 +134,18 @@ class Feed:
     def __init__(self, env: Any, rows: int | None) -> None:
         vars(self).update({name: getattr(env, name) for name in _SPACES if hasattr(env, name)})
         vars(self).update(_env=env, num_envs=rows, np_random=np.random.default_rng(0), was_read=False)
-        self.prepare(None, None, None)
+        self._hold(None, None, None)
 
-    def prepare(self, observation: Any, unknown: Unknown | None, repeats: int | None) -> None:
+    @contextmanager
+    def giving(self, observation: Any, unknown: Unknown | None, repeats: int | None) -> Iterator[None]:
         """Have the last of `repeats` steps return `observation`, or with None a reset."""
+        self._hold(observation, unknown, repeats)
+        try:
+            yield
+        finally:
+            self._hold(None, None, None)  # what it kept would look like the wrapper's own memory
+
+    def _hold(self, observation: Any, unknown: Unknown | None, repeats: int | None) -> None:
         unknown = unknown or (lambda words, example: copy.deepcopy(example))
         vars(self).update(_observation=observation, _unknown=unknown, _repeats=repeats, taken=[])
 
