@@ -1,4 +1,3 @@
-import functools
 import gc
 import json
 import os
@@ -12,6 +11,9 @@ from pathlib import Path
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime before policyport
+
+import platform
+import shlex
 
 import pytest
 
@@ -151,14 +153,17 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _one_onnx_registry():
-    """PyTorch's exporter builds the same table of ops each time, which is half of a small export."""
-    from torch.onnx._internal.exporter._registration import ONNXRegistry
+def _precompiled_intrinsics(tmp_path_factory):
+    """Reading immintrin.h is half of gcc's work on a small policy. The toolchains' tests still read it."""
+    from policyport.runtime.c.compiler import FLAGS
 
+    header = tmp_path_factory.mktemp("headers") / "intrinsics.h"
+    header.write_text("#include <immintrin.h>\n")
+    command = ["gcc", *FLAGS, "-march=native", "-fPIC", "-c", header]
+    is_usable = platform.machine() == "x86_64" and shutil.which("gcc") and not os.environ.get("CC")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))
-        )
+        if is_usable and subprocess.run(command, capture_output=True, check=False).returncode == 0:
+            patch.setenv("CC", shlex.join(["gcc", "-include", str(header)]))
         yield
 
 

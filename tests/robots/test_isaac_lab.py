@@ -31,6 +31,12 @@ def test_the_facts_for_a_control_loop(tmp_path):
     assert (modelled.stiffness, modelled.damping) == (None, None)
 
 
+def test_inspect_takes_the_answer_to_its_question(tmp_path):
+    with pytest.raises(policyport.MissingFacts, match="--set joint_names=VALUE"):
+        policyport.inspect(file := Env().save(tmp_path))
+    assert policyport.inspect(file, settings={"joint_names": NAMES})["controller"] == read(tmp_path).to_json()
+
+
 def test_everything_that_is_open_is_asked_at_once(tmp_path):
     program, phase = Env(), "unitree_rl_lab.tasks.locomotion.mdp.observations:gait_phase"
     program.settings["observations"]["policy"] |= {

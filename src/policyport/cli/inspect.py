@@ -5,18 +5,24 @@ from typing import Annotated, Any
 import typer
 
 import policyport
-from policyport.cli.options import Json, Verbose
+from policyport.cli.options import Json, Verbose, pairs
 from policyport.cli.terminal import print_json, print_lines, print_table, working
 
 
 def inspect(
     path: Annotated[str, typer.Argument(metavar="DIR-OR-CHECKPOINT", help="A bundle, or a checkpoint.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="NAME=VALUE", help="A fact that a controller's file lacks. Repeatable."
+        ),
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Show what a bundle or a checkpoint holds."""
     with working(as_json, verbose):
-        found = policyport.inspect(path)
+        found = policyport.inspect(path, settings=pairs(settings or [], "--set", "a value", "period=0.02"))
     if as_json:
         print_json(found)
     elif "format_version" in found:

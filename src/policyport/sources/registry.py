@@ -12,7 +12,6 @@ from policyport.contract.errors import InputError
 from policyport.contract.settings import FOR_CONTROLLERS, FOR_EVERY_POLICY, KEYWORD_FACTS, refuse_unknown
 from policyport.environments.torchrl import transforms_of
 from policyport.files.reading import PathLike, as_path, check_file
-from policyport.robots.formats.reading import describe_controller
 from policyport.sources import hub, torch_file
 from policyport.sources.base import LoadedGraph, LoadedPolicy, Options, Source
 from policyport.sources.cleanrl import CleanRL
@@ -95,8 +94,6 @@ def all_settings() -> dict[tuple[str, str], list[str]]:
 
 def describe_checkpoint(given: PathLike) -> dict[str, Any]:
     path = locate(given)
-    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
-        return describe_controller(path)
     source = source_for(path)
     return {"kind": source.name, **source.describe(path)} if source else torch_file.describe(path)
 

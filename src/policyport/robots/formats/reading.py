@@ -11,7 +11,7 @@ from policyport.contract.controller import Controller
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
 from policyport.contract.findings import LABELS, Level, left_to_user, lines
-from policyport.contract.settings import FOR_CONTROLLERS, PERIOD, TERM_SIZES
+from policyport.contract.settings import FOR_CONTROLLERS, PERIOD, TERM_SIZES, Settings, refuse_unknown
 from policyport.files.reading import check_file, is_onnx
 from policyport.files.yaml_files import read_yaml
 from policyport.robots.fitting import ControllerFile, with_width
@@ -89,8 +89,9 @@ def _with_sizes(controller: Controller, sizes: Mapping[str, tuple[int, ...]]) ->
     return controller.with_sizes({name: math.prod(shape) for name, shape in sizes.items()})
 
 
-def describe_controller(path: Path) -> dict[str, Any]:
-    facts = Facts()
+def describe_controller(path: Path, settings: Settings) -> dict[str, Any]:
+    refuse_unknown(settings, FOR_CONTROLLERS, "a controller")
+    facts = Facts(settings)
     file = read_controller(path, facts)
     remarks = lines(file.findings, Level.NOTE, Level.WARNING)
     remarks += [f"{LABELS[Level.LEFT_TO_USER]}{job}." for job in lines(file.findings, Level.LEFT_TO_USER)]

@@ -22,7 +22,7 @@ from policyport.shell import command_line, split_command
 
 MAX_CACHE_BYTES = 2**30
 
-_FLAGS = ("-std=c99", "-O2", "-shared", "-fno-math-errno")
+FLAGS = ("-std=c99", "-O2", "-shared", "-fno-math-errno")
 # Windows needs neither flag, and a clang that links with Microsoft's libraries refuses both.
 _SUFFIX, _SYSTEM_FLAGS = (".dll", ()) if sys.platform == "win32" else (".so", ("-fPIC", "-lm"))
 ZIG_CC = (sys.executable, "-m", "ziglang", "cc")  # the compiler of the wasm extra
@@ -32,7 +32,7 @@ _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU imp
 
 def load_library(source: bytes) -> ctypes.CDLL:
     compiler = find_compiler()
-    recipe = repr((compiler, _version(compiler), _FLAGS, _cpu())).encode()
+    recipe = repr((compiler, _version(compiler), FLAGS, _cpu())).encode()
     key, cache = hashlib.sha256(recipe + hashlib.sha256(source).digest()).hexdigest()[:32], cache_folder()
     with suppress(OSError):  # unreadable, or just evicted by another process
         for library in cache.glob(f"{key}-*{_SUFFIX}"):
@@ -92,7 +92,7 @@ def _compile(compiler: tuple[str, ...], source: bytes, library: Path) -> Path:
     file.write_bytes(source)
     chosen_in_cc = any(word.startswith(("-march=", "-mcpu=")) for word in compiler)
     for tuning in [[]] if chosen_in_cc else [_native(compiler), []]:  # a compiler may not know the processor
-        command = [*compiler, *_FLAGS, *tuning, str(file), "-o", str(library), *_SYSTEM_FLAGS]
+        command = [*compiler, *FLAGS, *tuning, str(file), "-o", str(library), *_SYSTEM_FLAGS]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode == 0:
             return library
