@@ -1,6 +1,7 @@
 """What a release promises: its names, and its stored bundles."""
 
 import inspect
+import json
 import subprocess
 import sys
 
@@ -71,6 +72,12 @@ def test_a_bundle_of_format_2_still_meets_its_rules():
     assert report.passed and report.precision["tflite"]["name"] == "int8"
     policy, steps = policyport.load(bundle, "tflite"), np.load(bundle / "precision/tflite.npz")
     np.testing.assert_allclose(policy.predict(steps["obs"])[0], steps["action"], atol=0.01)
+
+
+def test_a_bundle_of_format_3_still_repeats_its_actions():
+    bundle = STORED_BUNDLE.with_name("format-3")
+    original = json.loads((bundle / "report.json").read_text())["mean_returns"]["original"]
+    assert policyport.run(bundle, "Pendulum-v1", episodes=1).mean_return == pytest.approx(original, rel=1e-3)
 
 
 def _imported_by(code):

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,7 +33,7 @@ from policyport.robots.formats.isaac_lab.joints import (
     articulation_of,
 )
 from policyport.robots.formats.isaac_lab.stock import stock_name
-from policyport.robots.formats.records import Entry, Limits, Numbers, Place, Record, Seconds
+from policyport.robots.formats.records import Entry, Limits, Numbers, Record, Seconds
 
 
 class _Action(Record, kw_only=True):
@@ -112,7 +113,7 @@ def translate(top: Settings, facts: Facts, file: Path) -> Imported:
     data = {
         "period": round(top.sim.dt * top.decimation, 12),
         "joint_names": joints.names,
-        "default_position": joints.values(robot.init_state.joint_pos, range(len(joints.names)), 0),
+        "default_position": joints.of_all(robot.init_state.joint_pos),
         "command_limits": task.command_limits(top.curriculum),
         "history_layout": layout,
         "observation": list(translate_terms(terms, task, joints, resting, facts)),
@@ -134,15 +135,13 @@ def _read_actions(top: Settings) -> list[_Action]:
 
 
 def _groups_of_the_network(top: Settings, file: Path) -> dict[str, Entry]:
-    """The agent's config names them, for rsl_rl from 3.0 and for rl_games. Otherwise it takes `policy`."""
+    """Choose the groups that the agent's config names, as rsl_rl 3 and rl_games do, or else `policy`."""
     beside = file.with_name("agent.yaml")
     agent = Entry(read_yaml(beside) if beside.is_file() else None)
     sets = Entry(agent.get("obs_groups") or agent.get("params", "env", "obs_groups"))
     named = (sets.get(role) for role in ("student", "actor", "policy", "obs"))
-    names, groups = (
-        next((x for x in named if x and isinstance(x, list)), ["policy"]),
-        top.observations.parts(),
-    )
+    names = next((x for x in named if x and isinstance(x, list)), ["policy"])
+    groups = top.observations.parts()
     if missing := [str(name) for name in names if str(name) not in groups]:
         fix = "Keep the run's agent.yaml beside it, which names the groups that the network takes."
         raise top.observations.place.error(f"has no group {missing[0]}", fix)
@@ -162,9 +161,8 @@ def _open_questions(terms: Mapping[str, Term], task: Task, facts: Facts) -> None
 def _listed_joints(actions: Sequence[_Action], terms: Iterable[Term]) -> list[str]:
     """Name the joints, if every action and term spells out its own in an order that it keeps."""
     assets = [asset for term in terms if (asset := term.joints_of(actions[0].asset_name))]
-    choices = [(x.joint_names, x.preserve_order) for x in actions] + [
-        (x.joint_names, x.preserve_order) for x in assets
-    ]
+    choices = [(x.joint_names, x.preserve_order) for x in actions]
+    choices += [(x.joint_names, x.preserve_order) for x in assets]
     if actions[0].is_before_2_0 or not all(patterns and is_kept for patterns, is_kept in choices):
         return []
     names = list(dict.fromkeys(name for patterns, _ in choices for name in patterns.all()))
@@ -175,19 +173,15 @@ def _add_action(actions: JoinedActions, given: _Action, joints: Articulation, st
     kind, listed = stock_name(given.class_type), joints.find(given.joint_names, given.preserve_order)
     # Before 2.0, an action of all the joints drove them in the robot's order, whatever it was told.
     driven = sorted(listed) if given.is_before_2_0 and len(listed) == len(joints.names) else listed
-    defaults = joints.values(
-        start.joint_vel if "Velocity" in kind else start.joint_pos, range(len(joints.names)), 0
-    )
-    offset = (
-        [defaults[x] for x in driven] if given.use_default_offset else joints.values(given.offset, listed, 0)
-    )
+    offsets = joints.values(given.offset, listed, 0)
+    if given.use_default_offset:
+        defaults = joints.of_all(start.joint_vel if "Velocity" in kind else start.joint_pos)
+        offsets = [defaults[joint] for joint in driven]
+    clips = joints.values(given.clip, listed, (-math.inf, math.inf))
     action = JointAction(
         scale=Numbers(joints.values(given.scale, listed, 1), given.scale.place),
-        offset=Numbers(offset, given.offset.place),
-        clip=Limits(
-            joints.values(given.clip, listed, (-math.inf, math.inf)),
-            Place(given.place.origin, given.clip.place.path),
-        ),
+        offset=Numbers(offsets, given.offset.place),
+        clip=Limits(clips, replace(given.clip.place, line="")),  # with no line, since these are surely pairs
     )
     actions.add(kind, action, driven)
 

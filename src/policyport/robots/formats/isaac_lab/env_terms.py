@@ -185,8 +185,7 @@ def translate_terms(
         if (size := task.input_size(term)) is not None:
             own = input_term(name, size)
         elif asset := term.joints_of(task.asset):
-            joints, every = _chosen(asset, robot), range(len(robot.names))
-            offsets = robot.values(resting.get(stock, ByPattern()), every, 0)
+            joints, offsets = _chosen(asset, robot), robot.of_all(resting.get(stock, ByPattern()))
             own = {"name": TERMS[stock], "joints": joints, "offset": [offsets[joint] for joint in joints]}
         else:
             own = phases.get(name) or {"name": TERMS[stock]}

@@ -58,6 +58,10 @@ class Articulation:
         matches = self._matches(given.value, joints, given.place)
         return [given.value[matches[joint]] if joint in matches else otherwise for joint in joints]
 
+    def of_all(self, given: ByPattern) -> list[float]:
+        """Give each joint's value, which is zero where none is given."""
+        return self.values(given, range(len(self.names)), 0)
+
     def _matches(self, patterns: Collection[str], joints: Sequence[int], place: Place) -> dict[int, str]:
         """Isaac Lab refuses what this refuses, so the names are then not those of the run."""
         matches: dict[int, str] = {}
