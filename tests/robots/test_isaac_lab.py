@@ -118,6 +118,17 @@ def test_the_agents_config_names_the_groups(tmp_path):
     assert read(tmp_path).list_widths().startswith("linear_velocity 3, angular_velocity 3 × 2")
 
 
+def test_the_agents_clip_holds_for_a_network_from_elsewhere(tmp_path):
+    write(tmp_path / "params/agent.yaml", {"clip_actions": 1.5})
+    assert read(tmp_path).action.clip == ((-1.5, 1.5),) * 2
+
+
+def test_descriptors_repeat_a_scale_for_each_robot(tmp_path):
+    usual, program = policyport.inspect(Descriptors().save(tmp_path)), Descriptors()
+    program.settings["actions"][1]["scale"] = [[0.5]] * 4
+    assert policyport.inspect(program.save(tmp_path)) == usual
+
+
 def test_a_history_by_time(tmp_path):
     assert read(tmp_path, {f"{POLICY}.history_order": "time"}).history_layout == "time"
 

@@ -43,23 +43,61 @@ def test_missing_scales_clips_and_histories_are_asked_for(tmp_path):
         read(before_1_5_1(), tmp_path, term_scales="scan:2")
 
 
-def test_the_runs_config_answers_if_it_has_the_same_terms(tmp_path):
-    expected = read(Mjlab(), tmp_path, period=0.04).controller
-    terms = {name: {"scale": None} for name in Mjlab().settings["observation_names"].split(",")}
+def config():
+    functions = (
+        "builtin_sensor",
+        "projected_gravity",
+        "joint_pos_rel",
+        "joint_vel_rel",
+        "last_action",
+        "generated_commands",
+        "height_scan",
+    )
+    names = Mjlab().settings["observation_names"].split(",")
+    terms = {
+        name: {"func": f"mjlab.envs.mdp.observations.{x}"} for name, x in zip(names, functions, strict=True)
+    }
     terms["base_ang_vel"]["clip"], terms["height_scan"]["scale"] = [-1, 1], 0.2
-    terms["joint_pos"]["scale"], terms["joint_vel"] = [1, 2, 3], {"scale": 0.05, "history_length": 2}
-    config = {
+    terms["joint_pos"]["scale"] = [1, 2, 3]
+    terms["joint_vel"] |= {"scale": 0.05, "history_length": 2}
+    return terms, {
         "decimation": 8,
         "sim": {"mujoco": {"timestep": 0.005}},
         "observations": {"actor": {"terms": terms}},
+        "actions": {"joint_pos": {"entity_name": "robot", "actuator_names": [".*"]}},
     }
-    write(tmp_path / "params/env.yaml", config)
+
+
+def test_the_runs_config_answers_if_it_has_the_same_terms(tmp_path):
+    expected, (terms, settings) = read(Mjlab(), tmp_path, period=0.04).controller, config()
+    write(tmp_path / "params/env.yaml", settings)
     file, facts = before_1_5_1().save(tmp_path), Facts()
     assert (read_controller(file, facts).controller, facts.open) == (expected, {})
     del terms["command"]
-    write(tmp_path / "params/env.yaml", config)
+    write(tmp_path / "params/env.yaml", settings)
     read_controller(file, facts)
     assert list(facts.open) == ["period", *OPTIONS]
+
+
+def test_the_config_chooses_joints_and_shows_a_users_function(tmp_path):
+    program, (terms, settings) = Mjlab(), config()
+    program.settings["action_scale"] = "0.5"
+    terms["joint_vel"]["params"] = {"asset_cfg": {"name": "robot", "joint_names": ["wheel", "h.*"]}}
+    terms["projected_gravity"]["func"] = "my_task.projected_gravity"
+    action = {
+        "actuator_names": ["wheel", "knee"],
+        "use_default_offset": False,
+        "offset": {"knee": 2},
+        "clip": {"wheel": [-1, 1]},
+    }
+    write(tmp_path / "params/env.yaml", settings | {"actions": {"joint_pos": action}})
+    found = read(program, tmp_path).controller
+    assert (found.observation[1].name, found.observation[3].joints) == ("projected_gravity", (0, 2))
+    assert (found.action.joints, found.action.offset, found.action.target_limits[1]) == (
+        (1, 2),
+        (2, 0),
+        (-1, 1),
+    )
 
 
 def test_a_motors_gain_and_bias_are_no_pd_gains(tmp_path):
@@ -74,10 +112,10 @@ def test_a_motors_gain_and_bias_are_no_pd_gains(tmp_path):
 def test_a_passive_joint_is_seen_and_not_driven(scale, tmp_path):
     program, facts = Mjlab(), Facts()
     program.settings |= {"joint_stiffness": "10,30", "joint_damping": "1,3", "action_scale": scale}
-    read_controller(program.save(tmp_path), facts)
-    assert "driven_joints" in facts.open
-    found = read(program, tmp_path, driven_joints="wheel,hip").controller
-    assert (found.action.joints, found.stiffness, found.damping) == ((2, 0), (10, 0, 30), (1, 0, 3))
+    with pytest.raises(policyport.MissingFacts, match="driven_joints=VALUE --set term_sizes=VALUE"):
+        read_controller(program.save(tmp_path), facts)
+    found = read(program, tmp_path, driven_joints="wheel,hip", term_sizes="height_scan:5").controller
+    assert (found.action.joints, found.stiffness, found.damping) == ((0, 2), (10, 0, 30), (1, 0, 3))
     assert [term.size for term in found.observation[2:5]] == [3, 3, 2]
-    with pytest.raises(policyport.InputError, match="driven_joints=hip does not fit"):
-        read(program, tmp_path, driven_joints="hip")
+    with pytest.raises(policyport.InputError, match="driven_joints=hip,toe does not fit"):
+        read(program, tmp_path, driven_joints="hip,toe")

@@ -210,9 +210,7 @@ TERM_HISTORY = Setting(
 JOINT_NAMES = Setting(
     "joint_names", "hip,knee,ankle", joint_list, "all the robot's joints, in the simulator's order"
 )
-DRIVEN_JOINTS = Setting(
-    "driven_joints", "hip,knee", joint_list, "the joints that the action drives, in its order"
-)
+DRIVEN_JOINTS = Setting("driven_joints", "hip,knee", joint_list, "the joints that the action drives")
 STILL_BELOW = Setting(
     "still_below", "0.1", not_negative, "the length of the command under which the gait's phase is zero"
 )

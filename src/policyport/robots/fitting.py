@@ -44,6 +44,11 @@ class ControllerFile:
         yield from (note("controller-built-in", text), *self.findings)
         if names := dict.fromkeys(x.name for x in fitted.observation if x.name not in KNOWN_TERMS):
             yield left_to_user("own-terms", f"computing the terms {', '.join(names)}, which are inputs")
+        idle = [joint for joint in range(fitted.joint_count) if joint not in fitted.action.joints]
+        if idle and self.kind != "policyport":
+            listed = ", ".join(fitted.joint_names[x] if fitted.joint_names else str(x) for x in idle)
+            job = f"the joints {listed}, which no action drives, and whose targets are their default positions"
+            yield left_to_user("undriven-joints", job)
         if name := next((term.name for term in self.controller.observation if not term.size), None):
             text = f"The size of {name} is what the network's width leaves over: {fitted.list_widths()}."
             yield note("term-size-from-width", text)

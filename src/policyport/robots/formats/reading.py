@@ -15,9 +15,10 @@ from policyport.contract.settings import FOR_CONTROLLERS, PERIOD, TERM_SIZES, Se
 from policyport.files.reading import check_file, is_onnx
 from policyport.files.yaml_files import read_yaml
 from policyport.robots.fitting import ControllerFile, with_width
-from policyport.robots.formats import mjlab, own, rl_sar, unitree_gym, unitree_lab
+from policyport.robots.formats import own, rl_sar, unitree_gym, unitree_lab
 from policyport.robots.formats.imported import Imported
 from policyport.robots.formats.isaac_lab import descriptors, env
+from policyport.robots.formats.mjlab import metadata
 from policyport.robots.formats.records import Place, read
 
 # Each format by keys of which a file has one, with the module of its `Settings` and `translate`.
@@ -26,7 +27,7 @@ _FORMATS: dict[str, tuple[set[str], ModuleType]] = {
     "unitree_rl_lab": ({"joint_ids_map", "step_dt"}, unitree_lab),
     "Isaac Lab": ({"articulations"}, descriptors),
     "Isaac Lab's env.yaml": ({"sim"}, env),
-    "mjlab": ({"observation_names"}, mjlab),
+    "mjlab": ({"observation_names"}, metadata),
 }
 _OWN, _RL_SAR = {"default_position", "observation"}, {"num_of_dofs", "dof_pos_scale", "rl_kp"}
 
@@ -37,7 +38,7 @@ def read_controller(path: Path, facts: Facts) -> ControllerFile:
     if is_onnx(path):
         from policyport.frontends.onnx.reading import metadata_of
 
-        content, origin = mjlab.as_lists(metadata_of(path)), f"the metadata of {path}"
+        content, origin = metadata.as_lists(metadata_of(path)), f"the metadata of {path}"
     else:
         content, origin = read_yaml(path), str(path)
     kind, found = _imported(content if isinstance(content, dict) else {}, origin, facts, path)

@@ -3,6 +3,7 @@
 import collections
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -78,7 +79,7 @@ class Settings(Record, kw_only=True):
 def translate(top: Settings, *_: object) -> Imported:
     for entry in top.actions:  # before its keys are read, since another kind has others
         require_joint_action(stock_name(entry.get("full_path")), entry.get("full_path"), entry.place)
-    given = [entry.read_as(_Action) for entry in top.actions]
+    given = [_for_one_robot(entry).read_as(_Action) for entry in top.actions]
     robots = (entry.read_as(_Robot) for entry in top.articulations.values())
     driven = set(given[0].joint_names.names())
     if (robot := next((x for x in robots if driven <= set(x.joint_names.names())), None)) is None:
@@ -101,6 +102,15 @@ def translate(top: Settings, *_: object) -> Imported:
     if any((*stiffness, *damping)):  # a modelled actuator has none
         data |= {"stiffness": stiffness, "damping": damping}
     return Imported(data, if_too_narrow=_IF_TOO_NARROW)
+
+
+def _for_one_robot(action: Entry) -> Entry:
+    """A scale for each joint is written once for each simulated robot."""
+    scale = action.get("scale")
+    is_by_robot = (
+        isinstance(scale, list) and scale and all(row == scale[0] and isinstance(row, list) for row in scale)
+    )
+    return replace(action, value=action.value | {"scale": scale[0]}) if is_by_robot else action
 
 
 def _term(given: _Term, names: Sequence[str], action_size: int) -> dict[str, Any]:

@@ -25,15 +25,10 @@ from policyport.robots.formats.imported import (
     require_joint_action,
 )
 from policyport.robots.formats.isaac_lab.env_terms import Task, Term, read_groups, translate_terms
-from policyport.robots.formats.isaac_lab.joints import (
-    Articulation,
-    ByPattern,
-    Patterns,
-    RangeByPattern,
-    articulation_of,
-)
+from policyport.robots.formats.isaac_lab.joints import articulation_of
 from policyport.robots.formats.isaac_lab.stock import stock_name
-from policyport.robots.formats.records import Entry, Limits, Numbers, Record, Seconds
+from policyport.robots.formats.patterns import Articulation, ByPattern, Patterns, RangeByPattern
+from policyport.robots.formats.records import Entry, Limits, Numbers, Place, Record, Seconds, read
 
 
 class _Action(Record, kw_only=True):
@@ -102,7 +97,9 @@ def translate(top: Settings, facts: Facts, file: Path) -> Imported:
         raise top.sim.place.of("dt").error("is missing", "Add it.")
     given = _read_actions(top)
     task = Task(given[0].asset_name, top.scene, top.commands.parts(), list(top.actions.parts()))
-    terms, layout = read_groups(_groups_of_the_network(top, file))
+    beside = file.with_name("agent.yaml")
+    agent = Entry(read_yaml(beside) if beside.is_file() else None, Place(str(beside)))
+    terms, layout = read_groups(_groups_of_the_network(top, agent), top.scene)
     _open_questions(terms, task, facts)
     joints = articulation_of(file, task.asset, _listed_joints(given, terms.values()), facts)
     robot = top.scene.parts().get(task.asset, Entry(place=top.scene.place.of(task.asset))).read_as(_Robot)
@@ -110,6 +107,10 @@ def translate(top: Settings, facts: Facts, file: Path) -> Imported:
     actions = JoinedActions()
     for action in given:
         _add_action(actions, action, joints, robot.init_state)
+    # The network has this clip already if it lies in the run, but it may have been copied out.
+    if limit := agent.get("clip_actions") or agent.get("params", "env", "clip_actions"):
+        limit = read(limit, float, agent.place.of("clip_actions"))
+        actions.data["action"]["clip"] = (-limit, limit)
     data = {
         "period": round(top.sim.dt * top.decimation, 12),
         "joint_names": joints.names,
@@ -134,10 +135,8 @@ def _read_actions(top: Settings) -> list[_Action]:
     return actions
 
 
-def _groups_of_the_network(top: Settings, file: Path) -> dict[str, Entry]:
+def _groups_of_the_network(top: Settings, agent: Entry) -> dict[str, Entry]:
     """Choose the groups that the agent's config names, as rsl_rl 3 and rl_games do, or else `policy`."""
-    beside = file.with_name("agent.yaml")
-    agent = Entry(read_yaml(beside) if beside.is_file() else None)
     sets = Entry(agent.get("obs_groups") or agent.get("params", "env", "obs_groups"))
     named = (sets.get(role) for role in ("student", "actor", "policy", "obs"))
     names = next((x for x in named if x and isinstance(x, list)), ["policy"])

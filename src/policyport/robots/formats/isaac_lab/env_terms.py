@@ -9,9 +9,9 @@ import msgspec
 
 from policyport.contract.facts import Facts
 from policyport.robots.formats.imported import OWN_FORMAT, gait_phase, input_term
-from policyport.robots.formats.isaac_lab.joints import Articulation, ByPattern, Patterns
 from policyport.robots.formats.isaac_lab.stock import TERMS, require_plain_term, stock_name
-from policyport.robots.formats.records import Count, Entry, Joints, Limits, Numbers, Record, Seconds
+from policyport.robots.formats.patterns import Articulation, Asset, ByPattern
+from policyport.robots.formats.records import Count, Entry, Limits, Numbers, Record, Seconds
 
 _SPEEDS = ("lin_vel_x", "lin_vel_y", "ang_vel_z")
 _GAIT_PHASE = "unitree_rl_lab.tasks.locomotion.mdp.observations:gait_phase"
@@ -37,18 +37,10 @@ class _Group(Record, kw_only=True):
     history_order: Literal["term", "time"] = "term"
 
 
-class _Asset(Record, kw_only=True):
-    harmless = None
-    name: str = "robot"
-    joint_names: Patterns = Patterns()
-    joint_ids: Entry = Entry()
-    preserve_order: bool = False
-
-
 class _Parameters(Record, kw_only=True):
     harmless = ("offset",)  # of a height scan, which is an input
-    asset_cfg: _Asset = msgspec.field(default_factory=_Asset)
-    sensor_cfg: _Asset = msgspec.field(default_factory=_Asset)
+    asset_cfg: Asset = msgspec.field(default_factory=Asset)
+    sensor_cfg: Asset = msgspec.field(default_factory=Asset)
     command_name: str = ""
     action_name: str = ""
     period: Seconds | None = None
@@ -69,7 +61,7 @@ class Term(Record, kw_only=True):
         """Those of a user's own function may be anything, so they are read only on demand."""
         return self.params.read_as(_Parameters)
 
-    def joints_of(self, asset: str) -> _Asset | None:
+    def joints_of(self, asset: str) -> Asset | None:
         """Say how a term of the robot's joint positions or velocities chooses its joints."""
         is_of_joints = TERMS.get(stock_name(self.func), "").startswith("joint_")
         return self.parameters.asset_cfg if is_of_joints and self.parameters.asset_cfg.name == asset else None
@@ -81,14 +73,14 @@ class _Grid(Record, kw_only=True):
     resolution: Seconds
 
 
-def read_groups(groups: Mapping[str, Entry]) -> tuple[dict[str, Term], str]:
+def read_groups(groups: Mapping[str, Entry], scene: Entry) -> tuple[dict[str, Term], str]:
     """Give the terms of `groups`, in turn and by name, and the layout of their history."""
     terms, layouts = {}, set()
     for group_name, entry in groups.items():
         group, parts = entry.read_as(_Group), entry.parts()
         if not group.concatenate_terms:
             raise group.place.error("turns concatenate_terms off", OWN_FORMAT)
-        if _is_sorted(list(entry.value)):
+        if _is_sorted([*map(str, entry.value)], list(scene.parts())):
             fix = "Put its terms, and the actions, back in the order of the task's config."
             raise group.place.error("has been sorted by name, which loses the order of its terms", fix)
         layouts.add(group.history_order if group.history_length and group.flatten_history_dim else "term")
@@ -108,10 +100,14 @@ def read_groups(groups: Mapping[str, Entry]) -> tuple[dict[str, Term], str]:
     return terms, layouts.pop()
 
 
-def _is_sorted(keys: list[str]) -> bool:
-    """Isaac Lab writes concatenate_terms first, and flatten_history_dim after history_length."""
-    is_unusual = "concatenate_terms" in keys[1:] or {"flatten_history_dim", "history_length"} <= {*keys}
-    return is_unusual and keys == sorted(keys, key=str)
+def _is_sorted(group: list[str], scene: list[str]) -> bool:
+    """Tell by settings that Isaac Lab writes in another order than that of their names."""
+    is_telling = (
+        "concatenate_terms" in group[1:]
+        or {"flatten_history_dim", "history_length"} <= {*group}
+        or ({"env_spacing", "num_envs"} <= {*scene} and scene == sorted(scene))
+    )
+    return is_telling and group == sorted(group)
 
 
 @dataclass(frozen=True)
@@ -185,17 +181,8 @@ def translate_terms(
         if (size := task.input_size(term)) is not None:
             own = input_term(name, size)
         elif asset := term.joints_of(task.asset):
-            joints, offsets = _chosen(asset, robot), robot.of_all(resting.get(stock, ByPattern()))
+            joints, offsets = robot.chosen_by(asset), robot.of_all(resting.get(stock, ByPattern()))
             own = {"name": TERMS[stock], "joints": joints, "offset": [offsets[joint] for joint in joints]}
         else:
             own = phases.get(name) or {"name": TERMS[stock]}
         yield own | {"scale": term.scale.value, "clip": term.clip.each(1), "history": term.history_length}
-
-
-def _chosen(asset: _Asset, robot: Articulation) -> list[int]:
-    if asset.joint_names:
-        return robot.find(asset.joint_names, asset.preserve_order)
-    ids = asset.joint_ids.read_as(list[int | None]) if asset.joint_ids else [None]
-    if None in ids:  # a slice
-        return list(range(len(robot.names))[slice(*ids[:3])])
-    return list(asset.joint_ids.read_as(Joints).among(len(robot.names)))
