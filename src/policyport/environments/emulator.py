@@ -49,6 +49,9 @@ _JOBS: dict[str, Callable[[Any], list[str]]] = {
     "StickyActionEnv": lambda wrapper: [
         f"repeating the previous action with probability {wrapper.action_repeat_probability:g}"
     ],
+    "StickyAction": lambda wrapper: [
+        f"repeating the previous action with probability {wrapper.repeat_action_probability:g}"
+    ],
 }
 AT_RESET = (
     "AtariPreprocessing",

@@ -49,9 +49,14 @@ def frozen_statistics(env: Any) -> Iterator[None]:
 
 
 def is_neutral(wrapper: object) -> bool:
-    return type(wrapper).__name__ in NEUTRAL or bool(
-        kinds(wrapper) & {"RewardWrapper", "VectorRewardWrapper"}
+    """Whether a library vouches that it changes no observation and no action. A namesake does not count."""
+    home = type(wrapper).__module__.partition(".")[0]
+    if home in (*_LIBRARIES, "gym", "tianshou") and type(wrapper).__name__ in NEUTRAL:
+        return True
+    steps_itself = any(
+        vars(x).keys() & {"step", "reset"} for x in type(wrapper).__mro__ if not is_of_library(x)
     )
+    return bool(kinds(wrapper) & {"RewardWrapper", "VectorRewardWrapper"}) and not steps_itself
 
 
 def wrapped(env: Any) -> Any | None:
@@ -100,4 +105,8 @@ def remote_wrappers(env: Any) -> list[str]:
 
 def is_from_library(wrapper: object) -> bool:
     """Whether its own class is one of a library whose wrappers we know, and not a namesake or a subclass."""
-    return type(wrapper).__module__.partition(".")[0] in _LIBRARIES
+    return is_of_library(type(wrapper))
+
+
+def is_of_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _LIBRARIES

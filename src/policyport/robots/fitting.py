@@ -47,7 +47,9 @@ class ControllerFile:
         idle = [joint for joint in range(fitted.joint_count) if joint not in fitted.action.joints]
         if idle and self.kind != "policyport":
             listed = ", ".join(fitted.joint_names[x] if fitted.joint_names else str(x) for x in idle)
-            job = f"the joints {listed}, which no action drives, and whose targets are their default positions"
+            job = (
+                f"the joints {listed}, which no action drives, and whose targets are their default positions"
+            )
             yield left_to_user("undriven-joints", job)
         if name := next((term.name for term in self.controller.observation if not term.size), None):
             text = f"The size of {name} is what the network's width leaves over: {fitted.list_widths()}."

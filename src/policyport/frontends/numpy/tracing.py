@@ -79,14 +79,21 @@ class _AsNumber(type):
         return isinstance(value, cls.real)
 
 
+def _is_instance(value: Any, kinds: Any) -> bool:
+    """A traced value is what numpy would have in its place."""
+    return isinstance(np.zeros(value.shape, value.dtype)[()] if isinstance(value, Traced) else value, kinds)
+
+
 @contextmanager
 def numbers_traced_in(functions: Iterable[Any]) -> Iterator[None]:
-    """Let `float(x)` and `int(x)` take traced values, in the modules that define `functions`."""
+    """Let `float`, `int` and `isinstance` take traced values, in the modules that define `functions`."""
+    numbers = (_AsNumber(x.__name__, (), {"dtype": np.dtype(x), "real": x}) for x in (float, int))
+    stand_ins = {"isinstance": _is_instance, **{x.__name__: x for x in numbers}}
     with ExitStack() as undo:
-        for names, real in itertools.product([x.__globals__ for x in functions], (float, int)):
-            if real.__name__ not in names:
-                names[real.__name__] = _AsNumber(real.__name__, (), {"dtype": np.dtype(real), "real": real})
-                undo.callback(names.pop, real.__name__)
+        for names, name in itertools.product([x.__globals__ for x in functions], stand_ins):
+            if name not in names:
+                names[name] = stand_ins[name]
+                undo.callback(names.pop, name)
         yield
 
 

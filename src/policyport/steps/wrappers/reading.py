@@ -29,6 +29,7 @@ from policyport.steps.base import Originals, Step
 from policyport.steps.observations import Normalize
 from policyport.steps.wrappers.formulas import FORMULAS
 from policyport.steps.wrappers.isolation import Isolated
+from policyport.steps.wrappers.sharing import Trial, require_no_shared_writes, require_own_arrays
 from policyport.steps.wrappers.stepping import (
     LEAVE,
     FormulaStep,
@@ -36,8 +37,10 @@ from policyport.steps.wrappers.stepping import (
     PickKey,
     WrapperStep,
     cannot_build_in,
+    declared_space,
 )
 from policyport.steps.wrappers.table import is_in_table, preprocessing_wrappers, step_from_table
+from policyport.steps.wrappers.traced import TracedStep
 from policyport.steps.wrappers.tracing import samples_of, trace_wrapper
 from policyport.steps.wrappers.watching import (
     has_own_stepping,
@@ -120,7 +123,7 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
             f"{hidden} cannot be reached in other processes, or inside a TorchRL environment. Pass as env "
             f"one Gymnasium environment with the same wrappers, or a DummyVecEnv of it. {LEAVE}"
         )
-    bare = None
+    bare, trials = None, list[Trial]()
     for entry in others:
         if jobs := emulator_jobs(entry.wrapper):
             _leave_driving(as_left(entry.wrapper), jobs, wrappers)
@@ -130,9 +133,16 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
             bare
             or Environment(wrapped(entry.wrapper), "", [x.wrapper for x in others]).spec.observation_space
         )
-        if step := _step_of(entry, _observations_after(wrappers.steps, bare), wrappers, facts):
+        observations = _observations_after(wrappers.steps, bare)
+        step = _step_of(entry, observations, wrappers, facts)
+        if isinstance(step, WrapperStep):
+            trials.append(Trial(step, observations, samples_of(declared_space(step.wrapper, "action"))))
+        if isinstance(step, TracedStep):
+            require_own_arrays(trials[-1])
+        if step and (not isinstance(step, WrapperStep) or step.observes or step.acts):
             wrappers.steps.append(step)
             wrappers.built_in.append(entry.name)
+    require_no_shared_writes(trials)
     # Memory of what a wrapper observes needs the observation as it is there, just as changing it does.
     if any(step.stages_in or _has_memory(step) for step in wrappers.steps):
         wrappers.observation_space = bare
@@ -194,4 +204,4 @@ def _step_of(entry: FoundWrapper, observations: list[Any], wrappers: Wrappers, f
     elif not (step.observes or step.acts) and has_own_stepping(wrapper):
         text = f"{entry.name} changes no observation and no action, so it is not built in."
         wrappers.findings.append(note("stepping-left-out", text))
-    return step if step.observes or step.acts else None
+    return step

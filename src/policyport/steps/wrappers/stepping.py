@@ -32,7 +32,8 @@ MOST_CHOICES = 4096  # of a function that is built in as a table
 def cannot_build_in(wrapper: Any, problem: str) -> InputError:
     return InputError(
         f"The wrapper {type(wrapper).__name__} cannot be built in: {problem}\n"
-        f"Write it with plain numpy, and keep its memory in its own attributes. {LEAVE}"
+        "Write it with plain numpy, and keep its memory, and copies of any constants, in its own "
+        f"attributes. {LEAVE}"
     )
 
 

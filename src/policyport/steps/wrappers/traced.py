@@ -18,6 +18,7 @@ from policyport.contract.spaces import Space
 from policyport.frontends import trees
 from policyport.frontends.numpy.array import Traced
 from policyport.frontends.numpy.branches import Results, select
+from policyport.frontends.purity.values import contents
 from policyport.graph.builder import Tensor
 from policyport.steps.base import State, Tree
 from policyport.steps.observations import conformed
@@ -110,7 +111,15 @@ class TracedStep(WrapperStep):
 
     @property
     def findings(self) -> Sequence[Finding]:
-        if not (names := ", ".join(dict.fromkeys(str(slot.path[0]) for slot in self.flow.not_reset))):
+        fresh, used = self.isolated.copy(), self.isolated.copy()
+        with np.errstate(all="ignore"):
+            for wrapper in (fresh, used):
+                wrapper.reset(self.example)
+            used.step(self.machine.action, self.example, repeats=self.machine.repeats)
+            used.reset(self.example)
+        before, after = fresh.attributes(), used.attributes()
+        kept = [x for x in self._slots if contents(before.get(x.path)) != contents(after.get(x.path))]
+        if not (names := ", ".join(dict.fromkeys(str(x.path[0]) for x in (*self.flow.not_reset, *kept)))):
             return []
         text = (
             f"The reset of {self.name} leaves {names} as it is. In the export, each episode starts that anew."

@@ -33,6 +33,7 @@ from policyport.steps.wrappers.traced import Dataflow, TracedStep
 from policyport.steps.wrappers.watching import (
     WATCHED_STEPS,
     has_own_stepping,
+    may_repeat,
     plainly_hands_on,
     what_stepping_changes,
 )
@@ -55,11 +56,18 @@ def trace_wrapper(
         if not has_own_stepping(wrapper) or is_vectorised(wrapper) or is_from_library(wrapper):
             raise cannot_build_in(wrapper, str(error)) from error
         why = str(error)
+    if not may_play and may_repeat(wrapper):
+        raise InputError(
+            f"Only play can show how often {type(wrapper).__name__} steps the environment, since {why}\n"
+            "Pass the wrapped environment as env."
+        )
     # A step that only shapes rewards or keeps records may do anything, as long as it changes nothing else.
     changed, repeats = (
         what_stepping_changes(wrapper, Isolated.of(wrapper, methods_only=True)) if may_play else ("", 1)
     )
-    if changed or not (plainly_hands_on(wrapper) or _is_said_to_be_plain(wrapper, why, may_play, facts)):
+    if changed or not (
+        plainly_hands_on(wrapper, may_play) or _is_said_to_be_plain(wrapper, why, may_play, facts)
+    ):
         raise cannot_build_in(wrapper, f"its step or reset changes {changed or 'what passes'}, and {why}")
     try:
         return tracer.step(methods_only=True)[0], repeats

@@ -9,29 +9,33 @@ from itertools import takewhile
 from typing import Any
 
 from policyport.contract.errors import as_input_error
-from policyport.steps.wrappers.isolation import Isolated, detached
+from policyport.environments.wrappers import is_of_library
+from policyport.steps.wrappers.isolation import Isolated, borrowed_by, detached
 
 WATCHED_STEPS = 300
-_BASES = ("Wrapper", "ObservationWrapper", "ActionWrapper", "VectorWrapper")
-_BASES_OF_VECTORS = ("VectorObservationWrapper", "VectorActionWrapper")
+_OWN_FUNCTION = re.compile(r"(self\.)?(?!(abs|float|int|len|max|min|print|sum)$)\w+")
+_BASES = (
+    *("Wrapper", "ObservationWrapper", "ActionWrapper"),
+    *("VectorWrapper", "VectorObservationWrapper", "VectorActionWrapper"),
+)
 
 
 def has_own_stepping(wrapper: Any) -> bool:
     """Whether `step` or `reset` is other than that of Gymnasium's base classes."""
-    owners = {
-        next(base.__name__ for base in type(wrapper).__mro__ if name in vars(base))
-        for name in ("step", "reset")
-    }
-    return not owners <= {*_BASES, *_BASES_OF_VECTORS}
+    return bool(_own_stepping(wrapper))
 
 
-def plainly_hands_on(wrapper: Any) -> bool:
+def _own_stepping(wrapper: Any) -> list[Any]:
+    own = takewhile(lambda x: not (x.__name__ in _BASES and is_of_library(x)), type(wrapper).__mro__)
+    return [vars(base)[name] for base in own for name in ("step", "reset") if name in vars(base)]
+
+
+def plainly_hands_on(wrapper: Any, was_played: bool) -> bool:
     """Whether the code of `step` and `reset` shows that they pass actions and observations on untouched.
 
     Play alone cannot show that, since a change may come only rarely.
     """
-    own = takewhile(lambda x: x.__name__ not in (*_BASES, *_BASES_OF_VECTORS), type(wrapper).__mro__)
-    methods = [vars(base)[name] for base in own for name in ("step", "reset") if name in vars(base)]
+    methods = _own_stepping(wrapper)
     try:
         trees = [ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(x)))).body[0] for x in methods]
     except (OSError, TypeError, SyntaxError):  # as for a class that was typed at a prompt
@@ -41,10 +45,10 @@ def plainly_hands_on(wrapper: Any) -> bool:
     written = (_written_by(node) for tree in trees for node in ast.walk(tree))
     if any(read.intersection(re.findall(r"^self\.(\w+)", ast.unparse(x))) for x in written if x):
         return False
-    return all(isinstance(tree, ast.FunctionDef) and _hands_on(tree) for tree in trees)
+    return all(isinstance(tree, ast.FunctionDef) and _hands_on(tree, was_played) for tree in trees)
 
 
-def _hands_on(method: ast.FunctionDef) -> bool:
+def _hands_on(method: ast.FunctionDef, was_played: bool) -> bool:
     """Whether it calls inward once, with its own action, and returns the observation that it got."""
     nodes, inward = list(ast.walk(method)), (f"self.env.{method.name}", f"super().{method.name}")
     calls = [x for x in nodes if isinstance(x, ast.Call) and ast.unparse(x.func) in inward]
@@ -56,10 +60,29 @@ def _hands_on(method: ast.FunctionDef) -> bool:
     written = (x for node in nodes if (x := _written_by(node)) and x not in bound)
     if any(re.split(r"[\[.]", ast.unparse(x))[0] in passing for x in written):
         return False
+    # Only play shows what a function of the user's own does to its arguments.
+    others = (
+        x
+        for x in nodes
+        if isinstance(x, ast.Call) and x is not calls[0] and _OWN_FUNCTION.fullmatch(ast.unparse(x.func))
+    )
+    arguments = (x for call in others for x in (*call.args, *(keyword.value for keyword in call.keywords)))
+    if not was_played and any(ast.unparse(x) in passing for x in arguments):
+        return False
     returned = (x.value for x in nodes if isinstance(x, ast.Return))
     return all(
         x is calls[0] or (x and bound and ast.unparse(_first(x)) == ast.unparse(bound[0])) for x in returned
     )
+
+
+def may_repeat(wrapper: Any) -> bool:
+    """Whether its `step` has a loop around a step of the environment."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(type(wrapper).step))))
+    except (OSError, TypeError, SyntaxError):
+        return False
+    loops = (x for x in ast.walk(tree) if isinstance(x, (ast.For, ast.While, ast.ListComp)))
+    return any(".step(" in ast.unparse(loop) for loop in loops)
 
 
 def _written_by(node: ast.AST) -> ast.AST | None:
@@ -102,7 +125,7 @@ def what_stepping_changes(wrapper: Any, methods: Isolated) -> tuple[str, int]:
     from gymnasium.utils.env_checker import data_equivalence
 
     beneath, actions, is_over = _Watched(wrapper.env), copy.deepcopy(wrapper.action_space), True
-    copied, counts = detached(wrapper, beneath), set()
+    copied, counts = detached(wrapper, beneath, {id(x): x for x in borrowed_by(wrapper)}), set()
     actions.seed(0)
     with as_input_error(
         f"Playing under {type(wrapper).__name__} failed", "It must take any action of its space."
