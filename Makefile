@@ -10,7 +10,7 @@ PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadgroup --durations 15
 unexport PYTHONDONTWRITEBYTECODE
 
 # uv reads none of pip's settings, so it is told where pip would look.
-pip_setting = $(or $(PIP_$(1)),$(shell $(PYTHON) -m pip config get global.$(2) 2>/dev/null))
+pip_setting = $(or $(PIP_$(1)),$(shell python3 -m pip config get global.$(2) 2>/dev/null))
 INDEX := $(call pip_setting,INDEX_URL,index-url)
 INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(call pip_setting,FIND_LINKS,find-links)) $(addprefix --default-index ,$(INDEX))
 

@@ -171,6 +171,7 @@ def _precompiled_intrinsics(tmp_path_factory):
 def _settled_heap():
     """Scanning the imported frameworks for garbage, again and again, is a fifth of a small export."""
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(tryfirst=True)

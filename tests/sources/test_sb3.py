@@ -345,7 +345,10 @@ def test_wrappers_in_other_processes_are_named(tmp_path):
     ):
         env = SubprocVecEnv([lambda wrap=wrap: wrap(gymnasium.make("Pendulum-v1"))], start_method="fork")
         model = make("PPO", env=env)
-        assert policyport.export(model, tmp_path).left_to_user == left
+        if left:
+            with pytest.raises(policyport.InputError, match=r"FlattenObservation cannot be reached.*as env"):
+                policyport.export(model, tmp_path)
+        assert policyport.export(model, tmp_path, wrappers="leave" if left else None).left_to_user == left
         env.close()
     with pytest.raises(policyport.InputError, match=r"other processes.*env="):
         policyport.export(model, tmp_path)

@@ -36,6 +36,9 @@ class TorchFunction(Source):
         try:
             return JaxFunction().load(thing, options)
         except InputError as as_jax:
+            lacks_a_method = isinstance(as_jax.__cause__, (AttributeError, TypeError))
+            if "torch" not in packages and not lacks_a_method:  # it runs in JAX, and is refused as that
+                raise
             try:
                 return Module().load(Function(thing), options)
             except InputError:
