@@ -258,17 +258,16 @@ class Timed(gymnasium.ObservationWrapper):
         return np.clip(observation, -1e4, self.limit(self))
 
 
-def test_a_wrapper_may_count_and_time_itself_but_not_act_on_that(tmp_path):
+@pytest.mark.slow
+def test_a_wrapper_may_time_itself_but_not_act_on_that_and_its_count_is_state(tmp_path):
     def export(limit):
         env = Timed(Walk(gymnasium.spaces.Box(-1, 1, (2,))), limit)
         return policyport.export(nn.Linear(2, 2), tmp_path, env=env)
 
-    for limit, named in (
-        (lambda self: 1e3 if 1080 <= self.calls % 1440 < 1200 else 1e4, "Timed .* memory in calls"),
-        (lambda self: 1e3 if self.seen_at % 86_400 < 1 else 1e4, "Timed .* clock .time.monotonic"),
-    ):
-        with pytest.raises(policyport.InputError, match=named):
-            export(limit)
+    with pytest.raises(policyport.InputError, match=r"Timed .* clock .time.monotonic"):
+        export(lambda self: 1e3 if self.seen_at % 86_400 < 1 else 1e4)
+    export(lambda self: 1e3 if 1080 <= self.calls % 1440 < 1200 else 1e4)
+    assert names_of(tmp_path, "inputs") == ["obs", "state_calls"]
     assert export(lambda self: 0.5).passed
 
 

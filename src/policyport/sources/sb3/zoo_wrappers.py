@@ -70,7 +70,9 @@ def _named_environment(run: ZooRun) -> Any:
     try:
         return make_registered(name, {})
     except InputError as error:
-        raise InputError(f"The wrappers in {run.config} need their environment. {error} {LEAVE}") from error
+        raise InputError(
+            f"The wrappers in {run.config} need their environment. Pass it with --env. {error} {LEAVE}"
+        ) from error
 
 
 def _wrapped(env: Any, wrapper: Named, run: ZooRun, trust: bool) -> Any:

@@ -1,8 +1,10 @@
 """Sorting the wrappers of an environment: built in, left to whoever drives it, harmless, or refused."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -197,7 +199,7 @@ def _step_of(entry: FoundWrapper, observations: list[Any], wrappers: Wrappers, f
             wrapper, Isolated.of(wrapper, methods_only=not has_own_stepping(wrapper)), observations[0]
         )
     if kinds(wrapper) & {"VectorizeTransformObservation", "VectorizeTransformAction"}:
-        wrapper = wrapper.wrapper  # which it applies to each member
+        wrapper = _for_one_member(wrapper)
     step, repeats = trace_wrapper(wrapper, observations, entry.may_play, facts)
     if repeats > 1:
         _leave_driving(LeftWrapper(entry.name, repeats), [repeating(repeats)], wrappers)
@@ -205,3 +207,12 @@ def _step_of(entry: FoundWrapper, observations: list[Any], wrappers: Wrappers, f
         text = f"{entry.name} changes no observation and no action, so it is not built in."
         wrappers.findings.append(note("stepping-left-out", text))
     return step
+
+
+def _for_one_member(vectorised: Any) -> Any:
+    """Give the wrapper that `vectorised` applies to each member, over a stand-in that has both spaces."""
+    single, beneath = copy.copy(vectorised.wrapper), wrapped(vectorised)
+    single.env = SimpleNamespace(
+        observation_space=beneath.single_observation_space, action_space=beneath.single_action_space
+    )
+    return single
