@@ -112,6 +112,12 @@ RIGHT = {
     "in place, on what nothing else uses": lambda: Halved(Doubled(LowPass(drawing()))),
     "a copy of a constant": lambda: borrowing(lambda env: env.position[:4].copy(), lambda x: x),
     "an environment that is held and not read": lambda: borrowing(lambda env: env, lambda env: 1),
+    "numpy's type as the function": lambda: wrappers.TransformObservation(drawing(), np.float32, None),
+    "numpy's types in its code": lambda: wrappers.TransformObservation(
+        drawing(),
+        lambda x: np.float32([x[1], *x[1:]]).astype(np.float32) + np.ones(4, dtype=np.float32),
+        None,
+    ),
     "a lambda of its own": lambda: FromTheStart(drawing()),
     "the innermost space": lambda: ByTheInnermostSpace(wrappers.RescaleObservation(drawing(), -8, 8)),
     "a reward wrapper with a step": lambda: clipping("Penalty", gym.RewardWrapper),

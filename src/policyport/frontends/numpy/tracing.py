@@ -1,7 +1,6 @@
 """Running a function of numpy arrays on the tensors of a graph."""
 
 import dis
-import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,10 +15,13 @@ from policyport.contract import spaces
 from policyport.contract.errors import first_line
 from policyport.frontends import trees
 from policyport.frontends.numpy import opencv
-from policyport.frontends.numpy.array import Traced, UntraceableError, all_traced
+from policyport.frontends.numpy.array import Traced, UntraceableError, all_traced, find_traced
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.purity.values import SEQUENCES
+from policyport.frontends.purity.watching import is_library
 
+_NUMPY_TYPES = (np.float32, np.float64, np.int32, np.int64, np.uint8)
+_CONVERSIONS = (np.array, np.asarray)
 _LIBRARIES = ("numpy", "policyport", "onnx", "onnx_ir", "google", "ml_dtypes", "typing", "functools")
 
 
@@ -67,16 +69,33 @@ def _is_raised_by_user(error: Exception) -> bool:
 
 
 class _AsNumber(type):
-    """Makes a stand-in for `float` or `int` that leaves a traced value in the graph."""
+    """Makes a stand-in for `float`, `int` or a type of numpy's that leaves a traced value in the graph."""
 
     dtype: np.dtype  # so that numpy still takes the stand-in for a type
     real: type
 
     def __call__(cls, value: Any = 0, *more: Any) -> Any:
-        return value.item().astype(cls.dtype) if isinstance(value, Traced) else cls.real(value, *more)
+        if (anchor := find_traced(value)) is None:
+            return cls.real(value, *more)
+        return (anchor.like(value) if issubclass(cls.real, np.generic) else anchor.item()).astype(cls.dtype)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, cls.real)
+
+
+def traceable(function: Any) -> Any:
+    """Give what stands for `function` in a trace, which differs for `float` or `np.float32`, for example."""
+    if function in (float, int) or function in _NUMPY_TYPES:
+        return _AsNumber(function.__name__, (), {"dtype": np.dtype(function), "real": function})
+    return getattr(np, function.__name__) if function in _CONVERSIONS else function
+
+
+class _Numpy:
+    """Stands for numpy in a module of the user's. Its own types cannot be replaced for the whole process."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(np, name)
+        return traceable(value) if isinstance(value, type) else value
 
 
 def _is_instance(value: Any, kinds: Any) -> bool:
@@ -86,14 +105,17 @@ def _is_instance(value: Any, kinds: Any) -> bool:
 
 @contextmanager
 def numbers_traced_in(functions: Iterable[Any]) -> Iterator[None]:
-    """Let `float`, `int` and `isinstance` take traced values, in the modules that define `functions`."""
-    numbers = (_AsNumber(x.__name__, (), {"dtype": np.dtype(x), "real": x}) for x in (float, int))
-    stand_ins = {"isinstance": _is_instance, **{x.__name__: x for x in numbers}}
+    """Let `isinstance` and the types of numbers take traced values, in the modules that define `functions`."""
+    stand_ins = {"isinstance": _is_instance, "float": traceable(float), "int": traceable(int)}
     with ExitStack() as undo:
-        for names, name in itertools.product([x.__globals__ for x in functions], stand_ins):
-            if name not in names:
+        for names in (function.__globals__ for function in functions):
+            for name in stand_ins.keys() - names.keys():
                 names[name] = stand_ins[name]
                 undo.callback(names.pop, name)
+            is_users = not is_library(names.get("__name__", ""))
+            for name in [name for name, value in names.items() if value is np and is_users]:
+                names[name] = _Numpy()
+                undo.callback(names.__setitem__, name, np)
         yield
 
 

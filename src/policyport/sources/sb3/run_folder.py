@@ -48,7 +48,8 @@ def read_zoo_run(checkpoint: Path) -> ZooRun:
         single, vector = (_named(settings.get(key)) for key in ("env_wrapper", "vec_env_wrapper"))
         frames = from_plain(settings.get("frame_stack") or 1, int)
         # The Zoo's default is not to normalise. Anyone's config may be silent because the script decides.
-        normalizes = _normalizes(settings.get("normalize", False if _is_the_zoos(config) else None))
+        is_the_zoos = _is_the_zoos(config) or single or vector
+        normalizes = _normalizes(settings.get("normalize", False if is_the_zoos else None))
         return ZooRun(max(frames, 1), single, vector, normalizes, config)
 
 

@@ -18,7 +18,7 @@ from policyport.contract.names import identifiers
 from policyport.frontends import trees
 from policyport.frontends.numpy.array import Traced, UntraceableError
 from policyport.frontends.numpy.branches import Expressions, Results, all_ways
-from policyport.frontends.numpy.tracing import numbers_traced_in, trace_numpy
+from policyport.frontends.numpy.tracing import numbers_traced_in, trace_numpy, traceable
 from policyport.frontends.purity.values import contents
 from policyport.graph.builder import Builder, Tensor
 from policyport.steps.wrappers import formulas
@@ -161,6 +161,8 @@ class Machine:
                 partial(self._unknown, counter=Counter()),
             )
             wrapper.change_attributes(lambda path, x: self._recall(x) if isinstance(x, Slot) else x)
+            if callable(function := vars(wrapper.wrapper).get("func")):  # of Gymnasium's Transform wrappers
+                wrapper.wrapper.func = traceable(function)
             if is_reset:
                 return {OBSERVATION: wrapper.reset(observation, unknown), **self._next_phase(wrapper)}
             choice = next(
