@@ -99,6 +99,16 @@ def test_a_clock_or_a_counter_is_refused_only_if_it_can_change_the_action(jax, t
     assert not policyport.export(counting(lambda calls, now: 1.0), tmp_path, obs_shape=5).warnings
 
 
+def test_an_op_that_cannot_be_converted_is_named_with_its_line(jax, tmp_path):
+    def act(obs):
+        return jax.pure_callback(np.sin, obs, obs, vmap_method="sequential")
+
+    with pytest.raises(
+        policyport.InputError, match=r"pure_callback.*test_jax\.py:\d+: return jax\.pure_callback"
+    ):
+        policyport.export(act, tmp_path, obs_shape=5)
+
+
 def test_a_function_named_on_the_command_line(cli, tmp_path):
     (tmp_path / "policy.py").write_text("import jax.numpy as jnp\n\ndef act(obs):\n    return jnp.sin(obs)\n")
     result = cli("export", f"{tmp_path}/policy.py:act", "-o", tmp_path / "out", "--obs-shape", 2)

@@ -1,9 +1,13 @@
 """Run a JAX step for the reference, and convert it for the graph, with noise inputs for its draws."""
 
+import linecache
 import math
+import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,16 +16,19 @@ import jax2onnx
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from policyport.contract.errors import InputError, calling_user_code
+from policyport.contract.errors import InputError, calling_user_code, first_line
 from policyport.frontends import trees
 from policyport.frontends.onnx.network import OnnxNetwork
 from policyport.frontends.onnx.reading import read_model
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
+from policyport.graph.origins import Line
 
 _CONVERTED = "The converted function"
 _CANNOT_TRACE = "It must work under jax.jit, and use only operations that jax2onnx converts."
 
+_OURS = str(Path(__file__).parents[2])
+_LIBRARIES = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))
 # Gives the noise for the next draw, from its kind, which is a method of `Noise`, and its shape.
 _NextNoise = Callable[[str, tuple[int, ...]], Any]
 
@@ -77,7 +84,7 @@ class JaxNetwork:
             specs = [jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for x in feeds]
             # Traced first, so that jax2onnx meets JAX's primitives, not its own versions of layers.
             program = jax.make_jaxpr(jax.vmap(step_of_row))(*specs)
-            model = read_model(jax2onnx.to_onnx(jaxpr_as_fun(program), specs), _CONVERTED)
+            model = read_model(_to_onnx(program, specs), _CONVERTED)
         given = dict(zip((str(x.name) for x in model.graph.inputs), feeds, strict=True))
 
         def step(run: Any, _: StepInput) -> StepOutput:
@@ -139,3 +146,31 @@ def _replacing_draws(noise: _NextNoise) -> Iterator[None]:
     # A compiled function would keep the draws that it was first traced with.
     with patched(*(Patch(jax.random, *pair) for pair in replacements.items())), jax.disable_jit():
         yield
+
+
+def _to_onnx(program: Any, specs: Sequence[Any]) -> Any:
+    try:
+        return jax2onnx.to_onnx(jaxpr_as_fun(program), specs)
+    except Exception as error:
+        # The converter's errors do not hold the equation that it was working on, but its frames do.
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        equations = [x for frame in frames if hasattr(x := frame.f_locals.get("eqn"), "source_info")]
+        if not (line := next(filter(None, map(_users_line, equations[::-1])), None)):
+            raise
+        raise InputError(
+            f"The function uses {equations[-1].primitive.name}, which cannot be converted "
+            f"({first_line(error)}), {line}\nWrite it in another way."
+        ) from error
+
+
+def _users_line(equation: Any) -> Line | None:
+    """Find the innermost line of the user's own, among those beneath our call of the function."""
+    for frame in getattr(equation.source_info.traceback, "frames", ()):
+        if frame.file_name.startswith(_OURS):
+            return None
+        if not frame.file_name.startswith(_LIBRARIES):
+            return Line(
+                f"{frame.file_name}:{frame.line_num}",
+                linecache.getline(frame.file_name, frame.line_num).strip(),
+            )
+    return None
