@@ -105,7 +105,7 @@ def _is_instance(value: Any, kinds: Any) -> bool:
 
 @contextmanager
 def numbers_traced_in(functions: Iterable[Any]) -> Iterator[None]:
-    """Let `isinstance` and the types of numbers take traced values, in the modules that define `functions`."""
+    """Let `isinstance` and the types of numbers take traced values, in the modules of `functions`."""
     stand_ins = {"isinstance": _is_instance, "float": traceable(float), "int": traceable(int)}
     with ExitStack() as undo:
         for names in (function.__globals__ for function in functions):
