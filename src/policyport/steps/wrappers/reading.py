@@ -211,7 +211,7 @@ def _step_of(entry: FoundWrapper, observations: list[Any], wrappers: Wrappers, f
 
 def _for_one_member(vectorised: Any) -> Any:
     """Give the wrapper that `vectorised` applies to each member, over a stand-in that has both spaces."""
-    single, beneath = copy.copy(vectorised.wrapper), wrapped(vectorised)
+    single, beneath = copy.copy(vectorised.wrapper), vectorised.env
     single.env = SimpleNamespace(
         observation_space=beneath.single_observation_space, action_space=beneath.single_action_space
     )
