@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import shutil
 import sys
 import types
@@ -291,7 +292,7 @@ def test_the_runs_own_file_is_a_witness_and_settles_the_activation(name, kind, t
     answers = answers_of(runner, rows)
     getattr(runner, f"export_policy_to_{kind}")(str(folder / "exported"))
     config = folder / "params/agent.yaml"
-    config.write_text(config.read_text().replace("activation:", "forgotten:"))
+    config.write_text(re.sub(r" *activation:.*\n", "", config.read_text()))
     report = assert_exports(folder, tmp_path / "out", rows, answers)
     assert "exported/policy" in report.coverage
     assert [fact.origin for fact in report.facts if fact.name == "activation"] == ["evidence"]

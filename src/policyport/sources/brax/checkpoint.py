@@ -35,6 +35,7 @@ _RECORDS = (
     "brax.training.agents.ppo.losses.PPONetworkParams",
     "brax.training.types.UInt64",
 )
+_MODE = "brax.training.acme.running_statistics.NormalizationMode"  # of how the statistics were gathered
 _ARRAYS = ("jax._src.array._reconstruct_array", "jax._src.device_array.reconstruct_device_array")
 
 
@@ -46,11 +47,18 @@ def _array(value: Any, inner: Callable[[Any], Any]) -> Any:
     return inner(array)
 
 
+def _mode_by_name(value: Any, inner: Callable[[Any], Any]) -> None:
+    """Early releases of Python 3.11 pickle an enum's member as an attribute of its class."""
+    if getattr(value.arguments[0], "name", None) != _MODE:
+        raise ValueError("it looks up an attribute, which Brax's parameters never do")
+
+
 _PLAIN = {
     **dict.fromkeys(_RECORDS, lambda value, inner: inner(value.state)),
     **dict.fromkeys(_ARRAYS, _array),
     "flax.core.frozen_dict.FrozenDict": lambda value, inner: inner(value.arguments[0]),
-    "brax.training.acme.running_statistics.NormalizationMode": lambda value, inner: None,
+    _MODE: lambda value, inner: None,
+    "builtins.getattr": _mode_by_name,
 }
 
 
