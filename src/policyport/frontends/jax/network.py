@@ -154,7 +154,9 @@ def _to_onnx(program: Any, specs: Sequence[Any]) -> Any:
     except Exception as error:
         # The converter's errors do not hold the equation that it was working on, but its frames do.
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        equations = [x for frame in frames if hasattr(x := frame.f_locals.get("eqn"), "source_info")]
+        equations: list[Any] = [
+            x for frame in frames if hasattr(x := frame.f_locals.get("eqn"), "source_info")
+        ]
         if not (line := next(filter(None, map(_users_line, equations[::-1])), None)):
             raise
         raise InputError(
