@@ -27,7 +27,9 @@ SLOW_PATHS = (
     *("targets/test_savedmodel.py", "targets/test_formulas.py", "targets/test_onnx_nodes.py"),
     *("sources/rebuilding", "sources/test_decision_transformer.py", "sources/test_other_files.py"),
     *(f"sources/test_{name}.py" for name in ("cleanrl", "d3rlpy", "rllib", "torchrl", "tf_models")),
-    *("robots/test_formats.py", "verification/test_inputs.py"),
+    *("robots/test_formats.py", "robots/test_walking.py", "bundle/test_leaks.py", "cli/test_bench.py"),
+    *("verification/test_inputs.py", "verification/test_infinity.py", "sources/test_torchscript.py"),
+    *("steps/test_left.py", "steps/test_vectors_and_zoo.py"),
 )
 SLOW_FIXTURES = {"corpus", "side_python", "release"}
 

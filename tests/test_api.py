@@ -81,6 +81,7 @@ def test_our_own_exception_is_our_bug(network_file, tmp_path, monkeypatch):
         policyport.export(mlp(4, 2), tmp_path / "out", obs_shape=(4,))
 
 
+@pytest.mark.slow
 def test_overlapping_exports_succeed_and_leave_the_process_as_it_was(tmp_path):
     from tests.policies.environments import CHOICE
     from tests.policies.tianshou_kinds import make_policy, net

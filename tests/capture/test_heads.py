@@ -111,6 +111,7 @@ ML_AGENTS = {
 
 @pytest.mark.parametrize("sample", [False, True])
 @pytest.mark.parametrize("kind", ML_AGENTS)
+@pytest.mark.slow
 def test_ml_agents(kind, sample, tmp_path):
     version, outputs, body = ML_AGENTS[kind]
     ends, constants = (

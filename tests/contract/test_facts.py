@@ -64,6 +64,7 @@ def test_one_question_names_every_open_fact_before_anything_is_traced(checkpoint
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_recording_settles_what_only_one_value_explains(checkpoint, tmp_path):
     (file, actions), out = checkpoint, tmp_path / "out"
     trace = record(tmp_path / "real.npz", actions)

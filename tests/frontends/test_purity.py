@@ -211,6 +211,7 @@ def test_a_window_that_no_replay_would_reach_is_refused_by_name(module, named, t
         policyport.export(module, tmp_path, obs_shape=(2,))
 
 
+@pytest.mark.slow
 def test_timers_counters_and_draws_that_change_no_action_pass(tmp_path):
     def step(self, obs):
         start = monotonic()

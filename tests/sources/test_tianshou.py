@@ -36,6 +36,7 @@ def assert_acts_like(bundle, policy, prepare=lambda obs: obs):
     np.testing.assert_allclose(policyport.load(bundle).act(OBS), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_tolerate_what_only_training_uses(tmp_path):
     trained, agent = ppo(0)
     saved = {name: value for name, value in agent.state_dict().items() if "critic" not in name}

@@ -224,6 +224,7 @@ def test_any_stack_of_them(seed, tmp_path):
     assert_plays_alike(env, lambda obs: network(as_batch(obs))[0].detach().numpy(), tmp_path, ["onnx"])
 
 
+@pytest.mark.slow
 def test_memory_that_no_reset_clears_is_asked_about_unless_it_is_blank(tmp_path):
     network, env = Network(np.ones(4), 3), Averaged(drawing())
     assert "wrapper-memory-restarts" in codes_of(policyport.export(network, tmp_path, env=env, episodes=1))

@@ -145,6 +145,7 @@ def test_a_bundle_plays_in_the_environment_with_or_without_its_wrappers(tmp_path
     assert policyport.export(tmp_path / "out", tmp_path / "again", env=_deep()).passed
 
 
+@pytest.mark.slow
 def test_a_recording_of_the_innermost_environment_checks_the_export(tmp_path):
     env = _deep()
     network = network_for(env)

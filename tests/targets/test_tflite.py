@@ -110,6 +110,7 @@ def test_everything_runs_in_tflite_runtime_2_14(side_python, tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_layers_run_in_tflite_micro(name, tmp_path):
     program, feeds, expected = layer_case(name)
     tflite.write_program(program, tmp_path, name)
