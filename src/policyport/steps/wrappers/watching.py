@@ -35,14 +35,10 @@ def plainly_hands_on(wrapper: Any, was_played: bool) -> bool:
 
     Play alone cannot show that, since a change may come only rarely.
     """
-    methods = _own_stepping(wrapper)
-    try:
-        trees = [ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(x)))).body[0] for x in methods]
-    except (OSError, TypeError, SyntaxError):  # as for a class that was typed at a prompt
-        return False
+    trees = [_parsed(method) for method in _own_stepping(wrapper)]
     codes = (getattr(type(wrapper), name, None) for name in ("observation", "action"))
     read = {name for method in codes if method for name in method.__code__.co_names} - {"env"}
-    written = (_written_by(node) for tree in trees for node in ast.walk(tree))
+    written = (_written_by(node) for tree in trees if tree for node in ast.walk(tree))
     if any(read.intersection(re.findall(r"^self\.(\w+)", ast.unparse(x))) for x in written if x):
         return False
     return all(isinstance(tree, ast.FunctionDef) and _hands_on(tree, was_played) for tree in trees)
@@ -77,12 +73,17 @@ def _hands_on(method: ast.FunctionDef, was_played: bool) -> bool:
 
 def may_repeat(wrapper: Any) -> bool:
     """Whether its `step` has a loop around a step of the environment."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(type(wrapper).step))))
-    except (OSError, TypeError, SyntaxError):
+    if (tree := _parsed(type(wrapper).step)) is None:
         return False
     loops = (x for x in ast.walk(tree) if isinstance(x, (ast.For, ast.While, ast.ListComp)))
     return any(".step(" in ast.unparse(loop) for loop in loops)
+
+
+def _parsed(method: Any) -> ast.stmt | None:
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(method)))).body[0]
+    except (OSError, TypeError, SyntaxError):  # as for a class that was typed at a prompt
+        return None
 
 
 def _written_by(node: ast.AST) -> ast.AST | None:
