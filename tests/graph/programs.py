@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from policyport.graph import ops
-from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
+from policyport.graph import control, ops
+from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, LONG
 from policyport.graph.program import Program, Value, apply, constant
 
 
@@ -55,6 +55,14 @@ def _integers(rng, x):
     n = ops.cast(ops.floor(ops.clip(x, -3, 3) * 3.1416 + 0.271), INT)
     n = ops.select((n <= 2) & ~ops.equal(n, 0) | (n < -5), ops.absolute(n) * 3 - 4, -n) / 2
     return ops.cast(_pick(rng, [ops.reduce_sum, ops.reduce_max])(n, [rng.integers(x.rank)]) + n, FLOAT) * 0.11
+
+
+def _wide_integers(rng, x):
+    n = ops.cast(ops.floor(ops.clip(x, -3, 3) * 3.1416 + 0.271), LONG) * 6_364_136_223_846_793 + 1_442_695
+    n = ops.select(n < 0, ops.absolute(n), -n / _pick(rng, [7, -10_000_019, 2**40 + 1]))
+    n = _pick(rng, [ops.reduce_sum, ops.reduce_max])(n, [rng.integers(x.rank)]) + n
+    rest = ops.mod(ops.cast(ops.mod(n, 1_000_003), INT) - 500_000, _pick(rng, [13, -13]))
+    return ops.cast(rest, FLOAT) * 0.11
 
 
 def _gather(rng, x):
@@ -109,7 +117,7 @@ _UNARY = [
 ]
 _STEPS = [
     *[_in_any_dtype(_transpose), _transpose, _transpose, _transpose, _reshape, _reshape, _binary, _binary],
-    *[_integers, _in_any_dtype(_gather), _gather, _look_up, _matmul, _conv, _pool],
+    *[_integers, _wide_integers, _in_any_dtype(_gather), _gather, _look_up, _matmul, _conv, _pool],
     lambda rng, x: _pick(rng, _UNARY)(x),
     lambda rng, x: _pick(rng, _UNARY)(x),
     lambda rng, x: ops.select(
@@ -145,6 +153,49 @@ def random_program(seed, chains=10):
     rng = np.random.default_rng(seed)
     inputs = {"image": Value((1, 4, 3, 6), FLOAT), "deep": Value((1, 2, 3, 2, 2, 3), FLOAT)}
     return Program(inputs, {f"y{i}": _chain(rng, _pick(rng, list(inputs.values()))) for i in range(chains)})
+
+
+def _same_shape(rng, x, depth):
+    """Random steps from `x` to a value of its shape, among which are branches and loops."""
+    x = ops.tanh(x @ _weights(rng, 6, 6) + _weights(rng, 6))
+    return _pick(rng, [_branch, _loop, _branch, _loop, _swapping_loop])(rng, x, depth - 1) if depth else x
+
+
+def _holds(rng, x):
+    return ops.reshape(ops.gather(x, rng.integers(6), 1) > 0.0123, _pick(rng, [(), (1,)]))
+
+
+def _branch(rng, x, depth):
+    def side():
+        y = _same_shape(rng, x, depth)
+        return [y, y > 0.1234, ops.argmax(y), _pick(rng, [x, _weights(rng, 1, 6)])]
+
+    y, flags, index, other = control.cond(_holds(rng, x), side, side)
+    return ops.select(flags, y, other) + ops.one_hot(index, 6)
+
+
+def _loop(rng, x, depth):
+    table, stops_early = _weights(rng, 4, 6), rng.random() < 0.6
+
+    def body(iteration, carried):
+        *_, y, count = carried
+        y = _same_shape(rng, y + ops.gather(table, iteration) + x, depth)
+        return [ops.reshape(_holds(rng, y), ())] * stops_early + [y, count * 2**31 + 3]
+
+    going = [ops.reshape(_holds(rng, x), ())] * stops_early
+    *_, y, count = control.loop(4, [*going, x, constant(1, LONG)], body, stops_early)
+    return y + ops.cast(ops.mod(count, 7), FLOAT)
+
+
+def _swapping_loop(rng, x, depth):
+    a, b = control.loop(3, [x, -x], lambda _, old: [old[1], _same_shape(rng, old[0], depth)], False)
+    return a - 2 * b
+
+
+def random_control_flow(seed, chains=6):
+    """A program for one row, with an output per chain of nested branches and loops."""
+    rng, x = np.random.default_rng(seed), Value((1, 6), FLOAT)
+    return Program({"x": x}, {f"y{i}": _same_shape(rng, x, 3) for i in range(chains)})
 
 
 def random_feeds(program, rows=1):

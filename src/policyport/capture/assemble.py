@@ -8,10 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from policyport.capture.choosing import choose, explore, scores_of
+from policyport.capture.finishing import finished, states_to_widen
 from policyport.capture.inputs import PolicyInputs
 from policyport.capture.outline import Outline
 from policyport.capture.training import TrainingHeads, autodiff_of, training_heads, with_inner_choices
 from policyport.contract import spaces
+from policyport.contract.branches import LoopLimit
 from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding, note
 from policyport.contract.manifest import Manifest, Stage
@@ -29,7 +31,10 @@ from policyport.contract.spaces import KeyPath
 from policyport.contract.training import Autodiff, Head
 from policyport.frontends import trees
 from policyport.frontends.step import StepInput, StepOutput, TracedStep
+from policyport.frontends.ways import loop_limit
 from policyport.graph.builder import Tensor
+from policyport.graph.cost import estimate_work
+from policyport.graph.decisions import Decisions
 from policyport.graph.offsets import large_offsets
 from policyport.graph.tidy import check_exportable, first_outputs, tidy
 from policyport.sources.base import LoadedPolicy, Request
@@ -59,27 +64,24 @@ class Captured:
     fixed_batch: int | None = None
     scores: Mapping[str, TensorSpec] = field(default_factory=dict)  # by the action that they decide
     training: TrainingGraph | None = None
+    decisions: Decisions | None = None
 
 
-def assemble(outline: Outline) -> Captured:
+def assemble(outline: Outline, wide_states: Sequence[str] = ()) -> Captured:
     """Build the graph, the manifest and the reference of a policy whose facts are all known.
 
     Raises:
         InputError: The policy cannot be traced, or lacks what the options ask of it.
     """
-    policy, options, request, inputs = (
-        outline.policy,
-        outline.options,
-        outline.options.request,
-        PolicyInputs(),
-    )
+    given, policy, options, request = outline, outline.policy, outline.options, outline.options.request
+    inputs, limit = PolicyInputs(wide_states), loop_limit(options.facts)
     for role in policy.scalars:
         inputs.add_scalar(role)
     observation, states = inputs.observation(outline.observation_space, policy.observation_masks), []
     for step in outline.steps:
         states.append(inputs.state(step.initial_state(trees.space_of(observation))))
         observation = step.observe(observation, states[-1])
-    traced, network_stages = _trace_network(policy, observation, inputs, request.sample)
+    traced, network_stages = _trace_network(policy, observation, inputs, request.sample, limit)
     if request.train and policy.is_bare:
         outline = replace(outline, head=with_inner_choices(outline.head, traced.output))
     output, action_space = outline.head.read(traced.output, request.outputs), outline.action_space
@@ -91,6 +93,7 @@ def assemble(outline: Outline) -> Captured:
     heads = training_heads(request.train, outline, traced, inputs) if request.train else None
 
     outputs = inputs.next_state()
+    has_long_state = any(x.dtype == np.int64 for x in outputs.values())
     outputs |= {x: spaces.pick(action, x.path) for x in specs_of(action_space, "action", Role.ACTION)}
     outputs |= _extra_outputs(output.extras, taken=[*inputs.by_spec, *outputs])
     signature = Signature(tuple(inputs.by_spec), tuple(outputs)).renamed(request.rename)
@@ -98,9 +101,16 @@ def assemble(outline: Outline) -> Captured:
     results = [*zip(signature.outputs, outputs.values(), strict=True), *scores.values()]
     whole = _finished_graph(inputs, signature, results, heads)
     check_exportable(whole, has_noise_inputs=request.sample)
-    graph, fixed_batch = first_outputs(whole, len(results)) if heads else whole, None
-    if one_row_only := traced.one_row_only or any(state.one_row_only for state in states):
-        graph, fixed_batch = _for_any_batch(graph)
+    space = outline.observation_space
+    if has_long_state and not wide_states and (wide_states := states_to_widen(whole, signature, space)):
+        return assemble(given, wide_states)
+    one_row_only = traced.one_row_only or any(state.one_row_only for state in states)
+    graph = first_outputs(whole, len(results)) if heads else whole
+    done = finished(graph, signature, space, one_row_only, limit)
+    if heads and done.may_give_no_action:
+        raise InputError(
+            "--train needs a policy that always gives an action. Bound its loops in its own code."
+        )
 
     stages_in = [stage for step in outline.steps for stage in step.stages_in]
     stages_out = [stage for step in outline.steps[::-1] for stage in step.stages_out]
@@ -114,24 +124,33 @@ def assemble(outline: Outline) -> Captured:
         wrappers=tuple(options.wrappers.built_in),
         wrappers_left=tuple(options.wrappers.left),
         facts=options.facts.known(),
-        findings=tuple(dict.fromkeys(_findings(outline, traced, fixed_batch))),
+        findings=tuple(dict.fromkeys([*_findings(outline, traced, wide_states), *done.findings])),
+        may_give_no_action=done.may_give_no_action,
         constant_outputs=dict(outline.head.constants),
         metadata=dict(policy.metadata),
     )
     for stage in manifest.built_in:
         _log.debug("Built in %s: %s", stage.name, stage.detail)
+    is_rewritten = done.graph is not graph
     return Captured(
-        graph,
+        done.graph,
         manifest,
-        replace(_original(outline, signature), offsets=large_offsets(graph)),
-        fixed_batch,
+        replace(
+            _original(outline, signature),
+            offsets=large_offsets(done.graph),
+            work=estimate_work(done.graph),
+            forcing=traced.forcing,
+            drawing=traced.drawing,
+        ),
+        done.fixed_batch,
         {action: spec for action, (spec, _) in scores.items()},
-        _training_graph(whole, heads, manifest, outline, one_row_only) if heads else None,
+        _training_graph(whole, heads, manifest, outline, one_row_only or is_rewritten) if heads else None,
+        done.decisions,
     )
 
 
 def _trace_network(
-    policy: LoadedPolicy, observation: Tree, inputs: PolicyInputs, sample: bool
+    policy: LoadedPolicy, observation: Tree, inputs: PolicyInputs, sample: bool, limit: LoopLimit
 ) -> tuple[TracedStep, list[Stage]]:
     """Build the network, and choose its action if it leaves that open."""
     state, noise = inputs.state(policy.initial_state), inputs if sample else None
@@ -148,7 +167,7 @@ def _trace_network(
         observation=policy.network_row(),
         state={name: start[np.newaxis] for name, start in policy.initial_state.items()},
     )
-    traced = policy.network.trace(given, example, noise)
+    traced = policy.network.trace(given, example, noise, limit)
     state.update({name: traced.output.next_state[name] for name in state})
     if traced.output.action is not None:
         return traced, list(policy.stages)
@@ -220,16 +239,7 @@ def _finished_graph(
     return tidy(inputs.builder.build(named, outputs), heads.parameters if heads else ())
 
 
-def _for_any_batch(graph: ir.Model) -> tuple[ir.Model, int | None]:
-    from policyport.graph.free_batch import free_batch, pin_batch
-
-    if freed := free_batch(graph):
-        return freed, None
-    pin_batch(graph, 1)
-    return graph, 1
-
-
-def _findings(outline: Outline, traced: TracedStep, fixed_batch: int | None) -> Iterator[Finding]:
+def _findings(outline: Outline, traced: TracedStep, wide_states: Sequence[str]) -> Iterator[Finding]:
     options = outline.options
     yield from options.wrappers.findings_for(outline.observation_space)
     if options.controller and outline.controller:
@@ -237,9 +247,8 @@ def _findings(outline: Outline, traced: TracedStep, fixed_batch: int | None) -> 
     for step in outline.steps:
         yield from step.findings
     yield from (*outline.policy.preprocessing.findings, *outline.policy.findings, *traced.findings)
-    if fixed_batch:
-        text = "The batch is fixed at 1, as the network is written. `predict` runs row by row."
-        yield note("batch-fixed", text)
+    for name in wide_states:
+        yield note("wide-state", f"{name} can outgrow 32 bits, so {name}_high holds the upper ones.")
 
 
 def _original(outline: Outline, signature: Signature) -> Original:

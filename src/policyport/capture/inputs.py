@@ -1,6 +1,6 @@
 """The inputs of a policy's graph: the observation, the mask, state, noise and scalars."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,17 +8,23 @@ import numpy as np
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.names import identifiers
+from policyport.contract.noise import NEUTRAL_GUMBEL
 from policyport.contract.signature import Role, TensorSpec, specs_of
 from policyport.contract.spaces import KeyPath, Space
 from policyport.graph import stages
 from policyport.graph.builder import Builder, Tensor
 from policyport.steps.base import State, Tree
 
+_WORD = 2**32
+
 
 class PolicyInputs:
     """Declares each input in the graph and in the signature at once. It is also the frontends' `Noise`."""
 
-    def __init__(self) -> None:
+    def __init__(self, wide: Collection[str] = ()) -> None:
+        """`wide` names the integer states that outgrow 32 bits, and so get a second tensor."""
+        self._wide = wide
+        self._high_words: dict[TensorSpec, TensorSpec] = {}
         self.builder = Builder()
         self.scalars: dict[Role, Tensor] = {}
         self._tensors: dict[TensorSpec, Tensor] = {}
@@ -37,12 +43,14 @@ class PolicyInputs:
 
     def next_state(self) -> dict[TensorSpec, Tensor]:
         """Give the output that goes with each state input, as the steps have left it."""
-        outputs = {}
-        for spec in filter(self._states.__contains__, self.by_spec):
-            state, initial = self._states[spec]
-            following = replace(spec, name=f"next_{spec.name}", role=Role.NEXT_STATE)
-            outputs[following] = _shifted(state[str(spec.path[0])], initial, -1)
-        return outputs
+        stored = {}
+        for spec, (state, initial) in self._states.items():
+            stored[spec] = x = _shifted(state[str(spec.path[0])], initial, -1)
+            if spec in self._high_words:
+                stored[spec] = x.astype(np.int32)
+                stored[self._high_words[spec]] = (x - stored[spec].astype(np.int64)) / _WORD
+        following = ((x, replace(x, name=f"next_{x.name}", role=Role.NEXT_STATE)) for x in self.by_spec)
+        return {after: stored[before] for before, after in following if before in stored}
 
     def observation(self, space: Space, masks: Mapping[KeyPath, Sequence[int]]) -> Tree:
         specs = specs_of(space, "obs", Role.OBSERVATION)
@@ -65,7 +73,12 @@ class PolicyInputs:
         for name, start in initial.items():
             dtype = spaces.contract_dtype(start.dtype)
             spec = TensorSpec(self._free(f"state_{name}"), Role.STATE, dtype, start.shape, (name,))
-            state[name], self._states[spec] = _shifted(self._declare(spec), start, 1), (state, start)
+            stored = self._declare(spec)
+            if spec.name in self._wide or (dtype == "int32" and (start != start.astype(dtype)).any()):
+                high = replace(spec, name=self._free(f"{spec.name}_high"), path=(f"{name}_high",))
+                self._high_words[spec] = high
+                stored = self._declare(high).astype(np.int64) * _WORD + stored.astype(np.int64)
+            state[name], self._states[spec] = _shifted(stored, start, 1), (state, start)
         return state
 
     def started(self) -> Tensor:
@@ -82,7 +95,7 @@ class PolicyInputs:
         return self._noise(name, shape, "uniform", neutral)
 
     def gumbel(self, name: str, shape: Sequence[int]) -> Tensor:
-        return stages.gumbel(self.uniform(name, shape, stages.NEUTRAL_GUMBEL))
+        return stages.gumbel(self.uniform(name, shape, NEUTRAL_GUMBEL))
 
     def _noise(self, name: str, shape: Sequence[int], kind: str, neutral: float) -> Tensor:
         spec = TensorSpec(self._free(f"noise_{name}"), Role.NOISE, "float32", tuple(shape), (name,))
@@ -100,4 +113,6 @@ def _shifted(x: Tensor, initial: np.ndarray, sign: int) -> Tensor:
     if not initial.any():
         return x
     numbers = x.astype(np.int32) if x.dtype == bool else x
-    return (numbers + sign * initial.astype(float)).astype(x.dtype)
+    return (numbers + sign * initial.astype(np.int64 if initial.dtype.kind in "iu" else float)).astype(
+        x.dtype
+    )

@@ -78,6 +78,9 @@ def export(
     ] = None,
     opset: Annotated[int | None, Option(metavar="N", help="ONNX: the opset, 18.")] = None,
     batch: Annotated[int | None, Option(metavar="N", help="TFLite: the fixed batch size, 1.")] = None,
+    unroll: Annotated[
+        bool | None, Option("--unroll/--no-unroll", help="TFLite: write no IF or WHILE, for TFLite Micro.")
+    ] = None,
     prefix: Annotated[
         str | None, Option(metavar="NAME", help="C: the prefix of every symbol, policy.")
     ] = None,
@@ -145,6 +148,7 @@ def export(
             train=train,
             opset=opset,
             batch=batch,
+            unroll=unroll,
             prefix=prefix,
             config=config,
             controller=controller,

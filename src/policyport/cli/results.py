@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from policyport.cli.terminal import print_json, print_lines, print_table
 from policyport.contract.findings import LABELS, Finding, Level, lines
-from policyport.verification.display import precision_table
+from policyport.verification.display import branch_table, precision_table
 
 if TYPE_CHECKING:
     from policyport.verification.report import Report
@@ -31,6 +31,9 @@ def print_report(report: Report, as_json: bool, verdict: str) -> None:
     print_table(headings[:shown], (row[:shown] for row in rows))
     if report.walks:
         print_walks(report.walks, "walk")
+    if report.branches:
+        headings, *cells = branch_table(report.branches)
+        print_table(headings, cells)
     if report.precision:
         headings, *cells = precision_table(report.precision)
         print_table(headings, cells)

@@ -64,12 +64,16 @@ def _held_back(is_debugging: bool) -> Iterator[IO[str]]:
 
 
 class _Stages(logging.Handler):
-    def __init__(self, show: Callable[[str], None]) -> None:
+    """Shows each stage, and then the share of it that is done."""
+
+    def __init__(self, show: Callable[[str, float | None], None]) -> None:
         super().__init__()
-        self._show = show
+        self._show, self._stage = show, ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._show(printable(record.getMessage()))
+        if (done := getattr(record, "progress", None)) is None:
+            self._stage = printable(record.getMessage())
+        self._show(self._stage, done)
 
 
 @contextmanager
@@ -77,9 +81,10 @@ def _progress(terminal: IO[str], verbose: bool) -> Iterator[None]:
     """Show the stages that policyport logs: a line for each, or on a terminal only the latest."""
     logger, start = logging.getLogger("policyport"), time.monotonic()
 
-    def print_line(stage: str) -> None:
+    def print_line(stage: str, done: float | None) -> None:
         line = f"{time.monotonic() - start:7.2f} s  {stage}" if verbose else f"{stage}..."
-        print(line, file=terminal, flush=True)
+        if done is None:
+            print(line, file=terminal, flush=True)
 
     with ExitStack() as undo:
         is_live = terminal.isatty() and not verbose
@@ -94,15 +99,21 @@ def _progress(terminal: IO[str], verbose: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _spinner(terminal: IO[str]) -> Iterator[Callable[[str], None]]:
+def _spinner(terminal: IO[str]) -> Iterator[Callable[[str, float | None], None]]:
+    from rich.columns import Columns
     from rich.console import Console
     from rich.live import Live
+    from rich.progress_bar import ProgressBar
     from rich.spinner import Spinner
     from rich.text import Text
 
+    def show(stage: str, done: float | None) -> None:
+        spinner.update(text=Text(stage))
+        live.update(spinner if done is None else Columns([spinner, ProgressBar(1, done, 30), f"{done:.0%}"]))
+
     spinner, console = Spinner("dots", "Starting"), Console(file=terminal)
-    with Live(spinner, console=console, transient=True, redirect_stdout=False, redirect_stderr=False):
-        yield lambda stage: spinner.update(text=Text(stage))
+    with Live(spinner, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as live:
+        yield show
 
 
 def print_json(result: Any) -> None:

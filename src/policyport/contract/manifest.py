@@ -15,8 +15,9 @@ from policyport.contract.findings import Finding, Level, lines, read_findings
 from policyport.contract.precision import Precision
 from policyport.contract.records import Length, from_plain, to_plain
 from policyport.contract.settings import ADD_ACTION_START, flag
-from policyport.contract.signature import Role, Signature
+from policyport.contract.signature import Role, Signature, index_ranges
 from policyport.contract.spaces import KeyPath, Leaf, Space, leaves
+from policyport.contract.targets import WEIGHTS_SUFFIX
 
 if not TYPE_CHECKING:  # msgspec reads no union of dataclasses, so `space_json` reads these two fields first
     Space = Any
@@ -85,6 +86,7 @@ class Manifest:
     controller: Controller | None = None  # of a robot, where the policy is built into one
     wrappers: tuple[str, ...] = ()  # the classes that are built in, but for those of the preprocessing
     wrappers_left: tuple[LeftWrapper, ...] = ()
+    may_give_no_action: bool = False  # then a float of the action is NaN, and an integer the lowest int32
     training: dict[str, Any] | None = None  # describes train/, where the bundle has one
     tuned_from: dict[str, Any] | None = None
     targets: dict[str, TargetInfo] = field(default_factory=dict)
@@ -114,7 +116,14 @@ class Manifest:
         """Give the oldest version whose readers understand all of this bundle."""
         has_repeats = any(wrapper.repeats > 1 for wrapper in self.wrappers_left)
         has_legs = self.controller and any(term.has_legs for term in self.controller.observation)
-        if has_repeats or has_legs or (self.wrappers and self.training):
+        has_weights_file = any(name.endswith(WEIGHTS_SUFFIX) for name in self.files)
+        if (
+            has_repeats
+            or has_legs
+            or (self.wrappers and self.training)
+            or self.may_give_no_action
+            or has_weights_file
+        ):
             return 3
         return 2 if self.reduced else 1
 
@@ -123,12 +132,17 @@ class Manifest:
         parts = {Role.OBSERVATION: leaves(self.observation_space), Role.ACTION: leaves(self.action_space)}
         return {spec.name: parts[spec.role][spec.path] for spec in self.signature.having(*parts)}
 
+    @property
+    def index_ranges(self) -> dict[str, tuple[int, int]]:
+        return index_ranges(self.signature, self.observation_space)
+
     def to_json(self) -> dict[str, Any]:
         optional = {
             "metadata": self.metadata or None,
             "wrappers": list(self.wrappers) or None,
             "wrappers_left": to_plain(self.wrappers_left) or None,
             "controller": self.controller and self.controller.to_json(),
+            "may_give_no_action": self.may_give_no_action or None,
             "training": self.training,
             "tuned_from": self.tuned_from,
         }

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from policyport.contract.branches import Forcing
+from policyport.contract.noise import Drawing
 from policyport.contract.spaces import KeyPath
 
 DEFAULT_TOLERANCE = 1e-4
@@ -80,3 +82,6 @@ class Original:
     witness: Witness = Witness.FRAMEWORK
     more_witnesses: Sequence[str] = ()  # what else the reference rests on, or has agreed with
     offsets: Mapping[str, np.ndarray] = field(default_factory=dict)  # that it subtracts, by input name
+    work: int = 0  # an estimate of one step's operations, for the budget of the checks
+    forcing: Forcing | None = None
+    drawing: Drawing | None = None

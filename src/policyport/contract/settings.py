@@ -69,6 +69,13 @@ def lengths(value: Any) -> tuple[int, ...]:
     return tuple(map(int, given))
 
 
+def count(value: Any) -> int:
+    (number,) = lengths(value)
+    if number >= 2**31 - 1:
+        raise ValueError("it must be below two billion")
+    return number
+
+
 def names(value: Any) -> tuple[str, ...]:
     """One name, or several with commas between. Of a class or a function, only its own name counts."""
     parts = value.strip(" []").split(",") if isinstance(value, str) else value
@@ -158,6 +165,9 @@ IGNORE_BOUNDS = Setting(
     "ignore_bounds", "true", flag, "whether --env differs from training only in the bounds that it declares"
 )
 ANY_TIE_ORDER = Setting("any_tie_order", "true", flag, "whether equal values may come in any order")
+MAX_ITERATIONS = Setting(
+    "max_iterations", "64", count, "the most iterations of a loop that has no bound of its own"
+)
 PLAIN_STEPPING = Setting(
     "plain_stepping",
     "true",
@@ -222,6 +232,7 @@ FOR_EVERY_POLICY: tuple[Setting[Any], ...] = (
     PLAIN_STEPPING,
     WRAPPER_MEMORY,
     ANY_TIE_ORDER,
+    MAX_ITERATIONS,
 )
 FOR_CONTROLLERS: tuple[Setting[Any], ...] = (
     PERIOD,

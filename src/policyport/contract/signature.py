@@ -14,7 +14,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.limits import MAX_TENSOR_ELEMENTS
 from policyport.contract.names import identifiers
 from policyport.contract.records import Integer, Length, to_plain
-from policyport.contract.spaces import KeyPath, Space, leaves
+from policyport.contract.spaces import Box, KeyPath, Space, leaves
 
 DTYPES = ("float32", "int32", "uint8", "bool")
 STANDARD_EXTRAS = ("q_values", "logits", "value", "log_prob")
@@ -142,6 +142,13 @@ def specs_of(space: Space, prefix: str, role: Role) -> list[TensorSpec]:
         TensorSpec(name, role, leaf.dtype, leaf.shape, path)
         for name, (path, leaf) in zip(names, parts.items(), strict=True)
     ]
+
+
+def index_ranges(signature: Signature, observation_space: Space) -> dict[str, tuple[int, int]]:
+    """Bound the discrete parts of the observation, by name. Unlike a Box, they cannot leave their space."""
+    parts = leaves(observation_space)
+    discrete = ((x.name, parts[x.path]) for x in signature.having(Role.OBSERVATION))
+    return {name: (int(np.min(x.low)), int(np.max(x.high))) for name, x in discrete if not isinstance(x, Box)}
 
 
 def default_names(prefix: str, paths: Iterable[KeyPath]) -> list[str]:

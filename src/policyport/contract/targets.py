@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from policyport.contract.errors import InputError
 
+WEIGHTS_SUFFIX = ".c.weights"  # of the binary file beside a large C source
+
 
 @dataclass(frozen=True)
 class Target:
@@ -49,7 +51,7 @@ SAVEDMODEL = Target(
 C = Target(
     name="c",
     path="c",
-    program_suffixes=(".c", ".h", ".json"),
+    program_suffixes=(".c", ".h", ".json", WEIGHTS_SUFFIX),
     writer="policyport.targets.c",
     runner="policyport.runtime.c",
     extra="",

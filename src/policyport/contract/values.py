@@ -1,16 +1,21 @@
 """Turning what a caller gives into the arrays that a signature asks for, or saying what is wrong with it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from policyport.contract.errors import InputError
-from policyport.contract.signature import DYNAMIC, TensorSpec
+from policyport.contract.signature import DYNAMIC, Role, TensorSpec
 from policyport.contract.spaces import Box, Leaf
 
 _RANGES = {"bool": (0, 1), "uint8": (0, 255), "int32": (-(2**31), 2**31 - 1), "int64": (-(2**63), 2**63 - 1)}
+NO_INTEGER_ACTION = -(2**31)  # in the action of a step that gives none, where a float holds NaN
+NO_ACTION = (
+    "The policy has no action for these inputs, so the step was not taken: a loop reached its limit of "
+    "iterations, or an index chose no branch. For more iterations, export with a larger --set max_iterations."
+)
 
 
 class Status(IntEnum):
@@ -21,6 +26,7 @@ class Status(IntEnum):
     OUTSIDE_SPACE = 2
     NO_LEGAL_ACTION = 3
     NOT_FINITE = 4
+    NO_ACTION = 5
 
 
 def as_row(spec: TensorSpec, value: Any, space: Leaf | None = None) -> np.ndarray:
@@ -109,14 +115,25 @@ def _check_infinite(spec: TensorSpec, given: np.ndarray, converted: np.ndarray, 
     raise InputError(f"{spec.name} holds {found}. A policy cannot act on that: check where it came from.")
 
 
-def require_finite(specs: Iterable[TensorSpec], outputs: Mapping[str, np.ndarray]) -> None:
-    """Raise InputError if a step gave NaN or infinity for one of these outputs."""
+def require_finite(
+    specs: Sequence[TensorSpec], outputs: Mapping[str, np.ndarray], may_give_no_action: bool = False
+) -> None:
+    """Raise InputError if a step gave NaN or infinity for one of these outputs, or marked no action."""
+    if may_give_no_action and has_no_action(specs, outputs).any():
+        raise InputError(NO_ACTION)
     for spec in specs:
         if spec.dtype == "float32" and not np.isfinite(outputs[spec.name]).all():
             raise InputError(
                 f"{spec.name} would hold NaN or infinity for these inputs, so the step was not taken. "
                 "Check their size and units, and clamp any infinity that the policy does not clamp itself."
             )
+
+
+def has_no_action(specs: Iterable[TensorSpec], outputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Say for each row whether every number of its action is the mark of a step that gave none."""
+    parts = [outputs[x.name] for x in specs if x.role is Role.ACTION and x.dtype in ("float32", "int32")]
+    marks = (np.isnan(x) if x.dtype.kind == "f" else x == NO_INTEGER_ACTION for x in parts)
+    return np.hstack([x.reshape(len(x), -1) for x in marks]).all(axis=1)
 
 
 def _check_mask(spec: TensorSpec, mask: np.ndarray) -> None:

@@ -10,7 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from policyport.contract.branches import Forcing, LoopLimit
 from policyport.contract.findings import Finding
+from policyport.contract.noise import Drawing
 from policyport.contract.spaces import KeyPath, Leaf
 from policyport.contract.trace import Arrays
 from policyport.contract.training import Head
@@ -121,18 +123,24 @@ class TracedStep:
     findings: Sequence[Finding] = ()
     # Where the library can name the parameters in the graph, and differentiate an objective of the heads.
     trainable: Callable[[Builder, str, HeadsOf], TrainableNetwork] | None = None
+    # Where the library lets the checks steer the original's branches, and its draws.
+    forcing: Forcing | None = None
+    drawing: Drawing | None = None
 
 
 class Network(Protocol):
     """A step function, together with the frontend that can trace it."""
 
-    def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
+    def trace(
+        self, inputs: StepInput, example: StepInput, noise: Noise | None, limit: LoopLimit
+    ) -> TracedStep:
         """Add the step to the graph that holds `inputs`.
 
         Args:
             inputs: The graph's tensors.
             example: One valid row of each of them, in numpy.
             noise: What to replace random draws with, or None for the deterministic action.
+            limit: Bounds a loop that has no bound of its own.
 
         Raises:
             InputError: The step fails, or cannot be written as a graph.

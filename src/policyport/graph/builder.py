@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,9 +116,8 @@ class Builder:
         nodes = list(inner)
         inner.remove(nodes)
         self.graph.extend(nodes)
-        for node in nodes:
-            for value in node.outputs:
-                value.name = f"{self._calls}/{value.name}" if value.name else ""
+        for value in (x for node in nodes for x in _values_made_in(node)):
+            value.name = f"{self._calls}/{value.name}" if value.name else ""
         self.graph.opset_imports.update({**inner.opset_imports, "": OPSET})
         return [Tensor(self, value) for value in outputs]
 
@@ -139,6 +138,15 @@ class Builder:
         model = ir.Model(self.graph, ir_version=IR_VERSION, producer_name="policyport")
         name_inputs_and_outputs(model, [*inputs, *outputs])
         return model
+
+
+def _values_made_in(node: ir.Node) -> Iterator[ir.Value]:
+    """Yield the node's outputs, and all that its subgraphs define."""
+    yield from node.outputs
+    for graph in (x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH):
+        yield from [*graph.inputs, *graph.initializers.values()]
+        for inner in graph:
+            yield from _values_made_in(inner)
 
 
 def add_initializer(graph: ir.Graph, array: np.ndarray, name: str) -> ir.Value:

@@ -16,7 +16,16 @@ import numpy as np
 
 from policyport.graph import ops
 from policyport.graph.primitives import ELEMENTWISE, Shape
-from policyport.graph.program import Node, Program, Value, apply, in_layer, rebuild
+from policyport.graph.program import (
+    Node,
+    Program,
+    Value,
+    apply,
+    in_every_body,
+    in_layer,
+    rebuild,
+    rebuild_control,
+)
 
 Groups = list[list[int]]
 
@@ -153,12 +162,17 @@ _RULES: dict[str, Callable[[Node, Sequence[View]], View | None]] = {
 }
 
 
+@in_every_body
 def cancel_transposes(program: Program) -> Program:
     known: dict[Value, View] = {}
     for node in program.nodes:
         views = [known.get(x) or View.of(x) for x in node.inputs]
         pending = node.op in ("reshape", "transpose") or not all(map(_is_plain, views))
         with in_layer(node.layer):
+            if node.bodies:
+                results = rebuild_control(node, [x.realize() for x in views])
+                known.update(zip(node.outputs, map(View.of, results), strict=True))
+                continue
             view = _RULES[node.op](node, views) if pending and node.op in _RULES else None
             known[node.output] = view or View.of(rebuild(node, [x.realize() for x in views]))
     outputs = {name: known[x].realize() if x in known else x for name, x in program.outputs.items()}

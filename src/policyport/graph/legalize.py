@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from policyport.graph import ops
-from policyport.graph.primitives import ELEMENTWISE
-from policyport.graph.program import PRODUCTS, Node, Program, Rule, Value, rebuild
+from policyport.graph.primitives import ELEMENTWISE, INTEGERS
+from policyport.graph.program import PRODUCTS, Node, Program, Rule, Value, in_every_body, rebuild
 
 MAX_RANK = 4
 _SAFE_FOR_SIGMOID = 1e20  # on some processors XNNPACK's gives NaN beyond ±4e26
@@ -99,17 +99,24 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def clamp_indices(program: Program) -> Program:
-    """Rewrite `program` so that no gather is given an index outside its axis."""
+@in_every_body
+def guard_operands(program: Program) -> Program:
+    """Rewrite `program` so that no index is outside its axis, and no integer is divided by zero.
+
+    An engine fails on those, even on a side of a branch whose result is not taken.
+    """
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         if node.op == "gather":
             inputs = [inputs[0], ops.clip(inputs[1], 0, inputs[0].shape[node.attrs["axis"]] - 1)]
+        elif node.op in ("div", "mod") and node.output.dtype in INTEGERS:
+            inputs = [inputs[0], inputs[1] + ops.cast(ops.equal(inputs[1], 0), inputs[1].dtype)]
         return rebuild(node, inputs)
 
     return program.rewrite(rule)
 
 
+@in_every_body
 def clip_sigmoids(program: Program) -> Program:
     """Rewrite `program` so that no sigmoid is given a huge number, such as a mask's fill."""
 
@@ -130,11 +137,16 @@ def _is_from_layers(x: Value) -> bool:
     return x.node.op in PRODUCTS
 
 
+@in_every_body
 def limit_rank(program: Program) -> Program:
     """Rewrite `program` so that no op but reshape sees more than four axes."""
 
     def is_too_deep(node: Node) -> bool:
-        return node.op != "reshape" and any(x.rank > MAX_RANK for x in (*node.inputs, node.output))
+        return (
+            node.op != "reshape"
+            and not node.bodies
+            and any(x.rank > MAX_RANK for x in (*node.inputs, node.output))
+        )
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         if is_too_deep(node):

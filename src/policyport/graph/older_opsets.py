@@ -18,7 +18,7 @@ _ADDED = {
 
 
 def downgrade(model: ir.Model, opset: int) -> None:
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         since, name, plain = _ADDED.get(node.op_type, (0, "", None))
         if opset < since and name in node.attributes and plain in (None, node.attributes[name].value):
             del node.attributes[name]

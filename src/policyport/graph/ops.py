@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from policyport.graph.primitives import BOOL, FLOAT, INT, NO_PADS, NUMBERS, Pads, Shape
-from policyport.graph.program import Value, alike, apply, constant, narrow
+from policyport.graph.program import Value, alike, apply, constant, held_as
 
 Operand = Value | ArrayLike
 
@@ -22,7 +22,7 @@ def _elementwise(op: str) -> Callable[..., Value]:
 exp, log, sqrt, tanh, sigmoid = map(_elementwise, ("exp", "log", "sqrt", "tanh", "sigmoid"))
 sin, cos, floor, rint, absolute = map(_elementwise, ("sin", "cos", "floor", "round", "abs"))
 relu, elu, power, equal = map(_elementwise, ("relu", "elu", "pow", "equal"))
-maximum, minimum = map(_elementwise, ("maximum", "minimum"))
+maximum, minimum, mod = map(_elementwise, ("maximum", "minimum", "mod"))
 
 
 def _ints(numbers: Iterable[int]) -> Shape:
@@ -50,7 +50,7 @@ def full(shape: Sequence[int], value: float, dtype: DTypeLike = FLOAT) -> Value:
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
-    return x if x.dtype == narrow(dtype) else apply("cast", x, dtype=narrow(dtype))
+    return x if x.dtype == held_as(dtype) else apply("cast", x, dtype=held_as(dtype))
 
 
 def clip(x: Value, low: Operand, high: Operand) -> Value:
@@ -64,6 +64,32 @@ def select(condition: Value, then: Operand, otherwise: Operand) -> Value:
     if a.dtype not in NUMBERS:
         return cast(select(condition, cast(a, INT), cast(b, INT)), a.dtype)
     return apply("select", condition, a, b)
+
+
+def choose(condition: Value, then: Value, otherwise: Value) -> Value:
+    """Select on one condition. Only the chosen side is computed, once the program's branches are formed."""
+    condition, holds = plain_condition(condition)
+    then, otherwise = (then, otherwise) if holds else (otherwise, then)
+    if condition.const is not None:
+        return then if condition.const else otherwise
+    then, otherwise = on_side(then, condition, True), on_side(otherwise, condition, False)
+    return then if then is otherwise else apply("choose", condition, then, otherwise)
+
+
+def plain_condition(condition: Value) -> tuple[Value, bool]:
+    """Look through reshapes and negations. Also give the value that the result has if `condition` holds."""
+    holds = True
+    while condition.node is not None and condition.node.op in ("reshape", "logical_not"):
+        holds ^= condition.node.op == "logical_not"
+        condition = condition.node.inputs[0]
+    return condition, holds
+
+
+def on_side(x: Value, condition: Value, side: bool) -> Value:
+    """Return what `x` is where the plain `condition` is known to be `side`."""
+    if x.node is not None and made_by(x, "choose") is condition:
+        return x.node.inputs[1 if side else 2]
+    return x
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
@@ -159,6 +185,10 @@ def _reduction(op: str) -> Callable[..., Value]:
 
 
 reduce_sum, reduce_max = _reduction("reduce_sum"), _reduction("reduce_max")
+
+
+def any_true(x: Value) -> Value:
+    return reshape(cast(reduce_max(cast(x, FLOAT)), BOOL) if x.size > 1 else x, ())
 
 
 def reduce_by_halves(x: Value, axes: Iterable[int], combine: Callable[[Value, Value], Value]) -> Value:

@@ -1,28 +1,30 @@
 """The closed table of primitives: each one's result type, and its meaning in numpy.
 
-Element-wise, with numpy broadcasting. Operands share one dtype; nothing is promoted.
+Element-wise, with numpy broadcasting. Operands share one dtype; nothing is promoted. A number is a float32,
+an int32 or an int64, and integers wrap around.
 
     exp log sqrt tanh sigmoid sin cos floor     float32
     round                                       float32; halves go to the even neighbour
     relu elu leaky_relu(alpha)                  float32; elu is exp(x) - 1 below zero
     pow                                         float32
-    neg abs add sub mul maximum minimum         float32 or int32
-    div                                         float32, or int32 rounding towards zero
-    less less_equal equal                       float32 or int32, giving bool
+    neg abs add sub mul maximum minimum         numbers
+    div                                         numbers; integers round towards zero
+    mod                                         integers; the result takes the divisor's sign
+    less less_equal equal                       numbers, giving bool
     logical_and logical_or logical_not          bool
-    select: condition, then, otherwise          float32 or int32 branches
+    select: condition, then, otherwise          numbers to choose between
     cast(dtype)                                 floats round towards zero; non-zero is true
 
 Layout, on any dtype.
 
     reshape(shape)  transpose(perm)  broadcast_to(shape)  concat(axis)
     slice(starts, steps, shape)     out[i] = x[start + i * step] on every axis; steps are positive
-    pad(pads, value)                a (before, after) pair per axis; float32 or int32
+    pad(pads, value)                a (before, after) pair per axis; numbers
     gather(axis): x, indices        numpy's take, with int32 indices clamped into the axis
 
 Reductions. Axes are never negative.
 
-    reduce_sum(axes) reduce_max(axes)   float32 or int32; the sorted axes stay, with size 1
+    reduce_sum(axes) reduce_max(axes)   numbers; the sorted axes stay, with size 1
     argmax(axis)                        float32; the first largest, as int32; the axis goes
     softmax                             float32, over the last axis
 
@@ -32,6 +34,14 @@ Linear algebra, on float32. Images are NHWC and `pads` is ((top, bottom), (left,
     conv2d(strides, dilations, pads, groups): x, filters [O, H, W, C / groups]
     max_pool(window, strides, pads)     padding never wins
     avg_pool(window, strides)
+
+The two primitives that hold programs of their own, `cond` and `loop`, are in `control.py`.
+
+Markers stand in a program only until its branches are formed, so no target meets one.
+
+    choose: condition, then, otherwise  a select on one condition, whose other side need not be computed
+    decision(name, sides)               its input: a value on which the original's own code branches
+    no_action                           its input, on a way through the policy that gives no action
 """
 
 import math
@@ -46,9 +56,10 @@ Shape = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
 Type = tuple[Shape, np.dtype]
 
-FLOAT, INT, BOOL, BYTE = (np.dtype(name) for name in ("float32", "int32", "bool", "uint8"))
-NUMBERS = (FLOAT, INT)
-DTYPES = (FLOAT, INT, BOOL, BYTE)
+FLOAT, INT, LONG, BOOL, BYTE = (np.dtype(name) for name in ("float32", "int32", "int64", "bool", "uint8"))
+INTEGERS = (INT, LONG)
+NUMBERS = (FLOAT, *INTEGERS)
+DTYPES = (*NUMBERS, BOOL, BYTE)
 NO_PADS = ((0, 0), (0, 0))
 
 
@@ -98,6 +109,13 @@ def _map(function: Callable[..., Any], *allowed: np.dtype, result: np.dtype | No
 def _select_type(condition: Typed, then: Typed, otherwise: Typed) -> Type:
     _dtype((BOOL,), condition)
     return np.broadcast_shapes(condition.shape, then.shape, otherwise.shape), _dtype(NUMBERS, then, otherwise)
+
+
+def _choose_type(condition: Typed, then: Typed, otherwise: Typed) -> Type:
+    _dtype((BOOL,), condition)
+    _check(math.prod(condition.shape) == 1, f"cannot branch on a condition of shape {condition.shape}")
+    _check(then.shape == otherwise.shape, f"its sides differ in shape: {then.shape} and {otherwise.shape}")
+    return then.shape, _dtype(DTYPES, then, otherwise)
 
 
 def _reshape_type(x: Typed, shape: Shape) -> Type:
@@ -222,6 +240,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "sub": _map(np.subtract, *NUMBERS),
     "mul": _map(np.multiply, *NUMBERS),
     "div": _map(_divide, *NUMBERS),
+    "mod": _map(np.mod, *INTEGERS),
     "maximum": _map(np.maximum, *NUMBERS),
     "minimum": _map(np.minimum, *NUMBERS),
     "less": _map(np.less, *NUMBERS, result=BOOL),
@@ -249,3 +268,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "avg_pool": Primitive(_pool_type, lambda x, **at: windows(x, pads=NO_PADS, fill=0, **at).mean((4, 5))),
 }
 ELEMENTWISE = tuple(op for op, primitive in PRIMITIVES.items() if primitive.elementwise)
+
+
+MARKERS: dict[str, Primitive] = {
+    "choose": Primitive(_choose_type, lambda condition, then, otherwise: then if condition else otherwise),
+    **dict.fromkeys(
+        ("decision", "no_action"), Primitive(lambda x, **_: (x.shape, x.dtype), lambda x, **_: x)
+    ),
+}
+OPS = PRIMITIVES | MARKERS

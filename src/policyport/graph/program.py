@@ -13,18 +13,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, PRIMITIVES, Shape
+from policyport.graph.primitives import DTYPES, FLOAT, INT, INTEGERS, LONG, OPS, Shape
 
 PRODUCTS = ("matmul", "conv2d")
 
@@ -81,7 +81,12 @@ class Node:
     attrs: Mapping[str, Any]
     layer: str  # the source's layer that it came from, for messages and comments; may be empty
     serial: int  # creation order, which is a topological order
-    output: Value = field(init=False)
+    bodies: tuple[Program, ...] = ()  # of a `cond` or a `loop`, which alone may have several outputs
+    outputs: tuple[Value, ...] = field(init=False)
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
 
 
 def multiplications(product: Node) -> int:
@@ -89,22 +94,33 @@ def multiplications(product: Node) -> int:
     return product.output.size * (b.shape[-2] if product.op == "matmul" else b.size // b.shape[0])
 
 
-def narrow(dtype: DTypeLike) -> np.dtype:
-    """Return the one of our four dtypes that stands in for `dtype`."""
+def work(node: Node) -> int:
+    """Estimate the most operations that `node` can take, with those in its bodies."""
+    if node.bodies:
+        return (node.attrs.get("bound") or 1) * max(sum(map(work, body.nodes)) for body in node.bodies)
+    return multiplications(node) if node.op in PRODUCTS else node.output.size
+
+
+def held_as(dtype: DTypeLike) -> np.dtype:
+    """Return the one of our five dtypes that stands in for `dtype`."""
     dtype = np.dtype(dtype)
-    if dtype in (BOOL, BYTE):
+    if dtype in DTYPES:
         return dtype
     if dtype.kind in "OSUc":
         raise ValueError(f"cannot hold {'complex numbers' if dtype.kind == 'c' else 'strings'}")
-    return INT if dtype.kind in "iu" else FLOAT
+    if dtype.kind in "iu":
+        return INT if np.can_cast(dtype, INT) else LONG
+    return FLOAT
 
 
 def constant(data: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Value:
-    """Make a constant. Wide numbers saturate: INT64_MAX stays "the end", and a finite mask fill finite."""
+    """Make a constant. Integers are int32 unless `dtype` says otherwise. Numbers that do not fit saturate."""
     array = np.asarray(data)
-    dtype = narrow(array.dtype if dtype is None else dtype)
-    if dtype == INT and array.dtype.kind in "iu" and not np.can_cast(array.dtype, INT):
-        array = np.clip(array, max(np.iinfo(INT).min, np.iinfo(array.dtype).min), np.iinfo(INT).max)
+    if dtype is None:
+        dtype = INT if array.dtype == LONG else array.dtype
+    dtype = held_as(dtype)
+    if dtype in INTEGERS and array.dtype.kind in "iu" and not np.can_cast(array.dtype, dtype):
+        array = np.clip(array, max(np.iinfo(dtype).min, np.iinfo(array.dtype).min), np.iinfo(dtype).max)
     elif dtype == FLOAT and array.dtype == np.float64:
         array = np.where(np.isinf(array), array, np.clip(array, np.finfo(FLOAT).min, np.finfo(FLOAT).max))
     array = np.asarray(array, dtype, order="C")
@@ -120,11 +136,11 @@ def alike(*operands: Value | ArrayLike) -> list[Value]:
 def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
     """Apply a primitive, at once if all inputs are constants. Attributes are hashable and in normal form."""
     try:
-        shape, dtype = PRIMITIVES[op].infer(*inputs, **attrs)
+        shape, dtype = OPS[op].infer(*inputs, **attrs)
     except ValueError as error:
         raise ValueError(f"{op}: {error}") from None
     if 0 in shape:  # so no target meets a node with an empty result
-        return constant(np.zeros(shape, dtype))
+        return constant(np.zeros(shape, dtype), dtype)
     arrays = [x.const for x in inputs if x.const is not None]
     if len(arrays) == len(inputs):
         # Weights that many steps share are rearranged once, and so are stored once.
@@ -132,7 +148,7 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
         key = op, repr(attrs)
         if key not in earlier:
             name = max((x.name for x in inputs), key=bool)
-            earlier[key] = constant(_evaluate(op, arrays, attrs, dtype), name=name)
+            earlier[key] = constant(_evaluate(op, arrays, attrs, dtype), dtype, name)
         return earlier[key]
     return record(op, inputs, attrs, shape, dtype)
 
@@ -141,14 +157,27 @@ def record(
     op: str, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: np.dtype
 ) -> Value:
     """Add a node without checking it. This is how a target holds its own ops in a program."""
-    node = Node(op, inputs, attrs, _layer.get(), next(_serials))
-    node.output = Value(shape, dtype, node=node)
+    node = Node(op, inputs, attrs, _layer.get(), next_serial())
+    node.outputs = (Value(shape, dtype, node=node),)
     return node.output
+
+
+def record_control(
+    op: str, inputs: Sequence[Value], attrs: Mapping[str, Any], bodies: Sequence[Program]
+) -> tuple[Value, ...]:
+    """Add a `cond` or a `loop` whose bodies are ready. Its results have the types of theirs."""
+    node = Node(op, tuple(inputs), attrs, _layer.get(), next_serial(), tuple(bodies))
+    node.outputs = tuple(Value(x.shape, x.dtype, node=node) for x in bodies[0].outputs.values())
+    return node.outputs
+
+
+def next_serial() -> int:
+    return next(_serials)
 
 
 def _evaluate(op: str, arrays: Sequence[np.ndarray], attrs: Mapping[str, Any], dtype: np.dtype) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return np.asarray(PRIMITIVES[op].evaluate(*arrays, **attrs), dtype)
+        return np.asarray(OPS[op].evaluate(*arrays, **attrs), dtype)
 
 
 @contextmanager
@@ -162,11 +191,51 @@ def in_layer(layer: str) -> Iterator[None]:
 
 
 Rule = Callable[[Node, Sequence[Value]], Value]
+ControlRule = Callable[[Node, Sequence[Value]], Sequence[Value]]  # for a `cond` or a `loop`
+# Is shown each node that runs, with a function that gives the array of any value computed so far in its body.
+Observer = Callable[[Node, Callable[[Value], np.ndarray]], None]
 
 
 def rebuild(node: Node, inputs: Sequence[Value]) -> Value:
     """Apply `node` again to new inputs. This is the rule that changes nothing."""
     return apply(node.op, *inputs, **node.attrs)
+
+
+def copy(node: Node, inputs: Sequence[Value]) -> Value:
+    """Repeat `node` on inputs of the same types, with no check or folding. It may be a target's own op."""
+    return record(node.op, tuple(inputs), node.attrs, node.output.shape, node.output.dtype)
+
+
+def rebuild_control(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    return record_control(node.op, inputs, node.attrs, node.bodies)
+
+
+def needed_by(values: Iterable[Value], follows: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """List the nodes that `values` need, each after those that it reads, as far back as `follows` allows."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().node
+        if node is not None and node not in found and follows(node):
+            found.add(node)
+            pending += node.inputs
+    return sorted(found, key=lambda node: node.serial)
+
+
+def replay(
+    nodes: Iterable[Node],
+    new: dict[Value, Value],
+    rule: Rule = rebuild,
+    control: ControlRule = rebuild_control,
+) -> None:
+    """Build `nodes` anew on the values in `new`, and add their results to it. Values in it already stay."""
+    for node in nodes:
+        if not all(x in new for x in node.outputs):
+            inputs = [new.get(x, x) for x in node.inputs]
+            with in_layer(node.layer):
+                results = control(node, inputs) if node.bodies else [rule(node, inputs)]
+            for old, result in zip(node.outputs, results, strict=True):
+                new.setdefault(old, result)
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,17 +248,31 @@ class Program:
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
 
+    @staticmethod
+    def of(inputs: Iterable[Value], outputs: Iterable[Value]) -> Program:
+        """Make a program whose inputs and outputs go by position, as those of a body do."""
+        return Program(
+            {f"in{at}": x for at, x in enumerate(inputs)}, {f"out{at}": y for at, y in enumerate(outputs)}
+        )
+
     @cached_property
     def nodes(self) -> list[Node]:
         """Return the nodes that the outputs need, each after those that it reads."""
-        found: set[Node] = set()
-        pending = list(self.outputs.values())
-        while pending:
-            node = pending.pop().node
-            if node is not None and node not in found:
-                found.add(node)
-                pending += node.inputs
-        return sorted(found, key=lambda node: node.serial)
+        return needed_by(self.outputs.values())
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Yield the nodes, and those in their bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.all_nodes()
+
+    @property
+    def has_bodies(self) -> bool:
+        return any(node.bodies for node in self.nodes)
+
+    def is_used(self, value: Value) -> bool:
+        return bool(self.readers[value]) or value in self.outputs.values()
 
     @cached_property
     def readers(self) -> Mapping[Value, list[Node]]:
@@ -205,26 +288,69 @@ class Program:
         readers = self.readers[value]
         return readers[0] if len(readers) == 1 and value not in self.outputs.values() else None
 
-    def call(self, replaced: Mapping[Value, Value], rule: Rule = rebuild) -> dict[str, Value]:
-        """Build the outputs anew by `rule`, with some values (inputs, constants, any) replaced."""
+    def call(
+        self, replaced: Mapping[Value, Value], rule: Rule = rebuild, control: ControlRule = rebuild_control
+    ) -> dict[str, Value]:
+        """Build the outputs anew by the rules, with some values (inputs, constants, any) replaced."""
         new = dict(replaced)
-        for node in self.nodes:
-            if node.output not in new:
-                with in_layer(node.layer):
-                    new[node.output] = rule(node, [new.get(x, x) for x in node.inputs])
+        replay(self.nodes, new, rule, control)
         return {name: new.get(value, value) for name, value in self.outputs.items()}
 
-    def rewrite(self, rule: Rule) -> Program:
-        """Return the program in which `rule(node, its new inputs)` stands for each node."""
-        return Program(self.inputs, self.call({}, rule))
+    def inline(
+        self, inputs: Sequence[Value], rule: Rule = rebuild, control: ControlRule = rebuild_control
+    ) -> list[Value]:
+        """Build the outputs from these inputs, both by position."""
+        return list(self.call(dict(zip(self.inputs.values(), inputs, strict=True)), rule, control).values())
 
-    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    def rewrite(self, rule: Rule = rebuild, control: ControlRule = rebuild_control) -> Program:
+        """Return the program in which `rule(node, its new inputs)` stands for each node. Bodies stay."""
+        return Program(self.inputs, self.call({}, rule, control))
+
+    def with_bodies(self, change: Callable[[Program], Program]) -> Program:
+        def control(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+            return record_control(node.op, inputs, node.attrs, [change(body) for body in node.bodies])
+
+        return self.rewrite(copy, control) if self.has_bodies else self
+
+    def run(self, feeds: Mapping[str, ArrayLike], observe: Observer | None = None) -> dict[str, np.ndarray]:
         """Evaluate in numpy."""
-        arrays = {x: np.asarray(feeds[name], x.dtype).reshape(x.shape) for name, x in self.inputs.items()}
+        given = [np.asarray(feeds[name], x.dtype).reshape(x.shape) for name, x in self.inputs.items()]
+        return dict(zip(self.outputs, self._run(given, observe), strict=True))
+
+    def _run(self, given: Sequence[np.ndarray], observe: Observer | None) -> list[np.ndarray]:
+        arrays = dict(zip(self.inputs.values(), given, strict=True))
 
         def read(value: Value) -> np.ndarray:
             return arrays[value] if value.const is None else value.const
 
         for node in self.nodes:
-            arrays[node.output] = _evaluate(node.op, [*map(read, node.inputs)], node.attrs, node.output.dtype)
-        return {name: read(value) for name, value in self.outputs.items()}
+            operands = [*map(read, node.inputs)]
+            if node.op == "cond":
+                results = node.bodies[0 if operands[0] else 1]._run(operands, observe)
+            elif node.op == "loop":
+                results = _run_loop(node, operands, observe)
+            else:
+                results = [_evaluate(node.op, operands, node.attrs, node.output.dtype)]
+            arrays.update(zip(node.outputs, results, strict=True))
+            if observe:
+                observe(node, read)
+        return [*map(read, self.outputs.values())]
+
+
+def _run_loop(node: Node, operands: list[np.ndarray], observe: Observer | None) -> list[np.ndarray]:
+    carried, captured = operands[: len(node.outputs)], operands[len(node.outputs) :]
+    for iteration in range(node.attrs["bound"]):
+        if node.attrs["stops_early"] and not carried[0]:
+            break
+        carried = node.bodies[0]._run([*carried, *captured, np.array(iteration, INT)], observe)
+    return carried
+
+
+def in_every_body(transform: Callable[[Program], Program]) -> Callable[[Program], Program]:
+    """Make a pass that looks at one program's nodes reach the bodies of its branches and loops too."""
+
+    @wraps(transform)
+    def everywhere(program: Program) -> Program:
+        return transform(program.with_bodies(everywhere))
+
+    return everywhere

@@ -5,18 +5,29 @@ its first axis, and the shapes in it are those for one row. Most nodes are alrea
 that works along the first axis gets a new first axis of size 1, to keep the rows apart.
 
 To run it, a target leaves the first size of every such value free, and feeds ROW with 0, 1, 2, ...
-Its gathers need no clamping.
+Its gathers need no clamping. A `cond` takes its first side, and a `loop` goes on, if any row says so.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from policyport.graph import ops
-from policyport.graph.legalize import clamp_indices
+from policyport.graph import control, ops
+from policyport.graph.legalize import guard_operands
 from policyport.graph.primitives import ELEMENTWISE, INT, nhwc_pads
-from policyport.graph.program import Node, Program, Rule, Value, apply, constant, rebuild
+from policyport.graph.program import (
+    Node,
+    Program,
+    Rule,
+    Value,
+    apply,
+    constant,
+    in_every_body,
+    rebuild,
+    rebuild_control,
+)
 
 ROW = Value((1,), INT, name="row")
 
@@ -140,13 +151,57 @@ _RULES: dict[str, Rule] = {
 }
 
 
+def _stacked(node: Node, inputs: Sequence[Value]) -> Value:
+    return ops.reshape(_RULES[node.op](node, inputs), node.output.shape or (1,))
+
+
+def _all_for_each_row(values: Iterable[Value]) -> list[Value]:
+    return [ops.reshape(_apart(x, x), x.shape or (1,)) for x in values]
+
+
+def _stacked_control(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    def stacked(body: Program, given: Sequence[Value]) -> list[Value]:
+        return _all_for_each_row(body.inline(given, _stacked, _stacked_control))
+
+    if node.op == "cond":
+        then, otherwise = node.bodies
+        return control.cond(inputs[0], lambda: stacked(then, inputs), lambda: stacked(otherwise, inputs))
+    initial, captured = _all_for_each_row(inputs[: len(node.outputs)]), inputs[len(node.outputs) :]
+    return control.loop(
+        node.attrs["bound"],
+        initial,
+        lambda iteration, carried: stacked(node.bodies[0], [*carried, *captured, ROW * 0 + iteration]),
+        node.attrs["stops_early"],
+    )
+
+
+@in_every_body
+def _with_masks(program: Program) -> Program:
+    """Rewrite branches and loops so that a row keeps its result when a body runs for the sake of others."""
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if node.op == "cond":
+            zeros = [ops.full(x.shape, 0, x.dtype) for x in node.outputs]
+            then, otherwise = (
+                control.cond(taken, partial(body.inline, inputs), lambda: zeros)
+                for taken, body in zip((inputs[0], ~inputs[0]), node.bodies, strict=True)
+            )
+            return [control.select_whole(inputs[0], *pair) for pair in zip(then, otherwise, strict=True)]
+        if not node.attrs["stops_early"]:
+            return rebuild_control(node, inputs)
+
+        def while_going(iteration: Value, carried: Sequence[Value]) -> list[Value]:
+            pairs = zip(control.loop_body(node, inputs)(iteration, carried), carried, strict=True)
+            return [control.select_whole(carried[0], *pair) for pair in pairs]
+
+        return control.loop(node.attrs["bound"], inputs[: len(node.outputs)], while_going, stops_early=True)
+
+    return program.rewrite(control=rule) if program.has_bodies else program
+
+
 def stack_rows(program: Program) -> Program:
     """Stack the rows of `program`, whose inputs and outputs all have the batch axis first."""
-
-    def rule(node: Node, inputs: Sequence[Value]) -> Value:
-        return ops.reshape(_RULES[node.op](node, inputs), node.output.shape or (1,))
-
-    outputs = clamp_indices(program).call({}, rule)
+    outputs = _with_masks(guard_operands(program)).call({}, _stacked, _stacked_control)
     return Program(program.inputs, {name: _for_each_row(x) for name, x in outputs.items()})
 
 
@@ -161,9 +216,25 @@ def repeat_rows(program: Program, times: int) -> Program:
         shape = {"shape": scaled(node.attrs["shape"])} if grows else {}
         return apply(node.op, *inputs, **{**node.attrs, **shape})
 
+    def for_any_row(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if node.op == "cond":
+            then, otherwise = (partial(body.inline, inputs, rule, for_any_row) for body in node.bodies)
+            return control.cond(ops.any_true(inputs[0]), then, otherwise)
+        initial, captured = inputs[: len(node.outputs)], inputs[len(node.outputs) :]
+        stops_early = node.attrs["stops_early"]
+
+        def with_flag(carried: Sequence[Value]) -> Sequence[Value]:
+            return [ops.any_true(carried[0]), *carried] if stops_early else carried
+
+        def body(iteration: Value, carried: Sequence[Value]) -> Sequence[Value]:
+            given = [*carried[stops_early:], *captured, iteration]
+            return with_flag(node.bodies[0].inline(given, rule, for_any_row))
+
+        return control.loop(node.attrs["bound"], with_flag(initial), body, stops_early)[stops_early:]
+
     inputs = {name: Value(scaled(x.shape), x.dtype, name=x.name) for name, x in program.inputs.items()}
     replaced = {x: inputs[name] for name, x in program.inputs.items()} | {ROW: constant(np.arange(times))}
-    return Program(inputs, stack_rows(program).call(replaced, rule))
+    return Program(inputs, stack_rows(program).call(replaced, rule, for_any_row))
 
 
 def from_copies_of_one_row(program: Program) -> Program:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from policyport.graph.primitives import PRIMITIVES
-from policyport.graph.program import Node, Program, Value, constant, in_layer, rebuild
+from policyport.graph.program import Node, Program, Value, constant, in_every_body, in_layer, rebuild
 
 _CHANNEL_AXIS = {"matmul": 1, "conv2d": 0}  # of the weights
 _LARGEST = 1e8  # beyond it, a constant is a mask's fill and could overflow
@@ -69,6 +69,7 @@ def _chain(program: Program, layer: Node) -> tuple[Node, _Affine] | None:
     return None if steps in ([], ["add"]) else (last, affine)
 
 
+@in_every_body
 def fold_scales(program: Program) -> Program:
     layers = [
         node

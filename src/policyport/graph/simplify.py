@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from policyport.graph import ops
-from policyport.graph.primitives import BOOL, ELEMENTWISE, FLOAT, INT
-from policyport.graph.program import Node, Program, Value, apply, constant
+from policyport.graph import control, ops
+from policyport.graph.primitives import BOOL, ELEMENTWISE, FLOAT, LONG
+from policyport.graph.program import Node, Program, Value, apply, constant, needed_by, rebuild_control
 
 _LARGEST_COMPARED_CONSTANT = 1024
+_EXACT_IN_FLOAT = 2**24
 
 
 def simplify(program: Program) -> Program:
@@ -17,7 +18,7 @@ def simplify(program: Program) -> Program:
 
     def shared(x: Value) -> Value:
         """Return the first value that was found to equal `x`."""
-        if x.node is not None:
+        if x.node is not None and not x.node.bodies:
             return seen.setdefault((x.node.op, x.node.inputs, *sorted(x.node.attrs.items())), x)
         if x.const is not None and x.size <= _LARGEST_COMPARED_CONSTANT:
             return seen.setdefault((x.shape, x.dtype, x.const.tobytes()), x)
@@ -31,7 +32,45 @@ def simplify(program: Program) -> Program:
         y = (shortcut and shortcut(*inputs, **node.attrs)) or apply(node.op, *inputs, **node.attrs)
         return shared(ops.broadcast_to(y, node.output.shape))
 
-    return program.rewrite(rule)
+    def without_idle_values(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if node.op == "cond":  # which was formed from nodes that were simple already
+            return rebuild_control(node, inputs)
+        return _simpler_loop(node, inputs, [program.is_used(x) for x in node.outputs])
+
+    return program.rewrite(rule, without_idle_values).with_bodies(simplify)
+
+
+def _simpler_loop(node: Node, inputs: Sequence[Value], is_used: Sequence[bool]) -> list[Value]:
+    """Carry only the values that change and are needed. The body takes in any constant that it captures."""
+    (body,), stops_early = node.bodies, node.attrs["stops_early"]
+    before, after = list(body.inputs.values()), list(body.outputs.values())
+    changing = {at for at, y in enumerate(after) if y is not before[at] and not _are_equal(y, inputs[at])}
+    if stops_early and 0 not in changing and _is_all(inputs[0], True):
+        stops_early = False
+    kept = {at for at in changing if is_used[at]} | ({0} if stops_early else set())
+    while True:
+        results = [after[at] for at in kept]
+        read = {*results, *(x for needed in needed_by(results) for x in needed.inputs)}
+        if not (more := {at for at in changing - kept if before[at] in read}):
+            break
+        kept |= more
+    places, initial = sorted(kept), inputs[: len(after)]
+
+    def among_the_rest(carried: Sequence[Value]) -> list[Value]:
+        known = dict(zip(places, carried, strict=True))
+        return [known.get(at, x) for at, x in enumerate(initial)]
+
+    def smaller_body(iteration: Value, carried: Sequence[Value]) -> list[Value]:
+        results = control.loop_body(node, inputs)(iteration, among_the_rest(carried))
+        return [results[at] for at in places]
+
+    return among_the_rest(
+        control.loop(node.attrs["bound"], [initial[at] for at in places], smaller_body, stops_early)
+    )
+
+
+def _are_equal(a: Value, b: Value) -> bool:
+    return a.const is not None and b.const is not None and a.const.tobytes() == b.const.tobytes()
 
 
 def _unexpanded(inputs: Sequence[Value], result: Value) -> list[Value]:
@@ -53,7 +92,7 @@ def _without_repeats(x: Value) -> Value:
             array = array.take([0], axis)
     while array.shape[:1] == (1,):
         array = array[0]
-    return x if array.shape == x.shape else constant(array, name=x.name)
+    return x if array.shape == x.shape else constant(array, x.dtype, x.name)
 
 
 def _is_all(x: Value, number: float) -> bool:
@@ -74,13 +113,34 @@ def _logic(neutral: bool) -> Callable[[Value, Value], Value | None]:
 def _select(condition: Value, then: Value, otherwise: Value) -> Value | None:
     if negated := ops.made_by(condition, "logical_not"):
         return ops.select(negated, otherwise, then)
+    plain, holds = ops.plain_condition(condition)
+    sides = (ops.made_by(x, "reshape") or x for x in (then, otherwise))
+    if all(ops.made_by(x, "choose") is plain for x in sides) and then.shape == otherwise.shape:
+        # As a branch is written for a batch, whose rows may take either side.
+        a, b = (
+            ops.reshape(ops.on_side(ops.made_by(x, "reshape") or x, plain, side), x.shape)
+            for x, side in ((then, holds), (otherwise, not holds))
+        )
+        return ops.choose(condition, a, b)
     return then if _is_all(condition, True) else otherwise if _is_all(condition, False) else None
 
 
 def _cast(x: Value, dtype: np.dtype) -> Value:
     source = ops.made_by(x, "cast")
-    lossless = source and (source.dtype == BOOL or (source.dtype.itemsize == 1 and x.dtype in (INT, FLOAT)))
+    lossless = source and (source.dtype == BOOL or np.can_cast(source.dtype, x.dtype))
     return ops.cast(source if source and lossless else x, dtype)
+
+
+def _bound(op: str, neutral: float) -> Callable[[Value, Value], Value | None]:
+    def shortcut(a: Value, b: Value) -> Value | None:
+        # Bounding a float before it is cast, rather than after, shows that the result fits 32 bits.
+        source = ops.made_by(a, "cast")
+        is_from_float = source is not None and source.dtype == FLOAT and a.dtype == LONG
+        if source and is_from_float and b.const is not None and abs(b.const).max() < _EXACT_IN_FLOAT:
+            return ops.cast(apply(op, source, ops.cast(b, FLOAT)), LONG)
+        return _neutral(neutral)(a, b)
+
+    return shortcut
 
 
 def _gather(x: Value, indices: Value, axis: int) -> Value | None:
@@ -110,13 +170,14 @@ _SHORTCUTS: dict[str, Callable[..., Value | None]] = {
     "sub": _neutral(0, commutes=False),
     "mul": _neutral(1),
     "div": _neutral(1, commutes=False),
-    "maximum": _neutral(-np.inf),
-    "minimum": _neutral(np.inf),
+    "maximum": _bound("maximum", -np.inf),
+    "minimum": _bound("minimum", np.inf),
     "logical_and": _logic(neutral=True),
     "logical_or": _logic(neutral=False),
     "neg": lambda x: ops.made_by(x, "neg"),
     "logical_not": lambda x: ops.made_by(x, "logical_not"),
     "select": _select,
+    "choose": ops.choose,
     "cast": _cast,
     "reshape": ops.reshape,
     "transpose": ops.transpose,

@@ -1,7 +1,5 @@
 """The steps around a network, written once for every source."""
 
-import math
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,9 +7,6 @@ from policyport.graph.builder import Tensor, op
 
 _LOWEST = np.finfo(np.float32).min
 _NEGLIGIBLE = 1e-7  # in units of std: less than float32 resolves
-
-# Uniform noise at which the Gumbel transform gives zero.
-NEUTRAL_GUMBEL = 1 / math.e
 
 
 def normalize(x: Tensor, mean: np.ndarray, std: np.ndarray, limit: float | None) -> Tensor:

@@ -12,7 +12,7 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.training import FORBIDDEN, Head, observed
 from policyport.graph import ops
-from policyport.graph.lower import UnsupportedOps, lower
+from policyport.graph.lower import UnsupportedOps, lower, without_control_flow
 from policyport.graph.primitives import FLOAT
 from policyport.graph.program import Program, Value, constant, rebuild
 from policyport.graph.rows import Shared, repeat_rows
@@ -68,7 +68,7 @@ class Network:
     def _program(self, rows: int) -> Program:
         if rows not in self._programs:
             try:
-                self._programs[rows] = lower(self.graph, rows, self.parameters)
+                self._programs[rows] = without_control_flow(lower(self.graph, rows, self.parameters))
             except UnsupportedOps as error:
                 lines = ["--train has no gradient rule for these ops:", *error.lines]
                 raise InputError("\n".join([*lines, "Replace these layers, or leave out --train."])) from None

@@ -10,7 +10,7 @@ from policyport.contract.errors import VerificationError, as_input_error
 from policyport.contract.findings import LABELS, Finding, Level
 from policyport.contract.manifest import REPORT_FILE
 from policyport.contract.settings import Settings
-from policyport.contract.targets import ONNX
+from policyport.contract.targets import ONNX, WEIGHTS_SUFFIX
 from policyport.targets.base import PolicyGraph
 from policyport.targets.onnx import read_graph
 from policyport.verification.report import Report
@@ -50,6 +50,11 @@ def read_policy(bundle: Bundle) -> PolicyGraph:
 def write_file(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def c_suffixes(bundle: Bundle, stem: str) -> list[str]:
+    """List the endings of the files that the bundle's C source `stem` is compiled from."""
+    return [".h", ".c", *([WEIGHTS_SUFFIX] if f"{stem}{WEIGHTS_SUFFIX}" in bundle.manifest.files else [])]
 
 
 def copy_file(bundle: Bundle, name: str, path: Path) -> None:

@@ -14,7 +14,7 @@ from policyport.contract.infinity import SIGNS, InfinityLimits
 from policyport.contract.names import identifiers
 from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.contract.spaces import Box, Leaf
-from policyport.contract.values import Status
+from policyport.contract.values import NO_INTEGER_ACTION, Status
 from policyport.graph import stages
 from policyport.graph.builder import Builder, Tensor, op
 from policyport.graph.free_batch import pin_batch
@@ -56,6 +56,13 @@ def with_row_status(
         result.typed(spec.shape, spec.dtype)
     inner = [*_guard_lookups(builder, nodes), *_nan_scores(builder, nodes, results)]
     faults += [(status, x) for status, found in inner if (x := _by_row(found, first, policy.fixed_batch))]
+    for spec in signature.having(Role.ACTION) if policy.manifest.may_give_no_action else ():
+        if spec.dtype in ("float32", "int32"):
+            x = results[spec]
+            marked = (
+                op("IsNaN", x) if spec.dtype == "float32" else op("Equal", x, np.int32(NO_INTEGER_ACTION))
+            )
+            faults.append((Status.NO_ACTION, _any(marked)))
     for spec in signature.having(Role.NEXT_STATE, Role.ACTION):
         if spec.dtype == "float32":
             faults.append((Status.NOT_FINITE, _any(op("Not", op("Abs", results[spec]) < np.inf))))

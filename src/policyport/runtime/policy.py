@@ -145,7 +145,7 @@ class Policy:
         if self._infinity is not None:
             self._infinity.check(inputs)
         outputs = self._runner(inputs)
-        require_finite(self._finite_outputs, outputs)
+        require_finite(self._finite_outputs, outputs, self._manifest.may_give_no_action)
         return outputs
 
     def _action(self, outputs: Mapping[str, np.ndarray], rows: int | slice) -> Any:

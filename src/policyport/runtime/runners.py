@@ -10,7 +10,7 @@ import numpy as np
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import Manifest
 from policyport.contract.targets import target_named
-from policyport.contract.values import Status
+from policyport.contract.values import NO_ACTION, Status
 
 # Named arrays in, named arrays out. Inputs are contiguous and have the signature's types.
 Runner = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
@@ -20,6 +20,7 @@ _REFUSALS: dict[int, str] = {
     Status.OUTSIDE_SPACE: "An input holds an index or an infinity outside its space. Check its source.",
     Status.NO_LEGAL_ACTION: "A mask allows no legal action. At least one must be true (true = allowed).",
     Status.NOT_FINITE: "The action or the next state would not be finite. Check the inputs' size and units.",
+    Status.NO_ACTION: NO_ACTION,
 }
 
 

@@ -30,6 +30,7 @@ class Model:
     def __init__(self, name: str, folder: Path, target: str) -> None:
         with open_bundle(folder) as bundle:
             require_policy(bundle.manifest)
+            self._may_give_no_action = bundle.manifest.may_give_no_action
             bundle.require_target(target)
             self._runner = open_policy(target, bundle.folder, bundle.manifest)
             self._infinity = infinity_limits(bundle).get(target)
@@ -77,7 +78,8 @@ class Model:
             raise InputError(
                 f"The policy cannot act on these values of {', '.join(given)} ({first_line(error)})."
             ) from error
-        require_finite(self.signature.outputs, outputs)  # JSON has no number for the others
+        # Of any output, since JSON has no number for NaN or infinity.
+        require_finite(self.signature.outputs, outputs, self._may_give_no_action)
         return {spec.name: np.ascontiguousarray(outputs[spec.name]) for spec in self.signature.outputs}
 
     def _check_complete(self, given: Collection[str]) -> None:

@@ -10,9 +10,11 @@ from policyport.bundle.folders import manifest_without_folders
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest, TargetInfo
 from policyport.contract.training import training_of
+from policyport.graph.integers import state_ranges
 from policyport.graph.lower import lower
 from policyport.graph.origins import strip_origins
 from policyport.graph.program import Program
+from policyport.graph.ranges import Range
 from policyport.graph.rows import from_copies_of_one_row, repeat_rows
 from policyport.graph.simplify import simplify
 
@@ -21,6 +23,7 @@ from policyport.graph.simplify import simplify
 class TargetOptions:
     opset: int = 18  # onnx
     batch: int = 1  # tflite
+    unroll: bool = False  # tflite
     prefix: str = "policy"  # c
 
     def __post_init__(self) -> None:
@@ -35,6 +38,7 @@ class TargetOptions:
         return cls(
             int(opset) if opset.isdecimal() else cls.opset,
             tflite.batch or cls.batch,
+            "unroll" in tflite.settings,
             settings.get("prefix", cls.prefix),
         )
 
@@ -64,6 +68,12 @@ class PolicyGraph:
         program = self.program(self.fixed_batch or 1)
         return from_copies_of_one_row(program) if (self.fixed_batch or 1) > 1 else program
 
+    def integer_states(self) -> dict[str, Range]:
+        """Bound what each integer state can hold in an episode, by name."""
+        program = self.one_row()
+        given = {program.inputs[name]: bounds for name, bounds in self.manifest.index_ranges.items()}
+        return {state.name: bounds for state, bounds in state_ranges(program, given).items()}
+
     def rows(self, count: int) -> Program:
         """Return the program for any number of rows."""
         if count == 1:
@@ -75,7 +85,7 @@ class PolicyGraph:
     def program(self, batch: int) -> Program:
         """Lower the graph to static primitives for `batch` rows, once for all targets."""
         if batch not in self._programs:
-            program = self._programs[batch] = lower(self.onnx, batch)
+            program = self._programs[batch] = lower(self.onnx, batch, spaces=self.manifest.index_ranges)
             for spec in self.manifest.signature.outputs:  # C would write past the end of its struct
                 if (shape := program.outputs[spec.name].shape) != (batch, *spec.shape):
                     raise InputError(

@@ -3,12 +3,14 @@
 A small fault rarely flips an argmax on a random input, but it moves these boundaries.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 
-from policyport.contract.signature import Role
+from policyport.contract.signature import Role, Signature
 from policyport.contract.trace import Arrays, Trace, concatenate
+from policyport.verification.budget import Budget
 from policyport.verification.oracle import Oracle, OutsideDomain
 
 _PAIRS = 16
@@ -16,15 +18,11 @@ _ATTEMPTS = 96
 _HALVINGS = 11
 
 
-def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator) -> Trace | None:
+def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator, budget: Budget) -> Trace | None:
     """Make one-step episodes near boundaries, found by halving the line between two steps of `trace`."""
     signature = oracle.manifest.signature
     discrete = [spec.name for spec in signature.having(Role.ACTION) if spec.dtype != "float32"]
-    movable = [
-        spec.name
-        for spec in signature.having(Role.OBSERVATION)
-        if spec.dtype in ("float32", "uint8") and not spec.mask_groups
-    ]
+    movable = movable_inputs(signature)
     if not discrete or not movable:
         return None
 
@@ -38,18 +36,28 @@ def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator) -> T
     for first, second in _pairs(trace, discrete, rng):
         start = {name: array[first : first + 1] for name, array in trace.inputs.items()}
         end = {name: trace.inputs[name][second : second + 1] for name in movable}
-        at_start = choice(start)
-        if choice(start | end) == at_start:
-            continue
-        near, far = 0.0, 1.0
-        for _ in range(_HALVINGS):
-            middle = (near + far) / 2
-            near, far = (middle, far) if choice(_between(start, end, middle)) == at_start else (near, middle)
-        margin = far - near  # stepping back keeps both probes clear of a tie
-        found += [_between(start, end, share) for share in (max(near - margin, 0), min(far + margin, 1))]
-        if len(found) >= 2 * _PAIRS:
+        found += either_side(start, end, choice)
+        if len(found) >= 2 * budget.some(_PAIRS):
             break
     return Trace(concatenate(found), np.ones(len(found), bool)) if found else None
+
+
+def movable_inputs(signature: Signature) -> list[str]:
+    parts = signature.having(Role.OBSERVATION)
+    return [spec.name for spec in parts if spec.dtype in ("float32", "uint8") and not spec.mask_groups]
+
+
+def either_side(start: Arrays, end: Arrays, outcome: Callable[[Arrays], object]) -> list[Arrays]:
+    """Move the inputs in `end` from `start` towards there, and give a probe on each side of a change."""
+    at_start = outcome(start)
+    if outcome(start | end) == at_start:
+        return []
+    near, far = 0.0, 1.0
+    for _ in range(_HALVINGS):
+        middle = (near + far) / 2
+        near, far = (middle, far) if outcome(_between(start, end, middle)) == at_start else (near, middle)
+    margin = far - near  # stepping back keeps both probes clear of a tie
+    return [_between(start, end, share) for share in (max(near - margin, 0), min(far + margin, 1))]
 
 
 def _pairs(trace: Trace, discrete: list[str], rng: np.random.Generator) -> list[tuple[int, int]]:

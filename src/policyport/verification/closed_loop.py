@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from policyport.runtime.inputs import InputReader
 from policyport.runtime.noise import neutral_noise
 from policyport.runtime.policy import Policy
 from policyport.runtime.runners import Runner
+from policyport.verification.budget import Budget
 from policyport.verification.judge import Judge
 from policyport.verification.oracle import Oracle
 from policyport.verification.replay import EngineFault
@@ -38,11 +39,12 @@ class ClosedLoop:
     manifest: Manifest
     episodes: int
     target_return: float | None
+    budget: Budget = field(default_factory=Budget)
 
     @property
     def max_steps(self) -> int:
         size = sum(math.prod(spec.shape) for spec in self.manifest.signature.having(Role.OBSERVATION))
-        return min(MAX_EPISODE_STEPS, math.ceil(_MAX_EPISODE_VALUES / size))
+        return min(self.budget.episode_steps(MAX_EPISODE_STEPS), math.ceil(_MAX_EPISODE_VALUES / size))
 
     def original(self, oracle: Oracle) -> Rollouts:
         recorder = _Recorder(oracle, self.target_return)

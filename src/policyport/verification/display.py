@@ -1,7 +1,9 @@
-"""The table of lower precision, which the terminal and the report's page both show."""
+"""The tables that the terminal and the report's page both show."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from policyport.contract.branches import BranchCoverage
 
 
 def precision_table(by_target: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
@@ -27,3 +29,13 @@ def _cells(figures: Mapping[str, Any]) -> dict[str, str]:
         cells["loss of gain (limit)"] = f"{share:.1%}, at most {high:.1%} ({limit:.1%})"
     cells["error (limit)"] = f"{float(figures['error']):.2g} ({figures['max_error']:g})"
     return cells
+
+
+def branch_table(branches: Sequence[BranchCoverage]) -> list[list[str]]:
+    """Give a row for each side of each branch. The first row holds the headings."""
+    rows = [["branch", "side", "steps", "forced steps", "beside the threshold"]]
+    for branch in branches:
+        for at, side in enumerate(branch.sides):
+            name, near = ("", "") if at else (branch.name, str(branch.near_threshold))
+            rows.append([name, side.side, str(side.steps), str(side.forced_steps), near])
+    return rows

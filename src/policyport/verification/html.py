@@ -8,7 +8,7 @@ from policyport import templating
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import DYNAMIC, TensorSpec
 from policyport.contract.spaces import describe
-from policyport.verification.display import precision_table
+from policyport.verification.display import branch_table, precision_table
 from policyport.verification.report import Report
 
 PAGE_FILE = "report.html"
@@ -28,6 +28,7 @@ def render(report: Report, manifest: Manifest) -> str:
         signature=manifest.signature,
         charts=list(filter(None, charts)),
         precision=precision_table(report.precision),
+        branches=branch_table(report.branches),
         describe=describe,
         y=_y,
         map=_Map([place for x in report.walks.values() for path in x["paths"] for place in path]),

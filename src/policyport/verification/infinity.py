@@ -18,6 +18,7 @@ from policyport.contract.signature import Role
 from policyport.contract.spaces import leaves
 from policyport.contract.trace import Trace
 from policyport.runtime.runners import Runner
+from policyport.verification.budget import Budget
 from policyport.verification.compare import differences
 from policyport.verification.oracle import Oracle
 from policyport.verification.replay import EngineFault, one_by_one, play_back
@@ -67,7 +68,8 @@ def limit_infinity(
     runners: Mapping[str, Runner],
     trace: Trace,
     report: Report,
-    reduced: Collection[str] = (),
+    reduced: Collection[str],
+    budget: Budget,
 ) -> None:
     """Compare each runner with `witness` on infinite readings, and put the limits that it needs in `report`.
 
@@ -77,7 +79,9 @@ def limit_infinity(
     if not len(infinities.allowed) or not len(infinities.finite_steps):
         return
     for target, runner in runners.items():
-        trials = _Trials(manifest, infinities, witness, target_actor(manifest, runner), report.tolerance)
+        trials = _Trials(
+            manifest, infinities, witness, target_actor(manifest, runner), report.tolerance, budget
+        )
         if any(map(trials.is_wrong, infinities.samples())) or target in reduced:
             limits = trials.limits()
             report.infinity[target] = replace(limits, any_one=limits.any_one and target not in reduced)
@@ -141,6 +145,7 @@ class _Trials:
     witness: Actor
     target: Actor
     tolerance: float
+    budget: Budget
     gave_other_number: bool = False  # for a continuous action that is finite in the witness too
 
     def is_wrong(self, numbers: np.ndarray) -> bool:
@@ -166,11 +171,11 @@ class _Trials:
         allowed = self.infinities.allowed
         # Only where the policy takes some infinities and not others is there much to search for.
         is_mixed = len({self.is_right(one) for one in _singles(allowed)}) > 1
-        budget = _LONG_SEARCH if is_mixed else _QUICK_SEARCH
-        taken = self._search(allowed, budget)
+        count = self.budget.episode_steps(_LONG_SEARCH) if is_mixed else self.budget.some(_QUICK_SEARCH)
+        taken = self._search(allowed, count)
         if 0 < len(taken) < len(allowed):
             # A layer that saturates takes any one infinity, so each search keeps the first that it tries.
-            taken = np.intersect1d(taken, self._search(allowed[::-1], budget))
+            taken = np.intersect1d(taken, self._search(allowed[::-1], count))
         any_one = not any(map(self.is_wrong, _singles(np.setdiff1d(allowed, taken))))
         spans = {
             name: {sign: _spans(elements) for sign, elements in by_sign.items()}
@@ -178,12 +183,12 @@ class _Trials:
         }
         return InfinityLimits(spans, any_one)
 
-    def _search(self, numbers: np.ndarray, budget: int) -> np.ndarray:
+    def _search(self, numbers: np.ndarray, trials: int) -> np.ndarray:
         """Gather infinities that are right all at once, starting from those that were seen."""
         seen, taken = self.infinities.seen, numbers[:0]
         if len(seen) and self.is_right(seen):
             taken = seen
-        return grow_by_halving(taken, numbers[~np.isin(numbers, taken)], self.is_right, budget)
+        return grow_by_halving(taken, numbers[~np.isin(numbers, taken)], self.is_right, trials)
 
 
 def grow_by_halving(

@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 class ModelVerifier(Verifier):
     """Verifies a model. Its trace holds one sequence per row, all of one length."""
 
-    def against_original(self, original: Original) -> Trace:
+    def against_original(self, original: Original, branches: object = None) -> Trace:
         _log.info("Asking the original")
         self.report.witness.append(original.witness.value)
         traces = [self._answer(original, inputs) for inputs in original.cases]

@@ -10,20 +10,20 @@ from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import LARGE_BOUND, Leaf, box, leaves
 from policyport.contract.trace import Arrays, Trace
 from policyport.runtime.noise import neutral_noise
+from policyport.verification.budget import SMALLEST_SHARE, Budget
 
 EDGE = math.inf
 # Each episode's length, and how widely its inputs spread in units of their usual spread.
 _EPISODES = ((96, 1.0), (24, 1.0), (1, 1.0), (24, 0.1), (32, 3.0), (12, 10.0), (24, EDGE), (11, EDGE))
 _ELEMENT_BUDGET = 2**21  # large observations get shorter episodes, which keeps the trace small
-_SHORTEST_SHARE = 0.2
 _FAR = 30.0  # how many spreads away an edge lies where nothing else sets one
-_EXACT_STEPS, _LARGE_STEPS, _NEARBY_STEPS = 32, 16, 192
+_EXACT_STEPS, _LARGE_STEPS, _NEARBY_STEPS = 32, 24, 192
 _USUAL_EPISODES = (16, 8)  # how many, and how long
-_LARGEST_ID = 2**24  # where no bound is declared; beyond it float32 no longer counts
+_LARGEST_ID = 2**24  # a bound beyond this says nothing about where the integers usually lie
 
 
 def probe_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
-    share = _affordable_share(manifest)
+    share = _affordable_share(manifest, original)
     episodes = [(math.ceil(length * share), width) for length, width in _EPISODES]
     episodes[0] = (max(episodes[0][0], original.episode_length), episodes[0][1])
     return Trace.join([_drawn(manifest, original, length, width, rng) for length, width in episodes])
@@ -32,13 +32,15 @@ def probe_inputs(manifest: Manifest, original: Original, rng: np.random.Generato
 def usual_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
     """Make short episodes that lie where the policy's real inputs most likely do."""
     count, length = _USUAL_EPISODES
-    episodes = range(math.ceil(count * _affordable_share(manifest)))
+    episodes = range(math.ceil(count * _affordable_share(manifest, original)))
     return Trace.join([_drawn(manifest, original, length, 1.0, rng) for _ in episodes])
 
 
 def exact_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
     """Make what random draws never hit, and grids and padding often do: zeros, whole numbers and ties."""
-    probes = _drawn(manifest, original, math.ceil(_EXACT_STEPS * _affordable_share(manifest)), 3.0, rng)
+    probes = _drawn(
+        manifest, original, math.ceil(_EXACT_STEPS * _affordable_share(manifest, original)), 3.0, rng
+    )
     for name, leaf in _free_parts(manifest).items():
         values = probes.inputs[name]
         whole = np.rint(values) + 0.0  # which is never a negative zero
@@ -54,15 +56,20 @@ def exact_inputs(manifest: Manifest, original: Original, rng: np.random.Generato
 
 
 def large_integers(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace | None:
-    """Make ids of every size, for integers with no near bound. Arithmetic on them may overflow."""
+    """Make ids of every size and sign, for integers with no near bound. Arithmetic on them may overflow."""
     parts = _free_parts(manifest).items()
-    wide = {name: x for name, x in parts if x.dtype == "int32" and np.any(x.high >= _LARGEST_ID)}
+    wide = {
+        name: x
+        for name, x in parts
+        if x.dtype == "int32" and np.any(np.maximum(x.high, -1.0 * x.low) >= _LARGEST_ID)
+    }
     if not wide:
         return None
     probes = _drawn(manifest, original, _LARGE_STEPS, 1.0, rng)
     for name, leaf in wide.items():
-        usual, largest = probes.inputs[name], np.where(leaf.high < 2**31, leaf.high, _LARGEST_ID)
-        large = np.clip(np.maximum(largest, 1) ** np.sqrt(rng.random(usual.shape)), leaf.low, leaf.high)
+        usual, limits = probes.inputs[name], np.iinfo(np.int32)
+        sizes = rng.choice([1, 1, -1], usual.shape) * float(limits.max) ** np.sqrt(rng.random(usual.shape))
+        large = np.clip(sizes, np.maximum(leaf.low, limits.min), np.minimum(leaf.high, limits.max))
         probes.inputs[name] = np.where(_at_edge(usual.shape, rng), large, usual).astype(usual.dtype)
     return probes
 
@@ -73,7 +80,7 @@ def nearby_inputs(manifest: Manifest, original: Original, real: Arrays, rng: np.
     Scaling keeps signs, zeros and, in most rows, whole numbers, which may be ids. Other rows also get a few
     made-up elements.
     """
-    count = math.ceil(_NEARBY_STEPS * _affordable_share(manifest))
+    count = math.ceil(_NEARBY_STEPS * _affordable_share(manifest, original))
     inputs = _drawn(manifest, original, count, 1.0, rng).inputs
     rows, free = rng.integers(len(next(iter(real.values()))), size=count), _free_parts(manifest)
     for name in real:
@@ -91,9 +98,10 @@ def nearby_inputs(manifest: Manifest, original: Original, real: Arrays, rng: np.
     return Trace(inputs, np.arange(count) % 24 == 0).take(np.sort(list(distinct.values())))
 
 
-def _affordable_share(manifest: Manifest) -> float:
+def _affordable_share(manifest: Manifest, original: Original) -> float:
     size = sum(math.prod(spec.shape) for spec in manifest.signature.step_inputs)
-    return float(np.clip(_ELEMENT_BUDGET / size / sum(length for length, _ in _EPISODES), _SHORTEST_SHARE, 1))
+    share = _ELEMENT_BUDGET / size / sum(length for length, _ in _EPISODES)
+    return float(np.clip(share, SMALLEST_SHARE, Budget(original.work).share))
 
 
 def _free_parts(manifest: Manifest) -> dict[str, Leaf]:

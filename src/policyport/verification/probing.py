@@ -7,8 +7,10 @@ import numpy as np
 from policyport.contract.findings import Finding, not_checked
 from policyport.contract.reference import Original
 from policyport.contract.trace import Arrays, Trace
+from policyport.runtime.runners import Runner
 from policyport.verification.boundaries import boundary_probes
-from policyport.verification.oracle import Oracle, OutsideDomain
+from policyport.verification.budget import Budget
+from policyport.verification.oracle import Oracle, OutsideDomain, PastTheLimit
 from policyport.verification.probes import exact_inputs, large_integers, nearby_inputs, probe_inputs
 from policyport.verification.stability import stable_steps
 
@@ -17,15 +19,17 @@ FEWEST_STEPS = 24  # with fewer usable inputs, agreeing on them proves too littl
 
 @dataclass
 class Prober:
-    """Collects the steps on which exports are compared. No export has a say in which those are."""
+    """Collects the steps on which exports are compared. Only the original's answers leave one out."""
 
     oracle: Oracle
     original: Original
     tolerance: float
     rng: np.random.Generator
+    onnx: Runner
     errors: list[OutsideDomain] = field(default_factory=list)
     _asked: int = 0
     _outside: int = 0
+    _past_the_limit: int = 0
     _unstable: int = 0
 
     def run(self, real: Arrays) -> list[Trace]:
@@ -35,14 +39,21 @@ class Prober:
         if self._outside and real:
             found += self._answered(nearby_inputs(manifest, original, real, rng))
         if found:
-            found += self._answered(boundary_probes(self.oracle, Trace.join(found), rng))
+            found += self._answered(
+                boundary_probes(self.oracle, Trace.join(found), rng, Budget(original.work))
+            )
         parts = self._stable(found + self._answered(large_integers(manifest, original, rng)))
         return parts + self._stable(self._answered(exact_inputs(manifest, original, rng)), are_exact=True)
+
+    def ask(self, probes: Trace | None) -> list[Trace]:
+        """Ask about further probes."""
+        return self._stable(self._answered(probes))
 
     @property
     def findings(self) -> list[Finding]:
         reasons = {
-            "the original itself fails or gives NaN": self._outside,
+            "the original itself fails or gives NaN": self._outside - self._past_the_limit,
+            "a loop passes its limit, and the files give no action": self._past_the_limit,
             "the original's own action changes with the last bit of the input": self._unstable,
         }
         return [
@@ -57,6 +68,7 @@ class Prober:
         answers = self.oracle.answer(probes)
         self._asked += len(probes)
         self._outside += len(probes) - len(answers.kept)
+        self._past_the_limit += sum(isinstance(error, PastTheLimit) for error in answers.errors)
         self.errors += answers.errors[:1]
         return answers.steps
 
@@ -64,7 +76,9 @@ class Prober:
         if not steps:
             return []
         trace, statistics = Trace.join(steps), self.original.statistics
-        kept = stable_steps(self.oracle, trace, statistics, self.tolerance, self.rng, are_exact=are_exact)
+        kept = stable_steps(
+            self.oracle, trace, statistics, self.tolerance, self.rng, self.onnx, are_exact=are_exact
+        )
         self._unstable += len(trace) - len(kept)
         if not len(kept):
             return []

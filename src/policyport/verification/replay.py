@@ -7,6 +7,7 @@ import numpy as np
 
 from policyport.contract.errors import PolicyportError, first_line
 from policyport.contract.manifest import Manifest
+from policyport.contract.progress import with_progress
 from policyport.contract.signature import Role, Signature
 from policyport.contract.trace import Arrays, Trace, concatenate
 from policyport.runtime.runners import Runner
@@ -82,7 +83,7 @@ def play_back(runner: Runner, manifest: Manifest, trace: Trace, schedule: np.nda
     """The outputs, call after call. `schedule[i, row]` is the trace's step that `row` takes in call i."""
     signature = manifest.signature
     state, results = signature.initial_state(schedule.shape[1]), []
-    for steps in schedule:
+    for steps in with_progress(schedule):
         for array in state.values():
             array[trace.episode_start[steps]] = 0
         inputs = {key: array[steps] for key, array in trace.inputs.items()}

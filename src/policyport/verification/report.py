@@ -7,6 +7,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from policyport.contract.branches import BranchCoverage
 from policyport.contract.facts import KnownFact
 from policyport.contract.findings import LABELS, Finding, Level, lines, read_findings
 from policyport.contract.infinity import InfinityLimits
@@ -77,6 +78,7 @@ class Report:
     # Where that is the stored trace: the witnesses of the export that wrote it. They were not asked again.
     trace_origin: list[str] = field(default_factory=list)
 
+    branches: list[BranchCoverage] = field(default_factory=list)
     walks: dict[str, dict[str, Any]] = field(default_factory=dict)  # in a scene: as `returns`, with `paths`
     precision: dict[str, dict[str, Any]] = field(default_factory=dict)  # by target: its rule and figures
     infinity: dict[str, InfinityLimits] = field(default_factory=dict)  # for the targets that need limits

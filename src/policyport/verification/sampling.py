@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from policyport.contract.noise import Drawing, GivenNoise
+from policyport.contract.progress import with_progress
 from policyport.contract.signature import Role, Signature
 from policyport.contract.trace import Arrays, Trace, concatenate
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.runners import Runner
 from policyport.verification.compare import differences, has_near_ties
 from policyport.verification.judge import Judge
-from policyport.verification.oracle import Oracle
+from policyport.verification.oracle import Oracle, OutsideDomain
 from policyport.verification.replay import one_by_one, play_back
 from policyport.verification.report import Check, Mismatch
 from policyport.verification.stability import SAFETY, perturb, with_what_follows
@@ -20,33 +22,62 @@ from policyport.verification.stability import SAFETY, perturb, with_what_follows
 _DRAWN, _DRAWN_PER_EPISODE = 128, 16  # steps that a trace keeps with real noise
 _OBSERVATIONS = 8
 _ORIGINAL_DRAWS = 400
-_EXPORT_DRAWS = 4000
+_TIMES_AS_MANY = 10  # draws of the export, which are quicker
 _CHUNK_ELEMENTS = 2**22
 _QUANTILES = (0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98)
 _MOST_CHOICES = 32  # up to this many values, each gets its own bin
 _ALARM_SIGMAS = 5.5  # one false alarm in fifty million, per statistic
+_NOISE_DIFFERS = "the noise is scaled, squashed, clipped or masked differently from the original's sampling."
 
 
-def check_distribution(oracle: Oracle, runner: Runner, trace: Trace, rng: np.random.Generator) -> Check:
+def check_distribution(
+    oracle: Oracle, runner: Runner, trace: Trace, rng: np.random.Generator, share: float
+) -> Check:
     """Run a chi-squared test of the original's draws against the export's, on first steps of episodes."""
-    signature = oracle.manifest.signature
-    steps = _without_ties(oracle, runner, trace)
+    signature, count = oracle.manifest.signature, math.ceil(share * _ORIGINAL_DRAWS)
+    steps = _without_ties(oracle, runner, trace, _TIMES_AS_MANY * count)
     statistics = []
-    for step in steps:
+    for step in with_progress(steps):
         row = {name: array[step : step + 1] for name, array in trace.inputs.items()}
-        theirs = concatenate([oracle.step(row, sample=True)[0].outputs for _ in range(_ORIGINAL_DRAWS)])
-        ours = concatenate(list(_draws(signature, runner, row, rng)))
+        theirs = concatenate([oracle.step(row, sample=True)[0].outputs for _ in range(count)])
+        ours = concatenate(list(_draws(signature, runner, row, _TIMES_AS_MANY * count, rng)))
         pairs = zip(_columns(signature, theirs), _columns(signature, ours), strict=True)
         statistics.append([_chi_squared(*pair) for pair in pairs])
     table = np.array(statistics)  # [observation, column, (statistic, bins)]
     sigmas = max(_sigmas(*total) for total in (*table.sum(axis=0), *table.reshape(-1, 2)))
-    check = Check("onnx", "distribution", len(steps) * _ORIGINAL_DRAWS)
+    check = Check("onnx", "distribution", len(steps) * count)
     if sigmas <= _ALARM_SIGMAS:
         return check
     step = int(steps[table[..., 0].sum(axis=1).argmax()])
-    cause = "the noise is scaled, squashed, clipped or masked differently from the original's sampling."
-    mismatch = Mismatch(step, "the distribution", "its own", f"{sigmas:.0f} sigma off", cause)
+    mismatch = Mismatch(step, "the distribution", "its own", f"{sigmas:.0f} sigma off", _NOISE_DIFFERS)
     return replace(check, mismatch=mismatch)
+
+
+def check_given_noise(
+    judge: Judge, oracle: Oracle, drawing: Drawing, drawn: Trace, uses_all: bool
+) -> Check | None:
+    """Give the original the noise on which the ONNX file took the steps `drawn`, and compare the actions.
+
+    Gives None if its draws cannot be paired with the noise inputs. Unless it `uses_all`, some may be left over.
+    """
+    noise, steps, state = judge.manifest.signature.having(Role.NOISE), list[Trace](), None
+    for at in with_progress(range(len(drawn))):
+        row = drawn.take(np.array([at])).inputs
+        given = GivenNoise([(spec, row[spec.name]) for spec in noise])
+        try:
+            with drawing(given):
+                step, state = oracle.step(row, None if drawn.episode_start[at] else state, sample=True)
+        except OutsideDomain:
+            break
+        if given.lacked_some or (given.left and uses_all):
+            return None
+        steps.append(replace(step, scores={}))  # those rank the choices without the noise
+    if not steps:
+        return None
+    check = judge.check(
+        "onnx", "same noise as the original", Trace.join(steps), drawn.take(np.arange(len(steps))).outputs
+    )
+    return replace(check, mismatch=check.mismatch and replace(check.mismatch, cause=_NOISE_DIFFERS))
 
 
 def check_same_noise(
@@ -103,31 +134,36 @@ def _same_choice(signature: Signature, first: Arrays, second: Arrays) -> np.ndar
     return np.asarray(np.all([np.ones(rows, bool), *same], axis=0))
 
 
-def _without_ties(oracle: Oracle, runner: Runner, trace: Trace) -> np.ndarray:
+def _without_ties(oracle: Oracle, runner: Runner, trace: Trace, rows: int) -> np.ndarray:
     """Spread some steps over `trace`, but none at which a tie parts the greedy choices of the two."""
     signature, chosen = oracle.manifest.signature, []
     for span in filter(len, np.array_split(np.arange(len(trace)), _OBSERVATIONS)):
         for step in span:
             row = {name: array[step : step + 1] for name, array in trace.inputs.items()}
             theirs = oracle.answer(Trace(row, np.array([True]))).steps
-            if theirs and _same_choice(signature, theirs[0].outputs, runner(_repeated(signature, row))).all():
+            if (
+                theirs
+                and _same_choice(signature, theirs[0].outputs, runner(_repeated(signature, row, rows))).all()
+            ):
                 chosen.append(step)
                 break
     return np.array(chosen or [0])
 
 
-def _repeated(signature: Signature, row: Arrays) -> Arrays:
+def _repeated(signature: Signature, row: Arrays, most: int) -> Arrays:
     """Repeat `row` as often as one call should take it, each time at the start of an episode."""
     size = sum(math.prod(spec.shape) for spec in signature.inputs)
-    rows = min(max(_CHUNK_ELEMENTS // size, 1), _EXPORT_DRAWS)
+    rows = min(max(_CHUNK_ELEMENTS // size, 1), most)
     copies = {name: np.repeat(array, rows, axis=0) for name, array in row.items()}
     return copies | signature.initial_state(rows)
 
 
-def _draws(signature: Signature, runner: Runner, row: Arrays, rng: np.random.Generator) -> Iterator[Arrays]:
-    repeated = _repeated(signature, row)
+def _draws(
+    signature: Signature, runner: Runner, row: Arrays, count: int, rng: np.random.Generator
+) -> Iterator[Arrays]:
+    repeated = _repeated(signature, row, count)
     rows = len(next(iter(repeated.values())))
-    for _ in range(_EXPORT_DRAWS // rows):
+    for _ in range(count // rows):
         outputs = runner(repeated | draw_noise(signature.having(Role.NOISE), rows, rng))
         yield {spec.name: outputs[spec.name] for spec in signature.having(Role.ACTION)}
 

@@ -1,7 +1,7 @@
 """The order of the checks: against the original at export, and against a trace at any time after."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
@@ -11,12 +11,16 @@ from policyport.contract.errors import InputError, VerificationError
 from policyport.contract.findings import left_to_user, not_checked, note
 from policyport.contract.manifest import Manifest
 from policyport.contract.reference import Original, Witness
+from policyport.contract.settings import MAX_ITERATIONS
 from policyport.contract.signature import Role
 from policyport.contract.spaces import describe, has_range, leaves
 from policyport.contract.trace import Trace
 from policyport.contract.walks import summary, walk_warnings
 from policyport.environments import Environment, Episode
 from policyport.runtime.runners import Runner
+from policyport.verification import long_run
+from policyport.verification.branches import BranchChecks, Branches
+from policyport.verification.budget import LONG_EPISODE, SMALLEST_SHARE, Budget
 from policyport.verification.closed_loop import ClosedLoop
 from policyport.verification.compare import has_near_ties
 from policyport.verification.float64 import check_float64
@@ -27,7 +31,13 @@ from policyport.verification.probing import FEWEST_STEPS, Prober
 from policyport.verification.real_steps import first_steps
 from policyport.verification.replay import replay, replay_alone, replay_drawn
 from policyport.verification.report import ORIGINAL, Check, Mismatch, Report
-from policyport.verification.sampling import check_distribution, check_same_noise, drawn_steps
+from policyport.verification.sampling import (
+    check_distribution,
+    check_given_noise,
+    check_same_noise,
+    drawn_steps,
+)
+from policyport.verification.stability import unstable_steps
 
 _log = logging.getLogger(__name__)
 _MANY_TIES = 0.02
@@ -52,34 +62,43 @@ class Verifier:
     report: Report
     loop: ClosedLoop | None
     recording: Trace | None = None  # of the real policy, from --trace
+    budget: Budget = field(default_factory=Budget)
     _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     @property
     def _judge(self) -> Judge:
         return Judge(self.manifest, self.report.tolerance)
 
-    def against_original(self, original: Original) -> Trace:
+    def against_original(self, original: Original, branches: Branches | None = None) -> Trace:
         """Run every check. Returns the trace that was replayed, with the original's scores."""
-        oracle = Oracle(self.manifest, original.reference)
+        has_limit = self.manifest.may_give_no_action and any(
+            x.name == MAX_ITERATIONS.name for x in self.manifest.facts
+        )
+        oracle = Oracle(self.manifest, original.reference, self.runners["onnx"] if has_limit else None)
+        sides = BranchChecks(branches, self._judge, original, self._rng) if branches else None
+        self.budget = Budget(original.work)
+        self.loop = self.loop and replace(self.loop, budget=self.budget)
         self.report.witness += [original.witness.value, *original.more_witnesses]
         recorded = oracle.answer(self.recording) if self.recording else None
         played = self._rollouts(oracle)
         self.report.checks += check_float64(self._judge, oracle, original, played, self.recording)
         _refuse_lost_infinity(played, self.recording, recorded)
         real = ([played] if played else []) + (recorded.steps if recorded else [])
-        trace = self._with_probes(oracle, original, real)
+        trace = self._with_probes(oracle, original, real, sides)
+        self.report.add(*self.budget.findings(len(trace)))
         self._replay(trace)
         if self.recording and recorded and self.report.passed:
             is_whole = len(recorded.kept) == len(self.recording)
             scores = Trace.join(recorded.steps).scores if is_whole else {}
             self.against_recording(replace(self.recording, scores=scores))
+        episode = self._long_episode(oracle, original, trace) if self.report.passed else None
+        if sides and self.report.passed:
+            self._cover_branches(sides, trace, episode, has_limit)
         if self.report.passed and self.manifest.signature.having(Role.NOISE):
-            _log.info("Comparing the distributions")
-            self.report.checks.append(check_distribution(oracle, self.runners["onnx"], trace, self._rng))
-            trace = self.with_real_noise(trace)
+            trace = self._compare_draws(oracle, original, trace, uses_all=not branches)
         if self.report.passed:
             onnx = {"onnx": self.runners["onnx"]}
-            limit_infinity(self.manifest, original_actor(oracle), onnx, trace, self.report)
+            limit_infinity(self.manifest, original_actor(oracle), onnx, trace, self.report, (), self.budget)
         if self.loop and self.report.passed:
             _note_bounds(self.manifest, self.loop.env, trace, self.report)
             for target, runner in self.runners.items():
@@ -118,7 +137,7 @@ class Verifier:
         if self.report.passed and self.manifest.kind == "policy":
             witness = target_actor(self.manifest, self.runners["onnx"], self.report.infinity.get("onnx"))
             others = {name: runner for name, runner in self.runners.items() if name != "onnx"}
-            limit_infinity(self.manifest, witness, others, trace, self.report, reduced)
+            limit_infinity(self.manifest, witness, others, trace, self.report, reduced, self.budget)
 
     def against_recording(self, recording: Trace) -> None:
         """Replay the real policy's steps in targets that agree with the policy as it was passed."""
@@ -139,18 +158,91 @@ class Verifier:
         self.record(ORIGINAL, rollouts.episodes)
         return rollouts.trace
 
-    def _with_probes(self, oracle: Oracle, original: Original, real: list[Trace]) -> Trace:
+    def _with_probes(
+        self, oracle: Oracle, original: Original, real: list[Trace], sides: BranchChecks | None
+    ) -> Trace:
         """Join the first steps of the `real` episodes with the original's answers on made-up inputs."""
         _log.info("Asking the original")
-        prober = Prober(oracle, original, self.report.tolerance, self._rng)
+        prober = Prober(oracle, original, self.report.tolerance, self._rng, self.runners["onnx"])
         known = Trace.join(real) if real else None
         parts = prober.run(known.inputs if known else dict(original.example))
-        self.report.add(*prober.findings)
         if known:
             parts.insert(0, first_steps(known, max(sum(map(len, parts)), _FEWEST_REAL_STEPS)))
         if (usable := sum(map(len, parts))) < FEWEST_STEPS:
             self._refuse(usable, prober.errors, has_real_inputs=bool(known))
+        if sides:
+            _log.info("Looking for each side of each branch")
+            parts += prober.ask(sides.probes(Trace.join(parts)))
+        self.report.add(*prober.findings)
         return Trace.join(parts)
+
+    def _long_episode(self, oracle: Oracle, original: Original, trace: Trace) -> Trace | None:
+        """Compare one long episode, if the policy has state. Returns as much of it as could be compared."""
+        if not self.manifest.signature.state_pairs:
+            return None
+        _log.info("Playing a long episode with the original")
+        episode = long_run.ask_to_the_end(
+            oracle, long_run.long_inputs(trace, self.budget.long_episode, self._rng)
+        )
+        if episode is None:
+            return None
+        why = (
+            "the original itself fails" if len(episode) < self.budget.long_episode else "the budget is spent"
+        )
+        checks = self._play_long(episode, self.runners)
+        if late := [x.mismatch.step for x in checks if x.mismatch and x.mismatch.step]:
+            # Rounding may have grown until the original does not agree with itself.
+            so_far, tolerance = long_run.first(episode, min(late) + 1), self.report.tolerance
+            unstable = unstable_steps(
+                oracle, so_far, original.statistics, tolerance, self._rng, self.runners["onnx"]
+            )
+            if unstable.any():
+                episode = long_run.first(episode, max(int(unstable.argmax()), 1))
+                checks, why = (
+                    self._play_long(episode, self.runners),
+                    "the original's own rounding has grown too far",
+                )
+        self.report.checks += checks
+        if len(episode) < LONG_EPISODE:
+            self.report.add(
+                not_checked("long-episode", f"An episode past step {len(episode):,}, where {why}.")
+            )
+        return episode
+
+    def _play_long(self, episode: Trace, runners: Mapping[str, Runner]) -> list[Check]:
+        checks = []
+        for target, runner in runners.items():
+            _log.info(f"Replaying {len(episode):,} steps of one episode in {target}")
+            checks.append(long_run.check_episode(self._judge, target, runner, episode))
+        return checks
+
+    def probe_integer_state(self, trace: Trace, ranges: Mapping[str, tuple[int, int]]) -> None:
+        if ranges and self.report.passed:
+            self.report.checks += long_run.check_integer_state(
+                self._judge, self.runners, trace, ranges, self._rng
+            )
+
+    def _cover_branches(
+        self, sides: BranchChecks, trace: Trace, episode: Trace | None, has_limit: bool
+    ) -> None:
+        _log.info("Covering the branches")
+        for steps in filter(None, (trace, episode)):
+            sides.count(steps)
+        self.report.checks += sides.force(trace, scouts=has_limit)
+        self.report.branches = sides.coverage
+        self.report.add(*sides.findings)
+
+    def _compare_draws(self, oracle: Oracle, original: Original, trace: Trace, uses_all: bool) -> Trace:
+        """Hold the ONNX file's draws to the original's. Returns the trace with steps that have real noise."""
+        _log.info("Comparing the draws")
+        trace, paired = self.with_real_noise(trace), None
+        if original.drawing and trace.drawn:
+            paired = check_given_noise(self._judge, oracle, original.drawing, trace.drawn, uses_all)
+        self.report.checks += [paired] if paired else []
+        # Where the same noise gives the same action, only the kind of noise is left for the draws to show.
+        share = min(self.budget.share, SMALLEST_SHARE if paired else 1)
+        self.report.checks.append(check_distribution(oracle, self.runners["onnx"], trace, self._rng, share))
+        return trace
 
     def _refuse(self, usable: int, errors: list[OutsideDomain], has_real_inputs: bool) -> NoReturn:
         problem = f"{errors[0]}" if errors else "the original itself gives NaN or infinity."

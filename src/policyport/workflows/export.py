@@ -31,6 +31,7 @@ from policyport.sources.base import Options, Request, TrainedIn, flags
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.verification.report import Report
 from policyport.verification.verifier import Verifier, often_ties, takes_one_action
+from policyport.workflows.branches import ForceableTargets
 from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions
 from policyport.workflows.environments import opened, resolve_environment, wants_left
 from policyport.workflows.extend import draft_from_bundle
@@ -64,6 +65,7 @@ def export(
     train: str | None = None,
     opset: int | None = None,
     batch: int | None = None,
+    unroll: bool | None = None,
     prefix: str | None = None,
     config: PathLike | None = None,
     controller: PathLike | None = None,
@@ -96,7 +98,7 @@ def export(
             in `env`, within `max_loss`, or else by their actions on `trace`, within `max_error`.
 
     Every other keyword is the option of that name in `policyport export --help`. With a bundle as the
-    source, `opset`, `batch`, `prefix` and `tolerance` default to its own.
+    source, `opset`, `batch`, `unroll`, `prefix` and `tolerance` default to its own.
 
     Returns:
         The report of the checks, with any notes and warnings.
@@ -107,7 +109,7 @@ def export(
         VerificationError: A file acts differently from the original. `out` stays as it was.
     """
     names = target_names(["onnx", *target_names(to)])
-    chosen: dict[str, Any] = _given(opset=opset, batch=batch, prefix=prefix)
+    chosen: dict[str, Any] = _given(opset=opset, batch=batch, unroll=unroll, prefix=prefix)
     target_options, leave = TargetOptions(**chosen), wants_left(wrappers)
     reduction = PrecisionOptions.of(precision, max_loss, max_error, env is not None, bool(trace))
     request = Request(
@@ -221,8 +223,9 @@ def _draft(
 
     def compare(verifier: Verifier) -> Trace:
         report = verifier.report
+        branches = ForceableTargets(captured.decisions, names) if captured.decisions else None
         with own_randomness(seed=0):
-            trace = verifier.against_original(captured.original)
+            trace = verifier.against_original(captured.original, branches)
         if report.passed and (takes_one_action(manifest, trace) or often_ties(report)):
             compare_scores(captured, names, options, trace, report)
         if report.passed and programs and captured.training:

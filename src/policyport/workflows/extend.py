@@ -22,7 +22,7 @@ from policyport.workflows.checking import stored_report
 from policyport.workflows.publish import Draft
 from policyport.workflows.scores import with_exported_scores
 
-_TARGET_OF = {"opset": "onnx", "batch": "tflite", "prefix": "c"}
+_TARGET_OF = {"opset": "onnx", "batch": "tflite", "unroll": "tflite", "prefix": "c"}
 
 
 def draft_from_bundle(

@@ -59,6 +59,8 @@ def publish(
     if draft.earlier:
         verifier.report.infinity = _unchanged(draft.earlier.infinity, set(draft.written) - {"onnx"})
     trace = verifier.with_real_noise(draft.compare(verifier))
+    if set(draft.written) - {"onnx"}:
+        verifier.probe_integer_state(trace, draft.policy.integer_states())
     verifier.limit_infinity(trace, reduced)
     if precision and verifier.report.passed:
         manifest = Reduction(precision, verifier, folder).write(draft.policy, reduced, draft.options)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from policyport.bundle.reading import Bundle, command_to_add
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.targets import ONNX, C
+from policyport.contract.targets import ONNX, WEIGHTS_SUFFIX, C
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER
 from policyport.targets import c
 from policyport.targets.base import PolicyGraph, TargetOptions
@@ -17,7 +17,7 @@ from policyport.targets.onnx import read_graph
 
 _log = logging.getLogger(__name__)
 _OTHER_TARGETS = "Or choose other targets with --target."
-_POLICY_FILES = (f"{C.path}/policy.c", f"{C.path}/policy.h")
+_POLICY_FILES = tuple(f"{C.path}/policy{end}" for end in (".c", ".h", WEIGHTS_SUFFIX))
 
 
 def require_trusted(
@@ -48,6 +48,7 @@ def _compiled_files(bundle: Bundle) -> list[str]:
     """List them by the names that runners and packages open, as the manifest may leave one out."""
     programs = () if bundle.manifest.training is None else (ACT, STEP)
     names = [*_POLICY_FILES, *(f"{TRAIN_FOLDER}/{x}{end}" for x in programs for end in C.program_suffixes)]
+    names = [x for x in names if not x.endswith(WEIGHTS_SUFFIX) or (bundle.folder / x).exists()]
     if missing := [name for name in names if not (bundle.folder / name).is_file()]:
         raise InputError(f"{bundle.folder} lacks {', '.join(missing)}. Copy the bundle or export it again.")
     return names

@@ -77,7 +77,6 @@ class Base:
                 self.graph.graph.initializers[name].const_value = ir.tensor(array, name=name)
         manifest = replace(self.manifest, tuned_from=tuned_from)
         graph = free_batch(self.graph) if self.is_template else self.graph
-        assert graph is not None  # it was freed at export, with other weights
         policy = PolicyGraph(graph, manifest, manifest.targets["onnx"].batch)
 
         def compare(verifier: Verifier) -> Trace:

@@ -1,13 +1,11 @@
 """Run a JAX step for the reference, and convert it for the graph, with noise inputs for its draws."""
 
-import linecache
 import math
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,19 +14,19 @@ import jax2onnx
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from policyport.contract.branches import Forcing, LoopLimit, Steering
 from policyport.contract.errors import InputError, calling_user_code, first_line
+from policyport.contract.noise import GivenNoise
 from policyport.frontends import trees
+from policyport.frontends.jax.branches import Branches, users_line
 from policyport.frontends.onnx.network import OnnxNetwork
 from policyport.frontends.onnx.reading import read_model
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
-from policyport.graph.origins import Line
 
 _CONVERTED = "The converted function"
 _CANNOT_TRACE = "It must work under jax.jit, and use only operations that jax2onnx converts."
 
-_OURS = str(Path(__file__).parents[2])
-_LIBRARIES = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))
 # Gives the noise for the next draw, from its kind, which is a method of `Noise`, and its shape.
 _NextNoise = Callable[[str, tuple[int, ...]], Any]
 
@@ -45,6 +43,9 @@ class JaxNetwork:
     def __init__(self, step: Callable[[StepInput, Any], StepOutput], example: StepInput) -> None:
         self._step, self._key = step, jax.random.PRNGKey(0)
         self._draws: list[tuple[str, tuple[int, ...]]] = []
+        self._compiled: dict[Any, tuple[Callable[..., Any], StepOutput]] = {}
+        self._steering = Steering()
+        self._given: GivenNoise | None = None
         self._has_randomness = self._is_random(example)
 
         def note(kind: str, shape: tuple[int, ...]) -> Any:
@@ -65,26 +66,62 @@ class JaxNetwork:
     def run(self, inputs: StepInput) -> StepOutput:
         """Take one step on one row of numpy arrays. Without `inputs.sample`, each draw is its centre."""
         key = jax.random.PRNGKey(np.random.randint(2**31)) if inputs.sample else self._key
-        draws = nullcontext() if inputs.sample else self._drawing_from(_neutral)
-        with draws, jax.default_matmul_precision("highest"):  # an accelerator would round its products
-            return trees.map_arrays(np.asarray, self._batched(inputs, key))
+        with jax.default_matmul_precision("highest"):  # an accelerator would round its products
+            if self._given and inputs.sample:
+                with self._drawing_from(partial(_from_given, self._given)):
+                    return trees.map_arrays(np.asarray, self._batched(inputs, key))
+            arrays = list(trees.arrays(inputs).values())
+            kind = inputs.sample, self._steering.forced, *((x.shape, x.dtype) for x in arrays)
+            if kind not in self._compiled:
+                self._compiled[kind] = self._compile(inputs, key)
+            function, output = self._compiled[kind]
+            results = map(np.asarray, function(*arrays, key))
+            return trees.filled(output, dict(zip(trees.arrays(output), results, strict=True)))
 
-    def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
+    def _compile(self, inputs: StepInput, key: Any) -> tuple[Callable[..., Any], StepOutput]:
+        """Compile the step, as JAX's users do. Also gives an output whose arrays are to be filled in."""
+        outputs = []
+
+        def step(*arrays: Any) -> list[Any]:
+            given = trees.filled(inputs, dict(zip(trees.arrays(inputs), arrays, strict=False)))
+            outputs.append(self._batched(given, arrays[-1]))
+            return list(trees.arrays(outputs[-1]).values())
+
+        with nullcontext() if inputs.sample else self._drawing_from(_neutral):
+            program = jax.make_jaxpr(step)(*trees.arrays(inputs).values(), key)
+        if self._steering.forced:
+            program = Branches(program).forced(dict(self._steering.forced))
+        return jax.jit(jaxpr_as_fun(program)), outputs[-1]
+
+    @contextmanager
+    def _with_noise(self, noise: GivenNoise) -> Iterator[None]:
+        self._given = noise
+        try:
+            yield
+        finally:
+            self._given = None
+
+    def trace(
+        self, inputs: StepInput, example: StepInput, noise: Noise | None, limit: LoopLimit
+    ) -> TracedStep:
         tensors, output = trees.arrays(inputs), self.run(replace(example, sample=False))
         names = ["action"] if len(self._draws) == 1 else [f"action_{i}" for i in range(len(self._draws))]
         drawn = zip(names, self._draws, strict=True) if noise else ()
         feeds = [*tensors.values(), *(getattr(noise, kind)(name, shape) for name, (kind, shape) in drawn)]
 
         def step_of_row(*arrays: Any) -> list[Any]:
-            given, rest = dict(zip(tensors, arrays, strict=False)), iter(arrays[len(tensors) :])
+            rows = [x[0] for x in arrays]
+            given, rest = dict(zip(tensors, rows, strict=False)), iter(rows[len(tensors) :])
             with self._drawing_from((lambda kind, shape: next(rest)) if noise else _neutral):
-                return list(trees.arrays(self._step(trees.filled(inputs, given), self._key)).values())
+                results = trees.arrays(self._step(trees.filled(inputs, given), self._key)).values()
+            return [jnp.asarray(x)[np.newaxis] for x in results]
 
         with patched(), calling_user_code("The function cannot be converted", _CANNOT_TRACE):
             specs = [jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for x in feeds]
             # Traced first, so that jax2onnx meets JAX's primitives, not its own versions of layers.
-            program = jax.make_jaxpr(jax.vmap(step_of_row))(*specs)
-            model = read_model(_to_onnx(program, specs), _CONVERTED)
+            program = jax.make_jaxpr(step_of_row)(*specs)
+            branches = Branches(program)
+            model = read_model(_to_onnx(branches.tagged(), specs), _CONVERTED)
         given = dict(zip((str(x.name) for x in model.graph.inputs), feeds, strict=True))
 
         def step(run: Any, _: StepInput) -> StepOutput:
@@ -94,8 +131,13 @@ class JaxNetwork:
             return trees.filled(output, rows)
 
         roles = _Roles(list(given))
-        converted = OnnxNetwork(model, step, roles, origin=_CONVERTED, observation_shape=None, sample=False)
-        return converted.trace(inputs, example, None)
+        converted = OnnxNetwork(
+            model, step, roles, origin=_CONVERTED, observation_shape=None, sample=False, mark=branches.mark
+        )
+        forcing = Forcing(branches.sides.keys(), self._steering.taking)
+        return replace(
+            converted.trace(inputs, example, None, limit), forcing=forcing, drawing=self._with_noise
+        )
 
     def _batched(self, inputs: StepInput, key: Any) -> StepOutput:
         output = self._step(trees.map_arrays(lambda x: jnp.asarray(x)[0], inputs), key)
@@ -115,6 +157,12 @@ class JaxNetwork:
 
 def _neutral(kind: str, shape: tuple[int, ...]) -> Any:
     return jnp.full(shape, 0.5 if kind == "uniform" else 0.0)
+
+
+def _from_given(noise: GivenNoise, kind: str, shape: tuple[int, ...]) -> Any:
+    if not (taken := noise.take(shape, kind)):
+        return _neutral(kind, shape)
+    return -jnp.log(-jnp.log(jnp.maximum(taken[1], 1e-30))) if kind == "gumbel" else jnp.asarray(taken[1])
 
 
 @contextmanager
@@ -157,22 +205,9 @@ def _to_onnx(program: Any, specs: Sequence[Any]) -> Any:
         equations: list[Any] = [
             x for frame in frames if hasattr(x := frame.f_locals.get("eqn"), "source_info")
         ]
-        if not (line := next(filter(None, map(_users_line, equations[::-1])), None)):
+        if not (line := next(filter(None, map(users_line, equations[::-1])), None)):
             raise
         raise InputError(
             f"The function uses {equations[-1].primitive.name}, which cannot be converted "
             f"({first_line(error)}), {line}\nWrite it in another way."
         ) from error
-
-
-def _users_line(equation: Any) -> Line | None:
-    """Find the innermost line of the user's own, among those beneath our call of the function."""
-    for frame in getattr(equation.source_info.traceback, "frames", ()):
-        if frame.file_name.startswith(_OURS):
-            return None
-        if not frame.file_name.startswith(_LIBRARIES):
-            return Line(
-                f"{frame.file_name}:{frame.line_num}",
-                linecache.getline(frame.file_name, frame.line_num).strip(),
-            )
-    return None

@@ -1,5 +1,6 @@
 """Convert a file's graph to opset 18, for as few rows as it can be made to take."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,19 +14,23 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.frontends.onnx.engine import Engine, open_engine
 from policyport.frontends.onnx.ports import Layout
 from policyport.graph.builder import OPSET
-from policyport.graph.lower import RULES, lower
+from policyport.graph.lower import RULES, translate
 from policyport.graph.to_onnx import to_onnx
 
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 
 
-def convert(model: ir.Model, layout: Layout, engine: Engine) -> tuple[ir.Model, Layout]:
-    """Return the graph to build in, and how to feed it."""
+def convert(
+    model: ir.Model, layout: Layout, engine: Engine, mark: Callable[[ir.Model], object]
+) -> tuple[ir.Model, Layout]:
+    """Return the graph to build in, and how to feed it. `mark` puts markers on its decisions."""
     if layout.rows > 1:
         model, layout = _for_one_row(model, layout, engine)
-    # The lowering reads every opset, and leaves float32 and int32, for which every engine has kernels.
+    # The lowering reads every opset, and leaves only types for which every engine has kernels.
     with suppress(InputError):
-        program = lower(_spelled_out(_sized(model, layout)), None)
+        spelled = _spelled_out(_sized(model, layout))
+        mark(spelled)
+        program = translate(spelled, None)
         return to_onnx(program), replace(layout, takes_any_rows=False)
     return at_our_opset(model if layout.takes_any_rows else _sized(model, layout)), layout
 

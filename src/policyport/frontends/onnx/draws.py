@@ -1,5 +1,6 @@
 """Feed a file's random ops from noise inputs for the export, and make them constant for the reference."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from policyport.contract.errors import InputError
+from policyport.contract.noise import GivenNoise
+from policyport.contract.trace import Arrays
 from policyport.frontends.onnx.engine import open_engine
 from policyport.frontends.onnx.ports import Layout, Port
 from policyport.frontends.step import Noise
@@ -33,6 +36,64 @@ def without_randomness(model: ir.Model) -> ir.Model:
             middle = (node.attributes.get_float("low", 0.0) + node.attributes.get_float("high", 1.0)) / 2
             node.attributes.update({bound: ir.AttrFloat32(bound, middle) for bound in ("low", "high")})
     return copy
+
+
+def on_given_noise(
+    model: ir.Model, layout: Layout
+) -> Callable[[GivenNoise, Mapping[str, np.ndarray]], Arrays]:
+    """Run the file for the reference, with each random op's result computed in numpy from the given noise.
+
+    A draw may depend on an earlier one, so the file is run once more for each.
+    """
+    copy, nodes = model.clone(), draws_in(model)
+    blanks, parameters = {}, []
+    for index, (node, example) in enumerate(zip(draws_in(copy), _one_of_each(model, layout), strict=True)):
+        given = ir.val(f"drawn/{index}", ir.DataType.from_numpy(example.dtype), list(example.shape))
+        copy.graph.inputs.append(given)
+        blanks[str(given.name)] = np.zeros_like(example)
+        parameters.append(_before(node, "Identity", node.inputs[0] if node.inputs else given))
+        parameters[-1].name = f"parameter/{index}"
+        _replace(node, given)
+    copy.graph.outputs.extend(parameters)
+    engine = open_engine(copy)
+
+    def run(noise: GivenNoise, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        drawn = dict(blanks)
+        for node, name, parameter in zip(nodes, blanks, parameters, strict=True):
+            drawn[name][...] = _drawn(node, engine({**inputs, **drawn})[str(parameter.name)], noise)
+        return engine({**inputs, **drawn})
+
+    return run
+
+
+def _one_of_each(model: ir.Model, layout: Layout) -> list[np.ndarray]:
+    probe = model.clone()
+    drawn = [node.outputs[0] for node in draws_in(probe)]
+    probe.graph.outputs.extend(value for value in drawn if not value.is_graph_output())
+    results = open_engine(probe)(
+        {name: layout.inputs[name].to_file(x) for name, x in layout.random_rows(1).items()}
+    )
+    return [results[str(value.name)] for value in drawn]
+
+
+def _drawn(node: ir.Node, parameter: np.ndarray, noise: GivenNoise) -> np.ndarray | float:
+    """Compute a random op as ONNX defines it. `parameter` is its input, or else has its shape."""
+    is_choice, setting = node.op_type == "Multinomial", node.attributes.get_float
+    shape = (len(parameter), _samples(node), *parameter.shape[1:]) if is_choice else parameter.shape
+    if not (
+        taken := noise.take(
+            shape, "gumbel" if is_choice else "normal" if "Normal" in node.op_type else "uniform"
+        )
+    ):
+        return 0
+    kind, numbers = taken
+    if is_choice:
+        return np.argmax(parameter[:, np.newaxis] - np.log(-np.log(numbers.clip(1e-30))), axis=-1)
+    if kind == "normal":
+        return setting("mean", 0.0) + setting("scale", 1.0) * numbers
+    if node.op_type == "Bernoulli":
+        return numbers < parameter
+    return setting("low", 0.0) + (setting("high", 1.0) - setting("low", 0.0)) * numbers
 
 
 def with_noise_inputs(noise: Noise, model: ir.Model, layout: Layout) -> tuple[Layout, dict[str, Tensor]]:

@@ -1,21 +1,25 @@
 """Build an ONNX file into the graph, and run it as it was given for the reference."""
 
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from policyport.contract.branches import Forcing, LoopLimit, Steering
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import note
+from policyport.contract.noise import GivenNoise
+from policyport.contract.trace import Arrays
 from policyport.frontends.onnx import draws
 from policyport.frontends.onnx.converting import convert
 from policyport.frontends.onnx.engine import Engine, open_engine
 from policyport.frontends.onnx.ports import Layout, Port, Roles, find_layout
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
-from policyport.graph import stages
+from policyport.graph import markers, stages
 from policyport.graph.builder import Tensor, op
 from policyport.graph.quantised import QUANTISED, is_quantised_op
 from policyport.graph.tidy import check_exportable
@@ -37,10 +41,14 @@ class OnnxNetwork:
         observation_shape: tuple[int, ...] | None,
         sample: bool,
         draws_are_exploration: bool = False,  # so that leaving them out gives the deterministic action
+        mark: Callable[[ir.Model], dict[str, ir.Node]] = markers.mark_decisions,
     ) -> None:
         if not (sample or draws_are_exploration):
             check_exportable(model)
         self._model, self._step, self.draws = model, step, bool(draws.draws_in(model))
+        self._steering, self._forced_engine = Steering(), cache(self._with_sides)
+        self._mark = mark
+        self._noise: GivenNoise | None = None
         with as_input_error(f"{origin} is not a valid ONNX model", "Export it again."):
             self._greedy = open_engine(draws.without_randomness(model) if self.draws else model)
             self._drawing = open_engine(model) if self.draws else self._greedy
@@ -51,22 +59,60 @@ class OnnxNetwork:
     def run(self, inputs: StepInput) -> StepOutput:
         """Take one step on one row of numpy arrays, in onnxruntime."""
         engine = self._drawing if inputs.sample else self._greedy
+        if self._steering.forced:
+            engine = self._forced_engine(self._steering.forced)
+        elif self._noise and inputs.sample:
+            engine = partial(self._on_given_noise, self._noise)
         return self._step(partial(self.layout.run_one, engine), inputs)
 
-    def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
+    def trace(
+        self, inputs: StepInput, example: StepInput, noise: Noise | None, limit: LoopLimit
+    ) -> TracedStep:
         model, layout, noise_feeds = self._model.clone(), self.layout, dict[str, Tensor]()
         if self.draws and noise:
             layout, noise_feeds = draws.with_noise_inputs(noise, model, layout)
         elif self.draws:
             draws.with_neutral_noise(model)
-        model, layout = convert(model, layout, self._greedy)
+        model, layout = convert(model, layout, self._greedy, self._mark)
         slow = note(
             "batch-built-in",
             f"The file's batch of {layout.rows} is built in, so each row costs as much as {layout.rows}.",
             "For speed, export it with a batch of 1 or a dynamic one.",
         )
         output = self._step(lambda feeds: _build_in(model, layout, feeds | noise_feeds), inputs)
-        return TracedStep(output, not layout.takes_any_rows, [slow] if layout.rows > 1 else [])
+        forcing = Forcing(self._mark(self._model.clone()).keys(), self._steering.taking)
+        return TracedStep(
+            output,
+            not layout.takes_any_rows,
+            [slow] if layout.rows > 1 else [],
+            forcing=forcing,
+            drawing=self._drawing_from,
+        )
+
+    def _with_sides(self, forced: tuple[tuple[str, int], ...]) -> Engine:
+        """Open a copy of the file in which some conditions are constants."""
+        model = draws.without_randomness(self._model)
+        marked = self._mark(model)
+        for name, side in forced:
+            marked[name].prepend(
+                constant := ir.node("Constant", [], {"value": ir.tensor(np.array(bool(side)))})
+            )
+            marked[name].replace_input_with(0, constant.outputs[0])
+            marked[name].outputs[0].shape = None
+        markers.remove_markers(model)
+        return open_engine(model)
+
+    @contextmanager
+    def _drawing_from(self, noise: GivenNoise) -> Iterator[None]:
+        self._noise = noise
+        try:
+            yield
+        finally:
+            self._noise = None
+
+    @cached_property
+    def _on_given_noise(self) -> Callable[[GivenNoise, Mapping[str, np.ndarray]], Arrays]:
+        return draws.on_given_noise(self._model, self.layout)
 
 
 def _require_one_rounding(model: ir.Model, layout: Layout, engine: Engine, origin: str) -> None:

@@ -5,7 +5,7 @@ What a call changes is found by comparison, and whether that can change the acti
 
 import io
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,7 @@ from policyport.frontends.patches import own_randomness
 from policyport.frontends.purity.readings import CHANCE, CLOCK, Readings
 from policyport.frontends.purity.slots import ABSENT, changed_slots, created_slots, slots_of
 from policyport.frontends.purity.trials import Examined, Outcome, Trials, standing_in
-from policyport.frontends.purity.values import contents
+from policyport.frontends.purity.values import contents, is_array, with_numbers
 from policyport.frontends.purity.watching import Watch, watching
 
 
@@ -25,6 +25,7 @@ class Purity:
     watch: Watch
     remembered: dict[str, Any] = field(default_factory=dict)  # changes the action; by name, with a value
     written: Sequence[str] = ()  # all that each call changes, logs and caches too
+    changed: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # by any call, with values that it had
 
     def require_pure(self) -> None:
         if self.remembered:
@@ -56,8 +57,12 @@ def memory_error(names: Iterable[str], reason: str = "") -> InputError:
     )
 
 
-def examine(root: Any, call: Callable[[], Any], outcome: Outcome) -> Purity:
+def examine(
+    root: Any, call: Callable[[], Any], outcome: Outcome, suspects: Mapping[str, Sequence[Any]] = {}
+) -> Purity:
     """Find the memory of `call`, which acts with the module, function or wrapper `root` on fixed inputs.
+
+    `suspects` names slots that other calls change, with values that those have given them.
 
     Raises:
         FrozenReadingError: Its action depends on a clock, or on random numbers from Python or numpy.
@@ -74,7 +79,7 @@ def examine(root: Any, call: Callable[[], Any], outcome: Outcome) -> Purity:
         steady = {name: before[name].value for name in changed_slots(before, after)}
         once = {name: untouched[name].value for name in changed_slots(untouched, before)}
         once |= dict.fromkeys(created_slots(untouched, slots_of(root, (), {})), ABSENT)
-        if not (steady or once or readings.sources):
+        if not (steady or once or suspects or readings.sources):
             return Purity(watch)
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -82,9 +87,14 @@ def examine(root: Any, call: Callable[[], Any], outcome: Outcome) -> Purity:
             trials = Trials(policy, outcomes, after, steady)
             causes = trials.causes()
             causes += trials.first_call_causes({name: x for name, x in once.items() if name not in steady})
+            for name, values in suspects.items():
+                others = [*values, *(with_numbers(value, 0.37) for value in values if is_array(value))]
+                if name not in causes and any(trials.first_call_causes({name: value}) for value in others):
+                    causes.append(name)
     if read := [name for name in causes if name.startswith((CLOCK, CHANCE))]:
         raise FrozenReadingError(read)
     if keys := [name for name in causes if name in trials.looked_up]:  # as state, it would match no key
         raise memory_error(keys)
     remembered = {name: after[name].value if name in after else None for name in causes}
-    return Purity(watch, remembered, list(steady))
+    changed = {name: [value, after[name].value] for name, value in (once | steady).items() if name in after}
+    return Purity(watch, remembered, list(steady), changed)

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.limits import MAX_MODEL_BYTES
 from policyport.frontends.pytorch.quantised import guard_quantised_layers
 
 T = TypeVar("T")
+_LARGE_BYTES = 2**20
 
 
 class _CopyAnyTensor(torch.overrides.TorchFunctionMode):
@@ -31,6 +33,7 @@ def private_copy(model: T) -> T:
     fix = "Remove what cannot be copied, such as a lock or an open file, before exporting."
     copies: dict[int, Any] = dict.fromkeys(_optimizer_ids(model))  # by the id of each original
     with as_input_error("The policy cannot be copied", fix), _CopyAnyTensor(), torch.no_grad():
+        copies |= {id(weight): _on_write(weight) for weight in model.parameters() if _is_large(weight)}  # type: ignore[attr-defined]
         duplicate: Any = copy.deepcopy(model, copies)
     modules = [part for part in copies.values() if isinstance(part, torch.nn.Module)]
     # deepcopy keeps functions as they are, so `lambda x: self.layer(x)` would go on using the original.
@@ -49,6 +52,34 @@ def private_copy(model: T) -> T:
             elif isinstance(value, torch.device) or (name in ("device", "_device") and value is not None):
                 vars(module)[name] = torch.device("cpu")
     return duplicate
+
+
+def _is_large(weight: torch.Tensor) -> bool:
+    """Say whether `weight` is worth sharing, and has its memory to itself."""
+    is_plain = type(weight) is torch.nn.Parameter and weight.is_cpu and weight.layout is torch.strided
+    # Memory that numpy has seen is not resizable, and must stay where it is.
+    is_own = is_plain and weight.untyped_storage().resizable()
+    return is_own and _LARGE_BYTES <= weight.nbytes == weight.untyped_storage().nbytes()
+
+
+def _on_write(weight: torch.Tensor) -> torch.Tensor:
+    """Make a parameter that shares the memory of `weight` until either is written to."""
+    try:
+        data = weight.detach()._lazy_clone()
+    except RuntimeError:  # its memory is shared between processes, or is a mapped file
+        data = weight.detach().clone()
+    return torch.nn.Parameter(data, weight.requires_grad)
+
+
+def require_within_limit(model: Any) -> None:
+    """Refuse weights that no file can hold, before they are read."""
+    tensors = (x for x in (*model.parameters(), *model.buffers()) if not torch.nn.parameter.is_lazy(x))
+    size = sum(x.numel() * (4 if x.is_floating_point() else x.element_size()) for x in tensors)
+    if size > MAX_MODEL_BYTES:
+        raise InputError(
+            f"The weights take {size / 2**30:.2f} GiB in float32, and the limit is 2 GiB, the most that one "
+            "ONNX file holds. Pass only the part that acts, or a smaller network."
+        )
 
 
 def _rebound(function: Any, copies: dict[int, Any]) -> Any:
@@ -71,6 +102,7 @@ def _optimizer_ids(model: Any) -> list[int]:
 
 def traceable_copy(model: T) -> T:
     """Copy a module in float32, without the numpy scalars in layer settings that crash the exporter."""
+    require_within_limit(model)
     duplicate: Any = private_copy(model)
     for module in duplicate.float().requires_grad_(False).modules():
         vars(module).update({name: _plain(value) for name, value in vars(module).items()})

@@ -4,12 +4,14 @@ The framework's own sampling code is traced, with its squashing and its masks. O
 that everything else is built on are replaced, and the random ops that some code calls directly.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributions import Bernoulli, Categorical, Normal
 
@@ -36,11 +38,12 @@ class Sampler:
         self.drawn: list[Draw] = []  # in the latest rehearsal
         self._inputs: list[Draw] = []  # each with the shape of one row
         self._axes: list[int | None] = []  # where each draw has its batch axis, if it has one
-        self._noise: Iterator[tuple[torch.Tensor, int | None]] | None = None
+        self._whole: list[Draw] | None = None  # for one row: the draws, of which a way makes only some
+        self._noise: dict[int, torch.Tensor] | None = None  # what this pass has not used, by place
 
     def begin(self, noise: Sequence[torch.Tensor]) -> None:
         """Start a forward pass. Without noise it is a rehearsal."""
-        self._noise = zip(noise, self._axes, strict=True) if noise else None
+        self._noise = dict(enumerate(noise)) if noise else None
         if not noise:
             self.drawn = []
 
@@ -58,23 +61,31 @@ class Sampler:
             if len(before.shape) != len(now.shape) or changed != [(earlier_rows, rows)]:
                 return False
             axes.append(lengths.index(changed[0]))
-        self._settle(axes)
+        self._settle(axes, self.drawn)
         return True
 
     def take_as_one_row(self) -> None:
-        """Give one row all that the latest rehearsal drew."""
-        self._settle([0 if draw.shape[:1] == (1,) else None for draw in self.drawn])
+        """Give one row all that the latest rehearsal drew. The ways through a policy share their noise."""
+        earlier = self._whole or []
+        self._whole = (
+            [*earlier, *(Counter(self.drawn) - Counter(earlier)).elements()] if earlier else self.drawn
+        )
+        self._settle([0 if draw.shape[:1] == (1,) else None for draw in self._whole], self._whole)
+
+    def neutral(self) -> list[torch.Tensor]:
+        """Give an example row of each noise input."""
+        return [torch.full((1, *draw.shape), 0.5) for draw in self._inputs]
 
     def declare(self, noise: Noise) -> list[Tensor]:
         """Ask for a noise input for each draw."""
         names = ["action"] if len(self._inputs) == 1 else [f"action_{i}" for i in range(len(self._inputs))]
         return [getattr(noise, x.kind)(name, x.shape) for name, x in zip(names, self._inputs, strict=True)]
 
-    def _settle(self, axes: list[int | None]) -> None:
+    def _settle(self, axes: list[int | None], draws: Sequence[Draw]) -> None:
         self._axes = axes
         self._inputs = [
             Draw(draw.kind, tuple(length for at, length in enumerate(draw.shape) if at != axis))
-            for draw, axis in zip(self.drawn, axes, strict=True)
+            for draw, axis in zip(draws, axes, strict=True)
         ]
 
     @contextmanager
@@ -87,16 +98,19 @@ class Sampler:
                 return _bernoulli(self._next, each(distribution.probs))
             return _choice(self._next, each(distribution.probs), each(distribution.logits))
 
-        random_ops = {name: partial(function, self._next) for name, function in _RANDOM_OPS.items()}
+        random_ops = {name: partial(function, self._next) for name, function in RANDOM_OPS.items()}
         with patched(*(Patch(kind, method, draw) for kind, method in _DRAWS)), Replacing(random_ops):
             yield
 
     def _next(self, kind: str, like: torch.Tensor) -> torch.Tensor:
         if self._noise is not None:
-            noise, axis = next(self._noise)
+            whole = self._whole
+            at = next(x for x in self._noise if whole is None or whole[x] == Draw(kind, tuple(like.shape)))
+            noise, axis = self._noise.pop(at), self._axes[at]
             return noise[0] if axis is None else noise.movedim(0, axis) if axis else noise
         self.drawn.append(Draw(kind, tuple(like.shape)))
-        return torch.full_like(like, _NEUTRAL[kind])
+        # Made outside PyTorch, so that a branch on it is seen to vary.
+        return torch.from_numpy(np.full(tuple(like.shape), _NEUTRAL[kind], np.float32)).to(like.dtype)
 
 
 _NextNoise = Callable[[str, torch.Tensor], torch.Tensor]
@@ -151,7 +165,7 @@ def _gumbel_softmax(
     return (is_best.to(scores.dtype) if hard else scores.softmax(-1)).movedim(-1, dim)
 
 
-_RANDOM_OPS: dict[str, Callable[..., torch.Tensor]] = {
+RANDOM_OPS: dict[str, Callable[..., torch.Tensor]] = {
     "randn_like": lambda noise, like, **_: noise("normal", like),
     "rand_like": lambda noise, like, **_: noise("uniform", like),
     "randn": lambda noise, *size, **named: noise("normal", _blank(*size, **named)),

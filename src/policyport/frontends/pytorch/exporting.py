@@ -40,6 +40,10 @@ class LackingOp(InputError):
         self.op = op  # such as aten.cummax
 
 
+class ReadsValues(InputError):
+    """The policy's Python reads a tensor's value, which one plain trace cannot follow."""
+
+
 def to_program(module: torch.nn.Module, examples: list[torch.Tensor], sizes: list[Any]) -> Any:
     """Trace `module(examples)`. `sizes` names the dynamic axes of each, as torch.export takes them."""
     with _exporting(_untraceable), patched(USERS_LINES):
@@ -87,9 +91,9 @@ def _exporting(explain: Callable[[list[BaseException]], InputError]) -> Iterator
 def _untraceable(causes: list[BaseException]) -> InputError:
     where = next(filter(None, map(users_line, causes)), "")
     if _reads_values(causes):
-        return InputError(
-            f"The policy has data-dependent control flow: it branches or loops on a tensor's value{where}\n"
-            "A graph would freeze one branch. Write it with torch.where, or with masks."
+        return ReadsValues(
+            f"The policy makes a Python number, a list or a shape of a tensor's value{where}\n"
+            "A graph would freeze that. Keep it in a tensor of a fixed shape, and choose with `if` or a mask."
         )
     return InputError(
         f"The policy cannot be traced ({first_line(causes[-1])}){where}\n"

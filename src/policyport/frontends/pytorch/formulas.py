@@ -7,17 +7,58 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+_LARGEST_MATRIX = 64  # each row of one is a dozen ops
 _SHIFT = 6  # from here up, a few terms of Stirling's series are exact in float32
 
 
 def _cholesky(matrix: torch.Tensor, upper: bool = False) -> torch.Tensor:
     """Factor a matrix column by column, as MultivariateNormal needs for its covariance."""
-    size, columns = matrix.shape[-1], []
+    size, columns = _small_size(matrix), []
     for at in range(size):
         column = matrix[..., at] / matrix[..., at, at, None].sqrt() * (torch.arange(size) >= at)
         matrix = matrix - column[..., :, None] * column[..., None, :]
         columns.append(column)
     return torch.stack(columns, dim=-2 if upper else -1)
+
+
+def _solve(matrix: torch.Tensor, b: torch.Tensor, *, left: bool = True) -> torch.Tensor:
+    """Solve by Gauss-Jordan elimination, with the largest entry left in each column as its pivot."""
+    if not left:
+        return _solve(matrix.mT, b.mT).mT
+    if b.ndim == 1 or (
+        b.ndim == matrix.ndim - 1 and b.shape[-1] == matrix.shape[-1] and _is_stack(b, matrix)
+    ):
+        return _solve(matrix, b.unsqueeze(-1)).squeeze(-1)
+    size = _small_size(matrix)
+    batch, places = torch.broadcast_shapes(matrix.shape[:-2], b.shape[:-2]), torch.arange(size)[:, None]
+    table = torch.cat([matrix.expand(*batch, size, size), b.expand(*batch, *b.shape[-2:])], dim=-1)
+    for at in range(size):
+        is_best = places == at + table[..., at:, :1].abs().argmax(dim=-2, keepdim=True)
+        pivot = torch.where(is_best, table, 0).sum(dim=-2, keepdim=True)
+        table = torch.where(is_best, table[..., at : at + 1, :], table)
+        pivot = pivot[..., 1:] / pivot[..., :1]
+        table = torch.where(places == at, pivot, table[..., 1:] - table[..., :1] * pivot)
+    return table
+
+
+def _is_stack(vectors: torch.Tensor, matrix: torch.Tensor) -> bool:
+    """Say whether there is a vector for each matrix. A free batch size equals only itself."""
+    return all(str(a) == str(b) for a, b in zip(vectors.shape, matrix.shape[:-1], strict=True))
+
+
+def _small_size(matrix: torch.Tensor) -> int:
+    if (size := matrix.shape[-1]) > _LARGEST_MATRIX:
+        raise ValueError(f"it solves a system of {size} equations, and the limit is {_LARGEST_MATRIX}")
+    return size
+
+
+def _inverse(matrix: torch.Tensor) -> torch.Tensor:
+    return _solve(matrix, torch.eye(matrix.shape[-1], dtype=matrix.dtype).expand(matrix.shape))
+
+
+def _cholesky_solve(b: torch.Tensor, factor: torch.Tensor, upper: bool = False) -> torch.Tensor:
+    lower = factor.mT if upper else factor
+    return _solve_triangular(lower.mT, _solve_triangular(lower, b, upper=False), upper=True)
 
 
 def _distances(x1: torch.Tensor, x2: torch.Tensor, p: float = 2.0, compute_mode: Any = None) -> torch.Tensor:
@@ -133,7 +174,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "hypot": lambda x, y: (x * x + y * y).sqrt(),
     "kthvalue": _kth_value,
     "lgamma": _log_gamma,
-    "linalg_cholesky": _cholesky,
+    **dict.fromkeys(("linalg_cholesky", "cholesky"), _cholesky),
+    **dict.fromkeys(("linalg_inv", "inverse"), _inverse),
+    "cholesky_solve": _cholesky_solve,
+    "linalg_solve": _solve,
     "linalg_solve_triangular": _solve_triangular,
     "log_sigmoid": _log_sigmoid,
     "log_sigmoid_forward": lambda x: (_log_sigmoid(x), x),

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 
+from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
 from policyport.contract.spaces import contract_dtype
 from policyport.frontends import trees
@@ -20,6 +21,8 @@ from policyport.frontends.purity.values import contents, with_numbers
 from policyport.frontends.pytorch.copies import private_copy, traceable_copy
 from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.pytorch.resets import find_resets, left_to_zero, reset, resets_of_memory
+from policyport.frontends.pytorch.substitutes import traceable_pytorch
+from policyport.frontends.pytorch.ways import Ways
 
 _Call = Callable[[Module], Any]  # makes one forward pass with a copy of the module
 
@@ -32,7 +35,8 @@ def start_episode(module: Module, call: _Call, facts: Facts) -> dict[str, np.nda
     """
     resets = find_resets(module, partial(private_copy, module))
     probe = _reset_copy(module, resets, seed=0)
-    if not (remembered := examine(probe, partial(call, probe)).remembered):
+    remembered = examine(probe, partial(call, probe)).remembered
+    if not (remembered := _on_other_ways(module, resets, call) | remembered):
         own = ["reset"]
         if "reset" in resets and not _act_alike(module, _reset_copy(module, own, seed=0), call):
             keep_as_saved(facts, own)
@@ -51,6 +55,16 @@ def start_episode(module: Module, call: _Call, facts: Facts) -> dict[str, np.nda
         _set(module, name, with_numbers(attrgetter(name)(module), 0))
         start[name] = np.zeros_like(start[name])
     return start
+
+
+def _on_other_ways(module: Module, resets: Sequence[str], call: _Call) -> dict[str, Any]:
+    """Find the memory that shows only on sides of branches that the example does not take."""
+    explored, probe = (_reset_copy(module, resets, seed=0) for _ in range(2))
+    with traceable_pytorch(), suppress(InputError):  # tracing meets that again, and explains it
+        ways = Ways.through(explored, partial(call, explored), lambda _: 2)
+        if any(way.taken for way in ways.all):
+            return examine(probe, partial(call, probe), ways).remembered
+    return {}
 
 
 def _reset(module: Module, resets: list[str], memory: Iterable[str], call: _Call, facts: Facts) -> None:
@@ -112,7 +126,8 @@ def initial_memory(untouched: Module, remembered: Mapping[str, Any]) -> dict[str
         if not all(isinstance(value, (torch.Tensor, int, float)) for value in (first, later)):
             raise memory_error([name], ", since it is not always a tensor or a number of the module's own")
         start, then = trees.as_numpy(first), trees.as_numpy(later)
-        dtype = contract_dtype(np.result_type(start, then))
+        dtype = np.result_type(start, then)
+        dtype = dtype if dtype == np.int64 else np.dtype(contract_dtype(dtype))
         try:
             initial[name] = np.broadcast_to(start, then.shape).astype(dtype)
         except ValueError:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from policyport.contract.errors import InputError
+from policyport.contract.branches import LoopLimit
+from policyport.contract.errors import InputError, MissingFacts
 from policyport.frontends import trees
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.pytorch.copies import traceable_copy
@@ -29,15 +30,17 @@ class TorchNetwork:
     patches: Sequence[Patch] = ()  # what its framework needs replaced for the step to run on tensors
     memory: Sequence[str] = ()  # the module's attributes that the step treats as state, for one row
 
-    def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
+    def trace(
+        self, inputs: StepInput, example: StepInput, noise: Noise | None, limit: LoopLimit
+    ) -> TracedStep:
         copy = traceable_copy(self.module)
         one_row_only = record_scripts(copy) or bool(self.memory)
         step = partial(self._patched_step, copy)
         try:
-            traced = trace_step(copy, step, inputs, example, noise, one_row_only=one_row_only)
+            traced = trace_step(copy, step, inputs, example, noise, limit, one_row_only=one_row_only)
         except InputError as error:
             refuse_quantised_graphs(copy)
-            if not self.memory or isinstance(error, (LackingOp, QuantisedError)):
+            if not self.memory or isinstance(error, (LackingOp, QuantisedError, MissingFacts)):
                 raise
             raise InputError(
                 f"The policy keeps memory in {', '.join(self.memory)}, which must become state. {error}"

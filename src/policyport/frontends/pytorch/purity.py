@@ -4,9 +4,9 @@ Two trials are compared by the ops that lead to their results, and not by the re
 happens to be the same for this one input, such as an argmax, then hides nothing.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,17 +17,45 @@ from policyport.frontends import trees
 from policyport.frontends.purity import examining, trials
 from policyport.frontends.purity.tracking import Sources
 from policyport.frontends.purity.values import array_contents, contents, mapped
+from policyport.frontends.pytorch.identities import storage_of
+from policyport.frontends.pytorch.ways import Ways
 
 _OVERWRITE = ("copy_", "fill_", "zero_")  # without reading their first argument
 
 
-def examine(module: torch.nn.Module, call: Callable[[], Any]) -> examining.Purity:
+def examine(module: torch.nn.Module, call: Callable[[], Any], ways: Ways | None = None) -> examining.Purity:
     """Find out what `call`, a forward pass of `module` on fixed inputs, keeps. That changes `module`.
+
+    With `ways`, it is examined on every side of every branch: one side may write what only another reads.
 
     Raises:
         InputError: Its action depends on a clock, or on random numbers from outside PyTorch.
     """
+    if ways is None:
+        return _examine(module, call, {})
+    found, suspects = list[examining.Purity](), dict[str, list[Any]]()
+    for is_second_round in (False, True):
+        for steered in ways.covering() if suspects or not is_second_round else ():
+            found.append(
+                _examine(module, partial(_within, steered, call), suspects if is_second_round else {})
+            )
+            for name, values in found[-1].changed.items():
+                suspects.setdefault(name, []).extend(() if is_second_round else values)
+    return examining.Purity(
+        found[0].watch,
+        {name: value for purity in found for name, value in purity.remembered.items()},
+        list(dict.fromkeys(name for purity in found for name in purity.written)),
+    )
 
+
+def _within(context: Callable[[], Any], call: Callable[[], Any]) -> Any:
+    with context():
+        return call()
+
+
+def _examine(
+    module: torch.nn.Module, call: Callable[[], Any], suspects: Mapping[str, Sequence[Any]]
+) -> examining.Purity:
     def seeded() -> Any:
         torch.default_generator.manual_seed(0)
         with torch.jit.optimized_execution(False):  # the optimiser would change the ops from call to call
@@ -39,7 +67,7 @@ def examine(module: torch.nn.Module, call: Callable[[], Any]) -> examining.Purit
         trial.describe_array = lineages.describe
         return [contents(leaf, lineages.describe) for leaf in trees.leaves(results).values()]
 
-    return examining.examine(module, seeded, outcome)
+    return examining.examine(module, seeded, outcome, suspects)
 
 
 @dataclass(frozen=True)
@@ -58,7 +86,7 @@ class _Lineages(TorchDispatchMode):
         super().__init__()
         self._decisions = trial.decisions
         self._known: dict[int, _Lineage] = {}
-        self._alive: list[torch.Tensor] = []  # so that no storage takes the address of another
+        self._alive: list[torch.Tensor] = []  # so that no storage takes the place of another
         mapped(list(trial.constants), lambda leaf: self._note(leaf, _Lineage()))
         for name, value in trial.memory.items():
             lineage = _Lineage(0, Sources([name]))
@@ -90,7 +118,7 @@ class _Lineages(TorchDispatchMode):
                 x.zero_()  # whatever it held would differ from trial to trial
             if func._schema.is_mutable:
                 self._note(x, _joined(self._of(x), lineage))
-            elif name == "lift_fresh" or _address(x) not in map(_address, filter(torch.is_tensor, given)):
+            elif name == "lift_fresh" or storage_of(x) not in map(storage_of, filter(torch.is_tensor, given)):
                 self._note(x, lineage)
         return result
 
@@ -100,20 +128,14 @@ class _Lineages(TorchDispatchMode):
         return self.describe(x), (x.storage_offset(), x.stride()) if is_varying else None
 
     def _of(self, x: torch.Tensor) -> _Lineage:
-        return self._known.get(_address(x), _INPUT)
+        return self._known.get(storage_of(x), _INPUT)
 
     def _note(self, x: Any, lineage: _Lineage) -> None:
         if torch.is_tensor(x):
-            self._known[_address(x)] = lineage
+            self._known[storage_of(x)] = lineage
             self._alive.append(x)
 
 
 def _joined(held: _Lineage, written: _Lineage) -> _Lineage:
     is_constant = held.ops is None and written.ops is None
     return _Lineage(None if is_constant else hash((held.ops, written.ops)), held.sources | written.sources)
-
-
-def _address(x: torch.Tensor) -> int:
-    with suppress(RuntimeError, NotImplementedError, ValueError):  # sparse and lazy tensors have no storage
-        return int(x.untyped_storage().data_ptr())
-    return id(x)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from policyport.contract.branches import LoopLimit
 from policyport.contract.errors import InputError, first_line, raise_if_ours
 from policyport.contract.findings import note
 from policyport.contract.signature import Role, Signature
@@ -17,14 +18,17 @@ from policyport.frontends.patches import patched
 from policyport.frontends.purity.watching import Watch, watching
 from policyport.frontends.pytorch.calling import describe_tensors
 from policyport.frontends.pytorch.draws import Sampler
-from policyport.frontends.pytorch.exporting import to_graph, to_program
+from policyport.frontends.pytorch.exporting import ReadsValues, to_graph, to_program
+from policyport.frontends.pytorch.greedy import WithNoise
 from policyport.frontends.pytorch.hazards import noting_size_branches, row_mixing_op
 from policyport.frontends.pytorch.lines import users_line
 from policyport.frontends.pytorch.memory import holding, plain_tensors
 from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.pytorch.substitutes import PADDED_ATTENTION, traceable_pytorch
+from policyport.frontends.pytorch.ways import Ways
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
-from policyport.graph.builder import BATCH, name_inputs_and_outputs, op
+from policyport.graph import markers
+from policyport.graph.builder import BATCH, Tensor, name_inputs_and_outputs, op
 from policyport.graph.tidy import check_exportable, tidy
 
 _ROWS = 5  # not 1, which the exporter takes for a constant, and unlikely to be a layer's width
@@ -37,6 +41,7 @@ def trace_step(
     inputs: StepInput,
     example: StepInput,
     noise: Noise | None,
+    limit: LoopLimit,
     *,
     one_row_only: bool = False,
 ) -> TracedStep:
@@ -55,23 +60,48 @@ def trace_step(
             rows, results = _rehearse(flat, row, one_row_only=True)
         if rows == 1:
             sampler.take_as_one_row()
-        draws = sampler.declare(noise) if noise else []
         purity = examine(module, lambda: flat.call(_repeated(row, rows)))
         purity.require_pure()
         flat.keep_apart(plain_tensors(module, purity.written))
-        neutral = [torch.full((1, *x.shape), 0.5) for x in draws]
-        graph, rows, batch = _export(flat, row + neutral, rows, purity.watch)
+        ways = None
+        try:
+            graph, rows, batch = _export(flat, row + sampler.neutral(), rows, purity.watch)
+        except ReadsValues:
+            rows, batch, results = 1, "", _rehearse(flat, row, one_row_only=True)[1]
+            ways = _explore(flat, row, sampler, limit)
+            graph = ways.trace(flat, row + sampler.neutral())
+        draws = sampler.declare(noise) if noise else []
 
     # A bare squeeze() drops the batch axis from a batch of one.
     loses_batch = rows == 1 or any(_squeezes_all(node) for node in graph.graph)
     feeds, outputs = [*tensors.values(), *draws], {}
-    for (path, result), output in zip(results.items(), feeds[0].builder.call(graph, feeds), strict=True):
-        shape, dtype = result.shape[1:], result.numpy().dtype
+    markers.mark_decisions(graph, lambda node: "torch.while_loop")
+    traced: Sequence[Tensor] = feeds[0].builder.call(graph, feeds)
+    for (path, result), output in zip(results.items(), ways.joined(traced) if ways else traced, strict=True):
+        shape, dtype = result.shape[1:], output.dtype if ways else result.numpy().dtype
         outputs[path] = (op("Reshape", output, [-1, *shape]) if loses_batch else output).typed(shape, dtype)
     batch = "draws for a whole batch at once" if shares_draws else batch
     text = f"The policy {batch}. The export acts on each row as the policy does on that row alone."
-    findings = [note("rows-act-alone", text)] if batch else []
-    return TracedStep(trees.filled(flat.output, outputs), rows == 1, findings)
+    findings = [*([note("rows-act-alone", text)] if batch else []), *(ways.findings if ways else [])]
+    forcing = ways.forcing if ways else None
+    return TracedStep(
+        trees.filled(flat.output, outputs), rows == 1, findings, forcing=forcing, drawing=WithNoise
+    )
+
+
+def _explore(flat: "_FlatStep", row: list[torch.Tensor], sampler: Sampler, limit: LoopLimit) -> Ways:
+    """Find the ways through the step, and hold each of them to what the example's own way was held to."""
+
+    def run() -> Sequence[torch.Tensor]:
+        results = flat(row)
+        sampler.take_as_one_row()
+        return results
+
+    ways = Ways.through(flat.policy, run, limit)
+    purity = examine(flat.policy, lambda: flat.call(row), ways)
+    purity.require_pure()
+    flat.keep_apart(plain_tensors(flat.policy, purity.written))
+    return ways
 
 
 class _FlatStep(torch.nn.Module):
@@ -169,11 +199,7 @@ def _program(flat: _FlatStep, tensors: list[torch.Tensor], size: Any, eager: Wat
         program = to_program(flat, tensors, [{0: size}] * len(tensors))
     for place, error in traced.errors.items():
         if place not in eager.errors and isinstance(error, RuntimeError):
-            raise InputError(
-                f"The policy has data-dependent control flow inside `try` or `suppress`, at {place}: it "
-                "reads a tensor's value, and hides the error that this causes in a trace. A graph would "
-                "freeze one branch. Write it with torch.where, or with masks."
-            ) from error
+            raise ReadsValues(f"The policy hides an error of tracing, at {place}.") from error
     return program
 
 

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from policyport.contract.errors import InputError
+from policyport.contract.noise import NEUTRAL_GUMBEL
 from policyport.frontends.step import Noise
 from policyport.frontends.tensorflow.patterns import AFFINE, REARRANGING, varying_input
 from policyport.frontends.tensorflow.values import SELECTS, Value, op, placeholder, substitute, users_within
@@ -85,7 +86,7 @@ class Draws(Generic[Key]):
         uses = self._users[self._end_of_chain(draw)]
         if uses and all(use.op == "Log" for use in uses):
             self.kinds.append("Gumbel")
-            return self._elementwise(draw, "action", "uniform", stages.NEUTRAL_GUMBEL)
+            return self._elementwise(draw, "action", "uniform", NEUTRAL_GUMBEL)
         if uses and all(use.op in _TESTS and _is_observed(use) for use in uses):
             self.kinds.append("Bernoulli")
             return self._elementwise(draw, "action", "uniform", 0.5)

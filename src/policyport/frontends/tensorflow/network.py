@@ -1,18 +1,20 @@
 """Convert a traced TensorFlow graph into the policy's graph, with tf2onnx."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 import tensorflow as tf
 
+from policyport.contract.branches import Forcing, LoopLimit, Steering
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import note
 from policyport.extras import require
 from policyport.frontends import trees
 from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
+from policyport.frontends.tensorflow import branches
 from policyport.frontends.tensorflow.draws import Draws
 from policyport.frontends.tensorflow.flat import FlatGraph, flatten
 from policyport.frontends.tensorflow.gradients import trainable_network
@@ -30,13 +32,19 @@ class TensorFlowNetwork:
     output: StepOutput  # the values that it computes from them, with any random ops still in place
     batches: tuple[int, ...]
     has_named_parameters: bool = False  # as Keras names them, which tells them from other variables
+    steering: Steering = field(default_factory=Steering)  # which the reference follows
 
-    def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
+    def trace(
+        self, inputs: StepInput, example: StepInput, noise: Noise | None, limit: LoopLimit
+    ) -> TracedStep:
         draws, given = Draws(trees.arrays(self.output), self.batches, noise), trees.arrays(inputs)
         feeds = {value: given[path] for path, value in trees.arrays(self.inputs).items()}
         with native_silence():
             traced = _embed(feeds | draws.noise_inputs, trees.filled(self.output, draws.outputs))
-        return replace(traced, trainable=self._trainable if self.has_named_parameters else None)
+        forcing = Forcing(branches.forceable(draws.outputs.values()), self.steering.taking)
+        return replace(
+            traced, trainable=self._trainable if self.has_named_parameters else None, forcing=forcing
+        )
 
     def _trainable(self, builder: Builder, objective: str, heads_of: HeadsOf) -> TrainableNetwork:
         greedy = trees.filled(self.output, Draws(trees.arrays(self.output), self.batches, None).outputs)
@@ -73,13 +81,16 @@ def _to_onnx(flat: FlatGraph) -> ir.Model:
         layers = sorted({f"{node.op_type} in {node.name}" for node in unknown})
         raise InputError(f"These TensorFlow ops have no form in ONNX: {', '.join(layers)}. {_FIX}")
     _restore_names(model, flat)
+    branches.mark(model)
     return model
 
 
 def _select_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
     """Select with Where. tf2onnx would multiply by 0 and 1, which turns a mask's -inf into NaN."""
     for node in nodes:
-        if node.type == "SelectV2" and graph.get_dtype(node.output[0]) != onnx.TensorProto.BOOL:
+        if node.type != "SelectV2":
+            continue
+        if branches.is_branch(node.name) or graph.get_dtype(node.output[0]) != onnx.TensorProto.BOOL:
             node.type, node.skip_conversion = "Where", True
     return nodes
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from policyport.contract.branches import LoopLimit
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_NESTING
-from policyport.frontends.tensorflow import graph_defs, kernels
+from policyport.frontends.tensorflow import branches, graph_defs, kernels
 from policyport.frontends.tensorflow.graph_defs import CALLS, WRITES, in_order, producer, reached
 from policyport.frontends.tensorflow.values import Node, Site, Value, apply, op
 
@@ -45,7 +47,10 @@ class _Scope:
 class Tracer:
     """`variable` gives the value of a variable by its node's name. `batches` are the sizes of the probes."""
 
-    def __init__(self, graph: Any, variable: Callable[[str], np.ndarray], batches: Sequence[int]) -> None:
+    def __init__(
+        self, graph: Any, variable: Callable[[str], np.ndarray], batches: Sequence[int], limit: LoopLimit
+    ) -> None:
+        self._limit = limit
         self._scope = _Scope({node.name: node for node in graph.node}, ())
         self._functions = {function.signature.name: function for function in graph.library.function}
         self._read, self._batches = variable, batches
@@ -126,18 +131,30 @@ class Tracer:
         condition, *arguments = inputs
         if condition.is_constant:
             return self._block(scope, node, "then_branch" if condition.sample else "else_branch", arguments)
-        branches = (self._block(scope, node, name, arguments) for name in ("then_branch", "else_branch"))
-        return [op("SelectV2", condition, a, b) for a, b in zip(*branches, strict=True)]
+        then, otherwise = (
+            self._block(scope, node, name, arguments) for name in ("then_branch", "else_branch")
+        )
+        return _either("if", node.name, condition, then, otherwise)
 
     def _while(self, scope: _Scope, node: Any, carried: list[Any]) -> list[Any]:
-        for _ in range(_MOST_ITERATIONS):
+        """Unroll a loop. Where it may stop early, each iteration is a branch."""
+        exits: list[tuple[Value, list[Any]]] = []
+        for iteration in itertools.count():
             (going,) = self._block(scope, node, "cond", carried)
-            if not going.is_constant:
-                raise _endless(f"{scope.function}/{node.name}")
-            if not going.sample:
-                return carried
+            if going.is_constant and not going.sample:
+                break
+            if not going.is_constant and not _is_counted(going) and len(exits) >= self._limit(node.name):
+                carried = _either("limit", node.name, going, carried, carried)
+                break
+            if iteration == _MOST_ITERATIONS:
+                raise InputError(
+                    f"The loop {node.name} runs more than the limit of {_MOST_ITERATIONS} times."
+                )
+            exits += [] if going.is_constant else [(going, carried)]
             carried = self._block(scope, node, "body", carried)
-        raise InputError(f"The loop {node.name} runs more than the limit of {_MOST_ITERATIONS} times.")
+        for going, before in reversed(exits):
+            carried = _either("while", node.name, going, carried, before)
+        return carried
 
     def _handle(self, scope: _Scope, node: Any, inputs: list[Any]) -> list[Any]:
         value = self.constant(self._read(node.name), node.name)
@@ -165,7 +182,7 @@ class Tracer:
 
 
 _SPECIAL: dict[str, Callable[[Tracer, _Scope, Any, list[Any]], Any]] = {
-    **dict.fromkeys(("If", "StatelessIf"), Tracer._if),
+    **dict.fromkeys(branches.IFS, Tracer._if),
     **dict.fromkeys(("While", "StatelessWhile"), Tracer._while),
     **dict.fromkeys(("VarHandleOp", "VariableV2"), Tracer._handle),
     **dict.fromkeys(("ReadVariableOp", "ResourceGather"), Tracer._read_variable),
@@ -196,16 +213,28 @@ _LISTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _endless(loop: str) -> InputError:
-    if "conjugate_gradient" in loop:
-        return InputError(
-            "This is a LinUCB or linear Thompson sampling bandit, which solves a linear system in a loop for "
-            "each observation, and cannot be exported. Train it with use_eigendecomp=True, which has no loop."
+def _either(kind: str, name: str, condition: Value, then: list[Any], otherwise: list[Any]) -> list[Any]:
+    def chosen(a: Any, b: Any) -> Any:
+        if a is b and (kind != "limit" or not isinstance(a, Value) or a.name):
+            return a
+        if not (isinstance(a, Value) and isinstance(b, Value) and a.shapes == b.shapes):
+            raise InputError(
+                f"What {name} gives has a shape or a length that depends on the input, which no fixed graph "
+                "can hold. Give its results one shape, and keep them out of a TensorArray."
+            )
+        return (
+            branches.choose(kind, name, condition, a, b)
+            if condition.origins
+            else op("SelectV2", condition, a, b)
         )
-    return InputError(
-        f"How often the loop {loop} runs depends on the input, which no fixed graph can hold. "
-        "Give it a constant number of iterations."
-    )
+
+    condition = op("Cast", condition, DstT=bool)
+    return list(map(chosen, then, otherwise))
+
+
+def _is_counted(going: Value) -> bool:
+    """Say whether a counter has a part in a loop's condition, as in `(i < 10) & (error > tolerance)`."""
+    return going.op == "LogicalAnd" and any(x.is_constant or _is_counted(x) for x in going.inputs)
 
 
 def _data_inputs(node: Any) -> list[str]:

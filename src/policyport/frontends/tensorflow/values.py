@@ -151,6 +151,8 @@ def _simplified(node: Node) -> Value | None:
         return first.filled(_FILLS[node.op])
     if node.op == "Cast" and tf.as_dtype(node.attributes["DstT"].type) == tf.as_dtype(first.dtype):
         return first
+    if node.op == "LogicalAnd" and not any(x.sample.ndim for x in node.inputs):
+        return next((x for x in node.inputs if x.is_constant and not x.sample), None)
     if node.op in ("Mul", "AddV2"):
         return _without_zeros(node)
     if node.op in SELECTS and not first.origins:

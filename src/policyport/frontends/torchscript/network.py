@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from policyport.contract.branches import LoopLimit
 from policyport.contract.spaces import KeyPath, Space
 from policyport.frontends import trees
 from policyport.frontends.pytorch.calling import Tensors
@@ -70,10 +71,12 @@ class TorchScriptNetwork(torch.nn.Module):
         next_state = {name: held[path].reshape(state[path].shape) for path, name in self._names.items()}
         return StepOutput(trees.filled(self._output, rows), next_state)
 
-    def trace(self, inputs: StepInput, example: StepInput, noise: Noise | None) -> TracedStep:
+    def trace(
+        self, inputs: StepInput, example: StepInput, noise: Noise | None, limit: LoopLimit
+    ) -> TracedStep:
         call, script = self._stepper.call, self._stepper.module
         try:
-            traced = trace_step(self, self, inputs, example, noise, one_row_only=True)
+            traced = trace_step(self, self, inputs, example, noise, limit, one_row_only=True)
         except LackingOp as error:
             graph = script.inlined_graph  # which its nodes do not keep alive
             if not (node := error.op and graph.findNode(error.op.replace(".", "::"))):

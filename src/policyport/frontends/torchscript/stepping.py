@@ -38,7 +38,9 @@ class Stepper:
         for name in memory.keys() - {ARGUMENT}:
             set_attribute(self.module, name, memory[name])
         output, state = self.call(self.module, observation, memory.get(ARGUMENT))
-        return output, _among(attributes(self.module) | {ARGUMENT: state}, memory)
+        after = _among(attributes(self.module) | {ARGUMENT: state}, memory)
+        _check_steady([self.later, after])
+        return output, after
 
     @property
     def starts_differently(self) -> bool:
@@ -106,6 +108,7 @@ def find_memory(saved: Saved, call: Call, row: Tensors) -> Stepper:
         held = attributes(module)
         written |= {name for name, mark in _marks(held).items() if not _same_marks(mark, marks[name])}
         history.append(copied(_among(held, written)) | {ARGUMENT: copied(state)})
+    written |= _set_in_branches(module, held)
     counters = (name for name in written if isinstance(held[name], (int, float)))
     logged = {name for name in counters if _is_only_logged(module, name)}
     names = [name for name in untouched if name in written - logged]
@@ -114,6 +117,14 @@ def find_memory(saved: Saved, call: Call, row: Tensors) -> Stepper:
     memories = [_among(untouched | memory, names) for memory in history]
     _check_steady(memories)
     return Stepper(module, call, _among(untouched | {ARGUMENT: call.first_state}, names), memories[0])
+
+
+def _set_in_branches(module: torch.jit.ScriptModule, held: Memory) -> set[str]:
+    """Name the attributes that a branch assigns to, which a few steps may never reach."""
+    graph = module.inlined_graph
+    inner = (node for branch in graph.findAllNodes("prim::If") for node in _inside(branch))
+    names = {node.s("name") for node in inner if node.kind() == "prim::SetAttr"}
+    return {name for name in held if name.rpartition(".")[2] in names}
 
 
 def _check_steady(memories: list[Memory]) -> None:

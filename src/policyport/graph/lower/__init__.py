@@ -4,14 +4,18 @@ Every shape is known once the batch size is, so shape arithmetic folds as the gr
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from policyport.contract.errors import InputError
 from policyport.graph import ops
+from policyport.graph.branching import form_branches
+from policyport.graph.control import flatten, flatten_tiny
+from policyport.graph.integers import narrow_integers
 from policyport.graph.layout import cancel_transposes
+from policyport.graph.limits import find_bounds
 from policyport.graph.lower import (  # noqa: F401  (importing a module registers its rules)
     arithmetic,
     control,
@@ -24,15 +28,17 @@ from policyport.graph.lower import (  # noqa: F401  (importing a module register
     shapes,
 )
 from policyport.graph.lower.masked_writes import replace_masked_writes
-from policyport.graph.lower.registry import RULES
-from policyport.graph.lower.walker import Problem, Unsupported, Walker
-from policyport.graph.program import Program, Value, narrow
+from policyport.graph.lower.registry import RULES, Problem, Unsupported
+from policyport.graph.lower.walker import Walker
+from policyport.graph.markers import without_decisions
+from policyport.graph.program import Program, Value, held_as
 from policyport.graph.quantised import QUANTISED, is_quantised_op
+from policyport.graph.ranges import Range
 from policyport.graph.rows import repeat_rows
 from policyport.graph.scales import fold_scales
 from policyport.graph.simplify import simplify
 
-__all__ = ["RULES", "UnsupportedOps", "lower", "optimize"]
+__all__ = ["RULES", "UnsupportedOps", "finish", "lower", "optimize", "translate", "without_control_flow"]
 
 _LAYERS_SHOWN = 8
 
@@ -45,11 +51,26 @@ class UnsupportedOps(InputError):
         self.lines = lines
 
 
-def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -> Program:
+def lower(
+    model: ir.Model, batch: int | None, variables: Collection[str] = (), spaces: Mapping[str, Range] = {}
+) -> Program:
     """Lower `model` for `batch` rows, or with None at the shapes that it declares. It is not changed.
 
-    The initializers named in `variables` become further inputs, in that order.
+    The initializers named in `variables` become further inputs, in that order. `spaces` bounds the integer
+    inputs that cannot leave their range, by name.
     """
+    program = finish(translate(model, batch, variables), spaces)
+    rows = {x.shape[0] for x in program.inputs.values() if x.rank}
+    if batch is None or len(rows) != 1 or batch in rows or variables:
+        return program
+    (fixed,) = rows
+    if batch % fixed:
+        raise InputError(f"The graph's batch size is fixed at {fixed}, not {batch}. Pass --batch {fixed}.")
+    return simplify(repeat_rows(program, batch // fixed))
+
+
+def translate(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -> Program:
+    """Do the first half of `lower`. The program still has its markers, and its integers are as declared."""
     if model.functions:
         model = InlinePass()(model.clone()).model
     if any(node.op_type == "NonZero" for node in model.graph):
@@ -58,7 +79,6 @@ def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -
     graph = model.graph
     declared = [value for value in graph.inputs if value.const_value is None]
     inputs = {value: _input(value, batch) for value in declared}
-    rows = {x.shape[0] for x in inputs.values() if x.rank}
     inputs |= {graph.initializers[name]: _input(graph.initializers[name], None) for name in variables}
     given = {value: x if x.size else ops.full(x.shape, 0, x.dtype) for value, x in inputs.items()}
     try:
@@ -68,13 +88,26 @@ def lower(model: ir.Model, batch: int | None, variables: Collection[str] = ()) -
     if not all(isinstance(x, Value) for x in outputs):
         raise InputError("The graph returns a sequence, which only the onnx target can. Return tensors.")
     named = {value.name or "": x for value, x in zip(graph.outputs, outputs, strict=True)}
-    program = optimize(Program({x.name: x for x in inputs.values()}, named))
-    if batch is None or len(rows) != 1 or batch in rows or variables:
+    return find_bounds(optimize(Program({x.name: x for x in inputs.values()}, named)))
+
+
+def finish(program: Program, spaces: Mapping[str, Range] = {}) -> Program:
+    """Do the second half of `lower`, after which only primitives are left."""
+    program = _with_narrow_integers(without_decisions(program), spaces)
+    if not program.has_bodies and not any(node.op == "choose" for node in program.nodes):
         return program
-    (fixed,) = rows
-    if batch % fixed:
-        raise InputError(f"The graph's batch size is fixed at {fixed}, not {batch}. Pass --batch {fixed}.")
-    return simplify(repeat_rows(program, batch // fixed))
+    if unbounded := [x.layer for x in program.all_nodes() if x.op == "loop" and x.attrs["bound"] is None]:
+        raise UnsupportedOps(f"The loop {unbounded[0]} has no bound, which only the onnx target allows.")
+    return _with_narrow_integers(flatten_tiny(form_branches(program)), spaces)
+
+
+def without_control_flow(program: Program, spaces: Mapping[str, Range] = {}) -> Program:
+    """Unroll every loop, and compute both sides of every branch."""
+    return _with_narrow_integers(optimize(flatten(program)), spaces) if program.has_bodies else program
+
+
+def _with_narrow_integers(program: Program, spaces: Mapping[str, Range]) -> Program:
+    return simplify(narrow_integers(program, spaces))
 
 
 def optimize(program: Program) -> Program:
@@ -100,7 +133,7 @@ def _input(value: ir.Value, batch: int | None) -> Value:
             )
         shape.append(fixed)
     try:
-        return Value(tuple(shape), narrow(described.dtype.numpy()), name=value.name or "")
+        return Value(tuple(shape), held_as(described.dtype.numpy()), name=value.name or "")
     except ValueError as error:
         raise InputError(f"The input {value.name!r} can go only to onnx: other targets {error}.") from None
 

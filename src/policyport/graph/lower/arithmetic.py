@@ -87,6 +87,8 @@ def _mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
         rest = size - ops.floor(size / step) * step
         rest = ops.select(rest < 0, rest + step, rest)  # the quotient was rounded up to a whole number
         rest = ops.select(size < step, a, rest * _sign(a))
+    elif not fmod:
+        return ops.cast(ops.mod(a, b), dtype)
     else:
         rest = a - a / b * b
     if not fmod:  # the result takes the divisor's sign
@@ -109,9 +111,9 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 
 @rule("Pow")
 def _pow(x: Value, exponent: Value) -> Value:
-    if x.dtype == FLOAT and exponent.const is not None and exponent.size == 1:
-        shortcut = _POWERS.get(exponent.const.item())
-        if shortcut is not None:
+    if x.dtype in NUMBERS and exponent.const is not None and exponent.size == 1:
+        power = exponent.const.item()
+        if (shortcut := _POWERS.get(power)) and (x.dtype == FLOAT or power >= 1):
             return ops.expand_rank(shortcut(x), exponent.rank)
     y = ops.power(ops.cast(x, FLOAT), ops.cast(exponent, FLOAT))
     return ops.cast(y if FLOAT in (x.dtype, exponent.dtype) else ops.rint(y), x.dtype)
@@ -122,6 +124,6 @@ def _cast_like(x: Value, like: Value, **_: Any) -> Value:
     return ops.cast(x, like.dtype)
 
 
-@rule("Cast", "Every float type becomes float32, and every integer type but uint8 becomes int32.")
+@rule("Cast", "Every float type becomes float32, and every integer type but uint8 becomes int32 or int64.")
 def _cast(x: Value, *, to: int, **_: Any) -> Value:
     return ops.cast(x, ir.DataType(to).numpy())

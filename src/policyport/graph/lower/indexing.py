@@ -83,7 +83,8 @@ def _scatter(x: Value, positions: Value, updates: Value, reduction: str) -> Valu
     if reduction == "none":
         return _overwrite(x, positions, updates)
     combine, neutral = _COMBINE[reduction]
-    fill = neutral if x.dtype == FLOAT else int(np.clip(neutral, -(2**31) + 1, 2**31 - 1))
+    most = np.inf if x.dtype == FLOAT else np.iinfo(as_number(x).dtype).max
+    fill = max(-most, min(neutral, most))
     offered = ops.select(_hits(positions, x.shape[1]), unsqueeze(as_number(updates), [2]), fill)
     return ops.cast(combine(ops.concat([unsqueeze(as_number(x), [1]), offered], 1), [1], False), x.dtype)
 

@@ -10,7 +10,7 @@ from policyport.graph import ops
 from policyport.graph.lower.arithmetic import as_number
 from policyport.graph.lower.registry import Static, ints, rule, rules, scalar
 from policyport.graph.lower.shapes import unsqueeze
-from policyport.graph.primitives import FLOAT, INT
+from policyport.graph.primitives import FLOAT, INT, LONG
 from policyport.graph.program import Value, constant
 
 Reduce = Callable[[Value, Sequence[int]], Value]
@@ -60,13 +60,13 @@ def _reduction(reduce: Reduce, of_nothing: float = 0) -> Callable[..., Value]:
 def _arg_extreme(sign: Callable[[Value], Value]) -> Callable[..., Value]:
     def lower(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         axis, x = ops.axis_of(axis, x.rank), sign(as_number(x))
-        if x.dtype == INT:  # floats cannot tell large integers apart
+        if x.dtype != FLOAT:  # floats cannot tell large integers apart
             x = ops.cast(ops.equal(x, ops.reduce_max(x, [axis])), FLOAT)
         if select_last_index:
             index = x.shape[axis] - 1 - ops.argmax(ops.slice_axis(x, axis, None, None, -1), axis)
         else:
             index = ops.argmax(x, axis)
-        return unsqueeze(index, [axis]) if keepdims else index
+        return ops.cast(unsqueeze(index, [axis]) if keepdims else index, LONG)
 
     return lower
 
@@ -134,7 +134,7 @@ def _top_k(x: Value, k: Static, *, axis: int = -1, largest: int = 1, sorted: int
     row = ops.move_axis(as_number(x), axis, -1)
     score = row if largest else -row
     if scalar(k) == 1:
-        indices = _arg_max(score, axis=-1)
+        indices = ops.cast(_arg_max(score, axis=-1), INT)
     else:  # an element's place is the number of those that beat it; of equals, the earlier wins
         mine, theirs = unsqueeze(score, [-1]), unsqueeze(score, [-2])
         earlier = constant(np.tri(row.shape[-1], k=-1, dtype=bool))
@@ -142,4 +142,4 @@ def _top_k(x: Value, k: Static, *, axis: int = -1, largest: int = 1, sorted: int
         places = unsqueeze(ops.reduce_sum(beaten, [-1], keepdims=False), [-2])
         indices = ops.argmax(ops.cast(ops.equal(places, np.arange(scalar(k))[:, None]), FLOAT))
     values = ops.cast(take_along(row, indices, -1), x.dtype)
-    return ops.move_axis(values, -1, axis), ops.move_axis(indices, -1, axis)
+    return ops.move_axis(values, -1, axis), ops.cast(ops.move_axis(indices, -1, axis), LONG)

@@ -6,12 +6,14 @@ that names a parameter `opset` or `outputs` gets the model's opset or the node's
 It raises Uncovered, with the reason, for a use of the op that it does not cover.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+import onnx_ir as ir
 
+from policyport.graph.origins import Line, layer_of, line_of
 from policyport.graph.program import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,6 +31,27 @@ RULES: dict[str, OpRule] = {}
 
 class Uncovered(ValueError):
     """The op is valid, but its rule does not go that far."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    op: str
+    layer: str
+    reason: str = ""
+    line: Line | None = None
+
+    @classmethod
+    def of(cls, node: ir.Node, reason: str = "") -> "Problem":
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        return cls(f"{domain}.{node.op_type}".lstrip("."), layer_of(node), reason, line_of(node))
+
+
+class Unsupported(Exception):
+    """The problems that a graph's outputs rest on. Inside a graph it stands for a value not made."""
+
+    def __init__(self, problems: Sequence[Problem], stand_in: Any = None) -> None:
+        self.stand_in = stand_in  # of the right shape, so that later nodes can still be tried
+        self.problems = list(dict.fromkeys(problems))
 
 
 def rule(op_type: str, limit: str = "") -> Callable[[Function], Function]:

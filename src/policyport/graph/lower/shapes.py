@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from policyport.graph import ops
 from policyport.graph.lower.registry import Static, expect, ints, rule, rules, scalar, static
-from policyport.graph.primitives import INT
+from policyport.graph.primitives import INT, LONG
 from policyport.graph.program import Value, constant
 
 _SHAPE = "The shape must not depend on the input's values."
@@ -17,7 +17,7 @@ _SHAPE = "The shape must not depend on the input's values."
 @rule("Constant")
 def _constant(**attributes: Any) -> Value:
     (value,) = attributes.values()
-    return value if isinstance(value, Value) else constant(value)
+    return value if isinstance(value, Value) else constant(value, np.asarray(value).dtype)
 
 
 @rule("ConstantOfShape", _SHAPE)
@@ -124,7 +124,7 @@ def _pad(
 def _trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     rows, columns = x.shape[-2:]
     diagonal = constant(np.arange(columns) - np.arange(rows)[:, None])
-    offset = 0 if k is None else k
+    offset = 0 if k is None else ops.cast(k, INT)
     return ops.select(diagonal >= offset if upper else diagonal <= offset, x, 0)
 
 
@@ -170,12 +170,12 @@ def _sequence_insert(parts: list[Value], x: Value, position: Value | None = None
 rule("SequenceAt", "The position must not depend on the input's values.")(lambda xs, at: xs[scalar(at)])
 rules(
     Identity=lambda x: x,
-    Shape=lambda x, *, start=0, end=None: constant(x.shape[start:end], INT),
-    Size=lambda x: constant(x.size),
+    Shape=lambda x, *, start=0, end=None: constant(x.shape[start:end], LONG),
+    Size=lambda x: constant(x.size, LONG),
     Transpose=lambda x, *, perm=None: ops.transpose(x, range(x.rank)[::-1] if perm is None else perm),
     Concat=lambda *parts, axis: ops.concat(parts, axis),
     SequenceEmpty=lambda *, dtype=0: [],
     SequenceConstruct=lambda *parts: list(parts),
-    SequenceLength=lambda parts: constant(len(parts)),
+    SequenceLength=lambda parts: constant(len(parts), LONG),
     ConcatFromSequence=lambda parts, *, axis, new_axis=0: (stack if new_axis else ops.concat)(parts, axis),
 )

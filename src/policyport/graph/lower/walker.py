@@ -2,40 +2,27 @@
 
 import inspect
 from collections import ChainMap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from policyport.graph.lower.registry import RULES, Uncovered
-from policyport.graph.origins import Line, layer_of, line_of
+from policyport.graph import markers
+from policyport.graph.lower import masked_writes
+from policyport.graph.lower.registry import RULES, Problem, Uncovered, Unsupported
+from policyport.graph.origins import layer_of
 from policyport.graph.primitives import FLOAT
-from policyport.graph.program import Value, constant, in_layer
+from policyport.graph.program import Value, apply, constant, in_layer, record
 
+_OWN_RULES: dict[str, Callable[..., Value]] = {
+    "Decision": lambda x, *, name, sides: apply("decision", x, name=name, sides=tuple(sides)),
+    "NoAction": lambda x: record("no_action", (x,), {}, x.shape, x.dtype),  # which must not fold away
+    "AllPositions": masked_writes.all_positions,
+    "Masked": masked_writes.masked,
+}
 _parameters = cache(lambda function: inspect.signature(function).parameters)
-
-
-@dataclass(frozen=True)
-class Problem:
-    op: str
-    layer: str
-    reason: str = ""
-    line: Line | None = None
-
-    @classmethod
-    def of(cls, node: ir.Node, reason: str = "") -> "Problem":
-        domain = "" if node.domain == "ai.onnx" else node.domain
-        return cls(f"{domain}.{node.op_type}".lstrip("."), layer_of(node), reason, line_of(node))
-
-
-class Unsupported(Exception):
-    """The problems that a graph's outputs rest on. Inside a graph it stands for a value not made."""
-
-    def __init__(self, problems: Sequence[Problem], stand_in: Any = None) -> None:
-        self.stand_in = stand_in  # of the right shape, so that later nodes can still be tried
-        self.problems = list(dict.fromkeys(problems))
 
 
 class Walker:
@@ -81,7 +68,8 @@ class Walker:
         self, node: ir.Node, inputs: list[Any], on_stand_ins: bool
     ) -> tuple[tuple[Any, ...], list[Problem]]:
         """Return the node's results, or else what is wrong with it."""
-        if node.domain not in ("", "ai.onnx") or node.op_type not in RULES:
+        is_standard = node.domain in ("", "ai.onnx") and node.op_type in RULES
+        if not is_standard and node.domain != markers.DOMAIN:
             return (), [Problem.of(node)]
         if any(isinstance(x, Unsupported) and x.stand_in is None for x in inputs):
             return (), []
@@ -96,7 +84,7 @@ class Walker:
             return (), [] if blameless else [Problem.of(node, str(error))]
 
     def _lower(self, node: ir.Node, inputs: list[Any]) -> tuple[Any, ...]:
-        function = RULES[node.op_type].lower
+        function = _OWN_RULES[node.op_type] if node.domain == markers.DOMAIN else RULES[node.op_type].lower
         parameters = _parameters(function)
         context = {"opset": self._opset, "outputs": len(node.outputs)}
         keywords = {name: value for name, value in context.items() if name in parameters}
@@ -111,15 +99,19 @@ class Walker:
         if attribute.type == ir.AttributeType.GRAPH:
             return partial(self.call, attribute.value)
         if attribute.type == ir.AttributeType.TENSOR:
-            return constant(attribute.value.numpy())
+            return _in_own_type(attribute.value.numpy())
         return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
 
 
 def _constant(tensor: ir.TensorProtocol, name: str) -> Value | Unsupported:
     try:
-        return constant(tensor.numpy(), name=name)
+        return _in_own_type(tensor.numpy(), name)
     except ValueError as error:
         return Unsupported([Problem("A constant", name, str(error))])
+
+
+def _in_own_type(array: np.ndarray, name: str = "") -> Value:
+    return constant(array, array.dtype, name)
 
 
 def _stand_in(value: ir.Value) -> Value | None:

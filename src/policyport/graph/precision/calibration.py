@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from policyport.contract.trace import Arrays, concatenate
-from policyport.graph import ops
 from policyport.graph.precision.layers import WeightLayer
-from policyport.graph.program import Program
+from policyport.graph.program import PRODUCTS, Node, Program, Value
 from policyport.graph.rows import repeat_rows
 
 _MOST_VALUES = 40_000_000  # that one call keeps in memory
@@ -23,31 +24,36 @@ def count(steps: Arrays) -> int:
 
 def run(one_row: Program, steps: Arrays) -> Arrays:
     """Give the outputs at each of `steps`, which hold every input, the state too."""
-    return concatenate(list(_in_batches(one_row, steps)))
+    return concatenate([program.run(batch) for program, batch in _batches(one_row, steps, count(steps))])
 
 
 def layer_inputs(
     one_row: Program, layers: Sequence[WeightLayer], steps: Arrays
 ) -> dict[WeightLayer, np.ndarray]:
-    """Sample the rows [rows, depth] that each matrix is multiplied with."""
-    readers = [(layer, node) for layer in layers if layer.is_matrix for node in layer.nodes]
-    if not readers:
-        return {}
-    operands = [node.inputs[0] for _, node in readers]
-    watched = {str(number): ops.expand_rank(x, x.rank + 1) for number, x in enumerate(operands)}
-    rng, samples = np.random.default_rng(0), {layer: list[np.ndarray]() for layer, _ in readers}
-    for batch in _in_batches(Program(one_row.inputs, watched), steps):
-        for (layer, node), given in zip(readers, batch.values(), strict=True):
-            rows, leading = layer.input_rows(node, given.reshape(-1, *given.shape[2:]))
-            wanted = math.ceil(_MOST_INPUT_ROWS * len(given) / count(steps) / len(layer.nodes))
-            chosen = rng.permutation(math.prod(leading))[:wanted]
+    """Sample the rows [rows, depth] that each matrix is multiplied with. One that never ran has none."""
+    matrices = {layer.weights: layer for layer in layers if layer.is_matrix}
+    rng, samples = np.random.default_rng(0), defaultdict[WeightLayer, list[np.ndarray]](list)
+
+    def observe(share: float, node: Node, read: Callable[[Value], np.ndarray]) -> None:
+        if node.op in PRODUCTS and (layer := matrices.get(node.inputs[1])):
+            rows, leading = layer.input_rows(node, read(node.inputs[0]))
+            chosen = rng.permutation(math.prod(leading))[
+                : math.ceil(_MOST_INPUT_ROWS * share / sum(layer.runs))
+            ]
             samples[layer].append(rows[np.unravel_index(chosen, leading)].reshape(len(chosen), -1))
+
+    # In a batch, a branch would also be shown the rows that do not take it.
+    has_branches = any(node.op == "cond" for node in one_row.all_nodes())
+    for program, batch in _batches(one_row, steps, 1 if has_branches else count(steps)) if matrices else ():
+        program.run(batch, partial(observe, count(batch) / count(steps)))
     return {layer: np.nan_to_num(np.vstack(parts), posinf=0, neginf=0) for layer, parts in samples.items()}
 
 
-def _in_batches(one_row: Program, steps: Arrays) -> Iterator[Arrays]:
-    total, values = count(steps), sum(node.output.size for node in one_row.nodes)
-    batches = np.array_split(np.arange(total), min(math.ceil(total * (values + 1) / _MOST_VALUES), total))
+def _batches(one_row: Program, steps: Arrays, most_rows: int) -> Iterator[tuple[Program, Arrays]]:
+    """Yield the steps in batches, each with the program for that many rows."""
+    total, values = count(steps), sum(node.output.size for node in one_row.all_nodes())
+    number = max(math.ceil(total * (values + 1) / _MOST_VALUES), math.ceil(total / most_rows))
+    batches = np.array_split(np.arange(total), min(number, total))
     programs = {size: repeat_rows(one_row, size) for size in set(map(len, batches))}
     for rows in batches:
-        yield programs[len(rows)].run({name: array[rows] for name, array in steps.items()})
+        yield programs[len(rows)], {name: array[rows] for name, array in steps.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,16 @@ from policyport.contract.precision import FLOAT16, FLOAT32, INT8
 from policyport.graph import ops
 from policyport.graph.precision.rounding import LARGEST_HALF, to_float16, to_int8
 from policyport.graph.primitives import FLOAT, Shape, windows
-from policyport.graph.program import PRODUCTS, Node, Program, Value, constant, multiplications, rebuild
+from policyport.graph.program import (
+    PRODUCTS,
+    Node,
+    Program,
+    Value,
+    constant,
+    in_every_body,
+    multiplications,
+    rebuild,
+)
 from policyport.graph.scales import fold_scales
 from policyport.graph.weights import INPUT_STEPS, Float16Weights, Int8Weights, by_channel, shaped_like
 
@@ -28,6 +37,7 @@ class WeightLayer:
     name: str
     weights: Value
     nodes: tuple[Node, ...]
+    runs: tuple[int, ...]  # how often each may run in one step
 
     @property
     def array(self) -> np.ndarray:
@@ -36,7 +46,8 @@ class WeightLayer:
 
     @property
     def multiplications(self) -> int:
-        return sum(multiplications(node) for node in self.nodes if node.op in PRODUCTS)
+        pairs = zip(self.nodes, self.runs, strict=True)
+        return sum(runs * multiplications(node) for node, runs in pairs if node.op in PRODUCTS)
 
     @property
     def is_matrix(self) -> bool:
@@ -79,15 +90,26 @@ class Smoothing:
 
 
 def find_layers(program: Program) -> list[WeightLayer]:
-    readers: dict[Value, list[Node]] = {}
-    for node in program.nodes:
+    readers: dict[Value, dict[Node, int]] = {}
+    for node, runs in _with_runs(program):
         if (weights := _weights_of(node)) is not None:
-            readers.setdefault(weights, []).append(node)
+            readers.setdefault(weights, {})[node] = runs
     layers = []
     for number, (weights, nodes) in enumerate(readers.items(), 1):
-        origin = nodes[0].layer or weights.name or nodes[0].op
-        layers.append(WeightLayer(f"#{number} {origin} {list(weights.shape)}", weights, tuple(nodes)))
+        origin = next(node.layer or weights.name or node.op for node in nodes)
+        layers.append(
+            WeightLayer(
+                f"#{number} {origin} {list(weights.shape)}", weights, tuple(nodes), tuple(nodes.values())
+            )
+        )
     return layers
+
+
+def _with_runs(program: Program, runs: int = 1) -> Iterator[tuple[Node, int]]:
+    for node in program.nodes:
+        yield node, runs
+        for body in node.bodies:
+            yield from _with_runs(body, runs * node.attrs.get("bound", 1))
 
 
 def _weights_of(node: Node) -> Value | None:
@@ -155,12 +177,12 @@ def with_stored(
     program: Program, chosen: Mapping[WeightLayer, StoredLayer], simulated: bool = False
 ) -> Program:
     """Store each layer as `chosen` says. A `simulated` program also rounds inputs, as the engines do."""
-    by_node = {node: stored for layer, stored in chosen.items() for node in layer.nodes}
+    by_weights = {layer.weights: stored for layer, stored in chosen.items()}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
-        if node not in by_node:
+        if (weights := _weights_of(node)) not in by_weights:
             return rebuild(node, inputs)
-        stored, x = by_node[node], inputs[0]
+        stored, x = by_weights[weights], inputs[0]
         if node.op == "gather":
             return rebuild(node, [stored.weights, inputs[1]])
         if stored.smoothing:
@@ -170,7 +192,8 @@ def with_stored(
         y = rebuild(node, [x, stored.weights])
         return y + stored.smoothing.offset if stored.smoothing else y
 
-    return fold_scales(program.rewrite(rule))  # which adds each offset to its layer's bias
+    rounded = in_every_body(lambda body: body.rewrite(rule))(program)
+    return fold_scales(rounded)  # which adds each offset to its layer's bias
 
 
 def _as_bytes(x: Value, axes: Sequence[int]) -> Value:

@@ -25,6 +25,7 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
         "steps": {name: steps for name, (steps, _) in recordings.items()},
         "backends": {name: BACKENDS[name] for name in backends},
         "training": bundle.manifest.training,
+        "may_give_no_action": bundle.manifest.may_give_no_action,
     }
     with whole_folder(out) as folder:
         module = Module(bundle, folder, package)

@@ -4,6 +4,7 @@ LiteRT drops a NaN at a ReLU, a clip or an argmax, and then gives an ordinary ac
 there only where the policy clamps it.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +13,8 @@ from policyport.bundle.reading import Bundle
 from policyport.contract.signature import Role
 from policyport.contract.spaces import Box, leaves
 from policyport.contract.trace import Arrays
-from policyport.graph.primitives import FLOAT, PRIMITIVES
-from policyport.graph.program import PRODUCTS, Program
+from policyport.graph.primitives import FLOAT
+from policyport.graph.program import PRODUCTS, Node, Program, Value
 from policyport.packaging.base import read_policy
 from policyport.targets.c.checks import allows_infinity
 from policyport.verification.infinity import grow_by_halving
@@ -60,14 +61,12 @@ def _clamped(program: Program, row: Arrays, name: str, bound: np.ndarray, infini
 
 def _stays_sound(program: Program, feeds: Arrays) -> bool:
     """Say whether no NaN arises on the way, and no infinity reaches a layer's weights or an output."""
-    arrays = {value: feeds[name].astype(value.dtype) for name, value in program.inputs.items()}
-    for node in program.nodes:
-        operands = [arrays[x] if x.const is None else x.const for x in node.inputs]
-        if node.op in PRODUCTS and not all(np.isfinite(x).all() for x in operands):
-            return False
-        with np.errstate(all="ignore"):
-            result = np.asarray(PRIMITIVES[node.op].evaluate(*operands, **node.attrs), node.output.dtype)
-        if np.isnan(result).any():
-            return False
-        arrays[node.output] = result
-    return all(np.isfinite(arrays[x]).all() for x in program.outputs.values() if x.const is None)
+    faults = []
+
+    def observe(node: Node, read: Callable[[Value], np.ndarray]) -> None:
+        is_fed_infinity = node.op in PRODUCTS and not all(np.isfinite(read(x)).all() for x in node.inputs)
+        if is_fed_infinity or np.isnan(read(node.output)).any():
+            faults.append(node)
+
+    outputs = program.run(feeds, observe)
+    return not faults and all(np.isfinite(x).all() for x in outputs.values())

@@ -16,7 +16,7 @@ from policyport.contract.targets import TFLITE, C
 from policyport.contract.training import ACT, STEP, TRAIN_FOLDER
 from policyport.files.reading import read_json
 from policyport.packaging.android.tensors import struct_dtype
-from policyport.packaging.base import copy_file, write_file
+from policyport.packaging.base import c_suffixes, copy_file, write_file
 from policyport.packaging.self_test import record
 from policyport.targets.c.text import check_prefix
 from policyport.templating import render
@@ -53,8 +53,8 @@ class Module:
 def _add_jni(module: Module) -> None:
     library, training = module.package.replace(".", "_"), module.training_programs
     for stem in (f"{C.path}/policy", *(f"{TRAIN_FOLDER}/{name}" for name in training)):
-        module.copy(f"{stem}.c", "cpp")
-        module.copy(f"{stem}.h", "cpp")
+        for suffix in c_suffixes(module.bundle, stem):
+            module.copy(f"{stem}{suffix}", "cpp")
     module.write(
         "src/main/cpp/policy_jni.c",
         prefix=check_prefix(module.bundle.manifest.targets["c"].settings.get("prefix", "")),

@@ -7,7 +7,14 @@ from policyport._version import __version__
 from policyport.bundle.reading import Bundle
 from policyport.contract.findings import note
 from policyport.contract.targets import C
-from policyport.packaging.base import Package, PackageOptions, copy_file, require_passed, write_file
+from policyport.packaging.base import (
+    Package,
+    PackageOptions,
+    c_suffixes,
+    copy_file,
+    require_passed,
+    write_file,
+)
 from policyport.packaging.embedded import self_test
 from policyport.packaging.embedded.footprint import footprint_of
 from policyport.packaging.embedded.library import Library
@@ -39,7 +46,7 @@ def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
         **{name: name for name in ("library.properties", "library.json", "CMakeLists.txt")},
     }
     with whole_folder(out) as folder:
-        for suffix in (".h", ".c"):
+        for suffix in c_suffixes(bundle, f"{C.path}/policy"):
             copy_file(bundle, f"{C.path}/policy{suffix}", folder / "src" / f"{stem}{suffix}")
         for template, path in paths.items():
             write_file(folder / path, render(__package__, template, **values))

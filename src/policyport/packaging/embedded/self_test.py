@@ -68,7 +68,7 @@ def run_here(sources: Path, library: Library, recording: Recording) -> Report:
     files = (sources / f"{library.stem}{end}" for end in (".c", "_self_test.h", "_self_test.c"))
     code = _LOCAL_INCLUDE.sub(b"", b"".join(file.read_bytes() for file in files))
     whole = render(__package__, "on_host.c", code=code.decode(), pp=library.prefix, PP=library.prefix.upper())
-    run = load_library(whole.encode()).policyport_run_self_test
+    run = load_library(whole.encode(), sources / f"{library.stem}.c").policyport_run_self_test
     run.restype = _Result
     result, mismatch = run(), None
     if not result.passed:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from policyport.contract.errors import InputError
 from policyport.graph import ops
-from policyport.graph.lower import UnsupportedOps, lower
+from policyport.graph.lower import UnsupportedOps, lower, without_control_flow
 from policyport.graph.primitives import BOOL, BYTE, INT
 from policyport.graph.program import Node, Value, alike, apply, rebuild
 from policyport.graph.to_onnx import to_onnx
@@ -17,7 +17,7 @@ OPSET = 15  # the newest that Sentis 2.1 supports
 def for_sentis(model: ir.Model) -> ir.Model:
     """Write `model` again from the primitives, for any number of rows. Sentis has their ops, but no GRU."""
     try:
-        program = lower(model, 1)
+        program = without_control_flow(lower(model, 1))
     except InputError as error:
         lacking = "\n".join(error.lines) if isinstance(error, UnsupportedOps) else error
         raise InputError(f"These ops cannot be written for Unity. Replace their layers:\n{lacking}") from None

@@ -17,6 +17,7 @@ import platformdirs
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.names import printable
+from policyport.contract.targets import WEIGHTS_SUFFIX
 from policyport.files.reading import sha256
 from policyport.shell import command_line, split_command
 
@@ -30,9 +31,11 @@ _SYSTEM_COMPILERS = {"win32": "MinGW-w64's gcc", "darwin": "Apple's clang (xcode
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "isa")
 
 
-def load_library(source: bytes) -> ctypes.CDLL:
-    compiler = find_compiler()
-    recipe = repr((compiler, _version(compiler), FLAGS, _cpu())).encode()
+def load_library(source: bytes, beside: Path | None = None) -> ctypes.CDLL:
+    """Compile and load `source`. If it was read from the C file `beside`, it gets that file's weights."""
+    compiler, weights = find_compiler(), beside and beside.with_suffix(WEIGHTS_SUFFIX)
+    weights = weights if weights and weights.is_file() else None
+    recipe = repr((compiler, _version(compiler), FLAGS, _cpu(), weights and sha256(weights))).encode()
     key, cache = hashlib.sha256(recipe + hashlib.sha256(source).digest()).hexdigest()[:32], cache_folder()
     with suppress(OSError):  # unreadable, or just evicted by another process
         for library in cache.glob(f"{key}-*{_SUFFIX}"):
@@ -41,6 +44,8 @@ def load_library(source: bytes) -> ctypes.CDLL:
                     os.utime(library)  # so that it is the last to be evicted
                 return ctypes.CDLL(str(library))
     with tempfile.TemporaryDirectory(prefix="policyport-", ignore_cleanup_errors=True) as scratch:
+        if weights:
+            shutil.copyfile(weights, Path(scratch) / f"policy{WEIGHTS_SUFFIX}")
         built = _compile(compiler, source, Path(scratch) / f"{key}{_SUFFIX}")
         try:
             library = cache / _name(key, built)
@@ -92,7 +97,7 @@ def _compile(compiler: tuple[str, ...], source: bytes, library: Path) -> Path:
     file.write_bytes(source)
     chosen_in_cc = any(word.startswith(("-march=", "-mcpu=")) for word in compiler)
     for tuning in [[]] if chosen_in_cc else [_native(compiler), []]:  # a compiler may not know the processor
-        command = [*compiler, *FLAGS, *tuning, str(file), "-o", str(library), *_SYSTEM_FLAGS]
+        command = [*compiler, *FLAGS, *tuning, file.as_posix(), "-o", str(library), *_SYSTEM_FLAGS]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode == 0:
             return library

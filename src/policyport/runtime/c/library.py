@@ -62,7 +62,7 @@ class Library:
         )
         glue = (resources.files("policyport.runtime.c") / "glue.c").read_bytes()
         self.structs = structs
-        self.functions = load_library(source.read_bytes() + settings.encode() + glue)
+        self.functions = load_library(source.read_bytes() + settings.encode() + glue, source)
         self.workspace_bytes, *sizes = (c_size_t * 4).in_dll(self.functions, "policyport_glue_sizes")
         if sizes != [struct.dtype.itemsize for struct in structs]:
             raise ValueError(f"the structs of {source.name} are not those of its signature")

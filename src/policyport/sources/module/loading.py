@@ -14,7 +14,12 @@ import torch
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
 from policyport.contract.findings import Finding, note, warning
-from policyport.frontends.pytorch.copies import check_finite, has_half_precision, private_copy
+from policyport.frontends.pytorch.copies import (
+    check_finite,
+    has_half_precision,
+    private_copy,
+    require_within_limit,
+)
 from policyport.sources import torch_weights
 from policyport.sources.base import Options
 from policyport.sources.module import IN_ORDER, ONLY_TRAINING
@@ -57,7 +62,9 @@ class LoadedModule:
 
 def load_module(thing: Any, options: Options) -> LoadedModule:
     """Copy `thing`, a module or a method of one, and load any --weights into the copy."""
-    module: Any = private_copy(thing.__self__ if inspect.ismethod(thing) else thing)
+    given = thing.__self__ if inspect.ismethod(thing) else thing
+    require_within_limit(given)
+    module: Any = private_copy(given)
     name, findings, statistics = type(module).__name__, list[Finding](), []
     if options.weights:
         lacking, beside = _load_weights(module, options.weights, options, findings)

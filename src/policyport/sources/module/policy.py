@@ -16,6 +16,7 @@ from policyport.contract.manifest import Provenance, Stage
 from policyport.contract.reference import ReferenceInput
 from policyport.contract.spaces import Constant, Space
 from policyport.frontends import trees
+from policyport.frontends.pytorch.branching import active_reading
 from policyport.frontends.pytorch.calling import Convention, Tensors, as_tensors, find_convention, repeat
 from policyport.frontends.pytorch.copies import traceable_copy
 from policyport.frontends.pytorch.distributions import with_actions
@@ -54,6 +55,7 @@ def describe_module(thing: Any, options: Options, stated_space: Space | None = N
 
     def step(module: torch.nn.Module, inputs: StepInput) -> StepOutput:
         held = {key: inputs.state[names[key]].reshape(x.shape) for key, x in memory.items()}
+        held |= {key: held[key].long() for key, x in memory.items() if x.dtype == np.int64}
         output = act(module, inputs, held)
         for name in [names[key] for key in memory]:
             output.next_state[name] = output.next_state[name].reshape(inputs.state[name].shape)
@@ -63,6 +65,8 @@ def describe_module(thing: Any, options: Options, stated_space: Space | None = N
         """Act with memory in the module's own types, so that a Python number counts as it does there."""
         state = query.state or {names[path]: x.unsqueeze(0) for path, x in initial.items()}
         held = {key: state[names[key]] if query.state else attrgetter(key)(loaded.module) for key in memory}
+        if active_reading():  # a branch on a Python number cannot be forced
+            held = {key: x if x is None else torch.as_tensor(x) for key, x in held.items()}
         observation = trees.filled(query.observation, as_tensors(query.observation))
         inputs = StepInput(observation, trees.map_arrays(torch.clone, state), sample=query.sample)
         is_neutral = options.request.sample and not query.sample

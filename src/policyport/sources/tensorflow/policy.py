@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from policyport.contract import spaces
+from policyport.contract.branches import Steering
 from policyport.contract.errors import InputError, calling_user_code
 from policyport.contract.manifest import Stage
 from policyport.contract.reference import ReferenceInput
@@ -18,12 +19,19 @@ from policyport.contract.trace import Arrays
 from policyport.frontends import trees
 from policyport.frontends.step import StepInput, StepOutput
 from policyport.frontends.tensorflow import greedy
+from policyport.frontends.tensorflow.branches import with_sides
 from policyport.frontends.tensorflow.draws import Draws
-from policyport.frontends.tensorflow.functions import plain_nest, trace_function, trace_signature
+from policyport.frontends.tensorflow.functions import (
+    plain_nest,
+    trace_function,
+    trace_signature,
+    with_forced_sides,
+)
 from policyport.frontends.tensorflow.network import TensorFlowNetwork
 from policyport.frontends.tensorflow.purity import require_pure
 from policyport.frontends.tensorflow.saved_model import Port, SavedModel
 from policyport.frontends.tensorflow.values import Value, batch_sizes, probe
+from policyport.frontends.ways import loop_limit
 from policyport.sources.base import LoadedPolicy, Options
 from policyport.sources.tensorflow.files import provenance
 from policyport.steps.preprocessing import Preprocessing, plan_preprocessing
@@ -50,20 +58,25 @@ def describe_saved_model(saved: SavedModel, options: Options) -> LoadedPolicy:
     shapes = {key: spaces.leaves(space)[path].shape for key, path in paths.items()}
     shapes |= {key: inputs[key].row_shape for key in pairs}
     probes = _probes(shapes, {key: port.dtype for key, port in inputs.items()}, rows)
-    traced, _ = trace_signature(saved, signature, probes, batch_sizes(rows), list(outputs))
+    traced, _ = trace_signature(
+        saved, signature, probes, batch_sizes(rows), list(outputs), loop_limit(options.facts)
+    )
+    steering = Steering()
     draws = Draws(traced, batch_sizes(rows), None)
     given = StepInput(_lone_or_dict(probes, observed), {name: probes[key] for name, key in states.items()})
 
     @cache
-    def function(sample: bool) -> Callable[[Any], Arrays]:
+    def function(sample: bool, forced: tuple[tuple[str, int], ...]) -> Callable[[Any], Arrays]:
         edit = greedy.without_exploration if draws.kinds and not sample else greedy.seeded
-        return saved.with_graph(edit(saved.meta.graph_def)).function(signature)
+        return saved.with_graph(with_sides(edit(saved.meta.graph_def), forced)).function(signature)
 
     def reference(query: ReferenceInput) -> StepOutput:
         row = {key: spaces.pick(query.observation, path) for key, path in paths.items()}
         state = query.state or {name: x[None] for name, x in initial.items()}
         row |= {key: state[name] for name, key in states.items()}
-        results = function(query.sample)({key: np.repeat(x, rows or 1, axis=0) for key, x in row.items()})
+        results = function(query.sample, steering.forced)(
+            {key: np.repeat(x, rows or 1, axis=0) for key, x in row.items()}
+        )
         return as_output({key: x[:1] for key, x in results.items()})
 
     stages = [Stage("network", f"the signature {signature}")]
@@ -72,7 +85,7 @@ def describe_saved_model(saved: SavedModel, options: Options) -> LoadedPolicy:
     return LoadedPolicy(
         provenance("tensorflow", "SavedModel", saved),
         preprocessing,
-        TensorFlowNetwork(given, as_output(traced), batch_sizes(rows)),
+        TensorFlowNetwork(given, as_output(traced), batch_sizes(rows), steering=steering),
         reference,
         _output_space(as_output(draws.outputs), rows),
         is_bare=True,
@@ -97,9 +110,12 @@ def describe_model(model: Any, options: Options) -> LoadedPolicy:
         return model(list(observation) if isinstance(declared, list) else observation, **keywords)
 
     def reference(query: ReferenceInput) -> StepOutput:
-        given = spaces.flatten(space, query.observation)
+        given, act = (
+            spaces.flatten(space, query.observation),
+            steered(steering.forced) if steering.forced else call,
+        )
         parts = (tf.constant(np.repeat(given[at], rows or 1, axis=0).astype(dtypes[at])) for at in dtypes)
-        return StepOutput(trees.map_arrays(lambda x: np.asarray(x)[:1], plain_nest(call(*parts))))
+        return StepOutput(trees.map_arrays(lambda x: np.asarray(x)[:1], plain_nest(act(*parts))))
 
     fix = "Check --obs-shape, --env or example=. It must take a batch of observations."
     failure = f"The {name} cannot be called on {spaces.describe(space)}"
@@ -107,13 +123,16 @@ def describe_model(model: Any, options: Options) -> LoadedPolicy:
         specs = [tf.TensorSpec((rows, *shapes[path]), dtypes[path]) for path in shapes]
         function = tf.function(call).get_concrete_function(*specs)
     probes = _probes(shapes, dtypes, rows)
-    output = StepOutput(trace_function(function, list(probes.values()), rows))
+    output = StepOutput(trace_function(function, list(probes.values()), rows, loop_limit(options.facts)))
+    steering, steered = Steering(), cache(partial(with_forced_sides, function))
     with calling_user_code(failure, fix):  # which runs it, so only after its ops proved to have no effect
         require_pure(model, call, specs)
     return LoadedPolicy(
         provenance("keras" if is_keras else "tensorflow", name),
         preprocessing,
-        TensorFlowNetwork(StepInput(spaces.nest(space, probes)), output, batch_sizes(rows)),
+        TensorFlowNetwork(
+            StepInput(spaces.nest(space, probes)), output, batch_sizes(rows), steering=steering
+        ),
         reference,
         _output_space(output, rows),
         is_bare=True,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from policyport.contract import spaces
+from policyport.contract.branches import LoopLimit, Steering
 from policyport.contract.errors import InputError
 from policyport.contract.findings import note
 from policyport.contract.manifest import Stage
@@ -22,6 +23,7 @@ from policyport.frontends.tensorflow.functions import trace_signature
 from policyport.frontends.tensorflow.network import TensorFlowNetwork
 from policyport.frontends.tensorflow.saved_model import SavedModel
 from policyport.frontends.tensorflow.values import Value, op, substitute
+from policyport.frontends.ways import loop_limit
 from policyport.sources.base import LoadedPolicy, Options
 from policyport.sources.tensorflow.files import provenance
 from policyport.sources.tf_agents.reference import FIRST, MID, Inner, agent_reference, initial_state
@@ -35,7 +37,7 @@ _Masks = dict[KeyPath, list[int]]
 
 
 class TracedAgent:
-    def __init__(self, saved: SavedModel, with_value: bool = False) -> None:
+    def __init__(self, saved: SavedModel, limit: LoopLimit, with_value: bool = False) -> None:
         self.saved, self.specs = saved, read_specs(saved)
         self.batches = values.batch_sizes(self.specs.rows)
         self.initial_state = initial_state(saved, self.specs)
@@ -46,7 +48,9 @@ class TracedAgent:
         if with_value and VALUE_OUTPUT in saved.outputs("action"):
             keys["extra", ("value",)] = VALUE_OUTPUT
         names = list(keys.values())
-        traced, self.has_correlated_noise = trace_signature(saved, "action", self.inputs, self.batches, names)
+        traced, self.has_correlated_noise = trace_signature(
+            saved, "action", self.inputs, self.batches, names, limit
+        )
         # Each is under "action", "state" or "extra", and then its path within that.
         self.outputs = {place: traced[key] for place, key in keys.items()}
         self.greedy = Draws(self.outputs, self.batches, None)
@@ -63,7 +67,8 @@ class TracedAgent:
 
 def describe_agent(saved: SavedModel, options: Options) -> LoadedPolicy:
     request, env = options.request, options.env
-    agent = TracedAgent(saved, with_value="value" in request.outputs)
+    agent = TracedAgent(saved, loop_limit(options.facts), with_value="value" in request.outputs)
+    steering = Steering()
     specs, name = agent.specs, _network_name(agent)
     if request.sample and agent.has_correlated_noise:
         raise InputError(
@@ -98,8 +103,8 @@ def describe_agent(saved: SavedModel, options: Options) -> LoadedPolicy:
     return LoadedPolicy(
         provenance("tf-agents", name, saved),
         preprocessing,
-        TensorFlowNetwork(inputs, output, agent.batches, has_named_parameters=True),
-        agent_reference(saved, specs, space, agent.samples, scores, extras),
+        TensorFlowNetwork(inputs, output, agent.batches, has_named_parameters=True, steering=steering),
+        agent_reference(saved, specs, space, agent.samples, scores, extras, steering),
         space,
         # Greedy policies keep to the bounds, but PPO's draws do not.
         [Clip(space)] if agent.samples and any(np.isfinite([x.low, x.high]).any() for x in floats) else [],

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from policyport.contract import spaces
+from policyport.contract.branches import Steering
 from policyport.contract.reference import ReferenceInput
 from policyport.contract.spaces import KeyPath, Space
 from policyport.contract.trace import Arrays
 from policyport.frontends.step import Categorical, StepOutput
 from policyport.frontends.tensorflow import greedy
+from policyport.frontends.tensorflow.branches import with_sides
 from policyport.frontends.tensorflow.saved_model import SavedModel
 from policyport.sources.tf_agents.specs import PolicySpecs
 
@@ -36,6 +38,7 @@ def agent_reference(
     samples: bool,  # whether the policy draws random numbers
     scores: Mapping[KeyPath, Inner],
     extras: Mapping[str, Inner | str],  # or the key of an output
+    steering: Steering,
 ) -> Callable[[ReferenceInput], StepOutput]:
     start, rows, bounds = initial_state(saved, specs), specs.rows or 1, spaces.leaves(action_space)
     ports = saved.inputs("action")
@@ -43,9 +46,11 @@ def agent_reference(
     inner = dict.fromkeys(x for x in (*scores.values(), *extras.values()) if not isinstance(x, str))
 
     @cache
-    def signature(sample: bool) -> tuple[Callable[[Any], Arrays], dict[Any, str]]:
+    def signature(
+        sample: bool, forced: tuple[tuple[str, int], ...]
+    ) -> tuple[Callable[[Any], Arrays], dict[Any, str]]:
         edit = greedy.without_exploration if samples and not sample else greedy.seeded
-        graph = edit(saved.meta.graph_def)
+        graph = with_sides(edit(saved.meta.graph_def), forced)
         names = {place: greedy.expose(graph, *place) for place in inner}
         return saved.with_graph(graph).function("action", also=list(names.values())), names
 
@@ -56,7 +61,7 @@ def agent_reference(
         given = {key: spaces.pick(query.observation, path)[0] for path, key in specs.observation.keys.items()}
         given |= {key: state[path] for path, key in specs.state.keys.items()}
         given |= {key: scalars[name] for name, keys in specs.scalars.items() for key in keys}
-        function, names = signature(query.sample)
+        function, names = signature(query.sample, steering.forced)
         result = function({key: np.broadcast_to(given[key], shape) for key, shape in shapes.items()})
         row = {key: array[: len(array) // rows] for key, array in result.items() if array.ndim}
         action = {path: row[key] for path, key in specs.action.keys.items()}

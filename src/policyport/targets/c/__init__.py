@@ -16,6 +16,7 @@ from policyport._version import __version__
 from policyport.contract.manifest import TargetInfo
 from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.contract.targets import C
+from policyport.graph.limits import no_action_flag
 from policyport.graph.program import PRODUCTS, Program, Value, multiplications
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c import authorship, text
@@ -117,6 +118,8 @@ def _whole(values: Mapping[str, Value], prefix: str) -> list[Member]:
 
 def _tile_rows(one_row: Program, workspace_bytes: int) -> int | None:
     """Choose the rows of a batch's tile, or None if one row fills the matrix kernel, as in a convolution."""
+    if one_row.has_bodies or no_action_flag(one_row):  # each row takes its own way
+        return None
     products = [node for node in one_row.nodes if node.op in PRODUCTS]
     lone = [node for node in products if node.output.size == node.output.shape[-1]]
     if 4 * sum(map(multiplications, lone)) <= sum(map(multiplications, products)):

@@ -1,7 +1,8 @@
 """The body of one C function while it is being written: its statements, and where each value lies."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -30,6 +31,8 @@ class Body:
         self._temporaries: dict[Buffer, str | None] = {}  # with its place, if that is not the workspace
         self._lives: dict[Buffer, range] = {}
         self._steps: list[list[str]] = []
+        self._depths: list[int] = []  # of each step, in blocks
+        self._depth = 0
 
     @property
     def weight_bytes(self) -> int:
@@ -112,6 +115,22 @@ class Body:
     def add(self, remark: str, lines: Sequence[str]) -> None:
         """End the step whose pointers and elements were just asked for."""
         self._steps.append([text.comment(remark), *lines])
+        self._depths.append(self._depth)
+
+    @contextmanager
+    def block(self, remark: str, head: str, kept: Iterable[View]) -> Iterator[None]:
+        """Put the steps that are added inside into a block. Nothing overwrites `kept` before its end."""
+        buffers = [view.buffer for view in kept]
+        for buffer in buffers:
+            self._use(buffer)
+        self.add(remark, [f"{head} {{"])
+        self._depth += 1
+        yield
+        self._depth -= 1
+        for buffer in buffers:
+            self._use(buffer)
+        self._steps.append(["}"])
+        self._depths.append(self._depth)
 
     def move(self, view: View, place: Buffer) -> bool:
         """Compute `view` directly in `place`, if it is a whole temporary and `place` is free by then."""
@@ -134,7 +153,12 @@ class Body:
             place = place or f"({kind} *)(void *)(memory + {offsets[buffer]})"
             steps[self._lives[buffer].start].insert(1, f"{kind} *const {buffer.name} = {place};")
         start = "char *const memory = pp_aligned(workspace);" if lives else "(void)workspace;"
-        return [start, *(line for step in steps for line in ("", *step))], workspace_bytes
+        lines = [start]
+        for step, depth in zip(steps, self._depths, strict=True):
+            if step != ["}"] and not lines[-1].endswith("{"):
+                lines.append("")
+            lines += ["    " * depth + line for line in step]
+        return lines, workspace_bytes
 
 
 def without_repeats(array: np.ndarray) -> np.ndarray:

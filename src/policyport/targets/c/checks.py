@@ -55,9 +55,11 @@ class Checks:
             return []
         found = [node.inputs[0] for node in program.nodes if node.op == "argmax"]
         # Between the last layers and a discrete action, a comparison or a cast would hide it too.
-        tail = {program.outputs[name] for name in self.actions if program.outputs[name].dtype != FLOAT}
+        # So would a branch, which takes its second side on NaN.
+        tail = {x for name, x in program.outputs.items() if name in self.actions and x.dtype != FLOAT}
+        tail |= {node.inputs[0] for node in program.nodes if node.op == "cond"}
         for node in reversed(program.nodes):
-            if node.output in tail and node.op not in PRODUCTS:
+            if node.output in tail and not node.bodies and node.op not in PRODUCTS:
                 tail.update(node.inputs)
                 if node.output.dtype != FLOAT:
                     found += node.inputs

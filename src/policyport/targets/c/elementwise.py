@@ -1,10 +1,11 @@
 """A run of element-wise ops as one loop, whose intermediate results stay in registers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, Shape
+from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, LONG, Shape
 from policyport.graph.program import Node, Value
 from policyport.targets.c import text
 from policyport.targets.c.body import MOST_LANES, Body, without_repeats
@@ -37,13 +38,20 @@ _VECTOR_OPS = {
 }
 _VECTOR_CASTS = {FLOAT: ("{0}", "vector.h"), BOOL: ("pp_not(pp_not({0}))", "flags.h")}
 
+# `{kind}` starts the names of the functions for the integers' width.
 _INTEGER_OPS = {
-    **{op: f"pp_int_{op}({{0}}, {{1}})" for op in (*_ARITHMETIC, "less", "less_equal", "equal")},
-    "neg": "pp_int_sub(0, {0})",
-    "abs": "{0} < 0 ? pp_int_sub(0, {0}) : {0}",
+    **{op: f"{{kind}}_{op}({{0}}, {{1}})" for op in (*_ARITHMETIC, "mod", "less", "less_equal", "equal")},
+    "neg": "{kind}_sub(0, {0})",
+    "abs": "{0} < 0 ? {kind}_sub(0, {0}) : {0}",
     "select": "{0} ? {1} : {2}",
 }
-_INTEGER_CASTS = {FLOAT: "(float){0}", INT: "{0}", BYTE: "(uint8_t){0}", BOOL: "{0} != 0"}
+_INTEGER_CASTS = {
+    FLOAT: "(float){0}",
+    INT: "(int32_t){0}",
+    LONG: "{0}",
+    BYTE: "(uint8_t){0}",
+    BOOL: "{0} != 0",
+}
 
 
 def emit(body: Body, group: Group) -> View:
@@ -132,19 +140,22 @@ def _vector_loop(
 def _scalar_loop(
     body: Body, group: Group, to: View, arrays: dict[Value, View], numbers: dict[Value, np.generic]
 ) -> list[str]:
-    body.kernels.add("integers.h")
     at = text.counters(to.shape)
     loads = {value: _element(body, view, at) for value, view in arrays.items()}
     literals = {value: text.literal(number, value.dtype) for value, number in numbers.items()}
-    lines, result = _statements(group, loads, literals, _scalar_expression, text.C_TYPES.__getitem__)
+    lines, result = _statements(
+        group, loads, literals, partial(_scalar_expression, body), text.C_TYPES.__getitem__
+    )
     lines.append(f"{body.element(to, at)} = {result};")
     return text.loops(to.shape, lines) if to.size > 1 else text.block("", lines)
 
 
-def _scalar_expression(node: Node, operands: Sequence[str]) -> str:
+def _scalar_expression(body: Body, node: Node, operands: Sequence[str]) -> str:
+    kind, kernel = text.integer_kernel((node.output if node.op == "cast" else node.inputs[-1]).dtype)
+    body.kernels.add(kernel)
     if node.op != "cast":
-        return _INTEGER_OPS[node.op].format(*operands)
-    whole = f"pp_truncate({operands[0]})" if node.inputs[0].dtype == FLOAT else operands[0]
+        return _INTEGER_OPS[node.op].format(*operands, kind=kind)
+    whole = f"{kind}_truncate({operands[0]})" if node.inputs[0].dtype == FLOAT else operands[0]
     return _INTEGER_CASTS[node.output.dtype].format(whole)
 
 

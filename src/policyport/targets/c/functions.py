@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+from policyport.graph.limits import no_action_flag
 from policyport.graph.primitives import ELEMENTWISE, FLOAT
-from policyport.graph.program import PRODUCTS, Program, Value
+from policyport.graph.program import PRODUCTS, Program
 from policyport.graph.weights import Int8Weights
-from policyport.targets.c import elementwise, int8_products, layout, products, reductions, text
+from policyport.targets.c import control, elementwise, int8_products, layout, products, reductions, text
 from policyport.targets.c.body import Body
 from policyport.targets.c.checks import Checks
 from policyport.targets.c.fusion import Group, fuse
@@ -56,9 +58,7 @@ def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
     given |= {interface.state[name].tensor: buffer for name, buffer in state.items()}
     for name, value in program.inputs.items():
         body.views[value] = View.whole(given[name], value.shape)
-    scores = interface.checks.scores(program) if interface.checks else []
-    lookups = interface.checks.lookups(program) if interface.checks else []
-    results = _compute(body, program, [*scores, *(indices for indices, _ in lookups)])
+    results = _compute_all(body, program, interface.checks)
 
     places = {member.tensor: _buffer("out", member) for member in interface.outputs} | state
     for name, view in list(results.items()):
@@ -66,15 +66,6 @@ def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
             del results[name]
         elif view.buffer in state.values():  # a part of the old state, which is about to be overwritten
             results[name] = body.copied(view)
-    for indices, count in lookups:
-        view = body.dense(indices)
-        index = body.element(view.flat(), ["i"])
-        refusal = f"if ({index} < 0 || {index} >= {count}) return PP_STATUS_OUTSIDE_SPACE;"
-        each = f"for (int i = 0; is_suspect && i < {view.size}; i++)"
-        body.add("check the indices", text.block(each, [refusal]))
-    for view in map(body.dense, scores):
-        is_lost = f"is_suspect && pp_scan({body.pointer(view)}, {view.size}) & PP_HAS_NAN"
-        body.add("check the scores", [f"if ({is_lost}) return PP_STATUS_NOT_FINITE;"])
     for name, view in results.items():
         if interface.must_be_finite(name, view):
             results[name] = body.contiguous(view)
@@ -100,7 +91,7 @@ def for_tile(program: Program, interface: Interface, unit: Unit, tile: int) -> B
             source = f"{struct}[pp_least(i0, rows - 1)].{member.name}"
             line = f"memcpy({body.pointer(view, ['i0'])}, {source}, sizeof {struct}->{member.name});"
             body.add(member.tensor, text.loops([tile], [line]))
-    results = {name: body.contiguous(view) for name, view in _compute(body, program).items()}
+    results = {name: body.contiguous(view) for name, view in _compute_all(body, program).items()}
 
     each_row = "for (int i0 = 0; i0 < rows; i0++)"
     for name, view in results.items():
@@ -123,14 +114,36 @@ def _buffer(struct: str, member: Member) -> Buffer:
     return Buffer(f"{struct}->{member.name}", member.dtype, member.size)
 
 
-def _compute(body: Body, program: Program, kept: Sequence[Value] = ()) -> dict[str, View]:
-    """Write the statements of `program`, whose inputs `body` has views of, and say where its outputs lie.
-
-    `body` also gets a view of each value in `kept`, which might otherwise live only in registers.
-    """
-    weights = sum(node.inputs[1].size for node in program.nodes if node.op in PRODUCTS)
+def _compute_all(body: Body, program: Program, checks: Checks | None = None) -> dict[str, View]:
+    weights = sum(node.inputs[1].size for node in program.all_nodes() if node.op in PRODUCTS)
     body.streams_weights = weights * FLOAT.itemsize > _FIRST_CACHE_BYTES
-    for group in fuse(program, kept):
-        emitters = _INT8_EMITTERS if isinstance(group.first.inputs[-1], Int8Weights) else _EMITTERS
-        body.views[group.output] = emitters[group.first.op](body, group)
-    return {name: body.view(value) for name, value in program.outputs.items()}
+    return dict(zip(program.outputs, _compute(body, checks, program), strict=True))
+
+
+def _compute(body: Body, checks: Checks | None, program: Program) -> list[View]:
+    """Write the statements of `program`, whose inputs `body` has views of, and say where its outputs lie."""
+    scores, lookups = (checks.scores(program), checks.lookups(program)) if checks else ([], [])
+    gave_up = no_action_flag(program) if checks else None
+    # What is checked might otherwise live only in registers.
+    for group in fuse(program, [*scores, *(indices for indices, _ in lookups), *(gave_up or ())[:1]]):
+        if (node := group.first).bodies:
+            results = (control.cond if node.op == "cond" else control.loop)(
+                body, node, partial(_compute, body, checks)
+            )
+            body.views.update(zip(node.outputs, results, strict=True))
+        else:
+            emitters = _INT8_EMITTERS if isinstance(node.inputs[-1], Int8Weights) else _EMITTERS
+            body.views[group.output] = emitters[node.op](body, group)
+    for indices, count in lookups:
+        view = body.dense(indices)
+        index = body.element(view.flat(), ["i"])
+        refusal = f"if ({index} < 0 || {index} >= {count}) return PP_STATUS_OUTSIDE_SPACE;"
+        each = f"for (int i = 0; is_suspect && i < {view.size}; i++)"
+        body.add("check the indices", text.block(each, [refusal]))
+    for view in map(body.dense, scores):
+        is_lost = f"is_suspect && pp_scan({body.pointer(view)}, {view.size}) & PP_HAS_NAN"
+        body.add("check the scores", [f"if ({is_lost}) return PP_STATUS_NOT_FINITE;"])
+    if gave_up:
+        flag = f"{'' if gave_up[1] else '!'}{body.element(body.view(gave_up[0]))}"
+        body.add("check the limits", [f"if ({flag}) return PP_STATUS_NO_ACTION;"])
+    return list(map(body.view, program.outputs.values()))

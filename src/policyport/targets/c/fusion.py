@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from policyport.graph.primitives import BYTE, ELEMENTWISE, INT
+from policyport.graph.primitives import BYTE, ELEMENTWISE, INTEGERS
 from policyport.graph.program import PRODUCTS, Node, Program, Value
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "elu")
@@ -44,6 +44,8 @@ def fuse(program: Program, kept: Sequence[Value] = ()) -> list[Group]:
             group_of |= dict.fromkeys(group.nodes, group)
     outputs = set(program.outputs.values())
     for node in reversed(program.nodes):
+        if node.bodies:
+            group_of[node] = Group([node])
         if node in group_of:
             continue
         readers = [group_of[reader] for reader in program.readers[node.output]]
@@ -55,7 +57,7 @@ def fuse(program: Program, kept: Sequence[Value] = ()) -> list[Group]:
 
 def needs_integers(node: Node) -> bool:
     """Return whether `node` must go one number at a time. Vectors hold only floats and booleans."""
-    return node.output.dtype == BYTE or any(value.dtype == INT for value in (*node.inputs, node.output))
+    return node.output.dtype == BYTE or any(value.dtype in INTEGERS for value in (*node.inputs, node.output))
 
 
 def _joins(node: Node, group: Group) -> bool:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from policyport.graph.primitives import INT, NO_PADS, Shape, nhwc_pads
+import numpy as np
+
+from policyport.graph.primitives import INTEGERS, NO_PADS, Shape, nhwc_pads
 from policyport.targets.c import text
 from policyport.targets.c.body import Body
 from policyport.targets.c.elementwise import load, store
@@ -12,16 +14,16 @@ from policyport.targets.c.fusion import Group
 from policyport.targets.c.layout import padded
 from policyport.targets.c.views import View, merge_axes
 
-# The kernel for a row, the op that combines two numbers, and the start for floats and for integers.
-_SUM = ("pp_row_sum", "add", 0.0, 0)
-_MAX = ("pp_row_max", "maximum", -math.inf, -(2**31))
+# The kernel for a row, the op that combines two numbers, and the start.
+_SUM = ("pp_row_sum", "add", 0.0)
+_MAX = ("pp_row_max", "maximum", -math.inf)
 _KINDS = {"reduce_sum": _SUM, "avg_pool": _SUM, "reduce_max": _MAX, "max_pool": _MAX}
 
 
 def reduce(body: Body, group: Group) -> View:
     x, axes = body.view(group.first.inputs[0]), group.first.attrs["axes"]
     kept, reduced = _split(x, axes)
-    if x.dtype == INT:
+    if x.dtype in INTEGERS:
         return _integers(body, group, kept, reduced)
     if kept.size > 1 and merge_axes(kept)[0].strides[-1] == 1:
         return _columns(body, group, kept, reduced)
@@ -77,7 +79,7 @@ def _rows(body: Body, group: Group, kernel: str, x: View, axes: Sequence[int]) -
 
 def _columns(body: Body, group: Group, kept: View, reduced: View) -> View:
     """Reduce into a vector of neighbouring results at a time."""
-    _, combine, start, _ = _KINDS[group.first.op]
+    _, combine, start = _KINDS[group.first.op]
     (kept,), (reduced,) = merge_axes(kept), merge_axes(reduced)
     if kept.strides[-1] != 1:  # one channel, pooled with a stride
         kept = replace(kept, shape=(*kept.shape, 1), strides=(*kept.strides, 1))
@@ -96,12 +98,16 @@ def _columns(body: Body, group: Group, kept: View, reduced: View) -> View:
 
 
 def _integers(body: Body, group: Group, kept: View, reduced: View) -> View:
-    body.kernels.add("integers.h")
-    _, combine, _, start = _KINDS[group.first.op]
+    kind, kernel = text.integer_kernel(kept.dtype)
+    body.kernels.add(kernel)
+    _, combine, lowest = _KINDS[group.first.op]
+    start = max(lowest, np.iinfo(kept.dtype).min)
     result, to = _flat_result(body, group, kept.shape)
     at = text.counters(kept.shape)
     total = body.element(to, at)
     operand = body.element(_joined(kept, reduced), at + text.counters(reduced.shape, "k"))
-    combined = text.loops(reduced.shape, [f"{total} = pp_int_{combine}({total}, {operand});"], "k")
-    body.add(group.remark, text.loops(kept.shape, [f"{total} = {text.literal(start, INT)};", *combined]))
+    combined = text.loops(reduced.shape, [f"{total} = {kind}_{combine}({total}, {operand});"], "k")
+    body.add(
+        group.remark, text.loops(kept.shape, [f"{total} = {text.literal(start, kept.dtype)};", *combined])
+    )
     return result

@@ -7,12 +7,13 @@ import numpy as np
 
 from policyport.contract.errors import InputError
 from policyport.contract.names import identifiers
-from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
+from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, LONG
 
 HALF_BITS, SIGNED_BYTE = np.dtype("uint16"), np.dtype("int8")  # only weights have these
 C_TYPES = {
     FLOAT: "float",
     INT: "int32_t",
+    LONG: "int64_t",
     BOOL: "uint8_t",
     BYTE: "uint8_t",
     HALF_BITS: "uint16_t",
@@ -27,8 +28,8 @@ _KEYWORDS = """
     protected public register reinterpret_cast requires restrict return short signed sizeof static
     static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename
     typeof typeof_unqual union unsigned using virtual void volatile wchar_t while xor xor_eq
-    int32_t uint8_t size_t complex imaginary errno linux unix i386 math_errhandling noreturn stdin stdout
-    stderr near far I NULL NAN EOF INFINITY BUFSIZ MAXFLOAT CLOCKS_PER_SEC
+    int32_t int64_t uint8_t size_t complex imaginary errno linux unix i386 math_errhandling noreturn stdin
+    stdout stderr near far I NULL NAN EOF INFINITY BUFSIZ MAXFLOAT CLOCKS_PER_SEC
 """.split()  # noqa: SIM905
 # The families of macros that the compiler and the standard headers define.
 _MACROS = re.compile(
@@ -70,6 +71,8 @@ def string(text: str) -> str:
 
 
 def literal(value: float | np.generic, dtype: np.dtype = FLOAT) -> str:
+    if dtype == LONG:
+        return "INT64_MIN" if int(value) == -(2**63) else f"INT64_C({int(value)})"
     if dtype != FLOAT:
         return "INT32_MIN" if int(value) == -(2**31) else str(int(value))
     number = np.float32(value)
@@ -78,6 +81,11 @@ def literal(value: float | np.generic, dtype: np.dtype = FLOAT) -> str:
     # The fewest digits that read back exactly. Unlike `str`, these ignore numpy's print options.
     plain = number == 0 or 1e-4 <= abs(number) < 1e7
     return f"{(np.format_float_positional if plain else np.format_float_scientific)(number, trim='0')}f"
+
+
+def integer_kernel(dtype: np.dtype) -> tuple[str, str]:
+    """Give the start of the names of the functions on integers of this type, and the kernel that has them."""
+    return ("pp_long", "longs.h") if dtype == LONG else ("pp_int", "integers.h")
 
 
 def indent(lines: Iterable[str]) -> list[str]:

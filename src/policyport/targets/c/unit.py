@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
+from policyport.contract.targets import WEIGHTS_SUFFIX
 from policyport.targets.c import authorship, text
 from policyport.targets.c.constants import Constants
 from policyport.templating import generate
@@ -29,7 +30,7 @@ class Unit:
 
     def statements(self, lines: Iterable[str]) -> str:
         """Format a function's body, for a template's field."""
-        prefixed = (line if line.startswith("/*") else self._prefixed(line) for line in lines)
+        prefixed = (line if line.lstrip().startswith("/*") else self._prefixed(line) for line in lines)
         return "\n".join(text.indent(prefixed))
 
     def write(self, stem: Path, template: str, fields: Mapping[str, object]) -> None:
@@ -41,6 +42,7 @@ class Unit:
             "pp": self.prefix,
             "PP": self.prefix.upper(),
             "kernels": [self._prefixed(_paste(kernel, pasted)) for kernel in kernels],
+            "weights": self.constants.file_fields if self.constants.needs_file else None,
             "constants": self.constants.definitions(self.prefix),
             "functions": [
                 (self._prefixed(f"PP_OUTLINE void {name}({parameters})"), self.statements(lines))
@@ -48,6 +50,11 @@ class Unit:
             ],
         }
         stem.parent.mkdir(parents=True, exist_ok=True)
+        weights = Path(f"{stem}{WEIGHTS_SUFFIX}")
+        weights.unlink(missing_ok=True)  # in lower precision they may no longer need one
+        if self.constants.needs_file:
+            self.constants.write_file(weights)
+            authorship.record(weights)
         for suffix in (".h", ".c"):
             path = Path(f"{stem}{suffix}")
             with path.open("w", encoding="ascii", newline="\n") as file:

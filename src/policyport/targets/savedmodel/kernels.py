@@ -80,6 +80,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "sub": _as_written(tf.subtract),
     "mul": tf.multiply,
     "div": lambda a, b: tf.realdiv(a, b) if a.dtype.is_floating else tf.truncatediv(a, b),
+    "mod": tf.math.floormod,
     "maximum": tf.maximum,
     "minimum": tf.minimum,
     "less": tf.less,

@@ -38,6 +38,12 @@ _OPTIONS = {
     "DEPTHWISE_CONV_2D": "DepthwiseConv2DOptions",
     "MAX_POOL_2D": "Pool2DOptions",
     "AVERAGE_POOL_2D": "Pool2DOptions",
+    "IF": "IfOptions",
+    "WHILE": "WhileOptions",
+}
+_SUBGRAPHS = {
+    "IF": ("thenSubgraphIndex", "elseSubgraphIndex"),
+    "WHILE": ("bodySubgraphIndex", "condSubgraphIndex"),
 }
 # Every other use of a builtin is version 1.
 _VERSIONS: dict[str, Callable[[Node], int]] = {
@@ -80,19 +86,41 @@ class _Buffer:
 
 class _Model:
     def __init__(self) -> None:
-        self.tensors: list[Any] = []
+        self.subgraphs: list[Any] = []
         self.buffers: list[Any] = [_table("Buffer")]  # by convention the first is empty
         self.codes: dict[tuple[str, int], int] = {}
-        self._indices: dict[Value, int] = {}
+        self._buffer_of: dict[Value, int] = {}  # subgraphs have their own tensors, but share the data
 
-    def buffer(self, data: np.ndarray) -> int:
-        self.buffers.append(_Buffer(data))
-        return len(self.buffers) - 1
+    def buffer(self, x: Value) -> int:
+        if x.const is not None and x not in self._buffer_of:
+            self._buffer_of[x] = len(self.buffers)
+            self.buffers.append(_Buffer(x.const))
+        return self._buffer_of.get(x, 0)
+
+    def subgraph(self, program: Program, name: str) -> int:
+        """Add a subgraph, and return its index. The ends of the first keep their names."""
+        index, program, tensors = len(self.subgraphs), _with_own_outputs(program), _Tensors(self)
+        self.subgraphs.append(table := _table("SubGraph", name=name, tensors=tensors.tables))
+        table.inputs, table.outputs = (
+            [tensors.tensor(x, "" if index else key) for key, x in side.items()]
+            for side in (program.inputs, program.outputs)
+        )
+        table.operators = [tensors.operator(node) for node in program.nodes]
+        return index
+
+
+class _Tensors:
+    """The tensors of one subgraph."""
+
+    def __init__(self, model: _Model) -> None:
+        self.tables: list[Any] = []
+        self._model = model
+        self._indices: dict[Value, int] = {}
 
     def tensor(self, x: Value, name: str = "") -> int:
         """Return the index of the tensor for `x`, which the first call adds."""
         if x not in self._indices:
-            index = self._indices[x] = len(self.tensors)
+            index = self._indices[x] = len(self.tables)
             origin = f"{x.node.layer}/{x.node.op.lower()}".lstrip("/") if x.node else x.name or "constant"
             tensor = _table(
                 "Tensor",
@@ -100,30 +128,34 @@ class _Model:
                 shape=list(x.shape),
                 hasRank=True,
                 type=getattr(schema.TensorType, x.dtype.name.upper()),
-                buffer=0 if x.const is None else self.buffer(x.const),
+                buffer=self._model.buffer(x),
             )
             if x.dtype == BYTE:
                 tensor.quantization = _table("QuantizationParameters", scale=[1.0], zeroPoint=[0])
             elif isinstance(x, Int8Weights):
                 zeros = [0] * len(x.scales)
                 tensor.quantization = _table("QuantizationParameters", scale=x.scales, zeroPoint=zeros)
-            self.tensors.append(tensor)
+            self.tables.append(tensor)
         return self._indices[x]
 
     def operator(self, node: Node) -> Any:
         op, inputs = node.op.upper(), list(node.inputs)
         if op == "RESHAPE":
             inputs.append(constant(node.output.shape, INT))
+        if op == "IF":  # whose first input is only the condition
+            inputs.insert(0, inputs[0])
+        bodies = zip(_SUBGRAPHS.get(op, ()), node.bodies, strict=True)
+        options = {field: self._model.subgraph(body, node.layer or op.lower()) for field, body in bodies}
         version = _VERSIONS[op](node) if op in _VERSIONS else 1
         operator = _table(
             "Operator",
-            opcodeIndex=self.codes.setdefault((op, version), len(self.codes)),
+            opcodeIndex=self._model.codes.setdefault((op, version), len(self._model.codes)),
             inputs=[self.tensor(x) for x in inputs],
-            outputs=[self.tensor(node.output)],
+            outputs=[self.tensor(x) for x in node.outputs],
         )
         if op in _OPTIONS:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, _OPTIONS[op])
-            operator.builtinOptions = _table(_OPTIONS[op], **node.attrs)
+            operator.builtinOptions = _table(_OPTIONS[op], **node.attrs, **options)
         return operator
 
 
@@ -144,34 +176,31 @@ def _with_own_outputs(program: Program) -> Program:
 
 
 def serialize(program: Program, metadata: Mapping[str, bytes]) -> memoryview:
-    program, model = _with_own_outputs(program), _Model()
+    model = _Model()
+    main = model.subgraphs[model.subgraph(program, "main")]
     inputs, outputs = (
-        [_table("TensorMap", name=name, tensorIndex=model.tensor(x, name)) for name, x in side.items()]
-        for side in (program.inputs, program.outputs)
-    )
-    subgraph = _table(
-        "SubGraph",
-        name="main",
-        inputs=[entry.tensorIndex for entry in inputs],
-        outputs=[entry.tensorIndex for entry in outputs],
-        operators=[model.operator(node) for node in program.nodes],
-        tensors=model.tensors,
+        [
+            _table("TensorMap", name=name, tensorIndex=index)
+            for name, index in zip(names, indices, strict=True)
+        ]
+        for names, indices in ((program.inputs, main.inputs), (program.outputs, main.outputs))
     )
     signature = _table("SignatureDef", signatureKey="serving_default", inputs=inputs, outputs=outputs)
     root = _table(
         "Model",
         version=3,
         description="policyport",
-        subgraphs=[subgraph],
+        subgraphs=model.subgraphs,
         signatureDefs=[signature],
         metadata=[
-            _table("Metadata", name=name, buffer=model.buffer(np.frombuffer(data, np.uint8)))
+            _table("Metadata", name=name, buffer=model.buffer(constant(np.frombuffer(data, np.uint8))))
             for name, data in metadata.items()
         ],
         operatorCodes=[_operator_code(*key) for key in model.codes],
         buffers=model.buffers,
     )
-    size = sum(len(buffer.data) for buffer in model.buffers[1:]) + 512 * len(model.tensors)
+    size = sum(len(buffer.data) for buffer in model.buffers[1:])
+    size += 512 * sum(len(subgraph.tensors) for subgraph in model.subgraphs)
     if size > MAX_MODEL_BYTES:
         raise InputError(f"The weights take {size / 2**30:.1f} GiB, and a .tflite file holds under 2 GiB.")
     builder = flatbuffers.Builder(size // _ALIGNMENT * _ALIGNMENT + 4096)

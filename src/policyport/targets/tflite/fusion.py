@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from policyport.graph import ops
 from policyport.graph.primitives import FLOAT
-from policyport.graph.program import Node, Program, Value, in_layer, record
+from policyport.graph.program import Node, Program, Value, in_every_body, in_layer, record
 
 _ACTIVATION = "fusedActivationFunction"
 _RELU, _RELU_N1_TO_1, _RELU6 = 1, 2, 3
@@ -53,6 +53,7 @@ def _activation(program: Program, node: Node) -> tuple[Node, int]:
     return node, 0
 
 
+@in_every_body
 def fuse(program: Program) -> Program:
     runs: dict[Node, tuple[Node, Value | None, int]] = {}  # by their last node: the first, bias, activation
     for node in program.nodes:

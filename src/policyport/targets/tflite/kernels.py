@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from policyport.graph import ops
-from policyport.graph.legalize import clamp_indices, clip_sigmoids, limit_rank
+from policyport.graph.legalize import clip_sigmoids, guard_operands, limit_rank
 from policyport.graph.primitives import (
     BYTE,
     FLOAT,
@@ -23,7 +23,8 @@ from policyport.graph.primitives import (
     nhwc_pads,
     padded_shape,
 )
-from policyport.graph.program import Node, Program, Value, constant, record
+from policyport.graph.program import Node, Program, Value, constant, in_every_body, record, record_control
+from policyport.graph.simplify import simplify
 from policyport.graph.weights import Float16Weights, Int8Weights
 from policyport.targets.tflite.fusion import fuse
 from policyport.targets.tflite.micro import suit_micro
@@ -163,6 +164,7 @@ _SAME_NAME = (
 # Each takes the primitive's result (for its type), its inputs and its attributes.
 KERNELS: dict[str, Callable[..., Value]] = {
     **{op: _direct(op.upper()) for op in _SAME_NAME},
+    "mod": _direct("FLOOR_MOD"),
     "sigmoid": _direct("LOGISTIC"),
     "select": _direct("SELECT_V2"),
     "cast": _cast,
@@ -184,8 +186,30 @@ KERNELS: dict[str, Callable[..., Value]] = {
 }
 
 
-def to_builtins(program: Program) -> Program:
-    def rule(node: Node, inputs: Sequence[Value]) -> Value:
-        return KERNELS[node.op](node.output, *inputs, **node.attrs)
+def _as_while(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    """Give a loop the form of WHILE: a test and a body, which both take the iteration and all else."""
+    if node.op == "cond":
+        return record_control("IF", inputs, {}, node.bodies)
+    (body,) = node.bodies
+    *given, iteration = parameters = list(body.inputs.values())
+    results = [*body.outputs.values(), *given[len(node.outputs) :], iteration + 1]
+    going = iteration < node.attrs["bound"]
+    if node.attrs["stops_early"]:
+        going &= ops.reshape(given[0], ())
+    bodies = [Program.of(parameters, results), Program.of(parameters, [going])]
+    return record_control("WHILE", [*inputs, constant(0)], {}, bodies)[: len(node.outputs)]
 
-    return fuse(suit_micro(clip_sigmoids(clamp_indices(limit_rank(program)))).rewrite(rule))
+
+@in_every_body
+def _with_builtin_control(program: Program) -> Program:
+    return program.rewrite(control=_as_while) if program.has_bodies else program
+
+
+@in_every_body
+def _with_builtins(program: Program) -> Program:
+    return program.rewrite(lambda node, inputs: KERNELS[node.op](node.output, *inputs, **node.attrs))
+
+
+def to_builtins(program: Program) -> Program:
+    program = simplify(suit_micro(clip_sigmoids(guard_operands(limit_rank(program)))))
+    return fuse(_with_builtins(_with_builtin_control(program)))

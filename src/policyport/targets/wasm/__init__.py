@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from policyport.contract.manifest import METADATA_KEY, Manifest, TargetInfo
+from policyport.contract.manifest import FORMAT_VERSION, METADATA_KEY, Manifest, TargetInfo
 from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import Constant, Dict, Leaf, Space, Tuple, leaves
 from policyport.contract.targets import WASM, C
@@ -30,7 +30,7 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
     manifest = json.dumps(json.loads(policy.manifest.embedded(WASM.name, info)), separators=(",", ":"))
     files = {
         "policy.wasm": module + _custom_section(METADATA_KEY, manifest),
-        "policy.mjs": render(__package__, "policy.mjs").encode(),
+        "policy.mjs": render(__package__, "policy.mjs", format_version=FORMAT_VERSION).encode(),
         "policy.d.mts": render(__package__, "policy.d.mts", **_typescript_types(policy.manifest)).encode(),
         "index.html": render(__package__, "index.html").encode(),
     }

@@ -7,7 +7,7 @@ import java.util.List;
 
 /** Runs the policy as compiled C. It needs no other library, and nothing of Android's. */
 public final class NativeBackend extends Backend {
-    private static final int OUTSIDE_SPACE = 2; // a status in policy.h
+    private static final int OUTSIDE_SPACE = 2, NO_ACTION = 5; // statuses in policy.h
 
     /** In the order of the table in policy_jni.c. */
     private static final List<String> PROGRAMS = Arrays.asList("{{ programs | join('", "') }}");
@@ -50,6 +50,7 @@ public final class NativeBackend extends Backend {
             // The inputs were checked as they were put in, so only what is computed from them can be refused.
             int status = run(program, inputs.memory, state.memory, outputs.memory, workspace);
             if (status == OUTSIDE_SPACE) throw new IllegalArgumentException("An input holds an index outside its space.");
+            if (status == NO_ACTION) throw new IllegalArgumentException(Tensor.NO_ACTION);
             if (status != 0) {
                 throw new IllegalArgumentException(
                         "The action or the next state would not be finite for these inputs. Check their size and units.");

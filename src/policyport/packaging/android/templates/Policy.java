@@ -40,6 +40,9 @@ public final class Policy implements AutoCloseable {
         }
         program.run();
         {% for field in outputs if field.spec.role.value == "action" %}
+        {% if may_give_no_action %}
+        outputs.tensor({{ field.index }}).checkIsAction();
+        {% endif %}
         outputs.tensor({{ field.index }}).checkFinite();
         {% endfor %}
         for (Tensor tensor : nextState.tensors) {

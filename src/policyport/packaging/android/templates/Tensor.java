@@ -176,6 +176,17 @@ final class Tensor {
         }
     }
 
+    static final String NO_ACTION =
+            "The policy has no action for these inputs: a loop reached its limit, or an index chose no branch.";
+
+    /** A step that gave no action marks it with NaN, or with the lowest integer. */
+    void checkIsAction() {
+        boolean isMarked = type == Type.FLOAT32
+                ? Float.isNaN(memory.getFloat(0))
+                : type == Type.INT32 && memory.getInt(0) == Integer.MIN_VALUE;
+        if (isMarked) throw new IllegalArgumentException(NO_ACTION);
+    }
+
     private void checkInfinities(FloatBuffer values, int[] runs, String reason) {
         for (int run = 0; run < runs.length; run += 3) {
             for (int i = runs[run]; i < runs[run] + runs[run + 1]; i++) {

@@ -1,5 +1,8 @@
 {# What precedes the entry points of every source file. #}
 {% for kernel in kernels %}{{ kernel }}{% endfor %}
+{% if weights %}
+{% include "weights.c" %}
+{% endif %}
 {% for piece in constants %}{{ piece }}{% endfor %}
 {% for head, body in functions %}
 

@@ -1,9 +1,9 @@
 // Runs a policy that policyport exported, in a browser or in Node. policy.d.mts describes the interface.
 // What is particular to the policy comes from the manifest that policy.wasm carries.
 
-const FORMAT_VERSION = 1;
+const FORMAT_VERSION = {{ format_version }};
 const PAGE_BYTES = 65536;
-const OUTSIDE_SPACE = 2; // a status of the module's step
+const [OUTSIDE_SPACE, NO_ACTION] = [2, 5]; // statuses of the module's step
 const TYPES = {
   float32: { View: Float32Array },
   int32: { View: Int32Array, least: -(2 ** 31), most: 2 ** 31 - 1 },
@@ -26,7 +26,7 @@ export async function load(options = {}) {
   const module = await WebAssembly.compile(typeof wasm === "string" || wasm.href ? await download(wasm) : wasm);
   const [section] = WebAssembly.Module.customSections(module, "policyport");
   const manifest = section && JSON.parse(new TextDecoder().decode(section));
-  if (manifest?.format_version !== FORMAT_VERSION) {
+  if (!(manifest?.format_version <= FORMAT_VERSION)) {
     throw new InputError("The module has no manifest that policy.mjs can read. Use both files as they were exported.");
   }
   const { exports } = await WebAssembly.instantiate(module);
@@ -117,6 +117,9 @@ class Policy {
     // Every input has passed, so only what is computed from them can be refused. The module then leaves the state as it was.
     const status = this.#run();
     if (status === OUTSIDE_SPACE) throw new InputError("An input holds an index outside its space.");
+    if (status === NO_ACTION) {
+      throw new InputError("The policy has no action for these inputs: a loop reached its limit, or an index chose no branch.");
+    }
     if (status) {
       throw new InputError(
         "The action or the next state would not be finite for these inputs, so the step was not taken. " +
