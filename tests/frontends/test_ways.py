@@ -63,11 +63,11 @@ def scripted():
                 (branching.ChosenSkill, 1, "If", AVAILABLE),
                 (branching.SkillByName, 2, "If", []),
                 (branching.Routed, 0, None, ["tflite", "c"]),
-                (branching.RoutedIfAny, 3, "If", []),
+                (branching.RoutedIfAny, 1, "If", []),
                 (branching.RoutedTokens, 0, None, ["tflite"]),
                 (branching.Denoises, 0, "Loop", ["tflite"]),
                 (branching.Cond, 1, "If", []),
-                (branching.WhileLoop, 1, "Loop", ["tflite", "savedmodel"]),
+                (branching.WhileLoop, 2, "Loop", ["tflite", "savedmodel"]),
                 (branching.Hysteresis, 3, "If", ["tflite"]),
                 (branching.Replans, 1, "If", ["tflite"]),
                 (branching.Solves, 0, None, ["tflite"]),
@@ -151,7 +151,7 @@ def _too_many_ways(self, obs):
         (_too_many_ways, r"limit of 256 ways, most of them at .*test_ways.py:\d+:\n +if obs\[0, step"),
         (lambda self, obs: obs if obs.sum() > 0 else obs[:, :2], "different shapes"),
         (lambda self, obs: obs * math.sin(obs[0, 0]), r"Python number(.|\n)*math.sin"),
-        (lambda self, obs: obs * max(obs[0].tolist()), "a list or a shape"),
+        (lambda self, obs: obs * len(obs[obs > 0]), "a list or a shape"),
     ],
 )
 def test_refusals(act, message, tmp_path):

@@ -146,7 +146,9 @@ def test_ways_are_joined_where_they_meet_again():
         if depth == 4:
             return ops.tanh(x @ W)
         with in_layer(f"line {depth}"):
-            return ops.choose(ops.gather(x, depth, 1) > 0, ways(ops.sin(x), depth + 1), ways(-x, depth + 1))
+            return ops.choose(
+                ops.gather(x, depth, 1) > 0, ways(ops.sin(x), depth + 1), ways(ops.cos(x), depth + 1)
+            )
 
     program = optimize(Program({"x": X}, {"y": ways(X, 0)}))
     joined = join_ways(program)

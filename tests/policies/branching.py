@@ -34,7 +34,8 @@ class InSequence(Base):
             obs *= 2
         elif float(obs[0, 3]) > 1:
             obs = obs.flip(1)
-        return self.skills[0](obs)
+        x, y = obs[0, :2].tolist()
+        return self.skills[0](obs) * max(x, y, 0.5)
 
 
 class ChosenSkill(Base):
@@ -46,7 +47,7 @@ class SkillByName(Base):
     def forward(self, obs):
         by_number = dict(enumerate(self.skills))
         first = by_number[int(self.gate(obs).argmax())](obs)
-        return first + self.skills[(obs[0, 0] > 0).long() + (obs[0, 1] > 0).long()](obs)
+        return first + self.skills[(obs[0, 0] > 0).long() + (obs[0, 1] > 0).long()](-obs)
 
 
 class Routed(Base):
@@ -114,7 +115,7 @@ class WhileLoop(Base):
     def forward(self, obs):
         _, x = torch.while_loop(
             lambda i, x: (i < 12) & (x.abs().sum() > 1.5),
-            lambda i, x: (i + 1, 0.7 * x + 0.1 * self.step(x).tanh()),
+            lambda i, x: (i + 1, 0.7 * x + 0.1 * torch.cond(x[0, 0] > 0, self.step, torch.sin, (x,)).tanh()),
             (torch.tensor(0), obs),
         )
         return self.head(x)
@@ -143,7 +144,7 @@ class Replans(Base):
         self.steps = 0
 
     def reset(self):
-        self.steps = 0
+        self.steps, self.plan = 0, torch.zeros(1, 6)
 
     def forward(self, obs):
         if self.steps % 3 == 0:

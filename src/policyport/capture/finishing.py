@@ -44,7 +44,7 @@ def finished(
     try:
         program = translate(graph, 1)
     except InputError:
-        if "NoAction" in marked:
+        if marked - {"Decision"}:
             raise
         markers.remove_markers(graph)
         findings = [_BRANCHES_UNSEEN] if marked else []

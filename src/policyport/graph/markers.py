@@ -1,7 +1,12 @@
 """How a frontend's ONNX tells of the original's branches, until the policy's graph is finished.
 
-`Decision` passes on a value on which the original's code branches, under the name that the report gives it.
-`NoAction` passes on a value from a way through the policy that gives no action. No file keeps either.
+    Decision    passes on a value on which the original's code branches, under the report's name for it
+    NoAction    passes on a value from a way through the policy that gives no action
+    Enter       passes on a loop's first carried values. What follows from them, up to a Leave, is its body.
+    Leave       takes a loop's first and next condition, the entered values and the next ones, and gives the last
+    Choose      takes a condition in such a body and the results of both its sides, and gives those of one
+
+No file keeps any of them.
 """
 
 import itertools
@@ -15,7 +20,7 @@ from policyport.graph.origins import layer_of
 from policyport.graph.program import Program, in_every_body, rebuild
 
 DOMAIN = "policyport"
-CONTROL_OPS = ("If", "Loop", "Scan")
+CONTROL_OPS = ("If", "Loop", "Scan", "Leave")
 _names = itertools.count()
 
 

@@ -42,6 +42,7 @@ Markers stand in a program only until its branches are formed, so no target meet
     choose: condition, then, otherwise  a select on one condition, whose other side need not be computed
     decision(name, sides)               its input: a value on which the original's own code branches
     no_action                           its input, on a way through the policy that gives no action
+    entered                             its input, as the first value of what a loop carries
 """
 
 import math
@@ -273,7 +274,7 @@ ELEMENTWISE = tuple(op for op, primitive in PRIMITIVES.items() if primitive.elem
 MARKERS: dict[str, Primitive] = {
     "choose": Primitive(_choose_type, lambda condition, then, otherwise: then if condition else otherwise),
     **dict.fromkeys(
-        ("decision", "no_action"), Primitive(lambda x, **_: (x.shape, x.dtype), lambda x, **_: x)
+        ("decision", "no_action", "entered"), Primitive(lambda x, **_: (x.shape, x.dtype), lambda x, **_: x)
     ),
 }
 OPS = PRIMITIVES | MARKERS

@@ -238,6 +238,15 @@ def replay(
                 new.setdefault(old, result)
 
 
+def spliced(values: Sequence[Value], replaced: Mapping[Value, Value]) -> list[Value]:
+    """Build anew only what depends on the replaced values, whose replacements share the rest."""
+    new = dict(replaced)
+    for node in needed_by(values):
+        if not new.keys().isdisjoint(node.inputs):
+            replay([node], new)
+    return [new.get(x, x) for x in values]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A computation from named inputs to named outputs, both in order.

@@ -23,7 +23,7 @@ from policyport.graph.program import (
     in_layer,
     needed_by,
     rebuild,
-    replay,
+    spliced,
 )
 from policyport.graph.simplify import simplify
 
@@ -35,18 +35,9 @@ _MOST_CALLS = 4  # of one network in an iteration, as a Runge-Kutta step makes
 
 def roll_loops(program: Program) -> Program:
     while replaced := next(itertools.chain(_stopping_loops(program), _fixed_loops(program)), None):
-        outputs = _spliced(list(program.outputs.values()), replaced)
+        outputs = spliced(list(program.outputs.values()), replaced)
         program = simplify(Program(program.inputs, dict(zip(program.outputs, outputs, strict=True))))
     return program
-
-
-def _spliced(values: Sequence[Value], replaced: Mapping[Value, Value]) -> list[Value]:
-    """Build anew only what depends on the replaced values, whose replacements share the rest."""
-    new = dict(replaced)
-    for node in needed_by(values):
-        if not new.keys().isdisjoint(node.inputs):
-            replay([node], new)
-    return [new.get(x, x) for x in values]
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,11 +161,11 @@ def _from_each(program: Program, starts: Sequence[Node]) -> list[_Iteration]:
 
 def _stopping_loops(program: Program) -> Iterator[Mapping[Value, Value]]:
     chooses = defaultdict[Value, list[Value]](list)
-    for node in program.nodes:
+    for node in reversed(program.nodes):  # a choice is made after all those beneath it
         if node.op == "choose":
             chooses[node.inputs[0]].append(node.output)
     tried: set[Value] = set()
-    for condition in sorted(chooses, key=_age):
+    for condition in chooses:
         if condition in tried or not (sides := _way_to_the_next(chooses[condition])):
             continue
         values, results = _chain(chooses[condition], sides)
@@ -185,17 +176,13 @@ def _stopping_loops(program: Program) -> Iterator[Mapping[Value, Value]]:
         if len(run) >= _FEWEST_STOPPING and _is_closed(run, rest):
             with in_layer(_place(chooses[condition])):
                 replaced, (going, *stopped) = _as_loop(run)
-            ends = zip(values[span.start], _spliced(rest, replaced), stopped, strict=True)
+            ends = zip(values[span.start], spliced(rest, replaced), stopped, strict=True)
             yield {x: ops.choose(going, a, b) for x, a, b in ends if ops.made_by(x, "choose")}
-
-
-def _age(x: Value) -> int:
-    return x.node.serial if x.node else -1
 
 
 def _first_choice(values: Sequence[Value]) -> Node | None:
     chooses = [x.node for x in values if x.node and x.node.op == "choose"]
-    return min(chooses, key=lambda node: _age(node.inputs[0]), default=None)
+    return max(chooses, key=lambda node: node.serial, default=None)
 
 
 def _place(values: Sequence[Value]) -> str:

@@ -3,9 +3,10 @@
 import logging
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -155,6 +156,7 @@ def export(
             if reduction:
                 taking_precision(names)
             thing = registry.locate(source)
+            closing.enter_context(_plain_operators())
             options, env = _resolve(thing, options, env, leave, controller, recording, closing)
             if env is None:  # where it cannot be played after all, a lower precision needs another judge
                 reduction = PrecisionOptions.of(precision, max_loss, max_error, False, bool(trace))
@@ -189,6 +191,14 @@ def _resolve(
         options, env=resolved.spec, wrappers=resolved.wrappers, controller=robot, recorded=recorded
     )
     return options, resolved.playable
+
+
+def _plain_operators() -> AbstractContextManager[None]:
+    if "torch" not in sys.modules:
+        return nullcontext()
+    from policyport.frontends.pytorch.operators import plain_operators
+
+    return plain_operators()
 
 
 def _given(**keywords: Any) -> dict[str, Any]:

@@ -5,13 +5,15 @@ number, so that what is then computed and compared is still seen. One subclass o
 purpose: to find the ways, to trace one of them, and to force a side in the reference.
 """
 
+import builtins
 import linecache
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -91,7 +93,8 @@ class Reading(torch.overrides.TorchFunctionMode):
 
         self._identities.start_way()
         with ExitStack() as undo:
-            undo.enter_context(patched(Patch(torch.Tensor, "__hash__", hashed)))
+            extremes = (Patch(builtins, x, _extreme(getattr(builtins, x), x)) for x in ("max", "min"))
+            undo.enter_context(patched(Patch(torch.Tensor, "__hash__", hashed), *extremes))
             for namespace in self.places.converting:
                 undo.enter_context(mock.patch.dict(namespace, _CONVERSIONS))
             undo.callback(_active.reset, _active.set(self))
@@ -144,7 +147,7 @@ class Reading(torch.overrides.TorchFunctionMode):
         return id(tensor) in self._numbers and tensor.dtype is torch.int64
 
     def _place(self) -> str:
-        frame = _policys_frame()
+        frame = policys_frame()
         return self.places.name((frame.f_code, frame.f_lasti), frame.f_code.co_filename, frame.f_lineno)
 
     def _truth(self, value: torch.Tensor) -> Any:
@@ -187,7 +190,7 @@ class Reading(torch.overrides.TorchFunctionMode):
 
     def _converted(self, value: torch.Tensor, builtin: str) -> Any:
         """Answer `float(value)` or `int(value)`, which must give Python's own type, or `math.sin(value)`."""
-        frame = _policys_frame()
+        frame = policys_frame()
         if builtin in frame.f_code.co_names and builtin not in frame.f_globals and self.may_restart(value):
             self.places.converting.append(frame.f_globals)
             raise NeedsRestart
@@ -234,6 +237,11 @@ class Reading(torch.overrides.TorchFunctionMode):
             return NotImplemented
         return rows if as_tuple else self._call(torch.stack, rows, 1)
 
+    def _to_list(self, value: torch.Tensor) -> Any:
+        if not value.ndim:
+            return self.number(value)
+        return [self._to_list(self._call(torch.select, value, 0, at)) for at in range(value.shape[0])]
+
     def _all_close(self, *args: Any, **kwargs: Any) -> Any:
         return self._as_number(self._call(torch.all, self._compute(torch.isclose, "isclose", args, kwargs)))
 
@@ -259,6 +267,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("__format__", "__repr__"), Reading._text),
     **dict.fromkeys(("tensor", "as_tensor"), Reading._new_tensor),
     "item": Reading.number,
+    "tolist": Reading._to_list,
     "__index__": Reading._index,
     "__float__": lambda reading, value: reading._converted(value, "float"),
     "__int__": lambda reading, value: reading._converted(value, "int"),
@@ -273,11 +282,26 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
 }
 
 
-def _policys_frame() -> FrameType:
+def policys_frame() -> FrameType:
     frame = own = sys._getframe(1)
     while frame.f_back and not is_the_policys(frame):
         frame = frame.f_back
     return frame if is_the_policys(frame) else own
+
+
+def _extreme(builtin: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Make a stand-in for `max` or `min` that compares tensors without a branch."""
+
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        items = args[0] if len(args) == 1 else args
+        is_listed = isinstance(items, (list, tuple)) and all(
+            isinstance(x, (torch.Tensor, int, float)) for x in items
+        )
+        if kwargs or not is_listed or not any(map(torch.is_tensor, items)):
+            return builtin(*args, **kwargs)
+        return reduce(torch.maximum if name == "max" else torch.minimum, map(torch.as_tensor, items))
+
+    return extreme
 
 
 def _conversion(builtin: type, dtype: torch.dtype) -> type:
@@ -330,12 +354,10 @@ class Exploring(Reading):
     def _compute(self, func: Any, name: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
         def on_any_values(*args: Any, **kwargs: Any) -> Any:
             # The example may not belong on this way, and so hold a wrong index or a divisor of zero.
-            for fill in (None, 1, 0):
-                try:
+            for fill in (None, 1):
+                with suppress(IndexError, RuntimeError):
                     return func(*(args if fill is None else _with_integers(args, fill)), **kwargs)
-                except (IndexError, RuntimeError):
-                    if fill == 0:
-                        raise
+            return func(*_with_integers(args, 0), **kwargs)
 
         return self._identities.call(func, name, args, kwargs, on_any_values)
 
@@ -360,8 +382,7 @@ class Retracing(Reading):
 
     def side(self, branch: Branch, value: torch.Tensor) -> int:
         if (branch.name, branch.visit) not in self._sides_taken:
-            where = self.places.lines[branch.name]
-            raise InputError(f"The policy branches otherwise when it is traced than when it runs, at {where}")
+            raise self._unsteady(branch)
         branch, side = self._sides_taken[branch.name, branch.visit]
         lone = self._call(torch.clone, self._call(torch.reshape, value, (1,)))
         self.values[branch] = self._call(
@@ -371,6 +392,16 @@ class Retracing(Reading):
 
     def constant(self, name: str, visit: int, value: torch.Tensor, read: Callable[[], Any]) -> Any:
         return self._constants.get((name, visit))
+
+    def require_whole_way(self) -> None:
+        if missed := [branch for branch, _ in self._sides_taken.values() if branch not in self.values]:
+            raise self._unsteady(missed[0])
+
+    def _unsteady(self, branch: Branch) -> InputError:
+        return InputError(
+            "The policy branches otherwise when it is traced than when it runs, at "
+            f"{self.places.lines[branch.name]}\nBranch on a tensor itself, or on its .item()."
+        )
 
 
 class Steered(Reading):

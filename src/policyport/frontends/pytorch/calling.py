@@ -4,8 +4,9 @@ import inspect
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ import torch
 from policyport.contract.errors import InputError, first_line
 from policyport.contract.spaces import KeyPath
 from policyport.frontends import trees
+from policyport.frontends.patches import Patch, patched
 from policyport.frontends.pytorch.lines import users_line
 from policyport.frontends.pytorch.quantised import QuantisedError
 
 Tensors = dict[KeyPath, torch.Tensor]
+_MOST_CONDITIONS = 10_000
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state:
     several = next(rows for rows in itertools.count(3) if rows not in lengths)
     for rows, convention in itertools.product((several, 1), _conventions(template, state)):
         try:
-            with torch.no_grad():
+            with torch.no_grad(), without_endless_loop():
                 start = {path: repeat(x.unsqueeze(0), rows) for path, x in convention.initial_state().items()}
                 batch = {path: repeat(x, rows) for path, x in row.items()}
                 convention.call(module, convention.arguments(module, batch), start)
@@ -79,7 +82,7 @@ def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state:
         except Exception as error:
             errors.append(error)
         else:
-            with suppress(Exception), torch.no_grad():
+            with suppress(Exception), torch.no_grad(), without_endless_loop():
                 wide = replace(convention, takes_float64=True)
                 wide.call(module, wide.arguments(module, widened(batch)), start)
                 return wide
@@ -100,6 +103,19 @@ def find_convention(module: torch.nn.Module, template: Any, row: Tensors, state:
         f"The module fails on a batch of {describe_tensors(row.values())} "
         f"({first_line(errors[0])}){where}{hint}"
     ) from errors[0]
+
+
+def without_endless_loop() -> AbstractContextManager[None]:
+    """Stop a call whose `while` never ends, as one that is written for a single row may on several."""
+    count, truth = itertools.count(), torch.Tensor.__bool__
+
+    @wraps(truth)  # PyTorch's modes know it by its name
+    def counted(value: torch.Tensor) -> bool:
+        if next(count) > _MOST_CONDITIONS:
+            raise RuntimeError(f"it has not returned after {_MOST_CONDITIONS:,} conditions")
+        return truth(value)
+
+    return patched(Patch(torch.Tensor, "__bool__", counted))
 
 
 def describe_tensors(tensors: Iterable[torch.Tensor]) -> str:

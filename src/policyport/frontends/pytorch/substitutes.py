@@ -51,22 +51,12 @@ def _encode(
     return torch.where(is_skipped, encoder.norm(zeros) if encoder.norm else zeros, result)
 
 
-def _if_then_else(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    return (true_fn if pred else false_fn)(*operands)
-
-
-# As a plain `if`, it is traced way by way, and a side of it can be forced.
-PLAIN_COND = (
-    Patch(torch, "cond", _if_then_else),
-    Patch(type(torch.ops.higher_order.cond), "__call__", lambda _, *args: _if_then_else(*args)),
-)
 _ENCODE = transformer.TransformerEncoder.forward
 _FUSED_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 PADDED_ATTENTION = Patch(torch.nn.functional, "scaled_dot_product_attention", _attention)
 UNVALIDATED_DISTRIBUTIONS = Patch(Distribution, "_validate_args", False)
 _PATCHES = (
     PADDED_ATTENTION,
-    *PLAIN_COND,
     Patch(transformer.TransformerEncoder, "forward", _encode),
     Patch(torch.distributions.multivariate_normal, "_batch_mahalanobis", mahalanobis),
     # Each of these replaces code that branches on a tensor's values.

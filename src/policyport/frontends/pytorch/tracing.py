@@ -16,7 +16,7 @@ from policyport.contract.spaces import KeyPath
 from policyport.frontends import trees
 from policyport.frontends.patches import patched
 from policyport.frontends.purity.watching import Watch, watching
-from policyport.frontends.pytorch.calling import describe_tensors
+from policyport.frontends.pytorch.calling import describe_tensors, without_endless_loop
 from policyport.frontends.pytorch.draws import Sampler
 from policyport.frontends.pytorch.exporting import ReadsValues, to_graph, to_program
 from policyport.frontends.pytorch.greedy import WithNoise
@@ -27,7 +27,6 @@ from policyport.frontends.pytorch.purity import examine
 from policyport.frontends.pytorch.substitutes import PADDED_ATTENTION, traceable_pytorch
 from policyport.frontends.pytorch.ways import Ways
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
-from policyport.graph import markers
 from policyport.graph.builder import BATCH, Tensor, name_inputs_and_outputs, op
 from policyport.graph.tidy import check_exportable, tidy
 
@@ -75,7 +74,6 @@ def trace_step(
     # A bare squeeze() drops the batch axis from a batch of one.
     loses_batch = rows == 1 or any(_squeezes_all(node) for node in graph.graph)
     feeds, outputs = [*tensors.values(), *draws], {}
-    markers.mark_decisions(graph, lambda node: "torch.while_loop")
     traced: Sequence[Tensor] = feeds[0].builder.call(graph, feeds)
     for (path, result), output in zip(results.items(), ways.joined(traced) if ways else traced, strict=True):
         shape, dtype = result.shape[1:], output.dtype if ways else result.numpy().dtype
@@ -117,7 +115,7 @@ class _FlatStep(torch.nn.Module):
         def call(tensors: list[torch.Tensor]) -> StepOutput:
             sampler.begin(tensors[len(paths) :])
             copies = (x.clone() for x in tensors)  # the step may write to them
-            with holding(module, logs):
+            with holding(module, logs), without_endless_loop():
                 return step(trees.filled(inputs, dict(zip(paths, copies, strict=False))))
 
         self.keep_apart = logs.update
@@ -188,9 +186,10 @@ def _export(
                 batch = f"lets the rows of a batch affect each other, in {mixing}"
             elif _takes_any_rows(program):
                 return to_graph(program), rows, ""
-        if not batch and _depends_on_batch(flat, row):
-            batch = "acts otherwise in a larger batch"
-    return to_graph(_program(flat, _repeated(row, 1), None, eager)), 1, batch
+    graph = to_graph(_program(flat, _repeated(row, 1), None, eager))
+    if rows > 1 and not batch and _depends_on_batch(flat, row):
+        batch = "acts otherwise in a larger batch"
+    return graph, 1, batch
 
 
 def _program(flat: _FlatStep, tensors: list[torch.Tensor], size: Any, eager: Watch) -> Any:

@@ -13,12 +13,10 @@ import torch
 from policyport.contract.branches import Forced, Forcing, LoopLimit
 from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding, note
-from policyport.frontends.patches import patched
 from policyport.frontends.pytorch.branching import Exploring, NeedsRestart, Places, Retracing, Steered
 from policyport.frontends.pytorch.exporting import to_graph, to_program
 from policyport.frontends.pytorch.identities import Identities
 from policyport.frontends.pytorch.recording import steering_scripts
-from policyport.frontends.pytorch.substitutes import PLAIN_COND
 from policyport.frontends.ways import Branch, Ending, TooManyWays, Way, explore, join
 from policyport.graph.builder import Tensor, op
 
@@ -74,7 +72,7 @@ class Ways:
     @contextmanager
     def _taking(self, forced: Forced, most_visits: int = 2**31) -> Iterator[None]:
         steered = Steered(self.places, forced, most_visits)
-        with patched(*PLAIN_COND), steered.installed(), steering_scripts(steered):
+        with steered.installed(), steering_scripts(steered):
             yield
 
     def covering(self) -> Iterator[Callable[[], Any]]:
@@ -82,7 +80,7 @@ class Ways:
         covered: set[tuple[str, int]] = set()
         for way in self.acting:
             forced = {branch.name: side for branch, side in reversed(way.taken.items())}
-            if not covered.issuperset(forced.items()):
+            if way is self.acting[0] or not covered.issuperset(forced.items()):
                 covered.update(forced.items())
                 yield lambda forced=forced: Steered(self.places, forced, _VISITS_TO_EXAMINE).installed()  # type: ignore[misc]
 
@@ -95,6 +93,7 @@ class Ways:
             for number, way in enumerate(self.acting):
                 with (reading := Retracing(self.places, identities, way, way.result[1])).installed():
                     results = step(tensors)
+                reading.require_whole_way()
                 # Copies, since a later way may write to what it shares with this one.
                 found |= {(number, at): x.clone() for at, x in enumerate(results)}
                 for branch, value in reading.values.items():

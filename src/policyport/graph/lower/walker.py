@@ -2,7 +2,7 @@
 
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -10,18 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from policyport.graph import markers
-from policyport.graph.lower import masked_writes
+from policyport.graph.lower.marked import MARKER_RULES
 from policyport.graph.lower.registry import RULES, Problem, Uncovered, Unsupported
 from policyport.graph.origins import layer_of
 from policyport.graph.primitives import FLOAT
-from policyport.graph.program import Value, apply, constant, in_layer, record
+from policyport.graph.program import Value, constant, in_layer
 
-_OWN_RULES: dict[str, Callable[..., Value]] = {
-    "Decision": lambda x, *, name, sides: apply("decision", x, name=name, sides=tuple(sides)),
-    "NoAction": lambda x: record("no_action", (x,), {}, x.shape, x.dtype),  # which must not fold away
-    "AllPositions": masked_writes.all_positions,
-    "Masked": masked_writes.masked,
-}
 _parameters = cache(lambda function: inspect.signature(function).parameters)
 
 
@@ -84,7 +78,7 @@ class Walker:
             return (), [] if blameless else [Problem.of(node, str(error))]
 
     def _lower(self, node: ir.Node, inputs: list[Any]) -> tuple[Any, ...]:
-        function = _OWN_RULES[node.op_type] if node.domain == markers.DOMAIN else RULES[node.op_type].lower
+        function = MARKER_RULES[node.op_type] if node.domain == markers.DOMAIN else RULES[node.op_type].lower
         parameters = _parameters(function)
         context = {"opset": self._opset, "outputs": len(node.outputs)}
         keywords = {name: value for name, value in context.items() if name in parameters}

@@ -17,7 +17,14 @@ from policyport.contract.reference import ReferenceInput
 from policyport.contract.spaces import Constant, Space
 from policyport.frontends import trees
 from policyport.frontends.pytorch.branching import active_reading
-from policyport.frontends.pytorch.calling import Convention, Tensors, as_tensors, find_convention, repeat
+from policyport.frontends.pytorch.calling import (
+    Convention,
+    Tensors,
+    as_tensors,
+    find_convention,
+    repeat,
+    without_endless_loop,
+)
 from policyport.frontends.pytorch.copies import traceable_copy
 from policyport.frontends.pytorch.distributions import with_actions
 from policyport.frontends.pytorch.greedy import neutral_draws, refusing_nan
@@ -158,7 +165,7 @@ def _dry_run(
         keys = _keys(given)
         state = {path: repeat(x.unsqueeze(0), rows) for path, x in convention.initial_state().items()}
         try:
-            with torch.no_grad():
+            with torch.no_grad(), without_endless_loop():
                 output = _actions(convention.call(module, given, state)[0], sample=False)
         except Exception as error:
             errors.append(error)
