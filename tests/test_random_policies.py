@@ -102,6 +102,28 @@ def senses(draw):
     return channels_last, nn.Sequential(Apply(lambda x: x.permute(0, 3, 1, 2) / 255), layers), width
 
 
+class Flow(nn.Module):
+    """A block in plain Python that branches, loops, or computes past 32 bits."""
+
+    def __init__(self, kind, width):
+        super().__init__()
+        self.kind, self.layers = kind, nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+
+    def forward(self, x):
+        first, second, _ = self.layers
+        if self.kind == "if":
+            return first(x) if second(x).sum() > 0 else x.flip(1)
+        if self.kind == "index":
+            return self.layers[torch.stack([layer(x).sum() for layer in self.layers]).argmax().item()](x)
+        if self.kind == "wide":
+            return x + (first(x).argmax(1, keepdim=True) + 1) * 3_000_000_019 % 1009 / 1009
+        for _ in range(5 if self.kind == "break" else 33):
+            x = 0.5 * x + 0.2 * first(x).tanh()
+            if self.kind == "break" and x.abs().max() < 0.3:
+                break
+        return x
+
+
 class RandomPolicy(nn.Module):
     def __init__(self, readers, body, memory, out):
         super().__init__()
@@ -120,6 +142,8 @@ def policies(draw):
     torch.manual_seed(draw(st.integers(0, 2**16)))
     parts = dict(zip("abc", draw(st.lists(senses(), min_size=1, max_size=3)), strict=False))
     body, width = draw(dense_layers(sum(part[2] for part in parts.values())))
+    if flow := draw(st.sampled_from([None, None, "if", "index", "break", "fixed", "wide"])):
+        body.append(Flow(flow, width))
     cell = draw(st.sampled_from([None, None, nn.LSTMCell, nn.GRUCell, nn.RNNCell]))
     memory = cell and cell(width, width := draw(WIDTHS))
     state = cell and (torch.zeros(width),) * 2 if cell is nn.LSTMCell else cell and torch.zeros(width)

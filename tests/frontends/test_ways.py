@@ -108,7 +108,7 @@ def test_a_while_needs_a_limit_and_reaching_it_is_an_error(head, tmp_path):
     for target in ("onnx", *to):
         policy = policyport.load(tmp_path, target)
         policy.act(np.full(6, 20, "f"))
-        with pytest.raises(policyport.InputError, match="no action.*max_iterations"):
+        with pytest.raises(policyport.InputError, match=r"no action.*max_iterations"):
             policy.act(np.full(6, 1e4, "f"))
 
 

@@ -18,6 +18,7 @@ from tf_agents.agents.ddpg import actor_network, critic_network
 from tf_agents.agents.ppo.ppo_clip_agent import PPOClipAgent
 from tf_agents.agents.sac.tanh_normal_projection_network import TanhNormalProjectionNetwork
 from tf_agents.bandits.agents.lin_ucb_agent import LinearUCBAgent
+from tf_agents.bandits.agents.linear_thompson_sampling_agent import LinearThompsonSamplingAgent
 from tf_agents.networks.actor_distribution_network import ActorDistributionNetwork
 from tf_agents.networks.actor_distribution_rnn_network import ActorDistributionRnnNetwork
 from tf_agents.networks.categorical_q_network import CategoricalQNetwork
@@ -137,8 +138,15 @@ def reinforce():
     return agents.ReinforceAgent(ts.time_step_spec(VECTOR), CHOICE, actor, adam())
 
 
-def lin_ucb(**keywords):
-    return LinearUCBAgent(ts.time_step_spec(VECTOR), Bounded((), tf.int32, 0, 2), **keywords)
+def bandit(kind, **keywords):
+    """Train a linear agent a little, since with no data its solver has nothing to do."""
+    agent = kind(ts.time_step_spec(VECTOR), Bounded((), tf.int32, 0, 2), **keywords)
+    rng = np.random.default_rng(1)
+    contexts = rng.standard_normal((3, 12, VECTOR.shape[0])).astype("f4")
+    for seen, covariance, data in zip(contexts, agent.cov_matrix, agent.data_vector, strict=True):
+        covariance.assign(seen.T @ seen)
+        data.assign(seen.T @ rng.standard_normal(len(seen)).astype("f4"))
+    return agent
 
 
 class Remembering(tf_policy.TFPolicy):
@@ -190,8 +198,9 @@ CASES = {
     "float64": lambda: sampling(float64_actor()),
     "reinforce": lambda: collecting(reinforce()),
     "remembering": lambda: Case(Remembering()),
-    "linucb": lambda: evaluating(lin_ucb()),
-    "linucb-eigendecomp": lambda: evaluating(lin_ucb(use_eigendecomp=True)),
+    "linucb": lambda: evaluating(bandit(LinearUCBAgent)),
+    "linucb-eigendecomp": lambda: evaluating(bandit(LinearUCBAgent, use_eigendecomp=True)),
+    "thompson": lambda: evaluating(bandit(LinearThompsonSamplingAgent)),
     "random": lambda: Case(random_tf_policy.RandomTFPolicy(ts.time_step_spec(VECTOR), CHOICE)),
 }
 # For the cases whose Q-values are recorded: the network's input, from the trace.

@@ -51,13 +51,6 @@ def test_a_cnn_in_train_mode_is_renamed_and_left_as_it_was(tmp_path):
     assert net[1].num_batches_tracked == 1
 
 
-class Branching(nn.Module):
-    def forward(self, obs):
-        if obs.sum() > 0:
-            return obs
-        return -obs
-
-
 class ThroughNumpy(nn.Module):
     def forward(self, obs):
         return torch.from_numpy(obs.numpy() * 2)
@@ -99,7 +92,6 @@ def diverged():
 @pytest.mark.parametrize(
     ("build", "options", "message"),
     [
-        (Branching, {}, r"data-dependent control flow(.|\n)*test_module.py:\d+:\n +if obs.sum\(\) > 0"),
         (ThroughNumpy, {}, r"cannot be traced(.|\n)*obs.numpy\(\)"),
         (Noisy, {}, "draws random numbers"),
         (RunningBest, {}, "uses aten.cummax, which PyTorch's ONNX exporter lacks"),

@@ -75,6 +75,15 @@ def test_takes_the_live_policys_greedy_action(saved, name, tmp_path):
     assert_replays(tmp_path, saved / name)
 
 
+@pytest.mark.parametrize(("name", "sample"), [("linucb", False), ("thompson", False), ("thompson", True)])
+def test_linear_bandits_keep_their_solver(saved, name, sample, tmp_path):
+    report = policyport.export(saved / name / "policy", tmp_path, to=AVAILABLE, sample=sample)
+    assert not report.warnings
+    if name == "linucb":
+        assert_replays(tmp_path, saved / name)
+    assert ("distribution" in {check.name for check in report.checks}) == sample
+
+
 @pytest.mark.parametrize("name", NOISE)
 def test_draws_as_the_live_policy_does(saved, name, tmp_path):
     policyport.export(saved / name / "policy", tmp_path, to=AVAILABLE, sample=True)
@@ -152,7 +161,6 @@ def test_a_folder_from_before_policy_specs(saved, name, tmp_path):
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        ("linucb/policy", {}, "LinUCB .* use_eigendecomp=True"),
         ("random/policy", {}, "has no greedy action"),
         ("ddpg-ou/policy", {"sample": True}, "Ornstein-Uhlenbeck"),
         ("dqn/policy", {"sample": True}, "is deterministic"),

@@ -326,7 +326,6 @@ def test_keras_mistakes(tmp_path):
         ("needs the batch axis first", lambda x: tf.reduce_sum(x)),
         ("has no greedy action", lambda x: tf.nn.dropout(x, 0.5)),
         ("has no greedy action", lambda x: x + tf.random.gamma(tf.shape(x), 2.0)),
-        ("depends on the input", lambda x: tf.while_loop(lambda x: x[0, 0] < 9, lambda x: [x + 1], [x])[0]),
         ("not a dense tensor of numbers", lambda x: tf.strings.as_string(x)),
     ],
 )

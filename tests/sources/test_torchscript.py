@@ -148,6 +148,13 @@ class BranchesOnACopy(nn.Module):
         return -x if copy.sum() > 1e6 else x
 
 
+@pytest.mark.parametrize("kind", [Branches, BranchesOnACopy])
+def test_a_branch_that_no_usual_input_takes_is_kept(kind, tmp_path):
+    policy = export(torch.jit.script(kind()), tmp_path)
+    for obs in (OBS, OBS + 1e6):
+        np.testing.assert_array_equal(policy.act(obs), call(kind(), obs))
+
+
 class Lists(nn.Module):
     def forward(self, x):
         values: list[float] = x[0].tolist()
@@ -202,8 +209,6 @@ class NoForward(nn.Module):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        (Branches, "data-dependent control flow"),
-        (BranchesOnACopy, "data-dependent control flow"),
         (Lists, "data-dependent control flow"),
         (Selects, "data-dependent control flow"),
         (Counts, "`steps` is a plain value that changes"),

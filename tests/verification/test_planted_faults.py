@@ -121,6 +121,45 @@ class Drawing(Planted):
         return mean + (noise[:, :1] if self.fault == "noise shared" else noise)
 
 
+class FallingBack(Planted):
+    options = {"obs_shape": (4,)}  # noqa: RUF012
+
+    def build(self):
+        self.net, self.safe = mlp(4, 8, 2), nn.Linear(4, 2)
+
+    def forward(self, obs):
+        threshold = 0.0101 if self.fault == "threshold moved" else 0.01
+        if (obs[0, :2] - torch.tensor([3.7, -1.9])).abs().max() < threshold:
+            return self.safe(obs) * (-1 if self.fault == "rare branch wrong" else 1)
+        return self.net(obs)
+
+
+class Refining(Planted):
+    options = {"obs_shape": (4,)}  # noqa: RUF012
+
+    def build(self):
+        self.net = nn.Linear(4, 4)
+
+    def forward(self, obs):
+        x = obs.tanh()
+        for step in range(12):
+            x = 0.1 * self.net(x) + (0.01 if self.fault == "late iteration wrong" and step == 11 else 0)
+            if x.abs().sum() < 5:  # as it always is
+                break
+        return x
+
+
+class Counting(Planted):
+    options = {"obs_shape": (2,), "example_state": torch.zeros(1, dtype=torch.int64)}  # noqa: RUF012
+
+    def build(self):
+        self.net = nn.Linear(2, 2)
+
+    def forward(self, obs, steps):
+        late = {"wrong after 1,500 steps": 1500, "wrong after a day": 2**22}.get(self.fault, 2**40)
+        return self.net(obs) + torch.where(steps < late, steps % 7, 0), steps + 1
+
+
 # Each fault, and what the report must suspect where the pattern of differences can tell.
 FAULTS = [
     (Normalised, "normaliser dropped", "normaliser"),
@@ -144,6 +183,14 @@ FAULTS = [
     (Masking, "mask ignored", None),
     (Drawing, "noise too wide", "noise"),
     (Drawing, "noise shared", "noise"),
+    (Counting, "wrong after 1,500 steps", None),
+]
+# Only the original can show these: the steps that a bundle stores need not reach them.
+HIDDEN_FAULTS = [
+    (FallingBack, "rare branch wrong"),
+    (FallingBack, "threshold moved"),
+    (Refining, "late iteration wrong"),
+    (Counting, "wrong after a day"),
 ]
 
 
@@ -189,6 +236,13 @@ def test_fault_is_caught(subject, fault, cause, good, tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
     with pytest.raises(policyport.VerificationError, match=cause):
         policyport.verify(_swapped_in(bundle, faulty, tmp_path / "swapped"))
+
+
+@pytest.mark.parametrize(("subject", "fault"), HIDDEN_FAULTS)
+def test_a_fault_that_no_usual_input_shows_is_caught(subject, fault, good, tmp_path):
+    captured, faulty = good(subject)[0], _captured(subject(fault), **subject.options)
+    with pytest.raises(policyport.VerificationError):
+        _export(replace(captured, graph=faulty.graph, decisions=faulty.decisions), subject, tmp_path / "out")
 
 
 def _swapped_in(bundle, graph, folder):

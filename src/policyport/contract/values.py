@@ -133,7 +133,7 @@ def has_no_action(specs: Iterable[TensorSpec], outputs: Mapping[str, np.ndarray]
     """Say for each row whether every number of its action is the mark of a step that gave none."""
     parts = [outputs[x.name] for x in specs if x.role is Role.ACTION and x.dtype in ("float32", "int32")]
     marks = (np.isnan(x) if x.dtype.kind == "f" else x == NO_INTEGER_ACTION for x in parts)
-    return np.hstack([x.reshape(len(x), -1) for x in marks]).all(axis=1)
+    return np.asarray(np.hstack([x.reshape(len(x), -1) for x in marks]).all(axis=1))
 
 
 def _check_mask(spec: TensorSpec, mask: np.ndarray) -> None:

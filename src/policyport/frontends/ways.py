@@ -91,7 +91,7 @@ class Way:
         return self._visits[name]
 
     def take(self, branch: Branch) -> int:
-        """Answer a branch. Past the given answers it repeats itself, so that an endless loop shows at once."""
+        """Answer a branch. Past the given answers it repeats itself, so that an endless loop soon shows."""
         usual = self._latest.get(branch.name, branch.sides[0])
         side = self.given[len(self.taken)] if len(self.taken) < len(self.given) else usual
         self.taken[branch] = self._latest[branch.name] = side if side in branch.sides else branch.sides[0]
@@ -184,7 +184,7 @@ def join(
             }
             if len(kept) > 1 or branch.is_open:
                 sides = {side: joined(part, at + 1) for side, part in kept.items()}
-                return _chosen(branch, value_of(acting, branch), sides)
+                return _chosen(branch, value_of(acting, branch), sides, branch.name in acting.limits)
             (group,) = kept.values()
         return results_of(acting)
 
@@ -193,7 +193,7 @@ def join(
     return results
 
 
-def _chosen(branch: Branch, value: Tensor, sides: Mapping[int, Results]) -> Sequence[Tensor]:
+def _chosen(branch: Branch, value: Tensor, sides: Mapping[int, Results], is_loop: bool) -> Sequence[Tensor]:
     acting = {side: results for side, results in sides.items() if not isinstance(results, Ending)}
 
     def failing(like: Sequence[Tensor]) -> list[Tensor]:
@@ -201,7 +201,7 @@ def _chosen(branch: Branch, value: Tensor, sides: Mapping[int, Results]) -> Sequ
 
     if branch.sides == YES_OR_NO:
         (either, *_), condition = acting.values(), value
-        if len(acting) > 1:
+        if len(acting) > 1 or is_loop:  # forcing a loop on must reach its limit too
             condition = markers.decision(value, branch.name)
         return markers.choose(
             condition, acting.get(1) or failing(either), acting.get(0) or failing(either), branch.name

@@ -24,7 +24,7 @@ def has_control_flow(model: ir.Model) -> bool:
 
 
 def with_structure(one_row: Program, actions: Sequence[str], limit: LoopLimit) -> tuple[Program, bool]:
-    """Bound the loops, join the ways and roll up what was unrolled. Also says if a step may give no action."""
+    """Bound the loops, join the ways and roll up what was unrolled. Says if a step may give no action."""
     limited, may_give_none = limit_loops(one_row, actions, limit)
     return roll_loops(join_ways(simplify(limited) if may_give_none else limited)), may_give_none
 

@@ -5,6 +5,7 @@ A step with no action gives NaN for each float of the action, and the lowest int
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from operator import or_
 
 import numpy as np
 
@@ -97,11 +98,11 @@ def _with_flag(program: Program, inputs: Sequence[Value], limit: LoopLimit) -> t
 
     def flag_of(values: Iterable[Value]) -> Value:
         raised = list(dict.fromkeys(flags[x] for x in values if x in flags))
-        return reduce(Value.__or__, raised) if raised else _FALSE
+        return reduce(or_, raised) if raised else _FALSE
 
     def note(node: Node, *raised: Value) -> None:
         if left := [flag for flag in raised if flag is not _FALSE]:
-            flags.update(dict.fromkeys(node.outputs, reduce(Value.__or__, left)))
+            flags.update(dict.fromkeys(node.outputs, reduce(or_, left)))
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value:
         if node.op == "no_action":

@@ -3,7 +3,7 @@
     Decision    passes on a value on which the original's code branches, under the report's name for it
     NoAction    passes on a value from a way through the policy that gives no action
     Enter       passes on a loop's first carried values. What follows from them, up to a Leave, is its body.
-    Leave       takes a loop's first and next condition, the entered values and the next ones, and gives the last
+    Leave       takes a loop's first and next condition and carried values, and gives the last values
     Choose      takes a condition in such a body and the results of both its sides, and gives those of one
 
 No file keeps any of them.

@@ -209,7 +209,7 @@ def _way_to_the_next(values: Sequence[Value]) -> tuple[bool, ...]:
 
 def _chain(values: Sequence[Value], sides: Sequence[bool]) -> tuple[list[Sequence[Value]], list[list[Value]]]:
     """Follow a loop. Gives the values that stand for it from each iteration on, and each one's results."""
-    place, remaining, results = _place(values), [values], []
+    place, remaining, results = _place(values), [values], list[list[Value]]()
     while _place(values) == place:
         exits = []
         for side in sides:

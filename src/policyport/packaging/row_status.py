@@ -5,6 +5,7 @@ A server batches the requests of many clients, so an op that failed on one row w
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial, reduce
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -56,16 +57,7 @@ def with_row_status(
         result.typed(spec.shape, spec.dtype)
     inner = [*_guard_lookups(builder, nodes), *_nan_scores(builder, nodes, results)]
     faults += [(status, x) for status, found in inner if (x := _by_row(found, first, policy.fixed_batch))]
-    for spec in signature.having(Role.ACTION) if policy.manifest.may_give_no_action else ():
-        if spec.dtype in ("float32", "int32"):
-            x = results[spec]
-            marked = (
-                op("IsNaN", x) if spec.dtype == "float32" else op("Equal", x, np.int32(NO_INTEGER_ACTION))
-            )
-            faults.append((Status.NO_ACTION, _any(marked)))
-    for spec in signature.having(Role.NEXT_STATE, Role.ACTION):
-        if spec.dtype == "float32":
-            faults.append((Status.NOT_FINITE, _any(op("Not", op("Abs", results[spec]) < np.inf))))
+    faults += _output_faults(results, policy.manifest.may_give_no_action)
 
     status, outputs = _status(faults, first), {}
     is_refused = status > 0
@@ -94,6 +86,21 @@ def _faults(spec: TensorSpec, x: Tensor, space: Leaf | None) -> Iterator[Fault]:
     for start, stop in pairwise(accumulate(spec.mask_groups, initial=0)):
         group = stages.window(x.reshape((sum(spec.mask_groups),)), 1, start, stop).typed((stop - start,))
         yield Status.NO_LEGAL_ACTION, op("Not", _any(group.astype(bool)))
+
+
+def _output_faults(results: Mapping[TensorSpec, Tensor], may_give_no_action: bool) -> Iterator[Fault]:
+    marks = [
+        op("IsNaN", x) if spec.dtype == "float32" else op("Equal", x, np.int32(NO_INTEGER_ACTION))
+        for spec, x in results.items()
+        if may_give_no_action and spec.role is Role.ACTION and spec.dtype in ("float32", "int32")
+    ]
+    acts = reduce(partial(op, "Or"), (_any(op("Not", x)) for x in marks)) if marks else None
+    if acts is not None:
+        yield Status.NO_ACTION, op("Not", acts)
+    for spec, x in results.items():
+        if spec.role in (Role.NEXT_STATE, Role.ACTION) and spec.dtype == "float32":
+            is_beyond = _any(op("Not", op("Abs", x) < np.inf))
+            yield Status.NOT_FINITE, is_beyond if acts is None else op("And", is_beyond, acts)
 
 
 def _is_beyond(limits: InfinityLimits, given: Mapping[str, Tensor]) -> Tensor:

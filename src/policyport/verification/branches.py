@@ -89,7 +89,7 @@ class BranchChecks:
                 self._near[name] += 1
 
     def force(self, trace: Trace, scouts: bool) -> list[Check]:
-        """Compare the sides that no step took. A loop is also held to each side, to reach its late iterations."""
+        """Compare the sides that no step took. A loop is also held to each side, for its late iterations."""
         forcing, checks = self._original.forcing, list[Check]()
         if forcing is None:
             return []
@@ -125,7 +125,7 @@ class BranchChecks:
         unseen = [
             f"{x.name} is {y.side}" for x in self.coverage for y in x.sides if not (y.steps or y.forced_steps)
         ]
-        text = f"What the policy does where {'; '.join(unseen)}: no input led there, and forcing it gave no action."
+        text = f"What the policy does where {'; '.join(unseen)}: no input or forcing led to an action there."
         return [not_checked("sides-not-compared", text)] if unseen else []
 
     def _all_sides(self) -> list[Side]:
@@ -134,13 +134,13 @@ class BranchChecks:
     def _step(self, inputs: Arrays) -> _Step:
         return _Step(inputs, self._branches.follow(inputs, {})[1])
 
-    def _follow(self, trace: Trace, forced: Forced = {}) -> Iterator[_Step]:
+    def _follow(self, trace: Trace, forced: Forced | None = None) -> Iterator[_Step]:
         signature = self._manifest.signature
         state = signature.initial_state(1)
         for at in with_progress(range(len(trace))):
             inputs = {name: array[at : at + 1] for name, array in trace.inputs.items()}
             inputs |= signature.initial_state(1) if trace.episode_start[at] else state
-            outputs, decisions = self._branches.follow(inputs, forced)
+            outputs, decisions = self._branches.follow(inputs, forced or {})
             state = {before.name: outputs[after.name] for before, after in signature.state_pairs}
             yield _Step(inputs, decisions)
 
@@ -199,7 +199,7 @@ class BranchChecks:
     def _one_of(self, steps: Sequence[tuple[int, _Step]]) -> tuple[int, _Step]:
         """Draw a step. With state it is an early one, since a probe repeats all that led up to it."""
         among = min(len(steps), 8) if self._manifest.signature.state_pairs else len(steps)
-        return steps[self._rng.integers(among)]
+        return steps[int(self._rng.integers(among))]
 
     def _episode_to(self, trace: Trace, at: int, inputs: Arrays) -> Trace:
         """Lead up to step `at` of `trace`, as far as the policy has state, and take it on other inputs."""

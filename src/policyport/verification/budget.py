@@ -1,4 +1,4 @@
-"""How many steps the checks can afford. It follows from the policy's size alone, so it is the same anywhere."""
+"""How many steps the checks can afford. It rests on the policy's size alone, so it is the same anywhere."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from policyport.contract.findings import Finding, note
 
 LONG_EPISODE = 2000  # steps
-# In multiplications, for each target: on made-up inputs, in each episode of an environment, and in the long one.
+# Multiplications in each target: on made-up inputs, in each episode of an environment, and in the long one.
 _FOR_INPUTS, _FOR_AN_EPISODE, _FOR_THE_LONG_EPISODE = 2e10, 2e11, 1e12
 _USUAL_INPUTS = 256
 SMALLEST_SHARE = 0.2

@@ -58,7 +58,7 @@ def check_given_noise(
 ) -> Check | None:
     """Give the original the noise on which the ONNX file took the steps `drawn`, and compare the actions.
 
-    Gives None if its draws cannot be paired with the noise inputs. Unless it `uses_all`, some may be left over.
+    Gives None if its draws cannot be paired with the noise inputs. Unless it `uses_all`, some may be spare.
     """
     noise, steps, state = judge.manifest.signature.having(Role.NOISE), list[Trace](), None
     for at in with_progress(range(len(drawn))):

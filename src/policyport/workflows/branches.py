@@ -1,4 +1,4 @@
-"""Giving the checks a view of a policy's branches, and each target written again so that they can be forced."""
+"""Giving the checks a view of a policy's branches, and a copy of each target in which to force them."""
 
 import tempfile
 from collections.abc import Mapping, Sequence

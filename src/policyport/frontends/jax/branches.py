@@ -1,7 +1,7 @@
 """Carrying JAX's branches through jax2onnx, and forcing them in the reference.
 
-jax2onnx takes no custom op and no `switch`. So each branch becomes plain `cond`s, and its index passes through
-a maximum with a number so low that it changes nothing. That number then finds the branch in the ONNX graph.
+jax2onnx takes no custom op and no `switch`. So each branch becomes plain `cond`s, and its index passes
+through a maximum with a number so low that it changes nothing. That number finds the branch in the ONNX.
 """
 
 import linecache
@@ -47,7 +47,7 @@ class Branches:
         names = {_FIRST_TAG - number: name for number, name in enumerate(self.sides)}
         marked = markers.mark_decisions(model, lambda node: "while_loop", ("Loop",))
         for node in [node for node in model.graph.all_nodes() if node.op_type == "Max"]:
-            tag = node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])
+            tag = ir.convenience.get_const_tensor(node.inputs[1]) if node.inputs[1] else None
             if tag is None or tag.size != 1 or (name := names.get(tag.numpy().item())) is None:
                 continue
             is_flag, index = self.sides[name] == 2, node.inputs[0]

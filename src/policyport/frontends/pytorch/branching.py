@@ -407,7 +407,7 @@ class Retracing(Reading):
 class Steered(Reading):
     """Lets the policy take its own sides, but for the forced ones."""
 
-    def __init__(self, places: Places, forced: Forced, most_visits: int = sys.maxsize) -> None:
+    def __init__(self, places: Places, forced: Forced, most_visits: int) -> None:
         super().__init__(places, Identities())
         self._forced, self._most_visits = forced, most_visits
 

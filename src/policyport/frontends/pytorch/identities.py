@@ -43,7 +43,7 @@ def writes(name: str, options: Mapping[str, Any]) -> bool:
 
 
 class Identities:
-    """Runs PyTorch's functions, and keeps track of their results. With `reuses`, a repeated call is not run."""
+    """Runs PyTorch's functions, and tracks their results. With `reuses`, a repeated call is not run."""
 
     def __init__(self, constants: Iterable[torch.Tensor] = (), reuses: bool = False) -> None:
         self._numbers: dict[Hashable, int] = {}
@@ -55,7 +55,7 @@ class Identities:
             self._note(tensor, self._new(varies=False))
 
     def start_way(self) -> None:
-        """Let each result be used once more. Twice on one way would not do, since either use may be written to."""
+        """Let each result be used once more. Not twice on one way, since either use may be written to."""
         self._calls.clear()
 
     def of(self, tensor: torch.Tensor) -> Identity:
@@ -98,7 +98,7 @@ class Identities:
         return result
 
     def _state(self, result: Any, given: set[int]) -> list[Any]:
-        """Describe what must not have changed for `result` to serve again: its values, and what it is a view of."""
+        """Describe what must be unchanged for `result` to serve again: its values, and what it views."""
         storages = [self._born[id(x)][1] for x in _tensors_in(result)]
         return [(self._written.get(storage), storage in given) for storage in storages]
 

@@ -1,8 +1,8 @@
 """Stand-ins for `torch.cond` and `torch.while_loop`.
 
-PyTorch compiles each call of its own, which is slow, and fails once a dispatch mode has seen one. These run as
-the plain Python that PyTorch defines them by. In a trace, `cond` is then an `if` like any other, and a loop's
-body is traced once, between markers.
+PyTorch compiles each call of its own, which is slow, and fails once a dispatch mode has seen one. These run
+as the plain Python that PyTorch defines them by. In a trace, `cond` is then an `if` like any other, and a
+loop's body is traced once, between markers.
 """
 
 import itertools

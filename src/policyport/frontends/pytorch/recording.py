@@ -53,8 +53,8 @@ class _AnsweringReads(TorchDispatchMode):
         if func not in _READS:
             return result
         (frames,) = symbolize_tracebacks([gather_traceback(python=False, script=True, cpp=False)])
-        place = (frames[0]["filename"], frames[0]["line"]) if frames else ("", 0)
-        return type(result)(self._answer(_Read(*place, not isinstance(result, bool), result), args[0]))
+        file, line = (frames[0]["filename"], frames[0]["line"]) if frames else ("", 0)
+        return type(result)(self._answer(_Read(file, line, not isinstance(result, bool), result), args[0]))
 
 
 def steering_scripts(reading: Reading) -> AbstractContextManager[Any]:

@@ -70,8 +70,8 @@ class Ways:
         return Forcing(self.places.varying, self._taking)
 
     @contextmanager
-    def _taking(self, forced: Forced, most_visits: int = 2**31) -> Iterator[None]:
-        steered = Steered(self.places, forced, most_visits)
+    def _taking(self, forced: Forced) -> Iterator[None]:
+        steered = Steered(self.places, forced, max(len(way.taken) for way in self.all) + 1)
         with steered.installed(), steering_scripts(steered):
             yield
 

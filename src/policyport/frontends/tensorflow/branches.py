@@ -17,11 +17,11 @@ from policyport.frontends.tensorflow.values import Node, Value, ancestors, apply
 from policyport.graph import markers
 
 IFS = ("If", "StatelessIf")
-_NAME = re.compile(r"policyport/(if|while|limit)/(.*)/choose")
+_NAME = re.compile(r"policyport/(if|case|while|limit)/(.*)/choose")
 
 
 def choose(kind: str, name: str, condition: Value, then: Value, otherwise: Value) -> Value:
-    """Select for an "if" or a "while". At a loop's "limit", the first side gives no action."""
+    """Select for an "if", a "case" or a "while". At a loop's "limit", the first side gives no action."""
     inputs = (condition, then, otherwise)
     attributes = kernels.attributes_for("SelectV2", [x.dtype for x in inputs], {})
     return apply(Node("SelectV2", f"policyport/{kind}/{name}/choose", inputs, attributes))[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class Tracer:
         self._functions = {function.signature.name: function for function in graph.library.function}
         self._read, self._batches = variable, batches
         self._variables: list[Variable] = []
+        self._literals: dict[bytes, Value] = {}
         self.has_correlated_noise = False
 
     def trace(self, inputs: Mapping[str, Value | Variable], outputs: Sequence[str]) -> list[Value]:
@@ -108,11 +110,18 @@ class Tracer:
         if node.op in _LISTS:
             return [_LISTS[node.op](*inputs)]
         if node.op == "Const":
-            return [self.constant(tf.make_ndarray(node.attr["value"].tensor))]
+            return [self._literal(node.attr["value"].tensor)]
         if node.op in ("Identity", "IdentityN", "PlaceholderWithDefault"):
             return inputs
         site = None if scope.site is None else (*scope.site, node.name)
         return apply(Node(node.op, node.name, tuple(inputs), kernels.attributes_of(node), site))
+
+    def _literal(self, tensor: Any) -> Value:
+        """Give equal constants one value, so that the iterations of a loop share their weights."""
+        digest = hashlib.sha256(tensor.SerializeToString()).digest()
+        if digest not in self._literals:
+            self._literals[digest] = self.constant(tf.make_ndarray(tensor))
+        return self._literals[digest]
 
     def _call(
         self, scope: _Scope, name: str, inputs: Sequence[Any], call: str | None, used: Sequence[int] | None
@@ -135,6 +144,21 @@ class Tracer:
             self._block(scope, node, name, arguments) for name in ("then_branch", "else_branch")
         )
         return _either("if", node.name, condition, then, otherwise)
+
+    def _case(self, scope: _Scope, node: Any, inputs: list[Any]) -> list[Any]:
+        """Choose a branch by its index. The last one also takes every index that is out of range."""
+        index, *arguments = inputs
+
+        def from_side(side: int, first: Any, *later: Any) -> list[Any]:
+            is_it = op("Equal", index, index.constant(side, np.int32))
+            if later and is_it.is_constant and not is_it.sample:
+                return from_side(side + 1, *later)
+            results = list(self._call(scope, first.name, arguments, None, None).values())
+            if not later or is_it.is_constant:
+                return results
+            return _either("case", f"{node.name}.{side}", is_it, results, from_side(side + 1, *later))
+
+        return from_side(0, *node.attr["branches"].list.func)
 
     def _while(self, scope: _Scope, node: Any, carried: list[Any]) -> list[Any]:
         """Unroll a loop. Where it may stop early, each iteration is a branch."""
@@ -183,6 +207,7 @@ class Tracer:
 
 _SPECIAL: dict[str, Callable[[Tracer, _Scope, Any, list[Any]], Any]] = {
     **dict.fromkeys(branches.IFS, Tracer._if),
+    **dict.fromkeys(("Case", "StatelessCase"), Tracer._case),
     **dict.fromkeys(("While", "StatelessWhile"), Tracer._while),
     **dict.fromkeys(("VarHandleOp", "VariableV2"), Tracer._handle),
     **dict.fromkeys(("ReadVariableOp", "ResourceGather"), Tracer._read_variable),

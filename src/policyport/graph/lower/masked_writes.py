@@ -58,8 +58,8 @@ def replace_masked_writes(model: ir.Model) -> None:
                 mixing[value] = reason
     kept = set().union(*(chosen.get(value, ()) for value in graph.outputs))
     for value, sources in chosen.items():
-        if (node := value.producer()) in sources - kept and node:
-            node.domain, node.op_type = DOMAIN, "AllPositions"
+        if (source := value.producer()) and source in sources - kept:
+            source.domain, source.op_type = DOMAIN, "AllPositions"
     for node, mask in writes.items():
         reason = next((mixing[x] for x in node.inputs if x in mixing), "")
         _count_all(node)

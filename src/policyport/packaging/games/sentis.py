@@ -7,7 +7,7 @@ import onnx_ir as ir
 from policyport.contract.errors import InputError
 from policyport.graph import ops
 from policyport.graph.lower import UnsupportedOps, lower, without_control_flow
-from policyport.graph.primitives import BOOL, BYTE, INT
+from policyport.graph.primitives import BOOL, BYTE, INT, LONG
 from policyport.graph.program import Node, Value, alike, apply, rebuild
 from policyport.graph.to_onnx import to_onnx
 
@@ -21,6 +21,11 @@ def for_sentis(model: ir.Model) -> ir.Model:
     except InputError as error:
         lacking = "\n".join(error.lines) if isinstance(error, UnsupportedOps) else error
         raise InputError(f"These ops cannot be written for Unity. Replace their layers:\n{lacking}") from None
+    if wide := next((node for node in program.nodes if node.output.dtype == LONG), None):
+        raise InputError(
+            f"An integer in {wide.layer or 'the policy'} may pass 32 bits, and Unity has no wider ones. "
+            "Keep it smaller, as with a remainder, or call the C target from a native plug-in."
+        )
     return to_onnx(program.rewrite(_explicit_cast), dynamic_batch=True)
 
 

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from policyport.bundle.reading import Bundle
+from policyport.contract.errors import InputError
 from policyport.contract.signature import Role, Signature, TensorSpec
 from policyport.packaging.base import require_passed, stored_tolerance, write_file
 from policyport.packaging.folder import whole_folder
@@ -30,6 +31,11 @@ EngineModel = Callable[[Runner], Runner]
 def write_checked(
     bundle: Bundle, out: Path, name: str, model: ir.Model, readme: str, engines: Mapping[str, EngineModel]
 ) -> None:
+    if bundle.manifest.may_give_no_action:
+        raise InputError(
+            "This policy may reach the limit of a loop and give no action, which the engine would apply as "
+            "one. Give the loop a bound of its own, as `for ... in range(n)` does."
+        )
     judge, trace = _judge(bundle), bundle.trace()
     with whole_folder(out) as folder:
         onnx.save(ir.to_proto(model), folder / f"{name}.onnx")

@@ -197,9 +197,14 @@ class Transforms(Step):
             return StepOutput(function(parts["transforms"], inputs.observation))
 
         network = TorchNetwork(torch.nn.ModuleDict({"transforms": self.transforms}), step, PATCHES)
-        traced = network.trace(StepInput(tensors), StepInput(row_within(trees.space_of(tensors))), None)
+        example = StepInput(row_within(trees.space_of(tensors)))
+        traced = network.trace(StepInput(tensors), example, None, _refuse_loop)
         state.one_row_only |= traced.one_row_only
         return traced.output.action
+
+
+def _refuse_loop(place: str) -> int:
+    raise InputError(f"A transform's loop at {place} has no bound. Write it as `for ... in range(n)`.")
 
 
 def inverted(transforms: Sequence[Any], data: Any) -> Any:

@@ -67,9 +67,9 @@ class Constants:
             elif flat.nbytes <= _READABLE_BYTES:
                 yield f"static const {kind} {name}[{flat.size}] {macro}_ALIGNED = {{\n{_numbers(flat)}}};\n"
             else:
-                members = f"char bytes[{flat.nbytes + 1}]; {kind} values[{flat.size}];"
+                union = f"union {{ char bytes[{flat.nbytes + 1}]; {kind} values[{flat.size}]; }}"
                 yield f"#define {name} {name}_data.values\n"
-                yield f"{macro}_LONG_STRING static const union {{ {members} }} {name}_data {macro}_ALIGNED = {{\n"
+                yield f"{macro}_LONG_STRING static const {union} {name}_data {macro}_ALIGNED = {{\n"
                 data = _little_endian(flat)
                 for start in range(0, len(data), _BYTES_PER_PIECE):
                     yield _strings(data[start : start + _BYTES_PER_PIECE])

@@ -99,7 +99,8 @@ class _Model:
 
     def subgraph(self, program: Program, name: str) -> int:
         """Add a subgraph, and return its index. The ends of the first keep their names."""
-        index, program, tensors = len(self.subgraphs), _with_own_outputs(program), _Tensors(self)
+        index, tensors = len(self.subgraphs), _Tensors(self)
+        program = _with_own_outputs(program, is_body=index > 0)
         self.subgraphs.append(table := _table("SubGraph", name=name, tensors=tensors.tables))
         table.inputs, table.outputs = (
             [tensors.tensor(x, "" if index else key) for key, x in side.items()]
@@ -166,12 +167,16 @@ def _operator_code(op: str, version: int) -> Any:
     return _table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=short_code, version=version)
 
 
-def _with_own_outputs(program: Program) -> Program:
+def _with_own_outputs(program: Program, is_body: bool) -> Program:
     """Give each output a tensor of its own, written by an op, to carry its name."""
     outputs: dict[str, Value] = {}
     for name, x in program.outputs.items():
-        shared = x.node is None or x in outputs.values()
-        outputs[name] = record("reshape", (x,), {}, x.shape, x.dtype) if shared else x
+        if is_body and x.const is not None:
+            # LiteRT folds a RESHAPE of a constant, and IF then frees memory that it does not own.
+            x = record("SELECT_V2", (constant(True), x, x), {}, x.shape, x.dtype)
+        elif x.node is None or x in outputs.values():
+            x = record("reshape", (x,), {}, x.shape, x.dtype)
+        outputs[name] = x
     return replace(program, outputs=outputs)
 
 

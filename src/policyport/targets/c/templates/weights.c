@@ -20,10 +20,14 @@
 #define {{ PP }}_SECTION ".pushsection .rodata.{{ pp }}_weights,\"a\""
 #define {{ PP }}_AFTERWARDS ".popsection"
 #endif
-__asm__({{ PP }}_SECTION "\n.balign 64\n{{ pp }}_weights:\n"
-        ".incbin \"" {{ PP }}_WEIGHTS_FILE "\"\n"
-        ".if . - {{ pp }}_weights != {{ weights.size }}\n.error \"The file of weights belongs to another policy.\"\n.endif\n"
-        {{ PP }}_AFTERWARDS "\n");
+#ifdef __clang__ /* which cannot measure the file in an .if. This moves backwards, and fails, on any other size. */
+#define {{ PP }}_SIZE_CHECK "1: .org 1b + (1b - {{ pp }}_weights) - {{ weights.size }}\n.org {{ pp }}_weights + {{ weights.size }}\n"
+#else
+#define {{ PP }}_SIZE_CHECK \
+    ".if . - {{ pp }}_weights != {{ weights.size }}\n.error \"The file of weights belongs to another policy.\"\n.endif\n"
+#endif
+__asm__({{ PP }}_SECTION "\n.balign 64\n{{ pp }}_weights:\n.incbin \"" {{ PP }}_WEIGHTS_FILE "\"\n"
+        {{ PP }}_SIZE_CHECK {{ PP }}_AFTERWARDS "\n");
 #ifdef _WIN32
 extern const char {{ pp }}_weights[] __asm__("{{ pp }}_weights");
 #else
