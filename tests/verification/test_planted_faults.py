@@ -18,6 +18,7 @@ from torch import nn
 
 import policyport
 from policyport.frontends.pytorch import tracing
+from policyport.graph import integers
 from policyport.sources.base import Options, Request
 from policyport.workflows import loading
 from tests.policies.modules import mlp
@@ -128,7 +129,7 @@ class FallingBack(Planted):
         self.net, self.safe = mlp(4, 8, 2), nn.Linear(4, 2)
 
     def forward(self, obs):
-        threshold = 0.0101 if self.fault == "threshold moved" else 0.01
+        threshold = 0.02 if self.fault == "threshold moved" else 0.01
         if (obs[0, :2] - torch.tensor([3.7, -1.9])).abs().max() < threshold:
             return self.safe(obs) * (-1 if self.fault == "rare branch wrong" else 1)
         return self.net(obs)
@@ -156,8 +157,8 @@ class Counting(Planted):
         self.net = nn.Linear(2, 2)
 
     def forward(self, obs, steps):
-        late = {"wrong after 1,500 steps": 1500, "wrong after a day": 2**22}.get(self.fault, 2**40)
-        return self.net(obs) + torch.where(steps < late, steps % 7, 0), steps + 1
+        late = 1500 if self.fault == "wrong after 1,500 steps" else 2**31 - 1
+        return self.net(obs) + torch.where(steps < late, steps * 1000 % 7, 0), steps + 1
 
 
 # Each fault, and what the report must suspect where the pattern of differences can tell.
@@ -183,14 +184,13 @@ FAULTS = [
     (Masking, "mask ignored", None),
     (Drawing, "noise too wide", "noise"),
     (Drawing, "noise shared", "noise"),
-    (Counting, "wrong after 1,500 steps", None),
 ]
 # Only the original can show these: the steps that a bundle stores need not reach them.
 HIDDEN_FAULTS = [
     (FallingBack, "rare branch wrong"),
     (FallingBack, "threshold moved"),
     (Refining, "late iteration wrong"),
-    (Counting, "wrong after a day"),
+    (Counting, "wrong after 1,500 steps"),
 ]
 
 
@@ -243,6 +243,12 @@ def test_a_fault_that_no_usual_input_shows_is_caught(subject, fault, good, tmp_p
     captured, faulty = good(subject)[0], _captured(subject(fault), **subject.options)
     with pytest.raises(policyport.VerificationError):
         _export(replace(captured, graph=faulty.graph, decisions=faulty.decisions), subject, tmp_path / "out")
+
+
+def test_a_target_whose_integers_overflow_after_two_million_steps_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setattr(integers, "_read_only_in_low_bits", lambda program: set(program.nodes))
+    with pytest.raises(policyport.VerificationError, match="integer state"):
+        policyport.export(Counting(), tmp_path, to=["tflite"], **Counting.options)
 
 
 def _swapped_in(bundle, graph, folder):

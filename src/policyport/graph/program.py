@@ -148,7 +148,9 @@ def apply(op: str, *inputs: Value, **attrs: Any) -> Value:
         key = op, repr(attrs)
         if key not in earlier:
             name = max((x.name for x in inputs), key=bool)
-            earlier[key] = constant(_evaluate(op, arrays, attrs, dtype), dtype, name)
+            array = _evaluate(op, arrays, attrs, dtype)
+            is_view = op == "transpose"  # so that large weights are held once
+            earlier[key] = Value(shape, dtype, array, name) if is_view else constant(array, dtype, name)
         return earlier[key]
     return record(op, inputs, attrs, shape, dtype)
 
