@@ -35,8 +35,8 @@ Export with --to onnx alone, or replace these layers.
 {free}.
 
 No shape may depend on the input's values, so neither may a reduction's axes. `x[mask] = value` is the
-exception: it becomes a Where, if the value is the same for each chosen element or is computed element by
-element from `y[mask]`.
+exception: it becomes a Where, if the value is the same for each chosen element or is computed row by row
+from `y[mask]`.
 
 ## With limits
 
@@ -46,7 +46,8 @@ element from `y[mask]`.
 
 ## Numbers
 
-- Every float is computed in float32, and every integer in int32. Constants that are too large saturate.
+- Every float is computed in float32, and float constants that are too large saturate. int64 is
+  [exact](control-flow.md#integers), and every other integer but uint8 is computed in int32.
 - An index outside its tensor is clamped, where onnxruntime would raise an error.
 - On some Intel processors, LiteRT's sigmoid gives NaN beyond ±4e26. So in TFLite its input is clipped first,
   unless that comes straight from a layer.
