@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 # Test workers share few cores, and these policies are too small for threads to help.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -166,6 +167,22 @@ def _precompiled_intrinsics(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if is_usable and subprocess.run(command, capture_output=True, check=False).returncode == 0:
             patch.setenv("CC", shlex.join(["gcc", "-include", str(header)]))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def long_episode_in_full():
+    """Hundreds of exports have state, so their long episode is cut short. Gives a context to undo that."""
+    from policyport.verification import budget
+
+    whole = budget.LONG_EPISODE
+    with mock.patch.object(budget, "LONG_EPISODE", 50):
+        yield lambda: mock.patch.object(budget, "LONG_EPISODE", whole)
+
+
+@pytest.fixture
+def whole_long_episode(long_episode_in_full):
+    with long_episode_in_full():
         yield
 
 

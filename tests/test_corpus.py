@@ -36,7 +36,7 @@ UNLISTED_ANSWERS = {"d3rlpy-loans-save-model": {"activation": "relu"}}
 @pytest.fixture(
     scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES]
 )
-def exported(request, corpus, tmp_path_factory, with_d3rlpy):
+def exported(request, corpus, tmp_path_factory, with_d3rlpy, long_episode_in_full):
     folder, bundle = corpus / request.param, tmp_path_factory.mktemp("corpus") / "bundle"
     case = json.loads((folder / "case.json").read_text())
     source, options = (
@@ -54,7 +54,7 @@ def exported(request, corpus, tmp_path_factory, with_d3rlpy):
         source, options = corpus_policy(case["kind"]), {"weights": source, "env": case["env"], "episodes": 1}
     answers = dict(case.get("answers", {}))
     answers = {**answers.pop("settings", {}), **answers, **UNLISTED_ANSWERS.get(folder.name, {})}
-    with with_d3rlpy() if folder.name.startswith("d3rlpy") else nullcontext():
+    with with_d3rlpy() if folder.name.startswith("d3rlpy") else nullcontext(), long_episode_in_full():
         if answers:
             assert open_facts(source, bundle, **options).keys() == answers.keys()
         options["settings"] = options.get("settings", {}) | answers

@@ -96,13 +96,10 @@ def _guarded(self, obs):
 @pytest.mark.parametrize(
     ("module", "named"),
     [
-        (Keeping(_branch_on_clock, clock=0), "memory in clock"),
         (Keeping(_history, past=collections.deque(maxlen=3)), "memory in past"),
-        (Keeping(_repeat, clock=0, held=torch.zeros(1, 2)), "memory in clock, held"),
         (Keeping(_global), "the global CALLS"),
         (Keeping(lambda s, x: x * (s.own.random() > 1e-6), own=random.Random(0)), "random numbers from own"),
         (Keeping(lambda _, x: nn.functional.dropout(x, 1e-6)), "training=False"),
-        (Keeping(_guarded), "inside `try`.*test_purity.py"),
         (Keeping(lambda _, x: -x if random.random() < 1e-6 else x * 1), "Python's `random`"),
         (Keeping(lambda _, x: -x if np.random.rand() > 1 - 1e-6 else x * 1), "numpy.random"),
         (Keeping(lambda s, x: x + s.rng.normal(), rng=np.random.default_rng(0)), "random numbers from rng"),
@@ -178,16 +175,13 @@ def _deadline(self, obs):
 @pytest.mark.parametrize(
     ("module", "named"),
     [
-        (_counting(lambda n: 0.0 if 1080 <= n % 1440 < 1200 else 1.0), "memory in clock"),
         (_counting(lambda n: 0.0 if math.sin(n / 1e5) > 0.99999 else 1.0), "memory in clock"),
-        (_counting(lambda n: 0.0 if int(n / 3600) % 24 == 18 else 1.0), "memory in clock"),
         (_counting(lambda n: {77_777: 0.0}.get(n, 1.0)), "memory in clock"),
         (_enclosed(), "memory in step.count"),
         (Keeping(_in_a_dict, seen={"steps": 0}), "memory in seen"),
         (Keeping(_logged, log=[]), "memory in log"),
         (Keeping(_tiring, clock=0), "memory in .*gain"),
         (Keeping(_in_an_array, clock=np.zeros(1)), "memory in clock"),
-        (Keeping(_first_call, started=False), "memory in started"),
         (Keeping(lambda s, x: x * (next(s.steps) != 54_321), steps=itertools.count()), "memory in steps"),
         (Keeping(lambda s, x: x * next(s.gains), gains=itertools.cycle([1] * 99 + [0])), "memory in gains"),
         (Keeping(lambda s, x: x * (monotonic() - s.born > 600), born=monotonic()), "clock .time.monotonic"),
@@ -209,6 +203,32 @@ def _deadline(self, obs):
 def test_a_window_that_no_replay_would_reach_is_refused_by_name(module, named, tmp_path):
     with pytest.raises(policyport.InputError, match=named):
         policyport.export(module, tmp_path, obs_shape=(2,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "steps"),
+    [
+        (lambda: Keeping(_branch_on_clock, clock=0), 50_010),
+        (lambda: Keeping(_repeat, clock=0, held=torch.zeros(1, 2)), 10),
+        (lambda: _counting(lambda n: 0.0 if 1080 <= n % 1440 < 1200 else 1.0), 1500),
+        (lambda: _counting(lambda n: 0.0 if int(n / 3600) % 24 == 18 else 1.0), 70_000),
+        (lambda: Keeping(_first_call, started=False), 3),
+    ],
+)
+def test_a_branch_on_memory_is_kept(build, steps, tmp_path):
+    policyport.export(build(), tmp_path, obs_shape=(2,))
+    original, policy, obs = build(), policyport.load(tmp_path), torch.tensor([[0.5005, 0.5]])
+    expected = np.array([original(obs * (1 + step % 2 * 1e-3))[0].numpy() for step in range(steps)])
+    assert len(np.unique(expected[::2], axis=0)) > 1
+    assert_same_action(
+        np.array([policy.act(obs[0].numpy() * (1 + x % 2 * 1e-3)) for x in range(steps)]), expected
+    )
+
+
+def test_a_branch_inside_try_is_kept(tmp_path):
+    policyport.export(Keeping(_guarded), tmp_path, obs_shape=(2,))
+    assert policyport.load(tmp_path).predict(np.float32([[1, 2], [1, 2e4]]))[0].tolist() == [[1, 2], [0, 0]]
 
 
 @pytest.mark.slow

@@ -56,10 +56,10 @@ def scripted():
     [
         (branching.Fallback, 1, "If", ["c"]),
         (branching.InSequence, 4, None, []),
-        (branching.Breaks, 1, "Loop", ["tflite"]),
         *(
             pytest.param(*row, marks=slow)
             for row in [
+                (branching.Breaks, 1, "Loop", ["tflite"]),
                 (branching.ChosenSkill, 1, "If", AVAILABLE),
                 (branching.SkillByName, 2, "If", []),
                 (branching.Routed, 0, None, ["tflite", "c"]),
@@ -174,7 +174,7 @@ class Clock(nn.Linear):
 @pytest.mark.parametrize(
     ("tick", "state"), [(1, ["state_h"]), pytest.param(10_000_000, ["state_h", "state_h_high"], marks=slow)]
 )
-def test_int64_arithmetic_on_a_clock(tick, state, tmp_path):
+def test_int64_arithmetic_on_a_clock(tick, state, tmp_path, whole_long_episode):
     clock, now, obs = Clock(tick), torch.zeros(1, 1, dtype=torch.int64), OBSERVATIONS[0]
     report = policyport.export(clock, tmp_path, obs_shape=6, example_state=now[0], to=["tflite", "c"])
     assert names_of(tmp_path, "inputs") == ["obs", *state]

@@ -53,5 +53,5 @@ def test_a_mistake_is_caught_where_it_is_made(build, message):
 
 def test_the_random_programs_use_every_primitive():
     assert (
-        {node.op for node in random_program(0, chains=100).nodes} == set(PRIMITIVES) == set(to_onnx.KERNELS)
+        {node.op for node in random_program(0, chains=200).nodes} == set(PRIMITIVES) == set(to_onnx.KERNELS)
     )

@@ -238,6 +238,8 @@ def test_fault_is_caught(subject, fault, cause, good, tmp_path, monkeypatch):
         policyport.verify(_swapped_in(bundle, faulty, tmp_path / "swapped"))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("whole_long_episode")
 @pytest.mark.parametrize(("subject", "fault"), HIDDEN_FAULTS)
 def test_a_fault_that_no_usual_input_shows_is_caught(subject, fault, good, tmp_path):
     captured, faulty = good(subject)[0], _captured(subject(fault), **subject.options)

@@ -153,10 +153,10 @@ def _is_further_out(answers: Sequence[int], failed: Sequence[int]) -> bool:
 
 
 def is_on_purpose(error: BaseException) -> bool:
-    """Say whether the policy's own `assert` or `raise` made `error`."""
+    """Say whether the policy's own `assert` or `raise` made `error`, and not in answer to another error."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_raised = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
-    return isinstance(error, CheckFailed) or (is_raised and is_the_policys(frame))
+    return isinstance(error, CheckFailed) or (is_raised and is_the_policys(frame) and not error.__context__)
 
 
 Results = Sequence[Tensor] | Ending  # of some ways, joined; or how they end, if none of them acts

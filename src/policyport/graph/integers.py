@@ -32,8 +32,7 @@ def state_ranges(program: Program, given: Mapping[Value, Range]) -> dict[Value, 
     anywhere = Ranges(program.nodes, given)
     found = {state: hull(NEVER, anywhere[following]) for state, following in states.items()}
     for state, following in states.items():
-        moved = Ranges(program.nodes, {**given, state: (-_HALFWAY, _HALFWAY)})[following]
-        if found[state] == _INT32 and holds((-_HALFWAY - 1, _HALFWAY + 1), moved):
+        if found[state] == _INT32 and _moves_by_one(program, given, state, following):
             from_zero = Ranges(program.nodes, {**given, state: (0, _HALFWAY)})[following]
             found[state] = (0 if from_zero[0] >= 0 else _COUNTER[0], _COUNTER[1])
     return found
@@ -53,13 +52,15 @@ def overflowing_states(program: Program, spaces: Mapping[str, Range]) -> list[st
     ranges, found = Ranges(program.nodes, given), []
     for state, following in _integer_states(program).items():
         computed = ops.made_by(ops.made_by(following, "reshape") or following, "cast")
-        if (
-            computed
-            and computed.dtype == LONG
-            and not holds((_INT32[0] - 1, _INT32[1] + 1), ranges[computed])
-        ):
+        may_overflow = computed and computed.dtype == LONG and not holds(_INT32, ranges[computed])
+        if may_overflow and not _moves_by_one(program, given, state, following):
             found.append(state.name)
     return found
+
+
+def _moves_by_one(program: Program, given: Mapping[Value, Range], state: Value, following: Value) -> bool:
+    moved = Ranges(program.nodes, {**given, state: (-_HALFWAY, _HALFWAY)})[following]
+    return holds((-_HALFWAY - 1, _HALFWAY + 1), moved)
 
 
 def _integer_states(program: Program) -> dict[Value, Value]:

@@ -20,7 +20,7 @@ from policyport.environments import Environment, Episode
 from policyport.runtime.runners import Runner
 from policyport.verification import long_run
 from policyport.verification.branches import BranchChecks, Branches
-from policyport.verification.budget import LONG_EPISODE, SMALLEST_SHARE, Budget
+from policyport.verification.budget import SMALLEST_SHARE, Budget
 from policyport.verification.closed_loop import ClosedLoop
 from policyport.verification.compare import has_near_ties
 from policyport.verification.float64 import check_float64
@@ -203,7 +203,7 @@ class Verifier:
                     "the original's own rounding has grown too far",
                 )
         self.report.checks += checks
-        if len(episode) < LONG_EPISODE:
+        if len(episode) < Budget().long_episode:
             self.report.add(
                 not_checked("long-episode", f"An episode past step {len(episode):,}, where {why}.")
             )

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from policyport.frontends.numpy.array import Traced, UntraceableError
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.purity.values import contents
+from policyport.frontends.ways import MOST_WAYS
 from policyport.graph.builder import Tensor, op
 
-MOST_WAYS = 256
 Results = dict[Any, Tensor]
 
 

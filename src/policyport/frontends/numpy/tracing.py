@@ -1,6 +1,5 @@
 """Running a function of numpy arrays on the tensors of a graph."""
 
-import dis
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +18,7 @@ from policyport.frontends.numpy.array import Traced, UntraceableError, all_trace
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.purity.values import SEQUENCES
 from policyport.frontends.purity.watching import is_library
+from policyport.frontends.ways import is_on_purpose
 
 _NUMPY_TYPES = (np.float32, np.float64, np.int32, np.int64, np.uint8)
 _CONVERSIONS = (np.array, np.asarray)
@@ -47,7 +47,7 @@ def trace_numpy(function: Callable[[Any], Any], tensors: Any, patches: Sequence[
         return as_tensors(result)
     except Exception as error:
         failure = UntraceableError(located(error))
-        failure.is_on_purpose = _is_raised_by_user(error)
+        failure.is_on_purpose = is_on_purpose(error)
         raise failure from error
 
 
@@ -60,12 +60,6 @@ def located(error: Exception) -> str:
         return problem
     (frame,) = traceback.StackSummary.extract(steps[-1:])
     return f"{problem}, at {frame.filename}:{frame.lineno}" + (f": {frame.line}" if frame.line else "")
-
-
-def _is_raised_by_user(error: Exception) -> bool:
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_raise = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
-    return is_raise and not _is_library(frame) and error.__context__ is None
 
 
 class _AsNumber(type):
