@@ -122,6 +122,7 @@ def test_every_engine_runs_every_gradient(cases, target, tmp_path):
 
 def test_every_primitive_from_floats_to_floats_has_a_rule_and_a_case():
     others = {"less", "less_equal", "equal", "logical_and", "logical_or", "logical_not", "cast", "argmax"}
+    others.add("mod")  # of integers only
     assert {*RULES, *STEPWISE, "concat"} == set(PRIMITIVES) - others <= set(CASES)
 
 

@@ -209,8 +209,8 @@ class NoForward(nn.Module):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        (Lists, "data-dependent control flow"),
-        (Selects, "data-dependent control flow"),
+        (Lists, "a list or a shape of a tensor's value"),
+        (Selects, "a list or a shape of a tensor's value"),
         (Counts, "`steps` is a plain value that changes"),
         (Grows, "`seen` changes its shape"),
         (CallsPython, "calls Python"),

@@ -17,7 +17,7 @@ from tests.targets.engines import run_in, side_by_side
 
 pytestmark = pytest.mark.xdist_group("onnx-nodes")  # one worker builds the cached cases, once
 
-CASES_THAT_RUN = {"1.24": 785}  # by release of onnx; those with empty results never reach an engine
+CASES_THAT_RUN = {"1.24": 788}  # by release of onnx; those with empty results never reach an engine
 
 # Sizes and settings have to be constants, as they are in any policy. These are their positions.
 SETTINGS = {
@@ -40,6 +40,7 @@ REFUSED = {
     r"resize_.*(cubic|antialias|crop|not_larger|not_smaller|_symmetric)": "only plain nearest and linear",
     r"equal_string": "no strings",
     r"identity_(sequence|opt)|if_seq|loop1._seq|sequence_insert|split_to_sequence": "the ends are tensors",
+    r"scan_sum$": "it is of opset 8, with a batch axis of its own",
     r"gemm_high_rank|scatter(nd|_elements)_mean": "added after opset 18",
 }
 
