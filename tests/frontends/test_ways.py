@@ -70,6 +70,7 @@ def scripted():
                 (branching.WhileLoop, 2, "Loop", ["tflite", "savedmodel"]),
                 (branching.Hysteresis, 3, "If", ["tflite"]),
                 (branching.Replans, 1, "If", ["tflite"]),
+                (branching.OnNumbers, 3, "If", []),
                 (branching.Solves, 0, None, ["tflite"]),
                 (scripted, 3, None, ["tflite"]),
             ]
@@ -138,6 +139,24 @@ def test_each_way_draws_from_its_own_noise(tmp_path):
     assert len(names_of(tmp_path, "inputs")) == 4
 
 
+def test_an_action_may_be_a_python_number(tmp_path):
+    module = branching.GivesAnInt()
+    policyport.export(module, tmp_path, obs_shape=6)
+    expected = [module(torch.tensor(obs)[None]) for obs in OBSERVATIONS]
+    assert policyport.load(tmp_path).predict(OBSERVATIONS)[0].tolist() == expected
+
+
+@slow
+def test_an_index_that_leaves_its_list_gives_no_action(tmp_path):
+    def act(self, obs):
+        return self.skills[int(obs[0, 0].abs() / 2)](obs)
+
+    assert "errors-give-no-action" in codes_of(policyport.export(Calling(act), tmp_path, obs_shape=6))
+    assert_acts_like(lambda: Calling(act), tmp_path)
+    with pytest.raises(policyport.InputError, match="no action"):
+        policyport.load(tmp_path).act(np.full(6, 7, "f"))
+
+
 def _too_many_ways(self, obs):
     for step in range(40):
         if obs[0, step % 6] > step:
@@ -150,7 +169,8 @@ def _too_many_ways(self, obs):
     [
         (_too_many_ways, r"limit of 256 ways, most of them at .*test_ways.py:\d+:\n +if obs\[0, step"),
         (lambda self, obs: obs if obs.sum() > 0 else obs[:, :2], "different shapes"),
-        (lambda self, obs: obs * math.sin(obs[0, 0]), r"Python number(.|\n)*math.sin"),
+        (lambda self, obs: obs * math.erf(obs[0, 0]), r"Python number(.|\n)*math.erf"),
+        (lambda self, obs: obs if obs.sum() < 9e9 else obs.sum().item().hex(), "every side.*'hex'"),
         (lambda self, obs: obs * len(obs[obs > 0]), "a list or a shape"),
     ],
 )

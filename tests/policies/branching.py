@@ -1,5 +1,7 @@
 """PyTorch policies that branch and loop, as people write them. Each takes one row of six numbers."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -176,3 +178,19 @@ class Scripted(Base):
                 break
         gains = [1.0, -2.0, 0.5]
         return self.head(x) * gains[int(self.gate(obs).argmax())]
+
+
+class OnNumbers(Base):
+    def forward(self, obs):
+        x, y = obs[0, :2].tolist()
+        heading = math.atan2(y, x)
+        if math.hypot(x, y) < 0.7:
+            return self.head(obs) * math.cos(heading)
+        for _ in range(self.gate(obs).argmax().item() + 1):
+            obs = self.step(obs)
+        return self.skills[max(0, min(2, round(heading)))](obs)
+
+
+class GivesAnInt(Base):
+    def forward(self, obs):
+        return 2 if obs[0, 0] > 1 else self.gate(obs).argmax().item()

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from policyport.frontends.purity.values import NUMBERS, is_array, mapped
-from policyport.frontends.purity.watching import is_the_policys
+from policyport.frontends.purity.watching import is_the_policys, place_of
 
 Sources = frozenset[str]  # the names of slots, clocks and generators
 Bounds = tuple[float, float] | None
@@ -55,7 +55,7 @@ class Decisions:
             frame = frame.f_back
         if frame is None or self.is_over:
             return None
-        place = (frame.f_code, frame.f_lasti)
+        place = place_of(frame)
         self._visits[place] += 1
         return (*place, self._visits[place]) if self._visits[place] <= _TIMES_PER_PLACE else None
 

@@ -89,6 +89,15 @@ def is_library(module_name: Any) -> bool:
     return package in _NOT_THE_POLICY
 
 
+def place_of(frame: FrameType) -> tuple[CodeType, int]:
+    """Identify the running instruction. `f_lasti` moves once the interpreter has specialised it."""
+    inner = ("CACHE", "CALL") if "PRECALL" in dis.opmap else ("CACHE",)
+    offset = frame.f_lasti
+    while dis.opname[frame.f_code.co_code[offset]] in inner:
+        offset -= 2
+    return frame.f_code, offset
+
+
 def is_the_policys(frame: FrameType) -> bool:
     package = package_of(frame.f_globals.get("__name__", "torch"))
     if package in sys.stdlib_module_names:  # a user's file may be named like a part of the standard library

@@ -5,7 +5,6 @@ number, so that what is then computed and compared is still seen. One subclass o
 purpose: to find the ways, to trace one of them, and to force a side in the reference.
 """
 
-import builtins
 import linecache
 import sys
 from collections import Counter
@@ -13,7 +12,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import reduce
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -25,9 +23,10 @@ from torch.utils import _pytree as pytree
 from policyport.contract.branches import YES_OR_NO, Forced
 from policyport.contract.errors import InputError
 from policyport.frontends.patches import Patch, patched
-from policyport.frontends.purity.watching import is_the_policys
+from policyport.frontends.purity.watching import is_the_policys, place_of
 from policyport.frontends.pytorch.formulas import op_name
 from policyport.frontends.pytorch.identities import Identities, writes
+from policyport.frontends.pytorch.scalars import SCALAR_FUNCTIONS
 from policyport.frontends.ways import MOST_WAYS, Branch, Way
 
 _ANY_INDEX = (*range(MOST_WAYS + 1), *range(-1, -MOST_WAYS, -1))
@@ -93,8 +92,7 @@ class Reading(torch.overrides.TorchFunctionMode):
 
         self._identities.start_way()
         with ExitStack() as undo:
-            extremes = (Patch(builtins, x, _extreme(getattr(builtins, x), x)) for x in ("max", "min"))
-            undo.enter_context(patched(Patch(torch.Tensor, "__hash__", hashed), *extremes))
+            undo.enter_context(patched(Patch(torch.Tensor, "__hash__", hashed), *SCALAR_FUNCTIONS))
             for namespace in self.places.converting:
                 undo.enter_context(mock.patch.dict(namespace, _CONVERSIONS))
             undo.callback(_active.reset, _active.set(self))
@@ -148,7 +146,7 @@ class Reading(torch.overrides.TorchFunctionMode):
 
     def _place(self) -> str:
         frame = policys_frame()
-        return self.places.name((frame.f_code, frame.f_lasti), frame.f_code.co_filename, frame.f_lineno)
+        return self.places.name(place_of(frame), frame.f_code.co_filename, frame.f_lineno)
 
     def _truth(self, value: torch.Tensor) -> Any:
         if value.numel() != 1:
@@ -189,7 +187,7 @@ class Reading(torch.overrides.TorchFunctionMode):
         return tuple(range(bounds[0], bounds[1] + 1)), False
 
     def _converted(self, value: torch.Tensor, builtin: str) -> Any:
-        """Answer `float(value)` or `int(value)`, which must give Python's own type, or `math.sin(value)`."""
+        """Answer `float(value)` or `int(value)`, which must give Python's own type, or `math.erf(value)`."""
         frame = policys_frame()
         if builtin in frame.f_code.co_names and builtin not in frame.f_globals and self.may_restart(value):
             self.places.converting.append(frame.f_globals)
@@ -201,8 +199,8 @@ class Reading(torch.overrides.TorchFunctionMode):
         if (fixed := self.constant(name, self.visit(name), value, read)) is None:
             raise InputError(
                 "The policy makes a Python number of a tensor's value, which a graph would freeze, at "
-                f"{self.places.lines[name]}\nUse PyTorch's own function there, such as torch.sin for "
-                "math.sin."
+                f"{self.places.lines[name]}\nUse PyTorch's own function there, such as torch.erf for "
+                "math.erf."
             )
         return fixed
 
@@ -211,7 +209,7 @@ class Reading(torch.overrides.TorchFunctionMode):
 
     def _text(self, value: torch.Tensor, spec: str = "", **_: Any) -> Any:
         """Spell an index, as the key of a ModuleDict is. Any other number is only being logged."""
-        if self._is_whole_number(value) and self._identities.of(value).bounds:
+        if self._is_whole_number(value) and not self._sides(value)[1]:
             return format(self._index(value), spec)
         return "tensor"
 
@@ -287,21 +285,6 @@ def policys_frame() -> FrameType:
     while frame.f_back and not is_the_policys(frame):
         frame = frame.f_back
     return frame if is_the_policys(frame) else own
-
-
-def _extreme(builtin: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Make a stand-in for `max` or `min` that compares tensors without a branch."""
-
-    def extreme(*args: Any, **kwargs: Any) -> Any:
-        items = args[0] if len(args) == 1 else args
-        is_listed = isinstance(items, (list, tuple)) and all(
-            isinstance(x, (torch.Tensor, int, float)) for x in items
-        )
-        if kwargs or not is_listed or not any(map(torch.is_tensor, items)):
-            return builtin(*args, **kwargs)
-        return reduce(torch.maximum if name == "max" else torch.minimum, map(torch.as_tensor, items))
-
-    return extreme
 
 
 def _conversion(builtin: type, dtype: torch.dtype) -> type:

@@ -3,6 +3,8 @@
 That lets a condition that is asked twice get one answer, and lets the ways share what they trace.
 """
 
+import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -22,6 +24,19 @@ _WRITING_OPERATORS = {
     *(f"__i{x}__" for x in ("add", "sub", "mul", "truediv", "and", "or", "xor")),
 }
 _WRITING_OPERATORS |= {f"__i{x}__" for x in ("floordiv", "mod", "pow", "div")}
+
+_UNBOUNDED = (-(2**63), 2**63 - 1)
+# The integer ops whose extremes lie at those of their operands.
+_ON_BOUNDS: dict[str, Callable[..., int]] = {
+    **dict.fromkeys(("add", "radd"), operator.add),
+    **dict.fromkeys(("mul", "rmul"), operator.mul),
+    "sub": operator.sub,
+    "rsub": lambda a, b: b - a,
+    "neg": operator.neg,
+    "maximum": max,
+    "minimum": min,
+    "as_tensor": lambda x, *_: x,
+}
 
 
 @dataclass(frozen=True)
@@ -107,6 +122,9 @@ class Identities:
     ) -> Identity:
         source = args[0] if args and torch.is_tensor(args[0]) else None
         made = replace(made, element=made.number)
+        if result.dtype is torch.int64 and (formula := _ON_BOUNDS.get(name.strip("_"))) and not kwargs:
+            ends = [formula(*x) for x in itertools.product(*map(self._ends, args))]
+            return replace(made, bounds=(min(ends), max(ends)))
         if source is None or (source.is_floating_point() and name not in ("argmax", "argmin", "max", "min")):
             return made
         known = self.of(source)
@@ -129,6 +147,11 @@ class Identities:
         if other is not None and name in ("eq", "__eq__") and not known.is_negated:
             return replace(made, element=(known.element, other), equality=(known.element, other))
         return made
+
+    def _ends(self, operand: Any) -> tuple[int, int]:
+        if not torch.is_tensor(operand):
+            return (operand, operand) if isinstance(operand, int) else _UNBOUNDED
+        return (0, 1) if operand.dtype is torch.bool else self.of(operand).bounds or _UNBOUNDED
 
     def _key(self, value: Any) -> Hashable:
         if torch.is_tensor(value):

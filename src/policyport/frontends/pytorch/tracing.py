@@ -62,10 +62,10 @@ def trace_step(
         purity = examine(module, lambda: flat.call(_repeated(row, rows)))
         purity.require_pure()
         flat.keep_apart(plain_tensors(module, purity.written))
-        ways = None
-        try:
+        graph = ways = None
+        with suppress(ReadsValues):
             graph, rows, batch = _export(flat, row + sampler.neutral(), rows, purity.watch)
-        except ReadsValues:
+        if graph is None:
             rows, batch, results = 1, "", _rehearse(flat, row, one_row_only=True)[1]
             ways = _explore(flat, row, sampler, limit)
             graph = ways.trace(flat, row + sampler.neutral())

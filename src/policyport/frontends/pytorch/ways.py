@@ -11,11 +11,12 @@ import onnx_ir as ir
 import torch
 
 from policyport.contract.branches import Forced, Forcing, LoopLimit
-from policyport.contract.errors import InputError
+from policyport.contract.errors import InputError, first_line
 from policyport.contract.findings import Finding, note
 from policyport.frontends.pytorch.branching import Exploring, NeedsRestart, Places, Retracing, Steered
 from policyport.frontends.pytorch.exporting import to_graph, to_program
 from policyport.frontends.pytorch.identities import Identities
+from policyport.frontends.pytorch.lines import users_line
 from policyport.frontends.pytorch.recording import steering_scripts
 from policyport.frontends.ways import Branch, Ending, TooManyWays, Way, explore, join
 from policyport.graph.builder import Tensor, op
@@ -44,7 +45,7 @@ class Ways:
 
         while True:
             try:
-                return cls(places, explore(run, limit))
+                return cls(places, _with_an_action(explore(run, limit)))
             except NeedsRestart:
                 continue
             except TooManyWays as error:
@@ -63,7 +64,14 @@ class Ways:
             list(x.taken)[-1].name for x in self.all if x.ending is Ending.REJECTS and x.taken
         )
         text = f"The `assert` or `raise` at {', '.join(checks)} chooses no action, and is left out."
-        return [note("checks-dropped", text)] if checks else []
+        findings = [note("checks-dropped", text)] if checks else []
+        failures = dict.fromkeys(
+            f"{type(x.error).__name__} after {list(x.taken)[-1].name}"
+            for x in self.all
+            if x.error and x.ending is Ending.FAILS and x.taken
+        )
+        text = f"Where the policy would raise {', '.join(failures)}, the export gives no action."
+        return [*findings, note("errors-give-no-action", text)] if failures else findings
 
     @property
     def forcing(self) -> Forcing:
@@ -126,6 +134,21 @@ class Ways:
                     f"{self.places.lines[parting.name]}\nAn export has one signature: return the same on "
                     "both."
                 )
+
+
+def _with_an_action(ways: list[Way]) -> list[Way]:
+    """Refuse a way that ends in an error which the stand-in for a number can cause, or if none acts."""
+    errors = [way.error for way in ways if way.error and way.ending is Ending.FAILS]
+    if any(way.ending is Ending.ACTS for way in ways):
+        errors = [error for error in errors if isinstance(error, (TypeError, AttributeError, ValueError))]
+    elif not errors:
+        raise InputError("No way through the policy's branches gives an action when it is traced.")
+    if errors:
+        raise InputError(
+            f"The policy cannot be traced on every side of its branches ({first_line(errors[0])})"
+            f"{users_line(errors[0])}\nKeep that value in a tensor, and use PyTorch's functions on it."
+        ) from errors[0]
+    return ways
 
 
 class _Calling(torch.nn.Module):

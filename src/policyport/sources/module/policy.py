@@ -151,6 +151,8 @@ def _find_memory(
 
 def _actions(output: Any, sample: bool) -> Any:
     has_no_state = isinstance(output, tuple) and len(output) == 2 and output[1] is None
+    if isinstance(output, (int, float, torch.SymInt, torch.SymFloat)):  # as from .item()
+        return torch.tensor([output])
     return with_actions(output[0] if has_no_state else output, sample)
 
 
