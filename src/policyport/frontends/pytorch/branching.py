@@ -26,7 +26,7 @@ from policyport.frontends.patches import Patch, patched
 from policyport.frontends.purity.watching import is_the_policys, place_of
 from policyport.frontends.pytorch.formulas import op_name
 from policyport.frontends.pytorch.identities import Identities, writes
-from policyport.frontends.pytorch.scalars import SCALAR_FUNCTIONS
+from policyport.frontends.pytorch.scalars import Numbers, scalar_functions
 from policyport.frontends.ways import MOST_WAYS, Branch, Way
 
 _ANY_INDEX = (*range(MOST_WAYS + 1), *range(-1, -MOST_WAYS, -1))
@@ -71,7 +71,7 @@ class Reading(torch.overrides.TorchFunctionMode):
         self.places, self._identities = places, identities
         self._truths: dict[Hashable, bool] = {}  # by element
         self._indices: dict[Hashable, int] = {}
-        self._numbers: dict[int, torch.Tensor] = {}  # the tensors that stand for Python numbers, by id
+        self._numbers: Numbers = {}
         self._visits = Counter[str]()
 
     def side(self, branch: Branch, value: torch.Tensor) -> int:
@@ -92,7 +92,8 @@ class Reading(torch.overrides.TorchFunctionMode):
 
         self._identities.start_way()
         with ExitStack() as undo:
-            undo.enter_context(patched(Patch(torch.Tensor, "__hash__", hashed), *SCALAR_FUNCTIONS))
+            functions = scalar_functions(self._numbers)
+            undo.enter_context(patched(Patch(torch.Tensor, "__hash__", hashed), *functions))
             for namespace in self.places.converting:
                 undo.enter_context(mock.patch.dict(namespace, _CONVERSIONS))
             undo.callback(_active.reset, _active.set(self))
@@ -199,8 +200,8 @@ class Reading(torch.overrides.TorchFunctionMode):
         if (fixed := self.constant(name, self.visit(name), value, read)) is None:
             raise InputError(
                 "The policy makes a Python number of a tensor's value, which a graph would freeze, at "
-                f"{self.places.lines[name]}\nUse PyTorch's own function there, such as torch.erf for "
-                "math.erf."
+                f"{self.places.lines[name]}\nUse PyTorch's own function there, such as torch.sin for "
+                "math.sin."
             )
         return fixed
 

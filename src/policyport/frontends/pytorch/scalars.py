@@ -10,6 +10,7 @@ import torch
 
 from policyport.frontends.patches import Patch
 
+Numbers = dict[int, torch.Tensor]  # the tensors that stand for Python numbers, by id
 _SAME_NAME = (
     "sin",
     "cos",
@@ -35,13 +36,14 @@ _MATH: dict[str, tuple[Callable[..., torch.Tensor], int]] = {
 }
 
 
-def _math(name: str) -> Callable[..., Any]:
+def _math(name: str, numbers: Numbers) -> Callable[..., Any]:
     own, (on_tensors, count) = getattr(math, name), _MATH[name]
 
     def function(*args: Any) -> Any:
-        if len(args) != count or not any(map(torch.is_tensor, args)):
+        if len(args) != count or not any(id(x) in numbers for x in args):
             return own(*args)
-        return on_tensors(*(torch.as_tensor(x).reshape(()).float() for x in args))
+        result = on_tensors(*(torch.as_tensor(x).reshape(()).float() for x in args))
+        return numbers.setdefault(id(result), result)
 
     return function
 
@@ -54,8 +56,9 @@ def _round(number: Any, ndigits: int | None = None, own: Callable[..., Any] = ro
     return number.round().long() if ndigits is None else number.round(decimals=ndigits)
 
 
-def _extreme(builtin: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _extreme(name: str, numbers: Numbers) -> Callable[..., Any]:
     """Make a stand-in for `max` or `min` that compares tensors without a branch."""
+    builtin = getattr(builtins, name)
 
     def extreme(*args: Any, **kwargs: Any) -> Any:
         items = args[0] if len(args) == 1 else args
@@ -64,13 +67,17 @@ def _extreme(builtin: Callable[..., Any], name: str) -> Callable[..., Any]:
         )
         if kwargs or not is_listed or not any(map(torch.is_tensor, items)):
             return builtin(*args, **kwargs)
-        return reduce(torch.maximum if name == "max" else torch.minimum, map(torch.as_tensor, items))
+        result = reduce(torch.maximum if name == "max" else torch.minimum, map(torch.as_tensor, items))
+        is_number = all(id(x) in numbers for x in items if torch.is_tensor(x))
+        return numbers.setdefault(id(result), result) if is_number else result
 
     return extreme
 
 
-SCALAR_FUNCTIONS = (
-    *(Patch(builtins, name, _extreme(getattr(builtins, name), name)) for name in ("max", "min")),
-    *(Patch(math, name, _math(name)) for name in _MATH),
-    Patch(builtins, "round", _round),
-)
+def scalar_functions(numbers: Numbers) -> list[Patch]:
+    """`math` takes no other tensor than `numbers`. The sine of a Python counter would drift in float32."""
+    return [
+        *(Patch(builtins, name, _extreme(name, numbers)) for name in ("max", "min")),
+        *(Patch(math, name, _math(name, numbers)) for name in _MATH),
+        Patch(builtins, "round", _round),
+    ]
