@@ -92,6 +92,7 @@ def test_checks_are_dropped_with_a_note_and_thresholds_are_probed(tmp_path):
     assert note.text.count("branching.py:") == 2
     assert report.branches[0].near_threshold >= 4
     assert report.branches[0].name in (tmp_path / "report.html").read_text()
+    assert "branches" in codes_of(policyport.export(tmp_path / "policy.onnx", tmp_path / "again"))
 
 
 @slow

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,10 @@ class Ways:
             forced = {branch.name: side for branch, side in reversed(way.taken.items())}
             if way is self.acting[0] or not covered.issuperset(forced.items()):
                 covered.update(forced.items())
-                yield lambda forced=forced: Steered(self.places, forced, _VISITS_TO_EXAMINE).installed()  # type: ignore[misc]
+                yield partial(self._taking_at_first, forced)
+
+    def _taking_at_first(self, forced: Forced) -> AbstractContextManager[None]:
+        return Steered(self.places, forced, _VISITS_TO_EXAMINE).installed()
 
     def trace(self, step: torch.nn.Module, row: list[torch.Tensor]) -> ir.Model:
         """Trace every way that acts. The graph gives all their results and conditions, for `joined`."""

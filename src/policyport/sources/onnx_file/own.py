@@ -6,7 +6,7 @@ import numpy as np
 
 from policyport.contract import spaces
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.findings import note
+from policyport.contract.findings import not_checked, note
 from policyport.contract.manifest import METADATA_KEY, Manifest
 from policyport.contract.reference import Original, Reference, ReferenceInput, ReferenceOutput, Witness
 from policyport.contract.signature import Role, TensorSpec
@@ -37,7 +37,11 @@ def describe_own(model: Model, manifest: Manifest, origin: str, options: Options
     with as_input_error(f"{origin} is not a valid ONNX model", "Export the policy again."):
         engine, batch = open_engine(model), manifest.targets["onnx"].batch
     text = "Checked against an earlier policy.onnx, not against the framework that it came from."
-    findings = tuple(dict.fromkeys((*manifest.findings, note("earlier-export", text))))
+    added = [note("earlier-export", text)]
+    if any(node.op_type in ("If", "Loop") for node in model.graph.all_nodes()):
+        text = "Which sides of its branches were compared. To see that, add targets to the whole bundle."
+        added.append(not_checked("branches", text))
+    findings = tuple(dict.fromkeys((*manifest.findings, *added)))
     bare = replace(manifest, targets={}, files={}, training=None, findings=findings)
     original = Original(_reference(engine, bare, batch or 1), witness=Witness.OWN)
     return LoadedGraph(at_our_opset(model), bare, original, fixed_batch=batch)
