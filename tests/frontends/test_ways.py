@@ -55,10 +55,10 @@ def scripted():
     ("make", "branches", "real", "to"),
     [
         (branching.Fallback, 1, "If", ["c"]),
-        (branching.InSequence, 4, None, []),
         *(
             pytest.param(*row, marks=slow)
             for row in [
+                (branching.InSequence, 4, None, []),
                 (branching.Breaks, 1, "Loop", ["tflite"]),
                 (branching.ChosenSkill, 1, "If", AVAILABLE),
                 (branching.SkillByName, 2, "If", []),
@@ -165,6 +165,7 @@ def _too_many_ways(self, obs):
     return obs
 
 
+@slow
 @pytest.mark.parametrize(
     ("act", "message"),
     [
