@@ -3,7 +3,7 @@
 import numpy as np
 
 from policyport.graph import ops
-from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT
+from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, LONG
 from policyport.graph.program import Program, Value, apply, constant
 
 RANDOM_VALUES = {
@@ -63,6 +63,8 @@ def integers(new):
     i, j, x = new(2, 7, dtype=INT), new(7, dtype=INT), new(2, 7)
     return {
         "arithmetic": (i + j) * (i - 3) / (ops.absolute(j) + 1) + -i,
+        "remainder": ops.mod(i, j * 2 + 1),
+        "wide": ops.cast(ops.mod(ops.cast(i, LONG) * 3_000_000_019 / 7, 1009), INT),
         "extremes": ops.clip(i, -2, j),
         "comparisons": (i < j) | (ops.equal(i, 2) & (j <= 0)),
         "choice": ops.select(x < 0, i, j),
