@@ -175,7 +175,7 @@ def decisions():
         "cumsum": lambda x: x.softmax(1).cumsum(1),
         "sort": lambda x: x.topk(3).values + x.max(1, keepdim=True).values,
         "chunks": lambda x: sum(x.chunk(3, 1)) + sum(x.unbind(1))[:, None],
-        "integers": lambda x: (x * 9).long() % 4 + (x * 9).long().amax(1, keepdim=True) // 4,
+        "integers": lambda x: (n := (x.clamp(-9, 9) * 9).long()) % 4 + n.amax(1, keepdim=True) // 4,
         "angles": lambda x: torch.atan2(x[:, :3], x[:, 3:]) + x[:, :3] % 0.7,
         "assign": assign,
         "write_through_masks": write_through_masks,

@@ -16,7 +16,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import policyport
 from policyport.graph import ops
 from policyport.graph.lower import lower
-from policyport.graph.primitives import FLOAT, PRIMITIVES
+from policyport.graph.primitives import FLOAT, INT, LONG, PRIMITIVES
 from policyport.graph.program import Program, Value, constant
 from policyport.targets import tflite
 from policyport.targets.tflite.kernels import KERNELS, to_builtins
@@ -113,7 +113,9 @@ def test_everything_runs_in_tflite_runtime_2_14(side_python, tmp_path):
 @pytest.mark.slow
 def test_layers_run_in_tflite_micro(name, tmp_path):
     program, feeds, expected = layer_case(name)
-    tflite.write_program(program, tmp_path, name)
+    # As in a policy's signature, which holds no int64.
+    outputs = {key: ops.cast(x, INT) if x.dtype == LONG else x for key, x in program.outputs.items()}
+    tflite.write_program(Program(program.inputs, outputs), tmp_path, name)
     assert_agree(in_micro(tmp_path / f"{name}.tflite")(feeds.values(), expected), expected)
 
 
