@@ -28,15 +28,11 @@ def test_a_fault_at_exact_zeros_is_caught(tmp_path, monkeypatch):
         policyport.export(Formula(torch.sign), tmp_path, obs_shape=(3,))
 
 
-def test_integer_overflow_is_refused_until_the_bounds_rule_it_out(tmp_path):
-    module, options = (
-        Formula(lambda x: (x * 70001 % 97).float()),
-        {"example": np.array([4]), "to": ["tflite"]},
-    )
-    with pytest.raises(policyport.VerificationError, match="observation_bounds"):
-        policyport.export(module, tmp_path, **options)
-    policyport.export(module, tmp_path, settings={"observation_bounds": "0,30000"}, **options)
-    assert_acts_like(tmp_path, module, np.array([[29999], [0]]))
+@pytest.mark.parametrize("bounds", [{}, {"observation_bounds": "0,30000"}])
+def test_integers_are_as_wide_as_their_bounds_need(bounds, tmp_path):
+    module = Formula(lambda x: (x * 70001 % 97).float())
+    policyport.export(module, tmp_path, example=np.array([4]), to=["tflite"], settings=bounds)
+    assert_acts_like(tmp_path, module, np.array([[29999], [0], [30000 if bounds else 2**31 - 1]]))
 
 
 def test_the_original_is_asked_in_float64(tmp_path):

@@ -37,9 +37,8 @@ class Failure:
             return "the export gives NaN or infinity."
         if self._only_large_integers():
             return (
-                "only large integers differ: outside ONNX, whole numbers have 32 bits, and arithmetic on "
-                "these overflows. Take a remainder before multiplying or, if they never get so large, say so "
-                "with --set observation_bounds=LOW,HIGH."
+                "only large integers differ: arithmetic on them overflows or rounds. Take a remainder first "
+                "or, if they never get so large, say so with --set observation_bounds=LOW,HIGH."
             )
         if (self.actual == self.actual[0]).all() and (self.expected != self.expected[0]).any():
             return "the output is frozen into a constant: part of the forward pass left the traced tensors."
