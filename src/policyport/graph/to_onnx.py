@@ -1,6 +1,7 @@
 """From a program back to ONNX, at opset 18: for a training step, or to free a batch size that was fixed."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from policyport.graph import markers
+from policyport.graph import markers, ops
 from policyport.graph.builder import BATCH, IR_VERSION, OPSET, add_initializer, name_inputs_and_outputs
 from policyport.graph.legalize import guard_operands
-from policyport.graph.primitives import NO_PADS, Pads, Shape, nhwc_pads
-from policyport.graph.program import Node, Program, Value
+from policyport.graph.primitives import LONG, NO_PADS, Pads, Shape, nhwc_pads
+from policyport.graph.program import Node, Program, Value, in_every_body, rebuild
+from policyport.graph.ranges import Ranges, holds
 from policyport.graph.rows import ROW, stack_rows
 
 _TO_THE_END = np.iinfo(np.int64).max
@@ -188,9 +190,26 @@ _MARKERS: dict[str, Callable[..., ir.Value]] = {
 }
 
 
+@in_every_body
+def _with_exact_sums(program: Program) -> Program:
+    """Add large int64 in pairs, since onnxruntime's ReduceSum rounds them as float64 does."""
+    sums = [node for node in program.nodes if node.op == "reduce_sum" and node.output.dtype == LONG]
+    if not sums:
+        return program
+    ranges = Ranges(program.nodes, {})
+    large = {node for node in sums if not holds((-(2**53), 2**53), ranges[node.output])}
+
+    def rule(node: Node, inputs: Sequence[Value]) -> Value:
+        if node in large:
+            return ops.reduce_by_halves(inputs[0], node.attrs["axes"], operator.add)
+        return rebuild(node, inputs)
+
+    return program.rewrite(rule)
+
+
 def to_onnx(program: Program, dynamic_batch: bool = False) -> ir.Model:
     """Convert `program`. With `dynamic_batch`, it is for one row and the model takes any number of them."""
-    program = (stack_rows if dynamic_batch else guard_operands)(program)
+    program = (stack_rows if dynamic_batch else guard_operands)(_with_exact_sums(program))
     op = _Writer(dynamic_batch)
     known = {x: op.typed(ir.Value(name=f"input/{name}"), x) for name, x in program.inputs.items()}
     op.graph.inputs.extend(known.values())
