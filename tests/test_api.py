@@ -88,7 +88,7 @@ def test_overlapping_exports_succeed_and_leave_the_process_as_it_was(tmp_path):
 
     class Failing(torch.nn.Linear):
         def forward(self, obs):
-            return obs if obs.sum() > 0 else -obs
+            return obs if obs.sum() > 0 else obs[:, :2]
 
     def shared():
         config, normal = torch.fx.experimental._config, torch.distributions.Normal
