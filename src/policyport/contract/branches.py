@@ -3,6 +3,10 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # it imports numpy, which --help does without
+    from policyport.contract.noise import GivenNoise
 
 YES_OR_NO = (1, 0)
 Forced = Mapping[str, int]  # the side to take, whatever the values say, by the name of each branch
@@ -19,10 +23,11 @@ class Forcing:
 
 
 class Steering:
-    """The sides that a reference is to take at present, for one that runs an edited copy of its graph."""
+    """The sides and the noise that a reference is to take at present, if it runs a copy of its graph."""
 
     def __init__(self) -> None:
         self.forced: tuple[tuple[str, int], ...] = ()
+        self.noise: GivenNoise | None = None
 
     @contextmanager
     def taking(self, forced: Forced) -> Iterator[None]:
@@ -31,6 +36,14 @@ class Steering:
             yield
         finally:
             self.forced = ()
+
+    @contextmanager
+    def drawing(self, noise: "GivenNoise") -> Iterator[None]:
+        self.noise = noise
+        try:
+            yield
+        finally:
+            self.noise = None
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,6 @@ class JaxNetwork:
         self._draws: list[tuple[str, tuple[int, ...]]] = []
         self._compiled: dict[Any, tuple[Callable[..., Any], StepOutput]] = {}
         self._steering = Steering()
-        self._given: GivenNoise | None = None
         self._has_randomness = self._is_random(example)
 
         def note(kind: str, shape: tuple[int, ...]) -> Any:
@@ -67,8 +66,8 @@ class JaxNetwork:
         """Take one step on one row of numpy arrays. Without `inputs.sample`, each draw is its centre."""
         key = jax.random.PRNGKey(np.random.randint(2**31)) if inputs.sample else self._key
         with jax.default_matmul_precision("highest"):  # an accelerator would round its products
-            if self._given and inputs.sample:
-                with self._drawing_from(partial(_from_given, self._given)):
+            if self._steering.noise and inputs.sample:
+                with self._drawing_from(partial(_from_given, self._steering.noise)):
                     return trees.map_arrays(np.asarray, self._batched(inputs, key))
             arrays = list(trees.arrays(inputs).values())
             kind = inputs.sample, self._steering.forced, *((x.shape, x.dtype) for x in arrays)
@@ -92,14 +91,6 @@ class JaxNetwork:
         if self._steering.forced:
             program = Branches(program).forced(dict(self._steering.forced))
         return jax.jit(jaxpr_as_fun(program)), outputs[-1]
-
-    @contextmanager
-    def _with_noise(self, noise: GivenNoise) -> Iterator[None]:
-        self._given = noise
-        try:
-            yield
-        finally:
-            self._given = None
 
     def trace(
         self, inputs: StepInput, example: StepInput, noise: Noise | None, limit: LoopLimit
@@ -136,7 +127,7 @@ class JaxNetwork:
         )
         forcing = Forcing(branches.sides.keys(), self._steering.taking)
         return replace(
-            converted.trace(inputs, example, None, limit), forcing=forcing, drawing=self._with_noise
+            converted.trace(inputs, example, None, limit), forcing=forcing, drawing=self._steering.drawing
         )
 
     def _batched(self, inputs: StepInput, key: Any) -> StepOutput:

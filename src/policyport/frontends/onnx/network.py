@@ -1,7 +1,6 @@
 """Build an ONNX file into the graph, and run it as it was given for the reference."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -48,7 +47,6 @@ class OnnxNetwork:
         self._model, self._step, self.draws = model, step, bool(draws.draws_in(model))
         self._steering, self._forced_engine = Steering(), cache(self._with_sides)
         self._mark = mark
-        self._noise: GivenNoise | None = None
         with as_input_error(f"{origin} is not a valid ONNX model", "Export it again."):
             self._greedy = open_engine(draws.without_randomness(model) if self.draws else model)
             self._drawing = open_engine(model) if self.draws else self._greedy
@@ -61,8 +59,8 @@ class OnnxNetwork:
         engine = self._drawing if inputs.sample else self._greedy
         if self._steering.forced:
             engine = self._forced_engine(self._steering.forced)
-        elif self._noise and inputs.sample:
-            engine = partial(self._on_given_noise, self._noise)
+        elif self._steering.noise and inputs.sample:
+            engine = partial(self._on_given_noise, self._steering.noise)
         return self._step(partial(self.layout.run_one, engine), inputs)
 
     def trace(
@@ -86,7 +84,7 @@ class OnnxNetwork:
             not layout.takes_any_rows,
             [slow] if layout.rows > 1 else [],
             forcing=forcing,
-            drawing=self._drawing_from,
+            drawing=self._steering.drawing,
         )
 
     def _with_sides(self, forced: tuple[tuple[str, int], ...]) -> Engine:
@@ -101,14 +99,6 @@ class OnnxNetwork:
             marked[name].outputs[0].shape = None
         markers.remove_markers(model)
         return open_engine(model)
-
-    @contextmanager
-    def _drawing_from(self, noise: GivenNoise) -> Iterator[None]:
-        self._noise = noise
-        try:
-            yield
-        finally:
-            self._noise = None
 
     @cached_property
     def _on_given_noise(self) -> Callable[[GivenNoise, Mapping[str, np.ndarray]], Arrays]:

@@ -6,7 +6,6 @@ happens to be the same for this one input, such as an argmax, then hides nothing
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,24 +32,19 @@ def examine(module: torch.nn.Module, call: Callable[[], Any], ways: Ways | None 
     """
     if ways is None:
         return _examine(module, call, {})
-    found, suspects = list[examining.Purity](), dict[str, list[Any]]()
-    for is_second_round in (False, True):
-        for steered in ways.covering() if suspects or not is_second_round else ():
-            found.append(
-                _examine(module, partial(_within, steered, call), suspects if is_second_round else {})
-            )
-            for name, values in found[-1].changed.items():
-                suspects.setdefault(name, []).extend(() if is_second_round else values)
+    found, suspects = [_examine(module, x, {}) for x in ways.covering(call)], dict[str, list[Any]]()
+    for purity in found:
+        for name, values in purity.changed.items():
+            suspects.setdefault(name, []).extend(values)
+    for steered in ways.covering(call) if suspects else ():
+        found.append(_examine(module, steered, suspects))
+        for name in found[-1].changed:
+            suspects.setdefault(name, [])
     return examining.Purity(
         found[0].watch,
         {name: value for purity in found for name, value in purity.remembered.items()},
         list(dict.fromkeys(name for purity in found for name in purity.written)),
     )
-
-
-def _within(context: Callable[[], Any], call: Callable[[], Any]) -> Any:
-    with context():
-        return call()
 
 
 def _examine(

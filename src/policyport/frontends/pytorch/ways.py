@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ import torch
 from policyport.contract.branches import Forced, Forcing, LoopLimit
 from policyport.contract.errors import InputError, first_line
 from policyport.contract.findings import Finding, note
-from policyport.frontends.pytorch.branching import Exploring, NeedsRestart, Places, Retracing, Steered
+from policyport.frontends.pytorch.answering import Exploring, Retracing, Steered
+from policyport.frontends.pytorch.branching import NeedsRestart, Places
 from policyport.frontends.pytorch.exporting import to_graph, to_program
 from policyport.frontends.pytorch.identities import Identities
 from policyport.frontends.pytorch.lines import users_line
@@ -84,17 +84,19 @@ class Ways:
         with steered.installed(), steering_scripts(steered):
             yield
 
-    def covering(self) -> Iterator[Callable[[], Any]]:
-        """Yield contexts that between them take every side of every branch."""
+    def covering(self, call: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
+        """Yield versions of `call` that between them take every side of every branch."""
         covered: set[tuple[str, int]] = set()
         for way in self.acting:
             forced = {branch.name: side for branch, side in reversed(way.taken.items())}
             if way is self.acting[0] or not covered.issuperset(forced.items()):
                 covered.update(forced.items())
-                yield partial(self._taking_at_first, forced)
+                yield self._taking_at_first(forced)(call)
 
-    def _taking_at_first(self, forced: Forced) -> AbstractContextManager[None]:
-        return Steered(self.places, forced, _VISITS_TO_EXAMINE).installed()
+    @contextmanager
+    def _taking_at_first(self, forced: Forced) -> Iterator[None]:
+        with Steered(self.places, forced, _VISITS_TO_EXAMINE).installed():
+            yield
 
     def trace(self, step: torch.nn.Module, row: list[torch.Tensor]) -> ir.Model:
         """Trace every way that acts. The graph gives all their results and conditions, for `joined`."""
