@@ -1,7 +1,7 @@
 """The one assembler: observation steps, state, the network, its choice, action steps and extra outputs."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from policyport.contract.manifest import Manifest, Stage
 from policyport.contract.names import identifiers
 from policyport.contract.reference import Original, Witness
 from policyport.contract.signature import (
+    CHUNK,
     EPISODE_START,
     STANDARD_EXTRAS,
     Role,
@@ -38,7 +39,8 @@ from policyport.graph.decisions import Decisions
 from policyport.graph.offsets import large_offsets
 from policyport.graph.tidy import check_exportable, first_outputs, tidy
 from policyport.sources.base import LoadedPolicy, Request
-from policyport.steps.base import Tree
+from policyport.steps.base import State, Tree
+from policyport.steps.chunks import ActionQueue, plan_outputs
 from policyport.steps.observations import conformed
 
 _log = logging.getLogger(__name__)
@@ -81,26 +83,31 @@ def assemble(outline: Outline, wide_states: Sequence[str] = ()) -> Captured:
     for step in outline.steps:
         states.append(inputs.state(step.initial_state(trees.space_of(observation))))
         observation = step.observe(observation, states[-1])
-    traced, network_stages = _trace_network(policy, observation, inputs, request.sample, limit)
+    queue = outline.queue
+    queued = next(
+        (state for step, state in zip(outline.steps, states, strict=True) if step is queue), State()
+    )
+    traced, network_stages = _trace_network(outline, observation, inputs, queued, limit)
     if request.train and policy.is_bare:
         outline = replace(outline, head=with_inner_choices(outline.head, traced.output))
     output, action_space = outline.head.read(traced.output, request.outputs), outline.action_space
-    _check_request(request, output, inputs, explores=policy.exploration_rate is not None)
     action, exploring = _own_action(policy, output, inputs, request.sample)
     for step, state in zip(outline.steps[::-1], states[::-1], strict=True):
         action = step.act(action, state)
     action = conformed(action, action_space, "the environment takes")
+    extras, left_out = _with_plan(output.extras, queue, queued, request) if queue else (output.extras, [])
+    _check_request(request, extras, inputs, explores=policy.exploration_rate is not None)
     heads = training_heads(request.train, outline, traced, inputs) if request.train else None
 
     outputs = inputs.next_state()
     has_long_state = any(x.dtype == np.int64 for x in outputs.values())
     outputs |= {x: spaces.pick(action, x.path) for x in specs_of(action_space, "action", Role.ACTION)}
-    outputs |= _extra_outputs(output.extras, taken=[*inputs.by_spec, *outputs])
+    outputs |= _extra_outputs(extras, taken=[*inputs.by_spec, *outputs])
     signature = Signature(tuple(inputs.by_spec), tuple(outputs)).renamed(request.rename)
     scores = _scores(signature, output) if outline.keeps_choices else {}
     results = [*zip(signature.outputs, outputs.values(), strict=True), *scores.values()]
     whole = _finished_graph(inputs, signature, results, heads)
-    check_exportable(whole, has_noise_inputs=request.sample)
+    check_exportable(whole, has_noise_inputs=outline.samples)
     space = outline.observation_space
     if has_long_state and not wide_states and (wide_states := states_to_widen(whole, signature, space)):
         return assemble(given, wide_states)
@@ -124,8 +131,11 @@ def assemble(outline: Outline, wide_states: Sequence[str] = ()) -> Captured:
         wrappers=tuple(options.wrappers.built_in),
         wrappers_left=tuple(options.wrappers.left),
         facts=options.facts.known(),
-        findings=tuple(dict.fromkeys([*_findings(outline, traced, wide_states), *done.findings])),
+        findings=tuple(dict.fromkeys([*_findings(outline, traced, wide_states), *left_out, *done.findings])),
         may_give_no_action=done.may_give_no_action,
+        needs_noise=policy.needs_noise,
+        steps_per_plan=queue.played if queue else 1,
+        work=estimate_work(done.graph),
         constant_outputs=dict(outline.head.constants),
         metadata=dict(policy.metadata),
     )
@@ -138,7 +148,6 @@ def assemble(outline: Outline, wide_states: Sequence[str] = ()) -> Captured:
         replace(
             _original(outline, signature),
             offsets=large_offsets(done.graph),
-            work=estimate_work(done.graph),
             forcing=traced.forcing,
             drawing=traced.drawing,
         ),
@@ -150,9 +159,10 @@ def assemble(outline: Outline, wide_states: Sequence[str] = ()) -> Captured:
 
 
 def _trace_network(
-    policy: LoadedPolicy, observation: Tree, inputs: PolicyInputs, sample: bool, limit: LoopLimit
+    outline: Outline, observation: Tree, inputs: PolicyInputs, queued: State, limit: LoopLimit
 ) -> tuple[TracedStep, list[Stage]]:
-    """Build the network, and choose its action if it leaves that open."""
+    """Build the network, and choose its action if it leaves that open. `queued` is the state of any queue."""
+    policy, sample = outline.policy, outline.samples
     state, noise = inputs.state(policy.initial_state), inputs if sample else None
     given = StepInput(
         observation,
@@ -168,7 +178,10 @@ def _trace_network(
         state={name: start[np.newaxis] for name, start in policy.initial_state.items()},
     )
     traced = policy.network.trace(given, example, noise, limit)
-    state.update({name: traced.output.next_state[name] for name in state})
+    following = [traced.output.next_state[name] for name in state]
+    if outline.queue:
+        following = outline.queue.when_planning(queued, following, list(state.values()))
+    state.update(zip(list(state), following, strict=True))
     if traced.output.action is not None:
         return traced, list(policy.stages)
     output, choice = choose(traced.output, noise)
@@ -187,12 +200,27 @@ def _own_action(
     return explore(output, action, policy.exploration_rate, inputs, allowed), [stage]
 
 
-def _check_request(request: Request, output: StepOutput, inputs: PolicyInputs, explores: bool) -> None:
-    if missing := [name for name in request.outputs if (name,) not in output.extras]:
+def _with_plan(
+    extras: Mapping[KeyPath, Tensor], queue: ActionQueue, queued: State, request: Request
+) -> tuple[Mapping[KeyPath, Tensor], list[Finding]]:
+    """Give the extra outputs of a policy that plans chunks, and a finding on any that it cannot have."""
+    plan = plan_outputs(queued) if CHUNK in request.outputs else {}
+    if not (queue.skips_network and extras):
+        return {**extras, **plan}, []
+    names = ", ".join("_".join(map(str, path)) for path in extras)
+    return plan, [
+        note("outputs-left-out", f"Most steps do not run the network, so these are left out: {names}.")
+    ]
+
+
+def _check_request(
+    request: Request, extras: Collection[KeyPath], inputs: PolicyInputs, explores: bool
+) -> None:
+    if missing := [name for name in request.outputs if (name,) not in extras]:
         raise InputError(
             f"This policy has no {', '.join(missing)} to output. Leave that out of --outputs: Q-learning "
-            "policies have q_values, discrete stochastic ones logits, stochastic ones log_prob, and "
-            "on-policy actor-critics value."
+            "policies have q_values, discrete stochastic ones logits, stochastic ones log_prob, on-policy "
+            "actor-critics value, and those that plan several actions at once only chunk."
         )
     if request.sample and not explores and not any(spec.noise for spec in inputs.by_spec):
         raise InputError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from policyport.capture.chunking import asked_chunking
 from policyport.contract import spaces
 from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
@@ -81,6 +82,14 @@ def action_head(policy: LoadedPolicy, options: Options) -> ActionHead:
         others=[path for path, leaf in beside.items() if not isinstance(leaf, Constant)],
         constants={"_".join(map(str, at)): x.value for at, x in beside.items() if isinstance(x, Constant)},
     )
+    if (chunking := asked_chunking(space, options)) is None:
+        return _with_asked_head(head, options)
+    head = _with_asked_head(replace(head, space=chunking.action), options)
+    (action,) = spaces.leaves(head.space).values()
+    return replace(head, steps=[*head.steps, *chunking.steps(action)])
+
+
+def _with_asked_head(head: ActionHead, options: Options) -> ActionHead:
     kind, env_space = options.request.head, options.env.action_space if options.env else None
     for setting, kinds in ((ACTION_BOUNDS, ("clip", "rescale", "tanh")), (ACTION_BRANCHES, ("argmax",))):
         if setting.name in options.settings and kind not in kinds:
@@ -88,14 +97,14 @@ def action_head(policy: LoadedPolicy, options: Options) -> ActionHead:
                 f"--set {setting.name} goes with --head {' or '.join(kinds)}. Pass that, or leave it out."
             )
     if kind is None:
-        return replace(head, space=_as_the_environment_has_it(space, env_space) if env_space else space)
-    if len(places) > 1:
+        return replace(head, space=_as_the_environment_has_it(head.space, env_space)) if env_space else head
+    if len(head.places) > 1:
         raise InputError(
-            f"--head {kind} needs one tensor, but the action is {spaces.describe(space)}. Say which with "
-            f"--set action=, one of: {', '.join(map(_spelled, places.values()))}."
+            f"--head {kind} needs one tensor, but the action is {spaces.describe(head.space)}. Say which "
+            f"with --set action=, one of: {', '.join(map(_spelled, head.places.values()))}."
         )
-    (place,) = places.values()
-    space, steps = HEADS[kind](spaces.leaves(whole)[place].shape, env_space, options.facts)
+    (place,), (leaf,) = head.places.values(), spaces.leaves(head.space).values()
+    space, steps = HEADS[kind](leaf.shape, env_space, options.facts)
     return replace(head, space=space, places={(): place}, steps=steps)
 
 

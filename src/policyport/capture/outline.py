@@ -14,13 +14,15 @@ from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
 from policyport.contract.reference import ReferenceInput, ReferenceOutput
 from policyport.contract.settings import ADD_ACTION_START, IGNORE_BOUNDS
-from policyport.contract.signature import Role, Signature, TensorSpec, specs_of
+from policyport.contract.signature import CHUNK, Role, Signature, TensorSpec, specs_of
 from policyport.contract.spaces import Space
 from policyport.contract.training import FORBIDDEN
 from policyport.frontends import trees
+from policyport.frontends.step import StepOutput
 from policyport.robots.step import ControllerStep
 from policyport.sources.base import LoadedPolicy, Options
 from policyport.steps.base import Originals, Step
+from policyport.steps.chunks import PLANNED, ActionQueue, plan_outputs
 from policyport.steps.observations import Conform
 from policyport.steps.wrappers.stepping import LEAVE
 
@@ -52,22 +54,32 @@ class Outline:
     @cached_property
     def keeps_choices(self) -> bool:
         """Say whether a discrete action is still the best of the policy's scores once it is out."""
-        return not any(step.stages_out for step in self.outer_steps)
+        return not (self.queue or any(step.stages_out for step in self.outer_steps))
+
+    @cached_property
+    def queue(self) -> ActionQueue | None:
+        return next((step for step in self.steps if isinstance(step, ActionQueue)), None)
+
+    @property
+    def samples(self) -> bool:
+        return self.options.request.sample or self.policy.needs_noise
 
     def reference(self, query: ReferenceInput) -> ReferenceOutput:
         """Act as the whole original does. No graph op is shared with the export."""
-        earlier, state = query.state or (None, None)
+        earlier, given = query.state or (None, StepOutput())
         steps = Originals(self.added_steps, earlier)
         observation = steps.observe(query.observation, query.taken)
-        given = self.policy.reference(replace(query, observation=observation, state=state))
+        queued = next((memory for memory in steps.memories if PLANNED in memory), None)
+        if queued is None or queued[PLANNED].all():
+            given = self.policy.reference(replace(query, observation=observation, state=given.next_state))
         output = trees.map_arrays(trees.as_numpy, replace(given, next_state=None))
         output = self.head.read(output, self.options.request.outputs)
         choices = output.choices() if self.keeps_choices else {}
         scores = {path: original_scores(choice, output.allowed, np) for path, choice in choices.items()}
         return ReferenceOutput(
             steps.act(output.action),
-            (steps, given.next_state),
-            output.extras,
+            (steps, given),
+            {**output.extras, **(plan_outputs(queued) if queued else {})},
             {path: np.where(x <= FORBIDDEN / 2, -np.inf, x) for path, x in scores.items()},
         )
 
@@ -108,6 +120,13 @@ def outline(policy: LoadedPolicy, options: Options) -> Outline:
         )
     head = action_head(policy, options)
     _check_actions(head.space, options)
+    if options.request.train and any(isinstance(x, ActionQueue) for x in (*policy.steps, *head.steps)):
+        raise InputError("--train needs a policy that gives one action at a time, not chunks. Leave it out.")
+    if CHUNK in options.request.outputs and any(step.stages_out for step in (*wrappers.steps, *steps)):
+        raise InputError(
+            "A wrapper or a controller changes each action as it is played, so a chunk would hold others "
+            "than the environment takes. Leave out --outputs chunk, or apply those yourself."
+        )
     return Outline(policy, options, head, space, [*wrappers.steps, *steps], controller)
 
 

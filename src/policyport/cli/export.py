@@ -56,7 +56,8 @@ def export(
     ] = None,
     sample: Annotated[bool, Option("--sample", help="Draw actions from noise inputs.")] = False,
     outputs: Annotated[
-        list[str] | None, Option(metavar="LIST", help="Extra outputs: q_values, logits, value, log_prob.")
+        list[str] | None,
+        Option(metavar="LIST", help="Extra outputs: q_values, logits, value, log_prob, chunk."),
     ] = None,
     rename: Annotated[
         list[str] | None, Option(metavar="OLD=NEW", help="Rename a tensor. Repeatable.")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from msgspec import Meta
 
 from policyport.contract import space_json
 from policyport.contract.controller import Controller
@@ -87,6 +89,9 @@ class Manifest:
     wrappers: tuple[str, ...] = ()  # the classes that are built in, but for those of the preprocessing
     wrappers_left: tuple[LeftWrapper, ...] = ()
     may_give_no_action: bool = False  # then a float of the action is NaN, and an integer the lowest int32
+    needs_noise: bool = False  # it has no deterministic action, so its trace has real noise throughout
+    steps_per_plan: Length = 1  # the network runs in one of so many steps
+    work: Annotated[int, Meta(ge=0)] = 0  # about as many multiplications as such a step costs
     training: dict[str, Any] | None = None  # describes train/, where the bundle has one
     tuned_from: dict[str, Any] | None = None
     targets: dict[str, TargetInfo] = field(default_factory=dict)
@@ -122,6 +127,7 @@ class Manifest:
             or has_legs
             or (self.wrappers and self.training)
             or self.may_give_no_action
+            or self.needs_noise
             or has_weights_file
         ):
             return 3
@@ -143,6 +149,9 @@ class Manifest:
             "wrappers_left": to_plain(self.wrappers_left) or None,
             "controller": self.controller and self.controller.to_json(),
             "may_give_no_action": self.may_give_no_action or None,
+            "needs_noise": self.needs_noise or None,
+            "steps_per_plan": self.steps_per_plan if self.steps_per_plan > 1 else None,
+            "work": self.work or None,
             "training": self.training,
             "tuned_from": self.tuned_from,
         }

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from policyport.contract.branches import Forcing
 from policyport.contract.noise import Drawing
+from policyport.contract.signature import TensorSpec
 from policyport.contract.spaces import KeyPath
 
 DEFAULT_TOLERANCE = 1e-4
@@ -39,6 +40,7 @@ class ReferenceInput:
     target_return: np.ndarray | None = None
     taken: Any = None  # in closed loop, the export's previous action, which is the one that had an effect
     sample: bool = False  # draw with the framework's own randomness, rather than act deterministically
+    noise: Sequence[tuple[TensorSpec, np.ndarray]] = ()  # what a policy that needs noise is to draw
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,5 @@ class Original:
     witness: Witness = Witness.FRAMEWORK
     more_witnesses: Sequence[str] = ()  # what else the reference rests on, or has agreed with
     offsets: Mapping[str, np.ndarray] = field(default_factory=dict)  # that it subtracts, by input name
-    work: int = 0  # an estimate of one step's operations, for the budget of the checks
     forcing: Forcing | None = None
     drawing: Drawing | None = None

@@ -96,6 +96,12 @@ def positive(value: Any) -> float:
     return float(value)
 
 
+def finite(value: Any) -> float:
+    if not np.isfinite(float(value)):
+        raise ValueError("it must be a finite number")
+    return float(value)
+
+
 def file_or_none(value: Any) -> Path | Literal[False]:
     is_none = value is False or (isinstance(value, str) and value.strip().lower() == "none")
     return False if is_none else Path(value)
@@ -183,6 +189,15 @@ WRAPPER_MEMORY = Setting(
 ACTION = Setting("action", "NAME", text, "which of the network's outputs is the action")
 ACTION_BOUNDS = Setting("action_bounds", "-2,2", bounds, "the low and the high bound of the action")
 ACTION_BRANCHES = Setting("action_branches", "3,2", lengths, "how many choices each part of the action has")
+CHUNK_STEPS = Setting(
+    "chunk_steps", "8", count, "how many actions of a planned chunk are played before the next is planned"
+)
+ENSEMBLE = Setting(
+    "ensemble",
+    "0.01",
+    finite,
+    "the m with which overlapping chunks are averaged, the i-th oldest by exp(-m i)",
+)
 ADD_ACTION_START = Setting(
     "add_action_start", "true", flag, "whether to add the start of the action's space to each choice"
 )
@@ -245,4 +260,4 @@ FOR_CONTROLLERS: tuple[Setting[Any], ...] = (
     STILL_BELOW,
 )
 FOR_ROBOTS = (ACTIVATION, ACTION_BOUNDS, CLIP_OBSERVATIONS)
-FOR_BARE_NETWORKS = (ACTION, ACTION_BOUNDS, ACTION_BRANCHES)
+FOR_BARE_NETWORKS = (ACTION, ACTION_BOUNDS, ACTION_BRANCHES, CHUNK_STEPS, ENSEMBLE)

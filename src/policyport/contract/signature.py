@@ -17,7 +17,8 @@ from policyport.contract.records import Integer, Length, to_plain
 from policyport.contract.spaces import Box, KeyPath, Space, leaves
 
 DTYPES = ("float32", "int32", "uint8", "bool")
-STANDARD_EXTRAS = ("q_values", "logits", "value", "log_prob")
+CHUNK = "chunk"
+STANDARD_EXTRAS = ("q_values", "logits", "value", "log_prob", CHUNK)
 EPISODE_START = "episode_start"
 DYNAMIC = -1  # a length that the caller chooses; only models have them, never policies
 

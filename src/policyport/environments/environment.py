@@ -3,9 +3,9 @@
 import importlib.util
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import Finding
 from policyport.contract.manifest import LeftWrapper
 from policyport.contract.signature import Role, Signature
-from policyport.contract.spaces import Space
+from policyport.contract.spaces import Dict, KeyPath, Space, leaves, pick
 from policyport.contract.walks import Walk
 from policyport.environments.classes import kinds
 from policyport.environments.drivers import Transition, driver_for
@@ -25,7 +25,7 @@ from policyport.environments.unwrapping import as_before_wrapping
 from policyport.environments.wrappers import frozen_statistics, is_vectorised
 
 # Packages that register their environments only when they are imported.
-_REGISTRIES = ("ale_py", "gymnasium_robotics")
+_REGISTRIES = ("ale_py", "gymnasium_robotics", "gym_pusht", "gym_aloha")
 
 
 class Environment:
@@ -94,6 +94,25 @@ class Environment:
         """Give the stated mask. Without one, every action is allowed."""
         mask = self.stated_mask()
         return np.ones(shape, bool) if mask is None else mask
+
+
+class Rekeyed(Environment):
+    """Plays `env`, and gives the parts of its observation at `places` as a dict with those keys."""
+
+    def __init__(self, env: Environment, places: Mapping[str, KeyPath]) -> None:
+        vars(self).update(vars(env))
+        self._places, parts = places, leaves(env.spec.observation_space)
+        self.spec = replace(env.spec, observation_space=Dict({key: parts[at] for key, at in places.items()}))
+
+    def reset(self, seed: int) -> Any:
+        return self._rekeyed(super().reset(seed))
+
+    def step(self, action: Any) -> Transition:
+        observation, reward, is_over = super().step(action)
+        return self._rekeyed(observation), reward, is_over
+
+    def _rekeyed(self, observation: Any) -> dict[str, Any]:
+        return {key: pick(observation, path) for key, path in self._places.items()}
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from policyport.contract.values import as_rows
 from policyport.files.reading import open_archive
 
 _SCORES = "scores/"
-# Steps with real noise stand apart, since readers of the other arrays count on their noise being neutral.
+# Steps with real noise stand apart, since a policy with a deterministic action is read as taking that.
 _DRAWN = "drawn/"
 
 

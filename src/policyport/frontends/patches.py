@@ -47,7 +47,12 @@ def quiet() -> Iterator[None]:
         is_muted = threading.get_ident() == thread and logger.name.partition(".")[0] != "policyport"
         return not is_muted and is_enabled(logger, level)
 
-    with patched(Patch(logging.Logger, "isEnabledFor", is_heard)), warnings.catch_warnings():
+    # A bare logging.info() would set up the root logger for good, and print our own records from then on.
+    patches = (
+        Patch(logging.Logger, "isEnabledFor", is_heard),
+        Patch(logging, "basicConfig", lambda **_: None),
+    )
+    with patched(*patches), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 

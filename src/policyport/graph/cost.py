@@ -5,6 +5,7 @@ import math
 import onnx_ir as ir
 
 _WORK_OF_A_WEIGHT = 8  # fetching one from memory takes about as long as this many multiplications
+_WORK_OF_AN_OP = 100_000  # and calling an op as this many, which adds up in a loop that runs to its end
 
 
 def estimate_work(model: ir.Model) -> int:
@@ -18,13 +19,20 @@ def _multiplications(graph: ir.Graph) -> int:
     for node in graph:
         bodies = [x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH]
         if bodies:
-            count = node.inputs[0].const_value if node.op_type == "Loop" and node.inputs[0] else None
-            total += (1 if count is None else int(count.numpy().item())) * max(map(_multiplications, bodies))
+            total += (
+                _repeated(node, bodies[0]) if node.op_type == "Loop" else max(map(_multiplications, bodies))
+            )
         elif node.op_type in ("MatMul", "Gemm", "Conv"):
             x, weights = map(_lengths, node.inputs[:2])
             depth = math.prod(weights[1:] if node.op_type == "Conv" else x[-1:])
             total += depth * math.prod(_lengths(node.outputs[0]))
     return total
+
+
+def _repeated(loop: ir.Node, body: ir.Graph) -> int:
+    count, goes_on = (x.const_value if x else None for x in loop.inputs[:2])
+    calls = 0 if goes_on is None else _WORK_OF_AN_OP * len(body)
+    return (1 if count is None else int(count.numpy().item())) * (_multiplications(body) + calls)
 
 
 def _lengths(value: ir.Value | None) -> list[int]:

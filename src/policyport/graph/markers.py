@@ -4,6 +4,7 @@
     NoAction    passes on a value from a way through the policy that gives no action
     Enter       passes on a loop's first carried values. What follows from them, up to a Leave, is its body.
     Leave       takes a loop's first and next condition and carried values, and gives the last values
+    Repeat      in a Leave's place, for a fixed count. The first carried value is then the iteration.
     Choose      takes a condition in such a body and the results of both its sides, and gives those of one
 
 No file keeps any of them.
@@ -20,7 +21,7 @@ from policyport.graph.origins import layer_of
 from policyport.graph.program import Program, in_every_body, rebuild
 
 DOMAIN = "policyport"
-CONTROL_OPS = ("If", "Loop", "Scan", "Leave")
+CONTROL_OPS = ("If", "Loop", "Scan", "Leave", "Repeat")
 _names = itertools.count()
 
 

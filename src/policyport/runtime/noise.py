@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from policyport.contract.signature import TensorSpec
+from policyport.contract.manifest import Manifest
+from policyport.contract.signature import Role, TensorSpec
 
 
 def draw_noise(specs: Iterable[TensorSpec], rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -20,3 +21,9 @@ def draw_noise(specs: Iterable[TensorSpec], rows: int, rng: np.random.Generator)
 def neutral_noise(specs: Iterable[TensorSpec], rows: int) -> dict[str, np.ndarray]:
     """Return the noise on which the policy takes its deterministic action."""
     return {spec.name: np.full((rows, *spec.shape), spec.neutral, np.float32) for spec in specs}
+
+
+def noise_for_checks(manifest: Manifest, rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Return the noise on which a policy is compared with its original: neutral, unless it needs noise."""
+    specs = manifest.signature.having(Role.NOISE)
+    return draw_noise(specs, rows, rng) if manifest.needs_noise else neutral_noise(specs, rows)

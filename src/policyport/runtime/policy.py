@@ -171,10 +171,10 @@ def infinity_limits(bundle: Bundle) -> dict[str, InfinityLimits]:
             report = bundle.report()
             if "infinity" in report:
                 return read_limits(report)
-    return dict.fromkeys(bundle.manifest.targets, _no_infinity(bundle.manifest))
+    return dict.fromkeys(bundle.manifest.targets, no_infinity(bundle.manifest))
 
 
-def _no_infinity(manifest: Manifest) -> InfinityLimits:
+def no_infinity(manifest: Manifest) -> InfinityLimits:
     observed = manifest.signature.having(Role.OBSERVATION)
     return InfinityLimits.allowing_none([spec.name for spec in observed if spec.dtype == "float32"])
 
@@ -198,7 +198,7 @@ def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Po
         from policyport.runtime.onnx import open_alone
 
         manifest, runner = open_alone(path)
-        return Policy(manifest, runner, seed, _no_infinity(manifest))
+        return Policy(manifest, runner, seed, no_infinity(manifest))
     with open_bundle(path) as bundle:
         require_policy(bundle.manifest)
         bundle.require_target(target)

@@ -20,6 +20,7 @@ from policyport.contract.spaces import KeyPath, Space
 from policyport.frontends import trees
 from policyport.frontends.step import Network, StepOutput
 from policyport.steps.base import Step, Tree, inner_space
+from policyport.steps.chunks import ActionQueue
 from policyport.steps.normalizer_choice import ObservationOptions
 from policyport.steps.preprocessing import Preprocessing, row_within
 
@@ -109,6 +110,7 @@ class LoadedPolicy:
     action_mask: Sequence[int] = ()  # the lengths of the runs of choices that each need a legal action
     observation_masks: Mapping[KeyPath, Sequence[int]] = field(default_factory=dict)  # likewise, by path
 
+    needs_noise: bool = False  # it has no deterministic action: it always draws, from the noise of its query
     exploration_rate: float | None = None  # with --sample, of an epsilon-greedy policy
     is_distributional: bool = False  # its Q-values are the means of return distributions
 
@@ -128,7 +130,8 @@ class LoadedPolicy:
 
     def shaped(self, action: Tree) -> Tree:
         """Give the parts of the network's action the shapes of `action_space`, as a framework does."""
-        leaves = {} if self.is_bare else spaces.leaves(self.action_space)
+        is_chunk = any(isinstance(step, ActionQueue) for step in self.steps)
+        leaves = {} if self.is_bare or is_chunk else spaces.leaves(self.action_space)
         parts = trees.arrays(action).items()
         return trees.filled(action, {at: x.reshape(leaves[at].shape) for at, x in parts if at in leaves})
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from policyport.contract.errors import InputError, first_line
 from policyport.sources.decision_transformer.folder import CONFIG_FILE, is_pretrained, read_config
+from policyport.sources.lerobot import folder as lerobot
 
 _ID = re.compile(r"(?P<owner>\w[\w-]*)/(?P<name>\w[\w.-]*)(@[\w./-]+)?")
 _FILE_ENDING = re.compile(r"\.[a-z][a-z0-9]*$", re.IGNORECASE)  # but not the end of a version, as in v1.5
@@ -25,6 +26,9 @@ def is_hub_id(source: object) -> bool:
 def download(hub_id: str) -> Path:
     """Fetch a repository's checkpoints, and return their folder in Hugging Face's cache."""
     folder = _fetch(hub_id, CONFIG_FILE)
+    if lerobot.is_saved_policy(folder):
+        lerobot.read_config(folder, hub_id)  # refuses another type before its weights are fetched
+        return _fetch(hub_id, *lerobot.FILES)
     if not is_pretrained(folder):
         folder = _fetch(hub_id, *(f"*{suffix}" for suffix in CHECKPOINT_SUFFIXES), *_COMPANIONS)
         if data_files := set(_external_data(folder)):

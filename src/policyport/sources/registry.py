@@ -21,6 +21,7 @@ from policyport.sources.exported_program import ExportedProgram
 from policyport.sources.exported_run import exported_file, load_within_run
 from policyport.sources.foreign import refuse_by_suffix, refuse_foreign, refuse_other_jax
 from policyport.sources.jax_function import JaxFunction
+from policyport.sources.lerobot import LeRobot
 from policyport.sources.module import Module
 from policyport.sources.onnx_file import OnnxFile
 from policyport.sources.rllib import RLlib
@@ -43,6 +44,7 @@ SOURCES: list[Source] = [
     TorchRL(),
     ExportedProgram(),
     TorchScript(),
+    LeRobot(),
     DecisionTransformer(),
     TfAgents(),
     TensorFlow(),
@@ -172,5 +174,5 @@ def _unrecognised(source: Any) -> InputError:
         "a Tianshou policy, a torch.nn.Module, a TF-Agents policy folder, a SavedModel or Keras model, "
         "a checkpoint of RLlib, d3rlpy or CleanRL, a TorchRL module, "
         "a checkpoint or run folder of rsl_rl, skrl, rl_games or Brax, a function of PyTorch or JAX, "
-        "a Decision Transformer, a TorchScript, torch.export or ONNX file, or a bundle."
+        "a LeRobot policy, a Decision Transformer, a TorchScript, torch.export or ONNX file, or a bundle."
     )

@@ -76,8 +76,10 @@ class Argmax(Step):
 
     def act(self, action: Tensor, state: State) -> Tensor:
         if self.branches:
-            parts = (stages.argmax(stages.window(action, 1, *span)).reshape((1,)) for span in self._spans())
-            best = op("Concat", *parts, axis=1).reshape(self.space.shape)
+            leading, last = action.shape[:-1], len(action.shape)
+            parts = (stages.argmax(stages.window(action, last, *span)) for span in self._spans())
+            best = op("Concat", *(part.reshape((*leading, 1)) for part in parts), axis=last)
+            best = best.reshape((*leading, *self.space.shape))
         else:
             best = stages.argmax(action)
         return best + self.space.low if self.space.low.any() else best
@@ -85,8 +87,8 @@ class Argmax(Step):
     def original_act(self, action: Any, memory: Memory) -> Any:
         if not self.branches:
             return np.argmax(action, -1) + self.space.low
-        parts = [np.argmax(action[:, start:stop], -1) for start, stop in self._spans()]
-        return np.stack(parts, -1).reshape(-1, *self.space.shape) + self.space.low
+        parts = [np.argmax(action[..., start:stop], -1) for start, stop in self._spans()]
+        return np.stack(parts, -1).reshape(*action.shape[:-1], *self.space.shape) + self.space.low
 
     def _spans(self) -> list[tuple[int, int]]:
         return list(itertools.pairwise(itertools.accumulate(self.branches, initial=0)))

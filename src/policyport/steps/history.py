@@ -37,7 +37,7 @@ class History(Step):
     newest_first: bool = False
     # These two only shape the state, which is part of the signature.
     holds_oldest: bool = False
-    holds_integers: bool = False
+    own_types: tuple[str, ...] = ()  # the readings that are held as they come, and not as float32
 
     @property
     def episode_length(self) -> int:
@@ -87,9 +87,7 @@ class History(Step):
         return op("Concat", *[reading] * (self.length - 1), axis=axis + 1) if self.axes else reading
 
     def _zeros(self, path: KeyPath, leaf: Leaf, count: int) -> np.ndarray:
-        reading = np.zeros(
-            leaf.shape, np.int32 if self.holds_integers and leaf.dtype == "int32" else np.float32
-        )
+        reading = np.zeros(leaf.shape, leaf.dtype if leaf.dtype in self.own_types else np.float32)
         return reading.repeat(count, self.axes[path]) if self.axes else np.stack([reading] * count)
 
     def _name(self, path: KeyPath) -> str:

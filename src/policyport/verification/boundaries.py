@@ -18,7 +18,7 @@ _ATTEMPTS = 96
 _HALVINGS = 11
 
 
-def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator, budget: Budget) -> Trace | None:
+def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator) -> Trace | None:
     """Make one-step episodes near boundaries, found by halving the line between two steps of `trace`."""
     signature = oracle.manifest.signature
     discrete = [spec.name for spec in signature.having(Role.ACTION) if spec.dtype != "float32"]
@@ -37,7 +37,7 @@ def boundary_probes(oracle: Oracle, trace: Trace, rng: np.random.Generator, budg
         start = {name: array[first : first + 1] for name, array in trace.inputs.items()}
         end = {name: trace.inputs[name][second : second + 1] for name in movable}
         found += either_side(start, end, choice)
-        if len(found) >= 2 * budget.some(_PAIRS):
+        if len(found) >= 2 * Budget.of(oracle.manifest).some(_PAIRS):
             break
     return Trace(concatenate(found), np.ones(len(found), bool)) if found else None
 

@@ -59,7 +59,7 @@ class BranchChecks:
         self, branches: Branches, judge: Judge, original: Original, rng: np.random.Generator
     ) -> None:
         self._branches, self._judge, self._original, self._rng = branches, judge, original, rng
-        self._manifest, self._budget = judge.manifest, Budget(original.work)
+        self._manifest, self._budget = judge.manifest, Budget.of(judge.manifest)
         self._taken, self._forced, self._near = Counter[Side](), Counter[Side](), Counter[str]()
         self._repeated: set[str] = set()  # the branches that a step meets more than once, as in a loop
         self._aims: dict[bytes, str] = {}  # the branch whose threshold each probe lies beside

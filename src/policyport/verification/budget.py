@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 
 from policyport.contract.findings import Finding, note
+from policyport.contract.manifest import Manifest
 
 LONG_EPISODE = 2000  # steps
-# Multiplications in each target: on made-up inputs, in each episode of an environment, and in the long one.
-_FOR_INPUTS, _FOR_AN_EPISODE, _FOR_THE_LONG_EPISODE = 2e10, 2e11, 1e12
+# Multiplications in each target: on made-up inputs, in the long episode, and in any other episode or check.
+_FOR_INPUTS, _FOR_THE_LONG_EPISODE, _FOR_A_CHECK = 2e10, 1e12, 2e11
 _USUAL_INPUTS = 256
 SMALLEST_SHARE = 0.2
 _FEWEST_STEPS = 50
@@ -15,7 +16,12 @@ _FEWEST_STEPS = 50
 
 @dataclass(frozen=True)
 class Budget:
-    work: int = 0  # of one step
+    work: int = 0  # of one run of the network
+    steps_per_plan: int = 1
+
+    @staticmethod
+    def of(manifest: Manifest) -> "Budget":
+        return Budget(manifest.work, manifest.steps_per_plan)
 
     @property
     def share(self) -> float:
@@ -25,19 +31,23 @@ class Budget:
     def some(self, usual: int) -> int:
         return math.ceil(usual * self.share)
 
+    @property
+    def runs(self) -> int:
+        """Say how often one check can run the network."""
+        return int(_FOR_A_CHECK / max(self.work, 1))
+
     def episode_steps(self, usual: int) -> int:
-        return self._steps(usual, _FOR_AN_EPISODE)
+        return min(usual, max(self.runs * self.steps_per_plan, _FEWEST_STEPS))
 
     @property
     def long_episode(self) -> int:
-        return self._steps(LONG_EPISODE, _FOR_THE_LONG_EPISODE)
+        affordable = int(_FOR_THE_LONG_EPISODE / max(self.work, 1))
+        return min(LONG_EPISODE, max(affordable, _FEWEST_STEPS, 2 * self.steps_per_plan + 1))
 
     def findings(self, steps: int) -> list[Finding]:
         text = (
-            f"A step costs about as much as {self.work / 1e6:,.0f} million multiplications, so the checks "
-            f"made {self.share:.0%} of their usual inputs, of every kind: the trace has {steps} steps."
+            f"A {'plan' if self.steps_per_plan > 1 else 'step'} costs about as much as "
+            f"{self.work / 1e6:,.0f} million multiplications, so the checks made {self.share:.0%} of their "
+            f"usual inputs, of every kind: the trace has {steps} steps."
         )
         return [note("budget", text)] if self.share < 1 else []
-
-    def _steps(self, usual: int, multiplications: float) -> int:
-        return min(usual, max(int(multiplications / max(self.work, 1)), _FEWEST_STEPS))

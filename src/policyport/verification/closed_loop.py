@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from policyport.contract.spaces import flatten, nest, pick
 from policyport.contract.trace import Arrays, Trace, concatenate
 from policyport.environments import Environment, Episode, play
 from policyport.runtime.inputs import InputReader
-from policyport.runtime.noise import neutral_noise
+from policyport.runtime.noise import noise_for_checks
 from policyport.runtime.policy import Policy
 from policyport.runtime.runners import Runner
 from policyport.verification.budget import Budget
@@ -39,26 +39,29 @@ class ClosedLoop:
     manifest: Manifest
     episodes: int
     target_return: float | None
-    budget: Budget = field(default_factory=Budget)
 
     @property
     def max_steps(self) -> int:
         size = sum(math.prod(spec.shape) for spec in self.manifest.signature.having(Role.OBSERVATION))
-        return min(self.budget.episode_steps(MAX_EPISODE_STEPS), math.ceil(_MAX_EPISODE_VALUES / size))
+        return min(
+            Budget.of(self.manifest).episode_steps(MAX_EPISODE_STEPS), math.ceil(_MAX_EPISODE_VALUES / size)
+        )
 
     def original(self, oracle: Oracle) -> Rollouts:
-        recorder = _Recorder(oracle, self.target_return)
+        noise: Arrays = {}
+        recorder = _Recorder(oracle, self.target_return, noise)
         actions = self.manifest.signature.having(Role.ACTION)
 
         def act(observation: Any, **keywords: Any) -> Any:
             outputs = recorder.see(observation, **keywords)
             return nest(self.manifest.action_space, {spec.path: outputs[spec.name][0] for spec in actions})
 
-        return Rollouts(self._play(act, recorder.reset), recorder.trace())
+        return Rollouts(self._play(act, recorder.reset, noise), recorder.trace())
 
     def export(self, runner: Runner) -> list[Episode]:
-        policy = self._policy(runner)
-        return self._play(policy.act, lambda: policy.reset(target_return=self.target_return))
+        noise: Arrays = {}
+        policy = self._policy(runner, noise)
+        return self._play(policy.act, lambda: policy.reset(target_return=self.target_return), noise)
 
     def episode(self, runner: Runner, seed: int, max_steps: int = MAX_EPISODE_STEPS) -> Episode:
         """One episode as in production, where a sampling policy draws. `seed` fixes its noise too."""
@@ -70,7 +73,8 @@ class ClosedLoop:
         self, oracle: Oracle, judge: Judge, target: str, runner: Runner
     ) -> tuple[list[Episode], Check]:
         """The export drives through `Policy.act`, as in production. The original is asked at each step."""
-        recorder, policy = _Recorder(oracle, self.target_return), self._policy(runner)
+        noise: Arrays = {}
+        recorder, policy = _Recorder(oracle, self.target_return, noise), self._policy(runner, noise)
         actions = self.manifest.signature.having(Role.ACTION)
         taken: list[Arrays] = []
 
@@ -91,7 +95,7 @@ class ClosedLoop:
             return action
 
         try:
-            episodes, seen = self._play(act, reset), recorder.trace()
+            episodes, seen = self._play(act, reset, noise), recorder.trace()
         except EngineFault as fault:
             return [], Check(target, "closed loop", len(taken), mismatch=fault.args[0])
         expected = Trace(
@@ -99,25 +103,31 @@ class ClosedLoop:
         )
         return episodes, judge.check(target, "closed loop", expected, concatenate(taken))
 
-    def _policy(self, runner: Runner) -> Policy:
-        neutral = neutral_noise(self.manifest.signature.having(Role.NOISE), 1)
-        return Policy(self.manifest, (lambda inputs: runner({**inputs, **neutral})) if neutral else runner)
+    def _policy(self, runner: Runner, noise: Arrays) -> Policy:
+        has_noise = self.manifest.signature.having(Role.NOISE)
+        return Policy(self.manifest, (lambda inputs: runner({**inputs, **noise})) if has_noise else runner)
 
-    def _play(self, act: Callable[..., Any], reset: Callable[[], None]) -> list[Episode]:
+    def _play(self, act: Callable[..., Any], reset: Callable[[], None], noise: Arrays) -> list[Episode]:
+        """Play each episode. Its seed also fixes the noise, which `noise` holds for the present step."""
+
+        def with_next_noise(observation: Any, **keywords: Any) -> Any:
+            noise.update(noise_for_checks(self.manifest, 1, rng))
+            return act(observation, **keywords)
+
         played = []
         for seed in range(self.episodes):
+            rng = np.random.default_rng(seed)
             reset()
-            played.append(play(self.env, self.manifest.signature, act, seed, self.max_steps))
+            played.append(play(self.env, self.manifest.signature, with_next_noise, seed, self.max_steps))
         return played
 
 
 class _Recorder:
     """Follows an episode with the original, and writes down what it would do."""
 
-    def __init__(self, oracle: Oracle, target_return: float | None) -> None:
-        self._oracle, self._target_return = oracle, target_return
+    def __init__(self, oracle: Oracle, target_return: float | None, noise: Arrays) -> None:
+        self._oracle, self._target_return, self._noise = oracle, target_return, noise
         self._reader = InputReader(oracle.manifest)
-        self._noise = neutral_noise(oracle.manifest.signature.having(Role.NOISE), 1)
         self._steps: list[Trace] = []
         self._floats = [x for x in oracle.manifest.signature.having(Role.OBSERVATION) if x.dtype == "float32"]
         self._unrounded: list[Arrays] = []

@@ -9,7 +9,6 @@ from policyport.contract.signature import Role
 from policyport.contract.spaces import Box, leaves
 from policyport.contract.trace import Arrays, Trace
 from policyport.verification.boundaries import boundary_probes
-from policyport.verification.budget import Budget
 from policyport.verification.judge import Judge
 from policyport.verification.oracle import Oracle
 from policyport.verification.probes import usual_inputs
@@ -104,7 +103,7 @@ def _made_up(oracle: Oracle, original: Original, features: Arrays, rng: np.rando
         }
         traces.append(Trace(usual.inputs | copies, usual.episode_start))
     answered = oracle.answer(usual).steps
-    if answered and (near := boundary_probes(oracle, Trace.join(answered), rng, Budget(original.work))):
+    if answered and (near := boundary_probes(oracle, Trace.join(answered), rng)):
         traces.append(near)
     unrounded = [{name: _unrounded(x.inputs[name], features[name], rng) for name in features} for x in traces]
     return [replace(trace, unrounded=values) for trace, values in zip(traces, unrounded, strict=True)]

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from policyport.contract.errors import InputError
-from policyport.contract.findings import left_to_user
+from policyport.contract.findings import left_to_user, not_checked
 from policyport.contract.infinity import SIGNS, InfinityLimits, Span
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.spaces import leaves
 from policyport.contract.trace import Trace
+from policyport.runtime.policy import no_infinity
 from policyport.runtime.runners import Runner
 from policyport.verification.budget import Budget
 from policyport.verification.compare import differences
@@ -27,6 +28,10 @@ from policyport.verification.report import Report
 _STEPS = 3  # of each trial. The last is finite, and shows what the others left in the state.
 _SINGLES, _SUBSETS = 12, 4
 _QUICK_SEARCH, _LONG_SEARCH = 32, 4096  # trials
+_FEWEST_RUNS = 50  # of the network, to try the samples and make a quick search
+_TOO_COSTLY = not_checked(
+    "infinity", "Infinite readings, for which the budget is spent. Python refuses them."
+)
 _KEEP_IT_OUT = left_to_user(
     "infinity-differs",
     "keeping infinite readings from it outside Python, as it takes some unlike the original",
@@ -69,7 +74,6 @@ def limit_infinity(
     trace: Trace,
     report: Report,
     reduced: Collection[str],
-    budget: Budget,
 ) -> None:
     """Compare each runner with `witness` on infinite readings, and put the limits that it needs in `report`.
 
@@ -78,10 +82,12 @@ def limit_infinity(
     infinities = _Infinities(manifest, trace)
     if not len(infinities.allowed) or not len(infinities.finite_steps):
         return
+    if Budget.of(manifest).runs < _FEWEST_RUNS:
+        report.infinity |= dict.fromkeys(runners, no_infinity(manifest))
+        report.add(_TOO_COSTLY)
+        return
     for target, runner in runners.items():
-        trials = _Trials(
-            manifest, infinities, witness, target_actor(manifest, runner), report.tolerance, budget
-        )
+        trials = _Trials(manifest, infinities, witness, target_actor(manifest, runner), report.tolerance)
         if any(map(trials.is_wrong, infinities.samples())) or target in reduced:
             limits = trials.limits()
             report.infinity[target] = replace(limits, any_one=limits.any_one and target not in reduced)
@@ -145,7 +151,6 @@ class _Trials:
     witness: Actor
     target: Actor
     tolerance: float
-    budget: Budget
     gave_other_number: bool = False  # for a continuous action that is finite in the witness too
 
     def is_wrong(self, numbers: np.ndarray) -> bool:
@@ -171,7 +176,8 @@ class _Trials:
         allowed = self.infinities.allowed
         # Only where the policy takes some infinities and not others is there much to search for.
         is_mixed = len({self.is_right(one) for one in _singles(allowed)}) > 1
-        count = self.budget.episode_steps(_LONG_SEARCH) if is_mixed else self.budget.some(_QUICK_SEARCH)
+        budget = Budget.of(self.manifest)
+        count = min(_LONG_SEARCH, budget.runs) if is_mixed else budget.some(_QUICK_SEARCH)
         taken = self._search(allowed, count)
         if 0 < len(taken) < len(allowed):
             # A layer that saturates takes any one infinity, so each search keeps the first that it tries.

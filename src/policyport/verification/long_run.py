@@ -9,6 +9,7 @@ from policyport.contract.progress import with_progress
 from policyport.contract.signature import Role
 from policyport.contract.trace import Arrays, Trace
 from policyport.runtime.runners import Runner
+from policyport.verification.budget import Budget
 from policyport.verification.compare import differences
 from policyport.verification.judge import Judge, show
 from policyport.verification.oracle import Oracle, OutsideDomain, is_finite
@@ -19,7 +20,7 @@ from policyport.verification.stability import JUMP
 NAME = "long episode"
 _USUAL_STEPS = 96  # a trace starts with real inputs, or with made-up ones of the usual size
 _MOST_BYTES = 2**27  # of one input over the episode. A larger one, such as a camera's, stands still.
-_STATES = 64
+_STATES, _RUNS_FOR_A_STATE = 64, 3
 _ROUNDED_FROM = 2**22  # a larger count loses bits in float32, so that a sine of it is a matter of rounding
 _LATE = "it agrees early in an episode, and not later: a state drifts or overflows."
 _OVERFLOW = "its integer arithmetic differs on large numbers, which a long episode reaches."
@@ -77,7 +78,8 @@ def check_integer_state(
 ) -> list[Check]:
     """Hold each target to the ONNX file, which has the original's own integers, on states of every size."""
     signature, onnx, tried = judge.manifest.signature, runners["onnx"], list[tuple[Arrays, Arrays]]()
-    for row in rng.integers(min(len(trace), _USUAL_STEPS), size=_STATES):
+    affordable = Budget.of(judge.manifest).runs // _RUNS_FOR_A_STATE
+    for row in rng.integers(min(len(trace), _USUAL_STEPS), size=min(_STATES, affordable)):
         inputs = trace.take(np.array([row])).inputs
         after = onnx(inputs | signature.initial_state(1))
         inputs |= {before.name: after[following.name] for before, following in signature.state_pairs}

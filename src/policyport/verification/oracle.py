@@ -47,6 +47,7 @@ class Oracle:
         self._keywords = manifest.signature.having(*_KEYWORDS)
         self._actions = manifest.signature.having(Role.ACTION)
         self._extras = manifest.signature.having(Role.EXTRA)
+        self._noise = manifest.signature.having(Role.NOISE) if manifest.needs_noise else ()
 
     def step(
         self, inputs: Arrays, state: Any = None, *, sample: bool = False, taken: Any = None
@@ -58,9 +59,9 @@ class Oracle:
         # Copies, because a forward pass may write to its inputs.
         parts = {spec.path: inputs[spec.name].copy() for spec in self._observation}
         keywords = {spec.role.value: inputs[spec.name].copy() for spec in self._keywords}
-        query = ReferenceInput(
-            nest(self.manifest.observation_space, parts), state, taken=taken, sample=sample, **keywords
-        )
+        observation = nest(self.manifest.observation_space, parts)
+        noise = [(spec, inputs[spec.name]) for spec in self._noise]
+        query = ReferenceInput(observation, state, taken=taken, sample=sample, noise=noise, **keywords)
         try:
             answer = self._reference(query)
             outputs = {spec.name: _row(spec, pick(answer.action, spec.path)) for spec in self._actions}

@@ -9,7 +9,7 @@ from policyport.contract.reference import InputStatistics, Original
 from policyport.contract.signature import Role, TensorSpec
 from policyport.contract.spaces import LARGE_BOUND, Leaf, box, leaves
 from policyport.contract.trace import Arrays, Trace
-from policyport.runtime.noise import neutral_noise
+from policyport.runtime.noise import noise_for_checks
 from policyport.verification.budget import SMALLEST_SHARE, Budget
 
 EDGE = math.inf
@@ -23,7 +23,7 @@ _LARGEST_ID = 2**24  # a bound beyond this says nothing about where the integers
 
 
 def probe_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
-    share = _affordable_share(manifest, original)
+    share = _affordable_share(manifest)
     episodes = [(math.ceil(length * share), width) for length, width in _EPISODES]
     episodes[0] = (max(episodes[0][0], original.episode_length), episodes[0][1])
     return Trace.join([_drawn(manifest, original, length, width, rng) for length, width in episodes])
@@ -32,15 +32,13 @@ def probe_inputs(manifest: Manifest, original: Original, rng: np.random.Generato
 def usual_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
     """Make short episodes that lie where the policy's real inputs most likely do."""
     count, length = _USUAL_EPISODES
-    episodes = range(math.ceil(count * _affordable_share(manifest, original)))
+    episodes = range(math.ceil(count * _affordable_share(manifest)))
     return Trace.join([_drawn(manifest, original, length, 1.0, rng) for _ in episodes])
 
 
 def exact_inputs(manifest: Manifest, original: Original, rng: np.random.Generator) -> Trace:
     """Make what random draws never hit, and grids and padding often do: zeros, whole numbers and ties."""
-    probes = _drawn(
-        manifest, original, math.ceil(_EXACT_STEPS * _affordable_share(manifest, original)), 3.0, rng
-    )
+    probes = _drawn(manifest, original, math.ceil(_EXACT_STEPS * _affordable_share(manifest)), 3.0, rng)
     for name, leaf in _free_parts(manifest).items():
         values = probes.inputs[name]
         whole = np.rint(values) + 0.0  # which is never a negative zero
@@ -80,7 +78,7 @@ def nearby_inputs(manifest: Manifest, original: Original, real: Arrays, rng: np.
     Scaling keeps signs, zeros and, in most rows, whole numbers, which may be ids. Other rows also get a few
     made-up elements.
     """
-    count = math.ceil(_NEARBY_STEPS * _affordable_share(manifest, original))
+    count = math.ceil(_NEARBY_STEPS * _affordable_share(manifest))
     inputs = _drawn(manifest, original, count, 1.0, rng).inputs
     rows, free = rng.integers(len(next(iter(real.values()))), size=count), _free_parts(manifest)
     for name in real:
@@ -98,10 +96,10 @@ def nearby_inputs(manifest: Manifest, original: Original, real: Arrays, rng: np.
     return Trace(inputs, np.arange(count) % 24 == 0).take(np.sort(list(distinct.values())))
 
 
-def _affordable_share(manifest: Manifest, original: Original) -> float:
+def _affordable_share(manifest: Manifest) -> float:
     size = sum(math.prod(spec.shape) for spec in manifest.signature.step_inputs)
     share = _ELEMENT_BUDGET / size / sum(length for length, _ in _EPISODES)
-    return float(np.clip(share, SMALLEST_SHARE, Budget(original.work).share))
+    return float(np.clip(share, SMALLEST_SHARE, Budget.of(manifest).share))
 
 
 def _free_parts(manifest: Manifest) -> dict[str, Leaf]:
@@ -113,7 +111,7 @@ def _free_parts(manifest: Manifest) -> dict[str, Leaf]:
 def _drawn(
     manifest: Manifest, original: Original, length: int, width: float, rng: np.random.Generator
 ) -> Trace:
-    """Draw one episode, with neutral noise."""
+    """Draw one episode. Its noise is neutral, unless the policy needs real noise."""
     inputs = {}
     spaces = leaves(manifest.observation_space)
     for spec in manifest.signature.step_inputs:
@@ -134,7 +132,7 @@ def _drawn(
         if example is not None and length == 1:
             values = example
         inputs[spec.name] = values.astype(spec.dtype)
-    inputs |= neutral_noise(manifest.signature.having(Role.NOISE), length)
+    inputs |= noise_for_checks(manifest, length, rng)
     return Trace(inputs, np.arange(length) == 0)
 
 

@@ -9,7 +9,6 @@ from policyport.contract.reference import Original
 from policyport.contract.trace import Arrays, Trace
 from policyport.runtime.runners import Runner
 from policyport.verification.boundaries import boundary_probes
-from policyport.verification.budget import Budget
 from policyport.verification.oracle import Oracle, OutsideDomain, PastTheLimit
 from policyport.verification.probes import exact_inputs, large_integers, nearby_inputs, probe_inputs
 from policyport.verification.stability import stable_steps
@@ -39,9 +38,7 @@ class Prober:
         if self._outside and real:
             found += self._answered(nearby_inputs(manifest, original, real, rng))
         if found:
-            found += self._answered(
-                boundary_probes(self.oracle, Trace.join(found), rng, Budget(original.work))
-            )
+            found += self._answered(boundary_probes(self.oracle, Trace.join(found), rng))
         parts = self._stable(found + self._answered(large_integers(manifest, original, rng)))
         return parts + self._stable(self._answered(exact_inputs(manifest, original, rng)), are_exact=True)
 

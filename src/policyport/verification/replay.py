@@ -11,10 +11,12 @@ from policyport.contract.progress import with_progress
 from policyport.contract.signature import Role, Signature
 from policyport.contract.trace import Arrays, Trace, concatenate
 from policyport.runtime.runners import Runner
+from policyport.verification.budget import Budget
 from policyport.verification.judge import Judge
 from policyport.verification.report import Check, Mismatch
 
 MANY_ROWS = 37  # a prime, so that engines meet both whole tiles and a remainder
+_FEWEST_ROWS, _FEWEST_CALLS = 2, 2  # for a network that is too costly for more
 _MOST_BATCH_STEPS = 32
 _ROWS_INTERFERE = (
     "one row alone is right, so rows of a batch affect each other, or the batch size is built in."
@@ -34,7 +36,7 @@ def replay(judge: Judge, target: str, runner: Runner, trace: Trace) -> list[Chec
 
 
 def replay_together(judge: Judge, target: str, runner: Runner, trace: Trace, alone: Check) -> Check:
-    together = _replay(judge, target, runner, trace, _lanes(trace, judge.manifest.signature))
+    together = _replay(judge, target, runner, trace, _lanes(trace, judge.manifest))
     if alone.passed and together.mismatch:
         return replace(together, mismatch=replace(together.mismatch, cause=_ROWS_INTERFERE))
     return together
@@ -119,17 +121,18 @@ def _replay(judge: Judge, target: str, runner: Runner, trace: Trace, schedule: n
     return judge.check(target, name, trace.take(steps), outputs, steps)
 
 
-def _lanes(trace: Trace, signature: Signature) -> np.ndarray:
+def _lanes(trace: Trace, manifest: Manifest) -> np.ndarray:
     """A schedule in which neighbouring rows hold unrelated steps, and reset at different times."""
-    rng = np.random.default_rng(0)
-    if not signature.state_pairs:
-        calls = -(-len(trace) // MANY_ROWS)
-        return np.resize(rng.permutation(len(trace)), (calls, MANY_ROWS))
+    rng, runs = np.random.default_rng(0), Budget.of(manifest).runs
+    rows = MANY_ROWS if runs >= _FEWEST_CALLS * MANY_ROWS else _FEWEST_ROWS
+    if not manifest.signature.state_pairs:
+        return np.resize(rng.permutation(len(trace)), (-(-len(trace) // rows), rows))
     episodes = trace.episodes()
-    calls = min(max(map(len, episodes)), _MOST_BATCH_STEPS)
+    calls = min(max(map(len, episodes)), _MOST_BATCH_STEPS, max(runs // rows, _FEWEST_CALLS))
+    openings = {0: [max(episodes, key=len)], 1: [episodes[-1][:1]]}  # one row goes on while the next resets
     lanes = []
-    for lane in range(MANY_ROWS):
-        order = [max(episodes, key=len)] if lane % 4 == 0 else []
-        order += [episodes[index][: rng.integers(1, calls + 1)] for index in rng.permutation(len(episodes))]
+    for lane in range(rows):
+        others = [episodes[index][: rng.integers(1, calls + 1)] for index in rng.permutation(len(episodes))]
+        order = [*openings.get(lane % 4, []), *others]
         lanes.append(list(itertools.islice(itertools.chain.from_iterable(itertools.cycle(order)), calls)))
     return np.array(lanes).T

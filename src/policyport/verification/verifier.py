@@ -62,8 +62,16 @@ class Verifier:
     report: Report
     loop: ClosedLoop | None
     recording: Trace | None = None  # of the real policy, from --trace
-    budget: Budget = field(default_factory=Budget)
     _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    @property
+    def budget(self) -> Budget:
+        return Budget.of(self.manifest)
+
+    @property
+    def _has_separate_draws(self) -> bool:
+        """Whether the policy samples, and the steps that it is compared on have only neutral noise."""
+        return bool(self.manifest.signature.having(Role.NOISE)) and not self.manifest.needs_noise
 
     @property
     def _judge(self) -> Judge:
@@ -76,8 +84,6 @@ class Verifier:
         )
         oracle = Oracle(self.manifest, original.reference, self.runners["onnx"] if has_limit else None)
         sides = BranchChecks(branches, self._judge, original, self._rng) if branches else None
-        self.budget = Budget(original.work)
-        self.loop = self.loop and replace(self.loop, budget=self.budget)
         self.report.witness += [original.witness.value, *original.more_witnesses]
         recorded = oracle.answer(self.recording) if self.recording else None
         played = self._rollouts(oracle)
@@ -94,11 +100,12 @@ class Verifier:
         episode = self._long_episode(oracle, original, trace) if self.report.passed else None
         if sides and self.report.passed:
             self._cover_branches(sides, trace, episode, has_limit)
-        if self.report.passed and self.manifest.signature.having(Role.NOISE):
-            trace = self._compare_draws(oracle, original, trace, uses_all=not branches)
+        if self.report.passed and self._has_separate_draws:
+            uses_all = not branches and self.manifest.steps_per_plan == 1
+            trace = self._compare_draws(oracle, original, trace, uses_all)
         if self.report.passed:
             onnx = {"onnx": self.runners["onnx"]}
-            limit_infinity(self.manifest, original_actor(oracle), onnx, trace, self.report, (), self.budget)
+            limit_infinity(self.manifest, original_actor(oracle), onnx, trace, self.report, ())
         if self.loop and self.report.passed:
             _note_bounds(self.manifest, self.loop.env, trace, self.report)
             for target, runner in self.runners.items():
@@ -112,7 +119,7 @@ class Verifier:
     def against_trace(self, trace: Trace) -> None:
         signature = self.manifest.signature
         self._replay(trace)
-        if signature.having(Role.NOISE):
+        if self._has_separate_draws:
             self.report.add(_NO_DISTRIBUTION if trace.drawn else _NO_DRAWS)
         if missing := ", ".join(x.name for x in signature.step_outputs if x.name not in trace.outputs):
             self.report.add(not_checked("not-in-trace", f"{missing}: the trace does not hold them."))
@@ -124,7 +131,7 @@ class Verifier:
 
     def with_real_noise(self, trace: Trace) -> Trace:
         """Give a sampling policy's trace steps with real noise, if it has none, and replay those."""
-        if trace.drawn or not (self.report.passed and self.manifest.signature.having(Role.NOISE)):
+        if trace.drawn or not (self.report.passed and self._has_separate_draws):
             return trace
         trace = replace(trace, drawn=drawn_steps(self._judge, self.runners["onnx"], trace, self._rng))
         for target, runner in self.runners.items():
@@ -137,7 +144,7 @@ class Verifier:
         if self.report.passed and self.manifest.kind == "policy":
             witness = target_actor(self.manifest, self.runners["onnx"], self.report.infinity.get("onnx"))
             others = {name: runner for name, runner in self.runners.items() if name != "onnx"}
-            limit_infinity(self.manifest, witness, others, trace, self.report, reduced, self.budget)
+            limit_infinity(self.manifest, witness, others, trace, self.report, reduced)
 
     def against_recording(self, recording: Trace) -> None:
         """Replay the real policy's steps in targets that agree with the policy as it was passed."""
@@ -263,7 +270,7 @@ class Verifier:
             _log.info(f"Replaying {len(trace)} steps in {target}")
             self.report.checks += replay(self._judge, target, runner, trace)
             self.report.checks += replay_drawn(self._judge, target, runner, trace)
-        if self.report.passed and self.manifest.signature.having(Role.NOISE):
+        if self.report.passed and self._has_separate_draws:
             self.report.checks += check_same_noise(self._judge, self.runners, trace, self._rng)
 
     def record(self, name: str, episodes: list[Episode]) -> None:

@@ -18,6 +18,8 @@ from policyport.contract.findings import not_checked
 from policyport.contract.manifest import LeftWrapper, Manifest
 from policyport.contract.walks import DEFAULT_COMMAND, DEFAULT_SECONDS
 from policyport.environments import Environment, EnvironmentSpec, open_environment
+from policyport.environments.environment import Rekeyed
+from policyport.environments.lerobot import places_of
 from policyport.environments.torchrl import is_torchrl
 from policyport.environments.unwrapping import without
 from policyport.environments.wrappers import UNSEEN_WORKERS, all_wrappers, first_member, wrapped
@@ -50,7 +52,7 @@ def opened(
     policy's controller, which follows `command` for `seconds`.
     """
     if env is None or isinstance(env, Environment):
-        yield as_exported_for(env, manifest.wrappers, manifest.wrappers_left) if env and manifest else env
+        yield _for_policy(env, manifest) if env and manifest else env
         return
     _log.info("Making the environment")
     name = env if isinstance(env, str) else ""
@@ -68,7 +70,13 @@ def opened(
         location, _, factory = name.rpartition(":")
         name, env = f"{Path(location).name}:{factory}", partial(load_object, name)
     with open_environment(env, name, renders) as made:
-        yield as_exported_for(made, manifest.wrappers, manifest.wrappers_left) if manifest else made
+        yield _for_policy(made, manifest) if manifest else made
+
+
+def _for_policy(env: Environment, manifest: Manifest) -> Environment:
+    env, taken = as_exported_for(env, manifest.wrappers, manifest.wrappers_left), manifest.observation_space
+    places = places_of(taken.spaces, env.spec.observation_space) if isinstance(taken, spaces.Dict) else {}
+    return Rekeyed(env, places) if places else env
 
 
 def is_scene(env: Any) -> bool:

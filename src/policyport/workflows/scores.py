@@ -40,7 +40,7 @@ def compare_scores(
     """Check each target's scores against the original's, for a policy whose actions alone prove little."""
     scores = {action: spec for action, spec in captured.scores.items() if action in trace.scores}
     if not scores:
-        if trace.drawn is None:  # or else its draws have been compared
+        if trace.drawn is None and not captured.manifest.needs_noise:  # or else its draws have been compared
             way_on = "" if report.env else "With --env it is also checked on real observations."
             report.add(warning("one-action", _ONE_ACTION, way_on))
         return

@@ -53,7 +53,8 @@ def memory_error(names: Iterable[str], reason: str = "") -> InputError:
     return InputError(
         f"The policy keeps memory in {', '.join(names)}: calls change that, and later actions depend on it. "
         f"An export would freeze it{reason}. Make it a state that the policy takes and returns (for a plain "
-        "module or function, with example_state=), or stop changing it in eval mode."
+        "module or function, with example_state=), or stop changing it in eval mode. If it is a queue of "
+        "planned actions, return the whole chunk instead, and pass --set chunk_steps=N or --set ensemble=M."
     )
 
 

@@ -76,9 +76,10 @@ class Sampler:
         """Give an example row of each noise input."""
         return [torch.full((1, *draw.shape), 0.5) for draw in self._inputs]
 
-    def declare(self, noise: Noise) -> list[Tensor]:
-        """Ask for a noise input for each draw."""
-        names = ["action"] if len(self._inputs) == 1 else [f"action_{i}" for i in range(len(self._inputs))]
+    def declare(self, noise: Noise, names: Sequence[str] = ()) -> list[Tensor]:
+        """Ask for a noise input for each draw, under the `names` if there is one for each."""
+        if len(names) != (count := len(self._inputs)):
+            names = ["action"] if count == 1 else [f"action_{i}" for i in range(count)]
         return [getattr(noise, x.kind)(name, x.shape) for name, x in zip(names, self._inputs, strict=True)]
 
     def _settle(self, axes: list[int | None], draws: Sequence[Draw]) -> None:

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 
 _LARGEST_MATRIX = 64  # each row of one is a dozen ops
 _SHIFT = 6  # from here up, a few terms of Stirling's series are exact in float32
@@ -165,6 +167,22 @@ def _copy_sign(x: torch.Tensor, sign: Any) -> torch.Tensor:
     return torch.where(_is_negative(torch.as_tensor(sign) * 1.0), -x.abs(), x.abs())
 
 
+def _interpolate(x: torch.Tensor, size: Any = None, scale_factor: Any = None, **options: Any) -> torch.Tensor:
+    """Resize with antialiasing by one constant matrix for each axis, which PyTorch itself works out."""
+    if not options.get("antialias") or not x.is_floating_point():
+        return functional.interpolate(x, size, scale_factor, **options)
+
+    def matrix(axis: int) -> torch.Tensor:
+        length = int(x.shape[2 + axis])
+        wanted = np.broadcast_to(scale_factor if size is None else size, 2)[axis].item()
+        asked = {"scale_factor": (1.0, wanted)} if size is None else {"size": (length, wanted)}
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            values = functional.interpolate(torch.eye(length)[None, None], **asked, **options)[0, 0].numpy()
+        return torch.from_numpy(values).to(x.dtype)
+
+    return ((x @ matrix(1)).mT @ matrix(0)).mT
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("atan2", "arctan2"), _atan2),
     "binary_cross_entropy_with_logits": _cross_entropy_of_logits,
@@ -172,6 +190,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "copysign": _copy_sign,
     "digamma": _digamma,
     "hypot": lambda x, y: (x * x + y * y).sqrt(),
+    "interpolate": _interpolate,
     "kthvalue": _kth_value,
     "lgamma": _log_gamma,
     **dict.fromkeys(("linalg_cholesky", "cholesky"), _cholesky),

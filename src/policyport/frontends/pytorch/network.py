@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from policyport.contract.branches import LoopLimit
@@ -29,15 +30,26 @@ class TorchNetwork:
     step: Callable[[Any, StepInput], StepOutput]
     patches: Sequence[Patch] = ()  # what its framework needs replaced for the step to run on tensors
     memory: Sequence[str] = ()  # the module's attributes that the step treats as state, for one row
+    one_row_only: bool = False
+    noise_names: Sequence[str] = ()  # of its draws, in their order
 
     def trace(
         self, inputs: StepInput, example: StepInput, noise: Noise | None, limit: LoopLimit
     ) -> TracedStep:
         copy = traceable_copy(self.module)
-        one_row_only = record_scripts(copy) or bool(self.memory)
+        one_row_only = record_scripts(copy) or bool(self.memory) or self.one_row_only
         step = partial(self._patched_step, copy)
         try:
-            traced = trace_step(copy, step, inputs, example, noise, limit, one_row_only=one_row_only)
+            traced = trace_step(
+                copy,
+                step,
+                inputs,
+                example,
+                noise,
+                limit,
+                one_row_only=one_row_only,
+                noise_names=self.noise_names,
+            )
         except InputError as error:
             refuse_quantised_graphs(copy)
             if not self.memory or isinstance(error, (LackingOp, QuantisedError, MissingFacts)):
@@ -57,6 +69,18 @@ class TorchNetwork:
     def _patched_step(self, module: Any, inputs: StepInput) -> StepOutput:
         with patched(*self.patches):
             return self.step(module, inputs)
+
+
+def trace_function(module: torch.nn.Module, function: Callable[[Any, Any], Any], tensors: Any) -> Any:
+    """Add `function(module, tensors)` to the graph of `tensors`, as it acts on one row of them."""
+    inputs = StepInput(tensors)
+    example = trees.map_arrays(lambda x: np.ones((1, *x.shape), x.dtype), inputs)
+    network = TorchNetwork(module, lambda own, x: StepOutput(function(own, x.observation)), one_row_only=True)
+    return network.trace(inputs, example, None, _no_open_loop).output.action
+
+
+def _no_open_loop(place: str) -> int:
+    raise InputError(f"The loop at {place} has no bound. Give it one in its own code.")
 
 
 def either(started: torch.Tensor, later: Any, first: Any) -> Any:

@@ -65,6 +65,20 @@ def while_loop(
         _is_in_loop.reset(token)
 
 
+def traced_loop(
+    name: str, count: int, body: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], initial: torch.Tensor
+) -> torch.Tensor:
+    """Trace `count` times `x = body(iteration, x)` as one loop, where the iteration is a tensor of [1].
+
+    This is only for the function of a network. Outside a trace the body runs once, which a rehearsal needs.
+    """
+    first = torch.zeros(1, dtype=torch.int32)
+    if not torch.compiler.is_exporting():
+        return body(first, initial)
+    entered = _marked("Enter", [first, initial], [first, initial], loop=next(_numbers))
+    return _marked("Repeat", [*entered, body(*entered)], [initial], count=count, name=name)[0]
+
+
 def _holds(condition: Any) -> bool:
     """Read a condition out of sight of the search for ways, since a trace will not branch on it."""
     with torch._C.DisableTorchFunction():

@@ -43,6 +43,7 @@ def trace_step(
     limit: LoopLimit,
     *,
     one_row_only: bool = False,
+    noise_names: Sequence[str] = (),
 ) -> TracedStep:
     """Trace `step`, which may use the weights of `module`, as `Network.trace` describes.
 
@@ -69,7 +70,7 @@ def trace_step(
             rows, batch, results = 1, "", _rehearse(flat, row, one_row_only=True)[1]
             ways = _explore(flat, row, sampler, limit)
             graph = ways.trace(flat, row + sampler.neutral())
-        draws = sampler.declare(noise) if noise else []
+        draws = sampler.declare(noise, noise_names) if noise else []
 
     # A bare squeeze() drops the batch axis from a batch of one.
     loses_batch = rows == 1 or any(_squeezes_all(node) for node in graph.graph)

@@ -53,6 +53,13 @@ def _softplus(x: Value) -> Value:
     return ops.maximum(x, _log1p(ops.exp(ops.minimum(x, 20))))  # from 20 on, softplus(x) rounds to x
 
 
+def _mish(x: Value) -> Value:
+    """Compute x tanh(log(1 + e^x)), in which the logarithm cancels."""
+    power = ops.exp(ops.minimum(x, 20))
+    excess = power * (power + 2)
+    return x * (excess / (excess + 2))
+
+
 def _cosh(x: Value) -> Value:
     root = ops.exp(ops.absolute(x) * 0.5)  # exp(x) itself overflows before cosh does
     return root * 0.5 * root + 0.5 / root / root
@@ -106,7 +113,7 @@ rules(
     Swish=lambda x, *, alpha=1.0: x * ops.sigmoid(x * alpha),
     Softplus=_softplus,
     Softsign=lambda x: x / (ops.absolute(x) + 1),
-    Mish=lambda x: x * ops.tanh(_softplus(x)),
+    Mish=_mish,
     Shrink=lambda x, *, bias=0.0, lambd=0.5: ops.select(
         x < -lambd, x + bias, ops.select(x > lambd, x - bias, 0)
     ),

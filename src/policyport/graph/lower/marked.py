@@ -37,12 +37,25 @@ def _leave(first: Value, again: Value, *values: Value, name: str) -> tuple[Value
         return tuple(control.loop(None, [going, *initial], body, stops_early=True)[1:])
 
 
+def _repeat(counter: Value, *values: Value, count: int, name: str) -> tuple[Value, ...]:
+    entered, results = values[: len(values) // 2], values[len(values) // 2 :]
+
+    def body(iteration: Value, carried: Sequence[Value]) -> list[Value]:
+        counted = ops.reshape(ops.cast(iteration, counter.dtype), counter.shape)
+        return spliced(results, {counter: counted, **dict(zip(entered, carried, strict=True))})
+
+    with in_layer(name):
+        initial = [ops.made_by(x, "entered") or x for x in entered]
+        return tuple(control.loop(count, initial, body, stops_early=False))
+
+
 MARKER_RULES: dict[str, Callable[..., Any]] = {
     "Decision": _decision,
     "NoAction": lambda x: _kept("no_action", x),
     "Choose": _choose,
     "Enter": lambda *initial, loop: tuple(_kept("entered", x) for x in initial),
     "Leave": _leave,
+    "Repeat": _repeat,
     "AllPositions": masked_writes.all_positions,
     "Masked": masked_writes.masked,
 }

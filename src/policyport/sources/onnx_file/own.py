@@ -54,6 +54,7 @@ def _reference(engine: Engine, manifest: Manifest, rows: int) -> Reference:
         inputs = {x.name: spaces.pick(query.observation, x.path) for x in signature.having(Role.OBSERVATION)}
         inputs |= {x.name: getattr(query, x.role.value) for x in signature.having(*_KEYWORDS)}
         inputs |= {x.name: _noise(x, query.sample) for x in signature.having(Role.NOISE)}
+        inputs |= {spec.name: values for spec, values in query.noise}
         inputs |= query.state or signature.initial_state(1)
         results = engine({name: array.repeat(rows, axis=0) for name, array in inputs.items()})
         action = {x.path: results[x.name][:1] for x in signature.having(Role.ACTION)}

@@ -169,7 +169,7 @@ class FrameStackStep(FormulaStep):
             length=self.wrapper.stack_size,
             started=lambda state: state.raise_flag("frames_started"),
             fill=None if self.wrapper.padding_type == "reset" else self.wrapper.padding_value,
-            holds_integers=True,
+            own_types=("int32",),
         )
 
     def initial_state(self, observed: Space) -> Mapping[str, np.ndarray]:
