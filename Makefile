@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PYTHON_312 ?= python3.12
 BIN := .venv/bin
 DEMO := .venvs/demo/bin
 UV := .venvs/uv/bin/uv
@@ -14,7 +15,7 @@ pip_setting = $(or $(PIP_$(1)),$(shell python3 -m pip config get global.$(2) 2>/
 INDEX := $(call pip_setting,INDEX_URL,index-url)
 INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(call pip_setting,FIND_LINKS,find-links)) $(addprefix --default-index ,$(INDEX))
 
-.PHONY: test test-all demo lint test-old-tianshou side-environments check-installs
+.PHONY: test test-all demo lint test-old-tianshou test-lerobot side-environments check-installs
 
 test: .venv/.installed
 	$(BIN)/python $(PYTEST) -m "not slow"
@@ -37,6 +38,9 @@ test-old-tianshou: .venvs/tianshou-0.5 .venvs/tianshou-1.2
 	POLICYPORT_TEST_TARGETS=onnx .venvs/tianshou-0.5/bin/python $(PYTEST) $(TIANSHOU_TESTS)
 	POLICYPORT_TEST_TARGETS=onnx .venvs/tianshou-1.2/bin/python $(PYTEST) $(TIANSHOU_TESTS)
 
+test-lerobot: .venvs/lerobot
+	.venvs/lerobot/bin/python $(PYTEST) tests/sources/lerobot
+
 check-installs: | $(UV)
 	INSTALL='$(abspath $(UV)) $(wordlist 2,99,$(INSTALL))' .ci/check-installs
 
@@ -54,6 +58,8 @@ $(UV):
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --python .venv -r requirements/dev.txt -e .
 	touch $@
+
+.venvs/lerobot: override PYTHON = $(PYTHON_312)
 
 # Environments share their files through uv's cache. A half-made one is removed, so that the next run starts it again.
 .venvs/%: requirements/%.txt | $(UV)

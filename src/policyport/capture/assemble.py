@@ -302,6 +302,7 @@ def _original(outline: Outline, signature: Signature) -> Original:
         max((step.episode_length for step in outline.steps), default=0),
         witness=witness,
         more_witnesses=others,
+        rounds_observations=policy.rounds_observations and not outline.added_steps,
     )
 
 

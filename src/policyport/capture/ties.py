@@ -34,7 +34,8 @@ def settle_ties(policy: LoadedPolicy, facts: Facts) -> bool:
     Raises:
         InputError: The user has said that it will not.
     """
-    if not type(policy.network).__module__.startswith(_PYTORCH) or not (op := _deciding_op(policy)):
+    is_open = policy.may_sort and type(policy.network).__module__.startswith(_PYTORCH)
+    if not is_open or not (op := _deciding_op(policy)):
         return False
     problem = (
         f"The action depends on how {op} orders equal values, which PyTorch leaves open. An export takes "

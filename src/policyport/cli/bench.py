@@ -32,5 +32,7 @@ def bench(
         loads = (f"{timing.load_ms:,.1f} ms", f"{timing.first_load_ms:,.0f} ms")
         rows.append((timing.target, *speed, f"{timing.size_bytes / 1000:,.1f} kB", *loads))
     print_table(headings, rows)
+    if queued := [f"{x.target} {x.queued_us:,.1f} µs" for x in result.timings if x.queued_us is not None]:
+        print_lines("", [f"Those steps plan a chunk. One that takes from the queue: {', '.join(queued)}."])
     print_lines("Not run: ", (f"{name}: {reason}" for name, reason in result.not_run.items()))
     print_lines("", ["Timed from Python, with its input checks. The first load also imports or compiles."])

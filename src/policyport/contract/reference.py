@@ -84,5 +84,6 @@ class Original:
     witness: Witness = Witness.FRAMEWORK
     more_witnesses: Sequence[str] = ()  # what else the reference rests on, or has agreed with
     offsets: Mapping[str, np.ndarray] = field(default_factory=dict)  # that it subtracts, by input name
+    rounds_observations: bool = False  # to float32, first of all
     forcing: Forcing | None = None
     drawing: Drawing | None = None

@@ -19,6 +19,9 @@ from policyport.contract.spaces import Box, KeyPath, Space, leaves
 DTYPES = ("float32", "int32", "uint8", "bool")
 CHUNK = "chunk"
 STANDARD_EXTRAS = ("q_values", "logits", "value", "log_prob", CHUNK)
+QUEUE_POSITION = (
+    "queue_position"  # the state that counts the played actions of a chunk. At zero, a step plans.
+)
 EPISODE_START = "episode_start"
 DYNAMIC = -1  # a length that the caller chooses; only models have them, never policies
 

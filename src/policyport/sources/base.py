@@ -116,6 +116,8 @@ class LoadedPolicy:
 
     # What helps to verify it, such as where its inputs lie.
     statistics: Mapping[KeyPath | Role, InputStatistics] = field(default_factory=dict)
+    rounds_observations: bool = False  # `reference` makes float32 of them first of all
+    may_sort: bool = True  # so that the order of equal values could change its action
     witness: Witness | None = None  # of `reference`; by default the framework, or a bare network itself
     recordings: Sequence[str] = ()  # the run's own exported files, with which `reference` agreed
 

@@ -9,7 +9,7 @@ import numpy as np
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Stage
 from policyport.contract.settings import CHUNK_STEPS, ENSEMBLE, Settings
-from policyport.contract.signature import CHUNK
+from policyport.contract.signature import CHUNK, QUEUE_POSITION
 from policyport.contract.spaces import KeyPath, Leaf, Space
 from policyport.graph import markers, stages
 from policyport.graph.builder import Tensor, op
@@ -44,11 +44,11 @@ class ActionQueue(Step):
             return {}
         held = self.length if self.holds_whole_chunk else self.played
         queue = np.zeros((held, *self.action.shape), self.action.dtype)
-        return {"queue": queue, "position": np.zeros((), np.int32)}
+        return {"queue": queue, QUEUE_POSITION: np.zeros((), np.int32)}
 
     def observe(self, observation: Tree, state: State) -> Tree:
         if self.skips_network:
-            position, state.one_row_only = state["position"], True
+            position, state.one_row_only = state[QUEUE_POSITION], True
             state[PLANNED] = op("Or", position < 1, position > self.played - 1)
         return observation
 
@@ -67,8 +67,8 @@ class ActionQueue(Step):
             return first
         fresh = stages.window(action, 1, 0, state["queue"].shape[0])
         (queue,) = self.when_planning(state, [fresh], [state["queue"]])
-        position = op("Where", state[PLANNED], np.int32(0), state["position"])
-        state.update({"queue": queue, CHUNK: queue, "position": position + 1})
+        position = op("Where", state[PLANNED], np.int32(0), state[QUEUE_POSITION])
+        state.update({"queue": queue, CHUNK: queue, QUEUE_POSITION: position + 1})
         return op("Gather", queue, position, axis=1).reshape(self.action.shape)
 
     def original_observe(self, observation: Tree, memory: Memory) -> Tree:

@@ -38,7 +38,7 @@ def check_float64(
     original = replace(original, statistics={**around_offsets, **original.statistics})
     real = [trace for trace in (played, recording) if trace]
     rng, features = np.random.default_rng(0), _float64_features(oracle, original, played, recording)
-    if not features or not _takes_float64(oracle, original, features, rng):
+    if original.rounds_observations or not features or not _takes_float64(oracle, original, features, rng):
         return []
     rounded = [trace for trace in real if _rounded_inputs(trace)]
     made_up = _made_up(oracle, original, features, rng)

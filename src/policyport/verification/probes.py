@@ -121,10 +121,14 @@ def _drawn(
             continue
         if spec.mask_groups:
             values = _masks(spec, length, 0.0 if width == EDGE else 0.6, rng)
-        elif spec.dtype == "float32":
-            values = _floats(leaf, spread or _usual_spread(leaf, example), length, width, rng)
         else:
-            values = _integers(leaf, spread, example, length, width, rng)
+            values = np.empty((length, *spec.shape), spec.dtype)
+            # In pieces, since a camera's episode is large in float64.
+            for piece in np.array_split(values, min(math.ceil(values.size / _ELEMENT_BUDGET), length)):
+                if spec.dtype == "float32":
+                    piece[:] = _floats(leaf, spread or _usual_spread(leaf, example), len(piece), width, rng)
+                else:
+                    piece[:] = _integers(leaf, spread, example, len(piece), width, rng)
         if spec.role is Role.TARGET_RETURN:
             values[:] = values[0]
         if spec.role is Role.REWARD:

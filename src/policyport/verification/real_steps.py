@@ -10,7 +10,7 @@ import numpy as np
 
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
-from policyport.contract.signature import Role
+from policyport.contract.signature import QUEUE_POSITION, Role
 from policyport.contract.trace import Arrays, Trace, concatenate
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.runners import Runner
@@ -21,6 +21,7 @@ _FIRST_SEED = 1_000_000
 _FEWEST_EPISODES, _FEWEST_PLAYED = 8, 10_000  # steps
 _FEWEST_STEPS = 64
 _CALIBRATION = (10_000, 2**27)  # the most steps, and the most bytes of them
+_MOST_PLANS = 320  # each gives a layer many rows: its tokens, its times or its iterations
 _LONGEST_EPISODE = (100_000, 2**29)
 _ENOUGH_JUDGED = (20_000, 2**28)  # no further episode starts after this, however few there were
 _FEWEST_JUDGED = 1000
@@ -61,7 +62,7 @@ class RealSteps:
             stored, more = first_steps(stored, most), [stored]
         if recording:
             more.append(recording)
-        return RealSteps(sampler.shuffled(), stored, more, cut_off_at)
+        return RealSteps(_planning(manifest, sampler.shuffled()), stored, more, cut_off_at)
 
     @staticmethod
     def from_recording(manifest: Manifest, master: Runner, recording: Trace) -> RealSteps:
@@ -81,7 +82,15 @@ class RealSteps:
         outputs = play_back(recorder, manifest, judged, one_by_one(judged))
         seen = rng.permutation(np.flatnonzero(np.arange(len(judged)) % len(recording) // _RUN % 2 == 0))
         calibration = concatenate([recorder.inputs[step] for step in seen])
-        return RealSteps(calibration, replace(judged, outputs=outputs | judged.outputs))
+        return RealSteps(_planning(manifest, calibration), replace(judged, outputs=outputs | judged.outputs))
+
+
+def _planning(manifest: Manifest, steps: Arrays) -> Arrays:
+    """Have each step plan anew, since one that takes from the queue shows nothing of the network."""
+    if manifest.steps_per_plan == 1:
+        return steps
+    positions = [x.name for x in manifest.signature.having(Role.STATE) if x.path == (QUEUE_POSITION,)]
+    return {name: (x * 0 if name in positions else x)[:_MOST_PLANS] for name, x in steps.items()}
 
 
 def first_steps(trace: Trace, most: int) -> Trace:

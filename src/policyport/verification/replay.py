@@ -18,6 +18,7 @@ from policyport.verification.report import Check, Mismatch
 MANY_ROWS = 37  # a prime, so that engines meet both whole tiles and a remainder
 _FEWEST_ROWS, _FEWEST_CALLS = 2, 2  # for a network that is too costly for more
 _MOST_BATCH_STEPS = 32
+_COST_OF_A_ROW = 4  # in runs of the budget, since a large batch falls out of the caches
 _ROWS_INTERFERE = (
     "one row alone is right, so rows of a batch affect each other, or the batch size is built in."
 )
@@ -128,7 +129,9 @@ def _lanes(trace: Trace, manifest: Manifest) -> np.ndarray:
     if not manifest.signature.state_pairs:
         return np.resize(rng.permutation(len(trace)), (-(-len(trace) // rows), rows))
     episodes = trace.episodes()
-    calls = min(max(map(len, episodes)), _MOST_BATCH_STEPS, max(runs // rows, _FEWEST_CALLS))
+    calls = min(
+        max(map(len, episodes)), _MOST_BATCH_STEPS, max(runs // rows // _COST_OF_A_ROW, _FEWEST_CALLS)
+    )
     openings = {0: [max(episodes, key=len)], 1: [episodes[-1][:1]]}  # one row goes on while the next resets
     lanes = []
     for lane in range(rows):

@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from policyport.contract.trace import Trace
 from policyport.files.reading import PathLike
 from policyport.frontends.patches import quiet
 from policyport.runtime.policy import Policy, load, require_policy
+from policyport.verification.budget import Budget
 from policyport.workflows.trust import require_trusted
 
 _log = logging.getLogger(__name__)
-_WARM_UP_STEPS = 10
+_WARM_UP = 0.1  # of the fewest steps
 _MIN_STEPS, _MAX_STEPS = 100, 1_000_000
 _MIN_BATCHES = 2
 _MAX_BATCH_BYTES = 2**30
@@ -31,12 +33,13 @@ _MAX_BATCH_BYTES = 2**30
 @dataclass(frozen=True)
 class Timing:
     target: str
-    p50_us: float  # of one `act`
+    p50_us: float  # of one `act` that runs the network
     p99_us: float
     rows_per_second: float  # through `predict`
     size_bytes: int
     first_load_ms: float  # with importing the engine, and for C with compiling unless that was cached
     load_ms: float
+    queued_us: float | None = None  # of one that only takes a planned action from the queue
 
 
 @dataclass(frozen=True)
@@ -92,15 +95,31 @@ def bench(
                 result.not_run[name] = str(error)
                 continue
             steps = step_durations(policy, stored.manifest, trace, seconds)
+            queued = _queued_us(policy, stored.manifest, trace, seconds)
             batches = _durations(_batches(policy, stored.manifest, trace, batch), seconds, 1, _MIN_BATCHES)
         p50, p99 = (1e6 * np.percentile(steps, [50, 99])).tolist()
         rate = batch / float(np.median(batches))
-        result.timings.append(Timing(name, p50, p99, rate, sizes[name], 1e3 * first_load, 1e3 * again))
+        result.timings.append(
+            Timing(name, p50, p99, rate, sizes[name], 1e3 * first_load, 1e3 * again, queued)
+        )
     return result
 
 
 def step_durations(policy: Policy, manifest: Manifest, trace: Trace, seconds: float) -> list[float]:
-    return _durations(_steps(policy, manifest, trace), seconds, _WARM_UP_STEPS, _MIN_STEPS)
+    """Time steps that run the network. Of a policy with a queue, those are sure to be an episode's first."""
+    if manifest.steps_per_plan > 1:
+        trace = replace(trace, episode_start=np.ones(len(trace), bool))
+    least = min(_MIN_STEPS, max(Budget.of(manifest).runs // 10, 1))
+    return _durations(_steps(policy, manifest, trace), seconds, math.ceil(least * _WARM_UP), least)
+
+
+def _queued_us(policy: Policy, manifest: Manifest, trace: Trace, seconds: float) -> float | None:
+    if manifest.steps_per_plan == 1:
+        return None
+    obs, given = _arguments(manifest, trace, 0)
+    _, state = policy.predict(obs, **given)
+    calls = itertools.repeat(lambda: policy.predict(obs, state, **given))
+    return 1e6 * float(np.median(_durations(calls, seconds, 1, _MIN_STEPS)))
 
 
 def _size(bundle: Bundle, target: str) -> int:
@@ -148,7 +167,7 @@ def _steps(policy: Policy, manifest: Manifest, trace: Trace) -> Iterator[Callabl
 
 def _batches(policy: Policy, manifest: Manifest, trace: Trace, rows: int) -> Iterator[Callable[[], Any]]:
     obs, given = _arguments(manifest, trace, np.arange(rows) % len(trace))
-    _, state = policy.predict(obs, **given)
+    state = policy.predict(obs, **given)[1] if manifest.steps_per_plan == 1 else None
     return itertools.repeat(lambda: policy.predict(obs, state, **given))
 
 

@@ -5,7 +5,10 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
+from scipy import stats
 
+import policyport
 from policyport.contract.errors import InputError
 from tests.targets.c import graphs
 from tests.targets.c.toolchains import CORTEX_M4, Toolchain
@@ -148,3 +151,36 @@ def test_links_for_a_cortex_m4_in_the_stated_flash(tmp_path, record_property):
     record_property("cortex_m4_flash_bytes", flash)
     assert 0 < flash - defined(tmp_path, "WEIGHT_BYTES") < 4096
     assert data + zeroed < 1024
+
+
+class Drawing(torch.nn.Module):
+    def forward(self, obs):
+        return obs + torch.randn(len(obs), 3)[:, :2] * torch.rand_like(obs)
+
+
+@pytest.mark.parametrize("toolchain", [GCC, GXX], ids=["c", "c++"])
+def test_the_generator_fills_each_noise_input_as_the_header_says(toolchain, tmp_path):
+    policyport.export(Drawing(), tmp_path / "out", to=["c"], obs_shape=2, sample=True, prefix="arm")
+    header = (tmp_path / "out/c/policy.h").read_text()
+    assert "noise_action_0[3]; /* standard normal" in header and "noise_action_1[2]; /* uniform" in header
+    main = """#include "out/c/policy.h"
+    int main(void) {
+        arm_inputs in = {{7, 8}, {0}, {0}};
+        arm_random random;
+        for (int row = 0; row < 12000; row++) {
+            if (row % 4000 == 0) arm_seed(&random, (uint64_t)(row / 8000));
+            arm_draw_noise(&in, &random);
+            for (int at = 0; at < 2; at++)
+                printf("%g %.9g ", (double)in.obs[at], (double)in.noise_action_1[at]);
+            for (int at = 0; at < 3; at++) printf("%.9g ", (double)in.noise_action_0[at]);
+        }
+        return 0;
+    }"""
+    printed = toolchain.run(build(toolchain, tmp_path, main, tmp_path / "out/c/policy.c"))
+    first, again, other = np.array(printed.split(), float).reshape(3, 4000, 7)
+    assert (first == again).all() and (first[:, [0, 2]] == [7, 8]).all()
+    noise = np.hstack([rows[:, [1, 3, 4, 5, 6]] for rows in (first, other)])
+    assert all(
+        stats.kstest(x, "uniform" if at % 5 < 2 else "norm").pvalue > 1e-3 for at, x in enumerate(noise.T)
+    )
+    assert np.abs(np.corrcoef(noise.T) - np.eye(10)).max() < 0.06

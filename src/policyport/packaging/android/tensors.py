@@ -48,7 +48,8 @@ class Field:
             "row-major": len(spec.shape) > 1,
             "unsigned": spec.dtype == "uint8",
             "true = allowed": spec.mask_groups,
-            f"{spec.noise} noise": spec.noise,
+            "standard normal noise": spec.noise == "normal",
+            "uniform noise in [0, 1)": spec.noise == "uniform",
         }
         return java.comment(", ".join([f'"{spec.name}"', *(note for note in notes if notes[note])]))
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
 from policyport.contract.manifest import Manifest
-from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.signature import Role
 from policyport.runtime.c.library import Struct
 from policyport.targets.base import TargetOptions
-from policyport.targets.c.structs import Member, members
+from policyport.targets.c.structs import Member, members_of
 from policyport.targets.c.text import check_prefix
 
 
@@ -25,12 +23,8 @@ class Library:
     @classmethod
     def of(cls, manifest: Manifest) -> Library:
         prefix, signature = check_prefix(TargetOptions.of(manifest).prefix), manifest.signature
-
-        def struct(specs: Iterable[TensorSpec]) -> list[Member]:
-            return members({spec.name: (np.dtype(spec.dtype), spec.shape) for spec in specs}, prefix)
-
         sides = (signature.step_inputs, signature.having(Role.STATE), signature.step_outputs)
-        return cls(prefix, *map(struct, sides))
+        return cls(prefix, *(members_of(side, prefix) for side in sides))
 
     @property
     def stem(self) -> str:

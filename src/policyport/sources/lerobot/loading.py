@@ -110,5 +110,9 @@ def _local(name: str, revision: str | None) -> Path:
     """Give the folder that a policy was loaded from. That of a hub id is in Hugging Face's cache."""
     with suppress(Exception):  # the caller says what is missing
         if not Path(name).exists():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=list(folder.FILES)))
+            return Path(
+                snapshot_download(
+                    name, revision=revision, allow_patterns=list(folder.FILES), local_files_only=True
+                )
+            )
     return Path(name)

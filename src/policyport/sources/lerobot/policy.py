@@ -63,5 +63,7 @@ def describe_policy(whole: Whole, options: Options) -> LoadedPolicy:
         stages=[Stage("network", TYPES[config.type]), *planner.stages],
         needs_noise=bool(planner.noise_names),
         statistics=dict(observed.statistics.items()),
+        rounds_observations=True,
+        may_sort=False,
         findings=whole.findings,
     )

@@ -6,15 +6,14 @@ structs, `checks` refuses bad readings, and `unit` adds the kernels that they us
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from policyport._version import __version__
 from policyport.contract.manifest import TargetInfo
-from policyport.contract.signature import Role, Signature, TensorSpec
+from policyport.contract.signature import Role, Signature
 from policyport.contract.targets import C
 from policyport.graph.limits import no_action_flag
 from policyport.graph.program import PRODUCTS, Program, Value, multiplications
@@ -23,7 +22,7 @@ from policyport.targets.c import authorship, text
 from policyport.targets.c.checks import Checks
 from policyport.targets.c.controller import controller_constants
 from policyport.targets.c.functions import Interface, for_one_row, for_tile
-from policyport.targets.c.structs import Member, declarations, members
+from policyport.targets.c.structs import Member, declarations, members, members_of
 from policyport.targets.c.unit import Unit
 
 _TILES = (64, 24, 12, 6)  # 64 divides the usual batch sizes; pp_gemm is fastest on blocks of 6
@@ -37,7 +36,10 @@ def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetIn
     fields = _step_fields(program, unit, interface, "act", ("in", "state", "out"))
     workspace_bytes = fields["workspace_bytes"]
     tile = _tile_rows(program, workspace_bytes)
+    if noise := [member for member in interface.inputs if member.noise]:
+        unit.kernels.add("noise.h")
     fields |= {
+        "noise": noise,
         "title": _title(f"A {manifest.source.framework} {manifest.source.algorithm} policy"),
         "state": declarations(interface.state.values()),
         "batch_workspace_bytes": workspace_bytes,
@@ -104,9 +106,7 @@ def _step_fields(
 
 
 def _interface(signature: Signature, prefix: str, checks: Checks) -> Interface:
-    def rows(specs: Iterable[TensorSpec]) -> list[Member]:
-        return members({spec.name: (np.dtype(spec.dtype), spec.shape) for spec in specs}, prefix)
-
+    rows = partial(members_of, prefix=prefix)
     replacements = [spec.name for spec in signature.having(Role.NEXT_STATE)]
     state = dict(zip(replacements, rows(signature.having(Role.STATE)), strict=True))
     return Interface(rows(signature.step_inputs), rows(signature.step_outputs), state, checks)

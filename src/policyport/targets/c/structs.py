@@ -1,12 +1,15 @@
 """The structs through which a caller passes tensors."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from policyport.contract.signature import TensorSpec
 from policyport.graph.primitives import BOOL, Shape
 from policyport.targets.c import text
+
+_DISTRIBUTIONS = {"normal": "standard normal noise", "uniform": "uniform noise in [0, 1)"}
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Member:
     name: str
     dtype: np.dtype
     shape: Shape
+    noise: str = ""  # its distribution, if it is noise
 
     @property
     def size(self) -> int:
@@ -27,6 +31,8 @@ class Member:
             notes.append(f"shape {list(self.shape)}, row-major")
         if self.dtype == BOOL:
             notes.append("boolean: zero is false")
+        if self.noise:
+            notes.append(_DISTRIBUTIONS[self.noise])
         line = f"{text.C_TYPES[self.dtype]} {self.name}[{self.size}];"
         return f"{line} {text.comment('; '.join(notes))}" if notes else line
 
@@ -34,6 +40,12 @@ class Member:
 def members(tensors: Mapping[str, tuple[np.dtype, Shape]], prefix: str) -> list[Member]:
     names = text.member_names(tensors, prefix)
     return [Member(tensor, name, *tensors[tensor]) for tensor, name in zip(tensors, names, strict=True)]
+
+
+def members_of(specs: Sequence[TensorSpec], prefix: str) -> list[Member]:
+    """Give a member for one row of each of a policy's tensors."""
+    struct = members({spec.name: (np.dtype(spec.dtype), spec.shape) for spec in specs}, prefix)
+    return [replace(member, noise=spec.noise) for member, spec in zip(struct, specs, strict=True)]
 
 
 def declarations(struct: Iterable[Member]) -> str:

@@ -13,6 +13,10 @@ int {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}
 }
 
 {% include "own_workspace.c" %}
+{% if noise %}
+
+{% include "noise.c" %}
+{% endif %}
 {% if tile %}
 
 /* The same step for up to {{ tile }} rows at once, so that each weight is read once for all of them. */

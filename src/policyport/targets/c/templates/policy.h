@@ -43,6 +43,10 @@ int {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}
 /* One step for each of `rows` independent episodes, given as arrays of structs, in {{ PP }}_BATCH_WORKSPACE_BYTES.
  * A refused row is left as it was, and the others take their step. Returns the status of the first refused row. */
 int {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace);
+{% if noise %}
+
+{% include "noise.h" %}
+{% endif %}
 
 #ifdef __cplusplus
 }

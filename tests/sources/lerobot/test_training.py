@@ -1,0 +1,52 @@
+"""Policies that LeRobot has trained: the example, and lower precision by the return."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import policyport
+from tests.sources.lerobot.policies import SCENE, STATE, trained
+
+EXAMPLE = Path(__file__).parents[3] / "examples/lerobot"
+
+
+@pytest.mark.xdist_group("example")
+def test_the_example_goes_from_the_training_command_to_c(tmp_path):
+    variables = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "HF_HUB_OFFLINE": "1",
+    }
+    command = [EXAMPLE / "run.sh", tmp_path, "20"]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "Verified" in result.stdout and re.search(r"\d\.\d\d from the goal\n$", result.stdout)
+
+
+def test_int8_is_calibrated_on_plans_and_accepted_by_the_return(tmp_path):
+    detour = runpy.run_path(str(EXAMPLE / "detour.py"))
+    original = trained(shapes={STATE: (2,), SCENE: (2,)}, joints=2, use_vae=False, dropout=0.0, dim_model=32)
+    env, rng, seen, chunks = detour["Detour"](), np.random.default_rng(0), [], []
+    for seed in range(256):
+        env.reset(seed=seed)
+        env.hand = rng.uniform(-0.9, 0.9, 2).astype("f4")
+        seen.append([env.hand, env.goal])
+        chunks.append([detour["expert"](env, 1)] * 6)
+    hands, goals = torch.tensor(np.array(seen)).unbind(1)
+    batch = original.pre({STATE: hands, SCENE: goals, "action": torch.tensor(np.array(chunks))})
+    optimizer = torch.optim.Adam(original.policy.parameters(), 3e-3)
+    for _ in range(200):
+        optimizer.zero_grad()
+        original.policy(batch | {"action_is_pad": torch.zeros(256, 6, dtype=bool)})[0].backward()
+        optimizer.step()
+
+    report = policyport.export(original.live, tmp_path, to=["c"], env=detour["Detour"], precision="int8")
+    figures = report.precision["c"]
+    assert "int8" in figures["layers"].values() and figures["loss"]["high"] <= 0.03
+    assert figures["returns"]["export"] > figures["returns"]["random"] + 20
