@@ -37,9 +37,8 @@ def default_policy(kind, joints, image, folder):
         device="cpu",
     )
     ones, pixels = torch.ones(joints), torch.ones(3, 1, 1)
-    stats = dict.fromkeys(
-        ("observation.state", "action"), {"mean": 0 * ones, "std": ones, "min": -ones, "max": ones}
-    )
+    of_joints = {"mean": 0 * ones, "std": ones, "min": -ones, "max": ones}
+    stats = {"observation.state": of_joints, "action": of_joints}
     stats["observation.images.top"] = {"mean": 0.45 * pixels, "std": 0.22 * pixels}
     for part in (get_policy_class(kind)(config), *make_pre_post_processors(config, dataset_stats=stats)):
         part.save_pretrained(folder / "saved")

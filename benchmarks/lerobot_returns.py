@@ -1,4 +1,4 @@
-"""The returns of an ACT and a diffusion policy that LeRobot trains on the example's task, and of their exports.
+"""The returns of an ACT and a diffusion policy that LeRobot trains on the example's task, and of each file.
 
     .venvs/lerobot/bin/python benchmarks/lerobot_returns.py FOLDER
 

@@ -21,7 +21,7 @@ from tests.support import HAS_COMPILER, assert_same_action, manifest_of
 
 pytestmark = [pytest.mark.xdist_group("deploy"), pytest.mark.skipif(not HAS_COMPILER, reason="needs cc")]
 
-NAMES = ["lstm", AWKWARD, "sampling", "masked"]
+NAMES = ["lstm", AWKWARD, "sampling", "masked", "chunks"]
 
 
 @pytest.fixture(scope="module")

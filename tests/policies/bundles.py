@@ -63,11 +63,20 @@ def _export_counting(out, by=1):
     policyport.export(Counting(), out, obs_shape=(2,), example_state=torch.zeros(()))
 
 
+def _export_chunks(out):
+    from torch import nn
+
+    planner = nn.Sequential(nn.Linear(3, 8), nn.Unflatten(1, (4, 2)))
+    policyport.export(planner, out, to=_WITH_C, obs_shape=3, settings={"chunk_steps": 3}, outputs=["chunk"])
+
+
 def export(name, out, corpus=None):
     if name == "counting":
         _export_counting(out)
     elif name == "counting-tens":
         _export_counting(out, 10)
+    elif name == "chunks":
+        _export_chunks(out)
     elif name == "int8":
         export("masked", out)
         recording = shutil.copy(out / "trace.npz", out.with_name("int8.npz"))

@@ -19,9 +19,16 @@ def _spread(x):
     return torch.diag_embed(_positive(x[:, :3])) + 0.1
 
 
+def _resized(x, mode="bilinear", **size):
+    return functional.interpolate(x.reshape(-1, 1, 4, 5), mode=mode, antialias=True, **size).flatten(1)
+
+
 FORMULAS = {
     "layers": lambda x: torch.cat([functional.logsigmoid(x), functional.rrelu(x), x.hypot(x.flip(1))], 1),
     "order": lambda x: torch.cat([x.argsort(stable=True), x.median(1, True)[0], x.copysign(-x.flip(1))], 1),
+    "antialiasing": lambda x: torch.cat(
+        [_resized(x, size=(3, 2)), _resized(x, "bicubic", scale_factor=0.7)], 1
+    ),
     "beta": lambda x: (beta := d.Beta(_positive(x), _positive(-x))).log_prob(x * 0 + 0.3) + beta.entropy(),
     "bernoulli": lambda x: d.Bernoulli(logits=x).log_prob(x * 0 + 1) + d.Bernoulli(logits=x).entropy(),
     "gaussian": lambda x: d.MultivariateNormal(x[:, :3], _spread(x)).log_prob(x[:, 3:6]),

@@ -114,12 +114,17 @@ def step_durations(policy: Policy, manifest: Manifest, trace: Trace, seconds: fl
 
 
 def _queued_us(policy: Policy, manifest: Manifest, trace: Trace, seconds: float) -> float | None:
-    if manifest.steps_per_plan == 1:
+    if (queued := manifest.steps_per_plan - 1) == 0:
         return None
-    obs, given = _arguments(manifest, trace, 0)
-    _, state = policy.predict(obs, **given)
-    calls = itertools.repeat(lambda: policy.predict(obs, state, **given))
-    return 1e6 * float(np.median(_durations(calls, seconds, 1, _MIN_STEPS)))
+    episode = trace.take(np.zeros(queued + 1, int))
+    steps = _steps(policy, manifest, replace(episode, episode_start=np.arange(queued + 1) == 0))
+
+    def after_each_plan() -> Iterator[Callable[[], Any]]:
+        for plan in steps:
+            plan()
+            yield from itertools.islice(steps, queued)
+
+    return 1e6 * float(np.median(_durations(after_each_plan(), seconds, 0, queued)))
 
 
 def _size(bundle: Bundle, target: str) -> int:

@@ -82,6 +82,8 @@ def test_a_denoiser_is_one_loop_that_takes_lerobots_own_draws(config, tmp_path):
 
     first, second = (policyport.load(tmp_path, seed=seed).act(observations[0]) for seed in (0, 1))
     assert not np.allclose(first, second)
+    with pytest.raises(policyport.InputError, match="no deterministic action"):
+        policyport.package(tmp_path, "godot", tmp_path / "game")
 
 
 def test_two_cameras_that_the_preprocessor_crops_and_resizes(tmp_path):

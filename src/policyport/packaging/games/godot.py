@@ -20,7 +20,7 @@ from policyport.graph import stages
 from policyport.graph.builder import Builder, Tensor, op
 from policyport.graph.free_batch import pin_batch
 from policyport.graph.tidy import tidy
-from policyport.packaging.base import Package, PackageOptions, read_policy, spelled_out
+from policyport.packaging.base import Package, PackageOptions, spelled_out
 from policyport.packaging.games.conversions import (
     SCALE_ACTIONS,
     SHIFT_CHOICES,
@@ -30,7 +30,7 @@ from policyport.packaging.games.conversions import (
 )
 from policyport.packaging.games.heads import ActionHead, heads_of, is_unbounded
 from policyport.packaging.games.wrapping import call_policy, filled, join, spans, split
-from policyport.packaging.games.writing import as_floats, write_checked
+from policyport.packaging.games.writing import as_floats, read_for_an_engine, write_checked
 from policyport.runtime.batching import any_rows
 from policyport.runtime.runners import Runner
 from policyport.targets.base import PolicyGraph
@@ -64,7 +64,7 @@ class Layout:
 
 
 def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
-    policy = read_policy(bundle)
+    policy = read_for_an_engine(bundle)
     layout = _layout(policy)
     jobs = agreed_jobs(_conversions(layout), options.settings, (SCALE_ACTIONS, SHIFT_CHOICES), "Godot")
     model, findings = _wrap(policy, layout), jobs + _notes(bundle.manifest, layout)

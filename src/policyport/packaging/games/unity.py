@@ -20,12 +20,12 @@ from policyport.contract.trace import Arrays
 from policyport.graph.builder import Builder, Tensor, op
 from policyport.graph.older_opsets import downgrade
 from policyport.graph.tidy import tidy
-from policyport.packaging.base import Package, PackageOptions, read_policy, spelled_out
+from policyport.packaging.base import Package, PackageOptions, spelled_out
 from policyport.packaging.games import sentis
 from policyport.packaging.games.conversions import SHIFT_CHOICES, agreed_jobs, shifts
 from policyport.packaging.games.heads import ActionHead, heads_of
 from policyport.packaging.games.wrapping import call_policy, filled, from_floats, join, spans, split
-from policyport.packaging.games.writing import as_floats, check_with_noise, write_checked
+from policyport.packaging.games.writing import as_floats, check_with_noise, read_for_an_engine, write_checked
 from policyport.runtime.runners import Runner
 from policyport.targets.base import PolicyGraph
 from policyport.templating import render
@@ -101,7 +101,7 @@ class Layout:
 
 
 def write(bundle: Bundle, out: Path, options: PackageOptions) -> Package:
-    policy = read_policy(bundle)
+    policy = read_for_an_engine(bundle)
     layout = _layout(policy)
     jobs = agreed_jobs(shifts(layout.discrete), options.settings, [SHIFT_CHOICES], "Unity")
     step = sentis.for_sentis(_wrap(policy, layout))

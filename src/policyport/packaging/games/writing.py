@@ -13,11 +13,12 @@ import onnx_ir as ir
 from policyport.bundle.reading import Bundle
 from policyport.contract.errors import InputError
 from policyport.contract.signature import Role, Signature, TensorSpec
-from policyport.packaging.base import require_passed, stored_tolerance, write_file
+from policyport.packaging.base import read_policy, require_passed, stored_tolerance, write_file
 from policyport.packaging.folder import whole_folder
 from policyport.packaging.made_up import made_up_steps
 from policyport.runtime.onnx import open_program
 from policyport.runtime.runners import Runner
+from policyport.targets.base import PolicyGraph
 from policyport.verification.judge import Judge
 from policyport.verification.replay import replay
 from policyport.verification.report import Report
@@ -28,14 +29,24 @@ _log = logging.getLogger(__name__)
 EngineModel = Callable[[Runner], Runner]
 
 
-def write_checked(
-    bundle: Bundle, out: Path, name: str, model: ir.Model, readme: str, engines: Mapping[str, EngineModel]
-) -> None:
+def read_for_an_engine(bundle: Bundle) -> PolicyGraph:
+    """Read the bundle's policy. Raises InputError for a kind that no engine's plug-in can run."""
     if bundle.manifest.may_give_no_action:
         raise InputError(
             "This policy may reach the limit of a loop and give no action, which the engine would apply as "
             "one. Give the loop a bound of its own, as `for ... in range(n)` does."
         )
+    if bundle.manifest.needs_noise:
+        raise InputError(
+            "This policy has no deterministic action, and the engine's plug-in takes one. Export with --to "
+            "c, and call that from the game."
+        )
+    return read_policy(bundle)
+
+
+def write_checked(
+    bundle: Bundle, out: Path, name: str, model: ir.Model, readme: str, engines: Mapping[str, EngineModel]
+) -> None:
     judge, trace = _judge(bundle), bundle.trace()
     with whole_folder(out) as folder:
         onnx.save(ir.to_proto(model), folder / f"{name}.onnx")

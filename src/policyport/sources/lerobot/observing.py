@@ -37,6 +37,10 @@ def plan_observation(config: Any, processors: Processors, options: Options) -> O
         raise InputError(
             f"A LeRobot policy has its own processors and history. Take {outer} off the environment."
         )
+    if not config.robot_state_feature:
+        raise InputError(
+            "This policy has no observation.state, without which LeRobot itself cannot act with it."
+        )
     features = {_before_renaming(key, processors): key for key in observed_keys(config)}
     env = options.env
     in_env = places_of(features, env.observation_space) if env else {}
