@@ -59,7 +59,7 @@ $(UV):
 	$(INSTALL) --python .venv -r requirements/dev.txt -e .
 	touch $@
 
-.venvs/lerobot: override PYTHON = $(PYTHON_312)
+.venvs/lerobot: private override PYTHON = $(PYTHON_312)
 
 # Environments share their files through uv's cache. A half-made one is removed, so that the next run starts it again.
 .venvs/%: requirements/%.txt | $(UV)

@@ -1,4 +1,5 @@
 import hashlib
+from pathlib import Path
 
 import pytest
 
@@ -18,9 +19,11 @@ def publish(tmp_path, monkeypatch):
         for part in ("blobs", "refs", f"snapshots/{commit}"):
             (repository / part).mkdir(parents=True)
         (repository / "refs" / revision).write_text(commit)
-        for file in (tmp_path / "files").iterdir():
+        for file in filter(Path.is_file, (tmp_path / "files").rglob("*")):
             blob = repository / "blobs" / hashlib.sha256(file.read_bytes()).hexdigest()
             blob.write_bytes(file.read_bytes())
-            (repository / "snapshots" / commit / file.name).symlink_to(blob)
+            link = repository / "snapshots" / commit / file.relative_to(tmp_path / "files")
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(blob)
 
     return lay_out

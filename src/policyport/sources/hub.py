@@ -25,10 +25,10 @@ def is_hub_id(source: object) -> bool:
 
 def download(hub_id: str) -> Path:
     """Fetch a repository's checkpoints, and return their folder in Hugging Face's cache."""
-    folder = _fetch(hub_id, CONFIG_FILE)
-    if lerobot.is_saved_policy(folder):
-        lerobot.read_config(folder, hub_id)  # refuses another type before its weights are fetched
-        return _fetch(hub_id, *lerobot.FILES)
+    folder = _fetch(hub_id, CONFIG_FILE, f"checkpoints/*/{lerobot.SAVED}*/{CONFIG_FILE}")
+    if saved := lerobot.find(folder):
+        lerobot.read_config(saved, hub_id)  # refuses another type before its weights are fetched
+        return _fetch(hub_id, *((saved.relative_to(folder) / name).as_posix() for name in lerobot.FILES))
     if not is_pretrained(folder):
         folder = _fetch(hub_id, *(f"*{suffix}" for suffix in CHECKPOINT_SUFFIXES), *_COMPANIONS)
         if data_files := set(_external_data(folder)):

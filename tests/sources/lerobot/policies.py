@@ -92,11 +92,12 @@ def statistics(shape, rng):
 
 def trained(kind="act", shapes=None, joints=3, **config):
     shapes, rng = shapes or {STATE: (joints,), SCENE: (4,)}, np.random.default_rng(0)
-    types = {STATE: FeatureType.STATE, SCENE: FeatureType.ENV}
+    types = {SCENE: FeatureType.ENV}
     config = make_policy_config(
         kind,
         input_features={
-            key: PolicyFeature(types.get(key, FeatureType.VISUAL), x) for key, x in shapes.items()
+            key: PolicyFeature(FeatureType.VISUAL if len(x) == 3 else types.get(key, FeatureType.STATE), x)
+            for key, x in shapes.items()
         },
         output_features={"action": PolicyFeature(FeatureType.ACTION, (joints,))},
         **{"device": "cpu", "pretrained_backbone_weights": None, **SMALL[kind], **config},

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import policyport
 from policyport import InputError
+from policyport.contract import spaces
 from policyport.contract.facts import Facts
 from policyport.contract.reference import ReferenceInput
 from policyport.sources import registry
@@ -41,6 +42,17 @@ def test_a_run_folder_gives_its_last_checkpoint(tmp_path):
     assert_read_as(trained(dim_model=8), tmp_path / "run")
     for path in ("1000", "1000/pretrained_model/model.safetensors", "1000/pretrained_model/config.json"):
         assert_read_as(original, checkpoints / path)
+
+
+def test_a_run_gives_the_averaged_weights_that_lerobot_evaluates(publish, tmp_path):
+    averaged, last, step = trained(), trained(dim_model=8), tmp_path / "files/checkpoints/100"
+    averaged.save(step / "pretrained_model_ema")
+    last.save(step / "pretrained_model")
+    publish("someone/still_training")
+    for source in (step, tmp_path / "files", "someone/still_training"):
+        assert_read_as(averaged, source)
+    assert_read_as(last, step / "pretrained_model")
+    assert "averaged-weights-beside" in codes_of(registry.load(step / "pretrained_model", Options()))
 
 
 def test_a_hub_id(publish, tmp_path):
@@ -115,6 +127,16 @@ def test_missing_statistics_are_asked_for(tmp_path):
         policyport.export(trained().live, out, normalizer=False)
 
 
+def test_a_datasets_statistics_are_renamed_as_in_training(tmp_path):
+    original = trained()
+    original.pre.steps[0].rename_map = {"observation.joints": STATE}
+    drop_statistics(saved := original.save(tmp_path / "saved"), STATE)
+    file = dataset_file(original, tmp_path)
+    edit_json(file, lambda stats: stats.update({"observation.joints": stats.pop(STATE)}))
+    obs = {"observation.joints": OBSERVATION[STATE], SCENE: OBSERVATION[SCENE]}
+    assert_read_as(original, saved, obs, normalizer=file)
+
+
 def test_a_camera_may_have_had_imagenets_statistics(tmp_path):
     original = trained(shapes={STATE: (3,), LEFT: (3, 32, 32)})
     drop_statistics(saved := original.save(tmp_path / "saved"), LEFT)
@@ -155,6 +177,46 @@ def test_fields_whose_default_changed_are_asked_for_where_they_matter(tmp_path):
     assert (loaded.steps[-1].length, loaded.steps[-1].played) == (15, 5)
 
 
+@pytest.mark.parametrize(
+    ("name", "fix"), [("horizon", "Leave it out"), ("n_action_steps", "Set chunk_steps")]
+)
+def test_a_field_that_the_config_has_cannot_be_set(name, fix, tmp_path):
+    for original in (trained(), trained("diffusion")):
+        for source in (original.live, original.save(tmp_path / original.policy.name)):
+            with pytest.raises(InputError, match=fix):
+                registry.load(source, Options(facts=Facts({name: 4})))
+
+
+def test_a_step_of_ones_own_gets_the_features_that_the_network_does_not_read():
+    class LessEffort(processor.IdentityProcessorStep):
+        def __call__(self, transition):
+            seen = transition["observation"]
+            return {**transition, "observation": seen | {STATE: seen[STATE] - seen.get(effort, 0)}}
+
+    effort = "observation.effort"
+    original = trained(shapes={STATE: (3,), SCENE: (4,), effort: (3,)})
+    original.pre.steps.append(LessEffort())
+    assert_read_as(original, original.live, OBSERVATION | {effort: np.float32([3, -2, 1])})
+
+
+def test_a_trace_shows_that_a_step_picks_only_the_first_joints():
+    original = trained()
+    original.pre.steps.insert(0, processor.JointReorderProcessorStep(observation_indices={STATE: [0, 1, 2]}))
+    recorded = {"obs_observation_state": np.zeros((1, 6), np.float32)}
+    loaded = registry.load(original.live, Options(recorded=recorded))
+    assert spaces.leaves(loaded.preprocessing.space)[STATE,].shape == (6,)
+
+
+def test_relative_actions_under_their_first_name(tmp_path):
+    original = trained()
+    relative = processor.RelativeActionsProcessorStep(enabled=True)
+    original.pre.steps.insert(-1, relative)
+    original.post.steps.append(processor.AbsoluteActionsProcessorStep(enabled=True, relative_step=relative))
+    file = original.save(tmp_path) / "policy_preprocessor.json"
+    file.write_text(file.read_text().replace("relative_actions_processor", "delta_actions_processor"))
+    assert_read_as(original, tmp_path)
+
+
 def test_a_field_that_lerobot_lacks_is_asked_about(tmp_path):
     original = trained()
     edit_json(original.save(tmp_path) / "config.json", lambda config: config.update(smoothing=0.5))
@@ -166,6 +228,10 @@ def without_a_weight(folder):
     weights = load_file(folder / "model.safetensors")
     del weights["model.action_head.bias"]
     save_file(weights, folder / "model.safetensors")
+
+
+def only_shards(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model_fsdp_0")
 
 
 def with_step(**entry):
@@ -180,6 +246,7 @@ def with_config(**values):
     ("damage", "message"),
     [
         (without_a_weight, "lacks weights that acting uses: model.action_head.bias"),
+        (only_shards, "lerobot-convert-dcp"),
         (with_config(dim_model=2**14), "limit is 2 GiB"),
         (with_config(dim_model=32), "does not fit this network"),
         (with_config(n_encoder_layers=10**9), "the limit is 256"),

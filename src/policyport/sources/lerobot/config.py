@@ -40,15 +40,16 @@ def read_config(saved: Path, facts: Facts) -> Any:
 
 def _changed_defaults(values: dict[str, Any], origin: Path, facts: Facts) -> dict[str, Any]:
     has_camera = any(feature["type"] == "VISUAL" for feature in values["input_features"].values())
-    if played := CHUNK_STEPS.read(facts.given):
-        values = {PLAYED.name: played, **values}
-    settled = {}
+    played = CHUNK_STEPS.read(facts.given)
+    settled: dict[str, Any] = {}
     for field in CHANGED_DEFAULTS:
         name, defaults = field.setting.name, field.defaults
         matters = values["type"] in field.types and (has_camera or not field.needs_camera)
-        if name in facts.given and not matters:
-            raise InputError(f"--set {name} does not apply to this policy. Leave it out.")
-        if matters and (name in facts.given or name not in values):
+        if name in values or not matters:
+            field.refuse_if_given(facts.given)
+        elif field.setting is PLAYED and played:
+            settled[name] = played
+        else:
             where = (
                 f"{origin.name} lacks it, and LeRobot's default changed from {' to '.join(defaults)}. See "
                 f"the run's {folder.TRAIN_CONFIG_FILE}, or the release that trained it."

@@ -11,17 +11,24 @@ PREPROCESSOR_FILE, POSTPROCESSOR_FILE = "policy_preprocessor.json", "policy_post
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
 FILES = (CONFIG_FILE, TRAIN_CONFIG_FILE, "policy_preprocessor*", "policy_postprocessor*", *_WEIGHTS)
 TYPES = {"act": "ACT", "diffusion": "Diffusion Policy", "vqbet": "VQ-BeT"}
-_SAVED = "pretrained_model"
+SAVED, AVERAGED = "pretrained_model", "pretrained_model_ema"
 
 
 def find(path: Path) -> Path | None:
-    """Find the saved policy that `path` is, lies in or holds. Of a run, that is the last checkpoint."""
+    """Find the saved policy that `path` is, lies in or holds.
+
+    Of a run, that is the last checkpoint, with the averaged weights if it has them: LeRobot evaluates and
+    publishes those.
+    """
     if not path.is_dir():
         places = [path.parent] if any(map(path.match, FILES)) else []
     else:
         checkpoints = path / "checkpoints" if (path / "checkpoints").is_dir() else path
         steps = sorted((x for x in checkpoints.iterdir() if x.name.isdecimal()), key=lambda x: -int(x.name))
-        places = [path, *(x / _SAVED for x in (path, checkpoints / "last", *steps))]
+        places = [
+            path,
+            *(x / name for x in (path, checkpoints / "last", *steps) for name in (AVERAGED, SAVED)),
+        ]
     return next(filter(is_saved_policy, places), None)
 
 
@@ -58,6 +65,6 @@ def weight_files(folder: Path) -> list[Path]:
     for pattern in _WEIGHTS:
         if files := sorted(folder.glob(pattern)):
             return files
-    raise InputError(
-        f"{folder} has a {CONFIG_FILE}, but no model.safetensors. Pass the whole {_SAVED} folder."
-    )
+    is_sharded = any(folder.glob("pytorch_model_fsdp*"))
+    fix = "Join its shards with lerobot-convert-dcp." if is_sharded else f"Pass the whole {SAVED} folder."
+    raise InputError(f"{folder} has a {CONFIG_FILE}, but no model.safetensors. {fix}")

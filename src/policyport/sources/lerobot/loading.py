@@ -18,6 +18,7 @@ from policyport.sources import torch_weights
 from policyport.sources.base import Options
 from policyport.sources.lerobot import folder
 from policyport.sources.lerobot.config import read_config
+from policyport.sources.lerobot.options import CHANGED_DEFAULTS
 from policyport.sources.lerobot.processors import Processors, from_files, from_live
 from policyport.sources.lerobot.statistics import OLD_STATISTICS, complete
 
@@ -39,6 +40,8 @@ def load_policy(thing: Any, options: Options) -> Whole:
         return _from_folder(thing, options)
     live, *pipelines = thing if isinstance(thing, (tuple, list)) else (thing,)
     folder.require_known_type(live.config.type, "The source")
+    for changed in CHANGED_DEFAULTS:
+        changed.refuse_if_given(options.settings)
     policy = private_copy(live).float().requires_grad_(False)
     policy.config.device = "cpu"
     check_finite(policy)
@@ -60,9 +63,7 @@ def _from_folder(path: Path, options: Options) -> Whole:
     if config.type == "diffusion":
         require("diffusers", "lerobot")
     processors = from_files(saved, config, options.trust)
-    findings = complete(processors, config, saved, weights, options)
-    if saved not in (path, path.parent):
-        findings.append(note("checkpoint-chosen", f"Took the checkpoint {saved.resolve().parent.name}."))
+    findings = [*complete(processors, config, saved, weights, options), *_which_weights(path, saved)]
     build, origin = get_policy_class(config.type), str(folder.weight_files(saved)[0])
     with as_input_error(f"LeRobot cannot build the policy of {saved / folder.CONFIG_FILE}", "Correct that."):
         with torch.device("meta"):  # so that sizes which the weights do not bear out take no memory
@@ -71,6 +72,15 @@ def _from_folder(path: Path, options: Options) -> Whole:
     _assign(policy, weights, origin)
     check_finite(policy)
     return Whole(policy, processors, findings)
+
+
+def _which_weights(given: Path, saved: Path) -> list[Finding]:
+    if saved not in (given, given.parent):
+        return [note("checkpoint-chosen", f"Took the checkpoint {saved.resolve().parent.name}/{saved.name}.")]
+    if saved.name == folder.SAVED and folder.is_saved_policy(saved.with_name(folder.AVERAGED)):
+        text = f"These are the last weights of training. LeRobot evaluated those in {folder.AVERAGED}."
+        return [note("averaged-weights-beside", text)]
+    return []
 
 
 def _read_weights(saved: Path) -> torch_weights.Weights:

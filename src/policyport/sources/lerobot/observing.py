@@ -18,7 +18,6 @@ from policyport.environments.lerobot import places_of
 from policyport.frontends import trees
 from policyport.sources.base import Options
 from policyport.sources.lerobot.processors import Processors
-from policyport.sources.lerobot.statistics import observed_keys
 from policyport.steps.preprocessing import Preprocessing
 
 _CHANNELS = 3
@@ -41,7 +40,7 @@ def plan_observation(config: Any, processors: Processors, options: Options) -> O
         raise InputError(
             "This policy has no observation.state, without which LeRobot itself cannot act with it."
         )
-    features = {_before_renaming(key, processors): key for key in observed_keys(config)}
+    features = {_before_renaming(key, processors): key for key in processors.taken_keys(config)}
     env = options.env
     in_env = places_of(features, env.observation_space) if env else {}
     shown = {key: spaces.leaves(env.observation_space)[at].shape for key, at in in_env.items()} if env else {}
@@ -90,15 +89,19 @@ def _shapes(
         raise InputError(
             f"--set {OBSERVATION_GROUPS.name} names {unknown}. The policy takes {', '.join(features)}."
         )
+    reordering = processors.of_kind(processor.JointReorderProcessorStep)
+    picked_from = {key for step in reordering for key in step.observation_indices}
     shapes, hidden = {}, []
     for key, feature in features.items():
         shape = tuple(config.input_features[feature].shape)
         shapes[key] = (
             (*shape[1:], shape[0]) if feature in config.image_features and shape[0] == _CHANNELS else shape
         )
-        if any(_is_result_of(step, {key, feature}, shape) for step in processors.pre.steps):
-            shapes[key] = shown.get(key, shapes[key])
-            hidden += [] if key in shown or key in given else [key]
+        is_result = any(_is_result_of(step, {key, feature}, shape) for step in processors.pre.steps)
+        if key in shown and (is_result or {key, feature} & picked_from):
+            shapes[key] = shown[key]
+        elif is_result and key not in given:
+            hidden.append(key)
     if hidden:
         where = (
             f"A step of the preprocessor changes the shape of {', '.join(hidden)}, and the config has only "

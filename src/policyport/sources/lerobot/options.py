@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from policyport.contract.settings import YES_OR_NO, Setting, count, flag, lengths, text
+from policyport.contract.errors import InputError
+from policyport.contract.settings import CHUNK_STEPS, YES_OR_NO, Setting, Settings, count, flag, lengths, text
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,12 @@ class ChangedDefault:
     defaults: tuple[str, ...]  # the oldest first: only older releases wrote a config without the field
     types: tuple[str, ...] = ("diffusion",)
     needs_camera: bool = False  # to matter
+
+    def refuse_if_given(self, settings: Settings) -> None:
+        """Call this where the field is known. The weights were trained with that value and no other."""
+        if (name := self.setting.name) in settings:
+            fix = f"Set {CHUNK_STEPS.name} instead." if self.setting is PLAYED else "Leave it out."
+            raise InputError(f"--set {name} is only for a config that needs that field and lacks it. {fix}")
 
 
 def _size_or_none(value: Any) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from policyport.contract.manifest import Stage
 from policyport.contract.settings import CHUNK_STEPS, ENSEMBLE, Setting, Settings
 from policyport.frontends.pytorch.copies import private_copy
 from policyport.sources.lerobot.denoising import schedule_of
-from policyport.sources.lerobot.options import ITERATIONS, PLAYED
+from policyport.sources.lerobot.options import ITERATIONS
 from policyport.steps.chunks import asked_playing, require_within_chunk
 
 Batch = dict[str, torch.Tensor]  # each as [1, history, ...]
@@ -59,7 +59,7 @@ def _diffusion(policy: Any, settings: Settings) -> Planner:
     _refuse(settings, "Diffusion Policy", ENSEMBLE)
     config, model = policy.config, policy.diffusion
     now = config.n_obs_steps - 1  # the horizon starts at the oldest observation
-    if played := CHUNK_STEPS.read(settings) or PLAYED.read(settings):
+    if played := CHUNK_STEPS.read(settings):
         require_within_chunk(played, config.horizon - now)
         config.n_action_steps = played
     model.num_inference_steps = ITERATIONS.read(settings) or model.num_inference_steps

@@ -13,8 +13,8 @@ from policyport.sources.lerobot.loading import Whole
 from policyport.sources.lerobot.observing import plan_observation
 from policyport.sources.lerobot.planners import planner_for
 from policyport.sources.lerobot.processing import Processing
+from policyport.sources.lerobot.processors import network_keys
 from policyport.sources.lerobot.reference import Reference
-from policyport.sources.lerobot.statistics import observed_keys
 from policyport.steps.base import Step
 from policyport.steps.chunks import ActionQueue, TemporalEnsemble
 from policyport.steps.history import History
@@ -35,7 +35,7 @@ def describe_policy(whole: Whole, options: Options) -> LoadedPolicy:
     )
     parts = spaces.leaves(observed.preprocessing.space)
     cameras = [key for key, path in observed.places.items() if parts[path].dtype == "uint8"]
-    processing = Processing(whole.processors, observed.places, cameras, observed_keys(config))
+    processing = Processing(whole.processors, observed.places, cameras, network_keys(config))
     planned = spaces.box(config.action_feature.shape)
     action = processing.action_space(planned)
     steps: list[Step] = [

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lerobot import processor
 from lerobot.processor import PolicyProcessorPipeline, ProcessorStepRegistry
+from lerobot.utils.constants import OBS_ENV_STATE, OBS_STATE
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.environments.classes import kinds
@@ -29,6 +30,7 @@ BUILT_IN = {
     "RelativeActionsProcessorStep": "",
     "AbsoluteActionsProcessorStep": "absolute actions",
 }
+_RENAMED = {"delta_actions_processor": "relative_actions_processor"}  # after 0.5.1
 _OF_ACTIONS = {
     "to_transition": processor.policy_action_to_transition,
     "to_output": processor.transition_to_policy_action,
@@ -47,11 +49,22 @@ class Processors:
     def of_kind(self, kind: type) -> list[Any]:
         return [step for step in self.steps if isinstance(step, kind)]
 
+    def taken_keys(self, config: Any) -> list[str]:
+        """List the features that can reach the action. A user's own step may read any."""
+        has_own_step = any(not _dotted(type(step)).startswith("lerobot.") for step in self.pre.steps)
+        return list(config.input_features) if has_own_step else network_keys(config)
+
     @property
     def relative(self) -> Any:
         """Give the step that holds the anchor of relative actions, if actions are relative."""
         absolute = self.of_kind(processor.AbsoluteActionsProcessorStep)
         return next((step.relative_step for step in absolute if step.enabled), None)
+
+
+def network_keys(config: Any) -> list[str]:
+    """List the features that the network reads, in the order of the config."""
+    read = (OBS_STATE, OBS_ENV_STATE, *config.image_features)
+    return [key for key in config.input_features if key in read]
 
 
 def from_files(saved: Path, config: Any, trust: bool) -> Processors:
@@ -79,7 +92,8 @@ def _read(file: Path, trust: bool, **converters: Any) -> Any:
     config, known = read_json(file), ProcessorStepRegistry.list()
     with as_input_error(f"{file} is not a valid pipeline", "Correct it, or save the policy again."):
         for entry in config["steps"]:
-            name = entry.get("registry_name")
+            if (name := entry.get("registry_name")) in _RENAMED:
+                name = entry["registry_name"] = _RENAMED[name]
             if name and name not in known:
                 raise InputError(
                     f"{file} has the step {name}, which is not LeRobot's. Import its code, and export from "

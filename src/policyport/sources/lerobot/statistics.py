@@ -7,8 +7,13 @@ from typing import Any
 
 import numpy as np
 from lerobot.configs import FeatureType
-from lerobot.processor import NormalizerProcessorStep, UnnormalizerProcessorStep
-from lerobot.utils.constants import ACTION, IMAGENET_STATS, OBS_ENV_STATE, OBS_STATE
+from lerobot.processor import (
+    NormalizerProcessorStep,
+    RenameObservationsProcessorStep,
+    UnnormalizerProcessorStep,
+)
+from lerobot.processor.rename_processor import rename_stats
+from lerobot.utils.constants import ACTION, IMAGENET_STATS
 
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import Finding, note
@@ -57,8 +62,9 @@ def complete(
         return findings
     names = ", ".join(dict.fromkeys(key for _, key in missing))
     if isinstance(options.normalizer, Path):
+        of_dataset = _read_dataset(options.normalizer, processors)
         for step, key in missing:
-            _give_from_dataset(step, key, options.normalizer, saved, options)
+            _give_from_dataset(step, key, of_dataset, saved, options)
         return findings
     where = (
         f"The config normalises {names}, and the statistics for that are missing. If the policy's processor "
@@ -85,16 +91,12 @@ def _normalized(processors: Processors, config: Any) -> Iterator[tuple[Any, str]
     for step in processors.of_kind(NormalizerProcessorStep):
         chosen = step.normalize_observation_keys
         keys = [
-            key for key in observed_keys(config) if key in step.features and (chosen is None or key in chosen)
+            key
+            for key in processors.taken_keys(config)
+            if key in step.features and (chosen is None or key in chosen)
         ]
         yield from ((step, key) for key in keys if _needed(step, key))
     yield from ((x, ACTION) for x in processors.of_kind(UnnormalizerProcessorStep) if _needed(x, ACTION))
-
-
-def observed_keys(config: Any) -> list[str]:
-    """List the features that the network reads, in the order of the config."""
-    read = (OBS_STATE, OBS_ENV_STATE, *config.image_features)
-    return [key for key in config.input_features if key in read]
 
 
 def _needed(step: Any, key: str) -> tuple[str, ...]:
@@ -126,16 +128,28 @@ def _from_weights(weights: Weights, key: str) -> Statistics:
     return found
 
 
-def _give_from_dataset(step: Any, key: str, file: Path, saved: Path | None, options: Options) -> None:
+def _read_dataset(file: Path, processors: Processors) -> dict[str, Statistics]:
+    """Read a dataset's statistics, under the keys that training renamed its features to."""
+    with as_input_error(f"{file} holds no statistics of a LeRobot dataset", "Pass its meta/stats.json."):
+        by_key = {key: _as_arrays(listed) for key, listed in read_json(file).items()}
+    for step in processors.of_kind(RenameObservationsProcessorStep):
+        by_key = rename_stats(by_key, step.rename_map)
+    return by_key
+
+
+def _as_arrays(listed: Mapping[str, Any]) -> Statistics:
+    return {name: np.array(x, np.float32) for name, x in listed.items()}
+
+
+def _give_from_dataset(
+    step: Any, key: str, of_dataset: Mapping[str, Statistics], saved: Path | None, options: Options
+) -> None:
     is_image = key != ACTION and step.features[key].type is FeatureType.VISUAL
     by_imagenet = is_image and _needed(step, key) == ("mean", "std") and _used_imagenet(saved, options)
-    with as_input_error(f"{file} holds no statistics of a LeRobot dataset", "Pass its meta/stats.json."):
-        listed = IMAGENET_STATS if by_imagenet else read_json(file).get(key, {})
-        found = {name: np.array(x, np.float32) for name, x in listed.items()}
-    if not _give(step, key, found):
-        wanted = " and ".join(_needed(step, key))
+    if not _give(step, key, _as_arrays(IMAGENET_STATS) if by_imagenet else of_dataset.get(key, {})):
         raise InputError(
-            f"{file} lacks a finite {wanted} of {key}. Pass the meta/stats.json of training's dataset."
+            f"{options.normalizer} lacks a finite {' and '.join(_needed(step, key))} of {key}. Pass the "
+            "meta/stats.json of training's dataset."
         )
 
 
