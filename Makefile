@@ -4,7 +4,7 @@ BIN := .venv/bin
 DEMO := .venvs/demo/bin
 UV := .venvs/uv/bin/uv
 SIDE_ENVIRONMENTS := onnxruntime-1.15 tflite-runtime-2.14 tensorflow-2.15 tianshou-0.5 tianshou-1.2 transformers-4
-RELEASES := d3rlpy-2.8.1 gym-0.26.2 rsl_rl_lib-2.3.3 rsl_rl_lib-3.3.0 rsl_rl_lib-4.0.1 rsl_rl_lib-6.1.0 skrl-1.4.3 skrl-2.1.1 rl_games-1.6.5 tensorflow_serving_api-2.21.0
+RELEASES := d3rlpy-2.8.1 gym-0.26.2 rsl_rl_lib-2.3.3 rsl_rl_lib-3.3.0 rsl_rl_lib-4.0.1 rsl_rl_lib-6.1.0 skrl-1.4.3 skrl-2.1.1 rl_games-1.6.5 tensorflow_serving_api-2.21.0 onnxruntime_openvino-1.24.1
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadgroup --durations 15
 
 # The tests start hundreds of interpreters, and each environment compiles only what it imports.

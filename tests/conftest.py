@@ -56,7 +56,7 @@ def side_python():
     return find
 
 
-def _release_folder(name):
+def release_folder(name):
     if not (folder := ROOT / ".releases" / name).exists():
         pytest.skip(f"needs `make .releases/{name}`")
     return folder
@@ -68,7 +68,7 @@ def _releases():
     with pytest.MonkeyPatch.context() as patch:
 
         def use(package, name):
-            patch.syspath_prepend(_release_folder(name))
+            patch.syspath_prepend(release_folder(name))
             packages.add(package)
 
         try:
@@ -134,7 +134,7 @@ def copy_of(bundles, tmp_path):
 @pytest.fixture(scope="session")
 def tf_serving_schemas():
     """Reads something with TensorFlow Serving's own protobuf classes."""
-    folder = _release_folder("tensorflow_serving_api-2.21.0")
+    folder = release_folder("tensorflow_serving_api-2.21.0")
 
     def read(*arguments):
         command = [sys.executable, ROOT / "tests/serving/tf_serving_schemas.py", *arguments]

@@ -28,6 +28,11 @@ Tolerance = Annotated[
         help="How far a continuous action may be off, as a share of its scale: 1e-4, or a bundle's own.",
     ),
 ]
+Threads = Annotated[int, Option(metavar="N", min=1, help="How many threads share one step.")]
+Provider = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Run the ONNX file on this provider of onnxruntime, such as cuda."),
+]
 TrustC = Annotated[bool, Option("--trust", help="Run C that this machine did not write.")]
 
 

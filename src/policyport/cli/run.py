@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import policyport
-from policyport.cli.options import Bundle, Episodes, Json, Target, TargetReturn, Verbose
+from policyport.cli.options import Bundle, Episodes, Json, Provider, Target, TargetReturn, Threads, Verbose
 from policyport.cli.results import print_findings, print_walks
 from policyport.cli.terminal import print_json, print_lines, print_table, working
 from policyport.contract.findings import Level
@@ -27,6 +27,8 @@ def run(
     ] = None,
     seconds: Annotated[float | None, Option(metavar="S", help="In a scene: an episode's length, 10.")] = None,
     video: Annotated[str | None, Option(metavar="FILE", help="Record the first episode.")] = None,
+    threads: Threads = 1,
+    provider: Provider = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -43,6 +45,8 @@ def run(
             command=command,
             seconds=seconds,
             video=video,
+            threads=threads,
+            provider=provider,
         )
     if as_json:
         result = {

@@ -5,7 +5,17 @@ from typing import Annotated
 from typer import Option
 
 import policyport
-from policyport.cli.options import Bundle, Env, Episodes, Json, TargetReturn, Tolerance, TrustC, Verbose
+from policyport.cli.options import (
+    Bundle,
+    Env,
+    Episodes,
+    Json,
+    Provider,
+    TargetReturn,
+    Tolerance,
+    TrustC,
+    Verbose,
+)
 from policyport.cli.results import print_report
 from policyport.cli.terminal import working
 
@@ -23,6 +33,7 @@ def verify(
     episodes: Episodes = 3,
     target_return: TargetReturn = None,
     trust: TrustC = False,
+    provider: Provider = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -37,6 +48,7 @@ def verify(
             episodes=episodes,
             target_return=target_return,
             trust=trust,
+            provider=provider,
         )
     targets = dict.fromkeys(check.target for check in report.checks)
     print_report(report, as_json, f"Verified {bundle} in {', '.join(targets)}")

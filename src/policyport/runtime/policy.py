@@ -15,6 +15,7 @@ from policyport.contract.spaces import nest
 from policyport.contract.trace import Arrays
 from policyport.contract.values import require_finite
 from policyport.files.reading import PathLike, as_path
+from policyport.runtime.hardware import Hardware, ProviderShare, share_of
 from policyport.runtime.inputs import InputReader
 from policyport.runtime.noise import draw_noise, neutral_noise
 from policyport.runtime.runners import Runner, Shortcut, open_policy
@@ -51,6 +52,11 @@ class Policy:
     def manifest(self) -> dict[str, Any]:
         """Return the contents of policy.json."""
         return self._manifest.to_json()
+
+    @property
+    def provider_share(self) -> ProviderShare | None:
+        """Say how much of the graph the provider took, if the policy was loaded with one."""
+        return share_of(self._runner)
 
     def reset(self, *, target_return: float | None = None) -> None:
         """Start an episode. A return-conditioned policy aims for `target_return` from now on."""
@@ -179,13 +185,22 @@ def no_infinity(manifest: Manifest) -> InfinityLimits:
     return InfinityLimits.allowing_none([spec.name for spec in observed if spec.dtype == "float32"])
 
 
-def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Policy:
+def load(
+    path: PathLike,
+    target: str = "onnx",
+    *,
+    seed: int | None = None,
+    threads: int = 1,
+    provider: str | None = None,
+) -> Policy:
     """Load an exported policy. No training framework is needed.
 
     Args:
         path: A bundle's folder, or a policy.onnx alone.
         target: Which of the bundle's files to run.
         seed: Fixes the noise of a policy that was exported with `sample`.
+        threads: How many share one step.
+        provider: One of onnxruntime's execution providers, such as "cuda", on which to run the ONNX file.
 
     Returns:
         The policy, at the start of an episode.
@@ -193,14 +208,14 @@ def load(path: PathLike, target: str = "onnx", *, seed: int | None = None) -> Po
     Raises:
         InputError: The bundle is missing, changed or lacks `target`, or that engine is not installed.
     """
-    path = as_path(path)
+    path, hardware = as_path(path), Hardware(threads, provider)
     if target == "onnx" and path.is_file() and path.suffix != ".json":
         from policyport.runtime.onnx import open_alone
 
-        manifest, runner = open_alone(path)
+        manifest, runner = open_alone(path, hardware)
         return Policy(manifest, runner, seed, no_infinity(manifest))
     with open_bundle(path) as bundle:
         require_policy(bundle.manifest)
         bundle.require_target(target)
-        runner = open_policy(target, bundle.folder, bundle.manifest)
+        runner = open_policy(target, bundle.folder, bundle.manifest, hardware)
         return Policy(bundle.manifest, runner, seed, infinity_limits(bundle).get(target))

@@ -11,6 +11,7 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.manifest import Manifest
 from policyport.contract.targets import target_named
 from policyport.contract.values import NO_ACTION, Status
+from policyport.runtime.hardware import ONE_CORE, Hardware
 
 # Named arrays in, named arrays out. Inputs are contiguous and have the signature's types.
 Runner = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
@@ -41,10 +42,11 @@ class Shortcut(NamedTuple):
     state: dict[str, np.ndarray]  # the one row that `act` updates in place
 
 
-def open_policy(target: str, folder: Path, manifest: Manifest) -> Runner:
+def open_policy(target: str, folder: Path, manifest: Manifest, hardware: Hardware = ONE_CORE) -> Runner:
     """Open a runner for any number of rows, which no longer needs the files in `folder`."""
+    hardware.require_fits([target])
     with as_input_error(f"The {target} engine cannot load this policy", "Export it again."):
-        return importlib.import_module(target_named(target).runner).open_policy(folder, manifest)
+        return importlib.import_module(target_named(target).runner).open_policy(folder, manifest, hardware)
 
 
 def open_program(target: str, folder: Path, name: str) -> Runner:

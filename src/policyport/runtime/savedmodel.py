@@ -9,11 +9,15 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.targets import SAVEDMODEL
 from policyport.extras import require
 from policyport.runtime.batching import any_rows
+from policyport.runtime.hardware import Hardware
 from policyport.runtime.runners import Runner
 from policyport.runtime.silence import native_silence
 
 
-def open_policy(folder: Path, manifest: Manifest) -> Runner:
+def open_policy(folder: Path, manifest: Manifest, hardware: Hardware) -> Runner:
+    hardware.require_one_thread(
+        "TensorFlow sets its threads for the whole process, by TF_NUM_INTRAOP_THREADS."
+    )
     return any_rows(_open(folder / SAVEDMODEL.path), manifest.targets["savedmodel"].batch)
 
 

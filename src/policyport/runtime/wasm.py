@@ -12,13 +12,15 @@ from policyport.contract.trace import concatenate
 from policyport.extras import require
 from policyport.files.reading import read_json
 from policyport.runtime.c.library import Fields, Struct, policy_structs
+from policyport.runtime.hardware import Hardware
 from policyport.runtime.runners import Runner, require_taken
 
 _PAGE_BYTES = 2**16
 _CHUNK_BYTES = 2**20  # a batch goes through in chunks, since a module's memory never shrinks
 
 
-def open_policy(folder: Path, manifest: Manifest) -> Runner:
+def open_policy(folder: Path, manifest: Manifest, hardware: Hardware) -> Runner:
+    hardware.require_one_thread("A WebAssembly module runs on one thread.")
     signature = manifest.signature
     structs = policy_structs(signature)
     capacity = max(_CHUNK_BYTES // sum(struct.dtype.itemsize for struct in structs), 1)

@@ -9,6 +9,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from policyport.runtime.hardware import ONE_CORE, Hardware
 from policyport.serving import GRACE_SECONDS, listen, on_stop_signal, url
 from policyport.serving.app import build_app
 from policyport.serving.episodes import Episodes
@@ -68,14 +69,17 @@ class LimitedConnection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
 
 
 class LocalServer:
-    def __init__(self, folders: Mapping[str, Path], host: str, port: int, target: str) -> None:
+    def __init__(
+        self, folders: Mapping[str, Path], host: str, port: int, target: str, hardware: Hardware = ONE_CORE
+    ) -> None:
         models: dict[str, Model] = {}
 
         def adopt(name: str, folder: Path) -> None:
-            models[name] = Model(name, folder, target)
+            models[name] = Model(name, folder, target, hardware)
 
         metrics = Metrics(models)
         self._reloader = Reloader(folders, target, adopt, metrics)
+        self.provider_shares = {name: model.provider_share for name, model in models.items()}
         self._listener = listen(host, port)
         self.url = url(host, self._listener.getsockname()[1])
         config = uvicorn.Config(

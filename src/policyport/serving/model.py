@@ -16,6 +16,7 @@ from policyport.contract.targets import ONNX
 from policyport.contract.trace import Arrays
 from policyport.contract.values import as_rows, require_finite
 from policyport.files.reading import sha256
+from policyport.runtime.hardware import ONE_CORE, Hardware, share_of
 from policyport.runtime.noise import draw_noise
 from policyport.runtime.policy import infinity_limits, require_policy
 from policyport.runtime.runners import RefusedStep, open_policy
@@ -27,17 +28,17 @@ VERSION = "1"  # also after a reload, so that clients which name the version kee
 class Model:
     """A loaded policy that keeps nothing between calls, and is safe to call from several threads."""
 
-    def __init__(self, name: str, folder: Path, target: str) -> None:
+    def __init__(self, name: str, folder: Path, target: str, hardware: Hardware = ONE_CORE) -> None:
         with open_bundle(folder) as bundle:
             require_policy(bundle.manifest)
             self._may_give_no_action = bundle.manifest.may_give_no_action
             bundle.require_target(target)
-            self._runner = open_policy(target, bundle.folder, bundle.manifest)
+            self._runner = open_policy(target, bundle.folder, bundle.manifest, hardware)
             self._infinity = infinity_limits(bundle).get(target)
             self.sha256 = sha256(bundle.folder / MANIFEST_FILE)
         # Adding a target changes the manifest, but neither the policy nor this file.
         self.policy_id = bundle.manifest.files.get(ONNX.path, self.sha256)
-        self.name, self.target = name, target
+        self.name, self.target, self.provider_share = name, target, share_of(self._runner)
         self.signature = signature = bundle.manifest.signature
         self.inputs = {spec.name: spec for spec in signature.inputs}
         self.values_per_row = sum(math.prod(spec.shape) for spec in signature.inputs)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from policyport.contract.errors import as_input_error
+from policyport.runtime.hardware import Hardware
 from policyport.serving import GRACE_SECONDS, listen, on_stop_signal, url
 from policyport.serving.metrics import Metrics
 from policyport.serving.ray_connection import import_ray, joined, started
@@ -27,6 +28,7 @@ class RayServer:
         target: str,
         address: str | None,
         replicas: int,
+        hardware: Hardware,
     ) -> None:
         self._ray = ray = import_ray(address)
         from policyport.serving.replicas import BundleFiles, ModelStore
@@ -34,10 +36,11 @@ class RayServer:
         self._bundles: dict[str, BundleFiles] = {}
 
         def adopt(name: str, folder: Path) -> None:
-            self._bundles[name] = BundleFiles.read(name, folder, target)
+            self._bundles[name] = BundleFiles.read(name, folder, target, hardware)
 
         self._metrics, self._stopping = Metrics({}), False
         self._reloader = Reloader(folders, target, adopt, self._metrics)
+        self.provider_shares = {name: files.provider_share for name, files in self._bundles.items()}
         if address is None or port == 0:  # Ray is slow to report a port that is taken
             with listen(host, port) as listener:
                 port = listener.getsockname()[1]
@@ -47,7 +50,8 @@ class RayServer:
             with as_input_error("Ray Serve cannot run the policies", "See the manual's page on serving."):
                 self._store = ray.remote(ModelStore).options(num_cpus=0, max_restarts=-1).remote()
                 self._update_store()
-                self._deploy(host, port, replicas, shares_cores=address is None, undo=undo)
+                # A local Ray is ours alone, and more replicas than cores must not wait forever for one.
+                self._deploy(host, port, replicas, 0 if address is None else hardware.threads, undo)
             self._undo = undo.pop_all()
         on_stop_signal(lambda: setattr(self, "_stopping", True))
 
@@ -66,7 +70,7 @@ class RayServer:
             if held.get(name) != files.sha256:
                 self._ray.get(self._store.put.remote(name, files))
 
-    def _deploy(self, host: str, port: int, replicas: int, shares_cores: bool, undo: ExitStack) -> None:
+    def _deploy(self, host: str, port: int, replicas: int, cores: int, undo: ExitStack) -> None:
         from ray import serve
 
         from policyport.serving.replicas import replica_app
@@ -79,8 +83,7 @@ class RayServer:
             max_ongoing_requests=_REQUESTS_PER_REPLICA,
             graceful_shutdown_wait_loop_s=0.2,
             graceful_shutdown_timeout_s=GRACE_SECONDS,
-            # A local Ray is ours alone, and more replicas than cores must not wait forever for one.
-            ray_actor_options={"num_cpus": 0 if shares_cores else 1},
+            ray_actor_options={"num_cpus": cores},
             logging_config=_LOGGING,
         )
         logging.getLogger("ray.serve").disabled = True  # it narrates each step on our terminal

@@ -21,6 +21,7 @@ from policyport.bundle.reading import open_bundle
 from policyport.contract.errors import first_line
 from policyport.contract.manifest import MANIFEST_FILE, REPORT_FILE
 from policyport.contract.targets import TARGETS
+from policyport.runtime.hardware import Hardware, ProviderShare
 from policyport.serving.app import build_app
 from policyport.serving.issued_states import IssuedStates
 from policyport.serving.metrics import Metrics, merged
@@ -37,24 +38,27 @@ class BundleFiles:
     """The files of a bundle that one target needs, for machines that share no disk."""
 
     target: str
+    hardware: Hardware
+    provider_share: ProviderShare | None  # on the machine that read them
     sha256: str
     files: dict[str, bytes]
 
     @classmethod
-    def read(cls, name: str, folder: Path, target: str) -> BundleFiles:
+    def read(cls, name: str, folder: Path, target: str, hardware: Hardware) -> BundleFiles:
         """Read a bundle's files. Refuse one that does not run here, before any replica sees it."""
         with open_bundle(folder) as bundle:  # held, so that what is loaded is what is read
-            sha256 = Model(name, folder, target).sha256
+            model = Model(name, folder, target, hardware)
             listed = bundle.files_under(TARGETS[target].path, REPORT_FILE)
             paths = (MANIFEST_FILE, *(path for path in listed if (bundle.folder / path).exists()))
-            return cls(target, sha256, {path: (bundle.folder / path).read_bytes() for path in paths})
+            files = {path: (bundle.folder / path).read_bytes() for path in paths}
+            return cls(target, hardware, model.provider_share, model.sha256, files)
 
     def load(self, name: str) -> Model:
         with tempfile.TemporaryDirectory(prefix="policyport-") as scratch:
             for path, content in self.files.items():
                 Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
                 Path(scratch, path).write_bytes(content)
-            return Model(name, Path(scratch), self.target)
+            return Model(name, Path(scratch), self.target, self.hardware)
 
 
 class ModelStore(IssuedStates):

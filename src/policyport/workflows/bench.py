@@ -19,6 +19,7 @@ from policyport.contract.targets import TARGETS, target_names
 from policyport.contract.trace import Trace
 from policyport.files.reading import PathLike
 from policyport.frontends.patches import quiet
+from policyport.runtime.hardware import Hardware, ProviderShare
 from policyport.runtime.policy import Policy, load, require_policy
 from policyport.verification.budget import Budget
 from policyport.workflows.trust import require_trusted
@@ -40,6 +41,7 @@ class Timing:
     first_load_ms: float  # with importing the engine, and for C with compiling unless that was cached
     load_ms: float
     queued_us: float | None = None  # of one that only takes a planned action from the queue
+    provider_share: ProviderShare | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def bench(
     batch: int = 256,
     seconds: float = 0.5,
     trust: bool = False,
+    threads: int = 1,
+    provider: str | None = None,
 ) -> Benchmark:
     """Time the targets of a bundle as Python calls them.
 
@@ -65,6 +69,8 @@ def bench(
         batch: The rows in a batch.
         seconds: How long to spend on each target's steps, and again on its batches.
         trust: Compile and run the bundle's C even if this machine did not write it.
+        threads: How many share one step.
+        provider: One of onnxruntime's execution providers, such as "cuda", on which to run the ONNX file.
 
     Returns:
         Each target's times and size, and why any other was not run.
@@ -74,11 +80,13 @@ def bench(
     """
     if not 0 < seconds < float("inf"):
         raise InputError(f"Cannot time for {seconds} seconds. Pass a positive --seconds.")
+    hardware = Hardware(threads, provider)
     with open_bundle(bundle) as stored:
         require_policy(stored.manifest)
         names = target_names(target) if target else list(stored.manifest.targets)
         for name in names:
             stored.require_target(name)
+        hardware.require_fits(names)
         require_trusted(stored, names, trust)
         trace = stored.trace()
         sizes = {name: _size(stored, name) for name in names}
@@ -88,9 +96,11 @@ def bench(
         _log.info(f"Timing {name}")
         with quiet():
             try:
-                (_, first_load), (policy, again) = (_timed_load(bundle, name) for _ in range(2))
+                (_, first_load), (policy, again) = (
+                    _timed_load(bundle, name, hardware.of(name)) for _ in range(2)
+                )
             except InputError as error:
-                if target:  # asked for by name
+                if target or hardware.of(name).provider is not None:  # asked for by name
                     raise
                 result.not_run[name] = str(error)
                 continue
@@ -100,7 +110,17 @@ def bench(
         p50, p99 = (1e6 * np.percentile(steps, [50, 99])).tolist()
         rate = batch / float(np.median(batches))
         result.timings.append(
-            Timing(name, p50, p99, rate, sizes[name], 1e3 * first_load, 1e3 * again, queued)
+            Timing(
+                name,
+                p50,
+                p99,
+                rate,
+                sizes[name],
+                1e3 * first_load,
+                1e3 * again,
+                queued,
+                policy.provider_share,
+            )
         )
     return result
 
@@ -139,9 +159,10 @@ def _check_fits(manifest: Manifest, batch: int) -> None:
         raise InputError(f"The inputs of {batch:,} rows are over 1 GiB. Pass --batch {max(most, 1)} or less.")
 
 
-def _timed_load(path: PathLike, target: str) -> tuple[Policy, float]:
+def _timed_load(path: PathLike, target: str, hardware: Hardware) -> tuple[Policy, float]:
     start = time.perf_counter()
-    return load(path, target, seed=0), time.perf_counter() - start
+    policy = load(path, target, seed=0, threads=hardware.threads, provider=hardware.provider)
+    return policy, time.perf_counter() - start
 
 
 def _durations(calls: Iterator[Callable[[], Any]], seconds: float, warm_up: int, least: int) -> list[float]:

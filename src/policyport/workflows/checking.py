@@ -18,6 +18,7 @@ from policyport.contract.trace import Trace
 from policyport.contract.training import ACT, CHECKS_FILE, STEP, TRAIN_FOLDER, training_of
 from policyport.environments import Environment
 from policyport.files.arrays import Recording
+from policyport.runtime.hardware import ONE_CORE, Hardware
 from policyport.runtime.policy import infinity_limits, require_policy
 from policyport.runtime.runners import Runner, open_policy, open_program
 from policyport.verification.closed_loop import ClosedLoop
@@ -68,9 +69,9 @@ def new_report(manifest: Manifest, tolerance: float) -> Report:
     return Report(tolerance, findings=list(manifest.findings), facts=list(manifest.facts))
 
 
-def open_target(target: str, folder: Path, manifest: Manifest) -> Runner:
+def open_target(target: str, folder: Path, manifest: Manifest, hardware: Hardware = ONE_CORE) -> Runner:
     _log.info(f"Loading {target}")
-    return open_policy(target, folder, manifest)
+    return open_policy(target, folder, manifest, hardware)
 
 
 def stored_report(bundle: Bundle) -> Report:

@@ -61,6 +61,8 @@ def run(
     command: Sequence[float] | str | None = None,
     seconds: float | None = None,
     video: PathLike | None = None,
+    threads: int = 1,
+    provider: str | None = None,
 ) -> Rollouts:
     """Play episodes with an exported policy, on the seeds from `seed` upwards.
 
@@ -73,6 +75,8 @@ def run(
         command: In a scene, the forward, sideways and turning speed: 0.5 m/s forward.
         seconds: In a scene, how long an episode lasts: 10.
         video: A file in which to record the first episode.
+        threads: How many share one step.
+        provider: One of onnxruntime's execution providers, such as "cuda", on which to run the ONNX file.
 
     Returns:
         Each episode's seed, return and length.
@@ -86,7 +90,7 @@ def run(
     if video:
         render_without_display()
     with quiet():
-        policy = load(bundle, target, seed=seed)
+        policy = load(bundle, target, seed=seed, threads=threads, provider=provider)
         manifest, played = Manifest.from_json(policy.manifest), []
         if manifest.controller and is_scene(env):  # the scene ends its episodes, and reports on them then
             walking["seconds"] = min(
@@ -104,7 +108,8 @@ def run(
                         play(environment, manifest.signature, policy.act, seed + number, max_steps, film)
                     )
             walks = [episode.walk for episode in played if episode.walk]
-            return Rollouts(played, [*environment.findings, *walk_warnings(walks, environment.name)])
+            shared = [policy.provider_share.finding] if policy.provider_share else []
+            return Rollouts(played, [*shared, *environment.findings, *walk_warnings(walks, environment.name)])
 
 
 def _walking(env: Any, command: Any, seconds: Any) -> dict[str, Any]:

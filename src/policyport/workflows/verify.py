@@ -15,6 +15,7 @@ from policyport.contract.trace import Trace
 from policyport.files.arrays import Recording
 from policyport.files.reading import PathLike, as_path
 from policyport.frontends.patches import quiet
+from policyport.runtime.hardware import Hardware, share_of
 from policyport.runtime.runners import Runner
 from policyport.verification.acceptance import apply_rule, note_outcome
 from policyport.verification.closed_loop import ClosedLoop
@@ -48,6 +49,7 @@ def verify(
     episodes: int = DEFAULT_EPISODES,
     target_return: float | None = None,
     trust: bool = False,
+    provider: str | None = None,
 ) -> Report:
     """Check the hash of each file of a bundle, and replay a trace in its targets.
 
@@ -60,6 +62,7 @@ def verify(
         target: One target or several, instead of all that the bundle has.
         tolerance: Instead of the one that the bundle was verified with.
         trust: Compile and run the bundle's C even if this machine did not write it.
+        provider: One of onnxruntime's execution providers, such as "cuda", on which to run the ONNX file.
 
     Returns:
         The report of the checks.
@@ -78,7 +81,10 @@ def verify(
         for name in dict.fromkeys(["onnx", *chosen]):
             stored.require_target(name)
         require_trusted(stored, chosen, trust)
-        runners = {name: _open(stored, name, chosen) for name in chosen}
+        hardware = Hardware(provider=provider)
+        hardware.require_fits(chosen)
+        runners = {name: _open(stored, name, chosen, hardware.of(name)) for name in chosen}
+        share = share_of(runners.get("onnx"))
         reduced = {name: runners.pop(name) for name in manifest.reduced if name in runners}
         verifier = checks.verifier(manifest, runners)
         recording = verifier.recording
@@ -98,14 +104,16 @@ def verify(
     for name in manifest.targets:
         if name not in chosen:
             report.add(not_checked("target-not-asked", "left out by --target.", target=name))
+    if share:
+        report.add(share.finding)
     report.add(*earlier.having(Level.LEFT_TO_USER))
     require_passed(report, manifest)
     return report
 
 
-def _open(bundle: Bundle, name: str, chosen: Sequence[str]) -> Runner:
+def _open(bundle: Bundle, name: str, chosen: Sequence[str], hardware: Hardware) -> Runner:
     try:
-        return open_target(name, bundle.folder, bundle.manifest)
+        return open_target(name, bundle.folder, bundle.manifest, hardware)
     except InputError as error:
         others = " ".join(f"--target {other}" for other in chosen if other != name)
         way_on = f" To verify only the others, pass {others}." if others else ""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import policyport
-from tests.support import assert_same_action, names_of, replay_in_onnxruntime
+from tests.support import assert_same_action, manifest_of, names_of, replay_in_onnxruntime
 
 CASES = sorted(x.name for x in Path(os.environ.get("POLICYPORT_CORPUS", "none")).glob("lerobot/*")) or [
     "none"
@@ -31,6 +31,9 @@ def test_every_target_takes_the_true_actions(name, corpus, tmp_path):
     trace = dict(np.load(file))
     if "vqbet" in name:
         trace["noise_codes"] = np.full((len(trace["action"]), 10, 8), 1 / np.e)
+    if name == "lerobot-legacy-diffusion":  # recorded with zeros
+        (noise,) = (x for x in manifest_of(bundle)["signature"]["inputs"] if x["name"] == "noise_initial")
+        trace["noise_initial"] = np.zeros((len(trace["action"]), *noise["shape"]))
     assert {x for x in trace if x.startswith(("obs", "noise"))} == {
         x for x in names_of(bundle, "inputs") if not x.startswith("state")
     }

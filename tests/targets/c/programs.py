@@ -3,8 +3,10 @@
 import numpy as np
 
 from policyport.graph import ops
+from policyport.graph.precision.rounding import to_float16
 from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, LONG
 from policyport.graph.program import Program, Value, apply, constant
+from policyport.graph.weights import Float16Weights
 
 RANDOM_VALUES = {
     FLOAT: lambda rng, shape: rng.standard_normal(shape),
@@ -164,12 +166,32 @@ def convolutions(new):
         "dilated": ops.conv2d(x, new.weights(5, 2, 3, 6), **geometry),
         "grouped": ops.elu(ops.conv2d(x, new.weights(10, 3, 3, 3), groups=2) + new.weights(10)),
         "depthwise": ops.conv2d(x, new.weights(6, 3, 3, 1), groups=6),
+        "depthwise_with_all": ops.elu(
+            ops.conv2d(new(2, 6, 7, 19), new.weights(19, 2, 3, 1), groups=19, **geometry) + new.weights(19)
+        ),
+        "depthwise_channels_first": ops.conv2d(planes, new.weights(3, 1, 5, 1), groups=3),
+        "two_filters_for_each_channel": ops.conv2d(x, new.weights(12, 3, 3, 1), groups=6),
         "pointwise": ops.conv2d(x, new.weights(70, 1, 1, 6)),
         "channels_first": ops.conv2d(planes, new.weights(8, 4, 4, 3), (2, 2)),
         "given_filters": ops.conv2d(x, new(4, 2, 2, 3), groups=2, **geometry) + new(4),
         "filter_gradient": ops.conv2d(
             ops.transpose(x, (3, 1, 2, 0)), ops.transpose(new(2, 4, 3, 5), (3, 1, 2, 0)), dilations=(2, 2)
         ),
+    }
+
+
+def by_winograd(new):
+    """Many tiles and few, borders on every side, and channels that do not fill the last chunk."""
+    same = [(1, 1), (1, 1)]
+    halves = Float16Weights((160, 3, 3, 32), FLOAT, to_float16(new.weights(160, 3, 3, 32).const / 3, None))
+    planes = ops.transpose(new(1, 32, 10, 9), (0, 2, 3, 1))
+    return {
+        "many_tiles": ops.relu(
+            ops.conv2d(new(2, 15, 18, 48), constant(new.weights(32, 3, 3, 48).const / 3, FLOAT), pads=same)
+            + new.weights(32)
+        ),
+        "few_tiles": ops.tanh(ops.conv2d(new(1, 7, 9, 32), halves, pads=[(0, 2), (1, 0)])),
+        "channels_first": ops.conv2d(planes, constant(new.weights(64, 3, 3, 32).const / 3, FLOAT)),
     }
 
 

@@ -52,7 +52,10 @@ def products(new, weights):
 
 
 def float16(new):
-    return products(new, halves) | {"table": ops.gather(halves(new, 9, 21), new(3, dtype=INT))}
+    return products(new, halves) | {
+        "table": ops.gather(halves(new, 9, 21), new(3, dtype=INT)),
+        "depthwise": ops.conv2d(new(1, 5, 4, 11), halves(new, 11, 3, 3, 1), groups=11),
+    }
 
 
 def int8(new):

@@ -13,14 +13,17 @@ from policyport.contract.spaces import Box, Dict, Tuple
 from policyport.contract.targets import C
 from policyport.files.reading import read_json
 from policyport.runtime.c.library import Frame, Library, Struct, policy_structs
+from policyport.runtime.hardware import Hardware
 from policyport.runtime.runners import Runner, Shortcut, require_taken
 
 
 class _PolicyRunner:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, threads: int) -> None:
         signature = manifest.signature
         source, prefix = folder / C.path / "policy.c", manifest.targets["c"].settings["prefix"]
         self._library = Library(source, prefix, policy_structs(signature), is_policy=True)
+        if threads > 1:
+            self._library.start_threads(threads)
         self._manifest, self._first_input = manifest, signature.inputs[0].name
         self._next_state = [(after.name, before.name) for before, after in signature.state_pairs]
 
@@ -38,8 +41,8 @@ class _PolicyRunner:
         return _shortcut(self._library, self._manifest)
 
 
-def open_policy(folder: Path, manifest: Manifest) -> Runner:
-    return _PolicyRunner(folder, manifest)
+def open_policy(folder: Path, manifest: Manifest, hardware: Hardware) -> Runner:
+    return _PolicyRunner(folder, manifest, hardware.threads)
 
 
 def open_program(folder: Path, name: str) -> Runner:

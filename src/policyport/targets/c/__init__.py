@@ -96,6 +96,8 @@ def _step_fields(
         "outputs": declarations(interface.outputs),
         "weight_bytes": step.weight_bytes,
         "workspace_bytes": workspace_bytes,
+        "most_tasks": step.most_tasks,
+        "thread_bytes": step.thread_bytes,
         "step": unit.statements(lines),
         "entry": f"{unit.prefix}_{verb}",
         "arguments": ", ".join(arguments),
@@ -109,7 +111,9 @@ def _interface(signature: Signature, prefix: str, checks: Checks) -> Interface:
     rows = partial(members_of, prefix=prefix)
     replacements = [spec.name for spec in signature.having(Role.NEXT_STATE)]
     state = dict(zip(replacements, rows(signature.having(Role.STATE)), strict=True))
-    return Interface(rows(signature.step_inputs), rows(signature.step_outputs), state, checks)
+    return Interface(
+        rows(signature.step_inputs), rows(signature.step_outputs), state, checks, has_threads=True
+    )
 
 
 def _whole(values: Mapping[str, Value], prefix: str) -> list[Member]:

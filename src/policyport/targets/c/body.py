@@ -10,7 +10,7 @@ from policyport.contract.errors import InputError
 from policyport.graph.primitives import FLOAT, Shape
 from policyport.graph.program import Value
 from policyport.graph.weights import Float16Weights
-from policyport.targets.c import text
+from policyport.targets.c import tasks, text
 from policyport.targets.c.unit import Unit
 from policyport.targets.c.views import Buffer, View, merge_axes
 
@@ -22,11 +22,12 @@ _ALIGNMENT = 64
 class Body:
     """A function's statements, in steps. A buffer lives from the first step that names it to the last."""
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, has_threads: bool = False) -> None:
         self.views: dict[Value, View] = {}
         self.kernels, self.function = unit.kernels, unit.function
         self.streams_weights = False  # whether they are too large to stay in the first cache
-        self._constants = unit.constants
+        self.most_tasks, self.thread_bytes = 1, 0  # of any step; and the scratch space of a further task
+        self._unit, self._constants, self._has_threads = unit, unit.constants, has_threads
         self._weights: set[Buffer] = set()
         self._temporaries: dict[Buffer, str | None] = {}  # with its place, if that is not the workspace
         self._lives: dict[Buffer, range] = {}
@@ -112,10 +113,28 @@ class Body:
         self._lives[buffer] = range(self._lives[buffer].start if buffer in self._lives else now, now + 1)
         return buffer.name
 
-    def add(self, remark: str, lines: Sequence[str]) -> None:
-        """End the step whose pointers and elements were just asked for."""
+    def tasks_for(self, multiplications: int = 0, elements: int = 0) -> int:
+        """Say how many threads a step of this size can keep busy."""
+        worth = multiplications // tasks.MULTIPLICATIONS_PER_TASK + elements // tasks.ELEMENTS_PER_TASK
+        return min(max(worth, 1), tasks.MOST_TASKS) if self._has_threads else 1
+
+    def add(self, remark: str, lines: Sequence[str], parts: int = 1, scratch: View | None = None) -> None:
+        """End the step whose pointers and elements were just asked for.
+
+        With several `parts`, the lines do only the one that C's `part` names, and each has its own `scratch`.
+        """
+        if parts > 1:
+            used = [buffer for buffer, life in self._lives.items() if len(self._steps) in life]
+            lines = tasks.outlined(self._unit, lines, used, scratch.buffer if scratch else None, parts)
+            self.most_tasks = max(self.most_tasks, parts)
+            self.thread_bytes = max(self.thread_bytes, _bytes(scratch.buffer) if scratch else 0)
         self._steps.append([text.comment(remark), *lines])
         self._depths.append(self._depth)
+
+    def add_vector_loops(self, remark: str, shape: Shape, lines: Sequence[str], reads: int = 1) -> None:
+        """End a step that does `lines` for each vector of `shape`, and `reads` that many numbers for each."""
+        parts = self.tasks_for(elements=math.prod(shape) * reads)
+        self.add(remark, text.vector_loops(shape, lines, parts > 1), parts)
 
     @contextmanager
     def block(self, remark: str, head: str, kept: Iterable[View]) -> Iterator[None]:

@@ -62,8 +62,8 @@ def emit(body: Body, group: Group) -> View:
     order, sources = _arrange(body, arrays, shape)
     result = body.new(tuple(shape[axis] for axis in order), group.output.dtype)
     to, *sources = merge_axes(result, *sources)
-    loop = _scalar_loop if needs_integers(group.first) else _vector_loop
-    body.add(group.remark, loop(body, group, to, dict(zip(arrays, sources, strict=True)), numbers))
+    add_loop = _add_scalar_loop if needs_integers(group.first) else _add_vector_loop
+    add_loop(body, group, to, dict(zip(arrays, sources, strict=True)), numbers)
     return result.axes([order.index(axis) for axis in range(len(shape))])
 
 
@@ -93,7 +93,7 @@ def _can_load(view: View) -> bool:
 
 
 def load(body: Body, view: View, counters: Sequence[str]) -> str:
-    """Write the load of the vector at `counters`, inside a `text.vector_loop` over the last axis."""
+    """Write the load of the vector at `counters`, inside `text.vector_loops`."""
     count = view.shape[-1]
     if view.strides[-1] == 0 or count == 1:
         return f"pp_splat({_element(body, view, counters)})"
@@ -119,9 +119,9 @@ def _element(body: Body, view: View, counters: Sequence[str]) -> str:
     return f"{element} != 0" if view.dtype == BOOL else element
 
 
-def _vector_loop(
+def _add_vector_loop(
     body: Body, group: Group, to: View, arrays: dict[Value, View], numbers: dict[Value, np.generic]
-) -> list[str]:
+) -> None:
     *outer, count = to.shape
     at = text.counters(outer)
 
@@ -134,12 +134,12 @@ def _vector_loop(
     loads = {value: load(body, view, at) for value, view in arrays.items()}
     literals = {value: f"pp_splat({text.literal(number)})" for value, number in numbers.items()}
     lines, result = _statements(group, loads, literals, expression, lambda _: "pp_vec")
-    return text.loops(outer, text.vector_loop(count, [*lines, store(body, to, at, result)]))
+    body.add_vector_loops(group.remark, to.shape, [*lines, store(body, to, at, result)])
 
 
-def _scalar_loop(
+def _add_scalar_loop(
     body: Body, group: Group, to: View, arrays: dict[Value, View], numbers: dict[Value, np.generic]
-) -> list[str]:
+) -> None:
     at = text.counters(to.shape)
     loads = {value: _element(body, view, at) for value, view in arrays.items()}
     literals = {value: text.literal(number, value.dtype) for value, number in numbers.items()}
@@ -147,7 +147,7 @@ def _scalar_loop(
         group, loads, literals, partial(_scalar_expression, body), text.C_TYPES.__getitem__
     )
     lines.append(f"{body.element(to, at)} = {result};")
-    return text.loops(to.shape, lines) if to.size > 1 else text.block("", lines)
+    body.add(group.remark, text.loops(to.shape, lines) if to.size > 1 else text.block("", lines))
 
 
 def _scalar_expression(body: Body, node: Node, operands: Sequence[str]) -> str:

@@ -8,7 +8,16 @@ from policyport.graph.limits import no_action_flag
 from policyport.graph.primitives import ELEMENTWISE, FLOAT
 from policyport.graph.program import PRODUCTS, Program
 from policyport.graph.weights import Int8Weights
-from policyport.targets.c import control, elementwise, int8_products, layout, products, reductions, text
+from policyport.targets.c import (
+    control,
+    convolutions,
+    elementwise,
+    int8_products,
+    layout,
+    products,
+    reductions,
+    text,
+)
 from policyport.targets.c.body import Body
 from policyport.targets.c.checks import Checks
 from policyport.targets.c.fusion import Group, fuse
@@ -33,7 +42,7 @@ _EMITTERS: dict[str, Callable[[Body, Group], View]] = {
     "max_pool": reductions.pool,
     "avg_pool": reductions.pool,
     "matmul": products.matmul,
-    "conv2d": products.conv2d,
+    "conv2d": convolutions.conv2d,
 }
 _INT8_EMITTERS = {"matmul": int8_products.matmul, "conv2d": int8_products.conv2d}
 
@@ -44,6 +53,7 @@ class Interface:
     outputs: Sequence[Member]
     state: Mapping[str, Member] = field(default_factory=dict)  # by the output that replaces it
     checks: Checks | None = None  # with them, a step returns a status
+    has_threads: bool = False
 
     def must_be_finite(self, output: str, view: View) -> bool:
         is_named = self.checks is not None and (output in self.checks.actions or output in self.state)
@@ -52,7 +62,7 @@ class Interface:
 
 def for_one_row(program: Program, interface: Interface, unit: Unit) -> Body:
     """Write a step that reads `in` and `state` in place. With checks, it stores only results that pass."""
-    body = Body(unit)
+    body = Body(unit, interface.has_threads)
     state = {name: _buffer("state", member) for name, member in interface.state.items()}
     given = {member.tensor: _buffer("in", member) for member in interface.inputs}
     given |= {interface.state[name].tensor: buffer for name, buffer in state.items()}

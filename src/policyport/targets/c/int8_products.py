@@ -6,7 +6,7 @@ import numpy as np
 
 from policyport.graph.primitives import BYTE, FLOAT
 from policyport.graph.weights import Int8Weights
-from policyport.targets.c import products
+from policyport.targets.c import convolutions, products
 from policyport.targets.c.body import MOST_LANES, Body
 from policyport.targets.c.fusion import Group
 from policyport.targets.c.views import View, merge_axes
@@ -22,11 +22,11 @@ def matmul(body: Body, group: Group) -> View:
 
 
 def conv2d(body: Body, group: Group) -> View:
-    images = body.contiguous(products.padded_images(body, group))
+    images = body.contiguous(convolutions.padded_images(body, group))
     flat, ranges = _quantized(body, group, images, math.prod(images.shape[1:]))
     rounded = flat.reshape(images.shape)
     assert rounded is not None  # splitting an axis moves nothing
-    return _product(body, group, *products.windows(group, rounded), ranges)
+    return _product(body, group, *convolutions.windows(group, rounded), ranges)
 
 
 def _quantized(body: Body, group: Group, x: View, length: int) -> tuple[View, View]:
@@ -52,7 +52,7 @@ def _product(body: Body, group: Group, rows: View, depth: View, ranges: View) ->
     sizes = [rows.size // ranges.shape[0], len(weights.scales)]
     fields = [products.axes_field(rows), products.axes_field(quads), *sizes, products.activation_field(group)]
     pointers = [body.pointer(view) for view in (y, rows, ranges, *_packed(body, weights, run), bias)]
-    body.add(group.remark, [products.kernel_call(body, "gemm_int8", fields, pointers)])
+    products.add_products(body, group, "gemm_int8", fields, pointers)
     return y
 
 

@@ -6,7 +6,7 @@ from policyport.graph.primitives import Pads, padded_shape
 from policyport.targets.c import text
 from policyport.targets.c.body import Body, describe
 from policyport.targets.c.fusion import Group
-from policyport.targets.c.views import View
+from policyport.targets.c.views import View, merge_axes
 
 
 def reshape(body: Body, group: Group) -> View:
@@ -32,10 +32,10 @@ def concat(body: Body, group: Group) -> View:
     axis = group.first.attrs["axis"]
     parts = [body.view(part) for part in group.first.inputs if part.size]
     result = body.new(group.output.shape, group.output.dtype)
-    starts, lines = [0] * len(result.shape), []
+    start, lines = 0, []
     for part in parts:
-        lines += body.copy(result.slice(starts, part.shape), part)
-        starts[axis] += part.shape[axis]
+        lines += body.copy(result.along(axis, start, part.shape[axis]), part)
+        start += part.shape[axis]
     body.add(group.remark, lines)
     return result
 
@@ -48,9 +48,14 @@ def padded(body: Body, x: View, pads: Pads, value: float) -> View:
     if not any(map(any, pads)):
         return x
     result = body.new(padded_shape(x.shape, pads), x.dtype)
-    element = body.element(result.flat(), ["i0"])
-    fill = text.loops([result.size], [f"{element} = {text.literal(value, x.dtype)};"])
-    inside = result.slice([before for before, _ in pads], x.shape)
+    inside, fill = result, []
+    for axis, (before, after) in enumerate(pads):
+        for start, length in ((0, before), (before + x.shape[axis], after)):
+            if length:
+                (border,) = merge_axes(inside.along(axis, start, length))
+                element = body.element(border, text.counters(border.shape))
+                fill += text.loops(border.shape, [f"{element} = {text.literal(value, x.dtype)};"])
+        inside = inside.along(axis, before, x.shape[axis])
     body.add(f"pad to {list(result.shape)}", fill + body.copy(inside, x))
     return result
 

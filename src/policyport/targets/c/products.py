@@ -1,4 +1,4 @@
-"""Matrix products and convolutions in floats: which kernel runs each, and how its weights are laid out."""
+"""Matrix products in floats: which kernel runs each, and how its weights are laid out."""
 
 import math
 from collections.abc import Sequence
@@ -6,17 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from policyport.graph.primitives import INT, nhwc_pads
-from policyport.graph.program import Value
+from policyport.graph.primitives import INT, Shape
+from policyport.graph.program import Value, multiplications
 from policyport.graph.weights import Float16Weights
 from policyport.targets.c import text
 from policyport.targets.c.body import Body
 from policyport.targets.c.fusion import Group
-from policyport.targets.c.layout import padded
 from policyport.targets.c.views import View, merge_axes
 
 _PANEL = 64  # as PP_PANEL in product.h
-_PACKED = "PP_PACKED"
+PACKED = "PP_PACKED"
 _FEW_COLUMNS = 8  # fewer would leave most of a vector empty, so each becomes a dot product
 _LONG_ROW = 32  # from which dot products also beat pp_gemm on many rows
 _PREFETCH_ROWS = 6
@@ -34,6 +33,7 @@ _KERNELS = {
     "gemv": ("pp_layer", f"{_FLOAT_PARAMETERS}, int32_t *live", "y, a, b, bias, live"),
     "gemm": ("pp_product", _FLOAT_PARAMETERS, "y, a, b, bias"),
     "gemm_int8": ("pp_int8_product", _INT8_PARAMETERS, "y, a, ranges, b, channels, bias"),
+    "winograd": ("pp_convolution", f"{_FLOAT_PARAMETERS}, float *scratch", "y, a, b, bias, scratch"),
 }
 
 
@@ -51,22 +51,22 @@ def _row_by_row(body: Body, group: Group) -> View:
     bias, by_column = bias_of(body, group), _by_column(body, b)
     weights, stride = (by_column, by_column.strides[-1]) if by_column else _by_row(body, b)
     if weights.dtype == text.HALF_BITS and a.size > math.prod(b.shape[:-1]):
-        weights = _widened(body, weights)  # once, for all the rows that read them
+        weights = widened(body, weights)  # once, for all the rows that read them
     y = body.new(group.first.output.shape)
     pointers = [body.pointer(y, at), body.pointer(x, at), body.pointer(weights, at[: b.rank - 2])]
     pointers.append(body.pointer(bias))
-    fields = [*b.shape[-2:], _type_field(weights.dtype == text.HALF_BITS), stride, activation_field(group)]
+    fields = [*b.shape[-2:], type_field(weights.dtype == text.HALF_BITS), stride, activation_field(group)]
     if not by_column:
         skips, prefetch = _skips_zeros(a, b), _PREFETCH_ROWS if body.streams_weights else 0
         live = body.new((b.shape[-2] + prefetch,), INT) if skips else None
         fields += [prefetch, int(skips)]
         pointers.append(body.pointer(live))
-    call = kernel_call(body, "dots" if by_column else "gemv", fields, pointers)
+    call = _kernel_call(body, "dots" if by_column else "gemv", fields, pointers)
     body.add(group.remark, text.loops(a.shape[:-1], [call]))
     return View.whole(y.buffer, group.output.shape)
 
 
-def _widened(body: Body, halves: View) -> View:
+def widened(body: Body, halves: View) -> View:
     body.kernels.add("halves.h")
     floats = body.new((halves.size,))
     body.add("widen float16", [f"pp_widen({body.pointer(floats)}, {body.pointer(halves)}, {halves.size});"])
@@ -82,44 +82,13 @@ def _rows_together(body: Body, group: Group) -> View:
     bias, (weights, stride) = bias_of(body, group), _by_row(body, b)
     y = body.new(group.first.output.shape)
     pointers = [*(body.pointer(view, at) for view in (y, x, weights)), body.pointer(bias)]
-    fields = _gemm_fields(group, x.axes(row_axes), x.axes([a.rank - 1]), b.shape[-1], stride)
-    body.add(group.remark, text.loops(b.shape[:-2], [kernel_call(body, "gemm", fields, pointers)]))
+    fields = gemm_fields(group, x.axes(row_axes), x.axes([a.rank - 1]), b.shape[-1], stride)
+    add_products(body, group, "gemm", fields, pointers, b.shape[:-2])
     return View.whole(y.buffer, group.output.shape)
 
 
-def conv2d(body: Body, group: Group) -> View:
-    filters, groups = group.first.inputs[1], group.first.attrs["groups"]
-    (count, *window), x = filters.shape, padded_images(body, group)
-    corners, taps = windows(group, x)
-    order = sorted(range(3), key=lambda axis: -taps.strides[axis])  # walk the window as it lies in memory
-    bias, (weights, stride) = bias_of(body, group), _filters(body, filters, groups, order)
-    result, columns = body.new(group.output.shape), count // groups
-    at = text.counters([groups])
-
-    def part(view: View, step: int) -> str:
-        return body.pointer(replace(view, strides=(step,)), at)
-
-    pointers = [part(result, columns), part(x, window[2] * x.strides[3]), body.pointer(weights, at)]
-    pointers.append(part(bias, columns) if bias else "NULL")
-    fields = _gemm_fields(group, corners, taps.axes(order), columns, stride)
-    body.add(group.remark, text.loops([groups], [kernel_call(body, "gemm", fields, pointers)]))
-    return result
-
-
-def _filters(body: Body, filters: Value, groups: int, order: Sequence[int]) -> tuple[View, int | str]:
-    """Return a matrix [depth, columns] for each group, and the distance between its rows."""
-    split = (groups, filters.shape[0] // groups, *filters.shape[1:])
-    axes = (0, *(2 + axis for axis in order), 1)
-    if filters.const is not None:
-        matrices = filters.const.reshape(split).transpose(axes).reshape(groups, -1, split[1])
-        return _packed(body, filters, matrices), _PACKED
-    view = body.view(filters).reshape(split)
-    assert view is not None  # splitting an axis moves nothing
-    return body.contiguous(view.axes(axes)), split[1]
-
-
-def _gemm_fields(group: Group, rows: View, depth: View, columns: int, stride: int | str) -> list[object]:
-    weight_type = _type_field(isinstance(group.first.inputs[1], Float16Weights))
+def gemm_fields(group: Group, rows: View, depth: View, columns: int, stride: int | str) -> list[object]:
+    weight_type = type_field(isinstance(group.first.inputs[1], Float16Weights))
     strides = [stride, group.first.output.shape[-1]]  # between rows of the weights, and of the result
     return [axes_field(rows), axes_field(depth), columns, weight_type, *strides, activation_field(group)]
 
@@ -127,7 +96,7 @@ def _gemm_fields(group: Group, rows: View, depth: View, columns: int, stride: in
 def _by_row(body: Body, b: Value) -> tuple[View, int | str]:
     """Return `b` with consecutive columns, and the distance between its rows."""
     if b.const is not None:
-        return _packed(body, b, b.const), _PACKED
+        return packed(body, b, b.const), PACKED
     view = body.view(b)
     if view.strides[-1] != 1 and b.shape[-1] > 1:
         view = body.dense(b)
@@ -145,7 +114,7 @@ def _by_column(body: Body, b: Value) -> View | None:
     return view.axes((*range(b.rank - 2), b.rank - 1, b.rank - 2))
 
 
-def _packed(body: Body, weights: Value, matrices: np.ndarray) -> View:
+def packed(body: Body, weights: Value, matrices: np.ndarray) -> View:
     *outer, _, columns = matrices.shape
     panels = [
         matrices[..., start : start + _PANEL].reshape(*outer, -1) for start in range(0, columns, _PANEL)
@@ -154,7 +123,7 @@ def _packed(body: Body, weights: Value, matrices: np.ndarray) -> View:
     return body.weights(weights, np.concatenate(panels, axis=-1), remark)
 
 
-def _type_field(in_halves: bool) -> str:
+def type_field(in_halves: bool) -> str:
     return "PP_FLOAT16" if in_halves else "PP_FLOAT32"
 
 
@@ -165,10 +134,35 @@ def _skips_zeros(a: Value, b: Value) -> bool:
     return pays and b.const is not None and bool(np.isfinite(b.const).all())
 
 
-def kernel_call(body: Body, kernel: str, fields: Sequence[object], pointers: Sequence[str]) -> str:
-    """Write a call of `kernel`, through a function in which the fields of its shape are constants."""
+def add_products(
+    body: Body,
+    group: Group,
+    kernel: str,
+    fields: Sequence[object],
+    pointers: Sequence[str],
+    outer: Shape = (),
+    scratch: View | None = None,
+) -> None:
+    """End a step that calls `kernel` at each position of `outer`. Tasks share those, or the one call."""
+    parts = body.tasks_for(multiplications(group.first))
+    shares_calls = parts > 1 and math.prod(outer) > 1
+    call = _kernel_call(body, kernel, fields, pointers, 1 if shares_calls else parts)
+    body.add(group.remark, text.loops(outer, [call], is_shared=shares_calls), parts, scratch)
+
+
+def _kernel_call(
+    body: Body, kernel: str, fields: Sequence[object], pointers: Sequence[str], parts: int | None = None
+) -> str:
+    """Write a call of `kernel`, through a function in which the fields of its shape are constants.
+
+    `parts` is None for the kernels on one row, which always do all of it.
+    """
     body.kernels.add(f"{kernel}.h")
     struct, parameters, arguments = _KERNELS[kernel]
+    if parts is not None:
+        arguments += f", {text.part(parts)}"
+        if parts > 1:
+            parameters, pointers = f"{parameters}, pp_part part", [*pointers, "part"]
     shape = f"static const {struct} shape = {{{', '.join(map(str, fields))}}};"
     function = body.function("product", parameters, [shape, f"pp_{kernel}({arguments}, &shape);"])
     return f"{function}({', '.join(pointers)});"
@@ -186,18 +180,6 @@ def activation_field(group: Group) -> str:
 
 def bias_of(body: Body, group: Group) -> View | None:
     return body.dense(group.bias) if group.bias else None
-
-
-def padded_images(body: Body, group: Group) -> View:
-    return padded(body, body.view(group.first.inputs[0]), nhwc_pads(group.first.attrs["pads"]), 0)
-
-
-def windows(group: Group, images: View) -> tuple[View, View]:
-    """Give the corner of each of a convolution's windows, and the taps of the first."""
-    convolution, attrs = group.first, group.first.attrs
-    corners = images.axes((0, 1, 2)).slice((0, 0, 0), convolution.output.shape[:3], (1, *attrs["strides"]))
-    taps = images.axes((1, 2, 3)).slice((0, 0, 0), convolution.inputs[1].shape[1:], (*attrs["dilations"], 1))
-    return corners, taps
 
 
 def follows_relu(x: Value) -> bool:

@@ -44,8 +44,9 @@ def pool(body: Body, group: Group) -> View:
 def softmax(body: Body, group: Group) -> View:
     body.kernels.add("softmax.h")
     x, y = body.dense(group.first.inputs[0]), body.new(group.output.shape)
-    sizes = f"{y.size // y.shape[-1]}, {y.shape[-1]}"
-    body.add(group.remark, [f"pp_softmax({body.pointer(y)}, {body.pointer(x)}, {sizes});"])
+    count, parts = y.shape[-1], body.tasks_for(elements=y.size)
+    sizes = f"{y.size // count}, {count}, {text.part(parts)}"
+    body.add(group.remark, [f"pp_softmax({body.pointer(y)}, {body.pointer(x)}, {sizes});"], parts)
     return y
 
 
@@ -73,7 +74,8 @@ def _rows(body: Body, group: Group, kernel: str, x: View, axes: Sequence[int]) -
     result, to = _flat_result(body, group, kept.shape)
     at = text.counters(kept.shape)
     line = f"{body.element(to, at)} = {kernel}({body.pointer(kept, at)}, {reduced.size});"
-    body.add(group.remark, text.loops(kept.shape, [line]))
+    parts = body.tasks_for(elements=x.size) if kept.size > 1 else 1
+    body.add(group.remark, text.loops(kept.shape, [line], is_shared=parts > 1), parts)
     return result
 
 
@@ -84,8 +86,7 @@ def _columns(body: Body, group: Group, kept: View, reduced: View) -> View:
     if kept.strides[-1] != 1:  # one channel, pooled with a stride
         kept = replace(kept, shape=(*kept.shape, 1), strides=(*kept.strides, 1))
     result, to = _flat_result(body, group, kept.shape)
-    *outer, count = kept.shape
-    at = text.counters(outer)
+    at = text.counters(kept.shape[:-1])
     operand = load(body, _joined(reduced, kept), text.counters(reduced.shape, "k") + at)
     mean = f"pp_div(total, pp_splat({text.literal(reduced.size)}))"
     lines = [
@@ -93,7 +94,7 @@ def _columns(body: Body, group: Group, kept: View, reduced: View) -> View:
         *text.loops(reduced.shape, [f"total = pp_{combine}({operand}, total);"], "k"),
         store(body, to, at, mean if group.first.op == "avg_pool" else "total"),
     ]
-    body.add(group.remark, text.loops(outer, text.vector_loop(count, lines)))
+    body.add_vector_loops(group.remark, kept.shape, lines, reduced.size)
     return result
 
 

@@ -20,6 +20,8 @@ C_TYPES = {
     SIGNED_BYTE: "int8_t",
 }
 
+_CACHE_LINE_FLOATS, _MANY_ROWS = 16, 16
+
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t char8_t
     class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue
@@ -101,15 +103,31 @@ def block(head: str, body: Sequence[str]) -> list[str]:
     return [head, *indent(body)] if head and len(body) == 1 else [f"{head} {{".lstrip(), *indent(body), "}"]
 
 
-def loops(shape: Sequence[int], body: Sequence[str], letter: str = "i") -> list[str]:
-    """Put `body` inside a loop for each of `counters(shape, letter)`."""
-    lines = list(body)
-    for size, name in reversed(list(zip(shape, counters(shape, letter), strict=True))):
+def loops(shape: Sequence[int], body: Sequence[str], letter: str = "i", is_shared: bool = False) -> list[str]:
+    """Put `body` inside a loop for each of `counters(shape, letter)`. Tasks share the longest axis."""
+    lines, names = list(body), counters(shape, letter)
+    shared = names[shape.index(max(shape))] if is_shared else None
+    for size, name in reversed(list(zip(shape, names, strict=True))):
         if size > 1:
-            lines = block(f"for (int {name} = 0; {name} < {size}; {name}++)", lines)
+            lines = block(f"for ({_span(name, size, 1, name == shared)}; {name}++)", lines)
     return lines
 
 
-def vector_loop(count: int, body: Sequence[str]) -> list[str]:
-    """Repeat `body` for each vector of a row. That starts at `n`, and has at most `count - n` lanes."""
-    return block(f"for (int n = 0; n < {count}; n += PP_LANES)", body)
+def vector_loops(shape: Sequence[int], body: Sequence[str], is_shared: bool = False) -> list[str]:
+    """Repeat `body` for each vector of each row. That starts at `n`, and has no lanes past the row's end."""
+    *outer, count = shape
+    shares_rows = is_shared and max(outer, default=0) >= min(count / _CACHE_LINE_FLOATS, _MANY_ROWS)
+    span = _span("n", count, _CACHE_LINE_FLOATS, is_shared and not shares_rows)
+    return loops(outer, block(f"for ({span}; n += PP_LANES)", body), is_shared=shares_rows)
+
+
+def part(parts: int) -> str:
+    """Give the argument that tells a kernel which part of its step to do."""
+    return "part" if parts > 1 else "pp_whole()"
+
+
+def _span(name: str, size: int, unit: int, is_shared: bool) -> str:
+    if not is_shared:
+        return f"int {name} = 0; {name} < {size}"
+    start, end = (f"pp_part_{side}(part, {size}, {unit})" for side in ("start", "end"))
+    return f"int {name} = {start}, end = {end}; {name} < end"

@@ -57,6 +57,11 @@ class View:
         strides = tuple(a * b for a, b in zip(self.strides, steps or [1] * len(shape), strict=True))
         return View(self.buffer, shape, strides, offset)
 
+    def along(self, axis: int, start: int, length: int) -> View:
+        """Slice one axis."""
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, offset=self.offset + start * self.strides[axis])
+
     def reshape(self, shape: Shape) -> View | None:
         """View the elements in `shape`, or return None if they would have to move."""
         (merged,) = merge_axes(self)

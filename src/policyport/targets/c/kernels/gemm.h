@@ -68,12 +68,13 @@ PP_INLINE void pp_gemm_block(float *y, const float *a, const void *b, const floa
 }
 
 /* Inlined into one function for each shape, in which `p` is a constant. */
-PP_INLINE void pp_gemm(float *y, const float *a, const void *b, const float *bias, const pp_product *p) {
+PP_INLINE void pp_gemm(float *y, const float *a, const void *b, const float *bias, pp_part part, const pp_product *p) {
     const int rest = pp_count(p->rows) % PP_GEMM_ROWS, whole = pp_count(p->rows) - rest;
-    for (int first = 0; first < p->columns; first += PP_PANEL) {
-        for (int m = 0; m < whole; m += PP_GEMM_ROWS) pp_gemm_block(y, a, b, bias, p, m, first, PP_GEMM_ROWS);
-        if (rest) pp_gemm_block(y, a, b, bias, p, whole, first, rest);
+    const pp_block own = pp_block_of(part, pp_count(p->rows), PP_GEMM_ROWS, p->columns);
+    for (int first = own.first_column; first < own.end_column; first += PP_PANEL) {
+        for (int m = own.first_row; m < pp_least(own.end_row, whole); m += PP_GEMM_ROWS)
+            pp_gemm_block(y, a, b, bias, p, m, first, PP_GEMM_ROWS);
+        if (rest && own.end_row > whole) pp_gemm_block(y, a, b, bias, p, whole, first, rest);
     }
-    if (p->activation == PP_RELU) return;
-    for (ptrdiff_t m = 0; m < pp_count(p->rows); m++) pp_activate(y + m * p->y_stride, p->columns, p->activation);
+    pp_activate_block(y, p->y_stride, own, p->activation);
 }

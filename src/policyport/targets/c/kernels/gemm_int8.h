@@ -59,19 +59,21 @@ PP_INLINE void pp_int8_tile(float *y, const uint8_t *a, const float *ranges, con
 }
 
 PP_INLINE void pp_int8_columns(float *y, const uint8_t *a, const float *ranges, const int8_t *b, const float *channels,
-                               const float *bias, const pp_int8_product *p, int n, int width) {
+                               const float *bias, const pp_int8_product *p, pp_block own, int n, int width) {
     const int rest = pp_count(p->rows) % PP_INT8_ROWS, whole = pp_count(p->rows) - rest;
-    for (int m = 0; m < whole; m += PP_INT8_ROWS)
+    for (int m = own.first_row; m < pp_least(own.end_row, whole); m += PP_INT8_ROWS)
         pp_int8_tile(y, a, ranges, b, channels, bias, p, m, PP_INT8_ROWS, n, width);
-    if (rest) pp_int8_tile(y, a, ranges, b, channels, bias, p, whole, rest, n, width);
+    if (rest && own.end_row > whole) pp_int8_tile(y, a, ranges, b, channels, bias, p, whole, rest, n, width);
 }
 
 /* Inlined into one function for each shape, in which `p` is a constant. */
 PP_INLINE void pp_gemm_int8(float *y, const uint8_t *a, const float *ranges, const int8_t *b, const float *channels,
-                            const float *bias, const pp_int8_product *p) {
+                            const float *bias, pp_part part, const pp_int8_product *p) {
     const int width = PP_LANES * (pp_count(p->rows) == 1 ? PP_GEMV_VECTORS : PP_GEMM_VECTORS);
     const int rest = p->columns % width, whole = p->columns - rest;
-    for (int n = 0; n < whole; n += width) pp_int8_columns(y, a, ranges, b, channels, bias, p, n, width);
-    if (rest) pp_int8_columns(y, a, ranges, b, channels, bias, p, whole, rest);
-    if (p->activation != PP_RELU) pp_activate(y, pp_count(p->rows) * p->columns, p->activation);
+    const pp_block own = pp_block_of(part, pp_count(p->rows), PP_INT8_ROWS, p->columns);
+    for (int n = own.first_column; n < pp_least(own.end_column, whole); n += width)
+        pp_int8_columns(y, a, ranges, b, channels, bias, p, own, n, width);
+    if (rest && own.end_column > whole) pp_int8_columns(y, a, ranges, b, channels, bias, p, own, whole, rest);
+    pp_activate_block(y, p->columns, own, p->activation);
 }

@@ -1,5 +1,6 @@
 #pragma once
 #include "exp.h"
+#include "shares.h"
 #include "tanh.h"
 
 /* What the matrix products share. Each computes y = activation(a b + bias), where bias may be NULL.
@@ -25,6 +26,20 @@ PP_INLINE ptrdiff_t pp_column_start(int b_stride, int depth, int n) {
 
 PP_INLINE int pp_row_stride(int b_stride, int columns, int n) {
     return b_stride == PP_PACKED ? pp_panel_width(columns, n) : b_stride;
+}
+
+/* The results that one task computes. */
+typedef struct {
+    int first_row, end_row, first_column, end_column;
+} pp_block;
+
+/* Tasks take rows where there are enough, since a thread then finds its inputs in its own cache. */
+PP_INLINE pp_block pp_block_of(pp_part part, int rows, int row_unit, int columns) {
+    const int by_rows = rows / row_unit >= 2 * ((columns + PP_PANEL - 1) / PP_PANEL);
+    const pp_part down = by_rows ? part : pp_whole(), across = by_rows ? pp_whole() : part;
+    const pp_block block = {pp_part_start(down, rows, row_unit), pp_part_end(down, rows, row_unit),
+                            pp_part_start(across, columns, PP_PANEL), pp_part_end(across, columns, PP_PANEL)};
+    return block;
 }
 
 /* Lanes past `count` hold finite numbers. */
@@ -57,4 +72,10 @@ PP_INLINE pp_vec pp_activated(pp_vec x, int activation) {
 PP_INLINE void pp_activate(float *y, int count, int activation) {
     for (int i = 0; i < count && activation != PP_LINEAR; i += PP_LANES)
         pp_store_upto(y + i, pp_activated(pp_load_upto(y + i, count - i), activation), count - i);
+}
+
+/* For the kernels on many rows, which apply a ReLU as they store. */
+PP_INLINE void pp_activate_block(float *y, int y_stride, pp_block block, int activation) {
+    for (ptrdiff_t m = block.first_row; m < block.end_row && activation != PP_RELU; m++)
+        pp_activate(y + m * y_stride + block.first_column, block.end_column - block.first_column, activation);
 }

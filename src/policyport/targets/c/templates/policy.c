@@ -7,9 +7,24 @@ void {{ pp }}_reset({{ pp }}_state *state) {
     if (state) memset(state, 0, sizeof *state);
 }
 
+{% set is_shared = most_tasks > 1 %}
 int {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, void *workspace) {
+{% if is_shared %}
+    return {{ pp }}_act_on(in, state, out, workspace, NULL);
+{% else %}
     (void)state;
 {% include "checked_step.c" %}
+{% endif %}
+}
+
+int {{ pp }}_act_on(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, void *workspace, const {{ pp }}_threads *threads) {
+{% if is_shared %}
+    (void)state;
+{% include "checked_step.c" %}
+{% else %}
+    (void)threads; /* no part of this policy is large enough to share */
+    return {{ pp }}_act_with(in, state, out, workspace);
+{% endif %}
 }
 
 {% include "own_workspace.c" %}
@@ -44,6 +59,10 @@ static int {{ pp }}_act_tile(const {{ pp }}_inputs *in, {{ pp }}_state *state, {
 {% endif %}
 
 int {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace) {
+    return {{ pp }}_act_batch_on(in, state, out, rows, workspace, NULL);
+}
+
+int {{ pp }}_act_batch_on(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace, const {{ pp }}_threads *threads) {
     int first = {{ PP }}_STATUS_OK;
     size_t row = 0;
 {% if tile %}
@@ -55,7 +74,7 @@ int {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }
     }
 {% endif %}
     for (; row < rows; row++) {
-        const int status = {{ pp }}_act_with(in + row, state ? state + row : NULL, out + row, workspace);
+        const int status = {{ pp }}_act_on(in + row, state ? state + row : NULL, out + row, workspace, threads);
         if (!first) first = status;
     }
     return first;

@@ -11,6 +11,9 @@
  * threads need only their own structs and workspace. */
 #define {{ PP }}_WORKSPACE_BYTES {{ workspace_bytes }}
 #define {{ PP }}_BATCH_WORKSPACE_BYTES {{ batch_workspace_bytes }}
+/* The most threads that {{ pp }}_act_on can use, and what each after the first adds to either workspace. */
+#define {{ PP }}_MOST_THREADS {{ most_tasks }}
+#define {{ PP }}_THREAD_BYTES {{ thread_bytes }}
 
 {% include "statuses.h" %}
 
@@ -43,6 +46,19 @@ int {{ pp }}_act_with(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}
 /* One step for each of `rows` independent episodes, given as arrays of structs, in {{ PP }}_BATCH_WORKSPACE_BYTES.
  * A refused row is left as it was, and the others take their step. Returns the status of the first refused row. */
 int {{ pp }}_act_batch(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace);
+
+/* The caller's threads. parallel_for calls task(data, i) once for each i below `tasks`, in any order and on any
+ * threads, and returns when all have. `tasks` is at most `count`. */
+typedef void {{ pp }}_task(void *data, int i);
+typedef struct {
+    int count;
+    void (*parallel_for)(void *context, {{ pp }}_task *task, void *data, int tasks);
+    void *context;
+} {{ pp }}_threads;
+
+/* {{ pp }}_act_with and {{ pp }}_act_batch on `threads`, which may be NULL. The results are the same, bit for bit. */
+int {{ pp }}_act_on(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, void *workspace, const {{ pp }}_threads *threads);
+int {{ pp }}_act_batch_on(const {{ pp }}_inputs *in, {{ pp }}_state *state, {{ pp }}_outputs *out, size_t rows, void *workspace, const {{ pp }}_threads *threads);
 {% if noise %}
 
 {% include "noise.h" %}

@@ -1,0 +1,101 @@
+"""One step of the networks in camera_networks.py, in float32: our C beside the engines that are installed.
+
+    python benchmarks/camera_speed.py FOLDER
+
+Install openvino and MNN to have them as peers. What FOLDER holds of an earlier run is not exported again.
+"""
+
+import importlib.util
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from camera_networks import networks
+
+import policyport
+
+ROUNDS, STEPS = 8, 6
+
+
+def ours(target):
+    def open_engine(bundle, threads):
+        return policyport.load(bundle, target, threads=threads).act
+
+    return open_engine
+
+
+def openvino(bundle, threads):
+    import openvino
+
+    core, settings = openvino.Core(), {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    model = core.read_model(bundle / "policy.onnx")
+    model.reshape([1, *(x.get_length() for x in list(model.input().partial_shape)[1:])])
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda obs: request.infer([obs[None]], share_inputs=True)[0][0]
+
+
+def mnn(bundle, threads):
+    import MNN
+
+    if not (file := bundle.with_suffix(".mnn")).exists():
+        # The converter itself, without the command around it, which reports each use.
+        words = ["convert", "-f", "ONNX", "--modelFile", str(bundle / "policy.onnx"), "--MNNModel", str(file)]
+        subprocess.run(
+            [sys.executable, "-c", f"import _tools; _tools.mnnconvert({words})"],
+            capture_output=True,
+            check=True,
+        )
+    if not file.exists():  # it could not convert this network
+        return None
+    runtime = MNN.nn.create_runtime_manager(({"backend": 0, "precision": "high", "numThread": threads},))
+    module = MNN.nn.load_module_from_file(str(file), ["obs"], ["action"], runtime_manager=runtime)
+    return lambda obs: module.forward(MNN.expr.const(obs, [1, *obs.shape], MNN.expr.NCHW)).read()[0].copy()
+
+
+ENGINES = {"onnxruntime": ours("onnx"), "LiteRT": ours("tflite")}
+ENGINES |= {name: x for name, x in (("openvino", openvino), ("MNN", mnn)) if importlib.util.find_spec(name)}
+ENGINES["C"] = ours("c")
+
+
+def milliseconds(steps, obs):
+    durations = {name: [] for name in steps}
+    for _ in range(ROUNDS):
+        for name, step in steps.items():
+            time.sleep(0.05)  # for the last engine's threads to stop spinning
+            for _ in range(STEPS):
+                start = time.perf_counter()
+                step(obs)
+                durations[name].append(time.perf_counter() - start)
+    return {name: 1e3 * statistics.median(x) for name, x in durations.items()}
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    print(f"| Network | Threads | {' | '.join(ENGINES)} | C over the fastest peer | C over one thread |")
+    print("|---|" + "---:|" * (len(ENGINES) + 3))
+    for name, (network, shape) in networks().items():
+        bundle, obs = folder / name.split()[0], np.random.default_rng(0).standard_normal(shape, np.float32)
+        if not bundle.exists():
+            policyport.export(network, bundle, obs_shape=shape, to=["tflite", "c"])
+        expected = network(torch.from_numpy(obs[None]))[0].detach().numpy()
+        steps = {
+            (engine, n): open_engine(bundle, n) for n in (1, 2) for engine, open_engine in ENGINES.items()
+        }
+        steps = {key: step for key, step in steps.items() if step}
+        for key, step in steps.items():
+            np.testing.assert_allclose(step(obs), expected, atol=1e-3, err_msg=str(key))
+        times = milliseconds(steps, obs)
+        for threads in (1, 2):
+            row = {engine: x for (engine, n), x in times.items() if n == threads}
+            cells = " | ".join(f"{row[engine]:.2f} ms" if engine in row else "–" for engine in ENGINES)
+            own = row.pop("C")
+            gains = f"{min(row.values()) / own:.2f}× | {times['C', 1] / own:.2f}×"
+            print(f"| {name} | {threads} | {cells} | {gains} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
