@@ -131,7 +131,7 @@ def test_the_manual_and_the_help_list_every_fact(cli):
         (name, meaning.lower()) for name, meaning in registry.all_settings()
     ]
     shown = cli("export", "--help").stdout
-    assert all(f"\n  {name} " in shown for name, _ in rows)
+    assert all(re.search(rf"\n  {name}\s", shown) for name, _ in rows)
 
 
 def test_no_text_installs_policyport_by_its_bare_name():

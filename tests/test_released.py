@@ -34,6 +34,7 @@ def test_public_names():
         "act",
         "manifest",
         "predict",
+        "provider_share",
         "reset",
         "step",
     }

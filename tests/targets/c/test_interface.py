@@ -112,7 +112,7 @@ def test_the_source_compiles_alone_and_has_no_heap_and_no_mutable_global(compile
         tmp_path / "policy.o", tmp_path / "c/policy.c"
     )
     symbols = [line.split()[-2:] for line in subprocess.check_output(["nm", built], text=True).splitlines()]
-    public = {"policy_act", "policy_act_batch", "policy_act_with", "policy_reset"}
+    public = {"policy_reset", *(f"policy_act{x}" for x in ("", "_with", "_on", "_batch", "_batch_on"))}
     assert {name for kind, name in symbols if kind == "T"} == public
     assert {kind for kind, _ in symbols} <= set("TtrU")
     needed = {name for kind, name in symbols if kind == "U"}

@@ -114,7 +114,10 @@ class Frame:
         self._arrays = [np.zeros(rows, struct.dtype) for struct in library.structs]
         self.inputs, self.state, self.outputs = map(Struct.fields, library.structs, self._arrays)
         self._pool = pool = library.pool
-        self._addresses = [*(x.ctypes.data for x in (*self._arrays, self.workspace)), pool and pool.address]
+        self._addresses = [
+            *(x.ctypes.data for x in (*self._arrays, self.workspace)),
+            pool.address if pool else None,
+        ]
         self._functions, self._output_struct = library.functions, library.structs[-1]
         if rows == 1:
             self.run = self.step()
