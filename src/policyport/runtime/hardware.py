@@ -18,6 +18,7 @@ class Hardware:
     def __post_init__(self) -> None:
         if not (isinstance(self.threads, Integral) and 1 <= self.threads <= _MOST_THREADS):
             raise InputError(f"--threads must be from 1 to {_MOST_THREADS}, not {self.threads!r}.")
+        object.__setattr__(self, "threads", int(self.threads))  # some engines take no numpy integer
 
     def require_fits(self, targets: Collection[str]) -> None:
         if self.provider is not None and "onnx" not in targets:

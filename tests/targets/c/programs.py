@@ -170,6 +170,7 @@ def convolutions(new):
             ops.conv2d(new(2, 6, 7, 19), new.weights(19, 2, 3, 1), groups=19, **geometry) + new.weights(19)
         ),
         "depthwise_channels_first": ops.conv2d(planes, new.weights(3, 1, 5, 1), groups=3),
+        "depthwise_over_all": ops.conv2d(new(1, 4, 4, 7), new.weights(7, 4, 4, 1), groups=7),
         "two_filters_for_each_channel": ops.conv2d(x, new.weights(12, 3, 3, 1), groups=6),
         "pointwise": ops.conv2d(x, new.weights(70, 1, 1, 6)),
         "channels_first": ops.conv2d(planes, new.weights(8, 4, 4, 3), (2, 2)),

@@ -56,14 +56,16 @@ def camera(tmp_path_factory):
 
 def test_any_number_of_threads_gives_the_same_bits(tmp_path):
     families = (programs.elementwise, programs.reductions, programs.matrix_products, programs.convolutions)
-    manifest, program = written(tmp_path, *families, programs.by_winograd, int8)
+    manifest, program = written(tmp_path, *families, programs.one_row_products, programs.by_winograd, int8)
+    # A task that ignored its part, and so did all of the step, would leave a variable unused.
+    Toolchain("gcc", ("-std=c99", "-c")).build(tmp_path / "policy.o", tmp_path / "c/policy.c")
     alone = open_policy("c", tmp_path, manifest)(OBSERVATIONS)["action"]
     expected = program.run({"obs": OBSERVATIONS["obs"][:1]})["action"]
     in_floats = slice(
         -sum(y.size for y in programs.program_of(int8).outputs.values())
     )  # numpy rounds no inputs
     np.testing.assert_allclose(alone[0, in_floats], expected[0, in_floats], rtol=1e-5, atol=1e-5)
-    for threads in (2, 3, 7):
+    for threads in (2, np.int64(3), 7):
         # Opened anew, so that no result of an earlier step lies in the workspace.
         run = open_policy("c", tmp_path, manifest, Hardware(threads))
         np.testing.assert_array_equal(run(OBSERVATIONS)["action"], alone)

@@ -56,13 +56,13 @@ def _row_by_row(body: Body, group: Group) -> View:
     pointers = [body.pointer(y, at), body.pointer(x, at), body.pointer(weights, at[: b.rank - 2])]
     pointers.append(body.pointer(bias))
     fields = [*b.shape[-2:], type_field(weights.dtype == text.HALF_BITS), stride, activation_field(group)]
+    live = None
     if not by_column:
         skips, prefetch = _skips_zeros(a, b), _PREFETCH_ROWS if body.streams_weights else 0
         live = body.new((b.shape[-2] + prefetch,), INT) if skips else None
         fields += [prefetch, int(skips)]
         pointers.append(body.pointer(live))
-    call = _kernel_call(body, "dots" if by_column else "gemv", fields, pointers)
-    body.add(group.remark, text.loops(a.shape[:-1], [call]))
+    add_products(body, group, "dots" if by_column else "gemv", fields, pointers, a.shape[:-1], live)
     return View.whole(y.buffer, group.output.shape)
 
 
@@ -151,20 +151,17 @@ def add_products(
 
 
 def _kernel_call(
-    body: Body, kernel: str, fields: Sequence[object], pointers: Sequence[str], parts: int | None = None
+    body: Body, kernel: str, fields: Sequence[object], pointers: Sequence[str], parts: int
 ) -> str:
-    """Write a call of `kernel`, through a function in which the fields of its shape are constants.
-
-    `parts` is None for the kernels on one row, which always do all of it.
-    """
+    """Write a call of `kernel`, through a function in which the fields of its shape are constants."""
     body.kernels.add(f"{kernel}.h")
     struct, parameters, arguments = _KERNELS[kernel]
-    if parts is not None:
-        arguments += f", {text.part(parts)}"
-        if parts > 1:
-            parameters, pointers = f"{parameters}, pp_part part", [*pointers, "part"]
+    if parts > 1:
+        parameters, pointers = f"{parameters}, pp_part part", [*pointers, "part"]
     shape = f"static const {struct} shape = {{{', '.join(map(str, fields))}}};"
-    function = body.function("product", parameters, [shape, f"pp_{kernel}({arguments}, &shape);"])
+    function = body.function(
+        "product", parameters, [shape, f"pp_{kernel}({arguments}, {text.part(parts)}, &shape);"]
+    )
     return f"{function}({', '.join(pointers)});"
 
 

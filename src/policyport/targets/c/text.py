@@ -116,7 +116,7 @@ def loops(shape: Sequence[int], body: Sequence[str], letter: str = "i", is_share
 def vector_loops(shape: Sequence[int], body: Sequence[str], is_shared: bool = False) -> list[str]:
     """Repeat `body` for each vector of each row. That starts at `n`, and has no lanes past the row's end."""
     *outer, count = shape
-    shares_rows = is_shared and max(outer, default=0) >= min(count / _CACHE_LINE_FLOATS, _MANY_ROWS)
+    shares_rows = is_shared and max(outer, default=0) > min(max(count // _CACHE_LINE_FLOATS, 1), _MANY_ROWS)
     span = _span("n", count, _CACHE_LINE_FLOATS, is_shared and not shares_rows)
     return loops(outer, block(f"for ({span}; n += PP_LANES)", body), is_shared=shares_rows)
 

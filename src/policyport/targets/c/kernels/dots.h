@@ -29,9 +29,10 @@ PP_INLINE void pp_dots_tile(float *y, const float *x, const void *b, const float
     }
 }
 
-PP_INLINE void pp_dots(float *y, const float *x, const void *b, const float *bias, const pp_columns *p) {
+PP_INLINE void pp_dots(float *y, const float *x, const void *b, const float *bias, pp_part part, const pp_columns *p) {
     const int rest = p->columns % 8, whole = p->columns - rest;
-    for (int n = 0; n < whole; n += 8) pp_dots_tile(y, x, b, bias, p, n, 8);
-    if (rest) pp_dots_tile(y, x, b, bias, p, whole, rest);
-    if (p->activation != PP_RELU) pp_activate(y, p->columns, p->activation);
+    const pp_block own = pp_block_of(part, 1, 1, p->columns);
+    for (int n = own.first_column; n < pp_least(own.end_column, whole); n += 8) pp_dots_tile(y, x, b, bias, p, n, 8);
+    if (rest && own.end_column > whole) pp_dots_tile(y, x, b, bias, p, whole, rest);
+    pp_activate_block(y, 0, own, p->activation);
 }

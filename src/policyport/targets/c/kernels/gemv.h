@@ -97,10 +97,13 @@ PP_INLINE int pp_find_live(int32_t *live, const float *x, int depth, int spare) 
 
 /* Inlined into one function for each shape, in which `p` is a constant. To skip zeros, `live` needs room for
  * depth + prefetch numbers. */
-PP_INLINE void pp_gemv(float *y, const float *x, const void *b, const float *bias, int32_t *live, const pp_layer *p) {
+PP_INLINE void pp_gemv(float *y, const float *x, const void *b, const float *bias, int32_t *live, pp_part part,
+                       const pp_layer *p) {
     const int rows = p->skip_zeros ? pp_find_live(live, x, p->depth, p->prefetch) : p->depth;
     const int rest = p->columns % PP_GEMV_WIDTH, whole = p->columns - rest;
-    for (int n = 0; n < whole; n += PP_GEMV_WIDTH) pp_gemv_panel(y, x, b, bias, p, live, rows, n);
-    if (rest) pp_gemv_tile(y, x, b, bias, p, live, rows, whole, rest);
-    if (p->activation != PP_RELU) pp_activate(y, p->columns, p->activation);
+    const pp_block own = pp_block_of(part, 1, 1, p->columns);
+    for (int n = own.first_column; n < pp_least(own.end_column, whole); n += PP_GEMV_WIDTH)
+        pp_gemv_panel(y, x, b, bias, p, live, rows, n);
+    if (rest && own.end_column > whole) pp_gemv_tile(y, x, b, bias, p, live, rows, whole, rest);
+    pp_activate_block(y, 0, own, p->activation);
 }

@@ -74,7 +74,7 @@ PP_INLINE void pp_activate(float *y, int count, int activation) {
         pp_store_upto(y + i, pp_activated(pp_load_upto(y + i, count - i), activation), count - i);
 }
 
-/* For the kernels on many rows, which apply a ReLU as they store. */
+/* The kernels apply a ReLU themselves, as they store. */
 PP_INLINE void pp_activate_block(float *y, int y_stride, pp_block block, int activation) {
     for (ptrdiff_t m = block.first_row; m < block.end_row && activation != PP_RELU; m++)
         pp_activate(y + m * y_stride + block.first_column, block.end_column - block.first_column, activation);
