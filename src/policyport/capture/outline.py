@@ -120,14 +120,15 @@ def outline(policy: LoadedPolicy, options: Options) -> Outline:
         )
     head = action_head(policy, options)
     _check_actions(head.space, options)
-    if options.request.train and any(isinstance(x, ActionQueue) for x in (*policy.steps, *head.steps)):
+    whole = Outline(policy, options, head, space, [*wrappers.steps, *steps], controller)
+    if options.request.train and whole.queue:
         raise InputError("--train needs a policy that gives one action at a time, not chunks. Leave it out.")
-    if CHUNK in options.request.outputs and any(step.stages_out for step in (*wrappers.steps, *steps)):
+    if CHUNK in options.request.outputs and any(step.stages_out for step in whole.outer_steps):
         raise InputError(
             "A wrapper or a controller changes each action as it is played, so a chunk would hold others "
             "than the environment takes. Leave out --outputs chunk, or apply those yourself."
         )
-    return Outline(policy, options, head, space, [*wrappers.steps, *steps], controller)
+    return whole
 
 
 def _check_actions(space: Space, options: Options) -> None:

@@ -19,9 +19,8 @@ from policyport.contract.spaces import Box, KeyPath, Space, leaves
 DTYPES = ("float32", "int32", "uint8", "bool")
 CHUNK = "chunk"
 STANDARD_EXTRAS = ("q_values", "logits", "value", "log_prob", CHUNK)
-QUEUE_POSITION = (
-    "queue_position"  # the state that counts the played actions of a chunk. At zero, a step plans.
-)
+QUEUE_POSITION = "queue_position"  # the state that counts a chunk's played actions. At zero, a step plans.
+DISTRIBUTIONS = {"uniform": "uniform noise in [0, 1)", "normal": "standard normal noise"}
 EPISODE_START = "episode_start"
 DYNAMIC = -1  # a length that the caller chooses; only models have them, never policies
 
@@ -67,7 +66,7 @@ class TensorSpec:
         dtypes = (*DTYPES, "int64") if DYNAMIC in self.shape else DTYPES  # a model keeps its own types
         return (
             self.dtype in dtypes
-            and self.noise in (("uniform", "normal") if self.role is Role.NOISE else ("",))
+            and self.noise in (DISTRIBUTIONS if self.role is Role.NOISE else ("",))
             and all(length > 0 or length == DYNAMIC for length in self.shape)
             and size <= MAX_TENSOR_ELEMENTS
             and sum(self.mask_groups) in (0, size)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from policyport.contract.manifest import Manifest
-from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.signature import DISTRIBUTIONS, Role, TensorSpec
 from policyport.contract.spaces import Box, Leaf, box
 from policyport.contract.training import Port, Training, noise_of, observed
 from policyport.packaging.android import java
@@ -48,8 +48,7 @@ class Field:
             "row-major": len(spec.shape) > 1,
             "unsigned": spec.dtype == "uint8",
             "true = allowed": spec.mask_groups,
-            "standard normal noise": spec.noise == "normal",
-            "uniform noise in [0, 1)": spec.noise == "uniform",
+            DISTRIBUTIONS.get(spec.noise, ""): spec.noise,
         }
         return java.comment(", ".join([f'"{spec.name}"', *(note for note in notes if notes[note])]))
 

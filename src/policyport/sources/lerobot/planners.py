@@ -59,8 +59,9 @@ def _diffusion(policy: Any, settings: Settings) -> Planner:
     _refuse(settings, "Diffusion Policy", ENSEMBLE)
     config, model = policy.config, policy.diffusion
     now = config.n_obs_steps - 1  # the horizon starts at the oldest observation
+    length = config.horizon - now
     if played := CHUNK_STEPS.read(settings):
-        require_within_chunk(played, config.horizon - now)
+        require_within_chunk(played, length)
         config.n_action_steps = played
     model.num_inference_steps = ITERATIONS.read(settings) or model.num_inference_steps
     model.unet = getattr(model.unet, "_orig_mod", model.unet)  # beneath torch.compile
@@ -70,10 +71,7 @@ def _diffusion(policy: Any, settings: Settings) -> Planner:
         conditioning = own._prepare_global_conditioning(_with_cameras_stacked(batch, config))
         return schedule.denoise(own.unet, conditioning, shape)[:, now:]
 
-    length, stage = (
-        config.horizon - now,
-        Stage("sample", f"{len(schedule.table)} iterations of {schedule.name}"),
-    )
+    stage = Stage("sample", f"{len(schedule.table)} iterations of {schedule.name}")
     embedded = private_copy(model)
     embedded.unet.diffusion_step_encoder = torch.nn.Identity()
     return Planner(embedded, plan, length, min(config.n_action_steps, length), [stage], schedule.noise_names)

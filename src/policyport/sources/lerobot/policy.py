@@ -29,10 +29,8 @@ class _Frames(History):
 
 def describe_policy(whole: Whole, options: Options) -> LoadedPolicy:
     policy, config, gives_chunk = whole.policy, whole.policy.config, CHUNK in options.request.outputs
-    planner, observed = (
-        planner_for(policy, options.settings),
-        plan_observation(config, whole.processors, options),
-    )
+    planner = planner_for(policy, options.settings)
+    observed = plan_observation(config, whole.processors, options)
     parts = spaces.leaves(observed.preprocessing.space)
     cameras = [key for key, path in observed.places.items() if parts[path].dtype == "uint8"]
     processing = Processing(whole.processors, observed.places, cameras, network_keys(config))

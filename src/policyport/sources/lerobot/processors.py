@@ -71,10 +71,8 @@ def from_files(saved: Path, config: Any, trust: bool) -> Processors:
     """Load the pipelines of a saved policy. The old format has none, and gets the usual ones."""
     if not any((saved / name).exists() for name in (PREPROCESSOR_FILE, POSTPROCESSOR_FILE)):
         return _prepared(Processors(*processor.make_default_pre_post_processors(config)))
-    pre, post = (
-        _read(saved / PREPROCESSOR_FILE, trust),
-        _read(saved / POSTPROCESSOR_FILE, trust, **_OF_ACTIONS),
-    )
+    pre = _read(saved / PREPROCESSOR_FILE, trust)
+    post = _read(saved / POSTPROCESSOR_FILE, trust, **_OF_ACTIONS)
     return _prepared(Processors(pre, post))
 
 

@@ -27,7 +27,7 @@ class Body:
         self.kernels, self.function = unit.kernels, unit.function
         self.streams_weights = False  # whether they are too large to stay in the first cache
         self.most_tasks, self.thread_bytes = 1, 0  # of any step; and the scratch space of a further task
-        self._unit, self._constants, self._has_threads = unit, unit.constants, has_threads
+        self._unit, self._has_threads = unit, has_threads
         self._weights: set[Buffer] = set()
         self._temporaries: dict[Buffer, str | None] = {}  # with its place, if that is not the workspace
         self._lives: dict[Buffer, range] = {}
@@ -47,7 +47,7 @@ class Body:
         return View.whole(buffer, shape)
 
     def constant(self, array: np.ndarray, remark: str) -> View:
-        buffer = self._constants.add(array, remark)
+        buffer = self._unit.constants.add(array, remark)
         self._weights.add(buffer)
         return View.whole(buffer, array.shape)
 

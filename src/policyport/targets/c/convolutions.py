@@ -80,10 +80,8 @@ def _winograd(body: Body, group: Group) -> View:
     channels, tiles = filters.shape[3], min(_tiles(node), _TILES_AT_ONCE)
     x, bias = body.dense(images), products.bias_of(body, group)
     strips = filters.const.reshape(-1, MOST_LANES, 9, channels).transpose(0, 3, 2, 1)
-    weights, y = (
-        body.weights(filters, strips, f"{describe(filters)}, in strips"),
-        body.new(group.output.shape),
-    )
+    weights = body.weights(filters, strips, f"{describe(filters)}, in strips")
+    y = body.new(group.output.shape)
     inputs_and_sums = _POINTS * (tiles * (channels + 16 + _WIDEST_STRIP) + 16)
     scratch = body.new((channels + inputs_and_sums + 6 * _CHANNELS_AT_ONCE * _WIDEST_STRIP,))
     kinds = [products.type_field(isinstance(filters, Float16Weights)), products.activation_field(group)]

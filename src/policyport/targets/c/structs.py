@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from policyport.contract.signature import TensorSpec
+from policyport.contract.signature import DISTRIBUTIONS, TensorSpec
 from policyport.graph.primitives import BOOL, Shape
 from policyport.targets.c import text
-
-_DISTRIBUTIONS = {"normal": "standard normal noise", "uniform": "uniform noise in [0, 1)"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Member:
         if self.dtype == BOOL:
             notes.append("boolean: zero is false")
         if self.noise:
-            notes.append(_DISTRIBUTIONS[self.noise])
+            notes.append(DISTRIBUTIONS[self.noise])
         line = f"{text.C_TYPES[self.dtype]} {self.name}[{self.size}];"
         return f"{line} {text.comment('; '.join(notes))}" if notes else line
 
