@@ -336,10 +336,8 @@ class Program:
 
         for node in self.nodes:
             operands = [*map(read, node.inputs)]
-            if node.op == "cond":
-                results = node.bodies[0 if operands[0] else 1]._run(operands, observe)
-            elif node.op == "loop":
-                results = _run_loop(node, operands, observe)
+            if node.bodies:
+                results = run_control(node, operands, lambda body, given: body._run(given, observe))
             else:
                 results = [_evaluate(node.op, operands, node.attrs, node.output.dtype)]
             arrays.update(zip(node.outputs, results, strict=True))
@@ -348,12 +346,17 @@ class Program:
         return [*map(read, self.outputs.values())]
 
 
-def _run_loop(node: Node, operands: list[np.ndarray], observe: Observer | None) -> list[np.ndarray]:
+def run_control(
+    node: Node, operands: list[np.ndarray], run_body: Callable[[Program, list[np.ndarray]], list[np.ndarray]]
+) -> list[np.ndarray]:
+    """Evaluate a `cond` or a `loop`."""
+    if node.op == "cond":
+        return run_body(node.bodies[0 if operands[0] else 1], operands)
     carried, captured = operands[: len(node.outputs)], operands[len(node.outputs) :]
     for iteration in range(node.attrs["bound"]):
         if node.attrs["stops_early"] and not carried[0]:
             break
-        carried = node.bodies[0]._run([*carried, *captured, np.array(iteration, INT)], observe)
+        carried = run_body(node.bodies[0], [*carried, *captured, np.array(iteration, INT)])
     return carried
 
 

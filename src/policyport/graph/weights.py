@@ -26,11 +26,13 @@ class Float16Weights(Value):
 class Int8Weights(Value):
     """A matrix or filters, as whole numbers with a scale for each output channel.
 
-    The product rounds its input to 8 bits as well: each row, or each image, within its own range.
+    The product rounds its input to 8 bits as well: each row, or each image, within its own range. With
+    `wide_inputs`, it keeps at least 14 bits of them, and neighbouring weights have no bound.
     """
 
     integers: np.ndarray = field(repr=False)  # [channels, depth]
     scales: np.ndarray = field(repr=False)
+    wide_inputs: bool = False
 
 
 def by_channel(weights: np.ndarray) -> np.ndarray:

@@ -154,7 +154,7 @@ class Reduction:
     def _judge(self, name: str, runner: Runner, plan: PrecisionPlan) -> Outcome:
         wanted, traces = self._wanted, self._real.judged
         max_error = wanted.max_error or max(self._measured_bound(name, runner, steps) for steps in traces)
-        rule = Precision(wanted.name, plan.layers, max_error, wanted.max_loss)
+        rule = Precision(plan.name, plan.layers, max_error, wanted.max_loss)
         return apply_rule(rule, self._manifest, name, runner, traces, self._trial)
 
     def _measured_bound(self, name: str, runner: Runner, steps: Trace) -> float:
@@ -183,6 +183,7 @@ class Reduction:
                 f"so many layers stay above {self._wanted.name} that its weights take {plan.size:.2f} of "
                 "float32's size."
             )
+            text += "" if plan.name == self._wanted.name else f" The file counts as {plan.name}."
             report.add(warning("barely-smaller", text, target=name))
 
     def _time(self, runners: Sequence[Runner]) -> list[float]:
@@ -204,7 +205,7 @@ class Reduction:
             flag, enough = "--max-error", best.error
         looser = f"{flag} {_rounded_up(enough):g} would accept that. " if 0 < enough < 0.99 else ""
         reason = (
-            f"{name} does not pass in {best.rule.name}, even with its worst layers raised. The best try "
+            f"{name} does not pass in {self._wanted.name}, even with its worst layers raised. The best try "
             f"{found}. {looser}Without --precision it passes."
         )
         report = replace(self._verifier.report, checks=best.checks, precision={name: best.to_json()})

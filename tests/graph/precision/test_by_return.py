@@ -57,7 +57,7 @@ def mean_return(act, env):
 def round_plainly(patch):
     """Rounds each weight to the nearest of its channel's steps, and never raises a layer."""
 
-    def plain(weights, _):
+    def plain(weights, *_):
         scales = np.abs(weights).max(axis=1) / 127
         return np.round(weights / scales[:, None]).astype(np.int8), scales
 

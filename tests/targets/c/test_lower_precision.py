@@ -1,5 +1,7 @@
 """The kernels for float16 and int8 weights, in every instruction set, against numpy."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -19,13 +21,13 @@ def halves(new, *shape):
     return Float16Weights(shape, FLOAT, to_float16(new.weights(*shape).const, None))
 
 
-def integers(new, *shape):
+def integers(new, *shape, wide_inputs=False):
     original = new.weights(*shape)
     weights = by_channel(original.const).copy()
     weights[0], weights[1], weights[2, ::2] = 1, -1, 0  # the largest sums that 16 bits must hold
-    rounded, scales = to_int8(weights, np.zeros((1, weights.shape[1])))
+    rounded, scales = to_int8(weights, np.zeros((1, weights.shape[1])), wide_inputs)
     values = shaped_like(original, rounded * scales[:, np.newaxis])
-    return Int8Weights(shape, FLOAT, values, integers=rounded, scales=scales)
+    return Int8Weights(shape, FLOAT, values, integers=rounded, scales=scales, wide_inputs=wide_inputs)
 
 
 def products(new, weights):
@@ -62,7 +64,14 @@ def int8(new):
     return products(new, integers)
 
 
-PROGRAM = program_of(float16, int8)
+def wide(new):
+    chosen = products(new, functools.partial(integers, wide_inputs=True))
+    return {
+        name: chosen[name] for name in ("one_row", "after_relu", "narrow", "rows", "strided", "one_channel")
+    }
+
+
+PROGRAM = program_of(float16, int8, wide)
 STEP = 1 / 64
 
 
@@ -83,7 +92,18 @@ def with_floats(change):
 def assert_same(run, inputs):
     outputs = run(inputs)
     for name, expected in PROGRAM.run(inputs).items():
-        np.testing.assert_allclose(outputs[name], expected, rtol=1e-5, atol=1e-4, err_msg=name, strict=True)
+        if not name.startswith("wide"):
+            np.testing.assert_allclose(outputs[name], expected, 1e-5, 1e-4, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize("change", [np.positive, np.abs, np.zeros_like, np.ones_like, lambda x: -np.abs(x)])
+def test_wide_inputs_keep_14_bits(run, change):
+    inputs = with_floats(change)
+    outputs, span = run(inputs), max(np.ptp(np.append(x, 0)) for x in inputs.values() if x.dtype == FLOAT)
+    for name, expected in PROGRAM.run(inputs).items():
+        if name.startswith("wide"):  # whose first channel adds up to 256 errors of half a step, all at worst
+            errors = np.abs(outputs[name] - expected)
+            assert errors.max() <= 256 * span / 126**2 / 2 and np.median(errors) <= span / 2**13, name
 
 
 def on_the_grid(x, lowest):
@@ -121,5 +141,5 @@ def test_a_row_that_is_not_finite_never_looks_like_one(run, wild):
         return x
 
     outputs = run(with_floats(spoil_first_row))
-    for name in (name for name in outputs if name.startswith("int8")):
+    for name in (name for name in outputs if name.startswith(("int8", "wide"))):
         assert np.isnan(outputs[name][0]).all() and np.isfinite(outputs[name][1:]).all(), name

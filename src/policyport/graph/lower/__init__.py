@@ -13,6 +13,8 @@ from policyport.contract.errors import InputError
 from policyport.graph import ops
 from policyport.graph.branching import form_branches
 from policyport.graph.control import flatten, flatten_tiny
+from policyport.graph.cropping import crop_to_needed
+from policyport.graph.hoisting import split_steady_inputs
 from policyport.graph.integers import narrow_integers
 from policyport.graph.layout import cancel_transposes
 from policyport.graph.limits import find_bounds
@@ -111,8 +113,9 @@ def _with_narrow_integers(program: Program, spaces: Mapping[str, Range]) -> Prog
 
 
 def optimize(program: Program) -> Program:
-    """Return the same function in fewer nodes."""
-    return simplify(fold_scales(simplify(cancel_transposes(simplify(program)))))
+    """Return the same function in fewer nodes and multiplications."""
+    program = fold_scales(simplify(cancel_transposes(simplify(program))))
+    return simplify(crop_to_needed(split_steady_inputs(program)))
 
 
 def _input(value: ir.Value, batch: int | None) -> Value:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from policyport.contract.precision import FLOAT16, FLOAT32, INT8
+from policyport.contract.precision import FLOAT16, FLOAT32, INT8, INT8_WEIGHTS
 from policyport.graph import ops
 from policyport.graph.precision.rounding import LARGEST_HALF, to_float16, to_int8
 from policyport.graph.primitives import FLOAT, Shape, windows
@@ -24,6 +24,7 @@ from policyport.graph.program import (
 from policyport.graph.scales import fold_scales
 from policyport.graph.weights import INPUT_STEPS, Float16Weights, Int8Weights, by_channel, shaped_like
 
+_WEIGHT_BYTES = {INT8: 1, INT8_WEIGHTS: 1, FLOAT16: 2, FLOAT32: 4}
 _NARROWEST_INT8 = 8  # with fewer inputs or channels, its scales and padding outweigh what int8 saves
 _SMALLEST_TABLE = 1024  # a smaller one is more likely to hold settings, or the actions themselves
 _WORTH_SMOOTHING = 1.5  # how many times it must lower the layer's error, since it costs a pass over the input
@@ -56,6 +57,10 @@ class WeightLayer:
             return all(node.op == "matmul" for node in self.nodes)
         return all(node.op == "conv2d" and node.attrs["groups"] == 1 for node in self.nodes)
 
+    def bytes_in(self, precision: str) -> int:
+        scales_and_sums = 8 * len(by_channel(self.array)) if _WEIGHT_BYTES[precision] == 1 else 0
+        return self.weights.size * _WEIGHT_BYTES[precision] + scales_and_sums
+
     def input_rows(self, node: Node, given: np.ndarray) -> tuple[np.ndarray, Shape]:
         """View what a matrix's `node` is given as rows. Also gives the leading axes, which count them."""
         if node.op == "matmul":
@@ -72,12 +77,6 @@ class StoredLayer:
     precision: str
     weights: Value
     smoothing: Smoothing | None = None
-
-    @property
-    def bytes(self) -> int:
-        per_channel = 8 * len(self.weights.scales) if isinstance(self.weights, Int8Weights) else 0
-        smoothing = sum(array.nbytes for array in vars(self.smoothing).values()) if self.smoothing else 0
-        return self.weights.size * np.dtype(self.precision).itemsize + per_channel + smoothing
 
 
 @dataclass(frozen=True)
@@ -122,43 +121,56 @@ def _weights_of(node: Node) -> Value | None:
     return weights if weights.const is not None and weights.dtype == FLOAT else None
 
 
-def choices_for(layer: WeightLayer, lowest: str, inputs: np.ndarray | None) -> list[StoredLayer]:
-    """List the ways to store the layer, from `lowest` up. `inputs` are [rows, depth], for a matrix."""
-    candidates, largest = [], np.abs(layer.array).max()
-    is_wide = min(by_channel(layer.array).shape) >= _NARROWEST_INT8
-    if lowest == INT8 and inputs is not None and is_wide and np.isfinite(largest):
-        candidates.append(_int8_layer(layer, inputs))
-    if largest <= LARGEST_HALF:
-        if inputs is None:
-            rounded = to_float16(layer.array, None)
-        else:
-            rounded = shaped_like(layer.weights, to_float16(by_channel(layer.array), inputs))
-        halves = Float16Weights(layer.weights.shape, FLOAT, rounded, layer.weights.name)
-        candidates.append(StoredLayer(FLOAT16, halves))
-    return [*candidates, StoredLayer(FLOAT32, layer.weights)]
+def precisions_for(layer: WeightLayer, lowest: str, has_inputs: bool) -> list[str]:
+    """List the precisions that the layer can have, from `lowest` up. A matrix that ran `has_inputs`."""
+    largest, is_wide = np.abs(layer.array).max(), min(by_channel(layer.array).shape) >= _NARROWEST_INT8
+    takes_int8 = lowest == INT8 and has_inputs and is_wide and np.isfinite(largest)
+    integers = [INT8, INT8_WEIGHTS] if takes_int8 else []
+    return [*integers, FLOAT16, FLOAT32] if largest <= LARGEST_HALF else [*integers, FLOAT32]
 
 
-def _int8_layer(layer: WeightLayer, inputs: np.ndarray) -> StoredLayer:
-    weights = by_channel(layer.array)
-    plain, plain_error = _int8_weights(layer, weights, inputs)
-    if layer.weights.rank > 2:  # a convolution's padding must stay zero
-        return StoredLayer(INT8, plain)
+def store(layer: WeightLayer, precision: str, inputs: np.ndarray | None) -> StoredLayer:
+    """Round the layer's weights. `inputs` are [rows, depth], for a matrix."""
+    if precision == FLOAT32:
+        return StoredLayer(FLOAT32, layer.weights)
+    if inputs is None:
+        rounded = to_float16(layer.array, None)
+    elif precision == FLOAT16:
+        rounded = shaped_like(layer.weights, to_float16(by_channel(layer.array), inputs))
+    else:
+        return _int8_layer(layer, precision, inputs)
+    return StoredLayer(FLOAT16, Float16Weights(layer.weights.shape, FLOAT, rounded, layer.weights.name))
+
+
+def _int8_layer(layer: WeightLayer, precision: str, inputs: np.ndarray) -> StoredLayer:
+    weights, wide_inputs = by_channel(layer.array), precision == INT8_WEIGHTS
+    plain = _int8_weights(layer, weights, inputs, wide_inputs)
+    if wide_inputs or layer.weights.rank > 2:  # a convolution's padding must stay zero
+        return StoredLayer(precision, plain)
     smoothing = _smoothing(weights, inputs)
-    scaled_inputs = (inputs - smoothing.centre) * smoothing.factors
-    smoothed, error = _int8_weights(layer, weights / smoothing.factors, scaled_inputs)
-    if _WORTH_SMOOTHING * error < plain_error:
+    scaled_weights, scaled_inputs = (
+        weights / smoothing.factors,
+        (inputs - smoothing.centre) * smoothing.factors,
+    )
+    smoothed = _int8_weights(layer, scaled_weights, scaled_inputs, wide_inputs)
+    if _WORTH_SMOOTHING * _error(smoothed, scaled_weights, scaled_inputs) < _error(plain, weights, inputs):
         return StoredLayer(INT8, smoothed, smoothing)
     return StoredLayer(INT8, plain)
 
 
-def _int8_weights(layer: WeightLayer, weights: np.ndarray, inputs: np.ndarray) -> tuple[Int8Weights, float]:
-    """Round `weights`, and measure the error of the layer's outputs."""
-    integers, scales = to_int8(weights, inputs)
-    rounded, original = integers * scales[:, np.newaxis], layer.weights
-    bytes_in = _as_bytes(constant(inputs), [1]).const
-    error = float(np.linalg.norm(bytes_in @ rounded.T - inputs @ weights.T))
-    array = shaped_like(original, rounded)
-    return Int8Weights(original.shape, FLOAT, array, original.name, integers=integers, scales=scales), error
+def _int8_weights(
+    layer: WeightLayer, weights: np.ndarray, inputs: np.ndarray, wide_inputs: bool
+) -> Int8Weights:
+    (integers, scales), original = to_int8(weights, inputs, wide_inputs), layer.weights
+    array = shaped_like(original, integers * scales[:, np.newaxis])
+    return Int8Weights(
+        original.shape, FLOAT, array, original.name, integers=integers, scales=scales, wide_inputs=wide_inputs
+    )
+
+
+def _error(rounded: Int8Weights, weights: np.ndarray, inputs: np.ndarray) -> float:
+    """Measure the error of a dense layer's outputs."""
+    return float(np.linalg.norm((_as_bytes(constant(inputs), [1]) @ rounded).const - inputs @ weights.T))
 
 
 def _smoothing(weights: np.ndarray, inputs: np.ndarray) -> Smoothing:

@@ -29,12 +29,17 @@ def to_float16(weights: np.ndarray, inputs: np.ndarray | None) -> np.ndarray:
     return _compensated(weights, inputs, lambda wanted, *_: _nearest_half(wanted))
 
 
-def to_int8(weights: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def to_int8(
+    weights: np.ndarray, inputs: np.ndarray, wide_inputs: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """Give the whole numbers for `weights` [channels, depth], and each channel's scale."""
-    pairs = np.abs(weights[:, 1:] + weights[:, :-1]).max(axis=1, initial=0)
-    scales = np.maximum(np.abs(weights).max(axis=1) / _LARGEST_INT8, pairs / MOST_FOR_NEIGHBOURS)
+    scales = np.abs(weights).max(axis=1) / _LARGEST_INT8
+    if not wide_inputs:
+        pairs = np.abs(weights[:, 1:] + weights[:, :-1]).max(axis=1, initial=0)
+        scales = np.maximum(scales, pairs / MOST_FOR_NEIGHBOURS)
     scales = np.where(scales >= np.finfo(FLOAT).smallest_normal, scales, 1).astype(FLOAT)
-    return _compensated(weights / scales[:, np.newaxis], inputs, _nearest_int8).astype(np.int8), scales
+    nearest = _nearest_int8 if wide_inputs else _nearest_beside_neighbours
+    return _compensated(weights / scales[:, np.newaxis], inputs, nearest).astype(np.int8), scales
 
 
 def _nearest_half(wanted: np.ndarray) -> np.ndarray:
@@ -43,7 +48,11 @@ def _nearest_half(wanted: np.ndarray) -> np.ndarray:
     return normal.astype(np.float16).astype(FLOAT)
 
 
-def _nearest_int8(wanted: np.ndarray, position: int, rounded: np.ndarray) -> np.ndarray:
+def _nearest_int8(wanted: np.ndarray, *_: object) -> np.ndarray:
+    return np.round(wanted).clip(-_LARGEST_INT8, _LARGEST_INT8)
+
+
+def _nearest_beside_neighbours(wanted: np.ndarray, position: int, rounded: np.ndarray) -> np.ndarray:
     neighbours = rounded[max(position - 1, 0) : position + 2]  # zero where they are still to come
     low = np.maximum(-MOST_FOR_NEIGHBOURS - neighbours.min(axis=0), -_LARGEST_INT8)
     high = np.minimum(MOST_FOR_NEIGHBOURS - neighbours.max(axis=0), _LARGEST_INT8)
@@ -70,7 +79,8 @@ def _compensated(weights: np.ndarray, inputs: np.ndarray, nearest: Nearest) -> n
 
 def _error_shares(inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Order the inputs, largest first. Also gives how much of each one's error each later one takes up."""
-    moments = inputs.T.astype(float) @ inputs
+    scaled = inputs / (np.abs(inputs).max() or 1)  # so that float32 holds the squares
+    moments = (scaled.T @ scaled).astype(float)
     order = np.argsort(-moments.diagonal(), kind="stable")
     damped = moments[np.ix_(order, order)] + (_DAMPING * moments.diagonal().mean() or 1) * np.eye(len(order))
     factor = np.linalg.cholesky(np.linalg.inv(damped)).T

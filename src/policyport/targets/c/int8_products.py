@@ -32,11 +32,13 @@ def conv2d(body: Body, group: Group) -> View:
 def _quantized(body: Body, group: Group, x: View, length: int) -> tuple[View, View]:
     """Round each run of `length` numbers in `x` to bytes. Gives those as rows, and the range of each."""
     body.kernels.add("gemm_int8.h")
-    count = x.size // length
+    count, planes = x.size // length, _planes(group)
     # Whole vectors are written, and the last window's last quad may reach past its image.
-    rows = body.new((count, _filled(length + _QUAD - 1, MOST_LANES)), BYTE).slice((0, 0), (count, length))
+    filled = body.new((planes * count, _filled(length + _QUAD - 1, MOST_LANES)), BYTE)
+    rows = filled.slice((0, 0), (count, length))
     ranges = body.new((count, _RANGE_SIZE))
-    sizes = f"{count}, {length}, {rows.strides[0]}, {int(products.follows_relu(group.first.inputs[0]))}"
+    is_never_negative = int(products.follows_relu(group.first.inputs[0]))
+    sizes = f"{count}, {length}, {rows.strides[0]}, {planes}, {is_never_negative}"
     parameters = "uint8_t *bytes, float *ranges, const float *x"
     function = body.function("rounding", parameters, [f"pp_quantize(bytes, ranges, x, {sizes});"])
     pointers = ", ".join(body.pointer(view) for view in (rows, ranges, x))
@@ -49,11 +51,17 @@ def _product(body: Body, group: Group, rows: View, depth: View, ranges: View) ->
     assert isinstance(weights, Int8Weights)
     quads, run = _in_quads(depth)
     bias, y = products.bias_of(body, group), body.new(group.output.shape)
-    sizes = [rows.size // ranges.shape[0], len(weights.scales)]
+    planes = _planes(group)
+    sizes = [rows.size // ranges.shape[0], planes, rows.buffer.size // planes, len(weights.scales)]
     fields = [products.axes_field(rows), products.axes_field(quads), *sizes, products.activation_field(group)]
     pointers = [body.pointer(view) for view in (y, rows, ranges, *_packed(body, weights, run), bias)]
     products.add_products(body, group, "gemm_int8", fields, pointers)
     return y
+
+
+def _planes(group: Group) -> int:
+    weights = group.first.inputs[1]
+    return 2 if isinstance(weights, Int8Weights) and weights.wide_inputs else 1
 
 
 def _in_quads(depth: View) -> tuple[View, int]:

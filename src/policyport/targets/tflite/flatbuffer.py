@@ -51,7 +51,7 @@ _VERSIONS: dict[str, Callable[[Node], int]] = {
     "CONV_2D": lambda node: (
         5 if _is_int8(node) else 1 if node.inputs[0].shape[3] == node.inputs[1].shape[3] else 6
     ),
-    "DEQUANTIZE": lambda node: 3 if node.inputs[0].dtype == np.float16 else 1,
+    "DEQUANTIZE": lambda node: {"float16": 3, "int8": 5}.get(node.inputs[0].dtype.name, 1),
     "FULLY_CONNECTED": lambda node: 12 if _is_int8(node) else 1,
     "DEPTHWISE_CONV_2D": lambda node: 1 + (node.attrs["dilationHFactor"] * node.attrs["dilationWFactor"] > 1),
     "STRIDED_SLICE": lambda node: 3 if node.output.dtype == BOOL else 1,

@@ -94,7 +94,8 @@ def _weights(x: Value, perm: Shape | None = None) -> Value:
 def _reduced_weights(x: Value, perm: Shape) -> Value:
     if isinstance(x, Int8Weights):  # a builtin that is given these, channels first, rounds its input itself
         data = np.ascontiguousarray(x.integers).reshape([x.shape[axis] for axis in perm])
-        return Int8Weights(data.shape, data.dtype, data, x.name, integers=data, scales=x.scales)
+        integers = Int8Weights(data.shape, data.dtype, data, x.name, integers=data, scales=x.scales)
+        return _builtin("DEQUANTIZE", Value(data.shape, FLOAT), integers) if x.wide_inputs else integers
     assert x.const is not None
     data = np.ascontiguousarray(x.const.transpose(perm), np.float16)
     return _builtin("DEQUANTIZE", Value(data.shape, FLOAT), Value(data.shape, data.dtype, data, x.name))
@@ -115,8 +116,9 @@ def _matmul(y: Value, a: Value, b: Value) -> Value:
         operands = (ops.expand_rank(x, 3) for x in (rows, _transpose(b, (1, 0)) if is_swapped else b))
         stacked = _builtin("BATCH_MATMUL", ops.expand_rank(product, 3), *operands, adjY=is_swapped)
         return ops.reshape(stacked, y.shape)
-    options = {"asymmetricQuantizeInputs": True} if isinstance(b, Int8Weights) else {}
-    layer = _builtin("FULLY_CONNECTED", product, rows, _weights(b, (1, 0)), _no_bias(y), **options)
+    weights = _weights(b, (1, 0))
+    options = {"asymmetricQuantizeInputs": True} if isinstance(weights, Int8Weights) else {}
+    layer = _builtin("FULLY_CONNECTED", product, rows, weights, _no_bias(y), **options)
     return ops.reshape(layer, y.shape)
 
 

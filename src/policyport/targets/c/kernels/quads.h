@@ -5,7 +5,8 @@
  *
  * pp_dot(sums, x, w) adds to each lane the four products of its inputs `x` and its signed weights `w`. Inputs are
  * unsigned, less PP_INPUT_SHIFT where the instructions take only signed bytes. Two neighbouring weights add up to at
- * most 128, so that their two products fit in 16 bits. The sums are then the same in every instruction set.
+ * most 128, or else the inputs have 7 bits, so that two products fit in 16 bits. The sums are then the same in every
+ * instruction set.
  *
  * pp_store_low_bytes keeps the lowest byte of each float's bits. pp_highest gives the greatest lane. */
 
