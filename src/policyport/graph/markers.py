@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from policyport.contract.branches import YES_OR_NO
 from policyport.graph.builder import Tensor
-from policyport.graph.origins import layer_of
+from policyport.graph.origins import layer_of, set_layer
 from policyport.graph.program import Program, in_every_body, rebuild
 
 DOMAIN = "policyport"
@@ -67,10 +67,8 @@ def mark_decisions(
     for node in [node for node in model.graph.all_nodes() if node.op_type in ops]:
         plain = name_of(node) or node.op_type
         others = (f"{plain} ({number})" for number in itertools.count(2))
-        name = node.metadata_props["namespace"] = next(
-            x for x in itertools.chain([plain], others) if x not in taken
-        )
-        node.metadata_props.pop("pkg.torch.onnx.name_scopes", None)
+        name = next(x for x in itertools.chain([plain], others) if x not in taken)
+        set_layer(node, name)
         taken.add(name)
         if node.op_type == "If" and node.inputs[0]:
             marked[name] = decision_node(node.inputs[0], name)

@@ -51,6 +51,11 @@ def layer_of(node: ir.Node) -> str:
     return node.metadata_props.get("namespace") or node.name or ""
 
 
+def set_layer(node: ir.Node, name: str) -> None:
+    node.metadata_props["namespace"] = name
+    node.metadata_props.pop("pkg.torch.onnx.name_scopes", None)
+
+
 def strip_origins(model: ir.Model, kept_names: Collection[str] = ()) -> None:
     """Drop doc strings and tracers' records, and cut the folders from names, in place.
 

@@ -24,6 +24,7 @@ from policyport.frontends.pytorch.hazards import noting_size_branches, row_mixin
 from policyport.frontends.pytorch.lines import users_line
 from policyport.frontends.pytorch.memory import holding, plain_tensors
 from policyport.frontends.pytorch.purity import examine
+from policyport.frontends.pytorch.saved_names import name_layers
 from policyport.frontends.pytorch.substitutes import PADDED_ATTENTION, traceable_pytorch
 from policyport.frontends.pytorch.ways import Ways
 from policyport.frontends.step import Noise, StepInput, StepOutput, TracedStep
@@ -72,6 +73,7 @@ def trace_step(
             graph = ways.trace(flat, row + sampler.neutral())
         draws = sampler.declare(noise, noise_names) if noise else []
 
+    name_layers(graph, module)
     # A bare squeeze() drops the batch axis from a batch of one.
     loses_batch = rows == 1 or any(_squeezes_all(node) for node in graph.graph)
     feeds, outputs = [*tensors.values(), *draws], {}

@@ -14,6 +14,7 @@ from policyport.frontends.pytorch.copies import check_finite
 from policyport.frontends.pytorch.exporting import LackingOp
 from policyport.frontends.pytorch.gradients import name_parameters, run_heads, trainable_network
 from policyport.frontends.pytorch.recording import Recording, refuse_lists
+from policyport.frontends.pytorch.saved_names import remember_names
 from policyport.frontends.pytorch.tracing import trace_step
 from policyport.frontends.step import HeadsOf, Noise, StepInput, StepOutput, TracedStep, TrainableNetwork
 from policyport.frontends.torchscript.loading import Saved
@@ -31,6 +32,7 @@ class TorchScriptNetwork(torch.nn.Module):
         super().__init__()
         check_finite(stepper.module)
         refuse_lists(stepper.module)
+        remember_names(self, stepper.module.named_parameters())
         self._saved, self._stepper = saved, stepper
         self._held, self._initial = trees.arrays(stepper.later), trees.arrays(stepper.first)
         self._names = trees.state_names(self._held, spell=_spelled)

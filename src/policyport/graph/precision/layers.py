@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -93,14 +94,12 @@ def find_layers(program: Program) -> list[WeightLayer]:
     for node, runs in _with_runs(program):
         if (weights := _weights_of(node)) is not None:
             readers.setdefault(weights, {})[node] = runs
-    layers = []
-    for number, (weights, nodes) in enumerate(readers.items(), 1):
+    layers, counts = [], Counter[str]()
+    for weights, nodes in readers.items():
         origin = next(node.layer or weights.name or node.op for node in nodes)
-        layers.append(
-            WeightLayer(
-                f"#{number} {origin} {list(weights.shape)}", weights, tuple(nodes), tuple(nodes.values())
-            )
-        )
+        counts[name := origin.removeprefix("policy.")] += 1  # under which a module is traced
+        name += f" #{counts[name]}" if counts[name] > 1 else ""
+        layers.append(WeightLayer(name, weights, tuple(nodes), tuple(nodes.values())))
     return layers
 
 
@@ -118,7 +117,10 @@ def _weights_of(node: Node) -> Value | None:
         weights = node.inputs[0]
     else:
         return None
-    return weights if weights.const is not None and weights.dtype == FLOAT else None
+    if weights.const is None or weights.dtype != FLOAT:
+        return None
+    is_formula = weights.size < _SMALLEST_TABLE and np.array_equal(weights.const, weights.const.round())
+    return None if is_formula else weights  # as in a controller's sums of a quaternion's products
 
 
 def precisions_for(layer: WeightLayer, lowest: str, has_inputs: bool) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from policyport.contract.errors import InputError
+from policyport.frontends.pytorch.saved_names import remember_names
 from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, NotRebuildable
 from policyport.sources.torch_weights import Weights, assign, load_file, refuse_unused, some, without_wrappers
 
@@ -71,6 +72,7 @@ class SavedTensors:
                 if (tensor := self[name].take()).shape != place.shape:
                     raise self[name]._wrong_shape(str(tuple(place.shape)))
                 place.copy_(tensor)
+        remember_names(layer, ((self[name].name, x) for name, x in layer.state_dict().items()))
         return layer
 
     def set_aside(self) -> None:

@@ -1,0 +1,97 @@
+"""The passes that leave work out give the same results as the programs that they start from."""
+
+import numpy as np
+import pytest
+
+from policyport.graph import control, ops
+from policyport.graph.cropping import crop_to_needed
+from policyport.graph.lower import optimize
+from policyport.graph.primitives import FLOAT
+from policyport.graph.program import PRODUCTS, Program, Value, constant, multiplications
+
+
+def multiplied(program):
+    return sum(multiplications(node) for node in program.nodes if node.op in PRODUCTS)
+
+
+def assert_same(program, changed, rng):
+    feeds = {name: rng.standard_normal(x.shape) for name, x in program.inputs.items()}
+    for name, expected in program.run(feeds).items():
+        np.testing.assert_allclose(changed.run(feeds)[name], expected, 1e-4, 1e-4, strict=True)
+
+
+def dense(x, columns, rng):
+    return x @ constant(rng.standard_normal((x.shape[-1], columns)) / x.shape[-1] ** 0.5)
+
+
+def test_one_token_of_a_transformers_last_layer_is_computed():
+    rng, tokens = np.random.default_rng(0), Value((1, 20, 16), FLOAT)
+    q, k, v = (ops.transpose(ops.reshape(dense(tokens, 16, rng), (20, 2, 8)), (1, 0, 2)) for _ in "qkv")
+    mixed = ops.softmax(q @ ops.transpose(k, (0, 2, 1))) @ v
+    x = tokens + dense(ops.reshape(ops.transpose(mixed, (1, 0, 2)), (1, 20, 16)), 16, rng)
+    x = x - ops.reduce_sum(x, [-1]) / 16
+    y = x + dense(ops.relu(dense(x, 64, rng)), 16, rng)
+    program = Program({"x": tokens}, {"y": ops.slice_axis(y, 1, 7, 8)})
+    cropped = crop_to_needed(program)
+    keys_and_values = 2 * 20 * 16 * 16
+    assert multiplied(cropped) == keys_and_values + (multiplied(program) - keys_and_values) // 20
+    assert_same(program, cropped, rng)
+
+
+def test_shared_weights_are_not_stored_again():
+    x, weights = Value((1, 8), FLOAT), constant(np.arange(64.0).reshape(8, 8))
+    program = Program({"x": x}, {"y": ops.slice_axis(ops.tanh(x @ weights) @ weights, 1, 0, 2)})
+    assert {node.inputs[1] for node in crop_to_needed(program).nodes if node.op == "matmul"} == {weights}
+
+
+def random_step(x, rng):
+    axis = int(rng.integers(x.rank))
+    size = x.shape[axis]
+    factor = int(rng.choice([n for n in range(1, size + 1) if size % n == 0]))
+    steps = [
+        lambda: dense(x, int(rng.choice([4, 6])), rng),
+        lambda: ops.tanh(x) * constant(rng.standard_normal(x.shape[axis:])),
+        lambda: x - ops.reduce_max(x, [axis]),
+        lambda: ops.softmax(x),
+        lambda: ops.transpose(x, rng.permutation(x.rank)),
+        lambda: ops.reshape(x, (factor, -1, x.shape[axis - 1])),
+        lambda: ops.reshape(x, (-1, factor)),
+        lambda: ops.concat([x, -x], axis),
+        lambda: ops.slice_axis(x, axis, int(rng.integers(size)), None, int(rng.integers(1, 3))),
+        lambda: x @ ops.move_axis(x, -1, -2),
+        lambda: ops.broadcast_to(ops.reduce_sum(x, [axis]), x.shape) + x,
+    ]
+    return steps[rng.integers(len(steps))]()
+
+
+def test_random_programs_keep_their_results():
+    cropped = 0
+    for seed in range(300):
+        rng, x = np.random.default_rng(seed), Value((2, 6, 4), FLOAT)
+        y = dense(x, 6, rng)
+        for _ in range(4):
+            y = random_step(y, rng)
+        parts = {
+            name: ops.crop(y, [range(at, at + 1) for at in rng.integers(y.shape).tolist()]) for name in "ab"
+        }
+        program = Program({"x": x}, parts)
+        cropped += multiplied(changed := crop_to_needed(program)) < multiplied(program)
+        assert_same(program, changed, rng)
+    assert cropped > 150
+
+
+@pytest.mark.parametrize(("iterations", "left_inside"), [(10, 0), (200, 64 * 128)])
+def test_a_denoisers_conditioning_leaves_its_loop_and_its_time_becomes_a_table(iterations, left_inside):
+    rng, conditioning = np.random.default_rng(0), Value((1, 40), FLOAT)
+    times = constant(rng.standard_normal((iterations, 1, 64)))
+
+    def body(iteration, carried):
+        joined = ops.concat([ops.gather(times, iteration), conditioning], 1)
+        return [ops.tanh(carried[0] / 2 + dense(joined * ops.sigmoid(1.7 * joined), 128, rng))]
+
+    (y,) = control.loop(iterations, [ops.full((1, 128), 0)], body, stops_early=False)
+    program = Program({"conditioning": conditioning}, {"y": y})
+    changed = optimize(program)
+    (loop,) = (node for node in changed.nodes if node.bodies)
+    assert (multiplied(changed), multiplied(loop.bodies[0])) == (40 * 128, left_inside)
+    assert_same(program, changed, rng)
