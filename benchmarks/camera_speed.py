@@ -1,8 +1,9 @@
-"""One step of the networks in camera_networks.py, in float32: our C beside the engines that are installed.
+"""One step of the networks in camera_networks.py, in float32 and int8: our C beside the engines that are installed.
 
     python benchmarks/camera_speed.py FOLDER
 
-Install openvino and MNN to have them as peers. What FOLDER holds of an earlier run is not exported again.
+Install openvino and MNN to have them as peers in float32. In int8 the peers are onnxruntime and LiteRT, on
+the files that their own tools make. What FOLDER holds of an earlier run is not exported again.
 """
 
 import importlib.util
@@ -13,10 +14,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from camera_networks import networks
+from peer_files import PEERS, write_peer_file
 
 import policyport
+from policyport.graph.lower import lower
+from policyport.runtime.runners import open_program
 
 ROUNDS, STEPS = 8, 6
 
@@ -61,6 +66,22 @@ ENGINES |= {name: x for name, x in (("openvino", openvino), ("MNN", mnn)) if imp
 ENGINES["C"] = ours("c")
 
 
+def in_int8(bundle, network, shape):
+    """Each engine's step in int8, on one thread."""
+    out = bundle.with_name(f"{bundle.name}-int8")
+    if not out.exists():
+        obs, trace = torch.randn(64, *shape), bundle.with_suffix(".npz")
+        np.savez(trace, obs=obs, action=network(obs).detach(), episode_start=np.arange(64) == 0)
+        policyport.export(bundle, out, to=["c"], precision="int8", trace=trace, max_error=0.1)
+    steps, program = {"C": ours("c")(out, 1)}, lower(ir.load(bundle / "policy.onnx"), 1)
+    for peer, target in PEERS.items():
+        if not (out / f"int8.{target}").exists():
+            write_peer_file(target, "int8", program, out)
+        run = open_program(target, out, "int8")
+        steps[peer] = lambda obs, run=run: run({"obs": obs[None]})["action"][0]
+    return steps
+
+
 def milliseconds(steps, obs):
     durations = {name: [] for name in steps}
     for _ in range(ROUNDS):
@@ -75,7 +96,10 @@ def milliseconds(steps, obs):
 
 def main(folder):
     torch.set_num_threads(1)
-    print(f"| Network | Threads | {' | '.join(ENGINES)} | C over the fastest peer | C over one thread |")
+    print(
+        f"| Network | Threads | {' | '.join(ENGINES)} | C over the fastest peer in float32 | C over one "
+        "thread |"
+    )
     print("|---|" + "---:|" * (len(ENGINES) + 3))
     for name, (network, shape) in networks().items():
         bundle, obs = folder / name.split()[0], np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -88,13 +112,17 @@ def main(folder):
         steps = {key: step for key, step in steps.items() if step}
         for key, step in steps.items():
             np.testing.assert_allclose(step(obs), expected, atol=1e-3, err_msg=str(key))
-        times = milliseconds(steps, obs)
+        int8 = {(engine, "int8"): step for engine, step in in_int8(bundle, network, shape).items()}
+        times = milliseconds(steps | int8, obs)
         for threads in (1, 2):
             row = {engine: x for (engine, n), x in times.items() if n == threads}
             cells = " | ".join(f"{row[engine]:.2f} ms" if engine in row else "–" for engine in ENGINES)
             own = row.pop("C")
             gains = f"{min(row.values()) / own:.2f}× | {times['C', 1] / own:.2f}×"
             print(f"| {name} | {threads} | {cells} | {gains} |", flush=True)
+        fastest = min(x for (engine, n), x in times.items() if n == 1 and engine != "C")
+        cells = " | ".join(f"{times[x, 'int8']:.2f} ms" if (x, "int8") in times else "–" for x in ENGINES)
+        print(f"| {name}, int8 | 1 | {cells} | {fastest / times['C', 'int8']:.2f}× | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """What LeRobot's policies cost to export and to run, beside LeRobot's own select_action, on one thread.
 
-    .venvs/lerobot/bin/python benchmarks/lerobot_policies.py [act] [ddpm] [diffusion]
+    .venvs/lerobot/bin/python benchmarks/lerobot_policies.py [act] [ddpm] [diffusion] [int8]
 
-`act` and `diffusion` are the default policies, with random weights. `ddpm` is a small one from the folder
+`act` and `diffusion` are the default policies, with random weights. `int8` is that diffusion policy in C,
+with 10 iterations in place of 100 to shorten its export. `ddpm` is a small one from the folder
 POLICYPORT_CORPUS. Each export is the command in a new process, with an empty compile cache.
 """
 
@@ -24,7 +25,7 @@ from lerobot.policies.factory import get_policy_class, make_policy_config, make_
 import policyport
 
 
-def default_policy(kind, joints, image, folder):
+def default_policy(kind, joints, image, folder, **settings):
     torch.manual_seed(0)
     config = make_policy_config(
         kind,
@@ -35,6 +36,7 @@ def default_policy(kind, joints, image, folder):
         output_features={"action": PolicyFeature(FeatureType.ACTION, (joints,))},
         pretrained_backbone_weights=None,
         device="cpu",
+        **settings,
     )
     ones, pixels = torch.ones(joints), torch.ones(3, 1, 1)
     of_joints = {"mean": 0 * ones, "std": ones, "min": -ones, "max": ones}
@@ -96,8 +98,23 @@ def diffusion(folder):
     export(default_policy("diffusion", 2, (3, 96, 96), folder), folder / "out", "onnx")
 
 
+def int8(folder):
+    saved = default_policy("diffusion", 2, (3, 96, 96), folder, num_inference_steps=10)
+    export(saved, folder / "float32", "onnx")
+    options = {"to": ["c"], "precision": "int8", "max_error": 0.9}  # random weights have no skill to lose
+    start = time.perf_counter()
+    report = policyport.export(
+        folder / "float32", folder / "out", trace=folder / "float32/trace.npz", **options
+    )
+    print(
+        f"C in int8 took {time.perf_counter() - start:.0f} s, with an error of "
+        f"{report.precision['c']['error']:.2g}"
+    )
+    compare(saved, folder / "out")
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:] or ["act", "ddpm"]:
         print(f"\n## {name}", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
-            {"act": act, "ddpm": ddpm, "diffusion": diffusion}[name](Path(scratch))
+            {"act": act, "ddpm": ddpm, "diffusion": diffusion, "int8": int8}[name](Path(scratch))
