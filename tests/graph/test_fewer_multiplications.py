@@ -8,6 +8,7 @@ from policyport.graph.cropping import crop_to_needed
 from policyport.graph.lower import optimize
 from policyport.graph.primitives import FLOAT
 from policyport.graph.program import PRODUCTS, Program, Value, constant, multiplications
+from policyport.graph.precision import calibration
 
 
 def multiplied(program):
@@ -95,3 +96,11 @@ def test_a_denoisers_conditioning_leaves_its_loop_and_its_time_becomes_a_table(i
     (loop,) = (node for node in changed.nodes if node.bodies)
     assert (multiplied(changed), multiplied(loop.bodies[0])) == (40 * 128, left_inside)
     assert_same(program, changed, rng)
+
+
+def test_weights_may_have_the_names_of_inner_values():
+    y = x = Value((1, 2), FLOAT)
+    for number in (3, 0, 1):
+        y = ops.tanh(y @ constant(np.eye(2) + number, name=f"val_{number}"))
+    program, steps = Program({"x": x}, {"y": y}), {"x": np.float32([[0.01, -0.02]])}
+    np.testing.assert_allclose(calibration.run(program, steps)["y"], program.run(steps)["y"], 1e-5)

@@ -28,7 +28,7 @@ class _Writer:
         self.dynamic_batch = dynamic_batch
         self.layer = ""
         self._constants: dict[Value, ir.Value] = {}  # all in the root, so that bodies share their weights
-        self._numbers = itertools.count()
+        self._numbers, self._taken = itertools.count(), set[str]()  # weights keep names such as val_7
 
     def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         values = [x if isinstance(x, ir.Value) else self.constant(np.asarray(x, np.int64)) for x in inputs]
@@ -43,11 +43,14 @@ class _Writer:
         return node.outputs
 
     def new_name(self) -> str:
-        return f"val_{next(self._numbers)}"
+        name = next(x for number in self._numbers if (x := f"val_{number}") not in self._taken)
+        self._taken.add(name)
+        return name
 
     def constant(self, array: np.ndarray, name: str = "") -> ir.Value:
-        while not name or name in self.root.initializers:
+        while not name or name in self._taken:
             name = f"{name or 'constant'}/{len(self.root.initializers)}"
+        self._taken.add(name)
         return add_initializer(self.root, array, name)
 
     def typed(self, value: ir.Value, like: Value) -> ir.Value:
