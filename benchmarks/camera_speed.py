@@ -1,4 +1,4 @@
-"""One step of the networks in camera_networks.py, in float32 and int8: our C beside the engines that are installed.
+"""One step of the networks in camera_networks.py, in float32 and int8: our C beside other engines.
 
     python benchmarks/camera_speed.py FOLDER
 

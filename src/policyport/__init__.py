@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from policyport.runtime.policy import Policy, load
     from policyport.verification.report import Report
     from policyport.workflows.bench import bench
+    from policyport.workflows.compare import compare
+    from policyport.workflows.diagnose import diagnose
     from policyport.workflows.export import export
     from policyport.workflows.finetune import finetune
     from policyport.workflows.inspect import inspect
@@ -35,6 +37,8 @@ __all__ = [
     "VerificationError",
     "__version__",
     "bench",
+    "compare",
+    "diagnose",
     "export",
     "finetune",
     "inspect",

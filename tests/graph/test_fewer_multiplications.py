@@ -6,9 +6,9 @@ import pytest
 from policyport.graph import control, ops
 from policyport.graph.cropping import crop_to_needed
 from policyport.graph.lower import optimize
+from policyport.graph.precision import calibration
 from policyport.graph.primitives import FLOAT
 from policyport.graph.program import PRODUCTS, Program, Value, constant, multiplications
-from policyport.graph.precision import calibration
 
 
 def multiplied(program):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from policyport._version import __version__
-from policyport.cli import bench, export, finetune, inspect, package, run, serve, verify
+from policyport.cli import bench, compare, diagnose, export, finetune, inspect, package, run, serve, verify
 
 app = typer.Typer(
     help="Export a whole reinforcement-learning policy, and prove that each file acts like the original.",
@@ -21,6 +21,8 @@ app = typer.Typer(
 app.command(cls=export.ExportCommand)(export.export)
 for command in (
     verify.verify,
+    diagnose.diagnose,
+    compare.compare,
     inspect.inspect,
     run.run,
     bench.bench,

@@ -120,6 +120,9 @@ def export(
     tolerance: Tolerance = None,
     episodes: Episodes = 3,
     target_return: TargetReturn = None,
+    expect_fall: Annotated[
+        bool, Option("--expect-fall", help="Export although the robot falls in the scene of --env.")
+    ] = False,
     trust: Annotated[bool, Option("--trust", help="Let the checkpoint run the code that it names.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -162,6 +165,7 @@ def export(
             precision=precision,
             max_loss=max_loss,
             max_error=max_error,
+            expect_fall=expect_fall,
         )
         given = pairs(settings or [], "--set", "a value", "action=mean")
     report = _with_answers(exporting, given, as_json, verbose)

@@ -40,6 +40,8 @@ def _print_manifest(data: dict[str, Any]) -> None:
     manifest = Manifest.from_json(data)
     source, signature = manifest.source, manifest.signature
     facts: dict[str, str] = {manifest.kind: f"{source.algorithm} from {source.framework} {source.file}"}
+    if manifest.id:
+        facts["id"] = manifest.id
     if manifest.kind != "model":
         facts["observation"] = describe(manifest.observation_space)
         facts["action"] = describe(manifest.action_space)

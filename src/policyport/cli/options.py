@@ -33,6 +33,13 @@ Provider = Annotated[
     str | None,
     Option(metavar="NAME", help="Run the ONNX file on this provider of onnxruntime, such as cuda."),
 ]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        metavar="TENSOR=COLUMNS",
+        help="A log's own names for a tensor: a list, or a pattern such as q_{}. Repeatable.",
+    ),
+]
 TrustC = Annotated[bool, Option("--trust", help="Run C that this machine did not write.")]
 
 
@@ -42,3 +49,7 @@ def pairs(texts: list[str], flag: str, second: str, example: str) -> dict[str, s
         if "=" not in text:
             raise InputError(f"{flag} {text} lacks {second}. Write it like {example}.")
     return {name.strip(): value for name, _, value in (text.partition("=") for text in texts)}
+
+
+def column_map(texts: list[str] | None) -> dict[str, str]:
+    return pairs(texts or [], "--column", "its columns", "obs_command=vx,vy,wz")

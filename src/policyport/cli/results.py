@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from policyport.cli.terminal import print_json, print_lines, print_table
 from policyport.contract.findings import LABELS, Finding, Level, lines
+from policyport.contract.walks import command_text
 from policyport.verification.display import branch_table, precision_table
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ def print_report(report: Report, as_json: bool, verdict: str) -> None:
     shown = len(headings) if returns else -1
     print_table(headings[:shown], (row[:shown] for row in rows))
     if report.walks:
-        print_walks(report.walks, "walk")
+        others = {f"onnx, at {command_text(x['command'])}": x for x in report.other_walks}
+        print_walks(report.walks | others, "walk")
     if report.branches:
         headings, *cells = branch_table(report.branches)
         print_table(headings, cells)

@@ -7,6 +7,7 @@ from typer import Option
 import policyport
 from policyport.cli.options import (
     Bundle,
+    Columns,
     Env,
     Episodes,
     Json,
@@ -15,6 +16,7 @@ from policyport.cli.options import (
     Tolerance,
     TrustC,
     Verbose,
+    column_map,
 )
 from policyport.cli.results import print_report
 from policyport.cli.terminal import working
@@ -23,8 +25,9 @@ from policyport.cli.terminal import working
 def verify(
     bundle: Bundle,
     trace: Annotated[
-        str | None, Option(metavar="FILE", help="A trace to replay instead of the bundle's.")
+        str | None, Option(metavar="FILE", help="A trace or a log to replay, instead of the bundle's.")
     ] = None,
+    column: Columns = None,
     env: Env = None,
     target: Annotated[
         list[str] | None, Option(metavar="NAME", help="Run only this target, instead of all.")
@@ -42,6 +45,7 @@ def verify(
         report = policyport.verify(
             bundle,
             trace=trace,
+            columns=column_map(column),
             env=env,
             target=target,
             tolerance=tolerance,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +26,18 @@ FIXED_TERMS = {"angular_velocity": 3, "linear_velocity": 3, "gravity": 3, "comma
 JOINT_TERMS = ("joint_position", "joint_velocity")
 KNOWN_TERMS = (*FIXED_TERMS, *JOINT_TERMS, "last_action")
 MAX_HISTORY, MAX_TERM_SIZE = 1000, 100_000
+_MOST_COUNTS = 2**23  # in a phase's cycle; float32 adds two such whole numbers exactly
+
+_ELEMENTS = {"orientation": "wxyz", **dict.fromkeys(("angular_velocity", "linear_velocity"), "xyz")}
+_MEANINGS = {
+    "orientation": "the base's quaternion w, x, y, z, from its frame to the world's, whose z is up",
+    "angular_velocity": "rad/s about x, y, z of the base's frame: forward, left, up",
+    "linear_velocity": "m/s along x, y, z of the base's frame: forward, left, up",
+    "joint_position": "rad, or m for a sliding joint, in the order of the joints; no default pose subtracted",
+    "joint_velocity": "rad/s, or m/s for a sliding joint, in the order of the joints",
+    "command": "m/s forward, m/s to the left, and rad/s of turning to the left",
+    "": "each joint's target in rad, or in rad/s for a wheel, in the order of the joints",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,10 @@ class Term:
     def width(self) -> int:
         return self.size * len(self.history)
 
+    def advance(self, period: float) -> Fraction:
+        """Give the share of a phase's cycle that one step takes. Its state counts in the denominator."""
+        return Fraction(period / self.cycle).limit_denominator(_MOST_COUNTS) % 1
+
     @property
     def has_legs(self) -> bool:
         """Whether it is a phase that readers of bundles before format 3 do not know."""
@@ -66,6 +83,7 @@ class Action:
     offset: Numbers
     clip: Ranges | None = None
     target_limits: Ranges | None = None
+    max_target_change: Numbers | None = None  # in one step; an episode starts from the resting targets
 
 
 @dataclass(frozen=True)
@@ -99,9 +117,9 @@ class Controller:
             self.position_limits,
             self.motors,
         )
-        if {len(x) for x in for_each if x} - {count} or {len(action.scale), len(action.offset)} != {
-            len(action.joints)
-        }:
+        if {len(x) for x in for_each if x} - {count} or {
+            len(x) for x in (action.scale, action.offset, action.max_target_change or action.scale)
+        } != {len(action.joints)}:
             yield "has lists that differ in length from its joints"
         if not {*self.wheels, *action.joints, *(joint for x in terms for joint in x.joints)} <= {
             *range(count)
@@ -145,6 +163,26 @@ class Controller:
     def action_space(self) -> spaces.Box:
         return spaces.box((self.joint_count,))
 
+    @property
+    def resting_targets(self) -> np.ndarray:
+        """Give each joint's default position, and each wheel's velocity at rest."""
+        return np.where(np.isin(range(self.joint_count), self.wheels), 0.0, self.default_position)
+
+    @property
+    def joint_labels(self) -> tuple[str, ...]:
+        return self.joint_names or tuple(f"joint {number}" for number in range(self.joint_count))
+
+    def element_names(self, sensor: str) -> tuple[str, ...]:
+        """Name the numbers of a sensor, or with "" those of the action, where they have names."""
+        if sensor in (*JOINT_TERMS, ""):
+            return self.joint_names or ()
+        return ("forward", "sideways", "turn") if sensor == "command" else tuple(_ELEMENTS.get(sensor, ()))
+
+    @staticmethod
+    def meaning(sensor: str) -> str:
+        """Give the units, frame and order of a sensor, or with "" those of the action."""
+        return _MEANINGS.get(sensor, "as training computed this term, before its scale and clip")
+
     def action_behind(self, change: np.ndarray) -> np.ndarray:
         """Say how much the network's action differs where the joint targets differ by a small `change`."""
         scale = np.array(self.action.scale)
@@ -169,7 +207,8 @@ class Controller:
         )
 
     def to_json(self) -> dict[str, Any]:
-        last = {"observation": list(map(self._term_json, self.observation)), "action": to_plain(self.action)}
+        action = {key: x for key, x in to_plain(self.action).items() if x or key != "max_target_change"}
+        last = {"observation": list(map(self._term_json, self.observation)), "action": action}
         return {key: value for key, value in to_plain(self).items() if key not in last} | last
 
     def _term_json(self, term: Term) -> dict[str, Any]:

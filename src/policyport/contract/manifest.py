@@ -17,7 +17,7 @@ from policyport.contract.findings import Finding, Level, lines, read_findings
 from policyport.contract.precision import Precision
 from policyport.contract.records import Length, from_plain, to_plain
 from policyport.contract.settings import ADD_ACTION_START, flag
-from policyport.contract.signature import Role, Signature, index_ranges
+from policyport.contract.signature import Role, Signature, TensorSpec, index_ranges
 from policyport.contract.spaces import KeyPath, Leaf, Space, leaves
 from policyport.contract.targets import WEIGHTS_SUFFIX
 
@@ -80,6 +80,8 @@ class Manifest:
     observation_space: Space
     action_space: Space
     kind: Literal["policy", "model"] = "policy"  # a model is a network to call directly, which does not act
+    id: str = ""  # the same in every file of one policy, and another once a weight or a gain changes
+    checkpoint_sha256: str = ""  # where the source was a file or a folder
     built_in: tuple[Stage, ...] = ()
     facts: tuple[KnownFact, ...] = ()
     findings: tuple[Finding, ...] = ()  # of reading and tracing the policy
@@ -125,6 +127,7 @@ class Manifest:
         if (
             has_repeats
             or has_legs
+            or (self.controller and self.controller.action.max_target_change)
             or (self.wrappers and self.training)
             or self.may_give_no_action
             or self.needs_noise
@@ -139,11 +142,27 @@ class Manifest:
         return {spec.name: parts[spec.role][spec.path] for spec in self.signature.having(*parts)}
 
     @property
+    def own_controller(self) -> Controller | None:
+        """Give the controller, unless wrappers stand between it and the signature."""
+        return None if self.wrappers else self.controller
+
+    def sensor_of(self, spec: TensorSpec) -> str | None:
+        """Say which sensor of a controller the tensor is, or "" for its action."""
+        is_its_own = self.own_controller and spec.role in (Role.OBSERVATION, Role.ACTION)
+        return "".join(map(str, spec.path)) if is_its_own else None
+
+    def element_names(self, spec: TensorSpec) -> tuple[str, ...]:
+        sensor = self.sensor_of(spec)
+        return self.controller.element_names(sensor) if self.controller and sensor is not None else ()
+
+    @property
     def index_ranges(self) -> dict[str, tuple[int, int]]:
         return index_ranges(self.signature, self.observation_space)
 
     def to_json(self) -> dict[str, Any]:
         optional = {
+            "id": self.id or None,
+            "checkpoint_sha256": self.checkpoint_sha256 or None,
             "metadata": self.metadata or None,
             "wrappers": list(self.wrappers) or None,
             "wrappers_left": to_plain(self.wrappers_left) or None,

@@ -138,6 +138,16 @@ def by_name(parse: Callable[[Any], T]) -> Callable[[Any], dict[str, T]]:
 shapes = by_name(lengths)
 
 
+def all_or_by_name(parse: Callable[[Any], T]) -> Callable[[Any], dict[str, T]]:
+    """Read values by name, or else one for all, which stands under the empty name."""
+
+    def parse_either(value: Any) -> dict[str, T]:
+        has_names = isinstance(value, Mapping) or (isinstance(value, str) and re.search("[:=]", value))
+        return by_name(parse)(value) if has_names else {"": parse(value)}
+
+    return parse_either
+
+
 def joint_list(value: Any) -> tuple[str, ...]:
     """Read names with commas between, also as Python prints a list of them."""
     parts = value.strip().strip("[]()").split(",") if isinstance(value, str) else value
@@ -239,6 +249,18 @@ DRIVEN_JOINTS = Setting("driven_joints", "hip,knee", joint_list, "the joints tha
 STILL_BELOW = Setting(
     "still_below", "0.1", not_negative, "the length of the command under which the gait's phase is zero"
 )
+TARGET_LIMITS = Setting(
+    "target_limits",
+    "knee:0,2.4",
+    all_or_by_name(bounds),
+    "bounds on the joints' targets: one pair for all but wheels, or a pair by joint",
+)
+MAX_TARGET_CHANGE = Setting(
+    "max_target_change",
+    "0.2",
+    all_or_by_name(lambda value: finite(positive(value))),
+    "how far a target may move in one step: one number for all but wheels, or a number by joint",
+)
 KEYWORD_FACTS = ("normalizer", "context", "return_scale")  # which have options of their own too
 FOR_EVERY_POLICY: tuple[Setting[Any], ...] = (
     NORMALIZER,
@@ -258,6 +280,8 @@ FOR_CONTROLLERS: tuple[Setting[Any], ...] = (
     JOINT_NAMES,
     DRIVEN_JOINTS,
     STILL_BELOW,
+    TARGET_LIMITS,
+    MAX_TARGET_CHANGE,
 )
 FOR_ROBOTS = (ACTIVATION, ACTION_BOUNDS, CLIP_OBSERVATIONS)
 FOR_BARE_NETWORKS = (ACTION, ACTION_BOUNDS, ACTION_BRANCHES, CHUNK_STEPS, ENSEMBLE)

@@ -73,8 +73,12 @@ class Environment:
         return self._driver.info
 
     @property
+    def is_scene(self) -> bool:
+        return "Scene" in kinds(self.wrapped)
+
+    @property
     def findings(self) -> list[Finding]:
-        return list(self.wrapped.findings) if "Scene" in kinds(self.wrapped) else []
+        return list(self.wrapped.findings) if self.is_scene else []
 
     @property
     def frames_per_second(self) -> float:

@@ -30,7 +30,7 @@ def observe(
 
 def act(controller: Controller, action: Any, memory: dict[str, Any]) -> np.ndarray:
     memory["action"] = _within(np.ravel(action).astype(float), controller.action.clip)
-    memory["targets"] = _targets(controller, memory["action"])
+    memory["targets"] = _targets(controller, memory["action"], memory.get("targets"))
     return memory["targets"][np.newaxis]
 
 
@@ -93,11 +93,17 @@ def _network_input(controller: Controller, readings: list[list[np.ndarray]], spa
     return nest(space, inputs)
 
 
-def _targets(controller: Controller, action: np.ndarray) -> np.ndarray:
-    targets = np.array(controller.default_position)
-    targets[list(controller.wheels)] = 0
-    driven = action * controller.action.scale + controller.action.offset
-    targets[list(controller.action.joints)] = _within(driven, controller.action.target_limits)
+def _targets(controller: Controller, action: np.ndarray, earlier: np.ndarray | None) -> np.ndarray:
+    targets, joints, limits = (
+        controller.resting_targets,
+        list(controller.action.joints),
+        controller.action.target_limits,
+    )
+    driven = _within(action * controller.action.scale + controller.action.offset, limits)
+    if most := controller.action.max_target_change:
+        last = _within(targets[joints], limits) if earlier is None else earlier[joints]
+        driven = last + np.clip(driven - last, np.negative(most), most)
+    targets[joints] = driven
     return targets
 
 

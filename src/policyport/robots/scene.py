@@ -1,7 +1,8 @@
 """A robot in a MuJoCo scene, driven by a PD loop at its controller's gains, as a Gymnasium environment."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,26 @@ import numpy as np
 
 from policyport.contract.controller import KNOWN_TERMS, Controller
 from policyport.contract.errors import InputError, as_input_error
-from policyport.contract.walks import Walk
+from policyport.contract.walks import Disturbances, Walk
 from policyport.files.reading import check_file
 from policyport.robots.scene_camera import Camera
-from policyport.robots.scene_joints import find_joints, torque_limits
+from policyport.robots.scene_joints import find_joints
+from policyport.robots.scene_motors import Motors
 
 _MOST_TILT = math.radians(60)
 _LOWEST = 0.4  # of the height at which the base stands above the feet
 _FASTEST_DROP = 5.0  # m/s, as where there is no floor
-_SHORTEST_STEP = 2e-4
 _POSE_NOISE = 0.02  # radians, in each episode but that of seed 0
 _PATH_POINTS = 100
+_PUSH_SECONDS = 2.0  # between two pushes
+# The half widths of the uniform noise that Isaac Lab trains with. Its 0.05 on gravity is 0.025 on a quaternion.
+_USUAL_NOISE = {
+    "orientation": 0.025,
+    "angular_velocity": 0.2,
+    "linear_velocity": 0.1,
+    "joint_position": 0.01,
+    "joint_velocity": 1.5,
+}
 
 
 class Scene(gymnasium.Env):
@@ -29,8 +39,16 @@ class Scene(gymnasium.Env):
 
     render_mode = "rgb_array"
 
-    def __init__(self, path: Path, controller: Controller, command: Sequence[float], seconds: float) -> None:
+    def __init__(
+        self,
+        path: Path,
+        controller: Controller,
+        command: Sequence[float],
+        seconds: float,
+        disturbances: Disturbances,
+    ) -> None:
         check_file(path)
+        self._disturbances = disturbances
         self._controller, self._command = controller, np.array(command, float)
         self._steps = max(round(seconds / controller.period), 1)
         sensors = controller.observation_space.spaces
@@ -45,15 +63,9 @@ class Scene(gymnasium.Env):
             model.jnt_qposadr[base],
             model.jnt_dofadr[base],
         )
-        self._positions, self._velocities = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
+        self._motors = Motors(model, joints, controller, disturbances.latency)
+        self._positions, self._velocities = self._motors.positions, self._motors.velocities
         self._geoms = np.flatnonzero(model.body_rootid[model.geom_bodyid] == self._body)
-        self._most_torque = np.array(controller.torque_limits or torque_limits(model, joints))
-        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_ACTUATION  # its own servos would pull to zero
-        # Damping that is applied as a torque diverges on a light joint, unless the step is short enough.
-        stiffest = np.max(controller.damping * model.dof_invweight0[self._velocities], initial=1e-9)
-        longest = max(min(model.opt.timestep, 1.5 / stiffest), _SHORTEST_STEP)
-        self._substeps = math.ceil(controller.period / longest - 1e-6)
-        model.opt.timestep = controller.period / self._substeps
         self.metadata = {"render_modes": [self.render_mode], "render_fps": 1 / controller.period}
         self.observation_space = gymnasium.spaces.Dict({name: _box(x) for name, x in sensors.items()})
         self.action_space = _box(controller.action_space)
@@ -65,6 +77,7 @@ class Scene(gymnasium.Env):
             _POSE_NOISE * bool(seed) * self.np_random.uniform(-1, 1, len(self._positions)),
         )
         mujoco.mj_resetData(self._model, data)
+        self._motors.reset()
         data.qpos[self._positions] = self._controller.default_position + noise
         mujoco.mj_forward(self._model, data)
         on_ground = (x.dist for x in data.contact if np.isin([x.geom1, x.geom2], self._geoms).sum() == 1)
@@ -79,8 +92,11 @@ class Scene(gymnasium.Env):
         return self._sensors(), {}
 
     def step(self, action: np.ndarray) -> tuple[dict[str, np.ndarray], float, bool, bool, dict[str, Any]]:
-        self._drive(np.asarray(action, float))
-        data = self._data
+        data, between_pushes = self._data, max(round(_PUSH_SECONDS / self._controller.period), 1)
+        if self._disturbances.push and len(self._path) % between_pushes == 0:
+            angle = self.np_random.uniform(0, 2 * math.pi)
+            self._linear()[:2] += self._disturbances.push * np.array([math.cos(angle), math.sin(angle)])
+        self._motors.drive(data, np.asarray(action, float))
         forward, sideways = (self._first_heading @ (data.xpos[self._body, :2] - self._origin)).tolist()
         velocity, turning = self._heading() @ self._linear()[:2], (self._rotation() @ self._angular())[2]
         self._errors.append((math.dist(velocity, self._command[:2]), abs(turning - self._command[2])))
@@ -98,17 +114,13 @@ class Scene(gymnasium.Env):
     def close(self) -> None:
         self._camera.close()
 
-    def _drive(self, targets: np.ndarray) -> None:
-        controller, data = self._controller, self._data
-        is_wheel = np.isin(np.arange(len(targets)), controller.wheels)
-        position, velocity = np.where(is_wheel, controller.default_position, targets), is_wheel * targets
-        stiffness, damping = np.array(controller.stiffness), np.array(controller.damping)
-        for _ in range(self._substeps):
-            torque = stiffness * (position - data.qpos[self._positions])
-            torque += damping * (velocity - data.qvel[self._velocities])
-            data.qfrc_applied[self._velocities] = torque.clip(-self._most_torque, self._most_torque)
-            mujoco.mj_step(self._model, data)
-        mujoco.mj_kinematics(self._model, data)
+    @contextmanager
+    def following(self, command: Sequence[float]) -> Iterator[None]:
+        usual, self._command = self._command, np.array(command, float)
+        try:
+            yield
+        finally:
+            self._command = usual
 
     def _sensors(self) -> dict[str, np.ndarray]:
         readings = {
@@ -119,6 +131,9 @@ class Scene(gymnasium.Env):
             "joint_velocity": self._data.qvel[self._velocities],
             "command": self._command,
         }
+        for name, width in _USUAL_NOISE.items() if self._disturbances.noise else ():
+            noise = self.np_random.uniform(-width, width, len(readings[name]))
+            readings[name] = readings[name] + self._disturbances.noise * noise
         return {name: readings[name].astype(np.float32) for name in self.observation_space.spaces}
 
     def _linear(self) -> np.ndarray:
@@ -153,7 +168,9 @@ class Scene(gymnasium.Env):
         path = [(round(self._path[index][0], 3), round(self._path[index][1], 3)) for index in kept]
         tracking, turning = np.mean(self._errors, axis=0).round(3).tolist()
         seconds = round(len(self._errors) * self._controller.period, 6)
-        return Walk(tuple(self._command.tolist()), seconds, fell, tracking, turning, path)
+        return Walk(
+            tuple(self._command.tolist()), seconds, fell, tracking, turning, path, *self._motors.loads()
+        )
 
 
 def _box(space: Any) -> Any:

@@ -6,10 +6,11 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from policyport.contract.controller import Controller
+from policyport.contract.controller import LARGEST, Controller
 from policyport.contract.errors import InputError
 from policyport.contract.findings import Finding, warning
 
+_UNLIMITED = np.array([-LARGEST, LARGEST])
 _FIX = "Pass the scene of the robot that the settings are for."
 
 
@@ -56,5 +57,24 @@ def _by_name(
 
 
 def torque_limits(model: Any, joints: np.ndarray) -> np.ndarray:
-    """Read the most that the scene lets actuators apply to each joint."""
-    return np.where(model.jnt_actfrclimited[joints], np.abs(model.jnt_actfrcrange[joints]).max(1), np.inf)
+    """Read the lowest and the highest torque that the scene lets actuators apply to each joint."""
+    limits = np.where(model.jnt_actfrclimited[joints, np.newaxis], model.jnt_actfrcrange[joints], _UNLIMITED)
+    on_joints = np.isin(
+        model.actuator_trntype, [mujoco.mjtTrn.mjTRN_JOINT, mujoco.mjtTrn.mjTRN_JOINTINPARENT]
+    )
+    for own, joint in zip(limits, joints, strict=True):
+        if len(actuators := np.flatnonzero(on_joints & (model.actuator_trnid[:, 0] == joint))):
+            own[:] = own.clip(*np.sum([_torque_range(model, x) for x in actuators.tolist()], axis=0))
+    return limits.T
+
+
+def _torque_range(model: Any, actuator: int) -> np.ndarray:
+    force = model.actuator_forcerange[actuator] if model.actuator_forcelimited[actuator] else _UNLIMITED
+    is_motor = (  # any other's control is a position or a velocity
+        model.actuator_gaintype[actuator] == mujoco.mjtGain.mjGAIN_FIXED
+        and model.actuator_biastype[actuator] == mujoco.mjtBias.mjBIAS_NONE
+        and model.actuator_dyntype[actuator] != mujoco.mjtDyn.mjDYN_INTEGRATOR
+    )
+    if is_motor and model.actuator_ctrllimited[actuator]:
+        force = np.sort(model.actuator_ctrlrange[actuator] * model.actuator_gainprm[actuator, 0]).clip(*force)
+    return np.sort(force * model.actuator_gear[actuator, 0])

@@ -6,7 +6,6 @@ It works on all terms at once, as one vector, so that a controller costs little 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ from policyport.robots import reference
 from policyport.steps.base import Memory, State, Step, Tree
 from policyport.steps.history import History
 
-_MOST_COUNTS = 2**23  # in a cycle; float32 adds two such whole numbers exactly
 # Gravity in the base's frame, and the quaternion's squared length, from products of w, x, y and z.
 _FACTORS = ([0, 1, 2, 3, 0, 1, 0, 2], [0, 1, 2, 3, 2, 3, 1, 3])
 _GRAVITY = np.array(
@@ -55,9 +53,12 @@ class ControllerStep(Step):
     @property
     def stages_out(self) -> Sequence[Stage]:
         wheels = len(self.controller.wheels)
-        return [
-            Stage("joint targets", f"{self.controller.joint_count - wheels} positions, {wheels} velocities")
-        ]
+        targets = Stage(
+            "joint targets", f"{self.controller.joint_count - wheels} positions, {wheels} velocities"
+        )
+        if most := self.controller.action.max_target_change:
+            return [Stage("rate limit", f"of the targets, from {min(most):g} in a step"), targets]
+        return [targets]
 
     @property
     def usual_observations(self) -> Mapping[KeyPath, InputStatistics]:
@@ -83,6 +84,8 @@ class ControllerStep(Step):
         terms, state = self.controller.observation, {}
         if any(term.name == "last_action" for term in terms):
             state["last_action"] = np.zeros(len(self.controller.action.joints), np.float32)
+        if most := self.controller.action.max_target_change:
+            state["last_target"] = np.zeros(len(most), np.float32)  # less the resting one
         if self._phases:
             state["phase"] = np.zeros(len(self._phases), np.float32)
         state |= self._history.initial_state(spaces.box((sum(term.size for term in terms),)))
@@ -104,7 +107,7 @@ class ControllerStep(Step):
     def act(self, action: Tensor, state: State) -> Tensor:
         action, limits = action.reshape((len(self.controller.action.joints),)), self.controller.action.clip
         state["last_action"] = stages.clip(action, *np.transpose(limits)) if limits else action
-        return self._targets(state["last_action"])
+        return self._targets(state["last_action"], state)
 
     def original_observe(self, observation: Tree, memory: Memory) -> Tree:
         return reference.observe(self.controller, self.network_space, observation, memory, memory.taken)
@@ -150,7 +153,7 @@ class ControllerStep(Step):
     def _phase(self, count: Tensor, command: Tensor) -> tuple[Tensor, Tensor]:
         """Count in whole numbers that wrap at the end of a cycle, so that no rounding builds up."""
         period, phases, legs = self.controller.period, self._phases, self._legs
-        shares = {term: Fraction(period / term.cycle).limit_denominator(_MOST_COUNTS) % 1 for term in phases}
+        shares = {term: term.advance(period) for term in phases}
         step, whole = np.array([[x.numerator, x.denominator] for x in shares.values()], np.float32).T
         ahead = np.array([(float(shares[term] * term.first_step % 1) + leg) % 1 for term, leg in legs])
         of_each_leg = _picked(count / whole, np.array([phases.index(term) for term, _ in legs]))
@@ -187,19 +190,28 @@ class ControllerStep(Step):
             [terms[i].history[copy] * width + starts[i] + np.arange(terms[i].size) for i, copy in copies]
         )
 
-    def _targets(self, clipped: Tensor) -> Tensor:
+    def _targets(self, clipped: Tensor, state: State) -> Tensor:
         controller, action = self.controller, self.controller.action
         targets = _scaled(clipped, np.array(action.scale)) + np.array(action.offset)
         if action.target_limits:
             targets = stages.clip(targets, *np.transpose(action.target_limits))
+        if action.max_target_change:
+            resting, most = (
+                controller.resting_targets[list(action.joints)],
+                np.array(action.max_target_change),
+            )
+            # A pose that lies outside the limits is no reason to send a target there.
+            resting = resting.clip(*np.transpose(action.target_limits or [(-LARGEST, LARGEST)]))
+            last = state["last_target"] + resting
+            targets = op("Min", op("Max", targets, last - most), last + most)
+            state["last_target"] = targets - resting
         joints = range(controller.joint_count)
         targets = _picked(
             targets, np.array([action.joints.index(x) if x in action.joints else 0 for x in joints])
         )
         if len(action.joints) == len(joints):
             return targets
-        resting = np.where(np.isin(joints, controller.wheels), 0, controller.default_position)
-        return op("Where", np.isin(joints, action.joints), targets, resting.astype(np.float32))
+        return op("Where", np.isin(joints, action.joints), targets, controller.resting_targets.astype("f4"))
 
 
 def _at_rest(phase: Term, wave: Callable[[float], float]) -> float:

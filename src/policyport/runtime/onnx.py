@@ -30,6 +30,10 @@ def open_program(folder: Path, name: str) -> Runner:
     return _runner(_session(folder / f"{name}.onnx"))
 
 
+def open_model(serialized: bytes) -> Runner:
+    return _runner(_session(serialized))
+
+
 def open_alone(path: Path, hardware: Hardware = ONE_CORE) -> tuple[Manifest, Runner]:
     """Open a policy.onnx away from its bundle, with the manifest that it carries."""
     check_file(path)
@@ -44,11 +48,11 @@ def open_alone(path: Path, hardware: Hardware = ONE_CORE) -> tuple[Manifest, Run
     return manifest, _policy_runner(session, manifest, hardware)
 
 
-def _session(path: Path, hardware: Hardware = ONE_CORE) -> onnxruntime.InferenceSession:
+def _session(model: Path | bytes, hardware: Hardware = ONE_CORE) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, hardware.threads
     if hardware.provider is None:
-        return onnxruntime.InferenceSession(str(path), options, providers=[_CPU])
+        return onnxruntime.InferenceSession(model, options, providers=[_CPU])
     provider = _installed(hardware.provider)
     if not hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info"):
         raise InputError(
@@ -62,7 +66,7 @@ def _session(path: Path, hardware: Hardware = ONE_CORE) -> onnxruntime.Inference
     }
     with as_input_error(f"{provider} cannot load this policy", _CHECK_PROVIDER):
         return onnxruntime.InferenceSession(
-            str(path), options, [provider], [settings.get(provider, {})], enable_fallback=False
+            model, options, [provider], [settings.get(provider, {})], enable_fallback=False
         )
 
 

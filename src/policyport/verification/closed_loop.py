@@ -1,7 +1,8 @@
 """Letting the original and each export drive an environment, on the same seeds."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from policyport.contract.manifest import Manifest
 from policyport.contract.signature import Role
 from policyport.contract.spaces import flatten, nest, pick
 from policyport.contract.trace import Arrays, Trace, concatenate
+from policyport.contract.walks import DEFAULT_COMMAND, Walk, other_commands
 from policyport.environments import Environment, Episode, play
 from policyport.runtime.inputs import InputReader
 from policyport.runtime.noise import noise_for_checks
@@ -64,10 +66,27 @@ class ClosedLoop:
         return self._play(policy.act, lambda: policy.reset(target_return=self.target_return), noise)
 
     def episode(self, runner: Runner, seed: int, max_steps: int = MAX_EPISODE_STEPS) -> Episode:
-        """One episode as in production, where a sampling policy draws. `seed` fixes its noise too."""
+        """One episode as in production, where a sampling policy draws. `seed` fixes its noise too.
+
+        In a scene, the seed also chooses the command.
+        """
+        commands = [DEFAULT_COMMAND, *self._other_commands]
+        return self._commanded(runner, seed, max_steps, commands[seed % len(commands)])
+
+    def other_walks(self, runner: Runner) -> list[Walk]:
+        episodes = (self._commanded(runner, 0, MAX_EPISODE_STEPS, x) for x in self._other_commands)
+        return [episode.walk for episode in episodes if episode.walk]
+
+    @property
+    def _other_commands(self) -> list[tuple[float, ...]]:
+        controller = self.manifest.controller
+        return other_commands(controller) if controller and self.env.is_scene else []
+
+    def _commanded(self, runner: Runner, seed: int, max_steps: int, command: Sequence[float]) -> Episode:
         policy = Policy(self.manifest, runner, seed)
         policy.reset(target_return=self.target_return)
-        return play(self.env, self.manifest.signature, policy.act, seed, max_steps)
+        with self.env.wrapped.following(command) if self.env.is_scene else nullcontext():
+            return play(self.env, self.manifest.signature, policy.act, seed, max_steps)
 
     def export_against(
         self, oracle: Oracle, judge: Judge, target: str, runner: Runner

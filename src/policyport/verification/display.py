@@ -1,9 +1,12 @@
 """The tables that the terminal and the report's page both show."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from policyport.contract.branches import BranchCoverage
+
+if TYPE_CHECKING:
+    from policyport.contract.controller import Controller
 
 
 def precision_table(by_target: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
@@ -39,3 +42,41 @@ def branch_table(branches: Sequence[BranchCoverage]) -> list[list[str]]:
             name, near = ("", "") if at else (branch.name, str(branch.near_threshold))
             rows.append([name, side.side, str(side.steps), str(side.forced_steps), near])
     return rows
+
+
+def loads_text(walks: Mapping[str, Any]) -> list[str]:
+    """Say what a summary of walks asked of the joints."""
+    joint, torque = max(walks["peak_torque"].items(), key=lambda pair: pair[1])
+    limits = [(kind, ", ".join(walks[f"at_{kind}_limit"]) or "none") for kind in ("torque", "position")]
+    return [
+        f"Peak torque: {torque:g} N m, at {joint}.",
+        *(f"At a limit of {x}: {names}." for x, names in limits),
+    ]
+
+
+def joint_table(robot: "Controller") -> list[list[str]]:
+    """Give a row for each joint, with what the settings say of it. The first row holds the headings."""
+    places = {joint: at for at, joint in enumerate(robot.action.joints)}
+
+    def by_joint(values: Sequence[Any] | None) -> list[Any] | None:
+        return (
+            [values[places[x]] if x in places else None for x in range(robot.joint_count)] if values else None
+        )
+
+    columns = {
+        "default position": robot.default_position,
+        "stiffness": robot.stiffness,
+        "damping": robot.damping,
+        "torque limit": robot.torque_limits,
+        "action's scale": by_joint(robot.action.scale),
+        "target's limits": by_joint(robot.action.target_limits),
+        "most change in a step": by_joint(robot.action.max_target_change),
+    }
+    given = {heading: map(_figure, values) for heading, values in columns.items() if values}
+    return [["joint", *given], *map(list, zip(robot.joint_labels, *given.values(), strict=True))]
+
+
+def _figure(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " to ".join(map(_figure, value))
+    return "–" if value is None or abs(value) > 1e38 else f"{value:.4g}"

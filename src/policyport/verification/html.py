@@ -8,7 +8,9 @@ from policyport import templating
 from policyport.contract.manifest import Manifest
 from policyport.contract.signature import DYNAMIC, TensorSpec
 from policyport.contract.spaces import describe
-from policyport.verification.display import branch_table, precision_table
+from policyport.contract.targets import TARGETS
+from policyport.contract.walks import command_text
+from policyport.verification.display import branch_table, joint_table, loads_text, precision_table
 from policyport.verification.report import Report
 
 PAGE_FILE = "report.html"
@@ -29,11 +31,20 @@ def render(report: Report, manifest: Manifest) -> str:
         charts=list(filter(None, charts)),
         precision=precision_table(report.precision),
         branches=branch_table(report.branches),
+        joints=joint_table(manifest.controller) if manifest.controller else [],
+        command_text=command_text,
+        loads_text=loads_text,
+        colour=_colour,
         describe=describe,
         y=_y,
         map=_Map([place for x in report.walks.values() for path in x["paths"] for place in path]),
         usage=partial(_usage, manifest),
     )
+
+
+def _colour(target: str) -> str:
+    """Give a target the same class in every plot. The original comes last."""
+    return f"series-{list(TARGETS).index(target) if target in TARGETS else len(TARGETS)}"
 
 
 def _usage(manifest: Manifest, target: str) -> str:

@@ -85,6 +85,15 @@ class RealSteps:
         return RealSteps(_planning(manifest, calibration), replace(judged, outputs=outputs | judged.outputs))
 
 
+def played_steps(loop: ClosedLoop, runner: Runner) -> Trace:
+    """Play a few episodes, and give the first steps of each."""
+    most, episodes = _steps_within(loop.manifest, *_STORED) // _FEWEST_EPISODES, []
+    for seed in range(_FIRST_SEED, _FIRST_SEED + _FEWEST_EPISODES):
+        loop.episode(recorder := _Recorder(runner), seed, most)
+        episodes.append(recorder.episode(loop.manifest))
+    return Trace.join(episodes)
+
+
 def _planning(manifest: Manifest, steps: Arrays) -> Arrays:
     """Have each step plan anew, since one that takes from the queue shows nothing of the network."""
     if manifest.steps_per_plan == 1:

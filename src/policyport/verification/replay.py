@@ -92,25 +92,26 @@ def play_back(runner: Runner, manifest: Manifest, trace: Trace, schedule: np.nda
         inputs = {key: array[steps] for key, array in trace.inputs.items()}
         outputs = _run_checked(runner, signature, inputs | state, int(steps[0]))
         state = {before.name: outputs[after.name].copy() for before, after in signature.state_pairs}
-        if manifest.controller and not manifest.has_action_wrappers:
-            _align_last_action(state, manifest, outputs, trace.take(steps).outputs)
+        for spec in signature.having(Role.ACTION) if manifest.controller else ():
+            if spec.name in trace.outputs and spec.dtype == "float32":
+                align_last_action(state, manifest, trace.outputs[spec.name][steps] - outputs[spec.name])
         results.append({spec.name: outputs[spec.name] for spec in signature.step_outputs})
     return concatenate(results)
 
 
-def _align_last_action(state: Arrays, manifest: Manifest, actual: Arrays, expected: Arrays) -> None:
+def align_last_action(state: Arrays, manifest: Manifest, error: np.ndarray) -> None:
     """Move a controller's last action by this step's error, which is judged where it arises.
 
     No robot answers in a replay, so rounding could otherwise grow without bound as the action is fed back.
     """
-    assert manifest.controller is not None
-    (action,) = (spec.name for spec in manifest.signature.having(Role.ACTION))
-    remembered = (x.name for x in manifest.signature.having(Role.STATE) if x.path == ("last_action",))
-    is_fed_back = any(term.name == "last_action" for term in manifest.controller.observation)
-    if is_fed_back and action in expected:
-        state[next(remembered)] += np.nan_to_num(
-            manifest.controller.action_behind(expected[action] - actual[action])
-        )
+    controller = manifest.controller
+    if (
+        controller
+        and not manifest.has_action_wrappers
+        and any(x.name == "last_action" for x in controller.observation)
+    ):
+        remembered = next(x.name for x in manifest.signature.having(Role.STATE) if x.path == ("last_action",))
+        state[remembered] += np.nan_to_num(controller.action_behind(error))
 
 
 def _replay(judge: Judge, target: str, runner: Runner, trace: Trace, schedule: np.ndarray) -> Check:

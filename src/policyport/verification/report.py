@@ -11,6 +11,7 @@ from policyport.contract.branches import BranchCoverage
 from policyport.contract.facts import KnownFact
 from policyport.contract.findings import LABELS, Finding, Level, lines, read_findings
 from policyport.contract.infinity import InfinityLimits
+from policyport.contract.readings import UsualReadings
 from policyport.contract.records import from_plain
 from policyport.contract.reference import Witness
 
@@ -80,8 +81,10 @@ class Report:
 
     branches: list[BranchCoverage] = field(default_factory=list)
     walks: dict[str, dict[str, Any]] = field(default_factory=dict)  # in a scene: as `returns`, with `paths`
+    other_walks: list[dict[str, Any]] = field(default_factory=list)  # of the ONNX file, one for each command
     precision: dict[str, dict[str, Any]] = field(default_factory=dict)  # by target: its rule and figures
     infinity: dict[str, InfinityLimits] = field(default_factory=dict)  # for the targets that need limits
+    readings: dict[str, UsualReadings] = field(default_factory=dict)  # by input
 
     def add(self, *findings: Finding) -> None:
         self.findings = list(dict.fromkeys([*self.findings, *findings]))

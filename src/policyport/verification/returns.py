@@ -88,6 +88,7 @@ class ReturnTrial:
         self._random = _Player(loop, _random_runner(loop.manifest, np.random.default_rng(0)))
         self._budget = self._original.budget()
         self._gain_episodes = self._find_gain()
+        self._random_return = float(self._random.returns(self._gain_episodes).mean())
 
     def _find_gain(self) -> int:
         """Play more episodes until the original's gain is clear. Gives their number, or raises NoGain."""
@@ -108,18 +109,28 @@ class ReturnTrial:
             episodes = min(math.ceil(episodes * _GROWTH), budget)
             _log.info(f"Playing {episodes:,} episodes of {self._loop.env.name} in float32, and at random")
 
-    def judge(self, target: str, runner: Runner, limit: float) -> tuple[Loss, dict[str, float]]:
-        """Decide the runner's loss, and return it with the mean returns on the seeds that were played."""
-        export, random = _Player(self._loop, runner), float(self._random.returns(self._gain_episodes).mean())
+    def judge(
+        self, name: str, runner: Runner, limit: float, loop: ClosedLoop | None = None
+    ) -> tuple[Loss, dict[str, float]]:
+        """Decide the runner's loss, and return it with the mean returns on the seeds that were played.
+
+        Another policy than the original plays in a `loop` of its own.
+        """
+        export = _Player(loop or self._loop, runner)
 
         def losses_of(episodes: int) -> np.ndarray:
-            _log.info(f"Playing {episodes:,} episodes of {self._loop.env.name} with {target}")
-            gain = self._original.returns(max(episodes, self._gain_episodes)).mean() - random
-            return (self._original.returns(episodes) - export.returns(episodes)) / abs(gain)
+            _log.info(f"Playing {episodes:,} episodes of {self._loop.env.name} with {name}")
+            return (self._original.returns(episodes) - export.returns(episodes)) / self.gain(episodes)
 
         loss = decide(losses_of, limit, self._budget)
         original, own = (float(player.returns(loss.episodes).mean()) for player in (self._original, export))
-        return loss, {"export": own, "float32": original, "random": random}
+        return loss, {"export": own, "float32": original, "random": self._random_return}
+
+    def gain(self, episodes: int) -> float:
+        """Give the unit of a loss over so many episodes."""
+        return abs(
+            float(self._original.returns(max(episodes, self._gain_episodes)).mean()) - self._random_return
+        )
 
 
 class _Player:
@@ -137,10 +148,10 @@ class _Player:
         return min(MOST_STEPS * len(self.episodes) // self.steps, MOST_EPISODES)
 
     def returns(self, count: int) -> np.ndarray:
-        """Return the returns of `count` seeds. A robot's is the distance that it walked, or 0 if it fell."""
+        """Return the returns of `count` seeds. A robot's says how well it followed its command."""
         for number in range(len(self.episodes), count):
             self.episodes.append(self._loop.episode(self._runner, FIRST_SEED + number))
-        return np.array([0.0 if x.walk and x.walk.fell else x.total_reward for x in self.episodes[:count]])
+        return np.array([x.walk.score if x.walk else x.total_reward for x in self.episodes[:count]])
 
 
 def _random_runner(manifest: Manifest, rng: np.random.Generator) -> Runner:

@@ -10,12 +10,13 @@ import numpy as np
 from policyport.contract.errors import InputError, VerificationError
 from policyport.contract.findings import left_to_user, not_checked, note
 from policyport.contract.manifest import Manifest
+from policyport.contract.readings import usual_readings
 from policyport.contract.reference import Original, Witness
 from policyport.contract.settings import MAX_ITERATIONS
 from policyport.contract.signature import Role
 from policyport.contract.spaces import describe, has_range, leaves
 from policyport.contract.trace import Trace
-from policyport.contract.walks import summary, walk_warnings
+from policyport.contract.walks import other_falls, summary, walk_warnings
 from policyport.environments import Environment, Episode
 from policyport.runtime.runners import Runner
 from policyport.verification import long_run
@@ -44,7 +45,8 @@ _MANY_TIES = 0.02
 _FEWEST_REAL_STEPS = 64  # to keep in the trace, if there are that many
 _NOT_AS_RECORDED = (
     "the export acts like the policy that you passed, but that is not the policy that was recorded. It lacks "
-    "a step, such as a normaliser, a clip or the scaling of actions; or the recorded one drew at random."
+    "a step, such as a normaliser, a clip or the scaling of actions; or the recorded one drew at random; "
+    "or the recording is rounded, which only `policyport verify --trace` allows for."
 )
 _USE_A_HEAD = "To build the bounds in, pass --head clip, tanh or rescale."
 _NO_ENVIRONMENT = not_checked("no-environment", "Closed loop and returns: no environment was given (--env).")
@@ -90,6 +92,10 @@ class Verifier:
         self.report.checks += check_float64(self._judge, oracle, original, played, self.recording)
         _refuse_lost_infinity(played, self.recording, recorded)
         real = ([played] if played else []) + (recorded.steps if recorded else [])
+        measured = {} if self.manifest.controller else original.statistics  # a controller's are made up
+        self.report.readings = usual_readings(
+            self.manifest.signature, measured, Trace.join(real) if real else None
+        )
         trace = self._with_probes(oracle, original, real, sides)
         self.report.add(*self.budget.findings(len(trace)))
         self._replay(trace)
@@ -272,6 +278,14 @@ class Verifier:
             self.report.checks += replay_drawn(self._judge, target, runner, trace)
         if self.report.passed and self._has_separate_draws:
             self.report.checks += check_same_noise(self._judge, self.runners, trace, self._rng)
+
+    def walk_other_commands(self) -> None:
+        """In a scene, have the ONNX file stand, turn, and follow the ends of the command's ranges."""
+        if self.loop and self.report.passed and self.report.walks:
+            _log.info("Walking with other commands")
+            walks = self.loop.other_walks(self.runners["onnx"])
+            self.report.other_walks = [summary([walk]) for walk in walks]
+            self.report.add(*other_falls(walks, self.loop.env.name))
 
     def record(self, name: str, episodes: list[Episode]) -> None:
         assert self.loop is not None

@@ -40,6 +40,7 @@ class CheckOptions:
     episodes: int = DEFAULT_EPISODES
     target_return: float | None = None
     recording: Recording | None = None
+    expect_fall: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.tolerance, Real) and 0 < self.tolerance < math.inf):

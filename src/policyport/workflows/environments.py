@@ -16,7 +16,7 @@ from policyport.contract.errors import InputError
 from policyport.contract.facts import Facts
 from policyport.contract.findings import not_checked
 from policyport.contract.manifest import LeftWrapper, Manifest
-from policyport.contract.walks import DEFAULT_COMMAND, DEFAULT_SECONDS
+from policyport.contract.walks import DEFAULT_COMMAND, DEFAULT_SECONDS, Disturbances
 from policyport.environments import Environment, EnvironmentSpec, open_environment
 from policyport.environments.environment import Rekeyed
 from policyport.environments.lerobot import places_of
@@ -44,6 +44,7 @@ def opened(
     *,
     command: Sequence[float] = DEFAULT_COMMAND,
     seconds: float = DEFAULT_SECONDS,
+    disturbances: Disturbances | None = None,
     renders: bool = False,
 ) -> Iterator[Any]:
     """Open what a user passed as `env`, to give an Environment. None stays None.
@@ -64,7 +65,11 @@ def opened(
         require("mujoco", "mujoco")
         from policyport.robots.scene import Scene
 
-        name, env = as_path(env).name, partial(Scene, as_path(env), controller, command, seconds)
+        path = as_path(env)
+        name, env = (
+            path.name,
+            partial(Scene, path, controller, command, seconds, disturbances or Disturbances()),
+        )
     elif names_code(name):
         # The name goes into the bundle's report, so it must not hold this machine's folders.
         location, _, factory = name.rpartition(":")

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -36,6 +36,7 @@ from policyport.workflows.branches import ForceableTargets
 from policyport.workflows.checking import DEFAULT_EPISODES, CheckOptions
 from policyport.workflows.environments import opened, resolve_environment, wants_left
 from policyport.workflows.extend import draft_from_bundle
+from policyport.workflows.identity import checkpoint_sha256
 from policyport.workflows.loading import capture
 from policyport.workflows.precision import PrecisionOptions, taking_precision
 from policyport.workflows.publish import Draft, publish
@@ -80,6 +81,7 @@ def export(
     precision: str | None = None,
     max_loss: float | None = None,
     max_error: float | None = None,
+    expect_fall: bool = False,
 ) -> Report:
     """Export a whole policy, and prove that each file acts like it.
 
@@ -97,6 +99,7 @@ def export(
         trace: A recording of the real policy, as from `record`, which every file must match too.
         precision: "float16" or "int8", for the targets that take it. They are then accepted by their return
             in `env`, within `max_loss`, or else by their actions on `trace`, within `max_error`.
+        expect_fall: Export a controller although its robot falls as it walks forward in the scene `env`.
 
     Every other keyword is the option of that name in `policyport export --help`. With a bundle as the
     source, `opset`, `batch`, `unroll`, `prefix` and `tolerance` default to its own.
@@ -142,7 +145,12 @@ def export(
     )
     recording = Recording.read(as_path(trace)) if trace else None
     checks = CheckOptions(
-        None, DEFAULT_TOLERANCE if tolerance is None else tolerance, episodes, target_return, recording
+        None,
+        DEFAULT_TOLERANCE if tolerance is None else tolerance,
+        episodes,
+        target_return,
+        recording,
+        expect_fall,
     )
     with quiet(), own_randomness(), staged(out) as staging, ExitStack() as closing:
         if is_bundle(source):
@@ -160,7 +168,11 @@ def export(
             options, env = _resolve(thing, options, env, leave, controller, recording, closing)
             if env is None:  # where it cannot be played after all, a lower precision needs another judge
                 reduction = PrecisionOptions.of(precision, max_loss, max_error, False, bool(trace))
-            captured = _named(capture(thing, options, recording, checks.tolerance), weights or source)
+            captured = _named(
+                capture(thing, options, recording, checks.tolerance),
+                weights or source,
+                options.weights or thing,
+            )
             draft = _draft(captured, request.train, staging.folder, names, target_options)
         checks = replace(checks, env=closing.enter_context(opened(env, draft.policy.manifest)))
         report = publish(draft, staging, checks, reduction)
@@ -214,12 +226,14 @@ def _given_facts(settings: Mapping[str, Any] | None, **keywords: Any) -> Facts:
     return Facts(given)
 
 
-def _named(captured: Captured, source: Any) -> Captured:
-    """Add to the manifest what not every source knows: the name of the file that the user gave."""
-    provenance = captured.manifest.source
-    if provenance.file or not isinstance(source, (str, os.PathLike)):
-        return captured
-    manifest = replace(captured.manifest, source=replace(provenance, file=Path(source).name))
+def _named(captured: Captured, given: Any, found: Any) -> Captured:
+    """Add to the manifest what not every source knows: the name of the user's file, and its hash."""
+    manifest = captured.manifest
+    if not manifest.source.file and isinstance(given, (str, os.PathLike)):
+        manifest = replace(manifest, source=replace(manifest.source, file=Path(given).name))
+    if isinstance(found, Path):
+        with suppress(OSError):  # a file in the folder that loading had no need to read
+            manifest = replace(manifest, checkpoint_sha256=checkpoint_sha256(found, manifest.source.file))
     return replace(captured, manifest=manifest)
 
 

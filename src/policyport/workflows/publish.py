@@ -23,9 +23,10 @@ from policyport.graph.program import Program
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c.checks import Checks
 from policyport.verification.html import PAGE_FILE, render
-from policyport.verification.report import Report
+from policyport.verification.report import Check, Mismatch, Report
 from policyport.verification.verifier import Verifier, for_storage
-from policyport.workflows.checking import CheckOptions, check_training, open_target, require_passed
+from policyport.workflows.checking import CheckOptions, check_training, failure, open_target, require_passed
+from policyport.workflows.identity import with_id
 from policyport.workflows.precision import PrecisionOptions, Reduction, taking_precision
 
 _log = logging.getLogger(__name__)
@@ -52,6 +53,8 @@ def publish(
     A target in lower precision is first proved in float32, so that only its rounding is left to judge.
     """
     folder, reduced = staging.folder, taking_precision(draft.written) if precision else []
+    if not draft.earlier:
+        draft = replace(draft, policy=with_id(draft.policy))
     manifest = write_targets(draft.policy, draft.written, folder, draft.options)
     _write_programs(draft, manifest, folder / TRAIN_FOLDER)
     runners = {name: open_target(name, folder, manifest) for name in draft.checked}
@@ -59,6 +62,9 @@ def publish(
     if draft.earlier:
         verifier.report.infinity = _unchanged(draft.earlier.infinity, set(draft.written) - {"onnx"})
     trace = verifier.with_real_noise(draft.compare(verifier))
+    if not checks.expect_fall:
+        _require_no_fall(verifier.report, manifest)
+    verifier.walk_other_commands()
     if set(draft.written) - {"onnx"}:
         verifier.probe_integer_state(trace, draft.policy.integer_states())
     verifier.limit_infinity(trace, reduced)
@@ -82,6 +88,16 @@ def publish(
     report.add(*staging.keep_earlier_work())
     staging.commit(manifest)
     return report
+
+
+def _require_no_fall(report: Report, manifest: Manifest) -> None:
+    if report.passed and (fell := next((x for x in report.findings if x.code == "robot-fell"), None)):
+        cause = "misread settings, which the export and its reference would share."
+        mismatch = Mismatch(None, "the walk", "a walk forward", "a fall", cause)
+        report.checks.append(Check("onnx", "walk", 0, mismatch=mismatch))
+        raise failure(
+            f"{fell} If this policy is not meant to walk there, pass --expect-fall.", report, manifest
+        )
 
 
 def write_targets(
@@ -128,6 +144,7 @@ def _merged(earlier: Report, new: Report, written: Sequence[str]) -> Report:
         env=new.env or earlier.env,
         returns=new.returns or _unchanged(earlier.returns, written),
         walks=new.walks or _unchanged(earlier.walks, written),
+        other_walks=new.other_walks or earlier.other_walks,
         precision=_unchanged(earlier.precision, written) | new.precision,
         infinity=new.infinity,
         findings=list(dict.fromkeys(findings)),

@@ -2,7 +2,7 @@
 
 import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,8 @@ import numpy as np
 from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.findings import Finding, Level, lines
 from policyport.contract.manifest import Manifest
-from policyport.contract.settings import numbers, positive
-from policyport.contract.walks import DEFAULT_SECONDS, summary, walk_warnings
+from policyport.contract.settings import finite, not_negative, numbers, positive
+from policyport.contract.walks import DEFAULT_SECONDS, Disturbances, summary, walk_warnings
 from policyport.environments import Episode, play
 from policyport.environments.video import recording, render_without_display
 from policyport.files.reading import PathLike, as_path
@@ -23,12 +23,36 @@ from policyport.workflows.checking import check_playable
 from policyport.workflows.environments import is_scene, opened
 
 _log = logging.getLogger(__name__)
+_LONGEST_LATENCY = 0.5
+_FOR_SCENES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "command": (
+        lambda x: np.asarray_chkfinite(numbers(x)).reshape(3).tolist(),
+        "Write three speeds, like 0.5,0,0.",
+    ),
+    "seconds": (lambda x: finite(positive(x)), "Give a time above zero."),
+    **dict.fromkeys(("latency", "noise", "push"), (not_negative, "Give a number of at least zero.")),
+}
 
 
 @dataclass(frozen=True)
 class Rollouts:
     episodes: list[Episode]
     findings: Sequence[Finding] = ()
+    min_return: float | None = None
+
+    @property
+    def failures(self) -> list[str]:
+        """Say why the command exits with 1, if it does."""
+        failures = []
+        if falls := self.walk.get("falls"):
+            failures.append(f"The robot fell in {falls} of {len(self.episodes)} walks.")
+        if self.min_return is not None and not self.mean_return >= self.min_return:
+            failures.append(f"The mean return is {self.mean_return:.5g}, below {self.min_return:g}.")
+        return failures
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
 
     @property
     def warnings(self) -> list[str]:
@@ -60,6 +84,10 @@ def run(
     target_return: float | None = None,
     command: Sequence[float] | str | None = None,
     seconds: float | None = None,
+    latency: float | None = None,
+    noise: float | None = None,
+    push: float | None = None,
+    min_return: float | None = None,
     video: PathLike | None = None,
     threads: int = 1,
     provider: str | None = None,
@@ -74,6 +102,10 @@ def run(
         target_return: What a return-conditioned policy aims for.
         command: In a scene, the forward, sideways and turning speed: 0.5 m/s forward.
         seconds: In a scene, how long an episode lasts: 10.
+        latency: In a scene, the seconds until each step's targets take effect.
+        noise: In a scene, the sensors' noise, where 1 is what training usually adds.
+        push: In a scene, the m/s that the base gains in a push from any side, every 2 seconds.
+        min_return: The mean return below which the result has not `passed`. A fall fails it too.
         video: A file in which to record the first episode.
         threads: How many share one step.
         provider: One of onnxruntime's execution providers, such as "cuda", on which to run the ONNX file.
@@ -86,7 +118,9 @@ def run(
     """
     if env is None or min(episodes, max_steps) < 1 or seed < 0:
         raise InputError("Running needs an env, at least 1 episode and step, and a seed of at least 0.")
-    walking = _walking(env, command, seconds)
+    walking = _walking(env, command=command, seconds=seconds, latency=latency, noise=noise, push=push)
+    with as_input_error(f"--min-return {min_return} cannot be read", "Give a number."):
+        min_return = None if min_return is None else finite(min_return)
     if video:
         render_without_display()
     with quiet():
@@ -109,19 +143,20 @@ def run(
                     )
             walks = [episode.walk for episode in played if episode.walk]
             shared = [policy.provider_share.finding] if policy.provider_share else []
-            return Rollouts(played, [*shared, *environment.findings, *walk_warnings(walks, environment.name)])
+            findings = [*shared, *environment.findings, *walk_warnings(walks, environment.name)]
+            return Rollouts(played, findings, min_return)
 
 
-def _walking(env: Any, command: Any, seconds: Any) -> dict[str, Any]:
-    given = {name: x for name, x in (("command", command), ("seconds", seconds)) if x is not None}
-    if given and not is_scene(env):
-        raise InputError(
-            f"--{next(iter(given))} is for a MuJoCo scene, such as --env scene.xml. Leave it out."
-        )
-    with as_input_error(f"--command {command} cannot be read", "Write three speeds, like 0.5,0,0."):
-        if command is not None:
-            given["command"] = np.asarray_chkfinite(numbers(command)).reshape(3).tolist()
-    with as_input_error(f"--seconds {seconds} cannot be read", "Give a time above zero."):
-        if seconds is not None:
-            given["seconds"] = float(np.asarray_chkfinite(positive(seconds)))
-    return given
+def _walking(env: Any, **options: Any) -> dict[str, Any]:
+    """Read the options that are for a scene, as keywords of `opened`."""
+    given = {name: x for name, x in options.items() if x is not None}
+    for name, value in given.items():
+        if not is_scene(env):
+            raise InputError(f"--{name} is for a MuJoCo scene, such as --env scene.xml. Leave it out.")
+        parse, fix = _FOR_SCENES[name]
+        with as_input_error(f"--{name} {value} cannot be read", fix):
+            given[name] = parse(value)
+    disturbances = Disturbances(**{x: given.pop(x) for x in ("latency", "noise", "push") if x in given})
+    if disturbances.latency > _LONGEST_LATENCY:
+        raise InputError(f"--latency is in seconds, and at most {_LONGEST_LATENCY}. Write 20 ms as 0.02.")
+    return given | {"disturbances": disturbances}

@@ -82,7 +82,7 @@ class Base:
         def compare(verifier: Verifier) -> Trace:
             report, trace = verifier.report, self._retraced(engine, weights, verifier.runners["onnx"])
             verifier.against_trace(trace)
-            report.witness = [Witness.TUNING.value]
+            report.witness, report.readings = [Witness.TUNING.value], self.earlier.readings
             # Which infinities a network takes depends on its layers, and not on their weights.
             report.infinity = {name: x for name, x in self.earlier.infinity.items() if name == "onnx"}
             report.add(*self._findings(tuned_from), *(warning("tuning", text) for text in warnings))

@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from policyport.bundle.reading import CONVERTED_LINE_ENDS, Bundle, open_bundle
 from policyport.contract.errors import InputError
 from policyport.contract.findings import Level, not_checked, note
-from policyport.contract.manifest import MANIFEST_FILE
+from policyport.contract.manifest import MANIFEST_FILE, Manifest
 from policyport.contract.precision import steps_file
 from policyport.contract.reference import DEFAULT_TOLERANCE, Witness
+from policyport.contract.signature import Role
 from policyport.contract.targets import target_names
 from policyport.contract.trace import Trace
+from policyport.field.log import ACTION, Log, read_log
 from policyport.files.arrays import Recording
+from policyport.files.columns import ColumnMap, Columns
 from policyport.files.reading import PathLike, as_path
+from policyport.files.tables import read_table
 from policyport.frontends.patches import quiet
 from policyport.runtime.hardware import Hardware, share_of
 from policyport.runtime.runners import Runner
@@ -32,6 +37,7 @@ from policyport.workflows.checking import (
     stored_report,
 )
 from policyport.workflows.environments import opened
+from policyport.workflows.logs import check_log, is_inexact, unusual_readings
 from policyport.workflows.trust import require_trusted
 
 _TIES_BY_ONNX = note(
@@ -50,6 +56,7 @@ def verify(
     target_return: float | None = None,
     trust: bool = False,
     provider: str | None = None,
+    columns: ColumnMap | None = None,
 ) -> Report:
     """Check the hash of each file of a bundle, and replay a trace in its targets.
 
@@ -57,7 +64,8 @@ def verify(
 
     Args:
         bundle: The folder that `export` wrote.
-        trace: Recorded steps to replay, instead of the bundle's own.
+        trace: Recorded steps to replay instead of the bundle's own, as .npz, CSV or Parquet. They may be rounded.
+        columns: For a tensor that `trace` names otherwise: its columns, or a pattern such as "q_{}".
         env: A Gymnasium id, a factory or an environment, in which to play `episodes` with each target.
         target: One target or several, instead of all that the bundle has.
         tolerance: Instead of the one that the bundle was verified with.
@@ -75,7 +83,7 @@ def verify(
         _require_intact(stored, tolerance or DEFAULT_TOLERANCE)
         manifest, earlier = stored.manifest, stored_report(stored)
         tolerance = earlier.tolerance if tolerance is None else tolerance
-        given = Recording.read(as_path(trace)) if trace else None
+        given, log = _read(as_path(trace), manifest, columns or {}) if trace else (None, None)
         checks = CheckOptions(environment, tolerance, episodes, target_return, given)
         chosen = target_names(target) if target else list(manifest.targets)
         for name in dict.fromkeys(["onnx", *chosen]):
@@ -85,19 +93,13 @@ def verify(
         hardware.require_fits(chosen)
         runners = {name: _open(stored, name, chosen, hardware.of(name)) for name in chosen}
         share = share_of(runners.get("onnx"))
-        reduced = {name: runners.pop(name) for name in manifest.reduced if name in runners}
-        verifier = checks.verifier(manifest, runners)
-        recording = verifier.recording
-        steps = recording or stored.trace()
-        if runners:
-            verifier.against_trace(steps)
-        if runners and recording and not recording.scores and not verifier.report.passed:
-            verifier = _allowing_for_ties(stored, verifier, recording)
-        _apply_rules(stored, verifier, reduced, recording)
-        if manifest.training:
-            check_training(verifier, chosen, stored.folder, stored.trace() if recording else steps)
-    report = verifier.report
-    if recording:
+        report = None if log and not given else _replayed(stored, checks, runners)
+        if log and not (report and report.passed) and is_inexact(log, bool(manifest.signature.state_pairs)):
+            report = _replayed(stored, replace(checks, recording=None), runners)
+            check_log(stored, log, runners, report)
+        assert report is not None  # a log is either exact or not
+        report.add(*(unusual_readings(stored, log) if log else ()))
+    if trace:
         report.witness = [Witness.RECORDING.value]
     else:
         report.witness, report.trace_origin = [Witness.STORED.value], earlier.first_witnesses
@@ -109,6 +111,39 @@ def verify(
     report.add(*earlier.having(Level.LEFT_TO_USER))
     require_passed(report, manifest)
     return report
+
+
+def _read(path: Path, manifest: Manifest, mapped: ColumnMap) -> tuple[Recording | None, Log | None]:
+    """Read a file as a trace, unless it has gaps or no start; and as a log, unless it is a model's."""
+    if manifest.kind == "model":
+        return Recording.read(path), None
+    columns = Columns(read_table(path), manifest, mapped)
+    log = read_log(columns)
+    if ACTION not in log.values:
+        raise InputError(
+            f"{columns.lacking(manifest.signature.having(Role.ACTION)[0])} To judge readings alone, use "
+            "diagnose."
+        )
+    is_whole = (
+        not log.gaps and log.states_first_start and (log.starts[0] or not manifest.signature.state_pairs)
+    )
+    return Recording(path, columns.table.arrays | columns.tensors()) if is_whole else None, log
+
+
+def _replayed(bundle: Bundle, checks: CheckOptions, runners: dict[str, Runner]) -> Report:
+    """Replay the recording of `checks`, or else the bundle's own steps."""
+    manifest = bundle.manifest
+    reduced = {name: runner for name, runner in runners.items() if name in manifest.reduced}
+    verifier = checks.verifier(manifest, {name: x for name, x in runners.items() if name not in reduced})
+    recording = verifier.recording
+    if verifier.runners:
+        verifier.against_trace(recording or bundle.trace())
+        if recording and not recording.scores and not verifier.report.passed:
+            verifier = _allowing_for_ties(bundle, verifier, recording)
+    _apply_rules(bundle, verifier, reduced, recording)
+    if manifest.training:
+        check_training(verifier, runners, bundle.folder, bundle.trace())
+    return verifier.report
 
 
 def _open(bundle: Bundle, name: str, chosen: Sequence[str], hardware: Hardware) -> Runner:

@@ -52,6 +52,7 @@ class _Action(Record, kw_only=True):
     joints: Joints = Joints()
     clip: Limits = Limits()
     target_limits: Limits = Limits()
+    max_target_change: Numbers = Numbers()
 
 
 class Settings(Record, kw_only=True):
@@ -82,11 +83,13 @@ def as_controller(top: Settings) -> Controller:
     driven = given.joints.among(names or count) or tuple(range(count))
     size, resting = len(driven), tuple(0.0 if joint in wheels else default[joint] for joint in driven)
     offset, limits = given.offset.each(size) or resting, given.target_limits.each(size)
+    if min(changes := given.max_target_change.each(size), default=1) <= 0:
+        raise given.max_target_change.place.error("must be above zero")
     bare = Controller(
         top.period,
         default,
         observation=(),
-        action=Action(driven, given.scale.each(size), offset, given.clip.each(size), limits),
+        action=Action(driven, given.scale.each(size), offset, given.clip.each(size), limits, changes or None),
         joint_names=names or None,
         stiffness=top.stiffness.each(count) or None,
         damping=top.damping.each(count) or None,

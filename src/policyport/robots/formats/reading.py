@@ -14,6 +14,7 @@ from policyport.contract.findings import LABELS, Level, left_to_user, lines
 from policyport.contract.settings import FOR_CONTROLLERS, PERIOD, TERM_SIZES, Settings, refuse_unknown
 from policyport.files.reading import check_file, is_onnx
 from policyport.files.yaml_files import read_yaml
+from policyport.robots.additions import with_additions
 from policyport.robots.fitting import ControllerFile, with_width
 from policyport.robots.formats import own, rl_sar, unitree_gym, unitree_lab
 from policyport.robots.formats.imported import Imported
@@ -44,14 +45,15 @@ def read_controller(path: Path, facts: Facts) -> ControllerFile:
     kind, found = _imported(content if isinstance(content, dict) else {}, origin, facts, path)
     if period := PERIOD.read(facts.given):
         found.data["period"] = period
+    # An imported controller is read exactly as it would be from what `inspect` prints.
+    data = found.data if kind == "policyport" else json.loads(json.dumps(found.data))
+    controller = own.as_controller(read(data, own.Settings, Place(origin)))
+    controller = with_additions(controller, facts)
     needless = {x.name for x in FOR_CONTROLLERS} - {PERIOD.name, TERM_SIZES.name, *facts.used}
     if unused := sorted(needless & facts.given.keys()):
         raise InputError(
             f"--set {unused[0]} does not apply to {origin}, which says it or has no use for it. Leave it out."
         )
-    # An imported controller is read exactly as it would be from what `inspect` prints.
-    data = found.data if kind == "policyport" else json.loads(json.dumps(found.data))
-    controller = own.as_controller(read(data, own.Settings, Place(origin)))
     controller = _with_sizes(controller, TERM_SIZES.read(facts.given) or {})
     if found.width:
         controller = with_width(controller, found.width, f"{path.name} states", by_step=True)

@@ -7,13 +7,15 @@ structs, `checks` refuses bad readings, and `unit` adds the kernels that they us
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from policyport._version import __version__
-from policyport.contract.manifest import TargetInfo
-from policyport.contract.signature import Role, Signature
+from policyport.contract.controller import Controller
+from policyport.contract.manifest import Manifest, TargetInfo
+from policyport.contract.signature import Role, TensorSpec
+from policyport.contract.spaces import describe
 from policyport.contract.targets import C
 from policyport.graph.limits import no_action_flag
 from policyport.graph.program import PRODUCTS, Program, Value, multiplications
@@ -32,13 +34,14 @@ _MAX_WORKSPACE_BYTES = 4 * 2**20
 def write(policy: PolicyGraph, folder: Path, options: TargetOptions) -> TargetInfo:
     unit, manifest, program = Unit(options.prefix), policy.manifest, policy.one_row()
     checks = Checks.of_policy(manifest)
-    interface = _interface(manifest.signature, unit.prefix, checks)
+    interface = _interface(manifest, unit.prefix, checks)
     fields = _step_fields(program, unit, interface, "act", ("in", "state", "out"))
     workspace_bytes = fields["workspace_bytes"]
     tile = _tile_rows(program, workspace_bytes)
     if noise := [member for member in interface.inputs if member.noise]:
         unit.kernels.add("noise.h")
     fields |= {
+        "id": manifest.id and text.string(manifest.id),
         "noise": noise,
         "title": _title(f"A {manifest.source.framework} {manifest.source.algorithm} policy"),
         "state": declarations(interface.state.values()),
@@ -107,13 +110,25 @@ def _step_fields(
     }
 
 
-def _interface(signature: Signature, prefix: str, checks: Checks) -> Interface:
-    rows = partial(members_of, prefix=prefix)
+def _interface(manifest: Manifest, prefix: str, checks: Checks) -> Interface:
+    def rows(specs: Sequence[TensorSpec]) -> list[Member]:
+        pairs = zip(members_of(specs, prefix), specs, strict=True)
+        return [replace(member, meaning=_meaning(manifest, spec)) for member, spec in pairs]
+
+    signature = manifest.signature
     replacements = [spec.name for spec in signature.having(Role.NEXT_STATE)]
     state = dict(zip(replacements, rows(signature.having(Role.STATE)), strict=True))
     return Interface(
         rows(signature.step_inputs), rows(signature.step_outputs), state, checks, has_threads=True
     )
+
+
+def _meaning(manifest: Manifest, spec: TensorSpec) -> str:
+    if (sensor := manifest.sensor_of(spec)) is not None:
+        return Controller.meaning(sensor)
+    space = manifest.spaces_by_name().get(spec.name)
+    verb = "gives" if spec.role is Role.OBSERVATION else "takes"
+    return f"as the environment {verb} it, {describe(space)}" if space else ""
 
 
 def _whole(values: Mapping[str, Value], prefix: str) -> list[Member]:

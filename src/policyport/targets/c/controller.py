@@ -8,7 +8,11 @@ from policyport.targets.c import text
 
 _MEANINGS = {
     "default_position": "The pose around which the policy acts, in radians.",
-    "stiffness": "The gains of each PD loop. A wheel's target is a velocity, and any other a position.",
+    "stiffness": "The gains of each PD loop, in N m/rad and N m s/rad. A wheel's target is a velocity.",
+    "torque_limits": "In N m. Your motor loop must hold them: the policy does not.",
+    "position_limits": "Low and high, in radians. The targets are not held to them.",
+    "command_limits": "Low and high. The policy clamps the command to them.",
+    "motors": "Each joint's number on the robot's bus.",
 }
 
 
@@ -30,6 +34,8 @@ def controller_constants(controller: Controller | None, prefix: str) -> str:
 
     if controller.joint_names:
         add("const char *const", "joint_names", f"[{count}]", map(text.string, controller.joint_names))
+    else:
+        lines.append(text.comment("The settings name no joints, so the order is that of their lists."))
     for name in ("default_position", "stiffness", "damping", "torque_limits"):
         if values := getattr(controller, name):
             add("const float", name, f"[{count}]", map(text.literal, values))

@@ -17,6 +17,7 @@ class Member:
     dtype: np.dtype
     shape: Shape
     noise: str = ""  # its distribution, if it is noise
+    meaning: str = ""
 
     @property
     def size(self) -> int:
@@ -31,6 +32,8 @@ class Member:
             notes.append("boolean: zero is false")
         if self.noise:
             notes.append(DISTRIBUTIONS[self.noise])
+        if self.meaning:
+            notes.append(self.meaning)
         line = f"{text.C_TYPES[self.dtype]} {self.name}[{self.size}];"
         return f"{line} {text.comment('; '.join(notes))}" if notes else line
 

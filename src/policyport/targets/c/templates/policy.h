@@ -5,6 +5,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+{% if id %}
+/* As in policy.json. Write it into your logs as policy_id, so that they say which policy ran. */
+#define {{ PP }}_ID {{ id }}
+
+{% endif %}
 /* Flash: the constants that one step reads. The code comes on top of that. */
 #define {{ PP }}_WEIGHT_BYTES {{ weight_bytes }}
 /* RAM: the scratch space of one step, and of {{ pp }}_act_batch for any number of rows. There is no heap, and

@@ -1,0 +1,120 @@
+"""Searching for mistakes in the numbers on their way to the policy, and from it.
+
+Each is scored on a short window of the log, and the best are then tried on all of it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from policyport.field.changes import Change, changed
+from policyport.field.describing import cause_of, what_happened
+from policyport.field.disagreement import Disagreement
+from policyport.field.findings import LogFinding
+from policyport.field.fitting import best_of_one_element, best_order, best_scalings
+from policyport.field.mistakes import Mistakes
+from policyport.field.window import Trial, Window
+
+_MOST_MISTAKES = 3  # at once
+_MOST_TRIED = 6  # on the whole log, of each list of changes
+_MOST_ALTERNATIVES = 3
+_PROMISING, _HELPFUL = 0.6, 0.97  # of the score before
+
+
+def search_around(case: Disagreement, hints: Trial) -> list[LogFinding]:
+    """Give the findings that explain the log, if any. `hints` are what its readings themselves call for.
+
+    Raises:
+        BudgetSpent: The policy is too costly to try every mistake.
+    """
+    mistakes = Mistakes(case.referee.player.manifest, case.log)
+    if hints and (explained := _confirmed(case, mistakes, [hints])):
+        return explained
+    window = Window.at_first_difference(case.referee.player, case.log, case.found)
+    window = window.with_best_clock([[], hints, *([change] for change in mistakes.of_whole_tensors())])
+    bases = [[], hints] if hints else [[]]
+    for _ in range(_MOST_MISTAKES):
+        rounds = [_Round(window, mistakes, base) for base in bases]
+        for stage in (_Round.listed, _Round.fitted):
+            for trials in (trials for each in rounds for trials in stage(each)):
+                if explained := _confirmed(case, mistakes, trials):
+                    return explained
+        best = min(rounds, key=lambda each: each.best_listed[0])
+        score, change = best.best_listed
+        if score >= _HELPFUL * best.before:
+            break
+        bases = [[*best.base, change]]
+    return []
+
+
+@dataclass
+class _Round:
+    """The search for one more mistake, on top of `base`. Each stage yields lists of promising trials."""
+
+    window: Window
+    mistakes: Mistakes
+    base: Trial
+    before: float = field(init=False)
+    _scores: dict[Change, float] = field(default_factory=dict)  # of the listed mistakes
+
+    def __post_init__(self) -> None:
+        self.before = float(self.window.scores([self.base])[0])
+
+    @property
+    def best_listed(self) -> tuple[float, Change]:
+        best = min(self._scores, key=self._scores.__getitem__)
+        return self._scores[best], best
+
+    def listed(self) -> Iterator[list[Trial]]:
+        for changes in (self.mistakes.of_whole_tensors(), self.mistakes.of_some_elements()):
+            self._scores |= (scores := self._scored(list(changes)))
+            yield self._promising(scores)
+
+    def fitted(self) -> Iterator[list[Trial]]:
+        """Improve on the best listed mistakes, first in the tensors where those helped most."""
+        ranked = [x for x in sorted(self._scores, key=self._scores.__getitem__) if not x.delay]
+        for group in dict.fromkeys(x.tensors for x in ranked if x.tensors in self.mistakes.groups):
+            for change in self._fits(group, [x for x in ranked if x.tensors == group]):
+                yield self._promising(self._scored([change]))
+
+    def _fits(self, group: tuple[str, ...], ranked: Sequence[Change]) -> Iterator[Change]:
+        window, base, (name, *others) = self.window, self.base, group
+        if reordered := next((x for x in ranked if x.order is not None), None):
+            yield best_order(window, base, reordered)
+        if others:
+            return
+        yield from (singles := best_of_one_element(window, base, name))
+        if not window.player.is_discrete.any():
+            scores = self._scored([*singles, next(x for x in ranked if x.order is None and np.any(x.scale))])
+            best = min(scores, key=scores.__getitem__)
+            for start in (None, best) if scores[best] < _HELPFUL * self.before else (None,):
+                yield from best_scalings(window, base, name, self.mistakes.centre(name), start)
+
+    def _scored(self, changes: Sequence[Change]) -> dict[Change, float]:
+        scores = self.window.scores([[*self.base, x] for x in changes]).tolist() if changes else []
+        return dict(zip(changes, scores, strict=True))
+
+    def _promising(self, scores: dict[Change, float]) -> list[Trial]:
+        # Rounded, so that of nearly equal ones the simpler comes first.
+        best = sorted(scores, key=lambda x: round(scores[x] / (self.before or 1), 2))[:_MOST_TRIED]
+        return [[*self.base, x] for x in best if scores[x] < _PROMISING * self.before]
+
+
+def _confirmed(case: Disagreement, mistakes: Mistakes, trials: Iterable[Trial]) -> list[LogFinding]:
+    """Give the findings of the first trial that mends the log, and of others that the log fits as well."""
+    manifest, findings, kinds = mistakes.manifest, list[LogFinding](), set[object]()
+    for trial in trials:
+        parts = [(x, name, mistakes.centre(name)) for x in trial for name in x.tensors]
+        kind = tuple((name, cause_of(manifest, x, name, centre)) for x, name, centre in parts)
+        if kind in kinds or len(kinds) == _MOST_ALTERNATIVES:
+            continue
+        if mended := case.mended(changed(case.log, trial)):
+            for (change, name, centre), (_, cause) in zip(parts, kind, strict=True):
+                text = f"{'Or: ' if kinds else ''}{what_happened(manifest, change, name, centre)}"
+                text += f", as one of {len(parts)} mistakes" if len(parts) > 1 else ""
+                findings.append(
+                    case.explained(name, cause, text, mended, change.elements(len(centre)).tolist())
+                )
+            kinds.add(kind)
+    return findings

@@ -1,0 +1,124 @@
+"""Reading a log as named arrays: from .npz, Parquet, or CSV, whose dialect DuckDB finds."""
+
+import glob
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from policyport.contract.errors import InputError, as_input_error
+from policyport.contract.trace import Arrays
+from policyport.extras import require
+from policyport.files.arrays import read_arrays
+from policyport.files.reading import check_file, head
+
+_MOST_TITLE_ROWS = 50
+_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+# Commas and typeset minus signs, the character 8722, are as spreadsheets write numbers.
+_MACROS = r"""
+CREATE MACRO cell(x) AS nullif(lower(trim(x)), '');
+CREATE MACRO number(x) AS coalesce(try_cast(x AS DOUBLE), CASE
+    WHEN cell(x) IN ('true', 'false') THEN (cell(x) = 'true')::DOUBLE
+    WHEN coalesce(cell(x), 'na') IN ('na', 'n/a', '#n/a', 'null', 'none') THEN 'nan'::DOUBLE
+    ELSE try_cast(translate(cell(x), ',' || chr(8722), '.-') AS DOUBLE) END);
+CREATE MACRO may_group_thousands(x) AS regexp_full_match(trim(x), '-?[1-9]\d{0,2},\d{3}');
+"""
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    arrays: Arrays  # with a row for each step
+    texts: dict[str, str] = field(default_factory=dict)  # of each other column: a cell that is no number
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.arrays, *self.texts]
+
+    def numbers(self, name: str) -> np.ndarray:
+        if name in self.texts:
+            raise InputError(
+                f"The column {name} of {self.path} holds {self.texts[name][:40]!r}, which is not plainly a "
+                "number. Write numbers like 1234.5, and nothing or NaN where there is none."
+            )
+        return self.arrays[name]
+
+
+def is_npz(path: Path) -> bool:
+    check_file(path)
+    return path.suffix.lower() == ".npz" or head(path).startswith(b"PK")
+
+
+def read_table(path: Path) -> Table:
+    if is_npz(path):
+        return _sorted_out(path, read_arrays(path))
+    duckdb, pattern = require("duckdb", "logs"), glob.escape(str(path.absolute()))
+    fix = "Save it as .npz, as Parquet, or as CSV in UTF-8 with a row of names."
+    with (
+        as_input_error(f"{path} cannot be read as a table", fix),
+        duckdb.connect(config=_OFFLINE) as database,
+    ):
+        if head(path).startswith(b"PAR1"):
+            columns = database.read_parquet(pattern, hive_partitioning=False).fetchnumpy()
+            return _sorted_out(path, {name: _plain(column) for name, column in columns.items()})
+        # A robot that loses power leaves a short last row, which the padding fills.
+        options = {"header": False, "all_varchar": True, "null_padding": True, "hive_partitioning": False}
+        database.execute(_MACROS)
+        return _from_text(path, database.read_csv(pattern, **options))
+
+
+def _plain(column: np.ndarray) -> np.ndarray:
+    """Stack a column of lists, and put NaN where a number is missing."""
+    if column.dtype == object and len(column) and isinstance(column[0], np.ndarray):
+        return np.stack([_plain(row) for row in column])
+    has_gaps = np.ma.is_masked(column) and column.dtype.kind in "fiub"
+    return np.ma.filled(column.astype(float), np.nan) if has_gaps else np.asarray(column)
+
+
+def _sorted_out(path: Path, arrays: Arrays) -> Table:
+    numeric = {name: x for name, x in arrays.items() if x.dtype.kind in "fiub"}
+    return Table(path, numeric, {k: str(x.flat[0]) for k, x in arrays.items() if k not in numeric and x.size})
+
+
+def _from_text(path: Path, cells: Any) -> Table:
+    above, names = _header(path, cells)
+    columns = {column: name for column, name in zip(cells.columns, names, strict=True) if name}
+    rows = cells.limit(2**62, above).filter(" OR ".join(f"cell({x}) IS NOT NULL" for x in columns))
+
+    def each(expression: str) -> str:
+        return ", ".join(f"{expression.format(x=column)} AS {column}" for column in columns)
+
+    numbers = rows.select(each("number({x})")).fetchnumpy()
+    # 1,234 is a fraction only in a file that shows decimal commas elsewhere.
+    doubt = "first({x}) FILTER (number({x}) IS NULL), first({x}) FILTER (may_group_thousands({x}))"
+    proof = "bool_or(contains({x}, ',') AND NOT may_group_thousands({x}) AND number({x}) IS NOT NULL)"
+    (found,) = rows.aggregate(each(f"list_value({doubt}, {proof}::VARCHAR)")).fetchall()
+    has_decimal_commas = any(is_shown == "true" for *_, is_shown in found)
+    texts = {
+        name: text
+        for name, (word, ambiguous, _) in zip(columns.values(), found, strict=True)
+        if (text := word or (None if has_decimal_commas else ambiguous))
+    }
+    arrays = {name: _plain(numbers[column]) for column, name in columns.items() if name not in texts}
+    return Table(path, arrays, texts)
+
+
+def _header(path: Path, cells: Any) -> tuple[int, Sequence[str]]:
+    """Find the row of names: the fullest above the numbers. Also gives how many rows lie above those."""
+    top = cells.limit(_MOST_TITLE_ROWS)
+    words = [[(cell or "").strip(" #\t") for cell in row] for row in top.fetchall()]
+    parsed = top.select(", ".join(f"isfinite(number({x}))" for x in cells.columns)).fetchall()
+    filled = (sum(map(bool, row)) for row in words)
+    is_data = [2 * row.count(True) > count for row, count in zip(parsed, filled, strict=True)]
+    above = is_data.index(True) if any(is_data) else 0
+    if not above:
+        raise InputError(
+            f"{path} has no row of names with rows of numbers under it. Name each column, as in obs[0], and "
+            "put commas, semicolons or tabs between the cells."
+        )
+    names = max(words[:above], key=lambda row: len({*row} - {""}))
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {twice[0]}. Rename or remove one.")
+    return above, names
