@@ -31,6 +31,7 @@ ENVIRONMENTS = {
     "sb3-ppo-acrobot-v1": "Acrobot-v1",
     "sb3-dqn-cartpole-v1": "CartPole-v1",
 }
+FEWEST_STEPS = 30  # of an episode that is diagnosed by itself
 Q, QD, GYRO, QUAT = "obs_joint_position", "obs_joint_velocity", "obs_angular_velocity", "obs_orientation"
 
 
@@ -163,7 +164,8 @@ def main(folder, chosen):
     def judge(kind, log, wanted):
         nonlocal slowest
         for form, save in FORMS.items():
-            if save is one_episode and wanted and "reset" in wanted[1]:
+            is_short = log["episode_start"][1:FEWEST_STEPS].any()
+            if save is one_episode and (is_short or (wanted and "reset" in wanted[1])):
                 continue
             start = time.perf_counter()
             found = causes(diagnosis := policyport.diagnose(bundle, save(log, folder / "log")))

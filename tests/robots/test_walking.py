@@ -29,7 +29,7 @@ def cart(tmp_path):
     scene = tmp_path / "scene.xml"
     scene.write_text(CART.format("".join(WHEEL.format(*place, name) for name, place in CORNERS.items())))
 
-    def export(gain=(1, 1, 1, 1), env=None, **changed):
+    def export(gain=(1, 1, 1, 1), env=None, expect_fall=False, **changed):
         net = torch.nn.Linear(3, 4, bias=False)
         net.weight.data = torch.tensor([[10.0 * x, 0, 0] for x in gain])
         own = {
@@ -44,7 +44,9 @@ def cart(tmp_path):
             tmp_path / "cart.yaml",
             own | {"observation": [{"name": "command"}], "action": {"scale": 1}} | changed,
         )
-        return policyport.export(net, tmp_path / "out", controller=file, env=env, episodes=1)
+        return policyport.export(
+            net, tmp_path / "out", controller=file, env=env, episodes=1, expect_fall=expect_fall
+        )
 
     return scene, export
 
@@ -77,11 +79,13 @@ def test_joints_are_matched_by_name_and_else_in_order(cart, tmp_path):
     assert drifts[0] < -0.05 < 0.05 < drifts[1]
 
 
-def test_standing_still_and_falling_are_warned_of(cart):
+def test_standing_still_is_warned_of_and_a_fall_fails_unless_it_is_expected(cart):
     scene, export = cart
     assert "stands still" in export(gain=(0, 0, 0, 0), env=scene).warnings[0]
     scene.write_text(scene.read_text().replace('<geom type="plane" size="0 0 1"/>', ""))
-    report = export(env=scene)
+    with pytest.raises(policyport.VerificationError, match=r"fell in 1 of 1.*--expect-fall"):
+        export(env=scene)
+    report = export(env=scene, expect_fall=True)
     assert "fell in 1 of 1" in report.warnings[0]
     assert report.walks["onnx"]["falls"] == 1
 

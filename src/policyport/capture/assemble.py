@@ -96,6 +96,8 @@ def assemble(outline: Outline, wide_states: Sequence[str] = ()) -> Captured:
         action = step.act(action, state)
     action = conformed(action, action_space, "the environment takes")
     extras, left_out = _with_plan(output.extras, queue, queued, request) if queue else (output.extras, [])
+    of_steps = zip(outline.steps, states, strict=True)
+    extras = {**extras, **{(name,): state[name] for step, state in of_steps for name in step.extra_outputs}}
     _check_request(request, extras, inputs, explores=policy.exploration_rate is not None)
     heads = training_heads(request.train, outline, traced, inputs) if request.train else None
 

@@ -76,10 +76,12 @@ class Outline:
         output = self.head.read(output, self.options.request.outputs)
         choices = output.choices() if self.keeps_choices else {}
         scores = {path: original_scores(choice, output.allowed, np) for path, choice in choices.items()}
+        action, memories = steps.act(output.action), zip(self.added_steps, steps.memories, strict=True)
+        of_steps = {(name,): memory[name] for step, memory in memories for name in step.extra_outputs}
         return ReferenceOutput(
-            steps.act(output.action),
+            action,
             (steps, given),
-            {**output.extras, **(plan_outputs(queued) if queued else {})},
+            {**output.extras, **of_steps, **(plan_outputs(queued) if queued else {})},
             {path: np.where(x <= FORBIDDEN / 2, -np.inf, x) for path, x in scores.items()},
         )
 

@@ -28,6 +28,9 @@ KNOWN_TERMS = (*FIXED_TERMS, *JOINT_TERMS, "last_action")
 MAX_HISTORY, MAX_TERM_SIZE = 1000, 100_000
 _MOST_COUNTS = 2**23  # in a phase's cycle; float32 adds two such whole numbers exactly
 
+# An extra output under a limit on the change of the targets, which would hide what the network does.
+WANTED = "wanted_action"
+
 _ELEMENTS = {"orientation": "wxyz", **dict.fromkeys(("angular_velocity", "linear_velocity"), "xyz")}
 _MEANINGS = {
     "orientation": "the base's quaternion w, x, y, z, from its frame to the world's, whose z is up",

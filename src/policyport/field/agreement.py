@@ -51,7 +51,8 @@ class Referee:
         opening = self.player.fresh()
         is_known = log.starts[0] or not self.player.has_state
         if not (is_known or log.states_first_start):  # it may well start with an episode
-            is_known = not self._replay(log.part(0, _FIRST_STEPS), [opening], _SHAKEN, 0).differs.any()
+            first = self._replay(log.part(0, _FIRST_STEPS), [opening], _SHAKEN, 0)
+            is_known = first.is_judged.all() and not first.differs.any()
         if not is_known:
             return self._replay(log, self._openings(log), _SHAKEN, patience)
         exact = self._replay(log, [opening], 0, 0)
@@ -61,9 +62,10 @@ class Referee:
         """Give states that the log might start from: some that it leads to, with the clock that fits best."""
         player, part, states = self.player, log.part(0, _OPENING), []
         state = player.fresh()
-        for number in range(1 + _OTHER_STATES):  # at uneven times, so that a gait is met in several phases
+        for number in range(_OTHER_STATES):  # at uneven times, so that a gait is met in several phases
             state = player.play_alone(log.part(0, 17 + 12 * number), state)[1]
             states.append({name: np.nan_to_num(x) for name, x in state.items()})
+        states.append(player.fresh())  # the log may start just after an episode did
         for name, clocks in player.clocks.items():
             lanes = {key: x.repeat(len(clocks), axis=0) for key, x in states[0].items()} | {name: clocks}
             errors = player.play_alone(part, lanes)[0] - part.values[ACTION][:, np.newaxis]

@@ -23,7 +23,7 @@ class Change:
     order: np.ndarray | None = None
     delay: int = 0
 
-    def of(self, values: np.ndarray, episode_starts: np.ndarray) -> np.ndarray:
+    def of(self, values: np.ndarray, episode_starts: np.ndarray | int = 0) -> np.ndarray:
         if self.delay:
             values = values[(np.arange(len(values)) - self.delay).clip(episode_starts, len(values) - 1)]
         if self.order is not None:

@@ -35,7 +35,7 @@ def what_happened(manifest: Manifest, change: Change, name: str, centre: np.ndar
     size, is_action = len(centre), name == ACTION
     elements, cause = change.elements(size), cause_of(manifest, change, name, centre)
     if change.delay:
-        steps = f"{abs(change.delay)} step{'s' if abs(change.delay) > 1 else ''}"
+        steps = count_of_steps(change.delay)
         if (change.delay < 0) != is_action:
             return (
                 f"{name} is logged {steps} {'before' if is_action else 'after'} the step that it belongs to"
@@ -66,3 +66,7 @@ def what_happened(manifest: Manifest, change: Change, name: str, centre: np.ndar
 def figures(numbers: np.ndarray) -> str:
     words = [f"{x + 0.0:.3g}" for x in numbers]
     return words[0] if len(set(words)) == 1 else f"[{listed(words)}]"
+
+
+def count_of_steps(delay: int) -> str:
+    return "1 step" if abs(delay) == 1 else f"{abs(delay)} steps"

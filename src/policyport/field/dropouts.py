@@ -6,13 +6,15 @@ import numpy as np
 
 from policyport.contract.manifest import Manifest
 from policyport.contract.readings import UsualReadings
-from policyport.contract.signature import Role
+from policyport.contract.signature import Role, TensorSpec
 from policyport.field.findings import LogFinding, span, subject
 from policyport.field.log import Log
 from policyport.files.columns import TIME
 
 _SHORTEST_STUCK, _LEAD_IN = 15, 8  # steps
 _PLAINLY = 8  # times its rounding: a move that the log is sure to show
+_LEAST_MOVEMENT = 0.005  # of a sensor of a robot that moves
+_MOST = 0.7  # of the steps
 _STALE = (0.25, 0.95)  # the share of steps that repeat the one before
 _LIVE_SENSORS = ("orientation", "angular_velocity", "linear_velocity", "joint_position", "joint_velocity")
 _MOST_ELEMENTS = 1024
@@ -47,90 +49,77 @@ def late_steps(manifest: Manifest, log: Log) -> Iterator[LogFinding]:
 
 
 def stuck_or_stale(manifest: Manifest, log: Log, usual: dict[str, UsualReadings]) -> Iterator[LogFinding]:
-    specs = [
-        x
-        for x in manifest.signature.having(Role.OBSERVATION)
-        if x.dtype == "float32"
-        and log.values[x.name].shape[1] <= _MOST_ELEMENTS
-        and manifest.sensor_of(x) != "command"
+    motions = [
+        _Motion(manifest, log, spec, usual.get(spec.name))
+        for spec in manifest.signature.having(Role.OBSERVATION)
+        if spec.dtype == "float32"
+        and log.values[spec.name].shape[1] <= _MOST_ELEMENTS
+        and manifest.sensor_of(spec) != "command"
     ]
-    moves = {x.name: _plain_moves(log, x.name) for x in specs}
-    # Where nothing moves, the robot may simply be still.
-    liveliness = sum((x.sum(axis=1) for x in moves.values()), np.zeros(len(log)))
-    for spec in specs:
-        name, values, known = spec.name, log.values[spec.name], usual.get(spec.name)
-        repeats = np.vstack([np.zeros_like(values[:1], bool), values[1:] == values[:-1]]) & np.isfinite(
-            values
-        )
-        repeats &= ~log.starts[:, np.newaxis] & ~log.gaps.get(name, np.False_)
-        is_live = np.full(values.shape[1], manifest.sensor_of(spec) in _LIVE_SENSORS)
-        if known and known.moving is not None:
-            is_live = np.isin(np.arange(len(is_live)), known.moving)
-        may_be_live = is_live | (known is None or known.moving is None)
-        space = manifest.spaces_by_name()[name]
-        is_saturated = (values <= np.ravel(space.low)) | (values >= np.ravel(space.high))
-        stuck = np.zeros_like(repeats)
-        for at in np.flatnonzero(may_be_live & (repeats.sum(axis=0) >= _SHORTEST_STUCK)).tolist():
-            for start, stop in _long_runs(repeats[:, at] & ~is_saturated[:, at]):
-                before = moves[name][max(start - _LEAD_IN, 0) : start, at]
-                is_abrupt = (
-                    start > _LEAD_IN
-                    and before.mean() > 0.6
-                    and (is_live[at] or _seldom_rests(repeats[:start, at]))
-                )
-                is_dead = (
-                    is_live[at]
-                    and repeats[~log.starts, at][1:].all()
-                    and _would_show(log, name, at, known, moves[name])
-                )
-                if (is_abrupt or is_dead) and (
-                    np.mean(liveliness[start:stop] > 0) > 0.8 or (is_abrupt and repeats[start:stop].all())
-                ):
-                    stuck[start - 1 : stop, at] = True
-        if stuck.any():
-            elements, (first, last) = np.flatnonzero(stuck.any(axis=0)), span(stuck.any(axis=1))
-            text = f"{subject(manifest, name, elements, len(is_live))} is stuck at one value, from step {first} to {last}."
-            yield LogFinding(name, "stuck", text, (first, last), elements.tolist(), {"logged": values})
-        elif len(stale := _stale(repeats, moves[name], may_be_live)):
-            share = repeats[:, stale].all(axis=1)
+    is_lively = np.any([np.zeros(len(log), bool), *(x.moves.any(axis=1) for x in motions)], axis=0)
+    for motion in motions:
+        name, stuck = motion.name, motion.stuck(is_lively)
+        size, curves = stuck.shape[1], {"logged": log.values[name]}
+        if len(elements := np.flatnonzero(stuck.any(axis=0))):
+            first, last = span(np.asarray(stuck.any(axis=1)))
+            text = f"{subject(manifest, name, elements, size)} is stuck from step {first} to {last}."
+            yield LogFinding(name, "stuck", text, (first, last), elements.tolist(), curves)
+        elif len(elements := motion.stale()):
+            is_old = np.asarray(motion.repeats[:, elements].all(axis=1))
             text = (
-                f"{subject(manifest, name, stale, len(is_live))} comes late: {share.mean():.0%} of the steps "
+                f"{subject(manifest, name, elements, size)} comes late: {is_old.mean():.0%} of the steps "
                 "repeat the reading before, as from a sensor that is slower than the policy."
             )
-            yield LogFinding(name, "late", text, span(share), stale.tolist(), {"logged": values})
+            yield LogFinding(name, "late", text, span(is_old), elements.tolist(), curves)
 
 
-def _plain_moves(log: Log, name: str) -> np.ndarray:
-    values = np.nan_to_num(log.values[name], posinf=0, neginf=0)
-    least = _PLAINLY * (log.slack[name] + 2.0**-23 * np.abs(values))
-    return np.asarray(np.abs(np.diff(values, axis=0, prepend=values[:1])) > least)
+class _Motion:
+    """How one input changes from step to step. A contact or a goal holds still by its nature."""
 
+    def __init__(self, manifest: Manifest, log: Log, spec: TensorSpec, known: UsualReadings | None) -> None:
+        self.name, self._known, self._slack = spec.name, known, log.slack[spec.name][0]
+        values, space = log.values[spec.name], manifest.spaces_by_name()[spec.name]
+        finite = np.nan_to_num(values, posinf=0, neginf=0)
+        steps = np.abs(np.diff(finite, axis=0, prepend=finite[:1]))
+        self._follows = ~log.starts & (np.arange(len(log)) > 0)
+        self.moves = steps > _PLAINLY * (log.slack[spec.name] + 2.0**-23 * np.abs(finite))
+        self.repeats = (steps == 0) & self._follows[:, np.newaxis] & ~log.gaps.get(spec.name, np.False_)
+        self.repeats &= (np.ravel(space.low) < values) & (values < np.ravel(space.high))  # else it saturates
+        is_sensor = manifest.sensor_of(spec) in _LIVE_SENSORS
+        moving = known.moving if known and not is_sensor else None
+        self._is_live = np.isin(np.arange(values.shape[1]), moving or []) | is_sensor
+        self._may_be_live = self._is_live | (moving is None)
 
-def _long_runs(holds: np.ndarray) -> np.ndarray:
-    runs = np.flatnonzero(np.diff(holds, prepend=False, append=False)).reshape(-1, 2)
-    return runs[runs[:, 1] - runs[:, 0] >= _SHORTEST_STUCK]
+    def stuck(self, is_lively: np.ndarray) -> np.ndarray:
+        """Say where an element stops dead. Where nothing else `is_lively`, the robot may simply be still."""
+        stuck = np.zeros_like(self.repeats)
+        for at in np.flatnonzero(self._may_be_live & (self.repeats.sum(axis=0) >= _SHORTEST_STUCK)).tolist():
+            runs = np.flatnonzero(np.diff(self.repeats[:, at], prepend=False, append=False)).reshape(-1, 2)
+            never_moves = self._never_moves(at)
+            for start, stop in runs[runs[:, 1] - runs[:, 0] >= _SHORTEST_STUCK].tolist():
+                is_abrupt, is_alone = self._stops_abruptly(at, start), is_lively[start:stop].mean() > _MOST
+                is_frozen = is_abrupt and self.repeats[start:stop].all()
+                if is_frozen or (is_alone and (is_abrupt or never_moves)):
+                    stuck[start - 1 : stop, at] = True
+        return stuck
 
+    def stale(self) -> np.ndarray:
+        """List the elements that jump and hold by turns, all in the same steps."""
+        repeats = self.repeats
+        share, turns = repeats.mean(axis=0), np.diff(repeats, axis=0).sum(axis=0)
+        holds = self._may_be_live & (_STALE[0] < share) & (share < _STALE[1])
+        holds &= turns > max(2 * _SHORTEST_STUCK, len(repeats) / 10)
+        holds &= self.moves.sum(axis=0) > _MOST * (~repeats).sum(axis=0)
+        is_together = holds.sum() > 1 and repeats[:, holds].all(axis=1).mean() > _MOST * share[holds].min()
+        return np.flatnonzero(holds & is_together)
 
-def _seldom_rests(repeats: np.ndarray) -> bool:
-    """A contact or a goal holds still by its nature."""
-    return len(repeats) >= 2 * _SHORTEST_STUCK and bool(repeats.mean() < 0.02)
+    def _stops_abruptly(self, at: int, step: int) -> bool:
+        never_rested = step >= 2 * _SHORTEST_STUCK and not self.repeats[:step, at].any()
+        was_moving = step > _LEAD_IN and self.moves[step - _LEAD_IN : step, at].mean() > _MOST
+        return bool(was_moving and (self._is_live[at] or never_rested))
 
-
-def _would_show(log: Log, name: str, at: int, known: UsualReadings | None, moves: np.ndarray) -> bool:
-    """Say whether the log's rounding is fine enough for this element's usual movement."""
-    slack = float(log.slack[name][0, at])
-    return known.std[at] > _PLAINLY**2 * slack if known else slack < 1e-4 or bool(moves.mean() > 0.7)
-
-
-def _stale(repeats: np.ndarray, moves: np.ndarray, may_be_live: np.ndarray) -> np.ndarray:
-    """List the elements that jump and hold by turns, all in the same steps."""
-    share, turns = repeats.mean(axis=0), np.diff(repeats, axis=0).sum(axis=0)
-    holds = (
-        may_be_live
-        & (_STALE[0] < share)
-        & (share < _STALE[1])
-        & (turns > max(2 * _SHORTEST_STUCK, len(repeats) / 10))
-    )
-    holds &= moves.sum(axis=0) > 0.7 * (~repeats).sum(axis=0)
-    is_together = holds.sum() > 1 and repeats[:, holds].all(axis=1).mean() > 0.9 * share[holds].min()
-    return np.flatnonzero(holds & is_together)
+    def _never_moves(self, at: int) -> bool:
+        """Say whether it is dead from the start, in a log that is fine enough to show its usual movement."""
+        usual = self._known.std[at] if self._known else _LEAST_MOVEMENT
+        would_show = usual > _PLAINLY**2 * self._slack[at] or self.moves.mean() > _MOST
+        return bool(self._is_live[at] and would_show and self.repeats[self._follows, at].all())

@@ -10,8 +10,11 @@ from policyport.field.log import ACTION
 from policyport.field.mistakes import swaps
 from policyport.field.window import Trial, Window
 
+ONE_SCALE, OFFSETS, SCALES, BOTH = "one scale", "offsets", "scales", "scales and offsets"
+
 _ITERATIONS = 15
 _DAMPINGS = (1e-7, 1e-4, 1e-2, 1, 30)  # of Levenberg and Marquardt's method, all tried at once
+_WORTH_A_SWAP = 0.997  # of the score
 _NUDGE = 3e-3  # of an element's spread, for a derivative in float32
 _NEGLIGIBLE = 0.03  # of the largest effect of a parameter
 _MOST_ELEMENTS, _MOST_ON_GRIDS = 512, 32
@@ -29,7 +32,7 @@ def best_order(window: Window, base: Trial, start: Change) -> Change:
             assert best.order is not None
             changes = [best, *(replace(best, order=order) for order in swaps(best.order))]
             scores = replace(window, steps=steps).scores([[*base, change] for change in changes])
-            if not scores.argmin():
+            if scores.min() >= _WORTH_A_SWAP * scores[0]:
                 break
             best = changes[scores.argmin()]
     return best
@@ -66,27 +69,26 @@ def best_of_one_element(window: Window, base: Trial, name: str) -> list[Change]:
 
 
 def best_scalings(
-    window: Window, base: Trial, name: str, centre: np.ndarray, start: Change | None
+    window: Window, base: Trial, name: str, centre: np.ndarray, kind: str, start: Change | None
 ) -> Iterator[Change]:
-    """Fit one scale for all elements, then an offset for each, a scale for each, and both."""
+    """Fit the parameters that `kind` names, from `start`. Scales are tried about zero, and about `centre`."""
     size = len(centre)
     if size > _MOST_ELEMENTS:
         return
-    each, none = np.eye(size), np.zeros((size, size))
-    scaling, moving = np.hstack([each, none]), np.hstack([none, each])
-    about_centre = scaling - centre[:, np.newaxis] * moving
-    directions = [scaling.sum(axis=0, keepdims=True), moving, scaling, np.vstack([scaling, moving])]
-    if centre.any():
-        directions[1:1] = [about_centre.sum(axis=0, keepdims=True), about_centre]
-    for basis in directions:
-        fit = _Fit(
-            window.longer(_EQUATIONS_PER_PARAMETER * len(basis) // len(window.player.is_discrete) + 32),
-            base,
-            name,
-        )
-        opening = np.zeros(2 * size)
-        if start:
-            opening = np.concatenate([np.broadcast_to(x, size) for x in (start.scale - 1, start.offset)])
+    scaling, moving = np.split(np.eye(2 * size), 2)
+    scalings = [scaling, scaling - centre[:, np.newaxis] * moving][: 1 + bool(centre.any())]
+    bases = {
+        ONE_SCALE: [x.sum(axis=0, keepdims=True) for x in scalings],
+        OFFSETS: [moving],
+        SCALES: scalings,
+        BOTH: [np.eye(2 * size)],
+    }
+    opening = np.concatenate(
+        [np.broadcast_to(x, size) for x in ((start.scale - 1, start.offset) if start else (0, 0))]
+    )
+    for basis in bases[kind]:
+        steps = _EQUATIONS_PER_PARAMETER * len(basis) // len(window.player.is_discrete)
+        fit = _Fit(window.longer(steps + (_GRID_STEPS if len(basis) == 1 else 24)), base, name)
         weights, effects = fit.solve(basis, np.linalg.lstsq(basis.T, opening, rcond=None)[0])
         if not (kept := effects > _NEGLIGIBLE * effects.max()).all() and kept.any():
             yield from fit.rounded_and_exact(basis[kept], fit.solve(basis[kept], weights[kept])[0])
@@ -125,7 +127,7 @@ class _Fit:
             costs, cost = np.square(self._errors(basis, np.array(tried))).sum(axis=1), np.square(errors).sum()
             if costs.min() < cost:
                 weights = tried[costs.argmin()]
-            if costs.min() > 0.97 * cost:
+            if costs.min() > 0.9 * cost:
                 break
         return weights, np.abs(weights) * np.sqrt(curvature.diagonal())
 

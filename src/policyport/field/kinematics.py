@@ -3,15 +3,15 @@
 That needs no statistics, and shows signs, orders and delays that leave every reading in range.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from policyport.contract.manifest import Manifest
 from policyport.field.changes import DEGREES, Change
-from policyport.field.describing import figures
-from policyport.field.findings import LogFinding, element_labels, listed, span, subject
+from policyport.field.describing import count_of_steps
+from policyport.field.findings import LogFinding, element_labels, listed, subject
 from policyport.field.log import Log
 
 Suspect = tuple[LogFinding, Change | None]
@@ -34,6 +34,11 @@ def uprightness(quaternions: np.ndarray) -> np.ndarray:
     return np.asarray(1 - 2 * squares[:, 1:3].sum(axis=1) / np.maximum(squares.sum(axis=1), 1e-12))
 
 
+def _is_upright(quaternions: np.ndarray) -> bool:
+    """Say whether the robot is upright at least now and then."""
+    return bool((uprightness(quaternions) > _TILTED).mean() > 0.02)
+
+
 def before_falls(log: Log, orientation: str) -> np.ndarray:
     """Say which steps come before any fall of their episode. A log that is never upright has no fall."""
     is_down = uprightness(log.values[orientation]) < _TILTED
@@ -50,115 +55,107 @@ class Kinematics:
     names: dict[str, str]  # of each sensor's tensor
     period: float
 
-    def orientation(self) -> Iterator[Suspect]:
-        name, everywhere = self.names["orientation"], (0, len(self.log) - 1)
+    def orientation(self) -> Suspect | None:
+        name = self.names["orientation"]
         values = self.log.values[name]
         lengths = np.linalg.norm(values, axis=1)
-        if (wrong := np.abs(lengths - 1) > 0.1).mean() > 0.05 and self._is_motion():
-            text = f"{name} is no rotation: its length is {np.median(lengths[wrong]):.3g}, and a quaternion's is 1."
-            yield LogFinding(name, "out of range", text, span(wrong), [0, 1, 2, 3], {"logged": values}), None
-            return
-        own, others = (
-            self._fit(values),
-            {x: change.of(values, np.zeros(1)) for x, change in _QUATERNIONS.items()},
+        if (np.abs(lengths - 1) > 0.1).mean() > 0.05 and self._is_motion():
+            text = f"{name} is no rotation: its length runs from {lengths.min():.3g} to {lengths.max():.3g}."
+            return self._finding(name, "out of range", text, range(4)), None
+        if (misread := self._misread(values)) is None:
+            text = f"{name} never shows the robot upright. Check how the IMU is mounted."
+            return (
+                None if _is_upright(values) else (self._finding(name, "out of range", text, range(4)), None)
+            )
+        (order, reason), change = misread, replace(_QUATERNIONS[misread[0]], tensors=(name,))
+        problem = (
+            f"in the order {order}, and the policy takes w, x, y, z" if order else "the inverse rotation"
         )
-        order = max(others, key=lambda x: self._fit(others[x]))
-        is_shown = self._fit(others[order]) > max(_ALIKE, own + 0.25) and self._is_upright(others[order])
+        cause, text = "quaternion order" if order else "sign", f"{name} is {problem}. {reason}"
+        return self._finding(name, cause, text, change.elements(4), corrected=change.of(values)), change
+
+    def _misread(self, values: np.ndarray) -> tuple[str, str] | None:
+        """Give the form that the quaternions really have, if it is another, and what shows that."""
+        own, others = self._fit(values), {form: change.of(values) for form, change in _QUATERNIONS.items()}
+        fits = {form: self._fit(x) for form, x in others.items() if _is_upright(x)}
+        best = max(fits, key=fits.__getitem__, default=None)
         # Near a level pose, the inverse rotation and a gyroscope of the opposite sign look much alike.
-        is_shown &= bool(order) or self._fit(others[order]) > -own
-        reason = "Read so, it turns as the gyroscope says."
-        if not is_shown and own < _UNLIKE and np.median(np.abs(values[:_FEWEST_STEPS, 3])) > 0.95:
-            order, is_shown, reason = (
-                "x, y, z, w",
-                True,
-                "Read as it is, the robot starts out facing backwards.",
-            )
-        if not is_shown and not self._is_upright(values):
-            order = next((x for x in others if self._is_upright(others[x])), order)
-            is_shown, reason = self._is_upright(others[order]), "Read as it is, the robot is never upright."
-            if not is_shown:
-                text = f"{name} never shows the robot upright. Check how the IMU is mounted."
-                yield (
-                    LogFinding(name, "out of range", text, everywhere, [0, 1, 2, 3], {"logged": values}),
-                    None,
-                )
-        if is_shown:
-            problem = (
-                f"is in the order {order}, and the policy takes w, x, y, z"
-                if order
-                else "is the inverse rotation: x, y and z have the opposite sign"
-            )
-            curves, change = {"logged": values, "corrected": others[order]}, _QUATERNIONS[order]
-            finding = LogFinding(
-                name,
-                "quaternion order" if order else "sign",
-                f"{name} {problem}. {reason}",
-                everywhere,
-                change.elements(4).tolist(),
-                curves,
-            )
-            yield finding, Change((name,), change.scale, order=change.order)
+        if best is not None and fits[best] > max(_ALIKE, own + 0.25, 0 if best else 0.03 - own):
+            return best, "Read so, it turns as the gyroscope says."
+        if abs(own) < _UNLIKE and np.median(np.abs(values[:_FEWEST_STEPS, 3])) > 0.95:
+            return "x, y, z, w", "Read as it is, the robot starts out facing backwards."
+        if fits and not _is_upright(values):
+            return next(iter(fits)), "Read as it is, the robot is never upright."
+        return None
 
-    def velocities(self) -> Iterator[Suspect]:
+    def velocities(self) -> Iterator[Suspect | None]:
         names, values = self.names, self.log.values
-        yield from self._compared(
-            "angular_velocity", "orientation", self._turning(values[names["orientation"]])
-        )
-        yield from self._compared(
-            "joint_velocity",
-            "joint_position",
-            np.diff(values[names["joint_position"]][:_MOST_STEPS], axis=0) / self.period,
-        )
-
-    def _compared(self, sensor: str, source: str, rates: np.ndarray) -> Iterator[Suspect]:
-        name, other = self.names[sensor], self.names[source]
-        values, size = self.log.values[name], rates.shape[1]
-        likeness = {
-            lag: self._correlations(rates, name, lag) for lag in range(-_LONGEST_LAG, _LONGEST_LAG + 1)
-        }
-        strength = {lag: float(np.abs(x.diagonal()).mean()) for lag, x in likeness.items()}
-        curves = {"logged": values, f"from {other}": rates}
-
-        def finding(tensor: str, cause: str, text: str, elements: np.ndarray) -> LogFinding:
-            return LogFinding(tensor, cause, text, (0, len(values) - 1), elements.tolist(), curves)
-
-        lag = max(strength, key=strength.__getitem__)
-        if (
-            lag
-            and strength[lag] > max(_ALIKE, strength[0] + _CLEARLY_BETTER)
-            and likeness[lag].diagonal().min() > 0
+        orientation, position = names["orientation"], names["joint_position"]
+        for name, source, rates in (
+            (names["angular_velocity"], orientation, self._turning(values[orientation])),
+            (
+                names["joint_velocity"],
+                position,
+                np.diff(values[position][:_MOST_STEPS], axis=0) / self.period,
+            ),
         ):
-            late, early = (name, other) if lag > 0 else (other, name)
-            text = f"{late} comes {abs(lag)} step{'s' if abs(lag) > 1 else ''} late, compared with {early}."
-            yield (
-                finding(late, "late", text, np.arange(self.log.values[late].shape[1])),
-                Change((late,), delay=-abs(lag)),
-            )
-            return
-        own, order = likeness[0].diagonal(), np.abs(likeness[0]).argmax(axis=1)
-        best = np.abs(likeness[0]).max(axis=1)
-        moved = np.flatnonzero((best > _ALIKE) & (np.abs(own) < best - 0.3))
-        if len(moved) > 1:
-            labels = (element_labels(self.manifest, name, x) for x in (moved, order[moved]))
-            pairs = listed([f"{a} goes with {b}" for a, b in zip(*labels, strict=True)])
-            text = f"{other} and {name} are in different orders: {pairs}."
-            yield finding(name, "joint order" if sensor == "joint_velocity" else "order", text, moved), None
-            return
-        if len(flipped := np.flatnonzero(own < -_ALIKE + (0.2 if np.mean(own) < -_UNLIKE else 0))):
-            flipped = np.arange(size) if own.max() < 0 else flipped
-            text = f"{subject(self.manifest, name, flipped, size)} and {other} move in opposite directions, so one has the wrong sign."
-            yield (
-                finding(name, "sign", text, flipped),
-                Change((name,), np.where(np.isin(range(size), flipped), -1, 1)),
-            )
-        elif (is_alike := own > _ALIKE).sum() >= size / 3:
-            pair = self._paired(rates, name, 0)
-            ratio = float(np.median((pair[1].std(axis=0) / (pair[0].std(axis=0) + 1e-30))[is_alike]))
-            if not 1 / _OTHER_SCALE < ratio < _OTHER_SCALE:
-                is_degrees = abs(np.log(ratio / DEGREES)) < 0.3
-                text = f"{name} is {figures(np.round([ratio], 3))} times the rate at which {other} changes{', as in degrees' if is_degrees else ''}."
-                change = Change((name,), 1 / (DEGREES if is_degrees else ratio))
-                yield finding(name, "degrees" if is_degrees else "scale", text, np.arange(size)), change
+            checks = (self._lateness, self._order, self._signs, self._scale)
+            if found := next(filter(None, (check(name, source, rates) for check in checks)), None):
+                curves = {"logged": values[name], f"from {source}": rates}
+                yield replace(found[0], curves=curves), found[1]
+
+    def _lateness(self, name: str, source: str, rates: np.ndarray) -> Suspect | None:
+        lags = range(-_LONGEST_LAG, _LONGEST_LAG + 1)
+        likeness = {lag: self._correlations(rates, name, lag).diagonal() for lag in lags}
+        strength = {lag: float(np.abs(x).mean()) for lag, x in likeness.items()}
+        lag = max(strength, key=strength.__getitem__)
+        if strength[lag] <= max(_ALIKE, strength[0] + _CLEARLY_BETTER) or likeness[lag].min() <= 0:
+            return None
+        late, early = (name, source) if lag > 0 else (source, name)
+        text = f"{late} comes {count_of_steps(lag)} late, compared with {early}."
+        return self._finding(late, "late", text, range(self.log.values[late].shape[1])), Change(
+            (late,), delay=-abs(lag)
+        )
+
+    def _order(self, name: str, source: str, rates: np.ndarray) -> Suspect | None:
+        likeness = np.abs(self._correlations(rates, name, 0))
+        best = likeness.max(axis=1)
+        moved = np.flatnonzero((best > _ALIKE) & (likeness.diagonal() < best - 0.3))
+        if len(moved) < 2:
+            return None
+        labels = (element_labels(self.manifest, name, x) for x in (moved, likeness.argmax(axis=1)[moved]))
+        pairs = listed([f"{a} goes with {b}" for a, b in zip(*labels, strict=True)])
+        cause = "joint order" if name == self.names["joint_velocity"] else "order"
+        return self._finding(
+            name, cause, f"{source} and {name} are in different orders: {pairs}.", moved
+        ), None
+
+    def _signs(self, name: str, source: str, rates: np.ndarray) -> Suspect | None:
+        likeness = self._correlations(rates, name, 0).diagonal()
+        is_flipped = (likeness < -_ALIKE) | (likeness.max() < 0 and likeness.mean() < -_UNLIKE)
+        if not len(flipped := np.flatnonzero(is_flipped)):
+            return None
+        named = subject(self.manifest, name, flipped, len(likeness))
+        text = f"{named} and {source} move in opposite directions, so one has the wrong sign."
+        return self._finding(name, "sign", text, flipped), Change((name,), np.where(is_flipped, -1, 1))
+
+    def _scale(self, name: str, source: str, rates: np.ndarray) -> Suspect | None:
+        is_alike = self._correlations(rates, name, 0).diagonal() > _ALIKE
+        if is_alike.mean() < 1 / 3:
+            return None
+        derived, logged = (x[:, is_alike].std(axis=0) for x in self._paired(rates, name, 0))
+        if 1 / _OTHER_SCALE < (ratio := float(np.median(logged / derived))) < _OTHER_SCALE:
+            return None
+        cause, factor = ("degrees", DEGREES) if abs(np.log(ratio / DEGREES)) < 0.3 else ("scale", ratio)
+        text = f"{name} is {ratio:.2g} times the rate at which {source} changes"
+        text += ", as if in degrees." if cause == "degrees" else "."
+        return self._finding(name, cause, text, range(len(is_alike))), Change((name,), 1 / factor)
+
+    def _finding(
+        self, name: str, cause: str, text: str, elements: Iterable[int], **curves: np.ndarray
+    ) -> LogFinding:
+        steps, logged = (0, len(self.log) - 1), {"logged": self.log.values[name]}
+        return LogFinding(name, cause, text, steps, list(map(int, elements)), logged | curves)
 
     def _paired(self, rates: np.ndarray, name: str, lag: int) -> tuple[np.ndarray, np.ndarray]:
         """Give the rates between two steps, and the mean of the velocities logged `lag` steps later."""
@@ -168,7 +165,7 @@ class Kinematics:
         return rates[steps], (values[steps + lag] + values[steps + lag + 1]) / 2
 
     def _correlations(self, rates: np.ndarray, name: str, lag: int) -> np.ndarray:
-        """Correlate each rate with each velocity. Few steps count for less, since they can agree by chance."""
+        """Correlate each rate with each velocity. Few steps count for less, as they can agree by chance."""
         pair = self._paired(rates, name, lag)
         if (count := len(pair[0])) < _FEWEST_STEPS:
             return np.zeros((rates.shape[1],) * 2)
@@ -197,14 +194,5 @@ class Kinematics:
 
     def _is_motion(self) -> bool:
         """Tell a robot's log from made-up steps, whose quaternions have any length."""
-        return (
-            bool(
-                np.abs(np.diff(self.log.values[self.names["orientation"]][:_MOST_STEPS], axis=0)).mean() < 0.1
-            )
-            if len(self.log) > 1
-            else True
-        )
-
-    @staticmethod
-    def _is_upright(quaternions: np.ndarray) -> bool:
-        return bool((uprightness(quaternions) > _TILTED).mean() > 0.02)
+        values = self.log.values[self.names["orientation"]][:_MOST_STEPS]
+        return bool(np.abs(np.diff(values, axis=0, prepend=values[:1])).mean() < 0.1)

@@ -111,7 +111,7 @@ def _filled(spec: TensorSpec, rows: np.ndarray, space: Leaf | None) -> tuple[np.
 
 
 def _slack(arrays: Arrays) -> tuple[Arrays, str]:
-    """Find how each array was rounded. One with few values, such as a command, is taken to be like the rest."""
+    """Find how each array was rounded. One with few values, as a command has, counts as like the rest."""
     samples = {name: x[:: len(x) // _SAMPLE + 1, :_SAMPLE] for name, x in arrays.items()}
     samples = {name: x[np.isfinite(x) & (x != 0)].astype(float) for name, x in samples.items()}
     found = {name: _rounding(x) for name, x in samples.items() if len(np.unique(x)) >= _FEWEST_VALUES}

@@ -21,7 +21,7 @@ _SPIKE = 50  # times the range's half width, which is too far even once
 _FEWEST_STEPS = 5
 _FACTORS = (DEGREES, 10.0, 100.0, 1000.0, 1e4, 1e6)
 _DEGREES_ARE_LIKELY = 1.0  # how much further off, in the log of the factor, degrees may be and still be named
-# What no legged robot's sensor exceeds for long, and its usual size. Joint positions are about the default pose.
+# What no legged robot's sensor exceeds for long, and its usual size. Positions count from the default pose.
 _SENSORS = {
     "joint_position": (np.pi, 0.15),
     "joint_velocity": (50.0, 1.5),
@@ -121,9 +121,7 @@ def out_of_range(
         return None
     wrong, fix, cause, remedy = band.offenders(seen), None, "out of range", ""
     if wrong.any():
-        fits = (
-            x for x in _fixes(name, seen, band, wrong) if not band.offenders(x[2].of(seen, np.zeros(1))).any()
-        )
+        fits = (x for x in _fixes(name, seen, band, wrong) if not band.offenders(x[2].of(seen)).any())
         cause, remedy, fix = next(fits, (cause, "", None))
     elif not (
         wrong := (np.abs(seen - band.mean) > _SPIKE * np.maximum(band.high - band.low, 0.1) / 2).any(axis=0)
@@ -137,7 +135,7 @@ def out_of_range(
         f"{seen[:, worst].max():.3g}, where {band.low[worst]:.3g} to {band.high[worst]:.3g} is expected. "
         f"{remedy}"
     )
-    curves = {"logged": values} | ({"corrected": fix.of(values, np.zeros(1))} if fix else {})
+    curves = {"logged": values} | ({"corrected": fix.of(values)} if fix else {})
     steps = span(band.excludes(values)[:, wrong].any(axis=1) & is_usable)
     return LogFinding(name, cause, text.strip(), steps, elements.tolist(), curves), fix
 

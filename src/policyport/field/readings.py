@@ -37,7 +37,7 @@ class Readings:
 def known_readings(
     manifest: Manifest, model: ir.Model, stored: dict[str, UsualReadings], real: Trace | None
 ) -> dict[str, UsualReadings]:
-    """Join what a bundle stores with a normaliser in its graph, and with `real` steps if it stores nothing."""
+    """Join what a bundle stores, or else its `real` steps, with any normaliser in its graph."""
     shapes = {spec.name: (1, *spec.shape) for spec in manifest.signature.inputs}
     normalizers = {
         name: InputStatistics.of(x.mean, x.std)
@@ -60,7 +60,7 @@ def judge_readings(manifest: Manifest, log: Log, usual: dict[str, UsualReadings]
     timing, is_usable = list(dropouts.late_steps(manifest, log)), ~log.is_open
     if controller := manifest.own_controller:
         names = {str(manifest.sensor_of(spec)): spec.name for spec in manifest.signature.step_inputs}
-        readings.take(Kinematics(manifest, log, names, controller.period).orientation())
+        readings.take([Kinematics(manifest, log, names, controller.period).orientation()])
         is_up = before_falls(readings.log, names["orientation"])
         if not is_up.all():
             readings.notes.append(f"The robot falls at step {is_up.argmin()}. Ranges are judged up to there.")

@@ -12,13 +12,23 @@ from policyport.field.changes import Change, changed
 from policyport.field.describing import cause_of, what_happened
 from policyport.field.disagreement import Disagreement
 from policyport.field.findings import LogFinding
-from policyport.field.fitting import best_of_one_element, best_order, best_scalings
+from policyport.field.fitting import (
+    BOTH,
+    OFFSETS,
+    ONE_SCALE,
+    SCALES,
+    best_of_one_element,
+    best_order,
+    best_scalings,
+)
 from policyport.field.mistakes import Mistakes
 from policyport.field.window import Trial, Window
 
 _MOST_MISTAKES = 3  # at once
 _MOST_TRIED = 6  # on the whole log, of each list of changes
 _MOST_ALTERNATIVES = 3
+_MOST_FITTED = 2  # of the rounds, which differ in their clock or their base
+_STAGES = (ONE_SCALE, "one element", OFFSETS, SCALES, "order", BOTH)
 _PROMISING, _HELPFUL = 0.6, 0.97  # of the score before
 
 
@@ -32,20 +42,32 @@ def search_around(case: Disagreement, hints: Trial) -> list[LogFinding]:
     if hints and (explained := _confirmed(case, mistakes, [hints])):
         return explained
     window = Window.at_first_difference(case.referee.player, case.log, case.found)
-    window = window.with_best_clock([[], hints, *([change] for change in mistakes.of_whole_tensors())])
-    bases = [[], hints] if hints else [[]]
-    for _ in range(_MOST_MISTAKES):
-        rounds = [_Round(window, mistakes, base) for base in bases]
-        for stage in (_Round.listed, _Round.fitted):
-            for trials in (trials for each in rounds for trials in stage(each)):
-                if explained := _confirmed(case, mistakes, trials):
-                    return explained
+    windows = window.with_likely_clocks([[], hints, *([change] for change in mistakes.of_whole_tensors())])
+    rounds = [
+        _Round(window, mistakes, base) for window in windows for base in ([[], hints] if hints else [[]])
+    ]
+    for depth in range(_MOST_MISTAKES):
+        for trials in _promising_trials(rounds, fits=depth < _MOST_MISTAKES - 1):
+            if explained := _confirmed(case, mistakes, trials):
+                return explained
         best = min(rounds, key=lambda each: each.best_listed[0])
         score, change = best.best_listed
         if score >= _HELPFUL * best.before:
             break
-        bases = [[*best.base, change]]
+        rounds = [_Round(best.window, mistakes, [*best.base, change])]
     return []
+
+
+def _promising_trials(rounds: Sequence["_Round"], fits: bool) -> Iterator[list[Trial]]:
+    """Go from the cheapest kind of search to the dearest."""
+    mistakes = rounds[0].mistakes
+    for changes in map(list, (mistakes.of_whole_tensors(), mistakes.of_some_elements())):
+        trials = dict.fromkeys(tuple(trial) for each in rounds for trial in each.listed(changes))
+        yield sorted(trials, key=lambda trial: sum(len(change.tensors) for change in trial))
+    best = sorted(rounds, key=lambda each: each.best_listed[0])[:_MOST_FITTED] if fits else []
+    for stage in _STAGES:
+        for each in best:
+            yield from each.fitted(stage)
 
 
 @dataclass
@@ -66,30 +88,27 @@ class _Round:
         best = min(self._scores, key=self._scores.__getitem__)
         return self._scores[best], best
 
-    def listed(self) -> Iterator[list[Trial]]:
-        for changes in (self.mistakes.of_whole_tensors(), self.mistakes.of_some_elements()):
-            self._scores |= (scores := self._scored(list(changes)))
-            yield self._promising(scores)
+    def listed(self, changes: Sequence[Change]) -> list[Trial]:
+        self._scores |= (scores := self._scored(changes))
+        return self._promising(scores)
 
-    def fitted(self) -> Iterator[list[Trial]]:
-        """Improve on the best listed mistakes, first in the tensors where those helped most."""
+    def fitted(self, stage: str) -> Iterator[list[Trial]]:
+        """Improve on the best mistakes so far, first in the tensors where those helped most."""
         ranked = [x for x in sorted(self._scores, key=self._scores.__getitem__) if not x.delay]
         for group in dict.fromkeys(x.tensors for x in ranked if x.tensors in self.mistakes.groups):
-            for change in self._fits(group, [x for x in ranked if x.tensors == group]):
+            for change in self._fits(stage, group, [x for x in ranked if x.tensors == group]):
                 yield self._promising(self._scored([change]))
 
-    def _fits(self, group: tuple[str, ...], ranked: Sequence[Change]) -> Iterator[Change]:
+    def _fits(self, stage: str, group: tuple[str, ...], ranked: Sequence[Change]) -> Iterator[Change]:
         window, base, (name, *others) = self.window, self.base, group
-        if reordered := next((x for x in ranked if x.order is not None), None):
-            yield best_order(window, base, reordered)
-        if others:
-            return
-        yield from (singles := best_of_one_element(window, base, name))
-        if not window.player.is_discrete.any():
-            scores = self._scored([*singles, next(x for x in ranked if x.order is None and np.any(x.scale))])
-            best = min(scores, key=scores.__getitem__)
-            for start in (None, best) if scores[best] < _HELPFUL * self.before else (None,):
-                yield from best_scalings(window, base, name, self.mistakes.centre(name), start)
+        if stage == "order":
+            yield from (best_order(window, base, x) for x in [x for x in ranked if x.order is not None][:1])
+        elif stage == "one element" and not others:
+            yield from best_of_one_element(window, base, name)
+        elif not (others or window.player.is_discrete.any()):
+            best = next(x for x in ranked if x.order is None and np.any(x.scale))
+            for start in (None, best) if self._scores[best] < _HELPFUL * self.before else (None,):
+                yield from best_scalings(window, base, name, self.mistakes.centre(name), stage, start)
 
     def _scored(self, changes: Sequence[Change]) -> dict[Change, float]:
         scores = self.window.scores([[*self.base, x] for x in changes]).tolist() if changes else []

@@ -19,6 +19,7 @@ Trial = Sequence[Change]
 _STEPS, _DISCRETE_STEPS = 32, 256
 _SETTLED = 50  # agreeing steps, after which an unknown opening state no longer matters
 _WARM_UP = 20
+_LIKELY_CLOCKS = 5  # since a mistake, and above all a delay, moves the best one
 _CLOCKS = 20  # at which every trial is glanced at
 _MOST_VALUES = 2**24  # in the lanes of one call
 _WORST = 1e3
@@ -30,7 +31,7 @@ class BudgetSpent(Exception):
 
 @dataclass
 class Budget:
-    multiplications: float = 1e12
+    multiplications: float = 2e12
     _LEAST_PER_ROW = 20_000  # what a step costs around a tiny network
 
     def spend(self, rows: int, work: int) -> None:
@@ -45,9 +46,10 @@ class Window:
     log: Log
     first: int  # the step at which playing starts
     state: Arrays
-    warm_up: int  # steps that only settle the state
     steps: int
     budget: Budget
+    settling: int = 0  # the steps after which an unknown state no longer matters
+    warm_up: int = 0  # the steps that are played before any is scored
 
     @staticmethod
     def at_first_difference(player: Player, log: Log, found: Agreement) -> Window:
@@ -58,27 +60,31 @@ class Window:
         start, state = int(log.episode_starts()[step]), found.opening
         steps = _DISCRETE_STEPS if player.is_discrete.all() else _STEPS
         if player.has_state and not log.starts[start] and found.is_judged[:step].sum() < _SETTLED:
-            return Window(player, log, 0, state, min(_WARM_UP, len(log) // 2), steps, Budget())
+            is_settled = found.allowed <= 2 * np.median(found.allowed[len(found.allowed) // 2 :])
+            settling = min(int(is_settled.argmax()) + LONGEST_DELAY, len(log) // 2)
+            return Window(player, log, 0, state, steps, Budget(), settling, min(settling, _WARM_UP))
         for first in range(start, step, player.rows_at_once) if player.has_state else ():
             state = player.play_alone(log.part(first, min(first + player.rows_at_once, step)), state)[1]
         first = step if player.has_state else max(min(step, len(log) - steps), 0)
-        return Window(player, log, first, state, 0, steps, Budget())
+        return Window(player, log, first, state, steps, Budget())
 
-    def with_best_clock(self, trials: Sequence[Trial]) -> Window:
-        """Where the phase of the gait is not known, take the one at which any of `trials` does best."""
-        if not (self.warm_up and self.player.clocks):
-            return self
+    def with_likely_clocks(self, trials: Sequence[Trial]) -> list[Window]:
+        """Where the phase of the gait is not known, give the few at which any of `trials` does best."""
+        if not (self.settling and self.player.clocks):
+            return [self]
         ((name, clocks),) = self.player.clocks.items()
         windows = [replace(self, state=self.state | {name: clock[np.newaxis]}) for clock in clocks]
         glances = [
             replace(x, warm_up=2, steps=4).scores(trials) for x in windows[:: len(windows) // _CLOCKS + 1]
         ]
         few = [trials[0], *(trials[at] for at in np.argsort(np.min(glances, axis=0))[:3])]
-        return min(windows[:: len(windows) // (20 * _CLOCKS) + 1], key=lambda x: x.scores(few).min())
+        return sorted(windows[:: len(windows) // (20 * _CLOCKS) + 1], key=lambda x: x.scores(few).min())[
+            :_LIKELY_CLOCKS
+        ]
 
     def longer(self, steps: int) -> Window:
         """Give a window for fitting, which needs a state that has settled further."""
-        return replace(self, warm_up=min(5 * self.warm_up, len(self.log) // 2), steps=max(steps, self.steps))
+        return replace(self, warm_up=self.settling, steps=max(steps, self.steps))
 
     def scores(self, trials: Sequence[Trial]) -> np.ndarray:
         """Score each trial, the lower the better. The root keeps a few bad steps from deciding."""
@@ -100,7 +106,7 @@ class Window:
 
     def _errors(self, part: Log, played: slice, trials: Sequence[Trial]) -> np.ndarray:
         """Give [trials, steps, elements]."""
-        self.budget.spend(len(trials) * len(part), self.player.manifest.work)
+        self.budget.spend(len(trials) * len(part.starts[played]), self.player.manifest.work)
         firsts = part.episode_starts()
         lanes = {
             name: np.repeat(x[played, np.newaxis], len(trials), axis=1) for name, x in part.values.items()

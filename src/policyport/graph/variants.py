@@ -45,21 +45,15 @@ def find_normalizers(model: ir.Model) -> list[Normalizer]:
 
 def _normalizer_from(first: ir.Node) -> Normalizer | None:
     # A mean that float32 cannot hold is subtracted in two parts.
-    mean, scaling = _constant(first), _only_reader(_only_reader(first, "Sub") or first, "Div", "Mul")
-    by = scaling and _constant(scaling)
-    if (
-        mean is None
-        or scaling is None
-        or by is None
-        or not (2 * len(np.unique(by)) > by.size > 1 and by.all())
-    ):
+    last = scaling = _only_reader(_only_reader(first, "Sub") or first, "Div", "Mul")
+    given, mean, by = first.inputs[0], _constant(first), _constant(scaling) if scaling else None
+    if not (given and scaling and last) or mean is None or by is None:
         return None
-    last, given = scaling, first.inputs[0]
     while clip := _only_reader(last, "Clip", "Max", "Min"):
         last = clip
-    return given and Normalizer(
-        given, last.outputs[0], mean, np.abs(by if scaling.op_type == "Div" else 1 / by)
-    )
+    if not (2 * len(np.unique(by)) > by.size > 1 and by.all()):
+        return None
+    return Normalizer(given, last.outputs[0], mean, np.abs(by if scaling.op_type == "Div" else 1 / by))
 
 
 def without_normalizers(model: ir.Model) -> ir.Model | None:

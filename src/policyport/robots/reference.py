@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from policyport.contract.controller import Controller, Ranges, Term
+from policyport.contract.controller import WANTED, Controller, Ranges, Term
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import KeyPath, Space, leaves, nest
 
@@ -30,7 +30,13 @@ def observe(
 
 def act(controller: Controller, action: Any, memory: dict[str, Any]) -> np.ndarray:
     memory["action"] = _within(np.ravel(action).astype(float), controller.action.clip)
-    memory["targets"] = _targets(controller, memory["action"], memory.get("targets"))
+    targets = _targets(controller, memory["action"])
+    if most := controller.action.max_target_change:
+        memory[WANTED], joints = targets[np.newaxis].copy(), list(controller.action.joints)
+        resting = _within(controller.resting_targets[joints], controller.action.target_limits)
+        last = memory["targets"][joints] if "targets" in memory else resting
+        targets[joints] = last + np.clip(targets[joints] - last, np.negative(most), most)
+    memory["targets"] = targets
     return memory["targets"][np.newaxis]
 
 
@@ -93,17 +99,10 @@ def _network_input(controller: Controller, readings: list[list[np.ndarray]], spa
     return nest(space, inputs)
 
 
-def _targets(controller: Controller, action: np.ndarray, earlier: np.ndarray | None) -> np.ndarray:
-    targets, joints, limits = (
-        controller.resting_targets,
-        list(controller.action.joints),
-        controller.action.target_limits,
-    )
-    driven = _within(action * controller.action.scale + controller.action.offset, limits)
-    if most := controller.action.max_target_change:
-        last = _within(targets[joints], limits) if earlier is None else earlier[joints]
-        driven = last + np.clip(driven - last, np.negative(most), most)
-    targets[joints] = driven
+def _targets(controller: Controller, action: np.ndarray) -> np.ndarray:
+    targets = controller.resting_targets
+    driven = action * controller.action.scale + controller.action.offset
+    targets[list(controller.action.joints)] = _within(driven, controller.action.target_limits)
     return targets
 
 

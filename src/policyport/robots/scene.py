@@ -24,7 +24,7 @@ _FASTEST_DROP = 5.0  # m/s, as where there is no floor
 _POSE_NOISE = 0.02  # radians, in each episode but that of seed 0
 _PATH_POINTS = 100
 _PUSH_SECONDS = 2.0  # between two pushes
-# The half widths of the uniform noise that Isaac Lab trains with. Its 0.05 on gravity is 0.025 on a quaternion.
+# Half widths of the uniform noise that Isaac Lab trains with. Its 0.05 on gravity is 0.025 on a quaternion.
 _USUAL_NOISE = {
     "orientation": 0.025,
     "angular_velocity": 0.2,

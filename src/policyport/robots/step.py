@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from policyport.contract import spaces
-from policyport.contract.controller import LARGEST, Controller, Term
+from policyport.contract.controller import LARGEST, WANTED, Controller, Term
 from policyport.contract.errors import InputError
 from policyport.contract.manifest import Stage
 from policyport.contract.reference import InputStatistics
@@ -59,6 +59,10 @@ class ControllerStep(Step):
         if most := self.controller.action.max_target_change:
             return [Stage("rate limit", f"of the targets, from {min(most):g} in a step"), targets]
         return [targets]
+
+    @property
+    def extra_outputs(self) -> Sequence[str]:
+        return [WANTED] if self.controller.action.max_target_change else []
 
     @property
     def usual_observations(self) -> Mapping[KeyPath, InputStatistics]:
@@ -196,6 +200,7 @@ class ControllerStep(Step):
         if action.target_limits:
             targets = stages.clip(targets, *np.transpose(action.target_limits))
         if action.max_target_change:
+            state[WANTED] = self._of_every_joint(targets)
             resting, most = (
                 controller.resting_targets[list(action.joints)],
                 np.array(action.max_target_change),
@@ -205,6 +210,10 @@ class ControllerStep(Step):
             last = state["last_target"] + resting
             targets = op("Min", op("Max", targets, last - most), last + most)
             state["last_target"] = targets - resting
+        return self._of_every_joint(targets)
+
+    def _of_every_joint(self, targets: Tensor) -> Tensor:
+        controller, action = self.controller, self.controller.action
         joints = range(controller.joint_count)
         targets = _picked(
             targets, np.array([action.joints.index(x) if x in action.joints else 0 for x in joints])

@@ -65,6 +65,11 @@ class Step(Protocol):
         return ()
 
     @property
+    def extra_outputs(self) -> Sequence[str]:
+        """List the names under which `act` and its original leave an output beside the action."""
+        return ()
+
+    @property
     def usual_observations(self) -> Mapping[KeyPath, InputStatistics]:
         """Tell verification where the observations that reach this step lie."""
         return {}

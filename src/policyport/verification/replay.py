@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from policyport.contract.controller import WANTED
 from policyport.contract.errors import PolicyportError, first_line
 from policyport.contract.manifest import Manifest
 from policyport.contract.progress import with_progress
@@ -86,15 +87,17 @@ def play_back(runner: Runner, manifest: Manifest, trace: Trace, schedule: np.nda
     """The outputs, call after call. `schedule[i, row]` is the trace's step that `row` takes in call i."""
     signature = manifest.signature
     state, results = signature.initial_state(schedule.shape[1]), []
+    # Of a controller: the output that shows most of what its network gave.
+    showing = [x.name for x in signature.step_outputs if x.role is Role.ACTION or x.path == (WANTED,)]
+    targets = manifest.controller and next((x for x in showing[::-1] if x in trace.outputs), None)
     for steps in with_progress(schedule):
         for array in state.values():
             array[trace.episode_start[steps]] = 0
         inputs = {key: array[steps] for key, array in trace.inputs.items()}
         outputs = _run_checked(runner, signature, inputs | state, int(steps[0]))
         state = {before.name: outputs[after.name].copy() for before, after in signature.state_pairs}
-        for spec in signature.having(Role.ACTION) if manifest.controller else ():
-            if spec.name in trace.outputs and spec.dtype == "float32":
-                align_last_action(state, manifest, trace.outputs[spec.name][steps] - outputs[spec.name])
+        if targets and not manifest.has_action_wrappers:
+            align_last_action(state, manifest, trace.outputs[targets][steps] - outputs[targets])
         results.append({spec.name: outputs[spec.name] for spec in signature.step_outputs})
     return concatenate(results)
 

@@ -55,8 +55,13 @@ class Loss:
         )
 
 
-def decide(losses_of: Callable[[int], np.ndarray], limit: float, budget: int) -> Loss:
-    """Ask for the losses of ever more episodes, until their interval lies on one side of `limit`."""
+def decide(
+    losses_of: Callable[[int], np.ndarray], limit: float, budget: int, seeks_gain: bool = False
+) -> Loss:
+    """Ask for the losses of ever more episodes, until their interval lies on one side of `limit`.
+
+    With `seeks_gain`, go on while a gain beyond the limit shows, but is not yet sure.
+    """
     episodes = _FEWEST_EPISODES
     while True:
         losses = losses_of(episodes)
@@ -65,7 +70,8 @@ def decide(losses_of: Callable[[int], np.ndarray], limit: float, budget: int) ->
         low, high = losses.mean() - _margin(losses, episodes), feared.mean() + _margin(feared, episodes + 1)
         loss = Loss(float(losses.mean()), float(low), float(high), limit, episodes)
         is_hopeless = episodes >= 2 * _FEWEST_EPISODES and max(low, 0) + _margin(losses, budget) > limit
-        if loss.verdict != "undecided" or episodes >= budget or is_hopeless:
+        may_gain = seeks_gain and loss.share < -limit and high >= 0
+        if episodes >= budget or (not may_gain and (loss.verdict != "undecided" or is_hopeless)):
             return loss
         episodes = min(math.ceil(episodes * _GROWTH), budget)
 
@@ -114,7 +120,7 @@ class ReturnTrial:
     ) -> tuple[Loss, dict[str, float]]:
         """Decide the runner's loss, and return it with the mean returns on the seeds that were played.
 
-        Another policy than the original plays in a `loop` of its own.
+        Another policy than the original plays in a `loop` of its own, and may prove better.
         """
         export = _Player(loop or self._loop, runner)
 
@@ -122,7 +128,7 @@ class ReturnTrial:
             _log.info(f"Playing {episodes:,} episodes of {self._loop.env.name} with {name}")
             return (self._original.returns(episodes) - export.returns(episodes)) / self.gain(episodes)
 
-        loss = decide(losses_of, limit, self._budget)
+        loss = decide(losses_of, limit, self._budget, seeks_gain=loop is not None)
         original, own = (float(player.returns(loss.episodes).mean()) for player in (self._original, export))
         return loss, {"export": own, "float32": original, "random": self._random_return}
 

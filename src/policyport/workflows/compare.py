@@ -192,7 +192,7 @@ def _by_element(player: Player, gaps: np.ndarray) -> list[ActionDifference]:
 def _by_return(
     found: Comparison, players: Sequence[Player], loops: Sequence[ClosedLoop], limit: float
 ) -> Comparison:
-    """Measure the loss in the old policy's gain over a random one, or in the new one's if the old has none."""
+    """Measure in the old policy's gain over a random one, or in the new one's if the old has none."""
     for unit, other in ((0, 1), (1, 0)):
         with suppress(NoGain):
             trial = ReturnTrial(loops[unit], players[unit].runner)

@@ -44,7 +44,7 @@ def check_log(bundle: Bundle, log: Log, runners: dict[str, Runner], report: Repo
         error = float(found.errors[found.is_judged].max(initial=0))
         report.checks.append(Check(target, "log", judged, error, int(found.differs.sum()), mismatch=mismatch))
         if judged < len(log) and not mismatch:
-            text = f"{len(log) - judged:,} steps of the log, whose action its gaps, rounding or unknown state leave open."
+            text = f"{len(log) - judged:,} steps of the log, which its gaps, rounding or start leave open."
             report.add(not_checked("open-steps", text))
     if log.rounding:
         report.add(

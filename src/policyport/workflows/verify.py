@@ -64,7 +64,7 @@ def verify(
 
     Args:
         bundle: The folder that `export` wrote.
-        trace: Recorded steps to replay instead of the bundle's own, as .npz, CSV or Parquet. They may be rounded.
+        trace: Steps to replay instead of the bundle's own, as .npz, CSV or Parquet. They may be rounded.
         columns: For a tensor that `trace` names otherwise: its columns, or a pattern such as "q_{}".
         env: A Gymnasium id, a factory or an environment, in which to play `episodes` with each target.
         target: One target or several, instead of all that the bundle has.
