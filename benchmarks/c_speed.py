@@ -134,6 +134,8 @@ def main():
                 continue
             folder = Path(scratch) / str(number)
             policyport.export(subject.source, folder, to=["onnx", "c"], **subject.options)
+            if subject.int8:
+                policyport.export(folder, folder / "int8", precision="int8", **subject.int8)
             single.append((name, goals, measure(folder, timer, 1, subject.predict, list(goals), options)))
             if name in BATCHED:
                 times = measure(folder, timer, BATCH, None, list(BATCH_GOALS), options)

@@ -1,4 +1,4 @@
-"""The policies that c_speed.py measures. Their weights are untrained, apart from the corpus's LSTM."""
+"""The policies that c_speed.py measures. Their weights are untrained, apart from the corpus's two robots."""
 
 import os
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ class Subject:
     source: object
     options: dict = field(default_factory=dict)  # for `policyport.export`
     predict: object = None  # Stable-Baselines3's own way to act
+    int8: dict = field(default_factory=dict)  # what int8 is judged by, if not by made-up steps
 
 
 class Spaces(gym.Env):
@@ -44,6 +45,13 @@ def unitree_g1():
     return Subject(checkpoint, {"obs_shape": (47,)}) if checkpoint.is_file() else None
 
 
+def playground_go1():
+    """A trained walker, which cannot bear inputs of 8 bits."""
+    folder = Path(os.environ.get("POLICYPORT_CORPUS", "")) / "onnx-playground-go1"
+    rule = {"trace": folder / "trace.npz", "max_error": 0.03}
+    return Subject(folder / "policy.onnx", int8=rule) if folder.is_dir() else None
+
+
 def decision_transformer():
     from transformers import DecisionTransformerConfig, DecisionTransformerModel
 
@@ -64,6 +72,7 @@ POLICIES = {
     "17-256-256-6 ReLU": (lambda: mlp(17, [256, 256], 6, torch.nn.ReLU), _goals(2, 2, 3)),
     "48-512-256-128-12 ELU": (lambda: mlp(48, [512, 256, 128], 12, torch.nn.ELU), _goals(1.5, 2, 3)),
     "Unitree G1 LSTM": (unitree_g1, _goals(2)),
+    "Playground Go1": (playground_go1, _goals(None, int8=3)),
     "Atari CNN": (atari, _goals(1, int8=1.5)),
     "Decision Transformer": (decision_transformer, _goals(1, int8=1.5)),
 }

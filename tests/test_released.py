@@ -18,6 +18,8 @@ def test_public_names():
         *("VerificationError", "__version__"),
         *(
             "bench",
+            "compare",
+            "diagnose",
             "export",
             "finetune",
             "inspect",

@@ -77,7 +77,9 @@ class Outline:
         choices = output.choices() if self.keeps_choices else {}
         scores = {path: original_scores(choice, output.allowed, np) for path, choice in choices.items()}
         action, memories = steps.act(output.action), zip(self.added_steps, steps.memories, strict=True)
-        of_steps = {(name,): memory[name] for step, memory in memories for name in step.extra_outputs}
+        of_steps: dict[spaces.KeyPath, np.ndarray] = {
+            (name,): memory[name] for step, memory in memories for name in step.extra_outputs
+        }
         return ReferenceOutput(
             action,
             (steps, given),
