@@ -33,6 +33,7 @@ SPELLINGS = {
     "from Windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "decimal commas": lambda text: "sep=;\n" + text.replace(",", ";").replace(".", ","),
     "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
+    "mixed line ends": lambda text: text.replace("\n", "\r\n", 5),
     "tabs": lambda text: text.replace(",", "\t"),
     "spaces after commas": lambda text: text.replace(",", ", "),
     "numpy's header": lambda text: f"# {text}",

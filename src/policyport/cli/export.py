@@ -22,7 +22,36 @@ if TYPE_CHECKING:
     from policyport.verification.report import Report
 
 
+_EXAMPLES = (
+    "model.zip -o out --env HalfCheetah-v4",
+    "policy.py:make_policy -o out --weights policy.pth --obs-shape 17 --to tflite,c",
+    "policy.onnx -o out --controller deploy.yaml --env scene.xml --to c",
+)
+# An option that no group lists stands in the last.
+_GROUPS = {
+    "Where to": ("out", "to"),
+    "The policy, and what its files lack": (
+        *("weights", "config", "obs_shape", "normalizer", "no_normalizer", "head", "settings", "trust"),
+        *("controller", "wrappers"),
+    ),
+    "What the files take and give": ("sample", "outputs", "rename", "train"),
+    "The checks": ("env", "trace", "episodes", "tolerance", "expect_fall"),
+    "Lower precision": ("precision", "max_loss", "max_error"),
+    "For one target": ("opset", "batch", "unroll", "prefix"),
+    "Decision Transformer": ("task", "context", "return_scale", "target_return"),
+    "Output": (),
+}
+
+
 class ExportCommand(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Examples"):
+            formatter.write("".join(f"  policyport export {example}\n" for example in _EXAMPLES))
+        left = {x.name: record for x in self.get_params(ctx) if (record := x.get_help_record(ctx))}
+        for title, names in {"Argument": ("source",), **_GROUPS}.items():
+            with formatter.section(title):
+                formatter.write_dl([left.pop(name) for name in names or list(left)])
+
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         from policyport.sources.registry import all_settings
 

@@ -17,7 +17,9 @@ from policyport.files.reading import check_file, head
 _MOST_TITLE_ROWS = 50
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 # Asked apart, since with padding DuckDB would split decimal commas in order to get more columns.
-_DELIMITER = "SELECT Delimiter FROM sniff_csv(?, ignore_errors = true, all_varchar = true)"
+_DELIMITER = (
+    "SELECT Delimiter FROM sniff_csv(?, ignore_errors = true, all_varchar = true, strict_mode = false)"
+)
 # Commas and typeset minus signs, the character 8722, are as spreadsheets write numbers.
 _MACROS = r"""
 CREATE MACRO cell(x) AS nullif(lower(trim(x)), '');
@@ -69,7 +71,7 @@ def read_table(path: Path) -> Table:
         options = {"header": False, "all_varchar": True, "null_padding": True, "hive_partitioning": False}
         database.execute(_MACROS)
         ((options["sep"],),) = database.execute(_DELIMITER, [pattern]).fetchall()
-        return _from_text(path, database.read_csv(pattern, **options))
+        return _from_text(path, database.read_csv(pattern, strict_mode=False, **options))
 
 
 def _plain(column: np.ndarray) -> np.ndarray:

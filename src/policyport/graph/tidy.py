@@ -33,6 +33,7 @@ def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
         common.RemoveUnusedNodesPass()(model)
     for _ in defaults:
         model.graph.inputs.pop()
+    keep_argmax_axes(model)
     ir.passes.Sequential(
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         common.IdentityEliminationPass(),
@@ -46,6 +47,26 @@ def tidy(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
     name_inputs_and_outputs(model, io_names)
     strip_origins(model, variables)
     return model
+
+
+def keep_argmax_axes(model: ir.Model) -> None:
+    """Have a Squeeze drop the axis of each ArgMax and ArgMin. OpenCV 4 gives the scores for one that does."""
+    for node in list(model.graph.all_nodes()):
+        if node.op_type in ("ArgMax", "ArgMin") and not node.attributes.get_int("keepdims", 1):
+            axes = ir.node(
+                "Constant", [], {"value": ir.tensor(np.int64([node.attributes.get_int("axis", 0)]))}
+            )
+            kept = ir.node(
+                node.op_type,
+                node.inputs,
+                {**node.attributes, "keepdims": 1},
+                metadata_props=dict(node.metadata_props),
+            )
+            squeeze = ir.node("Squeeze", [*kept.outputs, *axes.outputs])
+            assert node.graph is not None
+            ir.convenience.replace_nodes_and_values(
+                node.graph, node, [node], [axes, kept, squeeze], node.outputs, squeeze.outputs
+            )
 
 
 def first_outputs(model: ir.Model, count: int) -> ir.Model:

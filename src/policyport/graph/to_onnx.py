@@ -175,7 +175,9 @@ KERNELS: dict[str, Callable[..., ir.Value]] = {
     "pad": _pad,
     "reduce_sum": lambda op, x, axes: op("ReduceSum", x, axes),
     "reduce_max": lambda op, x, axes: op("ReduceMax", x, axes),
-    "argmax": lambda op, x, axis: op("Cast", op("ArgMax", x, axis=axis, keepdims=0), to=ir.DataType.INT32),
+    "argmax": lambda op, x, axis: op(
+        "Cast", op("Squeeze", op("ArgMax", x, axis=axis), [axis]), to=ir.DataType.INT32
+    ),
     "matmul": _direct("MatMul"),
     "conv2d": lambda op, x, filters, pads, groups, **geometry: _in_nchw(
         op, "Conv", x, filters, pads=_flat(pads), group=groups, **geometry

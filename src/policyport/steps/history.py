@@ -84,7 +84,10 @@ class History(Step):
     def _blank(self, path: KeyPath, reading: Tensor, axis: int) -> Tensor | np.ndarray:
         if self.fill is not None:
             return np.asarray(spaces.pick(self.fill, path), reading.dtype)
-        return op("Concat", *[reading] * (self.length - 1), axis=axis + 1) if self.axes else reading
+        if self.axes:
+            return op("Concat", *[reading] * (self.length - 1), axis=axis + 1)
+        # Spelled out, since MNN's Where gives wrong numbers if it has to broadcast this.
+        return op("Expand", reading, [1, self.length - 1, *reading.shape[1:]])
 
     def _zeros(self, path: KeyPath, leaf: Leaf, count: int) -> np.ndarray:
         reading = np.zeros(leaf.shape, leaf.dtype if leaf.dtype in self.own_types else np.float32)

@@ -185,12 +185,15 @@ def test_loads_a_module_from_elsewhere(site, exported, chromium):
     script = write_script(
         site,
         f"results.push((await open({js(RECURRENT)})).step({obs}));",
-        f"for (const wasm of [{address}, await (await fetch({address})).arrayBuffer()])",
+        f"const bytes = await (await fetch({address})).arrayBuffer(), response = fetch({address});",
+        f"for (const wasm of [{address}, bytes, response, await WebAssembly.compile(bytes)])",
         f"  results.push((await open({loader}, {{ wasm }})).step({obs}));",
         f"results.push(await open({loader}, {{ wasm: 'absent.wasm' }}).catch(String));",
+        f"results.push(await open({loader}, {{ wasm: 'script.html' }}).catch(String));",
     )
-    beside, by_address, by_bytes, absent = chromium(script)
-    assert beside == by_address == by_bytes and "absent.wasm answered 404" in absent
+    beside, *others, absent, page = chromium(script)
+    assert others == [beside] * 4 and "absent.wasm answered 404" in absent
+    assert "script.html is no WebAssembly module. If a bundler left" in page
 
 
 def test_the_page_runs_every_kind(site, exported, chromium):

@@ -33,9 +33,12 @@ export interface Policy {
   step(obs: Observation, options{{ "" if is_masked else "?" }}: StepOptions): Outputs;
 }
 
+/** An address, bytes, a Response, or a compiled WebAssembly.Module. */
+export type Source = string | { readonly href: string } | ArrayBuffer | Uint8Array | object;
+
 export interface LoadOptions {
-  /** The module's address or bytes, if it is not the policy.wasm beside policy.mjs. */
-  wasm?: string | { readonly href: string } | ArrayBuffer | Uint8Array;
+  /** Where the module is, if it is not the policy.wasm beside policy.mjs. */
+  wasm?: Source | PromiseLike<Source>;
   /** A whole number that fixes the noise of a policy that was exported with `--sample`. */
   seed?: number;
 }

@@ -1,4 +1,5 @@
-// Runs a policy that policyport exported, in a browser or in Node. policy.d.mts describes the interface.
+// @ts-self-types="./policy.d.mts"
+// Runs a policy that policyport exported, in a browser, Node, Deno or Bun.
 // What is particular to the policy comes from the manifest that policy.wasm carries.
 
 const FORMAT_VERSION = {{ format_version }};
@@ -15,6 +16,9 @@ const HOW_TO_PASS = {
   reward: "Pass { reward }, the reward of the previous step.",
   target_return: "Pass { targetReturn }, the return to aim for, to reset().",
 };
+const LEFT_BEHIND =
+  "If a bundler left policy.wasm behind, as esbuild and Bun do, copy it beside the bundled script. " +
+  "Or pass { wasm }: its address, its bytes, a Response or a compiled module.";
 const STEP_OPTIONS = ["actionMask", "reward", "deterministic"];
 
 export class InputError extends Error {
@@ -23,7 +27,7 @@ export class InputError extends Error {
 
 export async function load(options = {}) {
   const { wasm = new URL("policy.wasm", import.meta.url), seed } = checkOptions(options, ["wasm", "seed"]);
-  const module = await WebAssembly.compile(typeof wasm === "string" || wasm.href ? await download(wasm) : wasm);
+  const module = await compile(await wasm);
   const [section] = WebAssembly.Module.customSections(module, "policyport");
   const manifest = section && JSON.parse(new TextDecoder().decode(section));
   if (!(manifest?.format_version <= FORMAT_VERSION)) {
@@ -33,18 +37,34 @@ export async function load(options = {}) {
   return new Policy(manifest, exports, seed == null ? Math.random : seededRandom(seed));
 }
 
+async function compile(source) {
+  if (source instanceof WebAssembly.Module) return source;
+  const isAddress = typeof source === "string" || source.href;
+  const found = isAddress ? await download(source) : source;
+  const bytes = found.ok ? await found.arrayBuffer() : found;
+  // A development server answers any address with its index page.
+  if (found.ok === false || !startsLikeWasm(bytes)) {
+    const answer = found.ok === false ? `answered ${found.status}` : "is no WebAssembly module";
+    throw new InputError(`${isAddress ? source : source.url || "The option wasm"} ${answer}. ${LEFT_BEHIND}`);
+  }
+  return WebAssembly.compile(bytes);
+}
+
+function startsLikeWasm(bytes) {
+  const view = ArrayBuffer.isView(bytes) ? new Uint8Array(bytes.buffer, bytes.byteOffset) : new Uint8Array(bytes);
+  return String.fromCharCode(...view.subarray(0, 4)) === "\0asm";
+}
+
 async function download(address) {
   const isLocal = globalThis.process?.versions?.node && !/^(https?|data|blob):/.test(address);
-  if (isLocal) {
-    const files = "node:fs/promises"; // not a literal, which a bundler would look for
+  const files = "node:fs/promises"; // not a literal, which a bundler would look for
+  try {
+    if (!isLocal) return await fetch(address);
     const { readFile } = await import(/* webpackIgnore: true */ /* @vite-ignore */ files);
-    return readFile(/^file:/.test(address) ? new URL(address) : address);
+    return await readFile(/^file:/.test(address) ? new URL(address) : address);
+  } catch (cause) {
+    throw new InputError(`${address} cannot be read (${cause.message}). ${LEFT_BEHIND}`, { cause });
   }
-  const response = await fetch(address);
-  if (!response.ok) {
-    throw new InputError(`${address} answered ${response.status}. Serve policy.wasm there, or pass { wasm }.`);
-  }
-  return response.arrayBuffer();
 }
 
 class Policy {
