@@ -17,7 +17,7 @@ pip_setting = $(or $(PIP_$(1)),$(shell python3 -m pip config get global.$(2) 2>/
 INDEX := $(call pip_setting,INDEX_URL,index-url)
 INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(call pip_setting,FIND_LINKS,find-links)) $(addprefix --default-index ,$(INDEX))
 
-.PHONY: test test-all demo lint test-old-tianshou test-lerobot test-consumers side-environments check-installs
+.PHONY: test test-all demo lint test-old-tianshou test-lerobot test-consumers docs reference side-environments check-installs
 
 test: .venv/.installed
 	$(BIN)/python $(PYTEST) -m "not slow and not consumers"
@@ -36,6 +36,14 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venvs/docs
+	rm -rf build/manual && mkdir -p build/manual
+	tar -c --exclude __pycache__ *.md docs examples $(LINKED_FILES) | tar -x -C build/manual
+	.venvs/docs/bin/mkdocs build
+
+reference: .venv/.installed
+	$(BIN)/python docs/write_reference.py
+
 test-old-tianshou: .venvs/tianshou-0.5 .venvs/tianshou-1.2
 	POLICYPORT_TEST_TARGETS=onnx .venvs/tianshou-0.5/bin/python $(PYTEST) $(TIANSHOU_TESTS)
 	POLICYPORT_TEST_TARGETS=onnx .venvs/tianshou-1.2/bin/python $(PYTEST) $(TIANSHOU_TESTS)
@@ -53,6 +61,7 @@ check-installs: | $(UV)
 side-environments: $(addprefix .venvs/,$(SIDE_ENVIRONMENTS)) $(addprefix .releases/,$(RELEASES))
 
 COMMA := ,
+LINKED_FILES := src/policyport/runtime/c/pool.c tests/consumers/onnx_engines.py
 TIANSHOU_TESTS := tests/test_parity.py tests/test_corpus.py tests/sources/test_tianshou.py -k tianshou
 
 $(UV):

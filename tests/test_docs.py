@@ -1,6 +1,7 @@
 """The manual's Python snippets run, page by page, and its links lead somewhere."""
 
 import re
+import runpy
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from tests.policies.modules import mlp
 from tests.support import AVAILABLE, HAS_COMPILER, names_of
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 # These need another interpreter, a server or a checkpoint, and have tests of their own.
 ELSEWHERE = {"tf-agents.md", "serving.md", "architecture.md"}
 
@@ -132,6 +133,11 @@ def test_the_manual_and_the_help_list_every_fact(cli):
     ]
     shown = cli("export", "--help").stdout
     assert all(re.search(rf"\n  {name}\s", shown) for name, _ in rows)
+
+
+def test_the_reference_is_up_to_date():
+    for page, text in runpy.run_path(str(ROOT / "docs/write_reference.py"))["pages"]().items():
+        assert page.read_text("utf-8") == text, "run `make reference`"
 
 
 def test_no_text_installs_policyport_by_its_bare_name():

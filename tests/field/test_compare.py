@@ -84,3 +84,14 @@ def test_other_gains_are_not_the_same_policy_and_another_period_is_incompatible(
     assert (
         policyport.compare(robot.bundle, robot("faster", changed={"period": 0.01})).verdict == "incompatible"
     )
+
+
+def test_a_new_file_in_lower_precision_is_compared_too(aiming, tmp_path):
+    old, trace = aiming(0.95), aiming(0.95) / "trace.npz"
+    policyport.export(old, tmp_path, to=["tflite"], precision="float16", trace=trace, max_error=0.1)
+    found = policyport.compare(old, tmp_path)
+    assert (found.verdict, found.target) == ("undecided", "tflite")
+    assert policyport.compare(old, tmp_path, target="onnx").verdict == "same"
+    (tmp_path / "policy.tflite").write_text("damaged")
+    with pytest.raises(policyport.InputError, match="sha256"):
+        policyport.compare(old, tmp_path, target="onnx")

@@ -9,8 +9,10 @@ from policyport.contract.manifest import Manifest
 from policyport.field.log import read_log
 from policyport.files.columns import Columns
 from policyport.files.tables import read_table
+from tests.conftest import ROOT
 from tests.field.conftest import JOINTS
 from tests.field.planting import DEGREES, columns_of, save_csv, save_npz
+from tests.policies import all_policies
 
 pytestmark = pytest.mark.xdist_group("field")
 
@@ -55,10 +57,53 @@ def test_a_csv_as_people_save_it(robot, clean, tmp_path, spelling):
     assert (log.rounding, np.flatnonzero(log.starts).tolist()) == ("4 decimals", [0, 100])
 
 
-def test_a_last_row_that_was_cut_short_is_a_gap(robot, clean, tmp_path):
+def test_a_last_row_that_was_cut_short_is_no_finding(robot, clean, tmp_path):
     path = save_csv(clean, tmp_path / "log")
-    path.write_text(path.read_text()[:-70])
-    assert np.flatnonzero(read(robot, path).is_open).tolist() == [199]
+    text = path.read_text()
+    for lost in (1, 4, 11, 70):
+        path.write_text(text[:-lost])
+        found = policyport.diagnose(robot.bundle, path)
+        assert not found.findings and found.compared == 199
+
+
+def test_numbered_episodes_may_start_before_the_log_and_a_time_may_be_anything(robot, clean, tmp_path):
+    log = {name: x[9:] for name, x in clean.items() if name != "episode_start"} | {
+        "episode": np.arange(9, 200) // 100
+    }
+    for time in (np.arange(191), 17.5, "noon"):
+        assert not policyport.diagnose(
+            robot.bundle, save_npz(log | {"time": time}, tmp_path / "log")
+        ).findings
+    assert policyport.verify(robot.bundle, trace=tmp_path / "log.npz").passed
+
+
+def test_float16_and_columns_with_decimals_of_their_own_are_rounding(robot, clean, tmp_path):
+    mixed = clean["obs_joint_position"].copy()
+    mixed[:, 1] = mixed[:, 1].round(3)
+    for log in ({name: x.astype("f2") for name, x in clean.items()}, clean | {"obs_joint_position": mixed}):
+        assert not policyport.diagnose(robot.bundle, save_npz(log, tmp_path / "log")).findings
+
+
+def test_verify_refuses_actions_that_are_not_finite(robot, clean, tmp_path):
+    for wild, error in ((np.inf, policyport.VerificationError), (np.nan, policyport.InputError)):
+        actions = clean["action"].copy()
+        actions[50:70, 1] = wild
+        with pytest.raises(error, match="step 50"):
+            policyport.verify(robot.bundle, trace=save_npz(clean | {"action": actions}, tmp_path / "log"))
+
+
+def test_rounding_hides_no_fault_in_an_extra_output_or_in_the_draws(tmp_path):
+    subject, drawing = all_policies()["module-sampling"](tmp_path), tmp_path / "out"
+    policyport.export(subject.source, drawing, **subject.options)
+    for bundle, name in ((ROOT / "tests/bundles/format-1", "value"), (drawing, "drawn/action")):
+        trace = {
+            key: x.round(5) if x.dtype == "f4" else x for key, x in np.load(bundle / "trace.npz").items()
+        }
+        assert policyport.verify(bundle, trace=save_npz(trace, tmp_path / "log"), target="onnx").passed
+        with pytest.raises(policyport.VerificationError, match="rounding and gaps"):
+            policyport.verify(
+                bundle, trace=save_npz(trace | {name: trace[name] + 1}, tmp_path / "log"), target="onnx"
+            )
 
 
 def test_parquet_with_a_column_for_each_number_or_with_lists(robot, clean, tmp_path):

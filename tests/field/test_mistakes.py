@@ -101,6 +101,17 @@ def test_a_discrete_policy(tmp_path):
         )
 
 
+def test_choices_that_are_numbered_otherwise(tmp_path):
+    network, obs = mlp(4, 16, 3), 3 * np.random.default_rng(0).standard_normal((300, 4)).astype("f4")
+    policyport.export(network, tmp_path / "out", obs_shape=(4,), head="argmax")
+    own = network(torch.from_numpy(obs)).argmax(1).numpy()
+    for sent, cause in ((own + 1, "offset"), (2 - own, "order")):
+        found = policyport.diagnose(
+            tmp_path / "out", save_npz({"obs": obs, "action": sent}, tmp_path / "log")
+        )
+        assert causes(found) == [("action", cause)]
+
+
 def test_a_log_says_which_policy_ran(robot, clean, tmp_path):
     own = policyport.inspect(robot.bundle)["id"]
     for name, wanted in ((own, []), ("pp-0123", [("policy_id", "another policy")])):

@@ -18,7 +18,8 @@ def compare(
     ] = None,
     column: Columns = None,
     target: Annotated[
-        str | None, Option(metavar="NAME", help="Which files act: those whose precision changed, or onnx.")
+        str | None,
+        Option(metavar="NAME", help="Only this target, instead of onnx and each in lower precision."),
     ] = None,
     max_loss: Annotated[
         float, Option(metavar="X", help="The share of the return's gain that may be lost.")

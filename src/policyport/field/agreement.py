@@ -115,8 +115,9 @@ class Referee:
         allowed = spreads.max(axis=1)
         if not is_discrete.all():  # a few lanes can miss the worst direction, but seldom thrice running
             allowed = np.max([np.pad(allowed, 1, "edge")[at : at + len(own)] for at in range(3)], axis=0)
-        allowed = np.where(log.is_open, np.inf, allowed + (0 if is_discrete.all() else self.tolerance))
-        return Agreement(own, errors, allowed, (allowed < _VAGUEST) & ~is_missing.all(axis=1), {})
+        allowed = np.where(log.is_open, np.inf, allowed)
+        is_judged = (allowed < _VAGUEST) & ~is_missing.any(axis=1)
+        return Agreement(own, errors, allowed + (0 if is_discrete.all() else self.tolerance), is_judged, {})
 
 
 def _lanes(log: Log, name: str, shaken: int, plain: int, rng: np.random.Generator) -> np.ndarray:

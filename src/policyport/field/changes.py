@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,8 +22,13 @@ class Change:
     offset: np.ndarray | float = 0.0
     order: np.ndarray | None = None
     delay: int = 0
+    choices: Mapping[float, float] | None = None  # for a discrete action, instead: what each stands for
 
     def of(self, values: np.ndarray, episode_starts: np.ndarray | int = 0) -> np.ndarray:
+        if self.choices:
+            return np.select([values == x for x in self.choices], [*self.choices.values()], values).astype(
+                "f4"
+            )
         if self.delay:
             values = values[(np.arange(len(values)) - self.delay).clip(episode_starts, len(values) - 1)]
         if self.order is not None:
@@ -36,7 +41,9 @@ class Change:
         """List those that it changes."""
         if self.order is not None:
             return np.flatnonzero(self.order != np.arange(size))
-        return np.flatnonzero(np.full(size, bool(self.delay)) | (self.scale != 1) | (self.offset != 0))
+        return np.flatnonzero(
+            np.full(size, bool(self.delay or self.choices)) | (self.scale != 1) | (self.offset != 0)
+        )
 
 
 def changed(log: Log, changes: Sequence[Change]) -> Log:
@@ -50,7 +57,9 @@ def changed(log: Log, changes: Sequence[Change]) -> Log:
         for name in change.tensors:
             values[name] = change.of(values[name], firsts)
             if name in slack:
-                slack[name] = replace(change, scale=np.abs(change.scale), offset=0).of(slack[name], firsts)
+                slack[name] = replace(change, scale=np.abs(change.scale), offset=0, choices=None).of(
+                    slack[name], firsts
+                )
                 if change.delay:
                     slack[name] = np.where(is_lost[:, np.newaxis], spread_of(values[name]), slack[name])
         log = replace(log, values=values, slack=slack, is_open=is_open | is_open[within] | is_lost)

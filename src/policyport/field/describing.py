@@ -17,6 +17,8 @@ def cause_of(manifest: Manifest, change: Change, name: str, centre: np.ndarray) 
     """`centre` is the point about which the tensor is usually scaled."""
     if change.delay:
         return "delay"
+    if change.choices:
+        return "offset" if len({sent - own for sent, own in change.choices.items()}) == 1 else "order"
     if change.order is not None:
         return "order" if (sensor := sensor_named(manifest, name)) is None else _ORDERS.get(sensor, "order")
     scale = np.broadcast_to(change.scale, centre.shape)
@@ -34,6 +36,9 @@ def what_happened(manifest: Manifest, change: Change, name: str, centre: np.ndar
     """Say what the deployed code did between the log and the policy."""
     size, is_action = len(centre), name == ACTION
     elements, cause = change.elements(size), cause_of(manifest, change, name, centre)
+    if change.choices:
+        moves = [f"{own:g} as {sent:g}" for sent, own in change.choices.items() if own != sent]
+        return f"The action's choices are sent under other numbers: {listed(moves)}"
     if change.delay:
         steps = count_of_steps(change.delay)
         if (change.delay < 0) != is_action:

@@ -37,6 +37,8 @@ def late_steps(manifest: Manifest, log: Log) -> Iterator[LogFinding]:
     is_timed = np.isfinite(lengths) & ~log.starts
     if not is_timed.any() or (usual := float(np.median(lengths[is_timed]))) <= 0:
         return
+    if (lengths[is_timed] == 1).all():  # it counts steps
+        return
     unit = 1000.0 ** round(np.log10(usual / period) / 3)  # seconds, milliseconds and so on
     lengths, usual = np.where(is_timed, lengths / unit, np.nan), usual / unit
     curves = {"seconds since the step before": lengths[:, np.newaxis]}
@@ -82,7 +84,11 @@ class _Motion:
         finite = np.nan_to_num(values, posinf=0, neginf=0)
         steps = np.abs(np.diff(finite, axis=0, prepend=finite[:1]))
         self._follows = ~log.starts & (np.arange(len(log)) > 0)
-        self.moves = steps > _PLAINLY * (log.slack[spec.name] + 2.0**-23 * np.abs(finite))
+        least = np.where(steps > 0, steps, np.inf).min(axis=0)  # a tick, if it is an encoder's
+        ticks = np.where(
+            (steps < 1.5 * least).sum(axis=0) > (steps == 0).sum(axis=0) + _LEAD_IN, least / 2, 0
+        )
+        self.moves = steps > _PLAINLY * np.maximum(log.slack[spec.name] + 2.0**-23 * np.abs(finite), ticks)
         self.repeats = (steps == 0) & self._follows[:, np.newaxis] & ~log.gaps.get(spec.name, np.False_)
         self.repeats &= (np.ravel(space.low) < values) & (values < np.ravel(space.high))  # else it saturates
         is_sensor = manifest.sensor_of(spec) in _LIVE_SENSORS

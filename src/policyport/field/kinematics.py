@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from policyport.contract.controller import JOINT_TERMS
 from policyport.contract.manifest import Manifest
 from policyport.field.changes import DEGREES, Change
 from policyport.field.describing import count_of_steps
@@ -19,6 +20,7 @@ Suspect = tuple[LogFinding, Change | None]
 _LONGEST_LAG, _FEWEST_STEPS, _MOST_STEPS = 10, 12, 20_000
 _ALIKE, _UNLIKE = 0.8, 0.45  # correlations
 _CLEARLY_BETTER = 0.08
+_MOVING = 0.08  # rad/s of the base, which a robot that stands does not reach
 _OTHER_SCALE = 1.7
 _TILTED = 0.5  # the cosine of the tilt at which a robot has fallen
 _QUATERNIONS = {
@@ -82,7 +84,12 @@ class Kinematics:
         # Near a level pose, the inverse rotation and a gyroscope of the opposite sign look much alike.
         if best is not None and fits[best] > max(_ALIKE, own + 0.25, 0 if best else 0.03 - own):
             return best, "Read so, it turns as the gyroscope says."
-        if abs(own) < _UNLIKE and np.median(np.abs(values[:_FEWEST_STEPS, 3])) > 0.95:
+        # A robot may well face backwards. But then its gyroscope agrees, if it moves enough to tell.
+        is_belied = (
+            len(values) > 2 * _FEWEST_STEPS and abs(own) < _UNLIKE and self._turning(values).std() > _MOVING
+        )
+        falls = uprightness(others["x, y, z, w"]).min() < _TILTED and own < _ALIKE
+        if (is_belied or falls) and np.abs(values[0, 3]) > 0.95:
             return "x, y, z, w", "Read as it is, the robot starts out facing backwards."
         if fits and not _is_upright(values):
             return next(iter(fits)), "Read as it is, the robot is never upright."
@@ -103,6 +110,12 @@ class Kinematics:
             if found := next(filter(None, (check(name, source, rates) for check in checks)), None):
                 curves = {"logged": values[name], f"from {source}": rates}
                 yield replace(found[0], curves=curves), found[1]
+
+    def joints_are_as_fast(self) -> bool:
+        """Say whether the joints really move about as fast as their velocities say, however wild that is."""
+        positions, velocities = (self.log.values[self.names[x]][:_MOST_STEPS] for x in JOINT_TERMS)
+        rates = np.diff(positions, axis=0)[~self.log.starts[1:_MOST_STEPS]] / self.period
+        return bool(np.linalg.norm(velocities) < 4 * np.linalg.norm(rates))
 
     def _lateness(self, name: str, source: str, rates: np.ndarray) -> Suspect | None:
         lags = range(-_LONGEST_LAG, _LONGEST_LAG + 1)

@@ -1,13 +1,14 @@
 """Running many copies of a log through a policy at once, one in each lane of a batch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from policyport.contract.manifest import Manifest
-from policyport.contract.signature import QUEUE_POSITION, Role
+from policyport.contract.signature import QUEUE_POSITION, Role, TensorSpec
 from policyport.contract.trace import Arrays
 from policyport.field.log import ACTION, Log
 from policyport.runtime.runners import Runner
@@ -22,6 +23,7 @@ _MOST_CLOCKS = 8192
 class Player:
     manifest: Manifest
     runner: Runner
+    extras: Sequence[TensorSpec] = ()  # outputs that stand behind the action, and count as part of it
     kept: str = ""  # a state that no reset reaches
 
     @property
@@ -29,10 +31,13 @@ class Player:
         return bool(self.manifest.signature.state_pairs)
 
     @cached_property
+    def _outputs(self) -> list[TensorSpec]:
+        return [*self.manifest.signature.having(Role.ACTION), *self.extras]
+
+    @cached_property
     def is_discrete(self) -> np.ndarray:
         """Say this of each number of the action."""
-        actions = self.manifest.signature.having(Role.ACTION)
-        return np.concatenate([np.full(math.prod(x.shape), x.dtype != "float32") for x in actions])
+        return np.concatenate([np.full(math.prod(x.shape), x.dtype != "float32") for x in self._outputs])
 
     @cached_property
     def rows_at_once(self) -> int:
@@ -74,18 +79,19 @@ class Player:
                 state = self.fresh(count) | {name: x for name, x in state.items() if name == self.kept}
             outputs = self.runner({name: x[first : first + size] for name, x in inputs.items()} | state)
             state = {before.name: outputs[after.name].copy() for before, after in signature.state_pairs}
-            parts = [outputs[spec.name] for spec in signature.having(Role.ACTION)]
+            parts = [outputs[spec.name] for spec in self._outputs]
             actions.append(np.hstack([x.reshape(len(x), -1) for x in parts], dtype=np.float32))
             if self.has_state and ACTION in lanes:
-                align_last_action(state, self.manifest, lanes[ACTION][step] - actions[-1])
+                error = lanes[ACTION][step] - actions[-1][:, : lanes[ACTION].shape[2]]
+                align_last_action(state, self.manifest, np.where(np.isfinite(error), error, 0))
         return np.concatenate(actions).reshape(steps, count, -1), state
 
     def scale_of(self, actions: np.ndarray) -> np.ndarray:
         """Give what the errors of `actions` [steps, elements] are measured against."""
-        specs, spaces = self.manifest.signature.having(Role.ACTION), self.manifest.spaces_by_name()
+        specs, spaces = self._outputs, self.manifest.spaces_by_name()
         ends, scales = np.cumsum([math.prod(spec.shape) for spec in specs]), []
         for spec, part in zip(specs, np.split(np.nan_to_num(actions), ends[:-1], axis=1), strict=True):
             rows = part.reshape(len(part), *spec.shape)
-            size = scale(rows, spaces[spec.name]) if spec.dtype == "float32" else 1.0
+            size = scale(rows, spaces.get(spec.name)) if spec.dtype == "float32" else 1.0
             scales.append(np.broadcast_to(size, rows.shape).reshape(part.shape))
         return np.hstack(scales)

@@ -18,7 +18,7 @@ _SIGMAS = 5  # of a normaliser's
 _SPANS = 4  # of what a few episodes saw, on each side of that
 _OFTEN, _MOSTLY, _ALWAYS = 0.1, 0.5, 0.97  # shares of the steps
 _SPIKE = 50  # times the range's half width, which is too far even once
-_FEWEST_STEPS = 5
+_FEWEST_STEPS, _FIRST_STEPS = 5, 2
 _FACTORS = (DEGREES, 10.0, 100.0, 1000.0, 1e4, 1e6)
 _DEGREES_ARE_LIKELY = 1.0  # how much further off, in the log of the factor, degrees may be and still be named
 # What no legged robot's sensor exceeds for long, and its usual size. Positions count from the default pose.
@@ -48,6 +48,15 @@ class Band:
 
     def offenders(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(self.excludes(values).mean(axis=0) > self.share)
+
+    def takes(self, fix: Change, values: np.ndarray) -> bool:
+        """Say whether the fix brings the values in. A robot may flail after its first steps."""
+        first = values[:_FIRST_STEPS]
+        mends_first = (
+            self.has_one_unit and self.offenders(first).any() and not self.offenders(fix.of(first)).any()
+        )
+        lenient = replace(self, share=_MOSTLY) if self.has_one_unit else self
+        return bool(mends_first or not lenient.offenders(fix.of(values)).any())
 
 
 def bands(manifest: Manifest, usual: Mapping[str, UsualReadings]) -> dict[str, Band]:
@@ -117,11 +126,11 @@ def out_of_range(
     """Judge an input at the usable steps. Also gives the change that would bring it in range, if any."""
     values, slack = log.values[name], log.slack[name].min(axis=0)
     band, seen = replace(band, low=band.low - slack, high=band.high + slack), values[is_usable]
-    if len(seen) < _FEWEST_STEPS:
+    if len(seen) < (1 if band.has_one_unit else _FEWEST_STEPS):
         return None
     wrong, fix, cause, remedy = band.offenders(seen), None, "out of range", ""
     if wrong.any():
-        fits = (x for x in _fixes(name, seen, band, wrong) if not band.offenders(x[2].of(seen)).any())
+        fits = (x for x in _fixes(name, seen, band, wrong) if band.takes(x[2], seen))
         cause, remedy, fix = next(fits, (cause, "", None))
     elif not (
         wrong := (np.abs(seen - band.mean) > _SPIKE * np.maximum(band.high - band.low, 0.1) / 2).any(axis=0)
@@ -161,7 +170,8 @@ def _fixes(name: str, seen: np.ndarray, band: Band, wrong: np.ndarray) -> Iterat
         yield "offset", f"Adding {figures(shift[wrong])} brings it in range.", Change((name,), offset=shift)
         return
     factors = [x if ratio > 0 else 1 / x for x in _FACTORS]
-    nearness = [abs(np.log(x) - ratio) - _DEGREES_ARE_LIKELY * (x == DEGREES) for x in factors]
+    leeway = _DEGREES_ARE_LIKELY * (2 if band.has_one_unit else 1)
+    nearness = [abs(np.log(x) - ratio) - (leeway if x == DEGREES else 0) for x in factors]
     if band.has_one_unit and ratio < 0:
         yield "offset", "It is in range once the default pose is added.", Change((name,), offset=band.mean)
     for factor in np.array(factors)[np.argsort(nearness)[:2]]:

@@ -67,10 +67,13 @@ def judge_readings(manifest: Manifest, log: Log, usual: dict[str, UsualReadings]
         is_usable &= is_up
         position = names["joint_position"]
         readings.take([out_of_range(manifest, readings.log, position, limits.pop(position), is_usable)])
+        if Kinematics(manifest, readings.log, names, controller.period).joints_are_as_fast():
+            del limits[names["joint_velocity"]]
         if not any(x.cause == "another rate" for x in timing):
             faulty = {x.input for x in dropped if x.cause != "NaN"}
             suspects = Kinematics(manifest, readings.log, names, controller.period).velocities()
-            readings.take(() if faulty else suspects)
+            is_unmended = any(x.cause == "out of range" and x.input == position for x in readings.findings)
+            readings.take(() if faulty or is_unmended else suspects)
     blamed = {finding.input for finding in readings.findings}
     readings.take(
         out_of_range(manifest, readings.log, name, band, is_usable)

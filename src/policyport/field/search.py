@@ -3,6 +3,8 @@
 Each is scored on a short window of the log, and the best are then tried on all of it.
 """
 
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -21,12 +23,13 @@ from policyport.field.fitting import (
     best_order,
     best_scalings,
 )
+from policyport.field.log import ACTION
 from policyport.field.mistakes import Mistakes
 from policyport.field.window import Trial, Window
 
 _MOST_MISTAKES = 3  # at once
 _MOST_TRIED = 6  # on the whole log, of each list of changes
-_MOST_ALTERNATIVES = 3
+_MOST_ALTERNATIVES, _MOST_CHOICES = 3, 1000
 _MOST_FITTED = 2  # of the rounds, which differ in their clock or their base
 _STAGES = (ONE_SCALE, "one element", OFFSETS, SCALES, "order", BOTH)
 _PROMISING, _HELPFUL = 0.6, 0.97  # of the score before
@@ -39,7 +42,7 @@ def search_around(case: Disagreement, hints: Trial) -> list[LogFinding]:
         BudgetSpent: The policy is too costly to try every mistake.
     """
     mistakes = Mistakes(case.referee.player.manifest, case.log)
-    if hints and (explained := _confirmed(case, mistakes, [hints])):
+    if explained := _confirmed(case, mistakes, filter(None, (hints, _other_choices(case)))):
         return explained
     window = Window.at_first_difference(case.referee.player, case.log, case.found)
     windows = window.with_likely_clocks([[], hints, *([change] for change in mistakes.of_whole_tensors())])
@@ -56,6 +59,19 @@ def search_around(case: Disagreement, hints: Trial) -> list[LogFinding]:
             break
         rounds = [_Round(best.window, mistakes, [*best.base, change])]
     return []
+
+
+def _other_choices(case: Disagreement) -> Trial:
+    """For one discrete action, take each logged choice for that which the policy most often made there."""
+    own = case.found.actions.ravel()
+    logged = case.log.values[ACTION][: len(own)].ravel()
+    if (
+        case.referee.player.is_discrete.tolist() != [True]
+        or len(seen := np.unique(logged[np.isfinite(logged)])) > _MOST_CHOICES
+    ):
+        return []
+    choices = {x: Counter(own[logged == x].tolist()).most_common(1)[0][0] for x in seen.tolist()}
+    return [Change((ACTION,), choices=choices)] if len({*choices.values()}) == len(choices) else []
 
 
 def _promising_trials(rounds: Sequence["_Round"], fits: bool) -> Iterator[list[Trial]]:
@@ -124,11 +140,21 @@ def _confirmed(case: Disagreement, mistakes: Mistakes, trials: Iterable[Trial]) 
     """Give the findings of the first trial that mends the log, and of others that the log fits as well."""
     manifest, findings, kinds = mistakes.manifest, list[LogFinding](), set[object]()
     for trial in trials:
-        parts = [(x, name, mistakes.centre(name)) for x in trial for name in x.tensors]
+        corrected = changed(case.log, trial)
+        # A later change may only have undone a wrong hint.
+        same = {
+            name
+            for name, x in case.log.values.items()
+            if np.allclose(x, corrected.values[name], 1e-4, 0, True)
+        }
+        parts = [(x, name, mistakes.centre(name)) for x in trial for name in x.tensors if name not in same]
         kind = tuple((name, cause_of(manifest, x, name, centre)) for x, name, centre in parts)
-        if kind in kinds or len(kinds) == _MOST_ALTERNATIVES:
+        if not parts or kind in kinds or len(kinds) == _MOST_ALTERNATIVES:
             continue
-        if mended := case.mended(changed(case.log, trial)):
+        if mended := case.mended(corrected):
+            fewer = (x for count in range(1, len(trial)) for x in itertools.combinations(trial, count))
+            if simpler := next(filter(None, (_confirmed(case, mistakes, [x]) for x in fewer)), None):
+                return findings or simpler
             for (change, name, centre), (_, cause) in zip(parts, kind, strict=True):
                 text = f"{'Or: ' if kinds else ''}{what_happened(manifest, change, name, centre)}"
                 text += f", as one of {len(parts)} mistakes" if len(parts) > 1 else ""

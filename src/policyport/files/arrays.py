@@ -18,7 +18,7 @@ from policyport.files.reading import open_archive
 
 _SCORES = "scores/"
 # Steps with real noise stand apart, since a policy with a deterministic action is read as taking that.
-_DRAWN = "drawn/"
+DRAWN = "drawn/"
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -52,7 +52,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 def write_trace(path: Path, trace: Trace) -> None:
     drawn = _to_arrays(trace.drawn) if trace.drawn else {}
-    write_arrays(path, _to_arrays(trace) | {_DRAWN + name: array for name, array in drawn.items()})
+    write_arrays(path, _to_arrays(trace) | {DRAWN + name: array for name, array in drawn.items()})
 
 
 def _to_arrays(trace: Trace) -> Arrays:
@@ -76,7 +76,7 @@ class Recording:
 
         An observation may be infinite where `observation_space` allows that, and anywhere if none is given.
         """
-        drawn = {name.removeprefix(_DRAWN): x for name, x in self.arrays.items() if name.startswith(_DRAWN)}
+        drawn = {name.removeprefix(DRAWN): x for name, x in self.arrays.items() if name.startswith(DRAWN)}
         try:
             trace = _from_arrays(self.arrays, signature, observation_space)
             if EPISODE_START not in drawn:

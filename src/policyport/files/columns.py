@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -39,13 +40,14 @@ class Columns:
         specs = {spec.name: spec for spec in (*beside, *signature.step_inputs, *signature.step_outputs)}
         if unknown := [name for name in self.mapped if name not in specs]:
             raise InputError(f"--column names {unknown[0]}, which is none of: {', '.join(specs)}.")
-        if TIME not in self.mapped and all(_key(name) != TIME for name in self.table.arrays):
-            del specs[TIME]  # a date is no fault
+        optional = [specs.pop(x.name) for x in beside[1:] if specs[x.name] is x and x.name not in self.mapped]
         found = {name: array for name, spec in specs.items() if (array := self._tensor(spec)) is not None}
         if len(lengths := {len(array) for array in found.values()}) > 1:
             raise InputError(f"The arrays of {self.table.path} differ in length: {sorted(lengths)}.")
-        if EPISODE_START not in found and EPISODE in found:
-            found[EPISODE_START] = np.diff(found[EPISODE], prepend=np.nan) != 0
+        for spec in optional:
+            with suppress(InputError):  # a date or a remark may have such a name too
+                if (array := self._tensor(spec)) is not None and {len(array)} == lengths:
+                    found[spec.name] = array
         return found
 
     def lacking(self, spec: TensorSpec, column: str = "") -> InputError:

@@ -1,7 +1,9 @@
 """Reading a log as named arrays: from .npz, Parquet, or CSV, whose dialect DuckDB finds."""
 
 import glob
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from policyport.files.arrays import read_arrays
 from policyport.files.reading import check_file, head
 
 _MOST_TITLE_ROWS = 50
+_NUMBER = re.compile(r"\W?[\d.,]+([eE][-+]?\d+)?")
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 # Asked apart, since with padding DuckDB would split decimal commas in order to get more columns.
 _DELIMITER = (
@@ -36,6 +39,7 @@ class Table:
     path: Path
     arrays: Arrays  # with a row for each step
     texts: dict[str, str] = field(default_factory=dict)  # of each other column: a cell that is no number
+    may_be_cut: bool = False  # in its last number, since no line end follows that
 
     @property
     def names(self) -> list[str]:
@@ -88,35 +92,40 @@ def _sorted_out(path: Path, arrays: Arrays) -> Table:
 
 
 def _from_text(path: Path, cells: Any) -> Table:
-    above, names = _header(path, cells)
+    above, names = _header(path, cells.limit(_MOST_TITLE_ROWS).fetchall())
     columns = {column: name for column, name in zip(cells.columns, names, strict=True) if name}
-    rows = cells.limit(2**62, above).filter(" OR ".join(f"cell({x}) IS NOT NULL" for x in columns))
+    rows = cells.limit(2**62, above).filter(f"trim(concat({', '.join(columns)})) <> ''")
+    numbers, texts = rows.select(_each(columns, "try_cast({x} AS DOUBLE)")).fetchnumpy(), {}
+    if odd := [column for column in columns if np.ma.is_masked(numbers[column])]:
+        numbers |= rows.select(_each(odd, "number({x})")).fetchnumpy()
+        texts = _texts(rows, odd)
+    arrays = {name: _plain(numbers[column]) for column, name in columns.items() if column not in texts}
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        is_cut = file.read() not in b"\r\n"
+    if is_cut and arrays and np.isnan(list(arrays.values())[-1][-1]):  # before its last cell
+        arrays, is_cut = {name: x[:-1] for name, x in arrays.items()}, False
+    return Table(path, arrays, {columns[column]: text for column, text in texts.items()}, is_cut)
 
-    def each(expression: str) -> str:
-        return ", ".join(f"{expression.format(x=column)} AS {column}" for column in columns)
 
-    numbers = rows.select(each("number({x})")).fetchnumpy()
-    # 1,234 is a fraction only in a file that shows decimal commas elsewhere.
-    doubt = "first({x}) FILTER (number({x}) IS NULL), first({x}) FILTER (may_group_thousands({x}))"
+def _each(columns: Iterable[str], expression: str) -> str:
+    return ", ".join(f"{expression.format(x=column)} AS {column}" for column in columns)
+
+
+def _texts(rows: Any, columns: Sequence[str]) -> dict[str, str]:
+    """Find a cell that is no number in each column. 1,234 is one only if others show decimal commas."""
+    doubts = "first({x}) FILTER (number({x}) IS NULL), first({x}) FILTER (may_group_thousands({x}))"
     proof = "bool_or(contains({x}, ',') AND NOT may_group_thousands({x}) AND number({x}) IS NOT NULL)"
-    (found,) = rows.aggregate(each(f"list_value({doubt}, {proof}::VARCHAR)")).fetchall()
+    (found,) = rows.aggregate(_each(columns, f"list_value({doubts}, {proof}::VARCHAR)")).fetchall()
     has_decimal_commas = any(is_shown == "true" for *_, is_shown in found)
-    texts = {
-        name: text
-        for name, (word, ambiguous, _) in zip(columns.values(), found, strict=True)
-        if (text := word or (None if has_decimal_commas else ambiguous))
-    }
-    arrays = {name: _plain(numbers[column]) for column, name in columns.items() if name not in texts}
-    return Table(path, arrays, texts)
+    texts = (word or (None if has_decimal_commas else ambiguous) for word, ambiguous, _ in found)
+    return {column: text for column, text in zip(columns, texts, strict=True) if text}
 
 
-def _header(path: Path, cells: Any) -> tuple[int, Sequence[str]]:
+def _header(path: Path, top: Sequence[Sequence[str | None]]) -> tuple[int, Sequence[str]]:
     """Find the row of names: the fullest above the numbers. Also gives how many rows lie above those."""
-    top = cells.limit(_MOST_TITLE_ROWS)
-    words = [[(cell or "").strip(" #\t") for cell in row] for row in top.fetchall()]
-    parsed = top.select(", ".join(f"isfinite(number({x}))" for x in cells.columns)).fetchall()
-    filled = (sum(map(bool, row)) for row in words)
-    is_data = [2 * row.count(True) > count for row, count in zip(parsed, filled, strict=True)]
+    words = [[(cell or "").strip(" #\t") for cell in row] for row in top]
+    is_data = [2 * sum(bool(_NUMBER.fullmatch(x)) for x in row) > sum(map(bool, row)) for row in words]
     above = is_data.index(True) if any(is_data) else 0
     if not above:
         raise InputError(

@@ -54,7 +54,7 @@ def keep_argmax_axes(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
         if node.op_type in ("ArgMax", "ArgMin") and not node.attributes.get_int("keepdims", 1):
             axes = ir.node(
-                "Constant", [], {"value": ir.tensor(np.int64([node.attributes.get_int("axis", 0)]))}
+                "Constant", [], {"value": ir.tensor(np.array([node.attributes.get_int("axis", 0)], np.int64))}
             )
             kept = ir.node(
                 node.op_type,

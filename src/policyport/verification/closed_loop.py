@@ -41,6 +41,7 @@ class ClosedLoop:
     manifest: Manifest
     episodes: int
     target_return: float | None
+    commands: Sequence[tuple[float, ...]] = ()  # in a scene, instead of those that the controller suggests
 
     @property
     def max_steps(self) -> int:
@@ -70,17 +71,17 @@ class ClosedLoop:
 
         In a scene, the seed also chooses the command.
         """
-        commands = [DEFAULT_COMMAND, *self._other_commands]
+        commands = [DEFAULT_COMMAND, *self.other_commands]
         return self._commanded(runner, seed, max_steps, commands[seed % len(commands)])
 
     def other_walks(self, runner: Runner) -> list[Walk]:
-        episodes = (self._commanded(runner, 0, MAX_EPISODE_STEPS, x) for x in self._other_commands)
+        episodes = (self._commanded(runner, 0, MAX_EPISODE_STEPS, x) for x in self.other_commands)
         return [episode.walk for episode in episodes if episode.walk]
 
     @property
-    def _other_commands(self) -> list[tuple[float, ...]]:
+    def other_commands(self) -> list[tuple[float, ...]]:
         controller = self.manifest.controller
-        return other_commands(controller) if controller and self.env.is_scene else []
+        return list(self.commands or other_commands(controller)) if controller and self.env.is_scene else []
 
     def _commanded(self, runner: Runner, seed: int, max_steps: int, command: Sequence[float]) -> Episode:
         policy = Policy(self.manifest, runner, seed)

@@ -34,6 +34,7 @@ from policyport.workflows.trust import require_trusted
 
 _log = logging.getLogger(__name__)
 _CHUNK = 256  # steps
+_WORST_FIRST = ("worse", "undecided", "no worse", "better", "same")
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ def compare(
         env: A Gymnasium id, a factory, an environment or a MuJoCo scene, in which to compare the returns.
         trace: A trace or a log, on whose readings to compare the actions.
         columns: For a tensor that `trace` names otherwise: its columns, or a pattern such as "q_{}".
-        target: Which file of each acts. By default one whose precision changed, or else the ONNX file.
+        target: Which file of each acts. By default the ONNX file and each in lower precision, of which
+            the worst counts.
         max_loss: The share of the old policy's gain over a random one that still counts as no worse.
         trust: Compile and run the bundles' C even if this machine did not write it.
 
@@ -106,47 +108,77 @@ def compare(
         raise InputError(f"--max-loss must be a share between 0 and 1, such as 0.03, not {max_loss!r}.")
     with quiet(), ExitStack() as closing, np.errstate(all="ignore"):
         before, after = bundles = [closing.enter_context(open_bundle(path)) for path in (old, new)]
-        target = target or _target_for(before, after)
         for bundle in bundles:
             require_policy(bundle.manifest)
-            for name in (ONNX.name, target):
-                bundle.require_target(name)
-            require_trusted(bundle, [target], trust)
+            bundle.check()
+            bundle.require_target(target or ONNX.name)
         graphs = read_graph(before.folder / ONNX.path), read_graph(after.folder / ONNX.path)
         changes = differences(before.manifest, after.manifest, graphs)
         if breaking := ", ".join(change.name for change in changes if change.breaks_callers):
-            return Comparison(
-                "incompatible", f"The program around it must change: {breaking}.", changes, target
-            )
-        players = [Player(x.manifest, open_target(target, x.folder, x.manifest)) for x in bundles]
-        checks = (
-            CheckOptions(closing.enter_context(opened(env, x.manifest)), target_return=target_return)
-            for x in bundles
-        )
-        loops = [
-            loop for x, check in zip(bundles, checks, strict=True) if (loop := check.closed_loop(x.manifest))
-        ]
-        real = (
+            reason = f"The program around it must change: {breaking}."
+            return Comparison("incompatible", reason, changes, target or ONNX.name)
+        loops = _loops(bundles, env, target_return, closing)
+        logs = (
             [read_log(Columns(read_table(as_path(trace)), before.manifest, columns or {}))] if trace else []
         )
-        real += [_as_log(played_steps(loops[0], players[0].runner), before)] if loops else []
-        stored = [_as_log(steps, x) for x in bundles for steps in (x.trace(), x.trace().drawn) if steps]
-        _log.info("Comparing the actions")
-        gaps = [_gaps(players, log) for log in (*real, *stored)]
-        actions = _by_element(players[0], np.concatenate([x for x, _ in gaps[: len(real) or None]]))
-        is_alike = max(error for _, error in gaps) <= min(stored_report(x).tolerance for x in bundles)
-        found = Comparison("undecided", "", changes, target, actions)
-        if is_alike and not any(change.part == "gains" for change in changes):
-            return replace(found, verdict="same", reason="The two take the same actions.")
-        if not loops:
-            cause = "The gains differ" if is_alike else "The actions differ"
-            return replace(found, reason=f"{cause}. Pass --env, to learn whether that is for the worse.")
+        results = []
+        for name in (
+            [target]
+            if target
+            else dict.fromkeys([ONNX.name, *after.manifest.reduced, *before.manifest.reduced])
+        ):
+            found = Comparison("undecided", "", changes, name)
+            results.append(_judged(found, bundles, _players(bundles, name, trust), logs, loops, max_loss))
+        return min(results, key=lambda result: _WORST_FIRST.index(result.verdict))
+
+
+def _loops(
+    bundles: Sequence[Bundle], env: Any, target_return: float | None, closing: ExitStack
+) -> list[ClosedLoop]:
+    """Give each policy the environment as it takes it. In a scene, both follow the commands of both."""
+    checks = [
+        CheckOptions(closing.enter_context(opened(env, x.manifest)), target_return=target_return)
+        for x in bundles
+    ]
+    loops = [
+        loop for x, check in zip(bundles, checks, strict=True) if (loop := check.closed_loop(x.manifest))
+    ]
+    commands = list(dict.fromkeys(command for loop in loops for command in loop.other_commands))
+    return [replace(loop, commands=commands) for loop in loops]
+
+
+def _players(bundles: Sequence[Bundle], target: str, trust: bool) -> list[Player]:
+    """Open each bundle's target, or its ONNX file where it lacks that."""
+    extras, players = bundles[0].manifest.signature.having(Role.EXTRA), []
+    for bundle in bundles:
+        name = target if target in bundle.manifest.targets else ONNX.name
+        require_trusted(bundle, [name], trust)
+        players.append(Player(bundle.manifest, open_target(name, bundle.folder, bundle.manifest), extras))
+    return players
+
+
+def _judged(
+    found: Comparison,
+    bundles: Sequence[Bundle],
+    players: Sequence[Player],
+    logs: Sequence[Log],
+    loops: Sequence[ClosedLoop],
+    max_loss: float,
+) -> Comparison:
+    _log.info(f"Comparing the actions in {found.target}")
+    real = [*logs, *(_as_log(played_steps(loop, players[0].runner), bundles[0]) for loop in loops[:1])]
+    stored = [_as_log(steps, x) for x in bundles for steps in (x.trace(), x.trace().drawn) if steps]
+    gaps = [_gaps(players, log) for log in (*real, *stored)]
+    shown = np.concatenate([x for x, _ in gaps[: len(real) or None]])[:, : stored[0].values[ACTION].shape[1]]
+    found = replace(found, actions=_by_element(players[0], shown))
+    is_alike = max(error for _, error in gaps) <= min(stored_report(x).tolerance for x in bundles)
+    # Other gains move the robot otherwise, and other limits may show only in steps that were not tried.
+    if is_alike and not any(change.part in ("gains", "controller") for change in found.changes):
+        return replace(found, verdict="same", reason="The two take the same actions.")
+    if loops:
         return _by_return(found, players, loops, max_loss)
-
-
-def _target_for(old: Bundle, new: Bundle) -> str:
-    shared = [name for name in old.manifest.targets if name in new.manifest.targets]
-    return next((x for x in shared if old.manifest.reduced.get(x) != new.manifest.reduced.get(x)), ONNX.name)
+    cause = "The controllers' settings" if is_alike else f"The outputs of {found.target}"
+    return replace(found, reason=f"{cause} differ. Pass --env, to learn whether that is for the worse.")
 
 
 def _as_log(trace: Trace, bundle: Bundle) -> Log:

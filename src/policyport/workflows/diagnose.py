@@ -79,10 +79,15 @@ def diagnose(
 
 def readings_of(bundle: Bundle, model: ir.Model, log: Log) -> Readings:
     _log.info("Judging the readings")
-    report, real = stored_report(bundle), None
+    report, trace, real = stored_report(bundle), bundle.trace(), None
+    if len(trace) == len(log) and all(
+        np.array_equal(x.ravel(), log.values[name].ravel()) for name, x in trace.inputs.items()
+    ):
+        return Readings(
+            log, notes=["Not checked: the readings of the bundle's own trace, many of which are made up."]
+        )
     if not report.readings and (report.env or Witness.RECORDING in report.first_witnesses):
-        trace = bundle.trace()  # whose real steps come first, and are followed by made-up ones
-        real = trace.take(np.arange(len(trace) // 3))
+        real = trace.take(np.arange(len(trace) // 3))  # its real steps come first
     return judge_readings(bundle.manifest, log, known_readings(bundle.manifest, model, report.readings, real))
 
 
@@ -102,13 +107,6 @@ def _judge_actions(
     _log.info("Replaying the log")
     referee = Referee(Player(manifest, open_target(ONNX.name, bundle.folder, manifest)), limit, reduced)
     found = referee.judge(log, _PATIENCE)
-    if log.lacks_noise and not found.holds:
-        return (
-            [],
-            [],
-            0,
-            ["Not checked: the actions, since the policy draws them and the log lacks its noise."],
-        )
     if reduced:
         notes.append(
             f"Actions may be off by {reduced:g}, as the bundle's lower precision may. --tolerance narrows "
@@ -122,6 +120,13 @@ def _judge_actions(
         )
     findings = [] if found.holds else _causes(Disagreement(referee, log, found), model, readings.fixes)
     explained = [x for x in findings if x.cause != NONE_FOUND]
+    if log.lacks_noise and findings and not explained:
+        return (
+            [],
+            [],
+            0,
+            ["Not checked: the actions, since the policy draws them and the log lacks its noise."],
+        )
     return explained, [] if explained else findings, int(found.is_judged.sum()), notes
 
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from policyport.bundle.reading import CONVERTED_LINE_ENDS, Bundle, open_bundle
 from policyport.contract.errors import InputError
 from policyport.contract.findings import Level, not_checked, note
-from policyport.contract.manifest import MANIFEST_FILE, Manifest
+from policyport.contract.manifest import MANIFEST_FILE
 from policyport.contract.precision import steps_file
 from policyport.contract.reference import DEFAULT_TOLERANCE, Witness
 from policyport.contract.signature import Role
@@ -83,7 +82,9 @@ def verify(
         _require_intact(stored, tolerance or DEFAULT_TOLERANCE)
         manifest, earlier = stored.manifest, stored_report(stored)
         tolerance = earlier.tolerance if tolerance is None else tolerance
-        given, log = _read(as_path(trace), manifest, columns or {}) if trace else (None, None)
+        is_log = trace and manifest.kind == "policy"
+        table = Columns(read_table(as_path(trace)), manifest, columns or {}) if trace and is_log else None
+        given, log = _read(table) if table else (Recording.read(as_path(trace)) if trace else None, None)
         checks = CheckOptions(environment, tolerance, episodes, target_return, given)
         chosen = target_names(target) if target else list(manifest.targets)
         for name in dict.fromkeys(["onnx", *chosen]):
@@ -94,9 +95,14 @@ def verify(
         runners = {name: _open(stored, name, chosen, hardware.of(name)) for name in chosen}
         share = share_of(runners.get("onnx"))
         report = None if log and not given else _replayed(stored, checks, runners)
-        if log and not (report and report.passed) and is_inexact(log, bool(manifest.signature.state_pairs)):
+        if (
+            table
+            and log
+            and not (report and report.passed)
+            and is_inexact(log, bool(manifest.signature.state_pairs))
+        ):
             report = _replayed(stored, replace(checks, recording=None), runners)
-            check_log(stored, log, runners, report)
+            check_log(table, runners, report)
         assert report is not None  # a log is either exact or not
         report.add(*(unusual_readings(stored, log) if log else ()))
     if trace:
@@ -113,12 +119,9 @@ def verify(
     return report
 
 
-def _read(path: Path, manifest: Manifest, mapped: ColumnMap) -> tuple[Recording | None, Log | None]:
-    """Read a file as a trace, unless it has gaps or no start; and as a log, unless it is a model's."""
-    if manifest.kind == "model":
-        return Recording.read(path), None
-    columns = Columns(read_table(path), manifest, mapped)
-    log = read_log(columns)
+def _read(columns: Columns) -> tuple[Recording | None, Log]:
+    """Read a table as a log, and also as a trace unless it has gaps or no start."""
+    log, manifest, path = read_log(columns), columns.manifest, columns.table.path
     if ACTION not in log.values:
         raise InputError(
             f"{columns.lacking(manifest.signature.having(Role.ACTION)[0])} To judge readings alone, use "
