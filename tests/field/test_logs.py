@@ -95,7 +95,7 @@ def test_verify_refuses_actions_that_are_not_finite(robot, clean, tmp_path):
 def test_rounding_hides_no_fault_in_an_extra_output_or_in_the_draws(tmp_path):
     subject, drawing = all_policies()["module-sampling"](tmp_path), tmp_path / "out"
     policyport.export(subject.source, drawing, **subject.options)
-    for bundle, name in ((ROOT / "tests/bundles/format-1", "value"), (drawing, "drawn/action")):
+    for bundle, name in ((ROOT / "tests/bundles/format-1", "value"), (drawing, "drawn/action_torque")):
         trace = {
             key: x.round(5) if x.dtype == "f4" else x for key, x in np.load(bundle / "trace.npz").items()
         }

@@ -16,6 +16,7 @@ from policyport.contract.manifest import Manifest
 from policyport.runtime.hardware import Hardware
 from policyport.runtime.runners import open_policy
 from tests.conftest import release_folder
+from tests.serving.servers import running
 from tests.support import AVAILABLE, assert_same_action, manifest_of
 
 OBS = np.float32([0.3, -0.2, 1.5])
@@ -81,6 +82,12 @@ def test_a_policy_says_what_its_provider_took(bundle):
     assert policyport.load(bundle).provider_share is None
     share = policyport.load(bundle / "policy.onnx", provider="CPUExecutionProvider").provider_share
     assert share.taken == share.nodes > 0
+
+
+def test_a_server_takes_threads_and_a_provider(bundle, network):
+    with running(bundle, "--threads", 2, "--provider", "cpu") as server:
+        reply = server.request("POST", "/v1/models/policy:predict", {"instances": [OBS.tolist()]})[1]
+    assert_same_action(np.float32(reply["predictions"][0]), network(torch.tensor(OBS)).detach().numpy())
 
 
 @pytest.mark.slow

@@ -115,9 +115,7 @@ def _judge_actions(
     if log.rounding:
         notes.append(f"The log is rounded to {log.rounding}, which the comparison of actions allows for.")
     if vague := int((~found.is_judged).sum()):
-        notes.append(
-            f"In {vague:,} steps, gaps, rounding or an unknown state leave the action too open to judge."
-        )
+        notes.append(f"Gaps, rounding or an unknown state leave {vague:,} of the actions too open to judge.")
     findings = [] if found.holds else _causes(Disagreement(referee, log, found), model, readings.fixes)
     explained = [x for x in findings if x.cause != NONE_FOUND]
     if log.lacks_noise and findings and not explained:

@@ -103,11 +103,10 @@ def test_verify_replays_a_recording_in_a_file_that_was_accepted_by_its_return(ac
 
 
 def test_a_layer_that_loses_the_return_is_raised(tmp_path):
-    with pytest.warns(UserWarning, match="stay above int8"):
-        report = export(balancer(30), tmp_path, head="argmax", to=["tflite"])
+    report = export(balancer(60), tmp_path, head="argmax", to=["tflite"])
     figures = report.precision["tflite"]
-    assert figures["tries"] > 1 and "int8" not in figures["layers"].values()
-    assert any("[64, 64] in float16" in note for note in report.notes)
+    assert figures["tries"] > 1 and figures["layers"]["2"] == "int8 weights"
+    assert any("2 in int8 weights" in note for note in report.notes)
     assert mean_return(policyport.load(tmp_path, "tflite").act, short_cartpole()) == 100
 
 

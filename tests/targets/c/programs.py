@@ -115,6 +115,8 @@ def reductions(new):
         "argmax_first_of_ties": ops.argmax(ops.floor(x), 1),
         "softmax": ops.softmax(x * 5),
         "short_softmax": ops.softmax(x, 0),
+        "long_softmax": ops.softmax(new(31, 75) * 30),
+        "masked_long_softmax": ops.softmax(new(2, 64) + np.where(np.arange(64) % 3, 0, -np.inf)),
         "max_pool": ops.max_pool(image, (3, 3), (2, 2), [(1, 1), (0, 1)]),
         "avg_pool": ops.avg_pool(image, (2, 3), (1, 2)),
         "one_channel_pool": ops.max_pool(new(1, 6, 6, 1), (2, 2), (2, 2)),

@@ -100,6 +100,7 @@ def assert_same(run, inputs):
 def test_wide_inputs_keep_14_bits(run, change):
     inputs = with_floats(change)
     outputs, span = run(inputs), max(np.ptp(np.append(x, 0)) for x in inputs.values() if x.dtype == FLOAT)
+    span = span or 1e-3  # zeros leave only float32's own rounding of the activation
     for name, expected in PROGRAM.run(inputs).items():
         if name.startswith("wide"):  # whose first channel adds up to 256 errors of half a step, all at worst
             errors = np.abs(outputs[name] - expected)

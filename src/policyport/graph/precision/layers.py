@@ -119,7 +119,8 @@ def _weights_of(node: Node) -> Value | None:
         return None
     if weights.const is None or weights.dtype != FLOAT:
         return None
-    is_formula = weights.size < _SMALLEST_TABLE and np.array_equal(weights.const, weights.const.round())
+    is_named = bool(node.layer or weights.name)
+    is_formula = not is_named and np.array_equal(weights.const, weights.const.round())
     return None if is_formula else weights  # as in a controller's sums of a quaternion's products
 
 
