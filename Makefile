@@ -51,7 +51,8 @@ test-old-tianshou: .venvs/tianshou-0.5 .venvs/tianshou-1.2
 test-lerobot: .venvs/lerobot
 	.venvs/lerobot/bin/python $(PYTEST) tests/sources/lerobot
 
-test-consumers: .venv/.installed $(addprefix .releases/,$(ENGINES)) .releases/javascript
+test-consumers: .venv/.installed $(addprefix .releases/,$(ENGINES)) .releases/javascript .releases/android \
+		$(addprefix .venvs/,tflite-runtime-2.14 litert-1.0.1 litert-1.4.0 platformio)
 	$(BIN)/python $(PYTEST) tests/consumers
 
 check-installs: | $(UV)
@@ -87,3 +88,6 @@ $(UV):
 
 .releases/javascript:
 	npm install --silent --prefix $@ $(JAVASCRIPT) || { rm -rf $@; exit 1; }
+
+.releases/android:
+	tests/consumers/install-system $@

@@ -17,6 +17,11 @@ nav:
       - docs/facts.md
       - docs/verification.md
       - docs/troubleshooting.md
+  - Tutorials:
+      - docs/tutorials/tianshou-to-server.md
+      - docs/tutorials/tf-agents-to-android.md
+      - docs/tutorials/legged-robot-to-c.md
+      - docs/tutorials/lerobot-to-c.md
   - Sources:
       - docs/stable-baselines3.md
       - docs/tianshou.md

@@ -1,4 +1,4 @@
-"""The WebAssembly module in Deno and Bun, and through bundlers."""
+"""The WebAssembly module in Firefox, Deno and Bun, and through bundlers."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import torch
 import policyport
 from tests.conftest import ROOT
 from tests.policies.modules import mlp
-from tests.targets.wasm.engines import run_in_chromium
+from tests.targets.wasm.engines import FIREFOX, run_in_chromium, run_in_firefox
 
 pytestmark = [pytest.mark.consumers, pytest.mark.xdist_group("javascript consumers")]
 
@@ -60,6 +60,11 @@ def assert_acts(action):
 @pytest.mark.parametrize("command", [("deno", "run", "--allow-read"), ("bun", "run")], ids=lambda x: x[0])
 def test_another_runtime(project, command):
     assert_acts(json.loads(tool(project, *command, "print.mjs").stdout))
+
+
+@pytest.mark.skipif(not FIREFOX, reason="needs Firefox")
+def test_firefox(project):
+    assert_acts(run_in_firefox(project / "main.mjs"))
 
 
 def test_deno_sees_the_types(project):

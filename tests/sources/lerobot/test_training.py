@@ -1,10 +1,7 @@
-"""Policies that LeRobot has trained: the example, and lower precision by the return."""
+"""Policies that LeRobot has trained: the tutorial, and lower precision by the return."""
 
-import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,20 +10,15 @@ import torch
 
 import policyport
 from tests.sources.lerobot.policies import SCENE, STATE, trained
+from tests.tutorials import follow
 
 EXAMPLE = Path(__file__).parents[3] / "examples/lerobot"
 
 
 @pytest.mark.xdist_group("example")
-def test_the_example_goes_from_the_training_command_to_c(tmp_path):
-    variables = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "HF_HUB_OFFLINE": "1",
-    }
-    command = [EXAMPLE / "run.sh", tmp_path, "20"]
-    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    assert "Verified" in result.stdout and re.search(r"\d\.\d\d from the goal\n$", result.stdout)
+def test_the_tutorial_goes_from_the_training_command_to_c(tmp_path):
+    printed = follow("lerobot-to-c.md", tmp_path, {"--steps=3000": "--steps=20"})
+    assert "Verified" in printed and re.search(r"\d\.\d\d from the goal\n$", printed)
 
 
 def test_int8_is_calibrated_on_plans_and_accepted_by_the_return(tmp_path):

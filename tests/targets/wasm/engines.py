@@ -1,4 +1,4 @@
-"""Running a JavaScript module in Node, and in headless Chromium from a static server on loopback."""
+"""Running a JavaScript module in Node, and in a headless browser from a static server on loopback."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import tempfile
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 NODE = shutil.which("node")
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -19,6 +20,14 @@ _FLAGS = (
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     *(["--no-sandbox"] if os.geteuid() == 0 else []),
 )
+FIREFOX = next(filter(None, map(shutil.which, ("firefox", "firefox-esr"))), None)
+_FIREFOX_PREFERENCES = """
+user_pref("network.dns.disabled", true);
+user_pref("network.trr.mode", 5);
+user_pref("network.proxy.type", 0);
+user_pref("network.captive-portal-service.enabled", false);
+user_pref("network.connectivity-service.enabled", false);
+"""  # so that it reaches nothing but the page
 _PAGE = """<!doctype html><body><script type="module">
 const outcome = await import("./%s").then((script) => script.default()).then(
   (result) => ({ result }), (error) => ({ error: error.stack ?? `${error}` }));
@@ -36,7 +45,16 @@ def run_in_node(script, timeout=120):
     return json.loads(done.stdout.rstrip().rpartition("\n")[2])
 
 
-def run_in_chromium(script, timeout=120, precise_clock=False):
+def _chromium(profile):
+    return [CHROMIUM, *_FLAGS, f"--user-data-dir={profile}"]
+
+
+def _firefox(profile):
+    (Path(profile) / "user.js").write_text(_FIREFOX_PREFERENCES)
+    return [FIREFOX, "--headless", "--no-remote", "--profile", profile]
+
+
+def _run_in_browser(browser_command, script, timeout=120, precise_clock=False):
     """Call the default export of the module `script`, whose folder is served, and return its result."""
     outcomes = queue.Queue()
 
@@ -63,7 +81,7 @@ def run_in_chromium(script, timeout=120, precise_clock=False):
     ):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/{page.name}"
-        command = [CHROMIUM, *_FLAGS, f"--user-data-dir={profile}", address]
+        command = [*browser_command(profile), address]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as browser:
             try:
                 outcome = outcomes.get(timeout=timeout)
@@ -73,3 +91,7 @@ def run_in_chromium(script, timeout=120, precise_clock=False):
     if "error" in outcome:
         raise RuntimeError(outcome["error"])
     return outcome["result"]
+
+
+run_in_chromium = partial(_run_in_browser, _chromium)
+run_in_firefox = partial(_run_in_browser, _firefox)
