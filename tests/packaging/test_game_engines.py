@@ -25,12 +25,12 @@ from tests.support import manifest_of
 pytestmark = pytest.mark.xdist_group("deploy")
 
 AGREED = {"godot": {"scale_actions": True, "shift_choices": "true"}, "unity": {"shift_choices": True}}
-# The ops that a file may hold. Each is in the table of Sentis 2.1's manual.
+# The ops that a file may hold. Each is in the table of Sentis 2.1's manual, or in its importer.
 SENTIS_OPS = """
     Abs Add And ArgMax AveragePool Cast Concat Constant Conv Cos Div Elu Equal Exp Expand Floor Gather
     Identity LeakyRelu Less LessOrEqual Log MatMul Max MaxPool Min Mul Neg Not Or Pad Pow RandomNormalLike
-    RandomUniformLike Range ReduceMax ReduceSum Relu Reshape Round Shape Sigmoid Sin Slice Softmax Sqrt Sub
-    Tanh Transpose Where
+    RandomUniformLike Range ReduceMax ReduceSum Relu Reshape Round Shape Sigmoid Sin Slice Softmax Sqrt
+    Squeeze Sub Tanh Transpose Where
 """.split()  # noqa: SIM905
 
 
