@@ -73,6 +73,12 @@ def _allowances(log: Log, judged: int) -> Iterator[Finding]:
             f"The log's action is NaN or empty in {lost.sum():,} steps whose readings are sound, first at "
             f"step {lost.argmax()}. The policy gives none such. Check how the actions are logged."
         )
+    for name, gaps in log.gaps.items():
+        if 2 * (steps := gaps.any(axis=1)).sum() > len(log):
+            raise InputError(
+                f"{name} is NaN, empty or an infinity outside its space in {steps.sum():,} of the log's "
+                f"{len(log):,} steps, first at step {steps.argmax()}. Check how it is read and logged."
+            )
     if 2 * judged < len(log):
         raise InputError(
             f"The log leaves the action too open to judge in {len(log) - judged:,} of its {len(log):,} "
