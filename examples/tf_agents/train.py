@@ -34,6 +34,7 @@ def main(folder: str, steps: int) -> None:
         collect()
         train(next(batches)[0])
     PolicySaver(agent.policy).save(folder)
+    print(f"Saved the policy in {folder}.")
 
 
 if __name__ == "__main__":
