@@ -94,8 +94,9 @@ def find_layers(program: Program) -> list[WeightLayer]:
     for node, runs in _with_runs(program):
         if (weights := _weights_of(node)) is not None:
             readers.setdefault(weights, {})[node] = runs
+    learned = {weights: nodes for weights, nodes in readers.items() if not _is_formula(weights)}
     layers, counts = [], Counter[str]()
-    for weights, nodes in readers.items():
+    for weights, nodes in (learned or readers).items():
         origin = next(node.layer or weights.name or node.op for node in nodes)
         counts[name := origin.removeprefix("policy.")] += 1  # under which a module is traced
         name += f" #{counts[name]}" if counts[name] > 1 else ""
@@ -117,11 +118,13 @@ def _weights_of(node: Node) -> Value | None:
         weights = node.inputs[0]
     else:
         return None
-    if weights.const is None or weights.dtype != FLOAT:
-        return None
-    is_named = bool(node.layer or weights.name)
-    is_formula = not is_named and np.array_equal(weights.const, weights.const.round())
-    return None if is_formula else weights  # as in a controller's sums of a quaternion's products
+    return weights if weights.const is not None and weights.dtype == FLOAT else None
+
+
+def _is_formula(weights: Value) -> bool:
+    """Return whether these are a few whole numbers, as in a controller's sums of a quaternion's products."""
+    assert weights.const is not None
+    return weights.size < _SMALLEST_TABLE and np.array_equal(weights.const, weights.const.round())
 
 
 def precisions_for(layer: WeightLayer, lowest: str, has_inputs: bool) -> list[str]:
