@@ -8,7 +8,7 @@ import torch
 import policyport
 from tests.field.planting import save_csv
 
-pytestmark = pytest.mark.xdist_group("field")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("field")]
 
 
 class Aim(gymnasium.Env):

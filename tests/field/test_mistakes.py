@@ -12,7 +12,7 @@ from tests.field.conftest import SETTINGS, Paddler
 from tests.field.planting import DEGREES, Deployment, causes, late, save_csv, save_npz, times
 from tests.policies.modules import mlp
 
-pytestmark = pytest.mark.xdist_group("field")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("field")]
 
 Q, QD, GYRO, QUAT = "obs_joint_position", "obs_joint_velocity", "obs_angular_velocity", "obs_orientation"
 POSE = np.array(SETTINGS["default_position"])
