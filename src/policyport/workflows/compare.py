@@ -221,6 +221,14 @@ def _by_element(player: Player, gaps: np.ndarray) -> list[ActionDifference]:
     ]
 
 
+def _verdict(change: ReturnDifference) -> str:
+    if change.low > 0:
+        return "better"
+    if change.low >= -change.limit:
+        return "no worse"
+    return "worse" if change.high < -change.limit else "undecided"
+
+
 def _by_return(
     found: Comparison, players: Sequence[Player], loops: Sequence[ClosedLoop], limit: float
 ) -> Comparison:
@@ -234,19 +242,10 @@ def _by_return(
             gain, pair = trial.gain(loss.episodes), [means["float32"], means["export"]]
             low, high = (loss.low * gain, loss.high * gain) if unit else (-loss.high * gain, -loss.low * gain)
             returns = ReturnDifference(pair[unit], pair[other], low, high, limit * gain, loss.episodes)
-            verdict = (
-                "better"
-                if low > 0
-                else "no worse"
-                if low >= -returns.limit
-                else "worse"
-                if high < -returns.limit
-                else "undecided"
-            )
             reason = (
                 f"The mean return goes from {returns.old:.5g} to {returns.new:.5g}. Over {loss.episodes:,} "
                 f"pairs of episodes the change lies between {low:+.3g} and {high:+.3g}, and "
                 f"{-returns.limit:+.3g} is no worse."
             )
-            return replace(found, verdict=verdict, reason=reason, returns=returns)
+            return replace(found, verdict=_verdict(returns), reason=reason, returns=returns)
     return replace(found, reason=f"Neither plays {loops[0].env.name} better than a random policy.")
