@@ -1,4 +1,4 @@
-"""The three kinds of network that a robot arm's policy is made of, each with the shape of its observation."""
+"""The kinds of network that a robot arm's policy is made of, each with the shape of its observation."""
 
 from itertools import pairwise
 
@@ -59,10 +59,21 @@ class UNetBlocks(nn.Module):
         return self.head(x).flatten(1)
 
 
+def separable_blocks():
+    """As in MobileNet: each depthwise convolution stands between two pointwise ones."""
+
+    def block():
+        depthwise = nn.Conv2d(192, 192, 3, padding=1, groups=192)
+        return nn.Conv2d(32, 192, 1), nn.ReLU(), depthwise, nn.ReLU(), nn.Conv2d(192, 32, 1)
+
+    return nn.Sequential(*block(), *block(), *block(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
 def networks():
     torch.manual_seed(0)
     return {
         "ResNet-18": (resnet18().eval(), (3, 192, 256)),
         "Transformer": (Encoder().eval(), (200, 256)),
         "U-Net blocks": (UNetBlocks().eval(), (256, 16)),
+        "Depthwise blocks": (separable_blocks().eval(), (32, 28, 28)),
     }

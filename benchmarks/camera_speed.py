@@ -4,6 +4,8 @@
 
 Install openvino and MNN to have them as peers in float32. In int8 the peers are onnxruntime and LiteRT, on
 the files that their own tools make. What FOLDER holds of an earlier run is not exported again.
+
+The limit of a second thread is measured in the same turns: two policies that share nothing, each on a core.
 """
 
 import importlib.util
@@ -11,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -66,13 +69,30 @@ ENGINES |= {name: x for name, x in (("openvino", openvino), ("MNN", mnn)) if imp
 ENGINES["C"] = ours("c")
 
 
+def side_by_side(bundle):
+    first, second, other_core = ours("c")(bundle, 1), ours("c")(bundle, 1), ThreadPoolExecutor(1)
+
+    def step(obs):
+        pending = other_core.submit(second, obs)
+        first(obs)
+        return pending.result()
+
+    return step
+
+
+def timed_export(source, out, **options):
+    start = time.perf_counter()
+    policyport.export(source, out, **options)
+    print(f"Exported {out.name} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+
+
 def in_int8(bundle, network, shape):
     """Each engine's step in int8, on one thread."""
     out = bundle.with_name(f"{bundle.name}-int8")
     if not out.exists():
         obs, trace = torch.randn(64, *shape), bundle.with_suffix(".npz")
         np.savez(trace, obs=obs, action=network(obs).detach(), episode_start=np.arange(64) == 0)
-        policyport.export(bundle, out, to=["c"], precision="int8", trace=trace, max_error=0.1)
+        timed_export(network, out, obs_shape=shape, to=["c"], precision="int8", trace=trace, max_error=0.1)
     steps, program = {"C": ours("c")(out, 1)}, lower(ir.load(bundle / "policy.onnx"), 1)
     for peer, target in PEERS.items():
         if not (out / f"int8.{target}").exists():
@@ -96,15 +116,13 @@ def milliseconds(steps, obs):
 
 def main(folder):
     torch.set_num_threads(1)
-    print(
-        f"| Network | Threads | {' | '.join(ENGINES)} | C over the fastest peer in float32 | C over one "
-        "thread |"
-    )
-    print("|---|" + "---:|" * (len(ENGINES) + 3))
+    columns = [*ENGINES, "C over the fastest peer in float32", "C over one thread", "The limit of that"]
+    print(f"| Network | Threads | {' | '.join(columns)} |\n|---|" + "---:|" * (len(columns) + 1))
     for name, (network, shape) in networks().items():
         bundle, obs = folder / name.split()[0], np.random.default_rng(0).standard_normal(shape, np.float32)
         if not bundle.exists():
-            policyport.export(network, bundle, obs_shape=shape, to=["tflite", "c"])
+            timed_export(network, bundle, obs_shape=shape, to=["c"])
+            policyport.export(bundle, bundle, to=["tflite"])
         expected = network(torch.from_numpy(obs[None]))[0].detach().numpy()
         steps = {
             (engine, n): open_engine(bundle, n) for n in (1, 2) for engine, open_engine in ENGINES.items()
@@ -113,16 +131,17 @@ def main(folder):
         for key, step in steps.items():
             np.testing.assert_allclose(step(obs), expected, atol=1e-3, err_msg=str(key))
         int8 = {(engine, "int8"): step for engine, step in in_int8(bundle, network, shape).items()}
-        times = milliseconds(steps | int8, obs)
+        times = milliseconds(steps | int8 | {("C", "twice"): side_by_side(bundle)}, obs)
         for threads in (1, 2):
             row = {engine: x for (engine, n), x in times.items() if n == threads}
             cells = " | ".join(f"{row[engine]:.2f} ms" if engine in row else "–" for engine in ENGINES)
             own = row.pop("C")
             gains = f"{min(row.values()) / own:.2f}× | {times['C', 1] / own:.2f}×"
-            print(f"| {name} | {threads} | {cells} | {gains} |", flush=True)
+            limit = 2 * times["C", 1] / times["C", "twice"] if threads > 1 else 1
+            print(f"| {name} | {threads} | {cells} | {gains} | {limit:.2f}× |", flush=True)
         fastest = min(x for (engine, n), x in times.items() if n == 1 and engine != "C")
         cells = " | ".join(f"{times[x, 'int8']:.2f} ms" if (x, "int8") in times else "–" for x in ENGINES)
-        print(f"| {name}, int8 | 1 | {cells} | {fastest / times['C', 'int8']:.2f}× | |", flush=True)
+        print(f"| {name}, int8 | 1 | {cells} | {fastest / times['C', 'int8']:.2f}× | | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,39 @@ def test_threads_act_like_the_original(target, network, bundle):
     assert_same_action(action, network(torch.tensor(OBS)).detach().numpy())
 
 
+@pytest.mark.slow
+def test_webassemblys_threads_share_the_rows_of_a_batch(network, bundle, tmp_path):
+    policyport.export(bundle, tmp_path, to=["wasm"])
+    policy = policyport.load(tmp_path, "wasm", threads=3)
+    for rows in (1, 2, 8):
+        obs = np.random.default_rng(rows).standard_normal((rows, 3), np.float32)
+        assert_same_action(policy.predict(obs)[0], network(torch.tensor(obs)).detach().numpy())
+
+
+COUNT_THREADS = """
+import os, sys, policyport
+
+policies = []
+for threads in (2, 5):
+    policies.append(policyport.load(sys.argv[1], "savedmodel", threads=threads))
+    print(len(os.listdir("/proc/self/task")))
+del os.environ["TF_OVERRIDE_GLOBAL_THREADPOOL"]
+policyport.load(sys.argv[1], "savedmodel", threads=2)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads as Linux lists them")
+def test_each_savedmodel_has_its_own_threads_or_says_why_not(bundle, tmp_path):
+    policyport.export(bundle, tmp_path, to=["savedmodel"])
+    done = subprocess.run(
+        [sys.executable, "-c", COUNT_THREADS, tmp_path], capture_output=True, text=True, check=False
+    )
+    before, after = map(int, done.stdout.split())
+    assert after - before == 5
+    assert "Set TF_OVERRIDE_GLOBAL_THREADPOOL=true before" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

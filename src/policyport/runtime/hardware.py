@@ -28,10 +28,6 @@ class Hardware:
         """Give what applies to one of several targets."""
         return self if target == "onnx" else replace(self, provider=None)
 
-    def require_one_thread(self, reason: str) -> None:
-        if self.threads > 1:
-            raise InputError(f"{reason} Leave out --threads, or choose the target onnx, tflite or c.")
-
 
 ONE_CORE = Hardware()
 

@@ -1,10 +1,13 @@
 """Runs SavedModels in TensorFlow."""
 
+import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from policyport.contract.errors import InputError
 from policyport.contract.manifest import Manifest
 from policyport.contract.targets import SAVEDMODEL
 from policyport.extras import require
@@ -13,20 +16,35 @@ from policyport.runtime.hardware import Hardware
 from policyport.runtime.runners import Runner
 from policyport.runtime.silence import native_silence
 
+# TensorFlow reads this once, as it starts. Without it, all sessions share the threads of the first.
+_OWN_THREADS = "TF_OVERRIDE_GLOBAL_THREADPOOL"
+
 
 def open_policy(folder: Path, manifest: Manifest, hardware: Hardware) -> Runner:
-    hardware.require_one_thread(
-        "TensorFlow sets its threads for the whole process, by TF_NUM_INTRAOP_THREADS."
-    )
-    return any_rows(_open(folder / SAVEDMODEL.path), manifest.targets["savedmodel"].batch)
+    return any_rows(_open(folder / SAVEDMODEL.path, hardware.threads), manifest.targets["savedmodel"].batch)
 
 
 def open_program(folder: Path, name: str) -> Runner:
     return _open(folder / name)
 
 
-def _open(folder: Path) -> Runner:
+def _session_threads(threads: int) -> int:
+    """Give the size of a session's own pool, or 0 where it has to use that of the process."""
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault(_OWN_THREADS, "true")
+    if os.environ.get(_OWN_THREADS, "").lower() in ("1", "true"):
+        return threads
+    if threads > 1:
+        raise InputError(
+            "TensorFlow was started with one pool of threads for the whole process. "
+            f"Set {_OWN_THREADS}=true before it is imported, or leave out threads."
+        )
+    return 0
+
+
+def _open(folder: Path, threads: int = 1) -> Runner:
     """Load the model in a session, as TensorFlow Serving does."""
+    threads = _session_threads(threads)
     with native_silence():
         tf = require("tensorflow", SAVEDMODEL.extra)
         saved = require("tensorflow.core.protobuf.saved_model_pb2", SAVEDMODEL.extra).SavedModel()
@@ -34,8 +52,10 @@ def _open(folder: Path) -> Runner:
         (meta_graph,) = (found for found in saved.meta_graphs if list(found.meta_info_def.tags) == ["serve"])
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(meta_graph.graph_def, name="")
-        # A step is too small to share out, so it runs on the calling thread. A GPU rounds differently.
-        config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
+        # Ops follow one another on the calling thread, and share their own work. A GPU rounds differently.
+        config = tf.compat.v1.ConfigProto(
+            inter_op_parallelism_threads=-1, intra_op_parallelism_threads=threads, device_count={"GPU": 0}
+        )
         session = tf.compat.v1.Session(graph=graph, config=config)
         signature = meta_graph.signature_def["serving_default"]
         sources, results = list(signature.inputs), list(signature.outputs)

@@ -1,8 +1,11 @@
 """Runs WebAssembly modules in wasmtime."""
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,19 +23,27 @@ _CHUNK_BYTES = 2**20  # a batch goes through in chunks, since a module's memory 
 
 
 def open_policy(folder: Path, manifest: Manifest, hardware: Hardware) -> Runner:
-    hardware.require_one_thread("A WebAssembly module runs on one thread.")
+    """Open one instance for each thread. A module has no threads of its own, so they share a batch's rows."""
     signature = manifest.signature
     structs = policy_structs(signature)
     capacity = max(_CHUNK_BYTES // sum(struct.dtype.itemsize for struct in structs), 1)
-    instance = _Instance(folder / WASM.path / "policy.wasm", structs, capacity)
+    module = _compiled(folder / WASM.path / "policy.wasm")
+    instances = [_Instance(*module, structs, capacity) for _ in range(hardware.threads)]
     next_names = {before.name: after.name for before, after in signature.state_pairs}
 
     def run(arrays: Mapping[str, np.ndarray]) -> Fields:
-        rows, chunks = len(arrays[signature.inputs[0].name]), []
-        for start in range(0, rows, capacity):
-            chunk = {name: array[start : start + capacity] for name, array in arrays.items()}
-            chunks.append(instance.step(chunk, min(capacity, rows - start)))
-        results = chunks[0] if len(chunks) == 1 else concatenate(chunks)
+        rows = len(arrays[signature.inputs[0].name])
+        size = min(capacity, math.ceil(rows / len(instances)) or 1)
+
+        def step(start: int) -> Fields:
+            chunk = {name: array[start : start + size] for name, array in arrays.items()}
+            return instances[start // size % len(instances)].step(chunk, min(size, rows - start))
+
+        if rows <= size:
+            results = step(0)
+        else:
+            with ThreadPoolExecutor(len(instances)) as pool:
+                results = concatenate(list(pool.map(step, range(0, rows, size))))
         return {next_names.get(name, name): array for name, array in results.items()}
 
     return run
@@ -41,17 +52,23 @@ def open_policy(folder: Path, manifest: Manifest, hardware: Hardware) -> Runner:
 def open_program(folder: Path, name: str) -> Runner:
     layout = read_json(folder / f"{name}.wasm.json")
     structs = [Struct(layout["inputs"]), Struct([]), Struct(layout["outputs"])]
-    instance = _Instance(folder / f"{name}.wasm", structs, capacity=1)
+    instance = _Instance(*_compiled(folder / f"{name}.wasm"), structs, capacity=1)
     return lambda arrays: {tensor: rows[0, ...] for tensor, rows in instance.step(arrays, 1).items()}
+
+
+def _compiled(file: Path) -> tuple[Any, Any]:
+    """Give an engine, and the module that it made of `file`."""
+    wasmtime = require("wasmtime", WASM.extra)
+    engine = wasmtime.Engine()
+    return engine, wasmtime.Module(engine, file.read_bytes())
 
 
 class _Instance:
     """A running module, with room in its memory for `capacity` structs of inputs, of state and of outputs."""
 
-    def __init__(self, file: Path, structs: Sequence[Struct], capacity: int) -> None:
+    def __init__(self, engine: Any, module: Any, structs: Sequence[Struct], capacity: int) -> None:
         wasmtime = require("wasmtime", WASM.extra)
-        self._store = store = wasmtime.Store()
-        module = wasmtime.Module(store.engine, file.read_bytes())
+        self._store = store = wasmtime.Store(engine)
         exports = wasmtime.Instance(store, module, []).exports(store)
         memory, self._step = exports["memory"], exports["step"]
         pages = [-(-capacity * struct.dtype.itemsize // _PAGE_BYTES) for struct in structs]

@@ -119,6 +119,7 @@ def reductions(new):
         "masked_long_softmax": ops.softmax(new(2, 64) + np.where(np.arange(64) % 3, 0, -np.inf)),
         "max_pool": ops.max_pool(image, (3, 3), (2, 2), [(1, 1), (0, 1)]),
         "avg_pool": ops.avg_pool(image, (2, 3), (1, 2)),
+        "window_in_the_padding": ops.maximum(ops.max_pool(image, (2, 2), (2, 2), [(0, 3), (2, 0)]), -9),
         "one_channel_pool": ops.max_pool(new(1, 6, 6, 1), (2, 2), (2, 2)),
     }
 
@@ -195,6 +196,54 @@ def by_winograd(new):
         ),
         "few_tiles": ops.tanh(ops.conv2d(new(1, 7, 9, 32), halves, pads=[(0, 2), (1, 0)])),
         "channels_first": ops.conv2d(planes, constant(new.weights(64, 3, 3, 32).const / 3, FLOAT)),
+        "tiles_of_three": ops.conv2d(
+            new(1, 6, 9, 37), constant(new.weights(32, 3, 3, 37).const / 3, FLOAT), pads=same
+        ),
+        "by_two": ops.conv2d(
+            ops.transpose(new(1, 3, 37, 40), (0, 2, 3, 1)),
+            new.weights(32, 7, 7, 3),
+            (2, 2),
+            pads=[(3, 3), (3, 2)],
+        ),
+        "by_three_with_pixels_left_over": ops.conv2d(
+            new(1, 31, 32, 3), constant(new.weights(32, 9, 9, 3).const / 3, FLOAT), (3, 3)
+        ),
+    }
+
+
+def standardized(x, axes, degrees_lost=0):
+    centred = x - ops.reduce_mean(x, axes)
+    squares = ops.reduce_sum(centred * centred, axes)
+    return centred * (1 / ops.sqrt(squares / (x.size // squares.size - degrees_lost) + 1e-3)), centred
+
+
+def known_layers(new):
+    """Each is one step in C."""
+    q, k, v = (ops.transpose(new(2, tokens, 3, 5), (0, 2, 1, 3)) for tokens in (13, 35, 35))
+    hidden = np.where(np.tri(13, 35), 0, -np.inf)
+    joined = ops.reshape(q, (6, 13, 5)) @ swapped(ops.reshape(k, (6, 35, 5)))
+    return {
+        "layer_norm": standardized(new(2, 5, 21), [2])[0] * new.weights(21) + new.weights(21),
+        "group_norm": standardized(new(2, 37, 3, 9), [1, 3])[0],
+        "long_norm": standardized(swapped(new(30, 40)) + 3, [0, 1])[0],
+        "attention": ops.softmax(q @ swapped(k)) @ v,
+        "masked_attention": ops.softmax(ops.reshape(joined, (2, 3, 13, 35)) / 3 + hidden) @ new(2, 3, 35, 70),
+        "one_head": ops.softmax(new(1, 67) + new.weights(4, 9) @ new(9, 67) * 0.5) @ swapped(new(1, 67)),
+    }
+
+
+def almost_known_layers(new):
+    """Each differs from one of those in a way that its kernel would get wrong."""
+    result, centred = standardized(new(3, 16), [1])
+    weights = ops.softmax(new(4, 5) @ new(5, 32))
+    return {
+        "unbiased_norm": standardized(new(3, 16), [1], degrees_lost=1)[0],
+        "norm_of_columns": standardized(new(16, 9), [0])[0],
+        "norm_and_its_centre": result + centred,
+        "attention_and_its_weights": ops.concat([weights @ new(32, 3), weights], 1),
+        "weights_on_the_right": new(3, 4) @ ops.softmax(new(4, 5) @ new(5, 32)),
+        "scaled_by_key": ops.softmax(new(4, 5) @ new(5, 32) * new.weights(32)) @ new(32, 3),
+        "scores_broadcast": ops.softmax(new(1, 4, 5) @ new(1, 5, 32) + new(2, 4, 32)) @ new(2, 32, 3),
     }
 
 
@@ -242,7 +291,16 @@ def random_chains(new, count=40):
     return chains
 
 
-FAMILIES = (elementwise, integers, layouts, reductions, one_row_products, matrix_products, convolutions)
+FAMILIES = (
+    elementwise,
+    integers,
+    layouts,
+    reductions,
+    one_row_products,
+    matrix_products,
+    convolutions,
+    known_layers,
+)
 
 
 def program_of(*families, seed=0):

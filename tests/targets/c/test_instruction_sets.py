@@ -7,7 +7,14 @@ from policyport.graph import ops
 from policyport.graph.primitives import FLOAT, INT, PRIMITIVES
 from policyport.runtime.runners import open_program
 from policyport.targets import c
-from tests.targets.c.programs import FAMILIES, program_of, random_chains, random_inputs
+from tests.targets.c.programs import (
+    FAMILIES,
+    almost_known_layers,
+    known_layers,
+    program_of,
+    random_chains,
+    random_inputs,
+)
 from tests.targets.c.toolchains import TOOLCHAINS, program_runner
 
 MAGNITUDES = np.concatenate(
@@ -54,8 +61,16 @@ def test_agrees_with_numpy(run):
         assert_same(run(inputs), inputs)
 
 
-def test_random_chains_of_views_agree_with_numpy(tmp_path, c_compiler):
-    program = program_of(random_chains)
+@pytest.mark.parametrize(("family", "each"), [(known_layers, 3), (almost_known_layers, 0)])
+def test_attention_and_normalization_get_their_kernels(family, each, tmp_path):
+    c.write_program(program_of(family), tmp_path, "p")
+    source = (tmp_path / "p.c").read_text()
+    assert source.count("static const p_head") == source.count("static const p_runs") == each
+
+
+@pytest.mark.parametrize("family", [random_chains, almost_known_layers])
+def test_other_arrangements_agree_with_numpy(family, tmp_path, c_compiler):
+    program = program_of(family)
     c.write_program(program, tmp_path, "chains")
     inputs = random_inputs(program, 0)
     outputs = open_program("c", tmp_path, "chains")(inputs)

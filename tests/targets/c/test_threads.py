@@ -17,7 +17,7 @@ from policyport.graph.primitives import FLOAT
 from policyport.graph.program import Program, Value
 from policyport.runtime.hardware import Hardware
 from policyport.runtime.runners import open_policy
-from policyport.targets.c import convolutions, tasks
+from policyport.targets.c import tasks, winograd
 from tests.targets.c import graphs, programs
 from tests.targets.c.test_lower_precision import int8
 from tests.targets.c.toolchains import SANITIZERS, Toolchain
@@ -42,7 +42,7 @@ def written(folder, *families):
     program = Program(new.inputs, {"action": (action := ops.maximum(ops.concat(results, 1), -1e9))})
     graph = graphs.graph_of(spaces.box((READINGS,)), spaces.box(action.shape[1:]), {}, lambda x: [x])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convolutions, "_WINOGRAD_FROM", 0)
+        patch.setattr(winograd, "SMALLEST", 0)
         patch.setattr(tasks, "MULTIPLICATIONS_PER_TASK", 1)
         patch.setattr(tasks, "ELEMENTS_PER_TASK", 1)
         return graphs.write(replace(graph, reduced=program), folder), program
@@ -56,6 +56,7 @@ def camera(tmp_path_factory):
 
 def test_any_number_of_threads_gives_the_same_bits(tmp_path):
     families = (programs.elementwise, programs.reductions, programs.matrix_products, programs.convolutions)
+    families += (programs.layouts, programs.known_layers)
     manifest, program = written(tmp_path, *families, programs.one_row_products, programs.by_winograd, int8)
     # A task that ignored its part, and so did all of the step, would leave a variable unused.
     Toolchain("gcc", ("-std=c99", "-c")).build(tmp_path / "policy.o", tmp_path / "c/policy.c")

@@ -5,26 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from policyport.graph.primitives import nhwc_pads
-from policyport.graph.program import Node, Value, multiplications
-from policyport.graph.weights import Float16Weights
-from policyport.targets.c import products, text
-from policyport.targets.c.body import MOST_LANES, Body, describe
+from policyport.graph.program import Value
+from policyport.targets.c import products, text, winograd
+from policyport.targets.c.body import Body, describe
 from policyport.targets.c.elementwise import load, store
 from policyport.targets.c.fusion import Group
 from policyport.targets.c.layout import padded
 from policyport.targets.c.views import View
-
-_WINOGRAD_FROM = 2**24  # multiplications. Smaller networks run on devices, which lack its scratch space.
-_POINTS, _WIDEST_STRIP, _CHANNELS_AT_ONCE = 36, 32, 32  # as in winograd.h
-_FILTER_COST = 100  # of evaluating a filter, in multiplications
-_TILES_AT_ONCE = 24
 
 
 def conv2d(body: Body, group: Group) -> View:
     filters, groups = group.first.inputs[1], group.first.attrs["groups"]
     if filters.const is not None and 1 < groups == filters.shape[0] and filters.shape[3] == 1:
         return _depthwise(body, group)
-    return _winograd(body, group) if _suits_winograd(group.first) else _as_product(body, group)
+    tiling = winograd.tiling_of(group.first)
+    return winograd.conv2d(body, group, tiling) if tiling else _as_product(body, group)
 
 
 def _as_product(body: Body, group: Group) -> View:
@@ -56,39 +51,6 @@ def _filters(body: Body, filters: Value, groups: int, order: Sequence[int]) -> t
     view = body.view(filters).reshape(split)
     assert view is not None  # splitting an axis moves nothing
     return body.contiguous(view.axes(axes)), split[1]
-
-
-def _suits_winograd(node: Node) -> bool:
-    filters, attrs = node.inputs[1], node.attrs
-    columns, *window, channels = filters.shape
-    is_plain = window == [3, 3] and {*attrs["strides"], *attrs["dilations"], attrs["groups"]} == {1}
-    fills_vectors = channels >= 32 and channels % 16 == 0 and columns % 32 == 0
-    direct = multiplications(node)
-    pays = (_tiles(node) * _POINTS + _FILTER_COST) * channels * columns < 0.75 * direct
-    return filters.const is not None and is_plain and fills_vectors and pays and direct >= _WINOGRAD_FROM
-
-
-def _tiles(node: Node) -> int:
-    images, height, width, _ = node.output.shape
-    return images * math.ceil(height / 4) * math.ceil(width / 4)
-
-
-def _winograd(body: Body, group: Group) -> View:
-    node = group.first
-    (images, filters), ((top, _), (left, _)) = node.inputs, node.attrs["pads"]
-    assert filters.const is not None
-    channels, tiles = filters.shape[3], min(_tiles(node), _TILES_AT_ONCE)
-    x, bias = body.dense(images), products.bias_of(body, group)
-    strips = filters.const.reshape(-1, MOST_LANES, 9, channels).transpose(0, 3, 2, 1)
-    weights = body.weights(filters, strips, f"{describe(filters)}, in strips")
-    y = body.new(group.output.shape)
-    inputs_and_sums = _POINTS * (tiles * (channels + 16 + _WIDEST_STRIP) + 16)
-    scratch = body.new((channels + inputs_and_sums + 6 * _CHANNELS_AT_ONCE * _WIDEST_STRIP,))
-    kinds = [products.type_field(isinstance(filters, Float16Weights)), products.activation_field(group)]
-    fields = [*images.shape, top, left, *node.output.shape[1:], tiles, *kinds]
-    pointers = [body.pointer(view) for view in (y, x, weights, bias, scratch)]
-    products.add_products(body, group, "winograd", fields, pointers, scratch=scratch)
-    return y
 
 
 def _depthwise(body: Body, group: Group) -> View:

@@ -8,8 +8,8 @@ import numpy as np
 from policyport.graph.primitives import BOOL, BYTE, FLOAT, INT, LONG, Shape
 from policyport.graph.program import Node, Value
 from policyport.targets.c import text
-from policyport.targets.c.body import MOST_LANES, Body, without_repeats
-from policyport.targets.c.fusion import Group, needs_integers
+from policyport.targets.c.body import MOST_LANES, Body
+from policyport.targets.c.fusion import Group, needs_integers, single_number
 from policyport.targets.c.views import View, merge_axes
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "maximum", "minimum")
@@ -57,7 +57,7 @@ _INTEGER_CASTS = {
 def emit(body: Body, group: Group) -> View:
     shape, made = group.output.shape, {node.output for node in group.nodes}
     operands = dict.fromkeys(value for node in group.nodes for value in node.inputs if value not in made)
-    numbers = {value: number for value in operands if (number := _as_number(value)) is not None}
+    numbers = {value: number for value in operands if (number := single_number(value)) is not None}
     arrays = [value for value in operands if value not in numbers]
     order, sources = _arrange(body, arrays, shape)
     result = body.new(tuple(shape[axis] for axis in order), group.output.dtype)
@@ -65,11 +65,6 @@ def emit(body: Body, group: Group) -> View:
     add_loop = _add_scalar_loop if needs_integers(group.first) else _add_vector_loop
     add_loop(body, group, to, dict(zip(arrays, sources, strict=True)), numbers)
     return result.axes([order.index(axis) for axis in range(len(shape))])
-
-
-def _as_number(value: Value) -> np.generic | None:
-    distinct = None if value.const is None else without_repeats(value.const)
-    return distinct.reshape(-1)[0] if distinct is not None and distinct.size == 1 else None
 
 
 def _arrange(body: Body, arrays: Sequence[Value], shape: Shape) -> tuple[list[int], list[View]]:

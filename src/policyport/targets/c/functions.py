@@ -18,9 +18,11 @@ from policyport.targets.c import (
     reductions,
     text,
 )
+from policyport.targets.c.attention import Attention
 from policyport.targets.c.body import Body
 from policyport.targets.c.checks import Checks
-from policyport.targets.c.fusion import Group, fuse
+from policyport.targets.c.fusion import Group, Pattern, fuse
+from policyport.targets.c.normalization import Normalization
 from policyport.targets.c.structs import Member
 from policyport.targets.c.unit import Unit
 from policyport.targets.c.views import Buffer, View
@@ -135,8 +137,11 @@ def _compute(body: Body, checks: Checks | None, program: Program) -> list[View]:
     scores, lookups = (checks.scores(program), checks.lookups(program)) if checks else ([], [])
     gave_up = no_action_flag(program) if checks else None
     # What is checked might otherwise live only in registers.
-    for group in fuse(program, [*scores, *(indices for indices, _ in lookups), *(gave_up or ())[:1]]):
-        if (node := group.first).bodies:
+    kept = [*scores, *(indices for indices, _ in lookups), *(gave_up or ())[:1]]
+    for group in fuse(program, (Attention, Normalization), kept):
+        if isinstance(group, Pattern):
+            body.views[group.output] = group.emit(body)
+        elif (node := group.first).bodies:
             results = (control.cond if node.op == "cond" else control.loop)(
                 body, node, partial(_compute, body, checks)
             )

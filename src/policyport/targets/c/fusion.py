@@ -1,10 +1,16 @@
-"""Which nodes become one piece of C: a product with its bias and activation, or a run of element-wise ops."""
+"""Which nodes become one piece of C: a known pattern, a product with what follows it, or element-wise ops."""
 
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from policyport.graph.primitives import BYTE, ELEMENTWISE, INTEGERS
 from policyport.graph.program import PRODUCTS, Node, Program, Value
+from policyport.targets.c.body import Body, without_repeats
+from policyport.targets.c.views import View
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "elu")
 
@@ -33,13 +39,27 @@ class Group:
         return f"{layer}: {result}" if layer else result
 
 
-def fuse(program: Program, kept: Sequence[Value] = ()) -> list[Group]:
+class Pattern(Group, ABC):
+    """Primitives that together are a known layer, for which there is a kernel."""
+
+    @classmethod
+    @abstractmethod
+    def starting_at(cls, program: Program, node: Node) -> "Pattern | None": ...
+
+    @abstractmethod
+    def emit(self, body: Body) -> View: ...
+
+
+def fuse(program: Program, patterns: Sequence[type[Pattern]], kept: Sequence[Value]) -> list[Group]:
     """Cover the program with groups, each after those that it reads. Each value in `kept` ends a group."""
     needed = [*program.outputs.values(), *kept]
     program = Program(program.inputs, {str(number): value for number, value in enumerate(needed)})
     group_of: dict[Node, Group] = {}
+    for node, pattern in itertools.product(program.nodes, patterns):
+        if (found := pattern.starting_at(program, node)) and group_of.keys().isdisjoint(found.nodes):
+            group_of |= dict.fromkeys(found.nodes, found)
     for node in reversed(program.nodes):  # so of two products that are added, the later takes the sum
-        if node.op in PRODUCTS:
+        if node.op in PRODUCTS and node not in group_of:
             group = _product(program, node, group_of)
             group_of |= dict.fromkeys(group.nodes, group)
     outputs = set(program.outputs.values())
@@ -53,6 +73,12 @@ def fuse(program: Program, kept: Sequence[Value] = ()) -> list[Group]:
         group_of[node] = readers[0] if not shared and _joins(node, readers[0]) else Group([])
         group_of[node].nodes.insert(0, node)
     return [group_of[node] for node in program.nodes if group_of[node].nodes[-1] is node]
+
+
+def single_number(value: Value) -> np.generic | None:
+    """Return the number that every element of `value` is, if it is such a constant."""
+    distinct = None if value.const is None else without_repeats(value.const)
+    return distinct.reshape(-1)[0] if distinct is not None and distinct.size == 1 else None
 
 
 def needs_integers(node: Node) -> bool:
@@ -77,15 +103,19 @@ def _product(program: Program, product: Node, taken: dict[Node, Group]) -> Group
         passed.append(node)
         if node.op in ACTIVATIONS:
             group.activation = node.op
-        elif node.op == "add" and group.bias is None and _is_bias(_other(node, value), node, value, columns):
-            group.bias = _other(node, value)
+        elif (
+            node.op == "add"
+            and group.bias is None
+            and _is_bias(other_operand(node, value), node, value, columns)
+        ):
+            group.bias = other_operand(node, value)
         elif node.op != "reshape":
             break
         group.nodes, value = [product, *passed], node.output
     return group
 
 
-def _other(node: Node, operand: Value) -> Value:
+def other_operand(node: Node, operand: Value) -> Value:
     return node.inputs[1] if node.inputs[0] is operand else node.inputs[0]
 
 

@@ -48,15 +48,17 @@ def padded(body: Body, x: View, pads: Pads, value: float) -> View:
     if not any(map(any, pads)):
         return x
     result = body.new(padded_shape(x.shape, pads), x.dtype)
-    inside, fill = result, []
+    inside, lines, parts = result, [], body.tasks_for(elements=result.size)
     for axis, (before, after) in enumerate(pads):
         for start, length in ((0, before), (before + x.shape[axis], after)):
             if length:
                 (border,) = merge_axes(inside.along(axis, start, length))
-                element = body.element(border, text.counters(border.shape))
-                fill += text.loops(border.shape, [f"{element} = {text.literal(value, x.dtype)};"])
+                fill = (
+                    f"{body.element(border, text.counters(border.shape))} = {text.literal(value, x.dtype)};"
+                )
+                lines += text.loops(border.shape, [fill], is_shared=parts > 1)
         inside = inside.along(axis, before, x.shape[axis])
-    body.add(f"pad to {list(result.shape)}", fill + body.copy(inside, x))
+    body.add(f"pad to {list(result.shape)}", lines + body.copy(inside, x, parts > 1), parts)
     return result
 
 

@@ -27,8 +27,12 @@ _INT8_PARAMETERS = (
     "float *y, const uint8_t *a, const float *ranges, "
     "const int8_t *b, const float *channels, const float *bias"
 )
+_ATTENTION_PARAMETERS = (
+    "float *y, const float *q, const float *k, const float *v, const float *mask, float *scratch"
+)
 # For each kernel: the struct that holds its shape, the parameters of its wrapper, and their names.
 _KERNELS = {
+    "attention": ("pp_head", _ATTENTION_PARAMETERS, "y, q, k, v, mask, scratch"),
     "dots": ("pp_columns", _FLOAT_PARAMETERS, "y, a, b, bias"),
     "gemv": ("pp_layer", f"{_FLOAT_PARAMETERS}, int32_t *live", "y, a, b, bias, live"),
     "gemm": ("pp_product", _FLOAT_PARAMETERS, "y, a, b, bias"),
@@ -146,11 +150,11 @@ def add_products(
     """End a step that calls `kernel` at each position of `outer`. Tasks share those, or the one call."""
     parts = body.tasks_for(multiplications(group.first))
     shares_calls = parts > 1 and math.prod(outer) > 1
-    call = _kernel_call(body, kernel, fields, pointers, 1 if shares_calls else parts)
+    call = kernel_call(body, kernel, fields, pointers, 1 if shares_calls else parts)
     body.add(group.remark, text.loops(outer, [call], is_shared=shares_calls), parts, scratch)
 
 
-def _kernel_call(
+def kernel_call(
     body: Body, kernel: str, fields: Sequence[object], pointers: Sequence[str], parts: int
 ) -> str:
     """Write a call of `kernel`, through a function in which the fields of its shape are constants."""

@@ -35,10 +35,21 @@ def argmax(body: Body, group: Group) -> View:
 
 
 def pool(body: Body, group: Group) -> View:
-    attrs = group.first.attrs
-    x = padded(body, body.dense(group.first.inputs[0]), nhwc_pads(attrs.get("pads", NO_PADS)), -math.inf)
-    corners = x.slice((0, 0, 0, 0), group.output.shape, (1, *attrs["strides"], 1))
-    return _columns(body, group, corners, replace(x.axes((1, 2)), shape=attrs["window"]))
+    attrs, shape = group.first.attrs, group.output.shape
+    window, pads = attrs["window"], attrs.get("pads", NO_PADS)
+    x = body.dense(group.first.inputs[0])
+    if any(map(any, pads)) and all(max(sides) < size for sides, size in zip(pads, window, strict=True)):
+        # Only a maximum is padded. To that, a border read twice is as good as a padded copy.
+        body.kernels.add("integers.h")
+        (image, *corner), tap = text.counters(shape[:3]), text.counters(window, "k")
+        axes = zip(corner, attrs["strides"], tap, pads, x.shape[1:3], strict=True)
+        place = [
+            f"pp_within({i} * {stride} + {k} - {before}, {size})" for i, stride, k, (before, _), size in axes
+        ]
+        return _combine_vectors(body, group, shape, window, load(body, x, [image, *place]))
+    x = padded(body, x, nhwc_pads(pads), -math.inf)
+    corners = x.slice((0, 0, 0, 0), shape, (1, *attrs["strides"], 1))
+    return _columns(body, group, corners, replace(x.axes((1, 2)), shape=window))
 
 
 def softmax(body: Body, group: Group) -> View:
@@ -81,20 +92,24 @@ def _rows(body: Body, group: Group, kernel: str, x: View, axes: Sequence[int]) -
 
 def _columns(body: Body, group: Group, kept: View, reduced: View) -> View:
     """Reduce into a vector of neighbouring results at a time."""
-    _, combine, start = _KINDS[group.first.op]
     (kept,), (reduced,) = merge_axes(kept), merge_axes(reduced)
     if kept.strides[-1] != 1:  # one channel, pooled with a stride
         kept = replace(kept, shape=(*kept.shape, 1), strides=(*kept.strides, 1))
-    result, to = _flat_result(body, group, kept.shape)
-    at = text.counters(kept.shape[:-1])
-    operand = load(body, _joined(reduced, kept), text.counters(reduced.shape, "k") + at)
-    mean = f"pp_div(total, pp_splat({text.literal(reduced.size)}))"
+    at = text.counters(reduced.shape, "k") + text.counters(kept.shape[:-1])
+    return _combine_vectors(body, group, kept.shape, reduced.shape, load(body, _joined(reduced, kept), at))
+
+
+def _combine_vectors(body: Body, group: Group, shape: Shape, reduced: Shape, operand: str) -> View:
+    """For each vector of `shape`, combine what `operand` is at each position of `reduced`."""
+    _, combine, start = _KINDS[group.first.op]
+    result, to = _flat_result(body, group, shape)
+    mean = f"pp_div(total, pp_splat({text.literal(math.prod(reduced))}))"
     lines = [
         f"pp_vec total = pp_splat({text.literal(start)});",
-        *text.loops(reduced.shape, [f"total = pp_{combine}({operand}, total);"], "k"),
-        store(body, to, at, mean if group.first.op == "avg_pool" else "total"),
+        *text.loops(reduced, [f"total = pp_{combine}({operand}, total);"], "k"),
+        store(body, to, text.counters(shape[:-1]), mean if group.first.op == "avg_pool" else "total"),
     ]
-    body.add_vector_loops(group.remark, kept.shape, lines, reduced.size)
+    body.add_vector_loops(group.remark, shape, lines, math.prod(reduced))
     return result
 
 

@@ -106,6 +106,8 @@ def block(head: str, body: Sequence[str]) -> list[str]:
 def loops(shape: Sequence[int], body: Sequence[str], letter: str = "i", is_shared: bool = False) -> list[str]:
     """Put `body` inside a loop for each of `counters(shape, letter)`. Tasks share the longest axis."""
     lines, names = list(body), counters(shape, letter)
+    if is_shared and max(shape, default=1) == 1:
+        return block("if (part.index == 0)", lines)
     shared = names[shape.index(max(shape))] if is_shared else None
     for size, name in reversed(list(zip(shape, names, strict=True))):
         if size > 1:
