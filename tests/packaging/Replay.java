@@ -1,6 +1,7 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.lang.reflect.Array;
+import java.lang.reflect.Constructor;
 import java.lang.reflect.Field;
 import java.lang.reflect.InvocationTargetException;
 import java.lang.reflect.Method;
@@ -8,14 +9,15 @@ import java.lang.reflect.Modifier;
 import java.util.StringJoiner;
 
 /**
- * Calls the public methods of a generated class, as an app would. Takes the name of the class. Each line of input is
- * a method and its arguments, and each line of output is the result as JSON. Values in an array are joined by commas.
+ * Calls the public methods of a generated class, as an app would. Takes the names of the class and of its back end.
+ * Each line of input is a method and its arguments, and each line of output is the result as JSON. Values in an array
+ * are joined by commas.
  */
 public final class Replay {
     public static void main(String[] arguments) throws Exception {
         Class<?> type = Class.forName(arguments[0]);
-        Class<?> backend = Class.forName(type.getPackageName() + ".NativeBackend");
-        Object subject = type.getConstructor(backend.getSuperclass()).newInstance(backend.getConstructor().newInstance());
+        Class<?> backend = Class.forName(type.getPackageName() + "." + arguments[1]);
+        Object subject = type.getConstructor(backend.getSuperclass()).newInstance(open(backend));
         BufferedReader lines = new BufferedReader(new InputStreamReader(System.in));
         for (String line = lines.readLine(); line != null; line = lines.readLine()) {
             try {
@@ -24,6 +26,13 @@ public final class Replay {
                 System.out.println("! " + error.getCause());
             }
         }
+    }
+
+    /** LiteRT's back end takes a Context. */
+    private static Object open(Class<?> backend) throws Exception {
+        Constructor<?> constructor = backend.getConstructors()[0];
+        if (constructor.getParameterCount() == 0) return constructor.newInstance();
+        return constructor.newInstance(constructor.getParameterTypes()[0].getConstructor().newInstance());
     }
 
     private static Object call(Object subject, String[] words) throws Exception {

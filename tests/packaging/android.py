@@ -1,7 +1,8 @@
-"""Building an Android module's JNI back end with this machine's CMake, compiler and JDK."""
+"""Building an Android module with this machine's CMake, compiler and JDK, and calling it as an app would."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -9,6 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+from policyport.bundle.reading import open_bundle
+from policyport.contract.training import CHECKS_FILE, training_of
+from policyport.verification.training import State, TrainingChecks
+from tests.policies.bundles import trace_of
+from tests.support import assert_same_action, manifest_of
 
 WARNINGS = "-Wall -Wextra -Werror"
 
@@ -40,6 +47,7 @@ def build_library(module, folder, *options):
 class Built:
     module: Path
     folder: Path
+    backend: str = "NativeBackend"
 
     @classmethod
     def of(cls, module, folder):
@@ -72,6 +80,49 @@ class Built:
             return ",".join(map(json.dumps, np.ravel(array).astype(float).tolist()))
 
         script = "".join(" ".join([method, *map(word, arrays)]) + "\n" for method, *arrays in calls)
-        result = self.java("Replay", f"{self.package}.{name}", before=[driver], input=script)
-        assert result.returncode == 0 and not result.stderr, result.stderr
+        result = self.java("Replay", f"{self.package}.{name}", self.backend, before=[driver], input=script)
+        complaints = [x for x in result.stderr.splitlines() if not re.search("^INFO: |TensorFlowLite", x)]
+        assert result.returncode == 0 and not complaints, result.stderr
         return [line if line.startswith("!") else json.loads(line) for line in result.stdout.splitlines()]
+
+
+def build_driver(folder):
+    must("javac", "-d", folder, Path(__file__).with_name("Replay.java"))
+    return folder
+
+
+def step_tensors(bundle, side):
+    return [x for x in manifest_of(bundle)["signature"][side] if x["role"] not in ("state", "next_state")]
+
+
+def assert_replays_its_trace(bundle, built, driver):
+    trace, calls = trace_of(bundle), []
+    inputs, outputs = (step_tensors(bundle, side) for side in ("inputs", "outputs"))
+    for step, starts in enumerate(trace["episode_start"]):
+        calls += [("reset",)] * bool(starts) + [("act", *(trace[x["name"]][step] for x in inputs))]
+    results = [result for result in built.call(driver, "Policy", calls) if result is not None]
+    assert len(results) == len(trace["episode_start"])
+    for step, result in enumerate(results):
+        for spec, value in zip(outputs, result if len(outputs) > 1 else [result], strict=True):
+            assert_same_action(np.reshape(value, spec["shape"]), trace[spec["name"]][step])
+
+
+def assert_learns_like_pytorch(bundle, built, driver):
+    """The bundle holds batches with PyTorch's own losses and gradients."""
+    with open_bundle(bundle) as opened:
+        training = training_of(opened.manifest)
+    checks = TrainingChecks.load(bundle / CHECKS_FILE, training)
+    state = State.first(training, checks.weights)
+    batches = [list(checks.feeds(step, state).values())[2:] for step in range(len(checks.losses))]
+    act = ("act", *(checks.acted[port.name][0] for port in training.act.inputs[1:]))
+    steps = [("train", *batch) for batch in batches]
+    calls = [("weights",), act, ("restore", state.weights, state.optimizer), *steps]
+    calls += [("restore", state.weights, [0]), ("weights",), act]
+    first, before, _, *losses, refusal, learned, after = built.call(driver, "Trainer", calls)
+    np.testing.assert_array_equal(np.float32(first), checks.weights)
+    np.testing.assert_allclose(losses, checks.losses, rtol=1e-4, atol=1e-5)
+    for gradient in checks.gradients:
+        state = state.after(gradient, training.settings)
+    np.testing.assert_allclose(learned, state.weights, rtol=0, atol=1e-5)
+    assert_same_action(np.array(before[1]), checks.acted[training.act.outputs[1].name][0, 0])
+    assert ": optimizer has 1 values" in refusal and after[-1] != before[-1]

@@ -3,7 +3,6 @@
 import functools
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,13 +10,19 @@ import pytest
 import policyport
 from policyport import InputError, package
 from policyport.bundle.reading import open_bundle
-from policyport.contract.training import CHECKS_FILE, training_of
 from policyport.packaging.android import java
 from policyport.packaging.android.clamping import clamped_spaces
-from policyport.verification.training import State, TrainingChecks
-from tests.packaging.android import Built, build_library, must
+from tests.packaging.android import (
+    Built,
+    assert_learns_like_pytorch,
+    assert_replays_its_trace,
+    build_driver,
+    build_library,
+    must,
+    step_tensors,
+)
 from tests.policies.bundles import AWKWARD, RENAMED, trace_of
-from tests.support import HAS_COMPILER, assert_same_action, manifest_of
+from tests.support import HAS_COMPILER, assert_same_action
 
 pytestmark = [pytest.mark.xdist_group("deploy"), pytest.mark.skipif(not HAS_COMPILER, reason="needs cc")]
 
@@ -26,9 +31,7 @@ NAMES = ["lstm", AWKWARD, "sampling", "masked", "chunks"]
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    must("javac", "-d", folder, Path(__file__).with_name("Replay.java"))
-    return folder
+    return build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture(scope="module")
@@ -42,25 +45,13 @@ def built(bundles, tmp_path_factory):
     return build
 
 
-def step_tensors(bundle, side):
-    return [x for x in manifest_of(bundle)["signature"][side] if x["role"] not in ("state", "next_state")]
-
-
 def first_step(bundle):
     return [trace_of(bundle)[x["name"]][0] for x in step_tensors(bundle, "inputs")]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_replays_a_trace(bundles, built, driver, name):
-    trace, calls = trace_of(bundles(name)), []
-    inputs, outputs = (step_tensors(bundles(name), side) for side in ("inputs", "outputs"))
-    for step, starts in enumerate(trace["episode_start"]):
-        calls += [("reset",)] * bool(starts) + [("act", *(trace[x["name"]][step] for x in inputs))]
-    results = [result for result in built(name).call(driver, "Policy", calls) if result is not None]
-    assert len(results) == len(trace["episode_start"])
-    for step, result in enumerate(results):
-        for spec, value in zip(outputs, result if len(outputs) > 1 else [result], strict=True):
-            assert_same_action(np.reshape(value, spec["shape"]), trace[spec["name"]][step])
+    assert_replays_its_trace(bundles(name), built(name), driver)
 
 
 @pytest.mark.parametrize("name", [*NAMES, "int8"])
@@ -173,24 +164,7 @@ def test_draws_its_own_noise(built, driver):
 
 @pytest.mark.parametrize("name", ["q-learning", "masked"])
 def test_learns_like_pytorch(bundles, built, driver, name):
-    """The bundle holds batches with PyTorch's own losses and gradients."""
-    with open_bundle(bundles(name)) as bundle:
-        training = training_of(bundle.manifest)
-    checks = TrainingChecks.load(bundles(name) / CHECKS_FILE, training)
-    state = State.first(training, checks.weights)
-    batches = [list(checks.feeds(step, state).values())[2:] for step in range(len(checks.losses))]
-    act = ("act", *(checks.acted[port.name][0] for port in training.act.inputs[1:]))
-    steps = [("train", *batch) for batch in batches]
-    calls = [("weights",), act, ("restore", state.weights, state.optimizer), *steps]
-    calls += [("restore", state.weights, [0]), ("weights",), act]
-    first, before, _, *losses, refusal, learned, after = built(name).call(driver, "Trainer", calls)
-    np.testing.assert_array_equal(np.float32(first), checks.weights)
-    np.testing.assert_allclose(losses, checks.losses, rtol=1e-4, atol=1e-5)
-    for gradient in checks.gradients:
-        state = state.after(gradient, training.settings)
-    np.testing.assert_allclose(learned, state.weights, rtol=0, atol=1e-5)
-    assert_same_action(np.array(before[1]), checks.acted[training.act.outputs[1].name][0, 0])
-    assert ": optimizer has 1 values" in refusal and after[-1] != before[-1]
+    assert_learns_like_pytorch(bundles(name), built(name), driver)
 
 
 def test_refuses_an_action_outside_the_space(built, driver):
