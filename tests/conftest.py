@@ -162,11 +162,33 @@ def _precompiled_intrinsics(tmp_path_factory):
 
     header = tmp_path_factory.mktemp("headers") / "intrinsics.h"
     header.write_text("#include <immintrin.h>\n")
-    command = ["gcc", *FLAGS, "-march=native", "-fPIC", "-c", header]
+    header.with_suffix(".h.gch").mkdir()  # gcc takes the one that suits its flags
+    commands = [
+        ["gcc", *FLAGS, level, "-march=native", "-fPIC", "-c", header, "-o", f"{header}.gch/{level}"]
+        for level in ("-O0", "-O2")
+    ]
     is_usable = platform.machine() == "x86_64" and shutil.which("gcc") and not os.environ.get("CC")
     with pytest.MonkeyPatch.context() as patch:
-        if is_usable and subprocess.run(command, capture_output=True, check=False).returncode == 0:
+        if is_usable and not any(
+            subprocess.run(x, capture_output=True, check=False).returncode for x in commands
+        ):
             patch.setenv("CC", shlex.join(["gcc", "-include", str(header)]))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_compiler(request):
+    """Optimising a small policy takes longer than running it, and in C99 changes no bit of its results."""
+    from policyport.runtime.c import compiler, library
+
+    def load_library(source, beside=None):
+        is_small = len(source) < 300_000 and b"_WEIGHTS_FILE" not in source
+        with mock.patch.object(compiler, "FLAGS", (*compiler.FLAGS, "-O0") if is_small else compiler.FLAGS):
+            return compiler.load_library(source, beside)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.relative_to(ROOT / "tests").parts[0] in ("sources", "frontends", "steps"):
+            patch.setattr(library, "load_library", load_library)
         yield
 
 

@@ -14,10 +14,12 @@ import yaml
 
 import policyport
 from policyport.contract.facts import Facts
+from policyport.contract.manifest import Manifest
 from policyport.robots import step as controller_steps
 from policyport.robots.fitting import ControllerFile
 from policyport.robots.formats.reading import read_controller
 from policyport.robots.step import ControllerStep
+from policyport.runtime.runners import open_policy
 from tests.robots.programs import (
     KD,
     KP,
@@ -198,10 +200,15 @@ def test_the_phase_stays_exact_for_hours(period, cycle, tmp_path):
     policyport.export(
         torch.nn.Identity(), tmp_path / "out", controller=write(tmp_path / "own.yaml", own), to=[TARGET]
     )
-    policy, steps = policyport.load(tmp_path / "out", TARGET), round(3 * 3600 / period)
-    row = {name: x[:2] if "joint" in name else x for name, x in next(readings()).items()}
-    for _ in range(steps):
-        action = policy.act(row)
+    manifest, steps = Manifest.from_json(manifest_of(tmp_path / "out")), round(3 * 3600 / period)
+    run, signature = open_policy(TARGET, tmp_path / "out", manifest), manifest.signature
+    inputs = {
+        x.name: np.ones((1, *x.shape), x.dtype) for x in signature.step_inputs
+    } | signature.initial_state(1)
+    for _ in range(steps):  # in the engine alone, since Python's checks of a reading take most of a step
+        outputs = run(inputs)
+        inputs["state_phase"] = outputs["next_state_phase"]
+    action = outputs["action"][0]
     angle = 2 * np.pi * (steps * period % cycle) / cycle
     np.testing.assert_allclose(action, [np.sin(angle), np.cos(angle)], atol=2e-6)
 

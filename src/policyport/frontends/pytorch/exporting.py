@@ -51,7 +51,7 @@ def to_program(module: torch.nn.Module, examples: list[torch.Tensor], sizes: lis
 
 
 def to_graph(program: Any) -> ir.Model:
-    with _exporting(_unconvertible), patched(*_one_registry()):
+    with _exporting(_unconvertible), patched(*_one_registry(), *_one_listing_of_ops()):
         exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
     InlinePass()(exported.model)
     _simplify_shapes(exported.model.graph)
@@ -67,6 +67,15 @@ def _one_registry() -> list[Patch]:
         return [
             Patch(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
         ]
+    return []
+
+
+def _one_listing_of_ops() -> list[Patch]:
+    """For one graph, it would also list all composite ops dozens of times: once for each namespace."""
+    with suppress(ImportError, AttributeError):
+        from torch._export import utils
+
+        return [Patch(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops))]
     return []
 
 
