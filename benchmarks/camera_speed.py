@@ -26,7 +26,7 @@ import policyport
 from policyport.graph.lower import lower
 from policyport.runtime.runners import open_program
 
-ROUNDS, STEPS = 8, 6
+ROUNDS, STEPS = 16, 5
 
 
 def ours(target):
@@ -80,19 +80,20 @@ def side_by_side(bundle):
     return step
 
 
-def timed_export(source, out, **options):
-    start = time.perf_counter()
-    policyport.export(source, out, **options)
-    print(f"Exported {out.name} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+def export(network, shape, bundle):
+    """Write the bundle, and one in int8 beside it. Both are timed for C alone, on the same recording."""
+    obs, trace = torch.randn(64, *shape), bundle.with_suffix(".npz")
+    np.savez(trace, obs=obs, action=network(obs).detach(), episode_start=np.arange(64) == 0)
+    for suffix, options in (("", {}), ("-int8", {"precision": "int8", "max_error": 0.1})):
+        start = time.perf_counter()
+        policyport.export(network, f"{bundle}{suffix}", obs_shape=shape, to=["c"], trace=trace, **options)
+        print(f"Exported {bundle.name}{suffix} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    policyport.export(bundle, bundle, to=["tflite"])
 
 
-def in_int8(bundle, network, shape):
+def in_int8(bundle):
     """Each engine's step in int8, on one thread."""
     out = bundle.with_name(f"{bundle.name}-int8")
-    if not out.exists():
-        obs, trace = torch.randn(64, *shape), bundle.with_suffix(".npz")
-        np.savez(trace, obs=obs, action=network(obs).detach(), episode_start=np.arange(64) == 0)
-        timed_export(network, out, obs_shape=shape, to=["c"], precision="int8", trace=trace, max_error=0.1)
     steps, program = {"C": ours("c")(out, 1)}, lower(ir.load(bundle / "policy.onnx"), 1)
     for peer, target in PEERS.items():
         if not (out / f"int8.{target}").exists():
@@ -121,8 +122,7 @@ def main(folder):
     for name, (network, shape) in networks().items():
         bundle, obs = folder / name.split()[0], np.random.default_rng(0).standard_normal(shape, np.float32)
         if not bundle.exists():
-            timed_export(network, bundle, obs_shape=shape, to=["c"])
-            policyport.export(bundle, bundle, to=["tflite"])
+            export(network, shape, bundle)
         expected = network(torch.from_numpy(obs[None]))[0].detach().numpy()
         steps = {
             (engine, n): open_engine(bundle, n) for n in (1, 2) for engine, open_engine in ENGINES.items()
@@ -130,7 +130,7 @@ def main(folder):
         steps = {key: step for key, step in steps.items() if step}
         for key, step in steps.items():
             np.testing.assert_allclose(step(obs), expected, atol=1e-3, err_msg=str(key))
-        int8 = {(engine, "int8"): step for engine, step in in_int8(bundle, network, shape).items()}
+        int8 = {(engine, "int8"): step for engine, step in in_int8(bundle).items()}
         times = milliseconds(steps | int8 | {("C", "twice"): side_by_side(bundle)}, obs)
         for threads in (1, 2):
             row = {engine: x for (engine, n), x in times.items() if n == threads}

@@ -69,7 +69,7 @@ def _depthwise(body: Body, group: Group) -> View:
     result = f"pp_activated(total, {products.activation_field(group)})"
     lines = [
         f"pp_vec total = {load(body, bias.flat(), []) if bias else 'pp_splat(0.0f)'};",
-        *text.loops(window, [product], "k"),
+        *text.window_loops(window, [product]),
         store(body, View.whole(y.buffer, shape), at, result),
     ]
     body.add_vector_loops(group.remark, shape, lines, math.prod(window))

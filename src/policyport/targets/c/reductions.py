@@ -106,7 +106,7 @@ def _combine_vectors(body: Body, group: Group, shape: Shape, reduced: Shape, ope
     mean = f"pp_div(total, pp_splat({text.literal(math.prod(reduced))}))"
     lines = [
         f"pp_vec total = pp_splat({text.literal(start)});",
-        *text.loops(reduced, [f"total = pp_{combine}({operand}, total);"], "k"),
+        *text.window_loops(reduced, [f"total = pp_{combine}({operand}, total);"]),
         store(body, to, text.counters(shape[:-1]), mean if group.first.op == "avg_pool" else "total"),
     ]
     body.add_vector_loops(group.remark, shape, lines, math.prod(reduced))

@@ -1,5 +1,6 @@
 """Pieces of C syntax, and the rules that keep names from users' files from becoming code."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -20,7 +21,7 @@ C_TYPES = {
     SIGNED_BYTE: "int8_t",
 }
 
-_CACHE_LINE_FLOATS, _MANY_ROWS = 16, 16
+_CACHE_LINE_FLOATS, _MANY_ROWS, _LARGEST_UNROLLED = 16, 16, 25
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t char8_t
@@ -113,6 +114,13 @@ def loops(shape: Sequence[int], body: Sequence[str], letter: str = "i", is_share
         if size > 1:
             lines = block(f"for ({_span(name, size, 1, name == shared)}; {name}++)", lines)
     return lines
+
+
+def window_loops(shape: Sequence[int], body: Sequence[str]) -> list[str]:
+    """Repeat `body` for each of `counters(shape, "k")`. The compiler is told to unroll a small window."""
+    lines = loops(shape, body, "k")
+    is_small = math.prod(shape) <= _LARGEST_UNROLLED
+    return [re.sub(r"^( *)for ", r"\1PP_UNROLL for ", line) for line in lines] if is_small else lines
 
 
 def vector_loops(shape: Sequence[int], body: Sequence[str], is_shared: bool = False) -> list[str]:
