@@ -228,7 +228,7 @@ def known_layers(new):
         "long_norm": standardized(swapped(new(30, 40)) + 3, [0, 1])[0],
         "attention": ops.softmax(q @ swapped(k)) @ v,
         "masked_attention": ops.softmax(ops.reshape(joined, (2, 3, 13, 35)) / 3 + hidden) @ new(2, 3, 35, 70),
-        "one_head": ops.softmax(new(1, 67) + new.weights(4, 9) @ new(9, 67) * 0.5) @ swapped(new(1, 67)),
+        "one_head": ops.softmax(new(1, 67) + new.weights(1, 4, 9) @ new(9, 67) * 0.5) @ swapped(new(1, 67)),
     }
 
 

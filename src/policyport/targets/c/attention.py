@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from policyport.graph.primitives import Shape
@@ -85,7 +86,11 @@ class Attention(Pattern):
 
 
 def _is_between_activations(node: Node) -> bool:
-    return node.op == "matmul" and node.inputs[1].const is None and node.inputs[1].rank == node.inputs[0].rank
+    """Return whether `node` is a product with a computed matrix for each head."""
+    if node.op != "matmul":
+        return False
+    a, b = node.inputs
+    return b.const is None and math.prod(a.shape[:-2]) == math.prod(b.shape[:-2])
 
 
 def _in_rows(body: Body, value: Value, shape: Shape | None = None) -> View:
