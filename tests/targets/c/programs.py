@@ -199,6 +199,9 @@ def by_winograd(new):
         "tiles_of_three": ops.conv2d(
             new(1, 6, 9, 37), constant(new.weights(32, 3, 3, 37).const / 3, FLOAT), pads=same
         ),
+        "four_taps": ops.conv2d(
+            new(1, 8, 9, 20), constant(new.weights(32, 4, 4, 20).const / 3, FLOAT), pads=[(1, 2), (2, 1)]
+        ),
         "by_two": ops.conv2d(
             ops.transpose(new(1, 3, 37, 40), (0, 2, 3, 1)),
             new.weights(32, 7, 7, 3),
@@ -219,15 +222,15 @@ def standardized(x, axes, degrees_lost=0):
 
 def known_layers(new):
     """Each is one step in C."""
-    q, k, v = (ops.transpose(new(2, tokens, 3, 5), (0, 2, 1, 3)) for tokens in (13, 35, 35))
-    hidden = np.where(np.tri(13, 35), 0, -np.inf)
-    joined = ops.reshape(q, (6, 13, 5)) @ swapped(ops.reshape(k, (6, 35, 5)))
+    q, k, v = (ops.transpose(new(2, tokens, 3, 5), (0, 2, 1, 3)) for tokens in (13, 65, 65))
+    hidden = np.where(np.tri(13, 65), 0, -np.inf)
+    joined = ops.reshape(q, (6, 13, 5)) @ swapped(ops.reshape(k, (6, 65, 5)))
     return {
         "layer_norm": standardized(new(2, 5, 21), [2])[0] * new.weights(21) + new.weights(21),
         "group_norm": standardized(new(2, 37, 3, 9), [1, 3])[0],
         "long_norm": standardized(swapped(new(30, 40)) + 3, [0, 1])[0],
         "attention": ops.softmax(q @ swapped(k)) @ v,
-        "masked_attention": ops.softmax(ops.reshape(joined, (2, 3, 13, 35)) / 3 + hidden) @ new(2, 3, 35, 70),
+        "masked_attention": ops.softmax(ops.reshape(joined, (2, 3, 13, 65)) / 3 + hidden) @ new(2, 3, 65, 66),
         "one_head": ops.softmax(new(1, 67) + new.weights(1, 4, 9) @ new(9, 67) * 0.5) @ swapped(new(1, 67)),
     }
 
@@ -235,15 +238,15 @@ def known_layers(new):
 def almost_known_layers(new):
     """Each differs from one of those in a way that its kernel would get wrong."""
     result, centred = standardized(new(3, 16), [1])
-    weights = ops.softmax(new(4, 5) @ new(5, 32))
+    weights = ops.softmax(new(4, 5) @ new(5, 64))
     return {
         "unbiased_norm": standardized(new(3, 16), [1], degrees_lost=1)[0],
         "norm_of_columns": standardized(new(16, 9), [0])[0],
         "norm_and_its_centre": result + centred,
-        "attention_and_its_weights": ops.concat([weights @ new(32, 3), weights], 1),
-        "weights_on_the_right": new(3, 4) @ ops.softmax(new(4, 5) @ new(5, 32)),
-        "scaled_by_key": ops.softmax(new(4, 5) @ new(5, 32) * new.weights(32)) @ new(32, 3),
-        "scores_broadcast": ops.softmax(new(1, 4, 5) @ new(1, 5, 32) + new(2, 4, 32)) @ new(2, 32, 3),
+        "attention_and_its_weights": ops.concat([weights @ new(64, 3), weights], 1),
+        "weights_on_the_right": new(3, 4) @ ops.softmax(new(4, 5) @ new(5, 64)),
+        "scaled_by_key": ops.softmax(new(4, 5) @ new(5, 64) * new.weights(64)) @ new(64, 3),
+        "scores_broadcast": ops.softmax(new(1, 4, 5) @ new(1, 5, 64) + new(2, 4, 64)) @ new(2, 64, 3),
     }
 
 

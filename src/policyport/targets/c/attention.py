@@ -13,7 +13,7 @@ from policyport.targets.c.fusion import Pattern, other_operand, single_number
 from policyport.targets.c.views import View
 
 _MOST_QUERIES_AT_ONCE = 6  # as PP_GEMM_ROWS in gemm.h
-_FEWEST_KEYS = 32  # with fewer, the softmax of a few rows waits for each one's sum
+_FEWEST_KEYS = 64  # with fewer, the scores fit the cache anyway, and one softmax of them all is quicker
 
 
 @dataclass(kw_only=True)
