@@ -56,12 +56,13 @@ from `y[mask]`.
 
 ## Primitives
 
-The lowering rewrites every op into these {primitive_count}. Each target implements all of them.
-`policyport/graph/primitives.py` defines them.
+Every op is rewritten into {primitive_count} primitives, which each target implements.
+These are the ops that they become.
+Fused layers, branches and loops add a few more.
 
-| Primitive | TFLite builtins that it may use | TensorFlow ops that it may use |
-|---|---|---|
-{primitives}
+A TFLite file may use {builtins}.
+
+A SavedModel may use {tensorflow}.
 
 ## Conformance
 
@@ -91,7 +92,7 @@ def _tensorflow_ops(program):
     return {node.op for node in saved.meta_graphs[0].graph_def.node} - {"Placeholder", "Const", "Identity"}
 
 
-def _primitive_rows():
+def _ops_of_primitives():
     """Found by writing one use of each kind, in each target."""
     uses = {}
     for node in random_program(0, chains=200).nodes:
@@ -100,13 +101,14 @@ def _primitive_rows():
             if node.op in ("conv2d", "max_pool", "matmul"):
                 variant += node.inputs[-1].rank, str(node.attrs)
             uses.setdefault((node.op, node.inputs[0].dtype, node.output.dtype, variant), _alone(node))
-    builtins, tensorflow = defaultdict(set), defaultdict(set)
-    for (op, *_), program in uses.items():
-        builtins[op] |= {node.op.upper() for node in to_builtins(program).nodes}
-        tensorflow[op] |= _tensorflow_ops(program)
-    return [
-        (f"`{op}`", ", ".join(sorted(builtins[op])), ", ".join(sorted(tensorflow[op]))) for op in PRIMITIVES
-    ]
+    assert {op for op, *_ in uses} == set(PRIMITIVES)
+    builtins = {node.op.upper() for program in uses.values() for node in to_builtins(program).nodes}
+    tensorflow = set().union(*map(_tensorflow_ops, uses.values()))
+    return {"builtins": _listed(builtins), "tensorflow": _listed(tensorflow)}
+
+
+def _listed(names):
+    return textwrap.fill(", ".join(sorted(names)), 110)
 
 
 def _table(rows):
@@ -125,10 +127,10 @@ def render():
     ]
     return _TEXT.format(
         count=len(RULES),
-        free=textwrap.fill(", ".join(limits.pop("")), 110),
+        free=_listed(limits.pop("")),
         limited=_table((", ".join(ops), limit) for limit, ops in limits.items()),
         primitive_count=len(PRIMITIVES),
-        primitives=_table(_primitive_rows()),
+        **_ops_of_primitives(),
         release=release,
         cases=cases,
         exceptions=_table(exceptions),

@@ -39,7 +39,8 @@ def print_report(report: Report, as_json: bool, verdict: str) -> None:
     if report.precision:
         headings, *cells = precision_table(report.precision)
         print_table(headings, cells)
-    print_lines("Fact: ", map(str, report.facts))
+    has_note = any(finding.code == "normalizer-built-in" for finding in report.findings)
+    print_lines("Fact: ", (str(x) for x in report.facts if not (has_note and x.name == "normalizer")))
     print_findings(report.findings, [Level.NOTE, Level.WARNING, Level.NOT_CHECKED])
     print_lines("", [f"{verdict}. {report.coverage}"])  # which ends with what is left to the user
 

@@ -46,8 +46,8 @@ class Budget:
 
     def findings(self, steps: int) -> list[Finding]:
         text = (
-            f"A {'plan' if self.steps_per_plan > 1 else 'step'} costs about as much as "
-            f"{self.work / 1e6:,.0f} million multiplications, so the checks made {self.share:.0%} of their "
-            f"usual inputs, of every kind: the trace has {steps} steps."
+            f"This policy is costly, at about {self.work / 1e6:,.0f} million multiplications for a "
+            f"{'plan' if self.steps_per_plan > 1 else 'step'}. So the checks tried every kind of input, but "
+            f"only {self.share:.0%} of the usual number: {steps} steps."
         )
         return [note("budget", text)] if self.share < 1 else []
