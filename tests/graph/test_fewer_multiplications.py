@@ -39,6 +39,40 @@ def test_one_token_of_a_transformers_last_layer_is_computed():
     assert_same(program, cropped, rng)
 
 
+def test_the_last_step_of_causal_convolutions_needs_only_what_it_sees():
+    rng, x = np.random.default_rng(0), Value((1, 1, 50, 4), FLOAT)
+    y = x
+    for dilation in (1, 2):
+        filters = constant(rng.standard_normal((4, 1, 3, 4)))
+        y = ops.relu(ops.conv2d(y, filters, dilations=(1, dilation), pads=[(0, 0), (2 * dilation, 0)]))
+    program = Program({"x": x}, {"y": ops.slice_axis(y, 2, 49, 50)})
+    cropped = crop_to_needed(program)
+    assert multiplied(cropped) == (5 + 1) * 4 * 3 * 4
+    assert_same(program, cropped, rng)
+
+
+def test_any_part_of_random_windows_keeps_its_results():
+    cropped = 0
+    for seed in range(200):
+        rng, x = np.random.default_rng(seed), Value((2, 23, 26, 2), FLOAT)
+        y = ops.conv2d(x, constant(rng.standard_normal((2, 1, 1, 2))))
+        for kind in rng.integers(4, size=2):
+            (window, strides, dilations), pads = rng.integers(1, 4, (3, 2)), rng.integers(4, size=(4, 2))
+            filters = constant(rng.standard_normal((4, *window, y.shape[3] // 2)))
+            y = [
+                ops.conv2d(y, filters, strides, dilations, pads[:2], groups=2),
+                ops.maximum(ops.max_pool(y, window, strides, pads[:2]), -9),
+                ops.avg_pool(y, window, strides),
+                ops.pad(y, [*pads[:3], (1, 1)], 0.5),
+            ][kind]
+        part = [range(*sorted(rng.choice(size + 1, 2, replace=False))) for size in y.shape]
+        program = Program({"x": x}, {"y": ops.crop(y, part)})
+        changed = crop_to_needed(program)
+        cropped += changed is not program
+        assert_same(program, changed, rng)
+    assert cropped > 100
+
+
 def test_shared_weights_are_not_stored_again():
     x, weights = Value((1, 8), FLOAT), constant(np.arange(64.0).reshape(8, 8))
     program = Program({"x": x}, {"y": ops.slice_axis(ops.tanh(x @ weights) @ weights, 1, 0, 2)})

@@ -1,16 +1,17 @@
-"""Computes only the rows, tokens and columns that reach an output, as where a policy reads one token."""
+"""Computes only the rows, tokens, pixels and columns that reach an output, as where a policy reads one."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from policyport.graph import ops
-from policyport.graph.primitives import ELEMENTWISE, Shape
+from policyport.graph.primitives import ELEMENTWISE, NO_PADS, Shape
 from policyport.graph.program import (
     PRODUCTS,
     Node,
     Program,
     Value,
+    apply,
     in_layer,
     multiplications,
     rebuild,
@@ -19,6 +20,7 @@ from policyport.graph.program import (
 
 Box = tuple[range, ...]  # the part of a value that is needed, along each axis
 
+_WINDOWED = ("conv2d", "max_pool", "avg_pool")
 _WORTH_IT = 0.99  # of the multiplications. Cropping for less would only add slices.
 
 
@@ -48,7 +50,7 @@ def _cropped(program: Program, shared: set[Value]) -> Program:
     for node in program.nodes:
         box, of_inputs = boxes[node]
         with in_layer(node.layer):
-            results = _rebuilt(node, [*map(read, node.inputs, of_inputs)], tuple(map(len, box)))
+            results = _rebuilt(node, [*map(read, node.inputs, of_inputs)], box)
         for old, new in zip(node.outputs, results, strict=True):
             computed[old] = new, _whole(old.shape) if node.bodies else box
     return Program(program.inputs, {name: read(x, _whole(x.shape)) for name, x in program.outputs.items()})
@@ -79,17 +81,54 @@ def _boxes(node: Node, box: Box, shared: set[Value]) -> tuple[Box, Sequence[Box]
             for x in (node.output, *node.inputs)
         )
         return result, read
+    if node.op in (*_WINDOWED, "pad") and (parts := _windowed(node, box)):
+        return parts[0], [parts[1], *wholes[1:]]
     return _whole(node.output.shape), wholes
 
 
-def _rebuilt(node: Node, inputs: Sequence[Value], shape: Shape) -> Sequence[Value]:
+def _windowed(node: Node, box: Box) -> tuple[Box, Box] | None:
+    """Give the part of the result to compute and of the image to read, or None to leave the node whole."""
+    whole = _whole(node.output.shape)
+    box = box if node.op == "pad" else (*box[:-1], whole[-1])
+    axes = zip(_reach(node, box), node.inputs[0].shape, strict=True)
+    read = tuple(range(max(span.start, 0), min(span.stop, size)) for span, size in axes)
+    reads_only_padding = not all(read)
+    return None if box == whole or reads_only_padding else (box, read)
+
+
+def _reach(node: Node, box: Box) -> Box:
+    """Give what the windows of `box` cover, in the input's positions. Padding lies outside the input."""
+    attrs = node.attrs
+    if node.op == "pad":
+        return tuple(_moved(part, -before) for part, (before, _) in zip(box, attrs["pads"], strict=True))
+    window = node.inputs[1].shape[1:3] if node.op == "conv2d" else attrs["window"]
+    axes = zip(
+        box[1:3],
+        window,
+        attrs["strides"],
+        attrs.get("dilations", (1, 1)),
+        attrs.get("pads", NO_PADS),
+        strict=True,
+    )
+    spans = (
+        range(part[0] * stride - before, part[-1] * stride - before + (size - 1) * dilation + 1)
+        for part, size, stride, dilation, (before, _) in axes
+    )
+    return box[0], *spans, range(node.inputs[0].shape[3])
+
+
+def _rebuilt(node: Node, inputs: Sequence[Value], box: Box) -> Sequence[Value]:
     if node.bodies:
         return rebuild_control(node, inputs)
     if node.op == "slice":
         steps = zip(inputs[0].shape, node.attrs["steps"], strict=True)
         return [ops.crop(inputs[0], [range(0, size, step) for size, step in steps])]
     if node.op in ("reshape", "broadcast_to"):
-        return [getattr(ops, node.op)(inputs[0], shape)]
+        return [getattr(ops, node.op)(inputs[0], tuple(map(len, box)))]
+    if "pads" in node.attrs and box != _whole(node.output.shape):
+        axes = zip(_reach(node, box), node.inputs[0].shape, strict=True)
+        pads = tuple((max(-span.start, 0), max(span.stop - size, 0)) for span, size in axes)
+        return [apply(node.op, *inputs, **{**node.attrs, "pads": pads if node.op == "pad" else pads[1:3]})]
     return [rebuild(node, inputs)]
 
 
