@@ -6,6 +6,7 @@ UV := .venvs/uv/bin/uv
 SIDE_ENVIRONMENTS := onnxruntime-1.15 tflite-runtime-2.14 tensorflow-2.15 tianshou-0.5 tianshou-1.2 transformers-4
 RELEASES := d3rlpy-2.8.1 gym-0.26.2 rsl_rl_lib-2.3.3 rsl_rl_lib-3.3.0 rsl_rl_lib-4.0.1 rsl_rl_lib-6.1.0 skrl-1.4.3 skrl-2.1.1 rl_games-1.6.5 tensorflow_serving_api-2.21.0 onnxruntime_openvino-1.24.1 opencv_python_headless-4.14.0.94
 ENGINES := openvino-2026.5.1 tract-0.23.9 MNN-3.6.1 opencv_python_headless-5.1.0.95 opencv_python_headless-4.14.0.94
+OTHER_ENGINES := .venv/.installed $(addprefix .releases/,$(ENGINES)) $(addprefix .venvs/,tflite-runtime-2.14 litert-1.0.1 litert-1.4.0)
 JAVASCRIPT := deno@2.9.6 bun@1.5.0 esbuild@0.28.2 vite@8.4.6 webpack@5.114.5 webpack-cli@7.3.4
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadgroup --durations 15
 
@@ -17,13 +18,13 @@ pip_setting = $(or $(PIP_$(1)),$(shell python3 -m pip config get global.$(2) 2>/
 INDEX := $(call pip_setting,INDEX_URL,index-url)
 INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(call pip_setting,FIND_LINKS,find-links)) $(addprefix --default-index ,$(INDEX))
 
-.PHONY: test test-all demo lint test-old-tianshou test-lerobot test-consumers docs reference side-environments check-installs
+.PHONY: test test-all demo lint test-old-tianshou test-lerobot test-engines test-consumers docs reference side-environments check-installs
 
 test: .venv/.installed
 	$(BIN)/python $(PYTEST) -m "not slow and not consumers"
 
 test-all: test
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m "slow and not consumers"
 
 demo: .venvs/demo
 	$(DEMO)/policyport export examples/pendulum/policy.py:make_policy -o out/pendulum \
@@ -51,8 +52,11 @@ test-old-tianshou: .venvs/tianshou-0.5 .venvs/tianshou-1.2
 test-lerobot: .venvs/lerobot
 	.venvs/lerobot/bin/python $(PYTEST) tests/sources/lerobot
 
-test-consumers: .venv/.installed $(addprefix .releases/,$(ENGINES)) .releases/javascript .releases/android \
-		$(addprefix .venvs/,tflite-runtime-2.14 litert-1.0.1 litert-1.4.0 platformio)
+# The consumers that are quick to install and to run.
+test-engines: $(OTHER_ENGINES)
+	$(BIN)/python -m pytest tests/consumers/test_onnx_engines.py tests/consumers/test_old_litert.py
+
+test-consumers: $(OTHER_ENGINES) .releases/javascript .releases/android .venvs/platformio
 	$(BIN)/python $(PYTEST) tests/consumers
 
 check-installs: | $(UV)
