@@ -5,7 +5,7 @@
 Install openvino and MNN to have them as peers in float32. In int8 the peers are onnxruntime and LiteRT, on
 the files that their own tools make. What FOLDER holds of an earlier run is not exported again.
 
-The limit of a second thread is measured in the same turns: two policies that share nothing, each on a core.
+The limit of a second thread is measured in the same turns: two copies of the policy, each on a core.
 """
 
 import importlib.util

@@ -81,7 +81,9 @@ class Built:
 
         script = "".join(" ".join([method, *map(word, arrays)]) + "\n" for method, *arrays in calls)
         result = self.java("Replay", f"{self.package}.{name}", self.backend, before=[driver], input=script)
-        complaints = [x for x in result.stderr.splitlines() if not re.search("^INFO: |TensorFlowLite", x)]
+        complaints = result.stderr
+        if self.backend == "LiteRtBackend":  # which logs that it has started
+            complaints = re.sub(r"(?m)^(INFO: |.*TensorFlowLite).*\n", "", complaints)
         assert result.returncode == 0 and not complaints, result.stderr
         return [line if line.startswith("!") else json.loads(line) for line in result.stdout.splitlines()]
 

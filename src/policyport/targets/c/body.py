@@ -78,29 +78,29 @@ class Body:
 
     def copied(self, view: View) -> View:
         copy, parts = self.new(view.shape, view.dtype), self.tasks_for(elements=view.size)
-        self.add(f"rearrange {list(view.shape)}", self.copy(copy, view, parts > 1), parts)
+        self.add(f"rearrange {list(view.shape)}", self.copy(copy, view, parts), parts)
         return copy
 
-    def copy(self, to: View, source: View, is_shared: bool = False) -> list[str]:
-        """Return the statements that copy one view into another, or if `is_shared` a task's part of it."""
-        to, source = merge_axes(to, source)
+    def copy(self, to: View, source: View, parts: int = 1) -> list[str]:
+        """Return the statements that copy one view into another, or one of several `parts` of that."""
+        (to, source), is_shared = merge_axes(to, source), parts > 1
         at, (*outer, count) = text.counters(to.shape), to.shape
         if to.strides[-1] == source.strides[-1] == 1 and count > 1 and (outer or not is_shared):
             pointers = f"{self.pointer(to, at[:-1])}, {self.pointer(source, at[:-1])}"
             line = f"memcpy({pointers}, {count} * sizeof({text.C_TYPES[to.dtype]}));"
             return text.loops(outer, [line], is_shared=is_shared)
         if to.dtype == FLOAT and count >= 8 and to.strides[-1] == 1 and 1 in source.strides[:-1]:
-            return self._transpose(to, source, source.strides.index(1), is_shared)
+            return self._transpose(to, source, source.strides.index(1), parts)
         line = f"{self.element(to, at)} = {self.element(source, at)};"
         return text.loops(to.shape, [line], is_shared=is_shared)
 
-    def _transpose(self, to: View, source: View, axis: int, is_shared: bool) -> list[str]:
+    def _transpose(self, to: View, source: View, axis: int, parts: int) -> list[str]:
         self.kernels.add("transpose.h")
         others = [other for other in range(len(to.shape) - 1) if other != axis]
         outer = to.axes(others).shape
         y, x = (self.pointer(side.axes(others), text.counters(outer)) for side in (to, source))
         arguments = f"{y}, {to.strides[axis]}, {x}, {source.strides[-1]}, {to.shape[axis]}, {to.shape[-1]}"
-        return text.loops(outer, [f"pp_transpose({arguments}, {'part' if is_shared else 'pp_whole()'});"])
+        return text.loops(outer, [f"pp_transpose({arguments}, {text.part(parts)});"])
 
     def pointer(self, view: View | None, counters: Sequence[str] = ()) -> str:
         if view is None:

@@ -58,7 +58,7 @@ def padded(body: Body, x: View, pads: Pads, value: float) -> View:
                 )
                 lines += text.loops(border.shape, [fill], is_shared=parts > 1)
         inside = inside.along(axis, before, x.shape[axis])
-    body.add(f"pad to {list(result.shape)}", lines + body.copy(inside, x, parts > 1), parts)
+    body.add(f"pad to {list(result.shape)}", lines + body.copy(inside, x, parts), parts)
     return result
 
 

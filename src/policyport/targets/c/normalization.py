@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from policyport.graph.program import Node, Program, Value
 from policyport.targets.c import text
@@ -49,17 +49,16 @@ class Normalization(Pattern):
     def emit(self, body: Body) -> View:
         body.kernels.add("standardize.h")
         x, y = body.dense(self.first.inputs[0]), body.new(self.output.shape)
-        axes = sorted(self.first.attrs["axes"])
-        others = [axis for axis in range(len(x.shape)) if axis not in axes]
-        (runs,) = merge_axes(x.axes(axes))
+        # Both are dense, so one view gives the positions in either.
+        (groups,), (runs,) = map(merge_axes, x.split(sorted(self.first.attrs["axes"])))
         shape = f"{runs.size // runs.shape[-1]}, {runs.shape[-1]}, {runs.strides[0]}"
         call = f"pp_standardize(y, x, {text.literal(self.epsilon)}, &runs);"
         lines = [f"static const pp_runs runs = {{{shape}}};", call]
         function = body.function("normalization", "float *y, const float *x", lines)
-        to, source = merge_axes(y.axes(others), x.axes(others))
-        at, parts = text.counters(to.shape), body.tasks_for(elements=x.size) if to.size > 1 else 1
-        line = f"{function}({body.pointer(to, at)}, {body.pointer(source, at)});"
-        body.add(self.remark, text.loops(to.shape, [line], is_shared=parts > 1), parts)
+        at, parts = text.counters(groups.shape), body.tasks_for(elements=x.size) if groups.size > 1 else 1
+        to = replace(groups, buffer=y.buffer, offset=0)
+        line = f"{function}({body.pointer(to, at)}, {body.pointer(groups, at)});"
+        body.add(self.remark, text.loops(groups.shape, [line], is_shared=parts > 1), parts)
         return y
 
 

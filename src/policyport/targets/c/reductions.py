@@ -22,7 +22,7 @@ _KINDS = {"reduce_sum": _SUM, "avg_pool": _SUM, "reduce_max": _MAX, "max_pool": 
 
 def reduce(body: Body, group: Group) -> View:
     x, axes = body.view(group.first.inputs[0]), group.first.attrs["axes"]
-    kept, reduced = _split(x, axes)
+    kept, reduced = x.split(axes)
     if x.dtype in INTEGERS:
         return _integers(body, group, kept, reduced)
     if kept.size > 1 and merge_axes(kept)[0].strides[-1] == 1:
@@ -61,10 +61,6 @@ def softmax(body: Body, group: Group) -> View:
     return y
 
 
-def _split(x: View, axes: Sequence[int]) -> tuple[View, View]:
-    return x.axes([axis for axis in range(len(x.shape)) if axis not in axes]), x.axes(axes)
-
-
 def _joined(outer: View, inner: View) -> View:
     return replace(outer, shape=outer.shape + inner.shape, strides=outer.strides + inner.strides)
 
@@ -78,7 +74,7 @@ def _flat_result(body: Body, group: Group, shape: Shape) -> tuple[View, View]:
 def _rows(body: Body, group: Group, kernel: str, x: View, axes: Sequence[int]) -> View:
     """Reduce consecutive numbers into each result."""
     body.kernels.add("rows.h")
-    kept, reduced = _split(x, axes)
+    kept, reduced = x.split(axes)
     if not reduced.is_contiguous:
         kept = body.copied(_joined(kept, reduced)).axes(range(len(kept.shape)))
     (kept,) = merge_axes(kept)

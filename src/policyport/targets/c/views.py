@@ -48,6 +48,10 @@ class View:
         shape, strides = (tuple(side[axis] for axis in chosen) for side in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def split(self, chosen: Sequence[int]) -> tuple[View, View]:
+        """View the other axes, and the chosen ones."""
+        return self.axes([axis for axis in range(len(self.shape)) if axis not in chosen]), self.axes(chosen)
+
     def broadcast(self, shape: Shape) -> View:
         strides = tuple(0 if size == 1 else step for size, step in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=shape, strides=(0,) * (len(shape) - len(strides)) + strides)
