@@ -56,7 +56,7 @@ test-lerobot: .venvs/lerobot
 test-engines: $(OTHER_ENGINES)
 	$(BIN)/python -m pytest tests/consumers/test_onnx_engines.py tests/consumers/test_old_litert.py
 
-test-consumers: $(OTHER_ENGINES) .releases/javascript .releases/android .venvs/platformio
+test-consumers: $(OTHER_ENGINES) .releases/javascript .releases/debian .venvs/platformio
 	$(BIN)/python $(PYTEST) tests/consumers
 
 check-installs: | $(UV)
@@ -93,5 +93,5 @@ $(UV):
 .releases/javascript:
 	npm install --silent --prefix $@ $(JAVASCRIPT) || { rm -rf $@; exit 1; }
 
-.releases/android:
+.releases/debian:
 	tests/consumers/install-system $@

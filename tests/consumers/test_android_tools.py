@@ -1,12 +1,7 @@
-"""The Android module's two back ends through Android's own class library, ProGuard and dx.
-
-LiteRT's needs the folder POLICYPORT_LITERT_JAVA, with `litert.jar` and `libtensorflowlite_jni.so`.
-"""
+"""The Android module's two back ends through Android's own class library, ProGuard and dx."""
 
 import os
 import shutil
-import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -52,6 +47,11 @@ public class LambdaMetafactory {
 class CallSite {} class MethodType {} class MethodHandle {} class MethodHandles { class Lookup {} }"""
 
 
+@pytest.fixture(autouse=True)
+def _java_that_can_load_litert(monkeypatch):
+    monkeypatch.setenv("PATH", str(release_folder("debian") / "bin"), prepend=os.pathsep)
+
+
 def compile_java(out, texts, *arguments):
     out.mkdir(exist_ok=True)
     for name, text in texts.items():
@@ -62,17 +62,13 @@ def compile_java(out, texts, *arguments):
 
 def add_litert(folder):
     """Put LiteRT's classes and library into `folder`, with what else an app gets from Android."""
-    litert = Path(
-        os.environ.get("POLICYPORT_LITERT_JAVA") or pytest.skip("POLICYPORT_LITERT_JAVA is not set")
-    )
-    zipfile.ZipFile(litert / "litert.jar").extractall(folder)
-    shutil.copy(litert / "libtensorflowlite_jni.so", folder)
+    shutil.copytree(release_folder("debian") / "litert-java", folder)
     compile_java(folder, STAND_INS)
 
 
 def compiled(bundle, folder, backend):
     """Compile the module against API 23 in place of the JDK's library, and then an app that uses it."""
-    android = release_folder("android") / "usr/share/java/com.android.android-23.jar"
+    android = release_folder("debian") / "android/usr/share/java/com.android.android-23.jar"
     built = Built(folder / "module", folder / "libraries", CONSTRUCTORS[backend].partition("(")[0])
     if backend == "litert":
         add_litert(built.folder)
@@ -124,7 +120,7 @@ def shrunk_app(bundle, folder, backend, with_rules=True):
 def test_a_shrunk_app_passes_its_self_test_and_dexes(name, backend, bundles, tmp_path):
     result = shrunk_app(bundles(name), tmp_path, backend)
     assert result.returncode == 0 and int(result.stdout.split()[0]) >= 100, result.stderr
-    dx = ("java", "-cp", release_folder("android") / "usr/share/java/com.android.dx.jar")
+    dx = ("java", "-cp", release_folder("debian") / "android/usr/share/java/com.android.dx.jar")
     options = ("--dex", "--min-sdk-version=21", f"--output={tmp_path / 'classes.dex'}")
     must(*dx, "com.android.dx.command.Main", *options, tmp_path / "app.jar")
     needed = b"Lapp/walker/NativeBackend;" if backend == "jni" else b"runSignature"
