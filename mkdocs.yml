@@ -58,6 +58,7 @@ nav:
   - Reference:
       - docs/contract.md
       - docs/reference/commands.md
+      - docs/reference/facts.md
       - docs/reference/api.md
       - docs/reference/findings.md
       - docs/ops.md

@@ -1,15 +1,17 @@
-"""Writes docs/reference/ from the code: the commands' options, the Python API, and the findings' codes."""
+"""Writes docs/reference/ from the code: options, facts, the Python API and the findings' codes."""
 
 import ast
 import inspect
 import re
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 import typer
 
 import policyport
 from policyport.cli import app
+from policyport.sources.registry import all_settings
 
 FOLDER = Path(__file__).parent / "reference"
 LEVELS = ("note", "left_to_user", "warning", "not_checked")
@@ -30,6 +32,20 @@ def commands():
             default = "" if is_plain else f" Default: {parameter.default}."
             spelled = f"{', '.join(flags)} {parameter.metavar or ''}".strip()
             lines.append(f"| `{spelled}` | {cell(parameter.help or '')}{default} |")
+    return lines
+
+
+def facts():
+    groups, shared = defaultdict(list, {"every policy": []}), []
+    for (name, meaning), subjects in all_settings().items():
+        if len(subjects) == 1:
+            groups[subjects[0]].append(f"- `{name}`: {cell(meaning)}.")
+        else:
+            names = ", ".join(re.sub("^an? ", "", subject) for subject in subjects)
+            shared.append(f"- `{name}`: {cell(meaning)} ({names}).")
+    lines = ["# Facts", "", "[`--set NAME=VALUE`](../facts.md) takes these."]
+    for subject, items in (groups | {"several sources": shared}).items():
+        lines += ["", f"## For {subject}", "", *items]
     return lines
 
 
@@ -98,7 +114,8 @@ def findings():
 
 
 def pages():
-    return {FOLDER / f"{x.__name__}.md": "\n".join([NOTICE, *x(), ""]) for x in (commands, api, findings)}
+    writers = commands, facts, api, findings
+    return {FOLDER / f"{write.__name__}.md": "\n".join([NOTICE, *write(), ""]) for write in writers}
 
 
 if __name__ == "__main__":

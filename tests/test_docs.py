@@ -126,13 +126,9 @@ def test_the_example_step_gets_state_and_is_verified(tmp_path, monkeypatch):
         policyport.export(file, tmp_path / "out")
 
 
-def test_the_manual_and_the_help_list_every_fact(cli):
-    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", (ROOT / "docs/facts.md").read_text(), re.MULTILINE)
-    assert [(name, meaning.lower()) for name, meaning in rows] == [
-        (name, meaning.lower()) for name, meaning in registry.all_settings()
-    ]
+def test_the_help_lists_every_fact(cli):
     shown = cli("export", "--help").stdout
-    assert all(re.search(rf"\n  {name}\s", shown) for name, _ in rows)
+    assert all(re.search(rf"\n  {name}\s", shown) for name, _ in registry.all_settings())
 
 
 def test_the_reference_is_up_to_date():

@@ -68,11 +68,8 @@ A SavedModel may use {tensorflow}.
 
 `tests/targets/test_onnx_nodes.py` runs ONNX's own node test cases for these ops in LiteRT, in TensorFlow and
 as compiled C, at ONNX's tolerances. With onnx {release}, {cases} cases run in each. Sizes and settings
-are given as constants, and an empty result is checked only for its shape. The other cases for these ops are:
-
-| Cases | Outcome | Reason |
-|---|---|---|
-{exceptions}
+are given as constants, and an empty result is checked only for its shape. That file gives
+the reason for each case that is refused or not run.
 """
 
 
@@ -120,11 +117,6 @@ def render():
     for op, rule in sorted(RULES.items()):
         limits[rule.limit].append(op)
     ((release, cases),) = node_cases.CASES_THAT_RUN.items()
-    exceptions = [
-        ("`{}`".format(pattern.replace("|", r"\|")), outcome, reason)
-        for outcome, table in (("refused", node_cases.REFUSED), ("not run", node_cases.EXCLUDED))
-        for pattern, reason in table.items()
-    ]
     return _TEXT.format(
         count=len(RULES),
         free=_listed(limits.pop("")),
@@ -133,7 +125,6 @@ def render():
         **_ops_of_primitives(),
         release=release,
         cases=cases,
-        exceptions=_table(exceptions),
     )
 
 
