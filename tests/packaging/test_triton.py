@@ -18,7 +18,7 @@ from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import InferenceServerException
 
 from policyport import export, package
-from tests.packaging.test_game_engines import OneStep
+from tests.packaging.games import OneStep
 from tests.policies.bundles import AWKWARD, trace_of
 from tests.serving.servers import HOST, Server, eventually, play_sequences, triton_step
 from tests.support import assert_same_action, replay_in_onnxruntime
