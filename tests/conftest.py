@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import shutil
@@ -6,21 +5,15 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
-
-# Test workers share few cores, and these policies are too small for threads to help.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime before policyport
-
-import platform
-import shlex
 
 import pytest
 
+pytest_plugins = ["tests.economies"]
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime before policyport
+
 ROOT = Path(__file__).parents[1]
-# zig takes half a minute to build its libc, so all workers and runs share one cache.
-os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(ROOT / ".pytest_cache" / "zig"))
 # What only `make test-all` runs, besides tests marked slow: these paths, and users of these fixtures.
 SLOW_PATHS = (
     *("serving", "packaging", "learn", "test_fuzz.py", "test_random_policies.py", "cli/test_commands.py"),
@@ -155,72 +148,20 @@ def _private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _precompiled_intrinsics(tmp_path_factory):
-    """Reading immintrin.h is half of gcc's work on a small policy. The toolchains' tests still read it."""
-    from policyport.runtime.c.compiler import FLAGS
-
-    header = tmp_path_factory.mktemp("headers") / "intrinsics.h"
-    header.write_text("#include <immintrin.h>\n")
-    header.with_suffix(".h.gch").mkdir()  # gcc takes the one that suits its flags
-    commands = [
-        ["gcc", *FLAGS, level, "-march=native", "-fPIC", "-c", header, "-o", f"{header}.gch/{level}"]
-        for level in ("-O0", "-O2")
-    ]
-    is_usable = platform.machine() == "x86_64" and shutil.which("gcc") and not os.environ.get("CC")
-    with pytest.MonkeyPatch.context() as patch:
-        if is_usable and not any(
-            subprocess.run(x, capture_output=True, check=False).returncode for x in commands
-        ):
-            patch.setenv("CC", shlex.join(["gcc", "-include", str(header)]))
-        yield
+def _is_slow(path):
+    return any(path.is_relative_to(ROOT / "tests" / slow) for slow in SLOW_PATHS)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_compiler(request):
-    """Optimising a small policy takes longer than running it, and in C99 changes no bit of its results."""
-    from policyport.runtime.c import compiler, library
-
-    def load_library(source, beside=None):
-        is_small = len(source) < 300_000 and b"_WEIGHTS_FILE" not in source
-        with mock.patch.object(compiler, "FLAGS", (*compiler.FLAGS, "-O0") if is_small else compiler.FLAGS):
-            return compiler.load_library(source, beside)
-
-    with pytest.MonkeyPatch.context() as patch:
-        if request.path.relative_to(ROOT / "tests").parts[0] in ("sources", "frontends", "steps"):
-            patch.setattr(library, "load_library", load_library)
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def long_episode_in_full():
-    """Hundreds of exports have state, so their long episode is cut short. Gives a context to undo that."""
-    from policyport.verification import budget
-
-    whole = budget.LONG_EPISODE
-    with mock.patch.object(budget, "LONG_EPISODE", 50):
-        yield lambda: mock.patch.object(budget, "LONG_EPISODE", whole)
-
-
-@pytest.fixture
-def whole_long_episode(long_episode_in_full):
-    with long_episode_in_full():
-        yield
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _settled_heap():
-    """Scanning the imported frameworks for garbage, again and again, is a fifth of a small export."""
-    gc.freeze()
-    gc.set_threshold(50_000)
+def pytest_ignore_collect(collection_path, config):
+    """The quick tests need not import the frameworks of the slow ones."""
+    return (config.option.markexpr.startswith("not slow") and _is_slow(collection_path)) or None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A file's tests stay on one worker unless they say otherwise, so its fixtures are built once."""
     for item in items:
-        is_in_slow_path = any(item.path.is_relative_to(ROOT / "tests" / path) for path in SLOW_PATHS)
-        if is_in_slow_path or SLOW_FIXTURES.intersection(item.fixturenames):
+        if _is_slow(item.path) or SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
