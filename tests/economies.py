@@ -20,12 +20,15 @@ VARIABLES = {
     "OMP_NUM_THREADS": "1",
     # zig takes half a minute to build its libc, so all workers and runs share one cache.
     "ZIG_GLOBAL_CACHE_DIR": str(TESTS.parent / ".pytest_cache" / "zig"),
-    # A small network repeats too few ops for this cache to pay for its keys.
-    "TORCH_FAKE_TENSOR_DISPATCH_CACHE": "0",
     # Tianshou compiles its training helpers for each process, and JAX each op that it meets.
     "NUMBA_DISABLE_JIT": "1",
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
 }
+# These tests compile C as users do.
+OPTIMISED = (
+    *("targets", "runtime", "packaging", "cli", "consumers", "robots/test_walking.py"),
+    *("test_corpus.py", "test_random_policies.py"),
+)
 os.environ.update(VARIABLES | dict(os.environ))
 gc.set_threshold(50_000)
 
@@ -36,6 +39,40 @@ def pytest_collection_finish():
         torch_ops.Callable = typing.Callable
         # pytest listens to each logger that does not propagate, and this one then describes every graph.
         logging.getLogger("torch.__trace").propagate = True
+
+
+def _all_but_the_weights(program):
+    nodes = (node for module in program.graph_module.modules() for node in module.graph.nodes)
+    return (
+        program.graph_module.print_readable(print_output=False),
+        str((program.graph_signature, program.range_constraints)),
+        str([(node.meta.get("stack_trace"), node.meta.get("nn_module_stack")) for node in nodes]),
+        str({name: x.tolist() for name, x in program.constants.items()}),
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_graphs():
+    """Many small policies trace to the same program, which PyTorch's exporter then converts only once."""
+    from policyport.frontends.pytorch import exporting, tracing
+
+    graphs = {}
+
+    def to_graph(program):
+        if sum(x.numel() for x in (*program.state_dict.values(), *program.constants.values())) > 100_000:
+            return exporting.to_graph(program)
+        if (key := _all_but_the_weights(program)) not in graphs:
+            graph = exporting.to_graph(program)
+            graphs[key] = graph.clone()
+            return graph
+        graph = graphs[key].clone()
+        for name, value in graph.graph.initializers.items():
+            if name in program.state_dict:
+                value.const_value = type(value.const_value)(program.state_dict[name], name=name)
+        return graph
+
+    with mock.patch.object(tracing, "to_graph", to_graph):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -70,8 +107,18 @@ def _quick_compiler(request):
             return compiler.load_library(source, beside)
 
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.relative_to(TESTS).parts[0] in ("sources", "frontends", "steps"):
+        if not any(request.path.is_relative_to(TESTS / path) for path in OPTIMISED):
             patch.setattr(library, "load_library", load_library)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _plain_kernels(request):
+    """oneDNN reorders an LSTM's weights at each call, which for one row takes longer than the LSTM."""
+    import torch
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.mkldnn, "enabled", request.path.parent.name != "rebuilding")
         yield
 
 
