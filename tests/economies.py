@@ -24,11 +24,6 @@ VARIABLES = {
     "NUMBA_DISABLE_JIT": "1",
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
 }
-# These tests compile C as users do.
-OPTIMISED = (
-    *("targets", "runtime", "packaging", "cli", "consumers", "robots/test_walking.py"),
-    *("test_corpus.py", "test_random_policies.py"),
-)
 os.environ.update(VARIABLES | dict(os.environ))
 gc.set_threshold(50_000)
 
@@ -53,7 +48,7 @@ def _all_but_the_weights(program):
 
 @pytest.fixture(scope="session", autouse=True)
 def _shared_graphs():
-    """Many small policies trace to the same program, which PyTorch's exporter then converts only once."""
+    """Many small policies differ only in their weights, so PyTorch's exporter converts their program once."""
     from policyport.frontends.pytorch import exporting, tracing
 
     graphs = {}
@@ -107,7 +102,7 @@ def _quick_compiler(request):
             return compiler.load_library(source, beside)
 
     with pytest.MonkeyPatch.context() as patch:
-        if not any(request.path.is_relative_to(TESTS / path) for path in OPTIMISED):
+        if request.path.relative_to(TESTS).parts[0] in ("sources", "frontends", "steps"):
             patch.setattr(library, "load_library", load_library)
         yield
 
