@@ -15,16 +15,13 @@ from unittest import mock
 import pytest
 
 TESTS = Path(__file__).parent
-VARIABLES = {
-    # Workers share few cores, and these policies are too small for threads to help.
-    "OMP_NUM_THREADS": "1",
-    # zig takes half a minute to build its libc, so all workers and runs share one cache.
-    "ZIG_GLOBAL_CACHE_DIR": str(TESTS.parent / ".pytest_cache" / "zig"),
-    # Tianshou compiles its training helpers for each process, and JAX each op that it meets.
-    "NUMBA_DISABLE_JIT": "1",
-    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-}
-os.environ.update(VARIABLES | dict(os.environ))
+# Workers share few cores, and these policies are too small for threads to help.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# zig takes half a minute to build its libc, so all workers and runs share one cache.
+os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(TESTS.parent / ".pytest_cache" / "zig"))
+# Tianshou compiles its training helpers for each process, and JAX each op that it meets.
+os.environ.setdefault("NUMBA_DISABLE_JIT", "1")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 gc.set_threshold(50_000)
 
 
@@ -110,10 +107,9 @@ def _quick_compiler(request):
 @pytest.fixture(scope="module", autouse=True)
 def _plain_kernels(request):
     """oneDNN reorders an LSTM's weights at each call, which for one row takes longer than the LSTM."""
-    import torch
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.backends.mkldnn, "enabled", request.path.parent.name != "rebuilding")
+        if request.path.parent.name == "rebuilding":
+            patch.setattr("torch.backends.mkldnn.enabled", False)
         yield
 
 
