@@ -10,6 +10,15 @@ typedef uint32_t pp_words __attribute__((vector_size(4 * PP_LANES)));
 typedef uint32_t pp_words;
 #endif
 
+PP_INLINE int pp_are_finite(const float *x, int count) {
+    uint32_t bits, endless = 0;
+    for (int i = 0; i < count; i++) {
+        memcpy(&bits, x + i, sizeof bits);
+        endless |= (bits & 0x7FFFFFFFu) + 0x00800000u; /* which carries into the top bit from infinity on */
+    }
+    return !(endless >> 31);
+}
+
 /* Zero if all `count` floats are finite, and otherwise what they hold. Beside a NaN, only PP_HAS_NAN counts. */
 PP_INLINE int pp_scan(const float *x, int count) {
     enum { width = sizeof(pp_words) / sizeof(uint32_t) };
@@ -18,6 +27,7 @@ PP_INLINE int pp_scan(const float *x, int count) {
 #if defined(__GNUC__)
     __asm__("" : "+r"(x)); /* or the compiler may know that the bits are those of a float that it computed */
 #endif
+    if (count < width && pp_are_finite(x, count)) return 0; /* padding so few to a vector would stall its load */
     memset(&bits, 0, sizeof bits);
     beyond = plus = minus = bits;
     for (int i = 0; i < count; i += width) {
