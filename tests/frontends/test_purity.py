@@ -6,6 +6,7 @@ import gc
 import itertools
 import math
 import random
+import signal
 import time
 from time import monotonic
 
@@ -340,3 +341,23 @@ def test_a_keras_model_may_count_its_calls_but_not_act_on_that(tmp_path):
     with pytest.raises(policyport.InputError, match=r"memory in scale\.calls"):
         policyport.export(counting(lambda n: 0.0 if 1080 <= n % 1440 < 1200 else 1.0), tmp_path)
     assert policyport.export(counting(lambda n: 0.5), tmp_path).passed
+
+
+def test_a_signal_handler_that_interrupts_the_policy_is_not_examined(tmp_path):
+    """Such as a profiler's, or one that saves a job which is about to be stopped."""
+    arrivals = []
+
+    def on_signal(number, frame):
+        arrivals.append(frame)
+
+    def interrupted(self, obs):
+        signal.raise_signal(signal.SIGUSR1)
+        self.calls.append(1)
+        return obs * 2
+
+    earlier, held = signal.signal(signal.SIGUSR1, on_signal), arrivals
+    try:
+        assert policyport.export(Keeping(interrupted, calls=[]), tmp_path, obs_shape=(2,)).passed
+        assert arrivals is held and len(arrivals) > 0
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)

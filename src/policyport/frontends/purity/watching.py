@@ -3,11 +3,13 @@
 import dis
 import gc
 import inspect
+import signal
 import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -25,6 +27,15 @@ class EndlessLoop(BaseException):
     """No `except Exception` of the policy's may catch it."""
 
 
+def _signal_handlers() -> set[CodeType | None]:
+    def code_of(handler: Any) -> CodeType | None:
+        if isinstance(handler, partial):
+            return code_of(handler.func)
+        return getattr(handler if inspect.isroutine(handler) else type(handler).__call__, "__code__", None)
+
+    return {code_of(handler) for handler in map(signal.getsignal, range(1, signal.NSIG)) if callable(handler)}
+
+
 @dataclass
 class Watch:
     """A watch records what the policy's own code, or its RL framework's, did."""
@@ -34,6 +45,8 @@ class Watch:
     ran: dict[CodeType, dict[str, Any]] = field(default_factory=dict)  # each function, with its globals
     objects: dict[int, Any] = field(default_factory=dict)  # whose methods ran, by id
     errors: dict[str, BaseException] = field(default_factory=dict)  # by the place that each passed through
+    _signal_handlers: set[CodeType | None] = field(default_factory=_signal_handlers)
+    _interruption: FrameType | None = None  # of a signal handler that is running
 
     @property
     def can_swallow_errors(self) -> bool:
@@ -46,12 +59,21 @@ class Watch:
         return list(filter(inspect.isfunction, gc.get_referrers(*codes))) if codes else []
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if not is_the_policys(frame):
+        if self._interruption is None and frame.f_code in self._signal_handlers:
+            self._interruption = frame
+            return self._on_interruption
+        if self._interruption or not is_the_policys(frame):
             return None
         self.ran[frame.f_code] = frame.f_globals
         if frame.f_code.co_varnames[:1] == ("self",) and (owner := frame.f_locals.get("self")) is not None:
             self.objects[id(owner)] = owner
         return self._on_event
+
+    def _on_interruption(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Wait for a signal handler to end. It runs in the policy's thread, but is none of its code."""
+        if event == "return":
+            self._interruption = None
+        return self._on_interruption
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception":
