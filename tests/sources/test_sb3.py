@@ -301,7 +301,7 @@ def test_a_normalizer_that_is_built_in_is_not_left_to_the_caller_too(tmp_path):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (Toy(VECTOR, spaces.Box(-1, 1, (2,))), r"accepts Box\(-1, 1.*gives Box\(-2, 10"),
+        (Toy(VECTOR, spaces.Box(-1, 1, (2,))), r"accepts Box\(-1, 1.*gives Box\(\[-2, 0\], \[1, 10\]"),
         (Toy(spaces.Box(-99, 99, (6,)), TORQUES), r"returns Box\(-99, 99.*was trained on Box"),
     ],
 )

@@ -100,7 +100,10 @@ def test_an_environment_that_lacks_what_is_left_is_refused(wrap, choice, tmp_pat
 def test_the_result_says_what_the_export_takes(tmp_path):
     model = PPO("MlpPolicy", wrappers.RescaleObservation(pendulum(), -1, 1))
     report = policyport.export(model, tmp_path, env="Pendulum-v1", episodes=1)
-    assert "own observation, from before any wrapper: Box(-8, 8, (3,), float32)" in report.notes[0]
+    assert (
+        "own observation, from before any wrapper: Box([-1, -1, -8], [1, 1, 8], (3,), float32)"
+        in report.notes[0]
+    )
     report = policyport.export(model, tmp_path, env="Pendulum-v1", wrappers="leave")
     assert "as RescaleObservation returns it: Box(-1, 1, (3,), float32)" in report.notes[0]
     assert not report.returns and "environment-lacks-wrappers" in codes_of(report)

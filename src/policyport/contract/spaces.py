@@ -14,6 +14,7 @@ from policyport.contract.limits import MAX_NESTING, MAX_TENSOR_ELEMENTS
 from policyport.contract.records import Integer, Length
 
 LARGE_BOUND = 1e4  # a bound beyond this stands for "none", as float32's maximum so often does
+_MOST_LISTED_BOUNDS = 12
 
 # The keys and tuple positions that lead from the root of a space to one of its leaves.
 KeyPath = tuple[str | int, ...]
@@ -203,12 +204,13 @@ def flatten(space: Space, tree: Any) -> dict[KeyPath, Any]:
     return {path: pick(tree, path) for path in leaves(space)}
 
 
-def describe(space: Space) -> str:
-    """`space` in one line, for people."""
+def describe(space: Space, *, widest: bool = False) -> str:
+    """`space` in one line, for people. With `widest`, a Box shows only its least and its greatest bound."""
     if isinstance(space, Dict):
-        return "{" + ", ".join(f"{key}: {describe(child)}" for key, child in space.spaces.items()) + "}"
+        parts = (f"{key}: {describe(child, widest=widest)}" for key, child in space.spaces.items())
+        return "{" + ", ".join(parts) + "}"
     if isinstance(space, Tuple):
-        return "(" + ", ".join(map(describe, space.spaces)) + ")"
+        return "(" + ", ".join(describe(child, widest=widest) for child in space.spaces) + ")"
     if isinstance(space, Constant):
         return repr(space.value)
     if isinstance(space, Discrete):
@@ -217,7 +219,16 @@ def describe(space: Space) -> str:
         return f"MultiDiscrete({space.nvec.tolist()})"
     if isinstance(space, MultiBinary):
         return f"MultiBinary({space.shape})"
-    return f"Box({space.low.min():g}, {space.high.max():g}, {space.shape}, {space.dtype})"
+    low, high = (space.low.min(), space.high.max()) if widest else (space.low, space.high)
+    return f"Box({_describe_bounds(low)}, {_describe_bounds(high)}, {space.shape}, {space.dtype})"
+
+
+def _describe_bounds(bounds: np.ndarray) -> str:
+    if bounds.min() == bounds.max():
+        return f"{bounds.min():g}"
+    if bounds.size > _MOST_LISTED_BOUNDS:
+        return f"[{bounds.min():g} to {bounds.max():g}]"
+    return "[" + ", ".join(f"{bound:g}" for bound in bounds.flat) + "]"
 
 
 def plain_key(key: object) -> str | int:

@@ -25,7 +25,7 @@ class Clip(Step):
 
     @property
     def stages_out(self) -> Sequence[Stage]:
-        return [Stage("clip", f"to {self.label or spaces.describe(self.space)}")]
+        return [Stage("clip", f"to {self.label or spaces.describe(self.space, widest=True)}")]
 
     def act(self, action: Tree, state: State) -> Tree:
         return _changed(action, self.space, "float32", lambda x, leaf: stages.clip(x, leaf.low, leaf.high))
@@ -53,7 +53,7 @@ class Rescale(Step):
 
     @property
     def stages_out(self) -> Sequence[Stage]:
-        return [Stage("rescale", f"from [-1, 1] to {spaces.describe(self.space)}")]
+        return [Stage("rescale", f"from [-1, 1] to {spaces.describe(self.space, widest=True)}")]
 
     def act(self, action: Tensor, state: State) -> Tensor:
         return stages.rescale(action, self.space.low, self.space.high)
