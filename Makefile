@@ -74,7 +74,7 @@ $(UV):
 	.venvs/uv/bin/python -m pip install --quiet --constraint requirements/dev.txt uv
 
 .venv/.installed: requirements/dev.txt pyproject.toml | $(UV)
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(INSTALL) --python .venv -r requirements/dev.txt -e .
 	touch $@
 
@@ -82,7 +82,7 @@ $(UV):
 
 # Environments share their files through uv's cache. A half-made one is removed, so that the next run starts it again.
 .venvs/%: requirements/%.txt | $(UV)
-	$(PYTHON) -m venv --without-pip $@
+	$(PYTHON) -m venv --clear --without-pip $@
 	$(INSTALL) --python $@ -r $< || { rm -rf $@; exit 1; }
 	touch $@
 

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -140,11 +141,14 @@ def tf_serving_schemas():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    """Keeps compiled policies, and the record of written C, out of the user's own folders."""
-    with pytest.MonkeyPatch.context() as patch:
+def _private_folders(tmp_path_factory):
+    """Keeps compiled policies, the record of written C, and reports of failures out of the user's folders."""
+    # The temporary folder is not one of pytest's, whose paths are too long to hold a socket.
+    with tempfile.TemporaryDirectory() as temporary, pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("TMPDIR", temporary)
+        patch.setattr(tempfile, "tempdir", temporary)
         yield
 
 
