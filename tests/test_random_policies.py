@@ -40,7 +40,7 @@ def dense_layers(draw, width):
     for _ in range(draw(st.integers(0, 3))):
         layers.append(nn.Linear(width, width := draw(WIDTHS), bias=draw(st.booleans())))
         # Normalising a handful of numbers divides by almost nothing, which float32 cannot reproduce.
-        norms = [nn.LayerNorm, nn.RMSNorm] * (width > 7)
+        norms = [nn.LayerNorm, nn.RMSNorm] if width > 7 else []
         layers += [draw(st.sampled_from([nn.Identity, nn.BatchNorm1d, *norms]))(width), draw(ACTIVATIONS)()]
     return nn.Sequential(*layers), width
 
@@ -64,7 +64,9 @@ def convolutions(draw, shape):
                 channels, width := groups * draw(st.integers(1, 5)), kernel, stride, padding, dilation, groups
             )
         ]
-        block += [norm(width)] * draw(st.booleans()) + [draw(ACTIVATIONS)()]
+        if draw(st.booleans()):
+            block.append(norm(width))
+        block.append(draw(ACTIVATIONS)())
         x = nn.Sequential(*block).eval()(x)
         if min(x.shape[2:]) > 2 and draw(st.booleans()):
             block.append(draw(st.sampled_from(pools))(2, draw(st.integers(1, 2)), draw(st.integers(0, 1))))

@@ -180,10 +180,13 @@ def _loop(rng, x, depth):
     def body(iteration, carried):
         *_, y, count = carried
         y = _same_shape(rng, y + ops.gather(table, iteration) + x, depth)
-        return [ops.reshape(_holds(rng, y), ())] * stops_early + [y, count * 2**31 + 3]
+        return [*going(y), y, count * 2**31 + 3]
 
-    going = [ops.reshape(_holds(rng, x), ())] * stops_early
-    *_, y, count = control.loop(4, [*going, x, constant(1, LONG)], body, stops_early)
+    def going(value):
+        flag = ops.reshape(_holds(rng, value), ())
+        return [flag] if stops_early else []
+
+    *_, y, count = control.loop(4, [*going(x), x, constant(1, LONG)], body, stops_early)
     return y + ops.cast(ops.mod(count, 7), FLOAT)
 
 

@@ -101,7 +101,9 @@ def assert_replays_its_trace(bundle, built, driver):
     trace, calls = trace_of(bundle), []
     inputs, outputs = (step_tensors(bundle, side) for side in ("inputs", "outputs"))
     for step, starts in enumerate(trace["episode_start"]):
-        calls += [("reset",)] * bool(starts) + [("act", *(trace[x["name"]][step] for x in inputs))]
+        if starts:
+            calls.append(("reset",))
+        calls.append(("act", *(trace[x["name"]][step] for x in inputs)))
     results = [result for result in built.call(driver, "Policy", calls) if result is not None]
     assert len(results) == len(trace["episode_start"])
     for step, result in enumerate(results):

@@ -36,7 +36,8 @@ def configured(config, side):
     """The tensors that Triton would hand to the file, or take from it."""
 
     def tensor(entry, dims):
-        return ONNX_TYPES[model_config_pb2.DataType.Name(entry.data_type)], [-1] * batched + list(dims)
+        shape = [-1, *dims] if batched else list(dims)
+        return ONNX_TYPES[model_config_pb2.DataType.Name(entry.data_type)], shape
 
     batched, states = config.max_batch_size > 0, config.sequence_batching.state
     assert all(entry.dims for entry in (*getattr(config, side), *states))

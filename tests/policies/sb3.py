@@ -64,8 +64,9 @@ def _row(name, algorithm, observations, actions, kind="MlpPolicy", options=(), *
     @policy(f"sb3-{name}")
     def build(folder):
         model = make(algorithm, kind, Toy(observations, actions), **settings)
-        model.exploration_rate = 0.3 if hasattr(model, "exploration_rate") else None
-        model.save(folder / "model.zip", exclude=["exploration_rate"] * (model.exploration_rate is None))
+        if hasattr(model, "exploration_rate"):
+            model.exploration_rate = 0.3
+        model.save(folder / "model.zip")
         return Subject(folder / "model.zip", {"normalizer": False, **dict(options)}, predicting(model))
 
 

@@ -21,7 +21,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-slow = pytest.mark.slow
 TARGETS = [target for target in CHOSEN if target in AVAILABLE]
 
 
@@ -172,11 +171,11 @@ def assert_acts(bundle, observations, expected):
         )
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "c51")) for name in AGENTS])
+@pytest.mark.parametrize("name", AGENTS)
 def test_a_saved_model_acts_like_its_script(name, tmp_path):
     agent, x = trained(AGENTS[name]), rows("atari" in name)
     expected = agent.act(torch.tensor(x).float())
-    outputs = ["q_values"] * isinstance(agent, Dqn)
+    outputs = ["q_values"] if isinstance(agent, Dqn) else []
     file, settings = save(agent.saved(), tmp_path), {"activation": "tanh" if name == "ppo" else "relu"}
     if "atari" in name:
         settings["pixel_range"] = 255
@@ -191,7 +190,6 @@ def replayed(bundle, x):
     return replay_in_onnxruntime(bundle / "policy.onnx", {"obs": x, "episode_start": np.ones(len(x), bool)})
 
 
-@slow
 @pytest.mark.parametrize("name", ["c51", "ppo"])
 def test_a_live_agent_takes_weights(name, tmp_path):
     agent, file = trained(AGENTS[name]), tmp_path / "weights.pt"
@@ -203,7 +201,6 @@ def test_a_live_agent_takes_weights(name, tmp_path):
     assert_acts(tmp_path / "out", rows(), agent.act(torch.tensor(rows())))
 
 
-@slow
 @pytest.mark.parametrize("is_live", [False, True])
 def test_continuous_ppo_is_exported_with_its_wrappers(is_live, tmp_path):
     agent = trained(ContinuousPpo)
@@ -227,7 +224,6 @@ def test_continuous_ppo_is_exported_with_its_wrappers(is_live, tmp_path):
     assert_same_action((results["log_prob"], results["value"]), (log_prob.numpy(), value[:, 0].numpy()))
 
 
-@slow
 @pytest.mark.parametrize("make", [ContinuousPpo, AGENTS["dqn"]])
 def test_sampling(make, tmp_path):
     file, options = save(trained(make).saved(), tmp_path), {"sample": True, "normalizer": False}
@@ -238,7 +234,6 @@ def test_sampling(make, tmp_path):
     assert any(name.startswith("noise") for name in names_of(tmp_path / "out", "inputs"))
 
 
-@slow
 def test_settings_describe_a_fork(tmp_path):
     agent = trained(
         lambda: Dqn(
@@ -296,7 +291,6 @@ def test_a_plain_state_dict_is_not_taken_for_cleanrl(tmp_path):
         assert policyport.inspect(file)["kind"] == "a CleanRL agent"
 
 
-@slow
 def test_continuous_ppo_in_its_own_wrappers_is_normalised_once(tmp_path):
     def make():
         env = gymnasium.wrappers.NormalizeObservation(

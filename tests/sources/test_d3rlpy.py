@@ -27,7 +27,6 @@ TARGETS = [target for target in CHOSEN if target in AVAILABLE]
 MEAN, STD = np.array([0.0, 100.0, -2.0]), np.array([1.0, 20.0, 0.05])
 LOW, HIGH = np.array([-3.0, 0.0]), np.array([1.0, 10.0])
 IMAGE, PAIR = (1, 8, 8), ((3,), (1, 4, 4))
-slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -138,9 +137,7 @@ CONTINUOUS = "AWAC BC CalQL DDPG IQL PLAS PLASWithPerturbation PRDC ReBRAC SAC T
 DISCRETE = "DQN DoubleDQN NFQ DiscreteCQL DiscreteBC DiscreteSAC DiscreteBCQ"
 
 
-@pytest.mark.parametrize(
-    "name", ["CQL", *(pytest.param(name, marks=slow) for name in f"{CONTINUOUS} {DISCRETE}".split())]
-)
+@pytest.mark.parametrize("name", f"CQL {CONTINUOUS} {DISCRETE}".split())
 def test_a_saved_algorithm_acts_like_predict(d3, tmp_path, name):
     algo = build(d3, name, **scalers(d3, continuous=name not in DISCRETE.split()))
     assert_predicts(algo, saved(algo, tmp_path), tmp_path)
@@ -173,7 +170,6 @@ VARIANTS = {
 }
 
 
-@slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_live_algorithm_acts_like_predict_and_is_left_alone(d3, tmp_path, variant):
     algo = VARIANTS[variant](d3)
@@ -196,7 +192,6 @@ def test_discrete_bcq_takes_only_actions_that_its_imitator_allows(d3, tmp_path):
     assert_same_action(outputs_of(tmp_path, obs=obs)["q_values"], values)
 
 
-@slow
 @pytest.mark.parametrize("name", ["SAC", "IQL", "BCQ", "BEAR"])
 def test_the_same_noise_gives_the_same_draw(d3, tmp_path, name):
     is_picked = name in ("BCQ", "BEAR")
@@ -215,7 +210,6 @@ def test_the_same_noise_gives_the_same_draw(d3, tmp_path, name):
     assert_same_action(outputs_of(tmp_path, obs=obs, noise_action=noise)["action"], expected)
 
 
-@slow
 @pytest.mark.parametrize(
     ("name", "outputs"),
     [
@@ -230,7 +224,6 @@ def test_draws_follow_the_distribution(d3, tmp_path, name, outputs):
     assert set(outputs) < set(names_of(tmp_path / "out", "outputs"))
 
 
-@slow
 @pytest.mark.parametrize(("name", "objective"), [("DiscreteCQL", "dqn"), ("TD3PlusBC", "imitation")])
 def test_it_can_go_on_learning(d3, tmp_path, name, objective):
     algo = build(d3, name, **scalers(d3, continuous=objective != "dqn"))
@@ -253,7 +246,6 @@ def assert_steps_like_the_wrapper(d3, algo, source, folder, **options):
         assert len(np.unique(taken)) > 1
 
 
-@slow
 @pytest.mark.parametrize(
     ("name", "scaler", "arguments"),
     [
@@ -273,7 +265,6 @@ def test_a_transformer_steps_like_its_stateful_wrapper(d3, tmp_path, name, scale
     assert "batch" not in notes_of(tmp_path)
 
 
-@slow
 def test_a_stateful_wrapper_of_tuples_is_a_source(d3, tmp_path):
     algo = build(d3, "DecisionTransformer", **pair_encoder(d3))
     assert_steps_like_the_wrapper(d3, algo, algo.as_stateful_wrapper(1.0), tmp_path)
@@ -302,9 +293,7 @@ BARE = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] * (name != "DiscreteCQL")) for name in BARE]
-)
+@pytest.mark.parametrize("name", BARE)
 def test_bare_weights_give_their_sizes(d3, tmp_path, name):
     params, settings = BARE[name](d3)
     algo = build(d3, name, **params)
@@ -314,7 +303,6 @@ def test_bare_weights_give_their_sizes(d3, tmp_path, name):
     assert_predicts(algo, file, tmp_path, **as_(name, **usual | settings))
 
 
-@slow
 @pytest.mark.parametrize("more", [{}, {"dropout_rate": 0.1}, {"use_layer_norm": True}])
 def test_bare_weights_show_that_the_last_layer_has_no_activation(d3, tmp_path, more):
     encoder = d3.models.VectorEncoderFactory([8, 8], "relu", exclude_last_activation=True, **more)
@@ -325,7 +313,6 @@ def test_bare_weights_show_that_the_last_layer_has_no_activation(d3, tmp_path, m
     assert_predicts(algo, file, tmp_path, settings=usual | {"algorithm": "TD3"})
 
 
-@slow
 def test_bare_weights_of_images_need_their_size_and_scaler(d3, tmp_path):
     algo = build(
         d3, "BC", (1, 36, 36), encoder=False, observation_scaler=d3.preprocessing.PixelObservationScaler()
@@ -341,7 +328,6 @@ def test_bare_weights_of_images_need_their_size_and_scaler(d3, tmp_path):
     )
 
 
-@slow
 def test_an_environment_tells_quantiles_from_actions(d3, tmp_path):
     encoder = d3.models.VectorEncoderFactory([8], "tanh")
     algo = build(d3, "DQN", (4,), 2, encoder, q_func_factory=d3.models.QRQFunctionFactory())
@@ -354,7 +340,6 @@ def test_an_environment_tells_quantiles_from_actions(d3, tmp_path):
     assert_predicts(algo, file, tmp_path, settings=settings, env="CartPole-v1", episodes=1)
 
 
-@slow
 @pytest.mark.parametrize("way", ["beside", "config", "live"])
 def test_bare_weights_take_their_config_from_elsewhere(d3, tmp_path, way):
     algo = build(d3, "TD3", **scalers(d3))
@@ -367,7 +352,6 @@ def test_bare_weights_take_their_config_from_elsewhere(d3, tmp_path, way):
         assert_predicts(algo, file, tmp_path, config=config if way == "config" else None, **as_("td3"))
 
 
-@slow
 def test_a_run_folder_gives_its_latest_file(d3, tmp_path):
     flat = d3.preprocessing.MinMaxActionScaler([-1.9], [1.8])
     algo = build(d3, "BC", actions=1, action_scaler=flat)
@@ -385,7 +369,6 @@ def rewritten(file, change):
     return file
 
 
-@slow
 def test_another_release_and_an_unknown_optimiser_do_not_matter(d3, tmp_path):
     def change(params, content):
         params["optim_factory"]["type"], content["version"] = "lion", "2.3.0"

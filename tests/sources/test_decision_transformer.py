@@ -78,7 +78,7 @@ def test_a_subclass_that_returns_a_loss_acts_through_the_inherited_pass(tmp_path
 
 def test_a_subclass_acts_through_its_own_pass(tmp_path):
     model = transformer(Mirrored, **SMALL)
-    policyport.export(model, tmp_path / "out", context=5, to=["c"] * HAS_COMPILER, **AS_TRAINED)
+    policyport.export(model, tmp_path / "out", context=5, to=["c"] if HAS_COMPILER else [], **AS_TRAINED)
     assert_acts_like(tmp_path / "out", padded_loop(model, 500, context=5))
 
 

@@ -34,7 +34,6 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv  # noqa: E402
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-slow = pytest.mark.slow
 EPISODE = 6
 STEPS, TEAM_STEPS = [], collections.defaultdict(list)  # what the environments below have noted
 VECTOR = Box(-4, 9, (3,))
@@ -188,7 +187,6 @@ def test_a_checkpoint_with_its_filter_and_unsquashing(filtered, tmp_path):
     assert policyport.inspect(folder)["modules"] == "default_policy"
 
 
-@slow
 def test_a_live_algorithm_its_runner_and_its_modules_folder(filtered, tmp_path):
     folder, algorithm, steps = filtered
     inner = folder / "learner_group/learner/rl_module/default_policy"
@@ -196,7 +194,6 @@ def test_a_live_algorithm_its_runner_and_its_modules_folder(filtered, tmp_path):
         assert_exports(source, steps, tmp_path / str(index))
 
 
-@slow
 def test_training_on_the_device(filtered, tmp_path):
     report = policyport.export(filtered[0], tmp_path, train="ppo")
     assert "training step" in [check.name for check in report.checks]
@@ -238,7 +235,6 @@ NEW = {
 }
 
 
-@slow
 @pytest.mark.parametrize("name", NEW)
 def test_the_new_stack(name, tmp_path):
     kind, settings = NEW[name]
@@ -248,7 +244,6 @@ def test_the_new_stack(name, tmp_path):
     assert ("mean-without-tanh" in codes_of(report)) == (name == "sac")
 
 
-@slow
 @pytest.mark.parametrize(
     ("kind", "actions", "outputs"),
     [
@@ -264,7 +259,6 @@ def test_sampling_and_extra_outputs(kind, actions, outputs, tmp_path):
     assert set(outputs) <= set(names_of(tmp_path / "out", "outputs"))
 
 
-@slow
 @pytest.mark.parametrize("normalizes", [True, False])
 def test_a_module_of_bc_alone(normalizes, tmp_path):
     runner = SingleAgentEnvRunner(config=configured(bc.BCConfig, normalize_actions=normalizes))
@@ -277,14 +271,12 @@ def test_a_module_of_bc_alone(normalizes, tmp_path):
     assert_exports(source, steps, tmp_path / "out", settings=usual | {"normalize_actions": normalizes})
 
 
-@slow
 def test_without_a_runner_the_config_tells_about_actions(tmp_path):
     _, steps = trained(configured(ppo.PPOConfig, normalize_actions=False), tmp_path / "run")
     shutil.rmtree(tmp_path / "run/env_runner")
     assert not assert_exports(tmp_path / "run", steps, tmp_path / "out").warnings
 
 
-@slow
 def test_one_module_of_several(tmp_path):
     config = configured(ppo.PPOConfig, connectors=[lambda: MeanStdFilter(multi_agent=True)]).environment(Team)
     config.multi_agent(
@@ -306,7 +298,6 @@ def test_one_module_of_several(tmp_path):
         assert_exports(tmp_path / "run", TEAM_STEPS[agent], tmp_path / agent, settings=settings)
 
 
-@slow
 def test_a_module_of_ones_own_needs_trust(tmp_path):
     class Own(TorchRLModule):
         def setup(self):
@@ -336,7 +327,6 @@ def test_the_old_stack_with_its_filter(old_filtered, tmp_path):
     assert not assert_exports(folder, steps, tmp_path).warnings
 
 
-@slow
 def test_the_old_stack_live(old_filtered, tmp_path):
     _, algorithm, steps = old_filtered
     assert_exports(algorithm, steps, tmp_path / "algorithm")
@@ -381,7 +371,6 @@ OLD = {
 }
 
 
-@slow
 @pytest.mark.parametrize("name", OLD)
 def test_the_old_stack(name, tmp_path):
     kind, settings = OLD[name]
@@ -461,7 +450,6 @@ def test_a_setting_that_does_not_apply(filtered, settings, tmp_path):
         policyport.export(filtered[0], tmp_path, settings=settings)
 
 
-@slow
 def test_a_normalizer_takes_the_place_of_the_filter(filtered, tmp_path):
     folder, algorithm, steps = filtered
     running = algorithm.env_runner._env_to_module.connectors[0]._filters[None]

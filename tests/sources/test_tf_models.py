@@ -208,7 +208,6 @@ def test_draws_keep_to_the_environments_bounds_where_the_specs_have_none(tmp_pat
     assert (draws.min(), draws.max()) == (-2, 2)
 
 
-@pytest.mark.slow
 def test_the_command_is_quiet(q_policy, cli, tmp_path):
     done = cli("export", q_policy[0], "-o", tmp_path, "--env", "CartPole-v1", "--episodes", "1", "--json")
     assert done.returncode == 0

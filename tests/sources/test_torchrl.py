@@ -20,7 +20,6 @@ from policyport import InputError
 from tests.support import AVAILABLE, CHOSEN, assert_same_action, names_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-slow = pytest.mark.slow
 TARGETS = [target for target in CHOSEN if target in AVAILABLE]
 OBS = ["observation"]
 VECTOR, TORQUE, THREE = spaces.Box(-3, 3, (4,)), spaces.Box(-2, 1, (2,)), spaces.Discrete(3)
@@ -266,7 +265,6 @@ CASES = {
     ),
     "step-count": counted,
 }
-QUICK = ("tanh-normal",)
 
 
 def assert_acts_like(bundle, policy, env):
@@ -283,14 +281,13 @@ def assert_acts_like(bundle, policy, env):
             assert_same_action(exported.act(observation), action)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name not in QUICK)) for name in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_the_export_acts_as_a_rollout_does(name, tmp_path):
     policy, env = CASES[name]()
     policyport.export(policy, tmp_path, env=env, to=TARGETS, episodes=1)
     assert_acts_like(tmp_path, policy, env)
 
 
-@slow
 @pytest.mark.parametrize(
     ("policy", "outputs"),
     [
@@ -312,7 +309,6 @@ def test_sampling_and_extra_outputs(policy, outputs, tmp_path):
     assert names_of(tmp_path, "outputs") == ["action", *outputs]
 
 
-@slow
 def test_weights_go_into_a_copy_and_a_gymnasium_id_serves_as_env(tmp_path):
     trained, fresh = (modules.QValueActor(net(4, 2), in_keys=OBS, spec=OneHot(2)) for _ in range(2))
     before = fresh.module[0].module[0].weight.clone()
@@ -324,7 +320,6 @@ def test_weights_go_into_a_copy_and_a_gymnasium_id_serves_as_env(tmp_path):
     assert torch.equal(fresh.module[0].module[0].weight, before)
 
 
-@slow
 def test_a_pickled_recurrent_policy_needs_only_trust(tmp_path):
     policy, env = recurrent(modules.GRUModule)
     torch.save(policy, file := tmp_path / "policy.pt")
@@ -335,7 +330,6 @@ def test_a_pickled_recurrent_policy_needs_only_trust(tmp_path):
     assert_acts_like(tmp_path / "out", policy, env)
 
 
-@slow
 def test_an_example_gives_several_keys(tmp_path):
     policy = Module(modules.MLP(6, 2, num_cells=[8]), ["a", ("arm", "b")], ["action"])
     example = TensorDict({"a": torch.randn(4), ("arm", "b"): torch.randn(2)})
@@ -344,7 +338,6 @@ def test_an_example_gives_several_keys(tmp_path):
     assert_same_action(action, policy(example)["action"].detach().numpy())
 
 
-@slow
 def test_running_statistics_stay_as_they_were_and_frame_skipping_is_left_to_the_user(tmp_path):
     steps = envs.Compose(envs.FrameSkipTransform(2), envs.VecNormV2(OBS), envs.StepCounter())
     env = envs.TransformedEnv(envs.GymEnv("Pendulum-v1"), steps)
@@ -386,7 +379,6 @@ def test_memory_that_nothing_starts_is_refused(tmp_path):
         policyport.export(own_memory()[0], tmp_path, obs_shape=(4,))
 
 
-@slow
 def test_an_environment_without_a_primer_is_refused(tmp_path):
     with pytest.raises(policyport.InputError, match=r"no primer.*make_tensordict_primer"):
         policyport.export(recurrent(modules.GRUModule)[0], tmp_path, env=environment(envs.InitTracker()))
@@ -410,7 +402,6 @@ def test_a_pickle_names_the_extra_that_it_needs(tmp_path, monkeypatch):
         policyport.export(tmp_path / "policy.pt", tmp_path / "out", trust=True)
 
 
-@slow
 def test_all_wrappers_lists_what_drives_the_environment_and_refuses_hidden_ones(tmp_path):
     report = policyport.export(plain(4), tmp_path, env=environment(envs.FrameSkipTransform(2)))
     assert report.left_to_user == ["repeating each action for 2 frames"]

@@ -41,7 +41,8 @@ class Toolchain:
         if self.needs_file and not Path(self.needs_file).exists():
             pytest.skip(f"{self.needs_file} is not installed")
         command = [self.compiler, *STRICT, *self.flags, *map(str, arguments), "-o", str(output)]
-        command += ["-lm"] * ("-c" not in self.flags)
+        if "-c" not in self.flags:
+            command.append("-lm")
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         assert result.returncode == 0 and not result.stderr, result.stderr[:4000]
         return output
@@ -54,7 +55,7 @@ class Toolchain:
         self.require_cpu()
         if self.emulator and not shutil.which(self.emulator):
             pytest.skip(f"it compiled, but {self.emulator} is not installed to run it")
-        command = [*[self.emulator] * bool(self.emulator), str(executable)]
+        command = [self.emulator, str(executable)] if self.emulator else [str(executable)]
         # Nothing here allocates in earnest, and the leak check does not work in every container.
         env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
         result = subprocess.run(command, input=data, capture_output=True, env=env, check=False)
