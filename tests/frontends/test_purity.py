@@ -344,20 +344,22 @@ def test_a_keras_model_may_count_its_calls_but_not_act_on_that(tmp_path):
 
 
 def test_a_signal_handler_that_interrupts_the_policy_is_not_examined(tmp_path):
-    """Such as a profiler's, or one that saves a job which is about to be stopped."""
-    arrivals = []
+    """Such as a profiler's. A trial would undo what it writes, and replace what it reads."""
+    arrivals, log = [], (tmp_path / "arrivals").open("wb", buffering=0)
 
     def on_signal(number, frame):
-        arrivals.append(frame)
+        log.write(b".")
+        arrivals.append(number)
 
     def interrupted(self, obs):
         signal.raise_signal(signal.SIGUSR1)
         self.calls.append(1)
         return obs * 2
 
-    earlier, held = signal.signal(signal.SIGUSR1, on_signal), arrivals
+    earlier = signal.signal(signal.SIGUSR1, on_signal)
     try:
-        assert policyport.export(Keeping(interrupted, calls=[]), tmp_path, obs_shape=(2,)).passed
-        assert arrivals is held and len(arrivals) > 0
+        assert policyport.export(Keeping(interrupted, calls=[]), tmp_path / "out", obs_shape=(2,)).passed
     finally:
         signal.signal(signal.SIGUSR1, earlier)
+        log.close()
+    assert len(arrivals) == (tmp_path / "arrivals").stat().st_size > 0

@@ -56,7 +56,7 @@ def numbers(value: Any) -> np.ndarray:
 
 
 def bounds(value: Any) -> tuple[np.ndarray, np.ndarray]:
-    low, high = map(numbers, value) if isinstance(value, (tuple, list)) else numbers(value)
+    low, high = (np.asarray(x, float) for x in value) if isinstance(value, (tuple, list)) else numbers(value)
     if not np.all(low < high):
         raise ValueError("the low bound comes first, and must be below the high one")
     return np.asarray(low), np.asarray(high)
@@ -78,6 +78,8 @@ def count(value: Any) -> int:
 
 def names(value: Any) -> tuple[str, ...]:
     """One name, or several with commas between. Of a class or a function, only its own name counts."""
+    if not isinstance(value, Iterable):
+        raise ValueError(f"{value} is no name")
     parts = value.strip(" []").split(",") if isinstance(value, str) else value
     bare = ((part or "").strip(" '\"()").lower() for part in parts)
     return tuple(name.rpartition(".")[2] or name for name in bare) or ("",)
@@ -164,9 +166,12 @@ def not_negative(value: Any) -> float:
 
 
 def action_box(shape: tuple[int, ...], given: tuple[Any, Any]) -> Box:
-    fix = "Give two numbers, or two arrays of that shape."
-    with as_input_error(f"action_bounds do not fit the action's shape, {shape}", fix):
-        return spaces.box(shape, "float32", *given)
+    try:
+        low, high = (np.broadcast_to(x, shape) for x in given)
+    except ValueError:
+        fix = "Give two numbers, or two arrays of that shape."
+        raise InputError(f"action_bounds do not fit the action's shape, {shape}. {fix}") from None
+    return spaces.box(shape, "float32", low, high)
 
 
 YES_OR_NO = ("true", "false")

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -86,7 +87,12 @@ def read_json(path: Path) -> Any:
 def parse_json(data: bytes | str, origin: str) -> Any:
     """Parse JSON. Bytes may be UTF-8, -16 or -32, with or without a byte order mark."""
     with as_input_error(f"{origin} is not valid JSON", "Correct it, or write it again."):
-        parsed = json.loads(data)
+        try:
+            parsed = json.loads(data, object_pairs_hook=_without_repeats)
+        except UnicodeDecodeError as error:
+            raise not_utf8(origin, error.object, error.start) from error
+        except KeyError as error:
+            raise _repeated_key(error.args[0], data, origin) from None
     level = [parsed]
     for _ in range(4 * MAX_NESTING):  # one level of a space takes up to three levels of JSON
         children = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
@@ -94,6 +100,26 @@ def parse_json(data: bytes | str, origin: str) -> Any:
         if not level:
             return parsed
     raise InputError(f"{origin} is nested deeper than the limit of {4 * MAX_NESTING} levels.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(entries := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise KeyError(key)
+    return entries
+
+
+def _repeated_key(key: str, data: bytes | str, origin: str) -> InputError:
+    """The parser does not tell where, so name the first lines that have the key."""
+    lines = (data if isinstance(data, bytes) else data.encode()).splitlines()
+    found = [str(number) for number, line in enumerate(lines, 1) if f'"{key}"'.encode() in line]
+    where = f": see line {' and '.join(found[:10])}" if found else ""
+    return InputError(f"The key {key} stands twice in one section of {origin}{where}. Remove one of them.")
+
+
+def not_utf8(origin: object, data: bytes, position: int) -> InputError:
+    line = data[:position].count(b"\n") + 1
+    return InputError(f"{origin} is not plain UTF-8 text, in line {line}. Save it as UTF-8.")
 
 
 def _nests(item: object) -> bool:

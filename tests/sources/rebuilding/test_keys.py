@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 
+from policyport import InputError
 from policyport.sources.brax import keys as brax_keys
 from policyport.sources.rebuilding.config import Config
 from policyport.sources.rl_games import keys as rl_games_keys
@@ -55,6 +56,45 @@ def test_an_unknown_key_is_found_at_any_depth():
     assert unknown(skrl_keys.MODEL, section) == expected
     section = {"cnn_cfg": {"front": {"stride": 1, "new": 1}, "other": [1, 2]}}
     assert unknown(rsl_rl_keys.MODEL, section) == ["cnn_cfg.front.new", "cnn_cfg.other"]
+
+
+RUNNER = rsl_rl_keys.of_runner("actor", rsl_rl_keys.MODEL)
+
+
+@pytest.mark.parametrize(
+    ("keys", "typed", "expected"),
+    [
+        (skrl_keys.SCALER, "{clip_threshold:2.5}", ["clip_threshold:2.5"]),
+        (skrl_keys.SCALER, "{clip_threshold: 2,5}", ["5"]),
+        (skrl_keys.MODEL, "{clip_mean_action: null, of_a_fork: null}", ["clip_mean_action"]),
+        (skrl_keys.AGENT, "state_preprocessor_kwargs:\n  clip_threshold:2.5", ["state_preprocessor_kwargs"]),
+        (skrl_keys.AGENT, "{state_preprocesor_kwargs: {}, rollouts: 8}", ["state_preprocesor_kwargs"]),
+        (RUNNER, "{clip_action: 1, class_name: Runner, seed: 1}", ["clip_action"]),
+        (RUNNER, "{clip_action: 1, clip_actions: 1}", []),
+        (RUNNER, "{actor: {activation: elu}, distribution_cfg: {class_name: Beta}}", ["distribution_cfg"]),
+        (
+            rl_games_keys.PARAMS,
+            "{env: {clip_observation: 5}, config: {clip_value: true}}",
+            ["env.clip_observation"],
+        ),
+    ],
+)
+def test_a_slip_is_unknown_even_among_the_trainings_own_keys(keys, typed, expected, tmp_path):
+    (tmp_path / "agent.yaml").write_text(typed)
+    assert unknown(keys, Config.read(tmp_path / "agent.yaml").root) == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "named"),
+    [
+        (b'{"a": {"activation": "elu",\n"activation": "tanh"}}', "activation stands twice.*line 1 and 2"),
+        ('{\n"note": "réglé"}'.encode("latin-1"), "not plain UTF-8 text, in line 2"),
+    ],
+)
+def test_a_slip_in_json_is_named_with_its_line(typed, named, tmp_path):
+    (tmp_path / "config.json").write_bytes(typed)
+    with pytest.raises(InputError, match=named):
+        Config.read(tmp_path / "config.json")
 
 
 @pytest.mark.parametrize("version", ["2.3.3", "3.3.0", "4.0.1", "6.1.0"])
@@ -140,8 +180,7 @@ def test_rl_games(release):
     stock = [x for x in configs if x and x["network"]["name"] in ("actor_critic", "soft_actor_critic")]
     assert len(stock) > 100
     for config in stock:
-        assert not unknown(rl_games_keys.NETWORK, config["network"])
-        assert not unknown(rl_games_keys.MODEL, config["model"])
+        assert not unknown(rl_games_keys.PARAMS, config)
 
 
 def test_brax():

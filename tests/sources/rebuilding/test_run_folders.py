@@ -149,7 +149,10 @@ FAULTS = {
         lambda run: run.config.write_text("policy: {student_hidden_dims: [8, 8]}"),
         "another run's",
     ),
-    "no normaliser": (lambda run: run.save(obs_norm_state_dict=None), "empirical_normalization is True"),
+    "no normaliser": (
+        lambda run: run.save(obs_norm_state_dict=None),
+        "empirical_normalization, line 1, is True",
+    ),
     "another framework": (
         lambda run: run.config.write_text("params: {network: {name: x}}"),
         "no config of rsl_rl",
@@ -298,9 +301,11 @@ def test_the_metadata_of_an_onnx_source_is_kept(out, tmp_path):
 
 def test_an_unknown_option_is_named_and_asked_about(run, out):
     run.configure(output_scale=2.0, dropout=0.1, unset=None, actor_obs_normalization={})
-    with pytest.raises(policyport.MissingFacts, match=r"policy\.dropout, policy\.output_scale\. If none"):
+    with pytest.raises(
+        policyport.MissingFacts, match=r"policy\.dropout, line \d+; policy\.output_scale, line \d+\. Correct"
+    ):
         policyport.export(run.folder, out)
-    with pytest.raises(policyport.InputError, match=r"know: policy\.output_scale\."):
+    with pytest.raises(policyport.InputError, match=r"know: policy\.output_scale, line"):
         policyport.export(run.folder, out, settings={"unused_options": "dropout"})
     policyport.export(run.folder, out, settings={"unused_options": "dropout, output_scale"})
     run.assert_exported(out)

@@ -1,7 +1,7 @@
 """What the readers of controllers share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from policyport.contract.facts import Facts
 from policyport.contract.findings import Finding
 from policyport.contract.names import identifiers
 from policyport.contract.settings import STILL_BELOW
+from policyport.files.slips import meant_by
 from policyport.robots.formats.records import Limits, Numbers, Place, Record
 
 T = TypeVar("T")
@@ -40,6 +41,12 @@ def input_term(name: str, size: int = 0) -> dict[str, Any]:
     """Make a term that the caller supplies. Its name must not read as one that policyport computes."""
     name = identifiers([name])[0]
     return {"name": f"own_{name}" if name in (*KNOWN_TERMS, "orientation") else name, "size": size}
+
+
+def refuse_misspelt_term(name: str, known: Iterable[str], present: Collection[str], place: Place) -> None:
+    """Any term that is not known becomes an input, so a slip would pass for one."""
+    if meant := meant_by(name, known, present):
+        raise place.error(f"names the term {name}", f"Is it {meant}? If it is one of your own, rename it.")
 
 
 class JointAction(Record, kw_only=True):

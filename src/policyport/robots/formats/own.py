@@ -14,7 +14,16 @@ from policyport.contract.controller import (
     Term,
     one_for_all,
 )
-from policyport.robots.formats.records import Count, Entry, Joints, Limits, Numbers, Record, Seconds
+from policyport.robots.formats.records import (
+    Count,
+    Entry,
+    Joints,
+    Limits,
+    Magnitudes,
+    Numbers,
+    Record,
+    Seconds,
+)
 
 
 class _History(Entry):
@@ -23,7 +32,7 @@ class _History(Entry):
     def ages(self) -> tuple[int, ...]:
         """Give how many steps old each copy is. A number stands for that many steps, the oldest first."""
         ages = self.value if isinstance(self.value, list) else range(max(self.value, 1))[::-1]
-        if len(ages) > MAX_HISTORY or max(ages) >= MAX_HISTORY:
+        if ages[MAX_HISTORY:] or max(ages) >= MAX_HISTORY:
             raise self.place.error(f"is over the limit of {MAX_HISTORY:,} steps")
         return tuple(ages)
 
@@ -61,9 +70,9 @@ class Settings(Record, kw_only=True):
     observation: list[_Term]
     action: _Action
     joint_names: Joints = Joints()
-    stiffness: Numbers = Numbers()
-    damping: Numbers = Numbers()
-    torque_limits: Numbers = Numbers()
+    stiffness: Magnitudes = Magnitudes()
+    damping: Magnitudes = Magnitudes()
+    torque_limits: Magnitudes = Magnitudes()
     position_limits: Limits = Limits()
     command_limits: Limits = Limits()
     wheels: Joints = Joints()
@@ -74,9 +83,10 @@ class Settings(Record, kw_only=True):
 
 def as_controller(top: Settings) -> Controller:
     default, names = top.default_position.each(), top.joint_names.names()
-    count, motors = len(default), top.motors.each(len(default))
+    count, joints = len(default), f"joints in default_position{top.default_position.place.line}".rstrip(",")
     if names and len(names) != count:
-        raise top.joint_names.place.error(f"has {len(names)} names, but there are {count} joints")
+        raise top.joint_names.place.error(f"has {len(names)} names, but there are {count} {joints}")
+    motors = top.motors.each(count, joints)
     if len(set(motors)) < len(motors) or any(motor < 0 or motor % 1 for motor in motors):
         raise top.motors.place.error("lists a motor twice, or one that is no whole number")
     wheels, given = top.wheels.among(names or count), top.action
@@ -91,9 +101,9 @@ def as_controller(top: Settings) -> Controller:
         observation=(),
         action=Action(driven, given.scale.each(size), offset, given.clip.each(size), limits, changes or None),
         joint_names=names or None,
-        stiffness=top.stiffness.each(count) or None,
-        damping=top.damping.each(count) or None,
-        torque_limits=top.torque_limits.each(count) or None,
+        stiffness=top.stiffness.each(count, joints) or None,
+        damping=top.damping.each(count, joints) or None,
+        torque_limits=top.torque_limits.each(count, joints) or None,
         position_limits=top.position_limits.each(count),
         command_limits=top.command_limits.each(3),
         wheels=wheels,

@@ -73,8 +73,7 @@ def _imported(top: dict[str, Any], origin: str, facts: Facts, path: Path) -> tup
         if top.keys() & keys:
             return kind, module.translate(read(top, module.Settings, Place(origin)), facts, path)
     if len(top) == 1 and isinstance(inner := next(iter(top.values())), dict) and inner.keys() & _RL_SAR:
-        place = Place(f"{origin} and its base.yaml")
-        return "rl_sar", rl_sar.translate(read(rl_sar.over_base(top, origin), rl_sar.Settings, place))
+        return "rl_sar", rl_sar.translate(read(rl_sar.over_base(top, origin), rl_sar.Settings, Place(origin)))
     raise InputError(
         f"There is no controller in {origin}. Pass the settings of unitree_rl_gym, unitree_rl_lab, "
         "unitree_rl_mjlab or rl_sar, Isaac Lab's env.yaml or IO descriptors, an ONNX file with mjlab's "

@@ -5,26 +5,40 @@ from pathlib import Path
 from typing import Any, Literal
 
 from policyport.contract.errors import InputError
+from policyport.contract.records import Length
 from policyport.files.yaml_files import Located, read_yaml
-from policyport.robots.formats.imported import Imported, in_robot_order, input_term
-from policyport.robots.formats.records import Count, Joints, Numbers, Record, Seconds
+from policyport.robots.formats.imported import Imported, in_robot_order, input_term, refuse_misspelt_term
+from policyport.robots.formats.records import (
+    Count,
+    Entry,
+    JointCount,
+    Joints,
+    Magnitudes,
+    Numbers,
+    Record,
+    Seconds,
+)
+
+
+class _Name(Entry):
+    stored_as = str
 
 
 class Settings(Record, kw_only=True):
     harmless = ("fixed_kp", "fixed_kd", "joint_controller_names", "waist_joint_indices")
     dt: Seconds
-    decimation: Seconds
-    num_of_dofs: Count
+    decimation: Length
+    num_of_dofs: JointCount
     joint_mapping: Joints
     default_dof_pos: Numbers
-    rl_kp: Numbers
-    rl_kd: Numbers
+    rl_kp: Magnitudes
+    rl_kd: Magnitudes
     action_scale: Numbers
-    observations: list[str]
+    observations: list[_Name]
     clip_obs: float
     joint_names: Joints = Joints()
     wheel_indices: Joints = Joints()
-    torque_limits: Numbers = Numbers()
+    torque_limits: Magnitudes = Magnitudes()
     clip_actions_lower: Numbers = Numbers()
     clip_actions_upper: Numbers = Numbers()
     num_observations: Count | None = None
@@ -42,6 +56,11 @@ def translate(top: Settings) -> Imported:
     joints, wheels = top.joint_mapping.among(count, are_all=True), top.wheel_indices.among(count)
     shared = {"clip": [-top.clip_obs, top.clip_obs], "scale_first": True, "history": top.observations_history}
     low, high = top.clip_actions_lower.each(count), top.clip_actions_upper.each(count)
+    if bool(low) != bool(high):
+        given = top.clip_actions_lower or top.clip_actions_upper
+        raise given.place.error(
+            "has no bound on the other side, so rl_sar ignores it", "Add one, or remove it."
+        )
     by_joint = {
         "default_position": top.default_dof_pos,
         "stiffness": top.rl_kp,
@@ -59,7 +78,7 @@ def translate(top: Settings) -> Imported:
         "action": {
             "joints": joints,
             "scale": top.action_scale.each(count),
-            "clip": {"low": low, "high": high} if low and high else None,
+            "clip": {"low": low, "high": high} if low else None,
         },
     }
     return Imported(data, top.num_observations)
@@ -69,7 +88,7 @@ def over_base(file: dict[str, Any], origin: str) -> Located:
     """Join a config with its base. Each has one key: the robot's name, or the path of the config's folder."""
     ((key, own),), path = file.items(), Path(origin).absolute()
     places = [folder / "base.yaml" for folder in path.parents[: str(key).count("/") + 2]]
-    if not own.get("observations"):
+    if "dt" in own and "observations" not in own:
         raise InputError(f"{origin} is rl_sar's base.yaml. Pass the config.yaml of the policy beneath it.")
     if (base := next(filter(Path.is_file, places), None)) is None:
         raise InputError(
@@ -79,10 +98,14 @@ def over_base(file: dict[str, Any], origin: str) -> Located:
     robot, robots = str(key).partition("/")[0], read_yaml(base)
     if not isinstance(robots, dict) or not isinstance(shared := robots.get(robot), Located):
         raise InputError(f"{base} is not for {robot}. Put the base.yaml of {robot} there.")
-    return Located(shared | own, shared.lines | own.lines)
+    joined = Located(shared | own)
+    joined.lines = {key: f"{line} of {base.name}" for key, line in shared.lines.items()} | own.lines
+    joined.blank = (shared.blank - own.keys()) | own.blank
+    return joined
 
 
-def _term(name: str, top: Settings, wheels: Collection[int]) -> dict[str, Any]:
+def _term(entry: _Name, top: Settings, wheels: Collection[int]) -> dict[str, Any]:
+    name, unscaled = entry.value, {"gravity_vec": "gravity", "actions": "last_action"}
     known = {
         "lin_vel": ("linear_velocity", top.lin_vel_scale),
         **dict.fromkeys(
@@ -92,9 +115,10 @@ def _term(name: str, top: Settings, wheels: Collection[int]) -> dict[str, Any]:
         "dof_pos": ("joint_position", top.dof_pos_scale),
         "dof_vel": ("joint_velocity", top.dof_vel_scale),
     }
-    if name in ("gravity_vec", "actions"):
-        return {"name": "gravity" if name == "gravity_vec" else "last_action"}
+    if name in unscaled:
+        return {"name": unscaled[name]}
     if name not in known:
+        refuse_misspelt_term(name, [*known, *unscaled], [x.value for x in top.observations], entry.place)
         own = name.rpartition("/")[2]
         return input_term(own, {"motion_command": 2 * top.num_of_dofs, "motion_anchor_ori_b": 6}.get(own, 0))
     ours, numbers = known[name]

@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from policyport.contract.findings import left_to_user
+from policyport.contract.records import Length
 from policyport.robots.formats.imported import Imported
-from policyport.robots.formats.records import Count, Numbers, Record, Seconds
+from policyport.robots.formats.records import Count, JointCount, Magnitudes, Numbers, Record, Seconds
 
 _CYCLE = 0.8
 
@@ -14,10 +15,10 @@ class Settings(Record, kw_only=True):
         *("simulation_duration", "cmd_init", "msg_type", "weak_motor"),
         *("arm_waist_joint2motor_idx", "arm_waist_kps", "arm_waist_kds"),
     )
-    num_actions: Count
+    num_actions: JointCount
     default_angles: Numbers
-    kps: Numbers
-    kds: Numbers
+    kps: Magnitudes
+    kds: Magnitudes
     ang_vel_scale: Numbers
     cmd_scale: Numbers
     dof_pos_scale: Numbers
@@ -26,7 +27,7 @@ class Settings(Record, kw_only=True):
     num_obs: Count | None = None
     control_dt: Seconds | None = None  # on the robot, and the next two in MuJoCo
     simulation_dt: Seconds = 0.0
-    control_decimation: Seconds = 0.0
+    control_decimation: Length = 0
     max_cmd: Numbers = Numbers()  # the command of a stick that is pushed all the way
     leg_joint2motor_idx: Numbers = Numbers()
     imu_type: Literal["pelvis", "torso"] = "pelvis"

@@ -1,11 +1,13 @@
 """The deploy.yaml of unitree_rl_lab and unitree_rl_mjlab."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from policyport.contract.controller import FIXED_TERMS
 from policyport.contract.facts import Facts
 from policyport.robots.formats.imported import (
     Imported,
@@ -14,6 +16,7 @@ from policyport.robots.formats.imported import (
     gait_phase,
     in_robot_order,
     input_term,
+    refuse_misspelt_term,
     require_joint_action,
 )
 from policyport.robots.formats.records import (
@@ -21,6 +24,7 @@ from policyport.robots.formats.records import (
     Entry,
     Joints,
     Limits,
+    Magnitudes,
     Numbers,
     Record,
     Seconds,
@@ -66,9 +70,9 @@ class _Action(JointAction, kw_only=True):
 
 class _Speeds(Record, kw_only=True):
     harmless = ("heading",)
-    lin_vel_x: Numbers
-    lin_vel_y: Numbers
-    ang_vel_z: Numbers
+    lin_vel_x: Limits
+    lin_vel_y: Limits
+    ang_vel_z: Limits
 
 
 class _Command(Record, kw_only=True):
@@ -76,15 +80,20 @@ class _Command(Record, kw_only=True):
     ranges: Entry = Entry()
 
 
+class _Commands(Record, kw_only=True):
+    harmless = None
+    base_velocity: _Command = msgspec.field(default_factory=_Command)
+
+
 class Settings(Record, kw_only=True):
     step_dt: Seconds
     joint_ids_map: Joints
     default_joint_pos: Numbers
-    stiffness: Numbers
-    damping: Numbers
+    stiffness: Magnitudes
+    damping: Magnitudes
     observations: Entry
     actions: dict[str, Entry]
-    commands: dict[str, _Command] = msgspec.field(default_factory=dict)
+    commands: _Commands = msgspec.field(default_factory=_Commands)
 
 
 def translate(top: Settings, facts: Facts, *_: object) -> Imported:
@@ -112,10 +121,11 @@ def translate(top: Settings, facts: Facts, *_: object) -> Imported:
         ],
         **actions.data,
     }
-    if ranges := top.commands.get("base_velocity", _Command()).ranges:
+    if ranges := top.commands.base_velocity.ranges:
         speeds = ranges.read_as(_Speeds)
         data["command_limits"] = [
-            x.each(2, "bounds") for x in (speeds.lin_vel_x, speeds.lin_vel_y, speeds.ang_vel_z)
+            (x.each(1) or [(-math.inf, math.inf)])[0]
+            for x in (speeds.lin_vel_x, speeds.lin_vel_y, speeds.ang_vel_z)
         ]
     return Imported(data)
 
@@ -150,6 +160,8 @@ def _terms(group: dict[str, Entry], joints: Sequence[int], facts: Facts) -> Iter
         if name == "scale_first":  # it holds for the terms that follow it
             scale_first = _flag(entry)
         elif name != "use_gym_history":
+            if name not in (*_TERMS, *_PHASES):
+                refuse_misspelt_term(name, (*_TERMS, *_PHASES), group, entry.place)
             yield _term(name, entry.read_as(_Term), joints, facts) | {"scale_first": scale_first}
 
 
@@ -173,7 +185,8 @@ def _term(name: str, given: _Term, joints: Sequence[int], facts: Facts) -> dict[
         }
     if name.startswith("joint_"):
         term["joints"] = _some_joints(parameters.asset_cfg.joint_ids, joints)
-    return term | _TERMS[name]
+    size = len(term.get("joints", ())) or FIXED_TERMS.get(_TERMS[name]["name"])
+    return term | _TERMS[name] | {"scale": given.scale.each(size, f"values in {name}")}
 
 
 def _some_joints(ids: Entry, joints: Sequence[int]) -> list[int]:

@@ -13,7 +13,7 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_NESTING
 from policyport.files.pickles import read_inert
 from policyport.files.reading import check_file, read_json
-from policyport.files.yaml_files import line_of, read_yaml
+from policyport.files.yaml_files import is_blank, line_of, read_yaml
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -47,8 +47,23 @@ class Config:
         return key in self.parts()
 
     def __str__(self) -> str:
-        line = line_of(self._find(self.path[:-1])[1], self.path[-1]) if self.path else ""
-        return f"{'.'.join(self.path)} in {self.origin}{line}"
+        return f"{'.'.join(self.path)} in {self.origin}{self.line}"
+
+    @property
+    def line(self) -> str:
+        """Say where this or the nearest key around it stands, in words that can follow a file's name."""
+        ends = range(len(self.path) - 1, -1, -1)
+        return next(
+            filter(None, (line_of(self._find(self.path[:end])[1], self.path[end]) for end in ends)), ""
+        )
+
+    @property
+    def is_blank(self) -> bool:
+        return is_blank(self._find(self.path[:-1])[1], self.path[-1])
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self._find(self.path)[1], (list, tuple))
 
     def parts(self) -> dict[str, Config]:
         """Return each entry of a mapping or a list."""

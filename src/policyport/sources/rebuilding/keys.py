@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from policyport.contract.errors import MissingFacts
 from policyport.contract.settings import STOCK_CLASS, UNUSED_OPTIONS
+from policyport.files.slips import meant_by
 from policyport.sources.rebuilding.config import Config
 from policyport.sources.rebuilding.run import AS_LIVE_OBJECT, NotRebuildable, Run
 
@@ -22,23 +23,41 @@ class Keys:
     for_draws: str = ""  # not read, and known to change only the spread
     sections: Mapping[str, Keys] = field(default_factory=dict)
     each: Keys | None = None  # of the sections that are listed here, or that have names of the user's own
+    is_open: bool = False  # it also holds the training's own keys, so only a slip is unknown
 
     def unread(self, config: Config) -> Iterator[tuple[str, Config]]:
         """Find each entry with a value that is not followed and not harmless, and give its kind."""
+        if not config.parts() and ":" in str(config.value("")):  # `key:value`, with no space, is only text
+            yield "unknown", config
         for key, entry in config.parts().items():
             if key in self.sections:
                 yield from self.sections[key].unread(entry)
-            elif key in f"{self.followed} {self.harmless}".split() or not entry:
+            elif key in f"{self.followed} {self.harmless}".split():
                 continue
             elif key in self.refused.split():
                 if entry.value():
                     yield "refused", entry
             elif key in self.for_draws.split():
-                yield "for_draws", entry
+                yield from [("for_draws", entry)] if entry else []
+            elif self._is_slip(key, config):
+                yield "unknown", entry
+            elif self.is_open or not (entry or entry.is_blank):  # a fork's option that is off
+                continue
             elif self.each and not all(map(str.isdecimal, entry.parts())):
                 yield from self.each.unread(entry)
-            elif not key.isdecimal():  # an item of a list
+            elif not config.is_list:
                 yield "unknown", entry
+
+    def _is_slip(self, key: str, config: Config) -> bool:
+        """Tell whether `key` is a misspelt key of this section, or one that is indented too little."""
+        if meant_by(key, self._read, config.parts()):
+            return True
+        inner = (keys for name, keys in self.sections.items() if key not in config[name])
+        return not key.endswith("name") and any(key in keys._read for keys in inner)  # each level has a name
+
+    @property
+    def _read(self) -> list[str]:
+        return [*self.followed.split(), *self.sections]
 
 
 def check_keys(run: Run, *sections: tuple[Keys, Config]) -> None:
@@ -53,10 +72,11 @@ def check_keys(run: Run, *sections: tuple[Keys, Config]) -> None:
     if not (unknown := [entry for entry in entries if entry.path[-1] not in unused]):
         return
     names = ",".join(dict.fromkeys([*unused, *(entry.path[-1] for entry in unknown)]))
+    places = dict.fromkeys(f"{'.'.join(entry.path)}{entry.line}".rstrip(",") for entry in unknown)
     where = (
         f"{run.config.origin} has options of {run.framework} that policyport does not know: "
-        f"{', '.join(dict.fromkeys('.'.join(entry.path) for entry in unknown))}. If none of them changes the "
-        f"action, say so with --set {UNUSED_OPTIONS.name}={names}. Else export the policy as a live object."
+        f"{'; '.join(places)}. Correct any that is mistyped. If none of them changes the action, say so with "
+        f"--set {UNUSED_OPTIONS.name}={names}. Else export the policy as a live object."
     )
     if unused:
         raise NotRebuildable(where)

@@ -122,7 +122,11 @@ class Run:
         """Name the activation of the hidden layers, if there are any: one for all, or one for each."""
         if not has_hidden:
             return ("identity",)
-        if "" in (names := self.fact(ACTIVATION, stated, where, usual, COMMON_ACTIVATIONS)):
+        return self.named_activations(self.fact(ACTIVATION, stated, where, usual, COMMON_ACTIVATIONS), stated)
+
+    def named_activations(self, names: tuple[str, ...], stated: Config | None) -> tuple[str, ...]:
+        """Refuse an empty name among `names`, which come from --set or else from the place `stated`."""
+        if "" in names:
             place = "--set activation" if self.is_set(ACTIVATION) else stated
             raise InputError(f"{place} has an empty name. Write `identity` for a layer with no activation.")
         return names
@@ -201,7 +205,9 @@ class Run:
     def expect(self, stated: Config | None, parse: Callable[[Any], T], found: T) -> None:
         """Refuse a config that says something else at `stated` than the weights show."""
         if stated and (value := stated.get(parse, found)) != found:
-            raise self.mismatch(f"{'.'.join(stated.path)} is {value}, but the weights show {found}")
+            raise self.mismatch(
+                f"{'.'.join(stated.path)}{stated.line} is {value}, but the weights show {found}"
+            )
 
     def mismatch(self, how: str) -> InputError:
         return InputError(

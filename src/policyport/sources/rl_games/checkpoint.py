@@ -43,7 +43,7 @@ def rebuild(run: Run, saved: SavedPolicy) -> Actor:
     run.require_stock_class(config["network.name"], ("actor_critic", "soft_actor_critic", "amp"))
     if (model := config["model.name"].get(settings.text, _MODELS[0])) not in _MODELS:
         raise NotRebuildable(f"{config['model.name']} is {model}, which is not read. {AS_LIVE_OBJECT}")
-    check_keys(run, (keys.MODEL, config["model"]), (keys.NETWORK, config["network"]))
+    check_keys(run, (keys.PARAMS, config), (keys.TASK, config.top["task.env"]))
     if unread := network.first("actor_cnn", "actor_mlp.linears"):
         raise NotRebuildable(f"{run.checkpoint} has {unread.name}, which is not read. {AS_LIVE_OBJECT}")
     if network or saved.statistics:
@@ -98,7 +98,11 @@ def _mlp(run: Run, tensors: SavedTensors, activate_last: bool = True) -> nn.Modu
         linears, where = layers.numbered(tensors), "It is `network.mlp.activation` in the training's config."
         names = run.activations(options["activation"], where, "elu", activate_last or len(linears) > 1)
         mlp = layers.mlp(linears, names, activate_last=activate_last)
-    run.expect(options["units"], list, layers.widths(mlp)[: None if activate_last else -1])
+    run.expect(
+        options["units"],
+        lambda units: list(map(int, units)),
+        layers.widths(mlp)[: None if activate_last else -1],
+    )
     return mlp
 
 

@@ -26,3 +26,13 @@ NETWORK = Keys(
         "rnn": Keys(followed="name units layers layer_norm before_mlp concat_input concat_output"),
     },
 )
+PARAMS = Keys(
+    sections={
+        "model": MODEL,
+        "network": NETWORK,
+        "env": Keys("clip_observations clip_actions", is_open=True),
+        "config": Keys("normalize_input clip_actions use_action_masks", is_open=True),
+    },
+    is_open=True,
+)
+TASK = Keys("clipObservations clipActions", is_open=True)  # the `env` of IsaacGymEnvs' task

@@ -54,7 +54,8 @@ class _Model:
         named = self.config["class_name"] or self.run.config["runner.policy_class_name"]  # as 1.0 has it
         self.run.require_stock_class(named, (*_STOCK, *_STUDENTS))
         self.run.require_stock_class(self.config["network_cfg.class_name"], ("MLP", "ResidualMLP"))
-        check_keys(self.run, (keys.POLICY if self.prefix else keys.MODEL, self.config))
+        own = keys.of_runner(self.config.path[-1], keys.POLICY if self.prefix else keys.MODEL)
+        check_keys(self.run, (own, self.run.config))
 
     def trunk(self) -> tuple[networks.Trunk, spaces.Space]:
         memory = Recurrent(self.rnn, "critic_" if self.role == "critic" else "")

@@ -37,3 +37,8 @@ MODEL = Keys(
         ),
     },
 )
+
+
+def of_runner(section: str, keys: Keys) -> Keys:
+    """Give the keys of the whole config, in which `section` has `keys`."""
+    return Keys("clip_actions obs_groups empirical_normalization", sections={section: keys}, is_open=True)

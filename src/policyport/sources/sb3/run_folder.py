@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from policyport.contract.errors import as_input_error
+from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.records import from_plain
 from policyport.environments.wrappers import NEUTRAL
 from policyport.files.reading import head
-from policyport.files.yaml_files import read_yaml
+from policyport.files.slips import meant_by
+from policyport.files.yaml_files import line_of, read_yaml
 
 RENAMED = {"GrayScaleObservation": "GrayscaleObservation"}
 _CONFIG = "config.yml"
+_KEYS = ("env_wrapper", "vec_env_wrapper", "frame_stack", "normalize")
 _FROM_CALLBACK = re.compile(r"(.*)_(\d+)_steps")  # how CheckpointCallback names its files
 Named = tuple[str, Any]  # a class's dotted name, and its arguments
 
@@ -45,6 +47,11 @@ def read_zoo_run(checkpoint: Path) -> ZooRun:
         return ZooRun()
     with as_input_error(f"{config} is not a config of the RL Zoo", "Correct it, or move it away."):
         settings = _settings(read_yaml(config))
+        for key in settings:
+            if meant := meant_by(str(key), _KEYS, settings):
+                raise InputError(
+                    f"{key} in {config}{line_of(settings, key)} is unknown. Is it {meant}? Correct it."
+                )
         single, vector = (_named(settings.get(key)) for key in ("env_wrapper", "vec_env_wrapper"))
         frames = from_plain(settings.get("frame_stack") or 1, int)
         # The Zoo's default is not to normalise. Anyone's config may be silent because the script decides.

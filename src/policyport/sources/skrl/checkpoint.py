@@ -113,8 +113,7 @@ def _check_config(run: Run, role: str) -> None:
     acting = [name for name in roles if is_shared or name == role or (name == "value" and run.wants("value"))]
     sections = dict.fromkeys(acting, keys.MODEL)
     others = " ".join([keys.MODELS.harmless, *roles])
-    scalers = [(keys.SCALER, agent[f"{name}_kwargs"]) for name in (_NEW, _OLD)]
-    check_keys(run, (replace(keys.MODELS, harmless=others, sections=sections), models), *scalers)
+    check_keys(run, (replace(keys.MODELS, harmless=others, sections=sections), models), (keys.AGENT, agent))
 
 
 def _model(run: Run, saved: SavedPolicy, role: str) -> networks.Containers:
@@ -164,7 +163,11 @@ def _listed_layers(run: Run, tensors: SavedTensors, config: Config, names: Seque
             start, end = options.first("start_dim", "0"), options.first("end_dim", "1")
             stack.append(nn.Flatten(start.get(int, 1), end.get(int, -1)))
             continue
-        saved = tensors[len(stack)]
+        if not (saved := tensors[len(stack)]):
+            where = f"{'.'.join(config.path)}{config.line}"
+            raise run.mismatch(
+                f"with their activations, {where} put a layer at {saved.name}, which the weights lack"
+            )
         stack.append(_convolution(saved, options) if kind == "conv2d" else _linear(run, saved, options))
         if not isinstance(after, nn.Identity):  # which has no index among skrl's layers
             stack.append(after)
@@ -194,10 +197,16 @@ def _output(run: Run, config: Config) -> str:
 
 
 def _activations(run: Run, stated: Config) -> Sequence[str]:
-    names = run.known(settings.ACTIVATION, stated) or [""]
-    if not run.is_set(settings.ACTIVATION) and (unknown := set(names) - _ACTIVATIONS - {"", "none"}):
+    names = run.known(settings.ACTIVATION, stated) or ("",)
+    if run.is_set(settings.ACTIVATION):
+        return run.named_activations(names, stated)
+    if len(names) > 1 and not stated.is_list:  # to skrl, that text is one name
+        names = (stated.value(),)
+    if unknown := set(names) - _ACTIVATIONS - {"", "none"}:
         fix = "skrl applies none for a name that it lacks: if it did so, pass --set activation=none."
-        raise InputError(f"Unknown activation {min(unknown)!r} at {stated}. {fix} Else name the right one.")
+        raise InputError(
+            f"{stated} is the unknown activation {min(unknown)!r}. {fix} Else name the right one."
+        )
     return names
 
 

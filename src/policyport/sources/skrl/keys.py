@@ -24,3 +24,8 @@ MODEL = Keys(
 # Each other section of `models` is the model of one role, and only some of those act.
 MODELS = Keys(followed="separate", harmless="single_forward_pass")
 SCALER = Keys(followed="epsilon clip_threshold", harmless="size device")
+AGENT = Keys(
+    followed="state_preprocessor observation_preprocessor",
+    sections={"state_preprocessor_kwargs": SCALER, "observation_preprocessor_kwargs": SCALER},
+    is_open=True,
+)

@@ -17,7 +17,16 @@ from policyport.robots.formats.imported import (
     require_joint_action,
 )
 from policyport.robots.formats.isaac_lab.stock import TERMS, require_plain_term, stock_name
-from policyport.robots.formats.records import Count, Entry, Joints, Limits, Numbers, Record, Seconds
+from policyport.robots.formats.records import (
+    Count,
+    Entry,
+    Joints,
+    Limits,
+    Magnitudes,
+    Numbers,
+    Record,
+    Seconds,
+)
 
 _IF_TOO_NARROW = (
     "Isaac Lab leaves out of its descriptors each term that has none, such as height_scan. Pass the run's "
@@ -30,8 +39,8 @@ class _Robot(Record, kw_only=True):
     joint_names: Joints
     default_joint_pos: Numbers
     default_joint_pos_limits: Limits = Limits()
-    default_joint_stiffness: Numbers = Numbers()
-    default_joint_damping: Numbers = Numbers()
+    default_joint_stiffness: Magnitudes = Magnitudes()
+    default_joint_damping: Magnitudes = Magnitudes()
 
 
 class _Action(JointAction, kw_only=True):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -102,7 +102,7 @@ def translate(top: Settings, facts: Facts, file: Path) -> Imported:
     terms, layout = read_groups(_groups_of_the_network(top, agent), top.scene)
     _open_questions(terms, task, facts)
     joints = articulation_of(file, task.asset, _listed_joints(given, terms.values()), facts)
-    robot = top.scene.parts().get(task.asset, Entry(place=top.scene.place.of(task.asset))).read_as(_Robot)
+    robot = _read_robot(top.scene, task.asset)
     resting = {"joint_pos_rel": robot.init_state.joint_pos, "joint_vel_rel": robot.init_state.joint_vel}
     actions = JoinedActions()
     for action in given:
@@ -125,6 +125,21 @@ def translate(top: Settings, facts: Facts, file: Path) -> Imported:
     return Imported(data, findings=[] if "stiffness" in data else [left_to_user("pd-gains", job)])
 
 
+def _read_robot(scene: Entry, name: str) -> _Robot:
+    robot = scene.parts().get(name, Entry(place=scene.place.of(name)))
+    actuators = [x.place for x in robot.parts().get("actuators", Entry()).parts().values()]
+    if stray := [place for place in _actuators_within(robot) if place not in actuators]:
+        raise stray[0].error("is an actuator, which belongs right under actuators", "Indent it so.")
+    return robot.read_as(_Robot)
+
+
+def _actuators_within(section: Entry) -> Iterator[Place]:
+    if section.get("joint_names_expr"):
+        yield section.place
+    for part in section.parts().values() if isinstance(section.value, dict) else ():
+        yield from _actuators_within(part)
+
+
 def _read_actions(top: Settings) -> list[_Action]:
     entries = top.actions.parts().values()
     for entry in entries:  # before its keys are read, since another kind has others
@@ -141,6 +156,8 @@ def _groups_of_the_network(top: Settings, agent: Entry) -> dict[str, Entry]:
     named = (sets.get(role) for role in ("student", "actor", "policy", "obs"))
     names = next((x for x in named if x and isinstance(x, list)), ["policy"])
     groups = top.observations.parts()
+    if stray := [group for group in groups.values() if isinstance(group.get("func"), str)]:
+        raise stray[0].place.error("is a term, which belongs in a group", "Indent it.")
     if missing := [str(name) for name in names if str(name) not in groups]:
         fix = "Keep the run's agent.yaml beside it, which names the groups that the network takes."
         raise top.observations.place.error(f"has no group {missing[0]}", fix)

@@ -67,6 +67,13 @@ class Term(Record, kw_only=True):
         return self.parameters.asset_cfg if is_of_joints and self.parameters.asset_cfg.name == asset else None
 
 
+class _Command(Record, kw_only=True):
+    harmless = None
+    ranges: Entry
+    limit_ranges: Entry = Entry()
+    rel_standing_envs: float = 0.0
+
+
 class _Grid(Record, kw_only=True):
     harmless = None
     size: tuple[Seconds, Seconds]
@@ -132,13 +139,13 @@ class Task:
         """Give the widest commands of training, where the file shows them."""
         if not self.speed_command:
             return None
-        command = self.commands[self.speed_command].parts()
+        command = self.commands[self.speed_command].read_as(_Command)
         functions = {str(x.get("func")).rpartition(":")[2] for x in curriculum.parts().values()}
-        if "limit_ranges" not in command and functions - {"terrain_levels_vel", "modify_reward_weight"}:
+        if not command.limit_ranges and functions - {"terrain_levels_vel", "modify_reward_weight"}:
             return None  # a curriculum may have widened the ranges
-        ranges = command.get("limit_ranges", command["ranges"]).read_as(dict[str, Entry])
+        ranges = (command.limit_ranges or command.ranges).read_as(dict[str, Entry])
         limits = [ranges.get(name, Entry()).read_as(tuple[float, float]) for name in _SPEEDS]
-        if self.commands[self.speed_command].get("rel_standing_envs"):  # those are told to stand
+        if command.rel_standing_envs:  # those are told to stand
             return [(min(low, 0), max(high, 0)) for low, high in limits]
         return list(limits)
 
@@ -146,7 +153,9 @@ class Task:
         """Give the size of a term that the caller supplies, or 0 if unknown. None is one that is computed."""
         stock, scales = stock_name(term.func), len(term.scale.each())
         if stock == "generated_commands" and term.parameters.command_name != self.speed_command:
-            stock = stock_name(self.commands.get(term.parameters.command_name, Entry()).get("class_type"))
+            if (name := term.parameters.command_name) not in self.commands:
+                raise term.place.error(f"reads the command {name}, which `commands` lacks")
+            stock = stock_name(self.commands[name].get("class_type"))
         elif stock == "last_action":
             if not term.parameters.action_name or len(self.actions) == 1:
                 return None
