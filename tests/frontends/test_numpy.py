@@ -1,5 +1,6 @@
 """Traced numpy code against numpy, and traced images against OpenCV and Gymnasium, bit for bit."""
 
+import math
 from collections import deque
 
 import cv2
@@ -9,7 +10,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from policyport.frontends.numpy import opencv
+from policyport.frontends.numpy import lookups, opencv
 from policyport.frontends.numpy.tracing import trace_numpy
 from policyport.graph.builder import Builder
 from policyport.steps.wrappers.isolation import Isolated
@@ -39,6 +40,18 @@ def filled(x):
     return result
 
 
+def sorted_in_place(x):
+    x[0].sort()
+    return x
+
+
+def beside_compiled_code(x):
+    """A generator makes its result with `np.empty`, which must then be numpy's own."""
+    result = np.empty(3)
+    result[:] = x[0] + np.random.default_rng(0).normal(0, 1, 3)
+    return result
+
+
 FLOATS = {
     "arithmetic": lambda x: (1 - x) ** 2 / (2 + abs(x)) + x % 0.75 - x // 0.5,
     "functions": lambda x: np.log1p(np.exp(x)) + np.sign(x) * np.sqrt(np.abs(x)) + np.cos(np.deg2rad(x)),
@@ -53,6 +66,14 @@ FLOATS = {
     "not numbers": lambda x: np.nan_to_num(np.log(x), neginf=-9) + np.isfinite(np.log(x)) + np.ones_like(x),
     "casts": lambda x: (x * 3).astype(int) // 2 + (x * 3).astype(np.int32) % 3,
     "lists": lambda x: np.mean(deque(x), axis=0) + np.average([*x], 0, [1, 3]) + np.max([x[0, 0], 0.5]),
+    "joins": lambda x: np.r_[x[0], 1, [2, 3], x[1, 0], np.c_[x, x[:, 0]].ravel(), x[0].tolist()],
+    "insertions": lambda x: np.insert(np.pad(x, 1, constant_values=2), 1, 7, 0)[1:] + np.pad(x, 1, "edge"),
+    "vectors": lambda x: np.cross(x, [0, 1, -2]) + np.cross(x[0], x[1]) + np.outer(x[:, 0], x[1]),
+    "orders": lambda x: np.sort(np.round(x)) + np.sort(x, 0) + np.median(x) + np.median(x, 1)[:, None],
+    "interpolation": lambda x: np.interp(x, [-1, 0, 0.5], [3, -1, 2]),
+    "math": lambda x: x * math.sin(x[0, 0]) + math.atan2(x[0, 1], x[0, 2]) + math.pow(2, x[1, 0]),
+    "sorted in place": sorted_in_place,
+    "compiled code": beside_compiled_code,
     "a view": through_a_view,
     "filled": filled,
 }
@@ -73,6 +94,29 @@ def test_traced_code_computes_what_numpy_does(name):
     actual = in_onnxruntime(lambda x: trace_numpy(function, x), rows)
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def ring(x):
+    at, buffer = (x[0, 0] * 9).astype(int) % 2, x.copy()
+    row, number = buffer[at], buffer[at, 1]
+    buffer[at] = 5  # which the row shows, and the number does not
+    buffer[at - 1, 2] += number
+    row *= 2
+    return buffer + row
+
+
+POSES = np.arange(12.0).reshape(4, 3).view(lookups.Table)
+LOOKUPS = {
+    "a ring": ring,
+    "tables": lambda x: POSES[(x[0] > 0).sum() - 1] + POSES[(x[1] > 0).astype(int), 2] + x[0][(x[1] > 0) * 2],
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_traced_integer_indexes_as_numpys_does(name):
+    rows = np.random.default_rng(0).standard_normal((40, 2, 3), "f4")
+    actual = in_onnxruntime(lambda x: trace_numpy(LOOKUPS[name], x, lookups.patches()), rows)
+    np.testing.assert_allclose(actual, [LOOKUPS[name](row.copy()) for row in rows], rtol=1e-5, atol=1e-5)
 
 
 SIZES = [

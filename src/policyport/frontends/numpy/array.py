@@ -81,6 +81,14 @@ class Traced(NDArrayOperatorsMixin):
     def item(self) -> Traced:
         return self.reshape(())
 
+    def tolist(self) -> Any:
+        if self.ndim:
+            return [part.tolist() for part in self]
+        return self.astype(int if self.dtype.kind in "iu" else self.dtype)
+
+    def sort(self, axis: int = -1) -> None:
+        self.overwrite(self.functions["sort"](self, axis))
+
     def __format__(self, spec: str) -> str:
         return "a traced value"  # for a message or a log
 
@@ -194,9 +202,12 @@ def moved(move: Callable[[list[np.ndarray]], Any], values: Sequence[Any]) -> Tra
     chosen = move(places)
     if not np.size(chosen):
         raise UntraceableError("a graph cannot hold an empty array")
-    flat = [part.astype(dtype).tensor.reshape((part.size,)) for part in parts if part.size]
+    # A part of which nothing is left, as after `x[...] = 0`, must not seem to be read.
+    owners = np.repeat(range(len(parts)), [part.size for part in parts])
+    is_kept = np.isin(owners, kept := np.unique(owners[chosen]))
+    flat = [parts[at].astype(dtype).tensor.reshape((parts[at].size,)) for at in kept]
     pool = op("Concat", *flat, axis=1) if len(flat) > 1 else flat[0]
-    result = Traced(_picked(pool, np.asarray(chosen)), dtype)
+    result = Traced(_picked(pool, np.asarray((np.cumsum(is_kept) - 1)[chosen])), dtype)
     if len(parts) == 1 and np.may_share_memory(chosen, places[0]):
         result._viewed = (parts[0], chosen)
     return result

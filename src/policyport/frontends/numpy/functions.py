@@ -49,6 +49,7 @@ _MOVE_ONE = (
     *("delete", "broadcast_to", "atleast_1d", "atleast_2d", "atleast_3d", "diagonal", "reshape"),
 )
 _MOVE_SEVERAL = ("concatenate", "stack", "hstack", "vstack", "dstack", "column_stack")
+_MOST_SORTED = 256
 
 
 def _type_stand_in(value: Any) -> Any:
@@ -183,6 +184,52 @@ def _cumsum(x: Traced, axis: int | None = None) -> Traced:
     return Traced(op("CumSum", (x.ravel() if axis is None else x).astype(dtype).tensor, along), dtype)
 
 
+def _sort(x: Any, axis: int | None = -1) -> Any:
+    """Give each number the place that is the count of those before it."""
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+    if (count := x.shape[axis]) > _MOST_SORTED:
+        raise UntraceableError(f"a sort of more than {_MOST_SORTED} numbers cannot be traced")
+    others = np.moveaxis(x, axis, -1)[..., np.newaxis, :]
+    each = np.swapaxes(others, -1, -2)
+    ranks = ((others < each) | ((others == each) & np.tri(count, k=-1, dtype=bool))).sum(-1)
+    is_there = ranks[..., np.newaxis, :] == np.arange(count)[:, np.newaxis]
+    return np.moveaxis(np.where(is_there, others, 0).sum(-1).astype(x.dtype), -1, axis)
+
+
+def _median(x: Any, axis: int | None = None) -> Any:
+    ordered = np.sort(x.ravel() if axis is None else np.moveaxis(x, axis, 0), 0)
+    return ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1].mean(0)
+
+
+def _interp(x: Any, xp: Any, fp: Any) -> Any:
+    if find_traced([xp, fp]) is not None or not (np.diff(xp) > 0).all():
+        raise UntraceableError("interp can be traced only between constant points that increase")
+    starts, ends = np.asarray(xp[:-1]), np.asarray(xp[1:])
+    passed = np.clip(x[..., np.newaxis], starts, ends) - starts
+    return fp[0] + (passed * (np.diff(fp) / np.diff(xp))).sum(-1)
+
+
+def _cross(a: Any, b: Any) -> Any:
+    a, b = _arrays((a, b))
+    if a.shape[-1:] != (3,) or b.shape[-1:] != (3,):
+        raise UntraceableError("only a cross product of vectors of three numbers can be traced")
+    return a[..., [1, 2, 0]] * b[..., [2, 0, 1]] - a[..., [2, 0, 1]] * b[..., [1, 2, 0]]
+
+
+def _pad(x: Traced, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Traced:
+    if mode in ("edge", "reflect", "symmetric", "wrap"):
+        return _move_one("pad", x, pad_width, mode)
+    if mode != "constant":
+        raise UntraceableError(f"padding in the mode {mode} cannot be traced")
+    filler = x.like(constant_values).astype(x.dtype)
+    return moved(lambda parts: np.pad(parts[0], pad_width, constant_values=parts[1]), [x, filler])
+
+
+def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Traced:
+    array, added = all_traced([arr, values])
+    return moved(lambda parts: np.insert(parts[0], obj, parts[1], axis), [array, added.astype(array.dtype)])
+
+
 def _matmul(left: Any, right: Any) -> Any:
     left, right = _arrays((left, right))
     if right.ndim > 2:
@@ -257,6 +304,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "append": lambda arr, values, axis=None: moved(
         lambda parts: np.append(parts[0], parts[1], axis), [arr, values]
     ),
+    "outer": lambda a, b: np.ravel(a)[:, np.newaxis] * np.ravel(b),
     "zeros_like": lambda x, dtype=None: _filled(x, 0, dtype),
     "empty_like": lambda x, dtype=None: _filled(x, 0, dtype),
     "ones_like": lambda x, dtype=None: _filled(x, 1, dtype),
@@ -293,6 +341,12 @@ Traced.functions.update(
         "norm": _norm,
         "cumsum": _cumsum,
         "copy": Traced.copy,
+        "sort": _sort,
+        "median": _median,
+        "interp": _interp,
+        "cross": _cross,
+        "pad": _pad,
+        "insert": _insert,
         "matmul": _matmul,
         "dot": _matmul,
         "transpose": _transpose,

@@ -1,10 +1,14 @@
 """Running a function of numpy arrays on the tensors of a graph."""
 
+import dis
+import math
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,15 +18,37 @@ from policyport.contract import spaces
 from policyport.contract.errors import first_line
 from policyport.frontends import trees
 from policyport.frontends.numpy import opencv
-from policyport.frontends.numpy.array import Traced, UntraceableError, all_traced, find_traced
+from policyport.frontends.numpy.array import Traced, UntraceableError, all_traced, find_traced, moved
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.purity.values import SEQUENCES
-from policyport.frontends.purity.watching import is_library
+from policyport.frontends.purity.watching import is_library, place_of
 from policyport.frontends.ways import is_on_purpose
 
 _NUMPY_TYPES = (np.float32, np.float64, np.int32, np.int64, np.uint8)
 _CONVERSIONS = (np.array, np.asarray)
 _LIBRARIES = ("numpy", "policyport", "onnx", "onnx_ir", "google", "ml_dtypes", "typing", "functools")
+_OF_LISTS = (
+    "mean",
+    "median",
+    "sum",
+    "max",
+    "min",
+    "amax",
+    "amin",
+    "std",
+    "var",
+    "prod",
+    "average",
+    "ravel",
+    "clip",
+)
+_LOOKING_UP = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+_MATH = {
+    **{name: name for name in ("sin", "cos", "tan", "tanh", "exp", "sqrt", "fabs", "log", "hypot")},
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2")},
+    **{name: name for name in ("radians", "degrees")},
+    "pow": "power",
+}
 
 
 def trace_numpy(function: Callable[[Any], Any], tensors: Any, patches: Sequence[Patch] = ()) -> Any:
@@ -42,7 +68,11 @@ def trace_numpy(function: Callable[[Any], Any], tensors: Any, patches: Sequence[
         return array.tensor.astype(spaces.contract_dtype(array.dtype))
 
     try:
-        with patched(*_numpy_patches(anchor), *_opencv_patches(), *patches), np.errstate(all="ignore"):
+        with (
+            patched(*_numpy_patches(anchor), *_math_patches(), *_opencv_patches(), *patches),
+            _new_arrays_traced(anchor),
+            np.errstate(all="ignore"),
+        ):
             result = function(given)
         return as_tensors(result)
     except Exception as error:
@@ -150,33 +180,67 @@ def _numpy_patches(anchor: Traced) -> Iterator[Patch]:
     def of_a_list(function: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
         return function(anchor.like(value), *args, **kwargs)
 
-    def fillable(make: Callable[..., np.ndarray]) -> Callable[..., Any]:
-        def made(*args: Any, **kwargs: Any) -> Any:
-            array = make(*args, **kwargs)
-            return array if _is_library(sys._getframe(1)) or not array.size else anchor.like(array)
-
-        return made
-
     yield if_traced(np, "array", lambda value, dtype=None, copy=True: converted(value, dtype, copy))
     for name in ("asarray", "asanyarray", "ascontiguousarray"):
         yield if_traced(np, name, converted)
-    for name in (
-        "mean",
-        "sum",
-        "max",
-        "min",
-        "amax",
-        "amin",
-        "std",
-        "var",
-        "prod",
-        "average",
-        "ravel",
-        "clip",
-    ):
+    for name in _OF_LISTS:
         yield if_traced(np, name, partial(of_a_list, getattr(np, name)))
-    for name, make in (("zeros", np.zeros), ("empty", np.zeros), ("ones", np.ones), ("full", np.full)):
-        yield Patch(np, name, fillable(make))
+    for name in ("r_", "c_"):
+        yield Patch(np, name, _Joining(getattr(np, name)))
+
+
+class _Joining:
+    """Stands for `np.r_` or `np.c_`."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getitem__(self, key: Any) -> Any:
+        if find_traced(key) is None:
+            return self._real[key]
+        return moved(lambda parts: self._real[tuple(parts)], key if isinstance(key, tuple) else [key])
+
+
+@contextmanager
+def _new_arrays_traced(anchor: Traced) -> Iterator[None]:
+    """Let the user's code fill what `np.zeros` and its like make with traced values.
+
+    Compiled code, such as a generator's, calls these under the user's frame too, and would crash on anything
+    but an array. So only what the user's own instruction looks up is replaced.
+    """
+    thread, real = threading.get_ident(), type(np)
+
+    def stand_in(name: str, make: Any) -> property:
+        def fillable(*args: Any, **kwargs: Any) -> Any:
+            array = make(*args, **kwargs)
+            return anchor.like(array) if array.size else array
+
+        def look_up(_: object) -> Any:
+            frame: Any = sys._getframe(1)
+            frame = frame.f_back if frame.f_code is _Numpy.__getattr__.__code__ else frame
+            code, offset = place_of(frame)
+            is_named = name in code.co_names and dis.opname[code.co_code[offset]] in _LOOKING_UP
+            is_users = is_named and not _is_library(frame) and threading.get_ident() == thread
+            return fillable if is_users else vars(np)[name]
+
+        return property(look_up)
+
+    makers = {"zeros": np.zeros, "empty": np.zeros, "ones": np.ones, "full": np.full}
+    np.__class__ = type("module", (ModuleType,), {x: stand_in(x, make) for x, make in makers.items()})
+    try:
+        yield
+    finally:
+        np.__class__ = real
+
+
+def _math_patches() -> Iterator[Patch]:
+    def of_numbers(function: Any, *numbers: Any) -> Any:
+        if len(numbers) != function.nin:
+            raise UntraceableError(f"math's {function.__name__} of {len(numbers)} numbers cannot be traced")
+        return function(*(x.item().astype(float) if isinstance(x, Traced) else x for x in numbers))
+
+    for name, numpys in _MATH.items():
+        yield if_traced(math, name, partial(of_numbers, getattr(np, numpys)))
 
 
 def _opencv_patches() -> Iterator[Patch]:
