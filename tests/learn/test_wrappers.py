@@ -39,6 +39,12 @@ def test_the_act_program_gives_the_bare_environments_action_and_learns_there(kin
     assert tuned[0].report.mean_returns == tuned[1].report.mean_returns
 
 
+def test_imitation_through_a_wrapper_of_observations_alone_is_checked_against_autodiff(tmp_path):
+    env = wrappers.RescaleObservation(gym.make("Pendulum-v1"), -1, 1)
+    policyport.export(torch.nn.Linear(3, 1), tmp_path, env=env, train="imitation", episodes=1)
+    assert "autodiff" in manifest_of(tmp_path)["training"]["checked_against"]
+
+
 @pytest.mark.parametrize(
     ("make", "outputs"), [(lambda: wrappers.ClipAction(rescaled()), 1), (discretised, 5)]
 )

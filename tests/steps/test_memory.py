@@ -206,6 +206,90 @@ def test_choices_and_gymnasiums_own_delay(make, tmp_path):
     check_stack(make(), tmp_path)
 
 
+class Following(gym.ObservationWrapper):
+    """It indexes by a count that never wraps: a table of poses, and a ring of readings."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.poses = np.linspace(0, 1, 400, dtype=np.float32).reshape(100, 4)
+
+    def reset(self, **options):
+        self.ring, self.t = np.zeros((3, 4), np.float32), 0
+        return super().reset(**options)
+
+    def observation(self, observation):
+        self.ring[self.t % 3] = observation - self.poses[min(self.t, 99)]
+        self.t += 1
+        return self.ring.mean(0)
+
+
+class Shaping(gym.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = self.env.step(2 * action)
+        return observation, reward + math.exp(-abs(observation[0])), *rest
+
+
+class QuietNoise(gym.ObservationWrapper):
+    def observation(self, observation):
+        return (2 * observation + self.np_random.normal(0, 0.0, 4)).astype(np.float32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", [Following, Shaping, QuietNoise])
+def test_lookups_shaped_rewards_and_noise_that_is_turned_off(wrapper, tmp_path):
+    check_stack(wrapper(drawing()), tmp_path)
+
+
+class Rolling(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.history = np.zeros((2, 4), np.float32)
+
+    def reset(self, **options):
+        self.history[...] = 0
+        return super().reset(**options)
+
+    def observation(self, observation):
+        self.history = np.roll(self.history, 1, 0)
+        self.history[0] = observation
+        return self.history.sum(0)
+
+
+def test_memory_that_a_reset_clears_in_place_is_not_asked_about(tmp_path):
+    _, report = export_wrapped(Rolling(drawing()), tmp_path, to=[])  # which has been played
+    assert "wrapper-memory-restarts" not in codes_of(report)
+
+
+class Growing(gym.ObservationWrapper):
+    def reset(self, **options):
+        self.seen = []
+        return super().reset(**options)
+
+    def observation(self, observation):
+        return growing(self, observation, None, None).astype(np.float32)
+
+
+def test_the_cause_is_named_where_only_a_reset_makes_the_memory(tmp_path):
+    with pytest.raises(policyport.InputError, match="seen does not settle"):
+        policyport.export(Network(np.ones(4), 3), tmp_path, env=Growing(drawing()))
+
+
+class Stance(gym.ObservationWrapper):
+    def reset(self, **options):
+        self.time = 0.0
+        return super().reset(**options)
+
+    def observation(self, observation):
+        self.time += 0.02
+        return observation * float(self.time % 0.8 < 0.4)
+
+
+@pytest.mark.slow
+def test_a_clock_that_float32_cannot_follow_is_told_to_count(tmp_path):
+    with pytest.raises(policyport.VerificationError, match=r"(?s)float32.*count its steps.*--wrappers leave"):
+        export_wrapped(Stance(drawing()), tmp_path, to=[])
+
+
 STACKABLE = [
     *(x for x in STATE if x is not Deadband),
     lambda env: wrappers.DelayObservation(env, 1),

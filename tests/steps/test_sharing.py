@@ -9,7 +9,7 @@ from gymnasium import wrappers
 from stable_baselines3 import PPO
 
 import policyport
-from tests.steps.stacks import VECTOR, check_stack, drawing, export_wrapped
+from tests.steps.stacks import VECTOR, Drawing, check_stack, drawing, export_wrapped
 from tests.steps.test_left import Repeat
 from tests.steps.test_memory import LastAction, LowPass
 from tests.support import codes_of
@@ -169,3 +169,44 @@ class CountedRepeat(gym.Wrapper):
 def test_code_alone_does_not_vouch_for_a_live_models_wrapper(wrapper, cause, tmp_path):
     with pytest.raises(policyport.InputError, match=cause):
         policyport.export(PPO("MlpPolicy", wrapper(drawing())), tmp_path)
+
+
+class InPlace(Drawing):
+    """It returns one buffer at each step, and scales the action that it is given."""
+
+    def __init__(self):
+        super().__init__()
+        self.buffer = np.zeros(4, np.float32)
+
+    def step(self, action):
+        result = super().step(action.copy())
+        action *= 0.25
+        return result
+
+    def _observe(self):
+        self.buffer[:] = super()._observe()
+        return self.buffer
+
+
+@pytest.mark.parametrize(
+    ("wrap", "side"),
+    [
+        (lambda env: wrappers.FrameStackObservation(wrappers.ClipAction(env), 2), "observation"),
+        (LowPass, "action"),
+    ],
+)
+def test_an_environment_that_overwrites_what_a_wrapper_keeps_is_refused(wrap, side, tmp_path):
+    with pytest.raises(policyport.InputError, match=f"The environment changes an {side} in place"):
+        export_wrapped(wrap(wrappers.TimeLimit(InPlace(), 7)), tmp_path, to=[])
+
+
+def test_that_environment_is_fine_where_nothing_is_kept(tmp_path):
+    copied = wrappers.TransformObservation(wrappers.TimeLimit(InPlace(), 7), np.copy, None)
+    assert export_wrapped(wrappers.FrameStackObservation(copied, 2), tmp_path, to=[])[1].passed
+
+
+def test_a_constant_that_a_wrapper_hands_on_is_left_as_it_is(tmp_path):
+    torques = np.float32([[-2, 0, 1], [2, 5, 1.5]])
+    env = wrappers.TransformAction(drawing(), lambda choice: torques[choice], gym.spaces.Discrete(2))
+    check_stack(env, tmp_path)
+    assert torques.tolist() == [[-2, 0, 1], [2, 5, 1.5]]

@@ -188,7 +188,9 @@ class Peeking(gym.ObservationWrapper):
 REFUSED = {
     "reads the environment's `goal`.*test_stacks.py": Peeking,
     "draws at random": lambda env: transformed(env, lambda obs: obs + np.random.normal(size=4)),
-    r"numpy's sort cannot be traced.*np.sort\(obs\)": lambda env: transformed(env, lambda obs: np.sort(obs)),
+    r"numpy's argsort cannot be traced.*np.argsort\(obs\)": lambda env: transformed(
+        env, lambda obs: np.argsort(obs)
+    ),
     "cannot compute in float16": lambda env: wrappers.DtypeObservation(env, np.float16),
     "from above Polar": lambda env: wrappers.MaxAndSkipObservation(Polar(env)),
 }

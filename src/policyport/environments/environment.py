@@ -1,5 +1,6 @@
 """Opening an environment from an id, a factory or an object, and playing episodes in it."""
 
+import copy
 import importlib.util
 import math
 import warnings
@@ -53,6 +54,7 @@ class Environment:
             return self._driver.reset(seed)
 
     def step(self, action: Any) -> Transition:
+        action = copy.deepcopy(action)  # which an environment may scale in place
         with as_input_error(f"Stepping {self.name} failed", "Check that it is this policy's environment."):
             (observation, total, is_over), earlier = self._driver.step(action), None
             for _ in range(self._repeats - 1):

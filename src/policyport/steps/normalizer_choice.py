@@ -67,6 +67,14 @@ def choose_steps(options: ObservationOptions, evidence: Evidence) -> tuple[list[
         InputError: The statistics contradict the checkpoint or the environment.
     """
     steps = [step for step in options.wrappers.preprocessing.values() if step]
+    own = [name for name, base in options.wrappers.own_normalizers.items() if evidence.wrapper in (base, "")]
+    if own and not options.wrappers.preprocessing.keys() & NORMALIZERS:
+        if options.normalizer or (options.normalizer is False and not options.wrappers.are_left):
+            raise InputError(
+                f"The environment's {own[0]} normalises with the statistics that it holds. Leave out "
+                "--normalizer and --no-normalizer, or pass the environment without it."
+            )
+        return steps, []
     if options.normalizer is False:
         return _with(steps, None), [left_to_user("no-normalizer", "any normalising")]
     deeper = [wrapper.name for wrapper in options.wrappers.left]

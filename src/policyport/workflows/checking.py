@@ -88,9 +88,9 @@ def check_playable(manifest: Manifest, env: Environment, target_return: float | 
         raise InputError("This policy aims for a return. To play episodes with it, pass --target-return.")
 
 
-def require_passed(report: Report, manifest: Manifest) -> None:
+def require_passed(report: Report, manifest: Manifest, advice: str = "") -> None:
     if not report.passed:
-        raise failure(report.failure(), report, manifest)
+        raise failure(f"{report.failure()}\n{advice}".strip(), report, manifest)
 
 
 def failure(reason: str, report: Report, manifest: Manifest) -> VerificationError:

@@ -1,6 +1,7 @@
 """Opening the environment that a user passed, and holding it against that of the policy's training."""
 
 import logging
+import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -30,7 +31,15 @@ from policyport.sources.base import TrainedIn
 from policyport.sources.user_code import load_object, names_code
 from policyport.steps.base import Originals
 from policyport.steps.observations import Normalize
-from policyport.steps.wrappers.reading import FoundWrapper, Wrappers, find_wrappers, lacking, read_wrappers
+from policyport.steps.wrappers.agreement import repeats_of
+from policyport.steps.wrappers.reading import (
+    FoundWrapper,
+    Wrappers,
+    find_wrappers,
+    lacking,
+    paired,
+    read_wrappers,
+)
 from policyport.steps.wrappers.stepping import LEAVE
 from policyport.steps.wrappers.table import NORMALIZERS, is_in_table, preprocessing_wrappers, step_from_table
 
@@ -102,7 +111,8 @@ def as_exported_for(
     """
     preprocessing = preprocessing_wrappers(env.wrapped)
     beneath = wrapped(preprocessing[-1]) if preprocessing else env.wrapped
-    names, found = [x.name for x in left], [x.name for x in find_wrappers(beneath)] if left else []
+    wrappers = find_wrappers(beneath) if left else []
+    names, found = [x.name for x in left], [x.name for x in wrappers]
     # One that is built in no longer repeats, and one of another name may be repeating already.
     missing = [x for x in left if x.name not in found or (x.repeats > 1 and x.name in built_in)]
     has_others = bool({*found} - {*built_in, *names})
@@ -113,6 +123,13 @@ def as_exported_for(
             "would mean nothing. Pass the environment with the wrappers of training, as --env "
             "file.py:factory."
         )
+    for name in {x.name for x in left if x.repeats > 1 and x not in missing}:
+        wanted = math.prod(x.repeats for x in left if x.name == name)
+        if (repeats := repeats_of([x.wrapper for x in wrappers if x.name == name])) not in (wanted, None):
+            raise LacksWrappers(
+                f"The export leaves a frame skip of {wanted} to you, but in {env.name} {name} makes one of "
+                f"{repeats}. Pass the environment as in training, or without that wrapper."
+            )
     if not built_in:
         return Environment(beneath, env.name, repeating=missing)
     return Environment(without(beneath, built_in, names), env.name, all_wrappers(beneath), missing)
@@ -147,7 +164,7 @@ def resolve_environment(
         single = given and (first_member(given.wrapped) or given.wrapped)
         given = closing.enter_context(opened(partial(trained_in.wrap, single)))
     own = closing.enter_context(opened(trained_in.env))
-    described, found = _merged(given, own, trained_in.wrappers, leave)
+    described, found = _merged(given, own, trained_in, leave)
     if has_controller:  # between the environment and what a source could plan with
         found = [replace(entry, is_preprocessing=False) for entry in found]
     wrappers, playable = read_wrappers(found, leave, facts), given
@@ -164,17 +181,20 @@ def resolve_environment(
 
 
 def _merged(
-    given: Environment | None, own: Environment | None, named: Sequence[str], leave: bool
+    given: Environment | None, own: Environment | None, trained_in: TrainedIn, leave: bool
 ) -> tuple[Environment | None, list[FoundWrapper]]:
     """Join the wrappers of the user's environment with those of training. Returns whose spaces count, too."""
     ours = find_wrappers(given.wrapped) if given else []
-    theirs = find_wrappers(own.wrapped, may_play=False) if own else list(map(FoundWrapper, named))
+    theirs = (
+        find_wrappers(own.wrapped, may_play=False) if own else list(map(FoundWrapper, trained_in.wrappers))
+    )
     if given is None and any(entry.name == UNSEEN_WORKERS for entry in theirs):
         raise InputError(
             "The model's environment ran in other processes, which are closed or busy, so its wrappers "
             "cannot be seen. Pass one with the same wrappers as env=."
         )
     theirs = [entry for entry in theirs if entry.name != UNSEEN_WORKERS]
+    ours = ours if leave else paired(ours, theirs, trained_in.like)
     if not (missing := lacking(theirs, ours)):
         return given or own, [_better(entry, theirs) for entry in (ours if given else theirs)]
     if not (leave and not own) and (lacking(ours, theirs) or not own):
@@ -200,7 +220,10 @@ def _better(entry: FoundWrapper, others: Sequence[FoundWrapper]) -> FoundWrapper
             return not (isinstance(step, Normalize) and step.is_blank), not copy.may_play
         return copy.wrapper is not None, copy.may_play
 
-    return replace(max(entry, twins[0], key=rank), is_preprocessing=entry.is_preprocessing)
+    in_training = entry.in_training or twins[0].in_training
+    return replace(
+        max(entry, twins[0], key=rank), is_preprocessing=entry.is_preprocessing, in_training=in_training
+    )
 
 
 def _with_first_step(spec: EnvironmentSpec, bare: Environment, wrappers: Wrappers) -> EnvironmentSpec:

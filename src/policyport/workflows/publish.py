@@ -20,6 +20,7 @@ from policyport.contract.training import ACT, TRAIN_FOLDER
 from policyport.files.arrays import write_trace
 from policyport.files.paths import record_without_folders
 from policyport.graph.program import Program
+from policyport.steps.wrappers.stepping import IN_FLOAT32
 from policyport.targets.base import PolicyGraph, TargetOptions
 from policyport.targets.c.checks import Checks
 from policyport.verification.html import PAGE_FILE, render
@@ -78,7 +79,9 @@ def publish(
             way_on = "To reduce it again, export with --precision."
             verifier.report.add(warning("float32-again", text, way_on, target=name))
     report = _merged(draft.earlier, verifier.report, draft.written) if draft.earlier else verifier.report
-    require_passed(report, manifest)
+    require_passed(
+        report, manifest, IN_FLOAT32 if manifest.wrappers and manifest.signature.state_pairs else ""
+    )
 
     _log.info("Saving the bundle")
     report = replace(report, findings=record_without_folders(report.findings))

@@ -42,7 +42,13 @@ class StableBaselines3(Source):
 
             return zoo_environment(run, env, trust)
 
-        return TrainedIn(wrappers=run.wrappers, wrap=wrap if run.wrappers or run.frames > 1 else None)
+        def like(index: int, wrapper: Any) -> Any:
+            require("stable_baselines3", "sb3")
+            from policyport.sources.sb3.zoo_wrappers import as_configured
+
+            return as_configured(wrapper, run.changing[index][1])
+
+        return TrainedIn(None, run.wrappers, wrap if run.wrappers or run.frames > 1 else None, like)
 
     def load(self, thing: Any, options: Options) -> LoadedPolicy:
         is_zip = isinstance(thing, Path) and not is_policy_file(thing)

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import re
+from contextlib import suppress
 from typing import Any
 
 import gymnasium
@@ -92,9 +93,19 @@ def _wrapped(env: Any, wrapper: Named, run: ZooRun, trust: bool) -> Any:
         kind = (
             getattr(require(home, "sb3"), today) if home else getattr(importlib.import_module(module), name)
         )
-        return kind(env, **{key: _as_meant(key, value) for key, value in (arguments or {}).items()})
+        return kind(env, **_as_meant(arguments))
 
 
-def _as_meant(key: str, value: Any) -> Any:
+def as_configured(wrapper: Any, arguments: Any) -> Any:
+    """Make a wrapper of the user's own again with a config's `arguments`, if its class takes them."""
+    with suppress(Exception):
+        return type(wrapper)(_Borrowed(wrapper.env), **_as_meant(arguments))
+    return None
+
+
+def _as_meant(arguments: Any) -> dict[str, Any]:
     """Shapes must be tuples, which YAML holds as lists."""
-    return tuple(value) if isinstance(value, list) and key in ("shape", "screen_size") else value
+    return {
+        key: tuple(value) if isinstance(value, list) and key in ("shape", "screen_size") else value
+        for key, value in (arguments or {}).items()
+    }

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from policyport.contract import spaces
 from policyport.contract.names import identifiers
 from policyport.frontends import trees
+from policyport.frontends.numpy import lookups
 from policyport.frontends.numpy.array import Traced, UntraceableError
 from policyport.frontends.numpy.branches import Expressions, Results, all_ways
 from policyport.frontends.numpy.tracing import numbers_traced_in, trace_numpy, traceable
@@ -104,15 +105,23 @@ class Machine:
     """The graph of both calls. `reset` and `step` are its results, which follow from its `inputs`."""
 
     def __init__(
-        self, template: Isolated, rehearsal: Rehearsal, changing: Collection[Path], choices: Sequence[int]
+        self,
+        template: Isolated,
+        rehearsal: Rehearsal,
+        changing: Collection[Path],
+        choices: Sequence[int] = (),
+        looks_up: bool = False,
     ) -> None:
         """Trace `template`. With `choices`, its action is each of these plain integers in turn.
+
+        With `looks_up`, a traced integer may index its arrays.
 
         Raises:
             UntraceableError: It names the line that a graph cannot follow.
         """
         self._builder, self.expressions = Builder(), Expressions()
         self._changing, self._choices = changing, choices
+        self._patches = [*formulas.patches(), *(lookups.patches() if looks_up else ())]
         # One example each of what it takes as an action, passes on, and gives as an observation.
         self.action, self.taken, self.observed = (
             rehearsal.action,
@@ -129,6 +138,8 @@ class Machine:
 
         saved = template.copy()
         self._remember(saved)
+        if looks_up:
+            saved.change_attributes(lambda _, x: x.view(lookups.Table) if type(x) is np.ndarray else x)
         with numbers_traced_in(template.functions()):
             self.reset = all_ways(lambda: self._trace(saved, is_reset=True), self.expressions)
             by_phase: list[Results] = []
@@ -173,7 +184,7 @@ class Machine:
                 taken = [action if isinstance(x, (int, np.integer)) and x == choice else x for x in taken]
             return {OBSERVATION: observed, ACTION: tuple(taken), **self._next_phase(wrapper)}
 
-        traced = trace_numpy(call, self._given, formulas.patches())
+        traced = trace_numpy(call, self._given, self._patches)
         results = self._flat(OBSERVATION, traced.pop(OBSERVATION), self.observed)
         actions = [self._flat(ACTION, x, self.taken) for x in traced.pop(ACTION, ())]
         if not is_reset and (

@@ -1,8 +1,9 @@
 """Sorting the wrappers of an environment: built in, left to whoever drives it, harmless, or refused."""
 
 import copy
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
@@ -29,9 +30,20 @@ from policyport.environments.wrappers import (
 from policyport.frontends import trees
 from policyport.steps.base import Originals, Step
 from policyport.steps.observations import Normalize
+from policyport.steps.wrappers.agreement import (
+    InTraining,
+    require_same_jobs,
+    require_same_order,
+    require_same_work,
+)
 from policyport.steps.wrappers.formulas import FORMULAS
 from policyport.steps.wrappers.isolation import Isolated
-from policyport.steps.wrappers.sharing import Trial, require_no_shared_writes, require_own_arrays
+from policyport.steps.wrappers.sharing import (
+    Trial,
+    require_no_shared_writes,
+    require_nothing_shared_with_env,
+    require_own_arrays,
+)
 from policyport.steps.wrappers.stepping import (
     LEAVE,
     FormulaStep,
@@ -41,12 +53,20 @@ from policyport.steps.wrappers.stepping import (
     cannot_build_in,
     declared_space,
 )
-from policyport.steps.wrappers.table import is_in_table, preprocessing_wrappers, step_from_table
+from policyport.steps.wrappers.table import (
+    has_no_statistics,
+    is_in_table,
+    normalizer_behind,
+    preprocessing_wrappers,
+    step_from_table,
+)
 from policyport.steps.wrappers.traced import TracedStep
 from policyport.steps.wrappers.tracing import samples_of, trace_wrapper
 from policyport.steps.wrappers.watching import (
     has_own_stepping,
 )
+
+_ADDED_BY_A_MODEL = "VecTransposeImage"
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,7 @@ class FoundWrapper:
     wrapper: Any = None  # unless it is out of reach, as in another process
     is_preprocessing: bool = False  # see `preprocessing_wrappers`
     may_play: bool = False  # a model's own environment may be in the middle of a training
+    in_training: InTraining | None = None  # where this one is of the user's environment
 
 
 @dataclass
@@ -68,6 +89,8 @@ class Wrappers:
     preprocessing: dict[str, Step | None] = field(default_factory=dict)  # after those, by class
     left: list[LeftWrapper] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    # The user's subclasses of a library's normaliser, with that one's name. They are traced as they are.
+    own_normalizers: dict[str, str] = field(default_factory=dict)
 
     @property
     def normalizers(self) -> list[Normalize]:
@@ -105,7 +128,23 @@ def find_wrappers(env: Any, may_play: bool = True) -> list[FoundWrapper]:
 def lacking(wanted: Sequence[FoundWrapper], found: Sequence[FoundWrapper]) -> list[str]:
     """Name those of the `wanted` wrappers that are not among the ones `found`."""
     missing = Counter(x.name for x in wanted) - Counter(x.name for x in found)
-    return [name for name in missing if name != "VecTransposeImage"]  # which a model puts on by itself
+    return [name for name in missing if name != _ADDED_BY_A_MODEL]
+
+
+def paired(
+    ours: Sequence[FoundWrapper], theirs: Sequence[FoundWrapper], like: Callable[[int, Any], Any] | None
+) -> list[FoundWrapper]:
+    """Give each of `ours` its twin among those of training. `like` makes one that a config only names."""
+
+    def with_twin(at: int, entry: FoundWrapper) -> FoundWrapper:
+        own, places = ([i for i, x in enumerate(side) if x.name == entry.name] for side in (ours, theirs))
+        if len(own) != len(places) or entry.name == _ADDED_BY_A_MODEL:
+            return entry
+        place = places[own.index(at)]
+        twin = like(place, entry.wrapper) if like else theirs[place].wrapper
+        return replace(entry, in_training=InTraining(at, place, twin))
+
+    return list(itertools.starmap(with_twin, enumerate(ours)))
 
 
 def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> Wrappers:
@@ -118,6 +157,7 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
         leave, preprocessing={x.name: step_from_table(x.wrapper) for x in found if x.is_preprocessing}
     )
     others = [x for x in found if not x.is_preprocessing]
+    wrappers.own_normalizers = {x.name: base for x in others if (base := normalizer_behind(x.wrapper))}
     if leave:
         return _leaving(others, wrappers)
     if hidden := ", ".join(x.name for x in others if x.wrapper is None):
@@ -126,7 +166,10 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
             f"one Gymnasium environment with the same wrappers, or a DummyVecEnv of it. {LEAVE}"
         )
     bare, trials = None, list[Trial]()
+    made = [(x, wrappers.preprocessing[x.name]) for x in found if x.is_preprocessing]
     for entry in others:
+        if entry.in_training:
+            require_same_jobs(entry.wrapper, entry.in_training)
         if jobs := emulator_jobs(entry.wrapper):
             _leave_driving(as_left(entry.wrapper), jobs, wrappers)
         if jobs is not None and entry.name not in FORMULAS:
@@ -137,18 +180,28 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
         )
         observations = _observations_after(wrappers.steps, bare)
         step = _step_of(entry, observations, wrappers, facts)
+        made.append((entry, step))
         if isinstance(step, WrapperStep):
             trials.append(Trial(step, observations, samples_of(declared_space(step.wrapper, "action"))))
-        if isinstance(step, TracedStep):
-            require_own_arrays(trials[-1])
+            _check_alone(entry, trials[-1])
         if step and (not isinstance(step, WrapperStep) or step.observes or step.acts):
             wrappers.steps.append(step)
             wrappers.built_in.append(entry.name)
     require_no_shared_writes(trials)
+    if all(entry.may_play for entry in others):
+        require_nothing_shared_with_env(trials)
+    require_same_order([(x.name, step, x.in_training) for x, step in made if step and x.in_training])
     # Memory of what a wrapper observes needs the observation as it is there, just as changing it does.
     if any(step.stages_in or _has_memory(step) for step in wrappers.steps):
         wrappers.observation_space = bare
     return wrappers
+
+
+def _check_alone(entry: FoundWrapper, trial: Trial) -> None:
+    if isinstance(trial.step, TracedStep):
+        require_own_arrays(trial)
+    if entry.in_training:
+        require_same_work(trial, entry.in_training)
 
 
 def _leaving(found: Sequence[FoundWrapper], wrappers: Wrappers) -> Wrappers:
@@ -189,6 +242,8 @@ def _step_of(entry: FoundWrapper, observations: list[Any], wrappers: Wrappers, f
     wrapper, name = entry.wrapper, entry.name if is_from_library(entry.wrapper) else ""
     if is_in_table(wrapper):
         return step_from_table(wrapper)
+    if normalizer_behind(wrapper) and has_no_statistics(wrapper):
+        raise InputError(f"{entry.name} has seen no observation. Load the statistics of training into it.")
     if name == "VecExtractDictObs":
         return PickKey(wrapper.key)
     if name == "AddRenderObservation":

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from policyport.contract.errors import InputError
+from policyport.environments.wrappers import is_vectorised, outer_wrappers, wrapped
 from policyport.frontends import trees
 from policyport.frontends.purity.values import contents
 from policyport.steps.wrappers.feed import Feed
-from policyport.steps.wrappers.isolation import Isolated
+from policyport.steps.wrappers.isolation import Isolated, borrowed_by, detached
 from policyport.steps.wrappers.stepping import LEAVE, WrapperStep, cannot_build_in
 
 _STEPS = 6
@@ -59,13 +60,13 @@ class _Tap(Feed):
     """Keeps the very arrays that a wrapper is handed and hands on, and can overwrite them afterwards."""
 
     def listen(self, side: str, spoils: str) -> None:
-        vars(self).update(_side=side, _spoils=spoils, handed=[], passed=[])
+        vars(self).update(_side=side, _spoils=spoils, handed=[], passed=[], _spoilt=[])
 
     def batch(self, row: Any, side: str = "observation") -> Any:
         batch = super().batch(row)
         if side == self._side:
             if self._spoils == "handed":
-                _spoil(self.handed)
+                self._spoil(self.handed)
             self.handed.extend(_with_contents(batch))
         return batch
 
@@ -74,18 +75,22 @@ class _Tap(Feed):
         if side == self._side:
             self.passed.extend(arrays := _with_contents(batch))
             if self._spoils == "passed":
-                _spoil(arrays)
+                self._spoil(arrays)
         return row
+
+    def _spoil(self, arrays: Sequence[tuple[np.ndarray, Any]]) -> None:
+        for array in (array for array, _ in arrays if array.flags.writeable):
+            self._spoilt.append((array, array.copy()))
+            array[...] = array == 0
+
+    def restore(self) -> None:
+        """Undo the overwriting, since a wrapper may hand on a constant, such as the bounds of its space."""
+        for array, before in reversed(self._spoilt):
+            array[...] = before
 
 
 def _with_contents(tree: Any) -> list[tuple[np.ndarray, Any]]:
     return [(x, contents(x)) for x in trees.arrays(tree).values() if isinstance(x, np.ndarray)]
-
-
-def _spoil(arrays: Sequence[tuple[np.ndarray, Any]]) -> None:
-    for array, _ in arrays:
-        if array.flags.writeable:
-            array[...] = array == 0
 
 
 def require_no_shared_writes(trials: Sequence[Trial]) -> None:
@@ -99,19 +104,59 @@ def require_no_shared_writes(trials: Sequence[Trial]) -> None:
             tap, _ = _tapped(trial, side)
             for holder in holders:
                 if _is_changed(tap.handed) and _depends_on(holder, side, "passed"):
-                    raise _shared(side, trial, holder)
+                    raise _shared(side, trial.step.name, holder.step.name)
                 if _is_changed(_tapped(holder, side)[0].passed) and _depends_on(trial, side, "handed"):
-                    raise _shared(side, holder, trial)
+                    raise _shared(side, holder.step.name, trial.step.name)
             pairs = itertools.product(tap.handed, tap.passed)
             hands_on = not tap.handed or any(np.may_share_memory(x, y) for (x, _), (y, _) in pairs)
             holders = [*holders, trial] if hands_on else [trial]
 
 
+def require_nothing_shared_with_env(trials: Sequence[Trial]) -> None:
+    """Refuse a wrapper that still uses an array which the environment changes in place. This may play it."""
+    for trial in (x for x in trials if not is_vectorised(x.step.wrapper)):
+        kept = (("observation", "handed"), ("action", "passed"))
+        if sides := [side for side, arrays in kept if _depends_on(trial, side, arrays)]:
+            passed = _arrays_of_play(wrapped(trial.step.wrapper), [x.step.wrapper for x in trials])
+            for side in (side for side in sides if _is_changed(passed[side])):
+                raise _shared(side, "The environment", trial.step.name)
+
+
+def _arrays_of_play(env: Any, spared: Sequence[Any]) -> dict[str, list[tuple[np.ndarray, Any]]]:
+    """Play a few steps, and keep the very arrays that pass, with what they held then."""
+    passed: dict[str, list[tuple[np.ndarray, Any]]] = {"observation": [], "action": []}
+    with suppress(Exception):  # as for an action that a mask forbids
+        env, space = _under_copies(env, spared), copy.deepcopy(env.action_space)
+        space.seed(0)
+        passed["observation"] += _with_contents(env.reset(seed=0)[0])
+        for _ in range(_STEPS):
+            passed["action"] += _with_contents(action := space.sample())
+            observation, _, terminated, truncated, _ = env.step(action)
+            passed["observation"] += _with_contents(observation)
+            if terminated or truncated:
+                break
+    return passed
+
+
+def _under_copies(env: Any, spared: Sequence[Any]) -> Any:
+    """Give `env` with copies of the wrappers `spared`, so that play leaves their memory as it is."""
+    if not any(wrapper in spared for wrapper in outer_wrappers(env)):
+        return env
+    beneath = _under_copies(wrapped(env), spared)
+    if env in spared:
+        return detached(env, beneath, {id(x): x for x in borrowed_by(env)})
+    (shallow := copy.copy(env)).env = beneath
+    return shallow
+
+
 def _tapped(trial: Trial, side: str, spoils: str = "") -> tuple[Any, Any]:
     wrapper, results = Isolated.of(trial.step.wrapper, trial.step.isolated.methods_only, _Tap), None
     wrapper.feed.listen(side, spoils)
-    with suppress(Exception):  # on what was overwritten, or for a library's wrapper that drives an emulator
-        results = trial.play(wrapper)
+    try:
+        with suppress(Exception):  # on what was overwritten, or for a wrapper that drives an emulator
+            results = trial.play(wrapper)
+    finally:
+        wrapper.feed.restore()
     return wrapper.feed, results
 
 
@@ -124,9 +169,9 @@ def _depends_on(trial: Trial, side: str, spoils: str) -> bool:
     return bool(_tapped(trial, side)[1] != _tapped(trial, side, spoils)[1])
 
 
-def _shared(side: str, writer: Trial, reader: Trial) -> InputError:
+def _shared(side: str, writer: str, reader: str) -> InputError:
     return InputError(
-        f"{writer.step.name} changes an {side} in place that {reader.step.name} still uses, which a graph "
+        f"{writer} changes an {side} in place that {reader} still uses, which a graph "
         f"cannot do. Compute a new array there, as `x = x * 2` does and `x *= 2` does not. That changes what "
         f"the policy meets, so check its return. {LEAVE}"
     )

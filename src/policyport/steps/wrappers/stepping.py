@@ -26,15 +26,19 @@ from policyport.steps.wrappers import formulas
 from policyport.steps.wrappers.isolation import Isolated, as_arrays
 
 LEAVE = "To apply the wrappers yourself, pass --wrappers leave."
+IN_FLOAT32 = (
+    "Wrappers are computed in float32. If one keeps a time, let it count its steps in an integer, and take "
+    f"any remainder of that. {LEAVE}"
+)
 MOST_CHOICES = 4096  # of a function that is built in as a table
+_IN_PLAIN_NUMPY = (
+    "Write it with numpy's basic functions, and keep its memory, and copies of any constants, in its own "
+    "attributes."
+)
 
 
-def cannot_build_in(wrapper: Any, problem: str) -> InputError:
-    return InputError(
-        f"The wrapper {type(wrapper).__name__} cannot be built in: {problem}\n"
-        "Write it with plain numpy, and keep its memory, and copies of any constants, in its own "
-        f"attributes. {LEAVE}"
-    )
+def cannot_build_in(wrapper: Any, problem: str, fix: str = _IN_PLAIN_NUMPY) -> InputError:
+    return InputError(f"The wrapper {type(wrapper).__name__} cannot be built in: {problem}\n{fix} {LEAVE}")
 
 
 def declared_space(env: Any, side: str) -> Space:
@@ -73,6 +77,7 @@ class WrapperStep(Step):
     example: Any  # one observation that it takes
 
     observes, acts, has_memory = True, False, False
+    joins_sides = False  # whether an observation depends on actions, or an action on observations
 
     @property
     def name(self) -> str:
@@ -105,6 +110,8 @@ class WrapperStep(Step):
 
     def original_act(self, action: Tree, memory: Memory) -> Tree:
         """Step a copy, only to see its action. The real step follows once its observation is known."""
+        if memory.library is not np and not self.acts:  # a gradient is being taken, which numpy would lose
+            return action
         if "wrapper" not in memory:
             self.original_observe(trees.map_arrays(lambda x: x[np.newaxis], self.example), memory)
         space = declared_space(self.wrapper, "action")

@@ -8,6 +8,7 @@ import numpy as np
 
 from policyport.contract.reference import InputStatistics
 from policyport.contract.spaces import KeyPath
+from policyport.environments.classes import kinds
 from policyport.environments.wrappers import is_neutral, outer_wrappers
 from policyport.steps.base import Step
 from policyport.steps.history import FrameStack
@@ -80,6 +81,17 @@ NORMALIZERS = ("VecNormalize", "VectorEnvNormObs", "NormalizeObservation")
 def is_in_table(wrapper: object) -> bool:
     entry = _STEPS.get(type(wrapper).__name__)
     return entry is not None and entry[0] in vars(wrapper)
+
+
+def normalizer_behind(wrapper: Any) -> str | None:
+    """Name the library's normaliser of which `wrapper` is a subclass, if it normalises observations."""
+    is_own = wrapper is not None and not is_in_table(wrapper) and "obs_rms" in vars(wrapper)
+    return next((name for name in NORMALIZERS if name in kinds(wrapper)), None) if is_own else None
+
+
+def has_no_statistics(normalizer: Any) -> bool:
+    running = normalizer.obs_rms
+    return all(map(_is_blank, running.values() if isinstance(running, dict) else [running]))
 
 
 def step_from_table(wrapper: Any) -> Step | None:

@@ -76,6 +76,11 @@ class Dataflow:
         else:
             resets_alike &= are_alike(reset, step, self.memory) and (MEMORY, PHASE) not in self.memory
         self.needs_flag = not resets_alike  # to tell the first call, which stands for the reset
+        remembered = reads(reset, self.memory) | reads(step, self.memory)
+        self.joins_sides = bool(
+            (self.observes and _of_kind(second_half, ACTION))
+            or (self.acts and _of_kind(remembered, OBSERVATION))
+        )
         kept = reads(reset, [*observed, *self.memory])
         self.not_reset = [slot for slot in machine.slots.values() if (MEMORY, slot.name) in kept]
 
@@ -100,6 +105,10 @@ class TracedStep(WrapperStep):
     @property
     def has_memory(self) -> bool:  # type: ignore[override]
         return bool(self.flow.memory) or self.flow.needs_flag or self.flow.keeps_action
+
+    @property
+    def joins_sides(self) -> bool:  # type: ignore[override]
+        return self.flow.joins_sides
 
     @property
     def episode_length(self) -> int:

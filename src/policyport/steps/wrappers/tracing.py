@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,9 +51,9 @@ def trace_wrapper(
     Raises:
         InputError: It cannot be built in.
     """
-    tracer = _Tracer(wrapper, observations, samples_of(declared_space(wrapper, "action")), facts)
+    tracer = Tracer(wrapper, observations, samples_of(declared_space(wrapper, "action")))
     try:
-        return tracer.step(methods_only=not has_own_stepping(wrapper))
+        return tracer.step(not has_own_stepping(wrapper), facts)
     except UntraceableError as error:
         if not has_own_stepping(wrapper) or is_vectorised(wrapper) or is_from_library(wrapper):
             raise cannot_build_in(wrapper, str(error)) from error
@@ -65,12 +67,20 @@ def trace_wrapper(
     changed, repeats = (
         what_stepping_changes(wrapper, Isolated.of(wrapper, methods_only=True)) if may_play else ("", 1)
     )
+    if changed:
+        with suppress(UntraceableError):  # what it reads of the environment may exist only after a reset
+            return tracer.step(False, facts)
     if changed or not (
         plainly_hands_on(wrapper, may_play) or _is_said_to_be_plain(wrapper, why, may_play, facts)
     ):
-        raise cannot_build_in(wrapper, f"its step or reset changes {changed or 'what passes'}, and {why}")
+        problem = f"its step or reset changes {changed or 'what passes'}, and {why}"
+        if may_repeat(wrapper):
+            raise cannot_build_in(
+                wrapper, problem, "Move its loop into a wrapper that only repeats an action."
+            )
+        raise cannot_build_in(wrapper, problem)
     try:
-        return tracer.step(methods_only=True)[0], repeats
+        return tracer.step(True, facts)[0], repeats
     except UntraceableError as error:
         raise cannot_build_in(wrapper, str(error)) from error
 
@@ -87,15 +97,16 @@ def _is_said_to_be_plain(wrapper: Any, why: str, was_played: bool, facts: Facts)
 
 
 @dataclass(frozen=True)
-class _Tracer:
+class Tracer:
+    """Runs and traces copies of a wrapper on made-up observations and actions."""
+
     wrapper: Any
     observations: Sequence[Any]
     actions: Sequence[Any]
-    facts: Facts
 
-    def step(self, methods_only: bool) -> tuple[WrapperStep, int]:
+    def step(self, methods_only: bool, facts: Facts) -> tuple[WrapperStep, int]:
         template = Isolated.of(self.wrapper, methods_only)
-        rehearsal = self._rehearse(template, 2 * MOST_PHASES)
+        rehearsal = self.rehearse(template)
         self._require_pure(template, rehearsal)
         try:
             machine = self._machine(template, rehearsal)
@@ -108,12 +119,12 @@ class _Tracer:
             raise cannot_build_in(
                 self.wrapper, f"it reads {', '.join(unknown)}, which an export does not have{self._place()}"
             )
-        self._settle_memory(template, flow)
+        self._settle_memory(template, flow, facts)
         step = TracedStep(self.wrapper, template, self.observations[0], machine, flow)
         self._check_what_seems_unchanged(step, rehearsal)
         return step, machine.repeats
 
-    def _rehearse(self, template: Isolated, steps: int) -> Rehearsal:
+    def rehearse(self, template: Isolated, steps: int = 2 * MOST_PHASES) -> Rehearsal:
         try:
             with np.errstate(all="ignore"):
                 return Rehearsal.of(template, self.observations, self.actions, steps)
@@ -122,9 +133,26 @@ class _Tracer:
         except Exception as error:
             raise UntraceableError(located(error)) from error
 
+    def played(self, template: Isolated) -> Any:
+        """Give what comes out of a few steps."""
+        played = self.rehearse(template, _SAMPLES)
+        return contents((played.observed, played.taken))
+
+    def behaviour(self, template: Isolated, rehearsal: Rehearsal | None = None) -> Any:
+        """Give something that is equal for wrappers which act alike.
+
+        It holds the traced ops too, since one such as a wide clip may leave each sample as it is.
+        """
+        try:
+            machine = self._machine(template, rehearsal or self.rehearse(template))
+        except UntraceableError:
+            return self.played(template)
+        keys = Dataflow(machine).results
+        return self.played(template), [machine.fingerprints(x, keys) for x in (machine.reset, machine.step)]
+
     def _machine(self, template: Isolated, rehearsal: Rehearsal) -> Machine:
-        """Trace every number. Where one serves as an index, try it as a plain integer instead."""
-        space, errors = declared_space(self.wrapper, "action"), []
+        """Trace every number. Where one serves as an index, try it as a plain integer, then as a lookup."""
+        space = declared_space(self.wrapper, "action")
         counters = dict.fromkeys(frozenset(rehearsal.changing(with_small)) for with_small in (True, False))
         is_choice = (
             isinstance(space, Discrete)
@@ -133,11 +161,11 @@ class _Tracer:
         )
         each_choice = [(), range(int(space.low), int(space.high) + 1)] if is_choice else [()]  # type: ignore[union-attr]
         for changing, choices in itertools.product(counters, each_choice):
-            try:
+            with suppress(UntraceableError):
                 return Machine(template, rehearsal, changing, choices)
-            except UntraceableError as error:
-                errors.append(error)
-        raise errors[0]
+        return Machine(
+            template, rehearsal, next(iter(counters)), looks_up=not self._table(template, rehearsal)
+        )
 
     def _is_stateless(self, template: Isolated, rehearsal: Rehearsal) -> bool:
         return template.methods_only and len({contents(x) for x in rehearsal.snapshots}) == 1
@@ -155,35 +183,27 @@ class _Tracer:
 
     def _require_pure(self, template: Isolated, rehearsal: Rehearsal) -> None:
         """Refuse what a trace would freeze: a clock, random draws, and memory outside its attributes."""
-
-        def call() -> Any:
-            played = self._rehearse(template, _SAMPLES)
-            return played.observed, played.taken
-
-        def outcome(_: object) -> Any:
-            """Compare the traced ops too, since one such as a wide clip may leave each sample as it is."""
-            try:
-                machine = self._machine(template, rehearsal)
-            except UntraceableError:
-                return contents(call())
-            keys = Dataflow(machine).results
-            return contents(call()), [machine.fingerprints(x, keys) for x in (machine.reset, machine.step)]
-
+        call = partial(self.played, template)
         try:
             with np.errstate(all="ignore"):
-                remembered = examine(template.wrapper, call, outcome).remembered
+                remembered = examine(
+                    template.wrapper, call, lambda _: self.behaviour(template, rehearsal)
+                ).remembered
         except FrozenReadingError as error:
-            does = "draws at random: it uses" if error.sources[0].startswith(CHANCE) else "reads"
-            raise cannot_build_in(
-                self.wrapper, f"it {does} {', '.join(error.sources)}{self._place()}"
-            ) from error
-        if remembered or contents(call()) != contents(call()):
+            does, fix = (
+                ("draws at random: it uses", "Turn its noise off, as for an evaluation.")
+                if error.sources[0].startswith(CHANCE)
+                else ("reads", "Count its steps instead.")
+            )
+            problem = f"it {does} {', '.join(error.sources)}{self._place()}"
+            raise cannot_build_in(self.wrapper, problem, fix) from error
+        if remembered or call() != call():
             where = (
                 f"in {', '.join(remembered)}" if remembered else "outside its attributes, or draws at random"
             )
             raise cannot_build_in(self.wrapper, f"it keeps memory {where}{self._place()}")
 
-    def _settle_memory(self, template: Isolated, flow: Dataflow) -> None:
+    def _settle_memory(self, template: Isolated, flow: Dataflow, facts: Facts) -> None:
         """Settle what the memory starts from that the wrapper's reset leaves as it is."""
         held = template.attributes()
         if not (paths := [slot.path for slot in flow.not_reset if np.any(held[slot.path])]):
@@ -193,7 +213,7 @@ class _Tracer:
             "is not blank, and that its reset leaves as it is. Say saved if it has not been stepped since "
             "it was made, or give it a reset that sets this memory."
         )
-        if self.facts.settle(WRAPPER_MEMORY, where, "saved") == "zeros":
+        if facts.settle(WRAPPER_MEMORY, where, "saved") == "zeros":
             template.change_attributes(lambda path, leaf: leaf * 0 if path in paths else leaf)
 
     def _check_what_seems_unchanged(self, step: TracedStep, rehearsal: Rehearsal) -> None:

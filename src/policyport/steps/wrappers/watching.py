@@ -136,11 +136,16 @@ def what_stepping_changes(wrapper: Any, methods: Isolated) -> tuple[str, int]:
             result = copied.reset(seed=step) if is_over else copied.step(copy.deepcopy(action))
             if not beneath.calls or any((taken is None) != is_over for taken, _ in beneath.calls):
                 return "how the environment steps", 0
+            try:
+                if is_over:
+                    observation = (plain := methods.copy()).reset(beneath.calls[-1][1])
+                else:
+                    (wanted,), observation = plain.step(action, beneath.calls[-1][1])
+            except Exception:  # its methods alone lack what its reset makes
+                return "what it remembers", 0
             if is_over:
-                plain, is_over = methods.copy(), False
-                observation = plain.reset(beneath.calls[-1][1])
+                is_over = False
             else:
-                (wanted,), observation = plain.step(action, beneath.calls[-1][1])
                 if not all(data_equivalence(taken, wanted, exact=True) for taken, _ in beneath.calls):
                     return "actions", 0
                 if not (is_over := bool(result[2] or result[3])):
