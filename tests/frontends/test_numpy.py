@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 from policyport.frontends.numpy import lookups, opencv
+from policyport.frontends.numpy.branches import Expressions, all_ways
 from policyport.frontends.numpy.tracing import trace_numpy
 from policyport.graph.builder import Builder
 from policyport.steps.wrappers.isolation import Isolated
@@ -38,6 +39,13 @@ def filled(x):
     result[result > 0.5] = -1
     np.clip(result, -0.7, None, out=result)
     return result
+
+
+def counted_up(x):
+    count = x.sum()
+    earlier = count
+    count += 1
+    return x * earlier + count
 
 
 def sorted_in_place(x):
@@ -72,12 +80,16 @@ FLOATS = {
     "orders": lambda x: np.sort(np.round(x)) + np.sort(x, 0) + np.median(x) + np.median(x, 1)[:, None],
     "interpolation": lambda x: np.interp(x, [-1, 0, 0.5], [3, -1, 2]),
     "math": lambda x: x * math.sin(x[0, 0]) + math.atan2(x[0, 1], x[0, 2]) + math.pow(2, x[1, 0]),
+    "far points": lambda x: np.interp(x, [-1e6, 1e6], [-1e6, 1e6]) + np.interp(x, [0, 1], np.uint8([9, 2])),
+    "NaN in order": lambda x: np.sort(np.log(x)) + np.median(np.log(x + 1), 0),
+    "a number counted up": counted_up,
     "sorted in place": sorted_in_place,
     "compiled code": beside_compiled_code,
     "a view": through_a_view,
     "filled": filled,
 }
 BYTES = {
+    "joined": lambda x: np.r_[x[0], 1] + 200,
     "overflow": lambda x: (x - 128) * 3 + x.astype(np.int8),
     "scaled": lambda x: np.asarray(x, np.float32).transpose(1, 0)[::2] / 255 + x.mean() + x.sum(),
 }
@@ -105,9 +117,17 @@ def ring(x):
     return buffer + row
 
 
+def past_the_end(x):
+    try:
+        return POSES[(x[0, 0] * 5).astype(int)]
+    except IndexError:
+        return x[1]
+
+
 POSES = np.arange(12.0).reshape(4, 3).view(lookups.Table)
 LOOKUPS = {
     "a ring": ring,
+    "past the end": past_the_end,
     "tables": lambda x: POSES[(x[0] > 0).sum() - 1] + POSES[(x[1] > 0).astype(int), 2] + x[0][(x[1] > 0) * 2],
 }
 
@@ -115,7 +135,11 @@ LOOKUPS = {
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_a_traced_integer_indexes_as_numpys_does(name):
     rows = np.random.default_rng(0).standard_normal((40, 2, 3), "f4")
-    actual = in_onnxruntime(lambda x: trace_numpy(LOOKUPS[name], x, lookups.patches()), rows)
+
+    def traced(x):
+        return all_ways(lambda: {0: trace_numpy(LOOKUPS[name], x, lookups.patches())}, Expressions())[0]
+
+    actual = in_onnxruntime(traced, rows)
     np.testing.assert_allclose(actual, [LOOKUPS[name](row.copy()) for row in rows], rtol=1e-5, atol=1e-5)
 
 

@@ -65,7 +65,7 @@ def test_other_spellings(clean, typed, tmp_path):
         ("scale: 0.25", "scale", "scale in .*line 6, has no value"),
         ("[20, 20, 5]", "#[20, 20, 5]", "stiffness in .*line 4, has no value"),
         ("[20, 20, 5]", "[2:5, 20, 5]", "line 4, .*'2:5'.*cannot be read"),
-        ("[20, 20, 5]", "[0_25, 20, 5]", "line 4: 0_25 is octal"),
+        ("[20, 20, 5]", "[0_25, 20, 5]", "line 4, .*'0_25'.*cannot be read"),
         ("[20, 20, 5]", "[20, -20, 5]", "line 4, must not be below zero"),
         ("stiffness", "notes:\n  stiffness", "notes in .*line 4, is not read, but has stiffness under it"),
         ("motors", "joint_name", "line 3, is unknown.*Is it joint_names"),

@@ -9,7 +9,7 @@ import yaml
 from gymnasium import wrappers
 from stable_baselines3 import PPO
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
 
 import policyport
 from tests.steps.stacks import Network, assert_replays, drawing
@@ -57,6 +57,36 @@ class Skip(gym.Wrapper):
         return result
 
 
+class Nested(gym.ActionWrapper):
+    """Its settings lie beside its memory: in a dict, and as the length of a list."""
+
+    def __init__(self, env, gain=1.0, steps=1):
+        super().__init__(env)
+        self.parts = {"gain": gain, "queue": [np.zeros(3, np.float32)] * steps}
+
+    def action(self, action):
+        self.parts["queue"].append(action * self.parts["gain"])
+        return self.parts["queue"].pop(0)
+
+
+class Scaling(VecEnvWrapper):
+    def __init__(self, venv, scale):
+        super().__init__(venv)
+        self.scale = scale
+
+    def reset(self):
+        return self.venv.reset() * self.scale
+
+    def step_wait(self):
+        observations, *rest = self.venv.step_wait()
+        return observations * self.scale, *rest
+
+
+def from_a_table(env, last):
+    torques = {choice: np.full(3, last if choice == 39 else choice, np.float32) for choice in range(40)}
+    return wrappers.TransformAction(env, lambda choice: torques[int(choice)], gym.spaces.Discrete(40))
+
+
 def clipped(env, limit):
     return wrappers.TransformObservation(env, lambda x: np.clip(x, -limit, limit), None)
 
@@ -71,6 +101,9 @@ def trained_in(env):
 SETTINGS = [
     (Smooth, 0.5, 0.9),
     (Late, 2, 3),
+    (Nested, 1.0, -1.0),
+    (lambda env, steps: Nested(env, steps=steps), 1, 4),
+    (from_a_table, 1.0, -1.0),
     (Skip, 4, 2),
     (MaxAndSkipEnv, 4, 2),
     (wrappers.DelayObservation, 3, 1),
@@ -89,6 +122,20 @@ def test_other_settings_are_refused_and_the_same_are_not(wrap, trained, other, t
 def test_noise_may_be_turned_off(tmp_path):
     model = trained_in(Smooth(drawing(), noise=0.1))
     assert policyport.export(model, tmp_path, env=Smooth(drawing()), episodes=1).passed
+    with pytest.raises(policyport.InputError, match=r"other settings .* as in share"):
+        policyport.export(model, tmp_path, env=Smooth(drawing(), share=0.9))
+
+
+def test_the_number_of_environments_may_differ(tmp_path):
+    model = trained_in(Scaling(DummyVecEnv([drawing] * 4), 0.5))
+    assert policyport.export(model, tmp_path, env=Scaling(DummyVecEnv([drawing]), 0.5), episodes=1).passed
+    with pytest.raises(policyport.InputError, match=r"other settings .* as in scale"):
+        policyport.export(model, tmp_path, env=Scaling(DummyVecEnv([drawing]), 2.0))
+
+
+def test_memory_may_not_move_to_the_other_side_of_a_frame_skip(tmp_path):
+    with pytest.raises(policyport.InputError, match="has Skip inside Late, but"):
+        policyport.export(trained_in(Skip(Late(drawing(), 2), 3)), tmp_path, env=Late(Skip(drawing(), 3), 2))
 
 
 def test_another_order_is_refused_where_it_matters(tmp_path):
@@ -99,14 +146,16 @@ def test_another_order_is_refused_where_it_matters(tmp_path):
 
 
 def test_the_arguments_in_a_zoo_config_count_too(tmp_path):
-    trained_in(Smooth(drawing(), 0.7)).save(tmp_path / "run.zip")
-    config = {"env_wrapper": [{"mine.Smooth": {"share": 0.7}}], "normalize": False}
-    (tmp_path / "config.yml").write_text(yaml.safe_dump(config))
-    with pytest.raises(policyport.InputError, match="Smooth has other settings"):
-        policyport.export(tmp_path / "run.zip", tmp_path / "out", env=Smooth(drawing()))
-    assert policyport.export(
-        tmp_path / "run.zip", tmp_path / "out", env=Smooth(drawing(), 0.7), episodes=1
-    ).passed
+    def make(count):
+        return Skip(gym.make("Pendulum-v1"), count)
+
+    trained_in(make(3)).save(checkpoint := tmp_path / "Pendulum-v1.zip")
+    (tmp_path / "Pendulum-v1").mkdir()
+    config = {"env_wrapper": [{"mine.Skip": {"count": 3}}], "normalize": False}
+    (tmp_path / "Pendulum-v1/config.yml").write_text(yaml.safe_dump(config))
+    with pytest.raises(policyport.InputError, match=r"Skip has other settings .* as in count"):
+        policyport.export(checkpoint, tmp_path / "out", env=make(2))
+    assert policyport.export(checkpoint, tmp_path / "out", env=make(3), episodes=1).passed
 
 
 @pytest.mark.parametrize("wrap", [Skip, MaxAndSkipEnv])

@@ -172,7 +172,7 @@ def test_code_alone_does_not_vouch_for_a_live_models_wrapper(wrapper, cause, tmp
 
 
 class InPlace(Drawing):
-    """It returns one buffer at each step, and scales the action that it is given."""
+    """It returns one buffer at each step, and clips the action that it is given."""
 
     def __init__(self):
         super().__init__()
@@ -180,7 +180,7 @@ class InPlace(Drawing):
 
     def step(self, action):
         result = super().step(action.copy())
-        action *= 0.25
+        np.clip(action, self.action_space.low, self.action_space.high, out=action)
         return result
 
     def _observe(self):

@@ -20,6 +20,7 @@ from policyport.contract.spaces import Dict, KeyPath, Space, leaves, pick
 from policyport.contract.walks import Walk
 from policyport.environments.classes import kinds
 from policyport.environments.drivers import Transition, driver_for
+from policyport.environments.overwriting import KeptArrays
 from policyport.environments.spaces import EnvironmentSpec, read_space
 from policyport.environments.torchrl import is_torchrl
 from policyport.environments.unwrapping import as_before_wrapping
@@ -38,7 +39,7 @@ class Environment:
         """`removed` are the wrappers that were taken out of it, and `repeating` those to stand in for."""
         self.wrapped, self.name, self._removed = wrapped, name, removed
         self._repeats, self._pools = math.prod(x.repeats for x in repeating), any(x.pools for x in repeating)
-        self._driver = driver_for(wrapped)
+        self._driver, self.kept = driver_for(wrapped), KeptArrays()
 
     @cached_property
     def spec(self) -> EnvironmentSpec:
@@ -51,10 +52,13 @@ class Environment:
 
     def reset(self, seed: int) -> Any:
         with as_input_error(f"Resetting {self.name} failed", "It must follow Gymnasium's API."):
-            return self._driver.reset(seed)
+            observation = self._driver.reset(seed)
+        self.kept.note("observation", observation)
+        return observation
 
     def step(self, action: Any) -> Transition:
         action = copy.deepcopy(action)  # which an environment may scale in place
+        self.kept.note("action", action)
         with as_input_error(f"Stepping {self.name} failed", "Check that it is this policy's environment."):
             (observation, total, is_over), earlier = self._driver.step(action), None
             for _ in range(self._repeats - 1):
@@ -63,6 +67,8 @@ class Environment:
                 earlier = np.copy(observation) if self._pools else None
                 observation, reward, is_over = self._driver.step(action)
                 total += reward
+        self.kept.require_unchanged()
+        self.kept.note("observation", observation)
         return observation if earlier is None else np.maximum(earlier, observation), total, is_over
 
     @property

@@ -19,8 +19,8 @@ _TAG = "tag:yaml.org,2002:"
 _PLAIN_SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF",
-    "int": r"[-+]?(\d+(_\d+)*|0x[\da-fA-F]+)",
-    "float": r"[-+]?((\d+(_\d+)*(\.[\d_]*)?|\.\d[\d_]*)([eE][-+]?\d+)?|\.inf|\.Inf|\.INF)|\.nan|\.NaN|\.NAN",
+    "int": r"[-+]?(\d+|[1-9]\d*(_\d+)+|0x[\da-fA-F]+)",
+    "float": r"[-+]?((\d+|\d[\d_]*\.[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?|\.inf|\.Inf|\.INF)|\.nan|\.NaN|\.NAN",
     "merge": r"<<",
 }
 _SPACING = "Check that line and the one before it: indent with plain spaces, and put one after each colon."
@@ -77,7 +77,7 @@ class _PlainLoader(Composer, CParser, SafeConstructor, BaseResolver):
         return self.construct_sequence(node, deep=True)
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
-        if not re.fullmatch(r"[-+]?0[\d_]+", node.value):
+        if not re.fullmatch(r"[-+]?0\d+", node.value):
             return self.construct_yaml_int(node)
         if abs(decimal := int(node.value)) > 9 and not set(node.value) & set("89"):
             raise _error(node, f"{node.value} is octal to some programs: write it without the leading zero")

@@ -84,8 +84,8 @@ class TrainedIn:
 
     env: Any = None  # the one that a live model holds, which is never played
     wrappers: Sequence[str] = ()  # else the classes that a config names
-    wrap: Callable[[Any], Any] | None = None  # puts them around an environment, or for None the run's own
-    like: Callable[[int, Any], Any] | None = None  # makes the one at an index, of a given wrapper's class
+    # Puts them around an environment, or for None the run's own. It takes the user's classes, by name, too.
+    wrap: Callable[[Any, Mapping[str, type]], Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -155,16 +155,16 @@ def resolve_environment(
     if is_scene(env):  # which only the finished controller can drive
         return ResolvedEnvironment(playable=env)
     given = closing.enter_context(opened(env))
-    if (
-        trained_in.wrap
-        and not leave
-        and (given or trained_in.wrappers)
-        and not (given and find_wrappers(given.wrapped))
-    ):
+    ours, remade = find_wrappers(given.wrapped) if given else [], None
+    if trained_in.wrap and not leave and ours:
+        with suppress(InputError):  # the run's environment cannot be made here, so only names are compared
+            classes = {x.name: type(x.wrapper) for x in ours if x.wrapper is not None}
+            remade = closing.enter_context(opened(partial(trained_in.wrap, None, classes)))
+    elif trained_in.wrap and not leave and (given or trained_in.wrappers):
         single = given and (first_member(given.wrapped) or given.wrapped)
-        given = closing.enter_context(opened(partial(trained_in.wrap, single)))
+        given = closing.enter_context(opened(partial(trained_in.wrap, single, {})))
     own = closing.enter_context(opened(trained_in.env))
-    described, found = _merged(given, own, trained_in, leave)
+    described, found = _merged(given, own, trained_in.wrappers, leave, remade)
     if has_controller:  # between the environment and what a source could plan with
         found = [replace(entry, is_preprocessing=False) for entry in found]
     wrappers, playable = read_wrappers(found, leave, facts), given
@@ -181,20 +181,25 @@ def resolve_environment(
 
 
 def _merged(
-    given: Environment | None, own: Environment | None, trained_in: TrainedIn, leave: bool
+    given: Environment | None,
+    own: Environment | None,
+    named: Sequence[str],
+    leave: bool,
+    remade: Environment | None,
 ) -> tuple[Environment | None, list[FoundWrapper]]:
-    """Join the wrappers of the user's environment with those of training. Returns whose spaces count, too."""
+    """Join the wrappers of the user's environment with those of training. Returns whose spaces count, too.
+
+    Training's is the model's `own`, or else a config has `named` its wrappers, and it may be `remade`.
+    """
     ours = find_wrappers(given.wrapped) if given else []
-    theirs = (
-        find_wrappers(own.wrapped, may_play=False) if own else list(map(FoundWrapper, trained_in.wrappers))
-    )
+    theirs = find_wrappers(own.wrapped, may_play=False) if own else list(map(FoundWrapper, named))
     if given is None and any(entry.name == UNSEEN_WORKERS for entry in theirs):
         raise InputError(
             "The model's environment ran in other processes, which are closed or busy, so its wrappers "
             "cannot be seen. Pass one with the same wrappers as env=."
         )
     theirs = [entry for entry in theirs if entry.name != UNSEEN_WORKERS]
-    ours = ours if leave else paired(ours, theirs, trained_in.like)
+    ours = ours if leave else paired(ours, find_wrappers(remade.wrapped) if remade else theirs)
     if not (missing := lacking(theirs, ours)):
         return given or own, [_better(entry, theirs) for entry in (ours if given else theirs)]
     if not (leave and not own) and (lacking(ours, theirs) or not own):
@@ -210,8 +215,8 @@ def _merged(
 
 def _better(entry: FoundWrapper, others: Sequence[FoundWrapper]) -> FoundWrapper:
     """Choose between two copies of a wrapper: the user's, but of a normaliser the one that has learned."""
-    twins = [x for x in others if x.name == entry.name and x.wrapper is not None]
-    if len(twins) != 1:
+    copies = [x for x in others if x.name == entry.name and x.wrapper is not None]
+    if len(copies) != 1:
         return entry
 
     def rank(copy: FoundWrapper) -> tuple[bool, bool]:
@@ -220,10 +225,8 @@ def _better(entry: FoundWrapper, others: Sequence[FoundWrapper]) -> FoundWrapper
             return not (isinstance(step, Normalize) and step.is_blank), not copy.may_play
         return copy.wrapper is not None, copy.may_play
 
-    in_training = entry.in_training or twins[0].in_training
-    return replace(
-        max(entry, twins[0], key=rank), is_preprocessing=entry.is_preprocessing, in_training=in_training
-    )
+    twin = entry.twin or copies[0].twin
+    return replace(max(entry, copies[0], key=rank), is_preprocessing=entry.is_preprocessing, twin=twin)
 
 
 def _with_first_step(spec: EnvironmentSpec, bare: Environment, wrappers: Wrappers) -> EnvironmentSpec:

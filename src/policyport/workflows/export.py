@@ -175,6 +175,8 @@ def export(
             )
             draft = _draft(captured, request.train, staging.folder, names, target_options)
         checks = replace(checks, env=closing.enter_context(opened(env, draft.policy.manifest)))
+        if checks.env:
+            checks.env.kept.keepers = options.wrappers.keepers
         report = publish(draft, staging, checks, reduction)
     for text in report.warnings:
         warnings.warn(text, stacklevel=2)

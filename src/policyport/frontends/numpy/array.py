@@ -22,6 +22,10 @@ class UntraceableError(Exception):
     is_on_purpose = False  # the code itself refused its input, by an `assert` or a `raise`
 
 
+class PastTheEnd(IndexError):
+    """A traced index lies outside its array. Unless the code catches that, it gives no action there."""
+
+
 def graph_type(dtype: DTypeLike) -> np.dtype:
     """The type that holds values of `dtype` in the graph."""
     given = np.dtype(dtype)
@@ -166,6 +170,16 @@ class Traced(NDArrayOperatorsMixin):
         )
 
     __array__ = __float__ = __int__ = __index__ = _as_plain_value
+
+
+def _in_place(name: str) -> Callable[[Traced, Any], Any]:
+    """A single number is replaced and not changed, so one that was read before `t += 1` stays as it was."""
+    of_number, of_array = (getattr(NDArrayOperatorsMixin, f"__{prefix}{name}__") for prefix in ("", "i"))
+    return lambda x, other: (of_array if x.ndim else of_number)(x, other)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+    setattr(Traced, f"__i{_name}__", _in_place(_name))
 
 
 def find_traced(value: Any) -> Traced | None:

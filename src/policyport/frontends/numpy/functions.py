@@ -190,23 +190,28 @@ def _sort(x: Any, axis: int | None = -1) -> Any:
     if (count := x.shape[axis]) > _MOST_SORTED:
         raise UntraceableError(f"a sort of more than {_MOST_SORTED} numbers cannot be traced")
     others = np.moveaxis(x, axis, -1)[..., np.newaxis, :]
-    each = np.swapaxes(others, -1, -2)
-    ranks = ((others < each) | ((others == each) & np.tri(count, k=-1, dtype=bool))).sum(-1)
+    keys = np.where(np.isnan(others), np.inf, others) if x.dtype.kind == "f" else others  # NaN comes last
+    each = np.swapaxes(keys, -1, -2)
+    ranks = ((keys < each) | ((keys == each) & np.tri(count, k=-1, dtype=bool))).sum(-1)
     is_there = ranks[..., np.newaxis, :] == np.arange(count)[:, np.newaxis]
     return np.moveaxis(np.where(is_there, others, 0).sum(-1).astype(x.dtype), -1, axis)
 
 
 def _median(x: Any, axis: int | None = None) -> Any:
-    ordered = np.sort(x.ravel() if axis is None else np.moveaxis(x, axis, 0), 0)
-    return ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1].mean(0)
+    ordered: Any = np.sort(x.ravel() if axis is None else np.moveaxis(x, axis, 0), 0)
+    middle = ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1].mean(0)
+    return np.where(np.isnan(_inexact(ordered)).any(0), np.nan, middle)
 
 
 def _interp(x: Any, xp: Any, fp: Any) -> Any:
-    if find_traced([xp, fp]) is not None or not (np.diff(xp) > 0).all():
+    """Add up each segment's rise from zero to `x`. Starting at a far point would cost precision."""
+    if find_traced([xp, fp]) is not None or not (
+        np.isfinite(xp).all() and (np.diff(np.float64(xp)) > 0).all()
+    ):
         raise UntraceableError("interp can be traced only between constant points that increase")
-    starts, ends = np.asarray(xp[:-1]), np.asarray(xp[1:])
-    passed = np.clip(x[..., np.newaxis], starts, ends) - starts
-    return fp[0] + (passed * (np.diff(fp) / np.diff(xp))).sum(-1)
+    xp, fp = np.asarray(xp, float), np.asarray(fp, float)
+    runs = np.clip(x[..., np.newaxis], xp[:-1], xp[1:]) - np.clip(0, xp[:-1], xp[1:])
+    return np.interp(0, xp, fp) + (runs * (np.diff(fp) / np.diff(xp))).sum(-1)
 
 
 def _cross(a: Any, b: Any) -> Any:

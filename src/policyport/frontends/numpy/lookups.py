@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from policyport.frontends.numpy.array import Traced, UntraceableError
+from policyport.frontends.numpy.array import PastTheEnd, Traced, UntraceableError
 from policyport.frontends.numpy.functions import take
 from policyport.frontends.patches import Patch
 from policyport.graph.builder import Tensor
@@ -75,5 +75,7 @@ def _split(key: Any) -> tuple[Traced | None, tuple[Any, ...]]:
 
 
 def _within(index: Traced, length: int) -> Any:
-    """Each way through a branch is computed, also the one that guards against an index past the end."""
+    """Branch on whether `index` fits. Each way is computed for every row, so it is kept in bounds anyway."""
+    if not ((index.astype(int) >= -length) & (index.astype(int) < length)).all():
+        raise PastTheEnd(f"an index is out of bounds for an axis of size {length}")
     return np.clip(index.astype(int), -length, length - 1) % length

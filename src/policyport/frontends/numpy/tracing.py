@@ -18,7 +18,14 @@ from policyport.contract import spaces
 from policyport.contract.errors import first_line
 from policyport.frontends import trees
 from policyport.frontends.numpy import opencv
-from policyport.frontends.numpy.array import Traced, UntraceableError, all_traced, find_traced, moved
+from policyport.frontends.numpy.array import (
+    PastTheEnd,
+    Traced,
+    UntraceableError,
+    all_traced,
+    find_traced,
+    moved,
+)
 from policyport.frontends.patches import Patch, patched
 from policyport.frontends.purity.values import SEQUENCES
 from policyport.frontends.purity.watching import is_library, place_of
@@ -77,7 +84,7 @@ def trace_numpy(function: Callable[[Any], Any], tensors: Any, patches: Sequence[
         return as_tensors(result)
     except Exception as error:
         failure = UntraceableError(located(error))
-        failure.is_on_purpose = is_on_purpose(error)
+        failure.is_on_purpose = is_on_purpose(error) or isinstance(error, PastTheEnd)
         raise failure from error
 
 
@@ -198,7 +205,10 @@ class _Joining:
     def __getitem__(self, key: Any) -> Any:
         if find_traced(key) is None:
             return self._real[key]
-        return moved(lambda parts: self._real[tuple(parts)], key if isinstance(key, tuple) else [key])
+        items = key if isinstance(key, tuple) else (key,)
+        pairs = zip(items, all_traced(items), strict=True)
+        dtype = np.result_type(*(x if isinstance(x, (int, float)) else traced.dtype for x, traced in pairs))
+        return moved(lambda parts: self._real[tuple(parts)], items).astype(dtype)
 
 
 @contextmanager

@@ -51,9 +51,8 @@ class Place:
 class Record(msgspec.Struct, kw_only=True):
     """A mapping in a file. A key that is no field is refused, since a changed program could act on it."""
 
-    harmless: ClassVar[
-        Sequence[str] | None
-    ] = ()  # keys that do not change the action; None for any but slips
+    # The keys that do not change the action. With None, that is any key but a slip.
+    harmless: ClassVar[Sequence[str] | None] = ()
     place: Place = Place()
 
 
@@ -230,7 +229,9 @@ def _check_other_key(key: Any, data: dict[Any, Any], kind: Any, place: Place) ->
     is_descriptive = _DESCRIPTIVE.search(str(key))
     if is_descriptive and isinstance(value, dict) and (held := (value.keys() & fields) - data.keys()):
         raise place.error(f"is not read, but has {min(held)} under it", "Indent that as its neighbours are.")
-    is_users = kind.harmless is None and str(key).isidentifier() and not is_blank(data, str(key))
+    is_users = (
+        kind.harmless is None and str(key).replace("-", "_").isidentifier() and not is_blank(data, str(key))
+    )
     if not (meant := meant_by(str(key), fields, data)) and (is_descriptive or is_users):
         return
     alike = [meant] if meant else difflib.get_close_matches(str(key), [*fields, *(kind.harmless or ())], 1)

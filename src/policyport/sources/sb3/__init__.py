@@ -1,5 +1,6 @@
 """Stable-Baselines3 and sb3-contrib: a live model, or what its `save` wrote."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,19 +37,13 @@ class StableBaselines3(Source):
         path, _ = find_checkpoint(thing) or (thing, "")
         run = read_zoo_run(path)
 
-        def wrap(env: Any) -> Any:
+        def wrap(env: Any, classes: Mapping[str, type]) -> Any:
             require("stable_baselines3", "sb3")
             from policyport.sources.sb3.zoo_wrappers import zoo_environment
 
-            return zoo_environment(run, env, trust)
+            return zoo_environment(run, env, trust, classes)
 
-        def like(index: int, wrapper: Any) -> Any:
-            require("stable_baselines3", "sb3")
-            from policyport.sources.sb3.zoo_wrappers import as_configured
-
-            return as_configured(wrapper, run.changing[index][1])
-
-        return TrainedIn(None, run.wrappers, wrap if run.wrappers or run.frames > 1 else None, like)
+        return TrainedIn(wrappers=run.wrappers, wrap=wrap if run.wrappers or run.frames > 1 else None)
 
     def load(self, thing: Any, options: Options) -> LoadedPolicy:
         is_zip = isinstance(thing, Path) and not is_policy_file(thing)

@@ -29,14 +29,10 @@ class ZooRun:
     config: Path | None = None
 
     @property
-    def changing(self) -> list[Named]:
-        """List the wrappers that may change observations or actions, by their classes' names of today."""
-        named = ((name.rpartition(".")[2], x) for name, x in (*self.env_wrappers, *self.vec_env_wrappers))
-        return [(RENAMED.get(name, name), arguments) for name, arguments in named if name not in NEUTRAL]
-
-    @property
     def wrappers(self) -> list[str]:
-        return [name for name, _ in self.changing]
+        """Name the classes of those that may change observations or actions, as they are called today."""
+        names = (name.rpartition(".")[2] for name, _ in (*self.env_wrappers, *self.vec_env_wrappers))
+        return [RENAMED.get(name, name) for name in names if name not in NEUTRAL]
 
 
 def zoo_folders(folder: Path) -> list[Path]:

@@ -3,7 +3,7 @@
 import copy
 import importlib
 import re
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -45,16 +45,19 @@ class _Borrowed(gymnasium.Wrapper):
         pass
 
 
-def zoo_environment(run: ZooRun, given: Any, trust: bool) -> Any:
-    """Wrap `given`, or else the environment that the run names, as the Zoo does."""
+def zoo_environment(run: ZooRun, given: Any, trust: bool, classes: Mapping[str, type]) -> Any:
+    """Wrap `given`, or else the environment that the run names, as the Zoo does.
+
+    `classes` are those of the user's own environment, which need no import and no trust.
+    """
     env = _named_environment(run) if given is None else _Borrowed(given)
     for wrapper in run.env_wrappers:
-        env = _wrapped(env, wrapper, run, trust)
+        env = _wrapped(env, wrapper, run, trust, classes)
     if not run.vec_env_wrappers and run.frames == 1:
         return env
     vector = DummyVecEnv([lambda: env])
     for wrapper in run.vec_env_wrappers:
-        vector = _wrapped(vector, wrapper, run, trust)
+        vector = _wrapped(vector, wrapper, run, trust, classes)
     return VecFrameStack(vector, run.frames) if run.frames > 1 else vector
 
 
@@ -76,36 +79,26 @@ def _named_environment(run: ZooRun) -> Any:
         ) from error
 
 
-def _wrapped(env: Any, wrapper: Named, run: ZooRun, trust: bool) -> Any:
+def _wrapped(env: Any, wrapper: Named, run: ZooRun, trust: bool, classes: Mapping[str, type]) -> Any:
     dotted, arguments = wrapper
     module, _, name = dotted.rpartition(".")
     is_usual, today = module.partition(".")[0] in _PACKAGES, RENAMED.get(name, name)
     home = next((home for home, names in _KNOWN.items() if is_usual and today in names), None)
     if home is None and is_usual and name in NEUTRAL:
         return env
-    if home is None and not trust:
+    if home is None and not (trust or today in classes):
         raise InputError(
             f"{run.config} names the wrapper {dotted}, and importing it would run its code. If you trust "
             f"it, pass --trust. Or pass the wrapped environment with --env file.py:factory. {LEAVE}"
         )
     fix = f"Correct the config, or pass the wrapped environment with --env file.py:factory. {LEAVE}"
     with as_input_error(f"The wrapper {dotted} of {run.config} cannot be made", fix):
-        kind = (
+        kind = classes.get(today) or (
             getattr(require(home, "sb3"), today) if home else getattr(importlib.import_module(module), name)
         )
-        return kind(env, **_as_meant(arguments))
+        return kind(env, **{key: _as_meant(key, value) for key, value in (arguments or {}).items()})
 
 
-def as_configured(wrapper: Any, arguments: Any) -> Any:
-    """Make a wrapper of the user's own again with a config's `arguments`, if its class takes them."""
-    with suppress(Exception):
-        return type(wrapper)(_Borrowed(wrapper.env), **_as_meant(arguments))
-    return None
-
-
-def _as_meant(arguments: Any) -> dict[str, Any]:
+def _as_meant(key: str, value: Any) -> Any:
     """Shapes must be tuples, which YAML holds as lists."""
-    return {
-        key: tuple(value) if isinstance(value, list) and key in ("shape", "screen_size") else value
-        for key, value in (arguments or {}).items()
-    }
+    return tuple(value) if isinstance(value, list) and key in ("shape", "screen_size") else value

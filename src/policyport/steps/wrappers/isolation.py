@@ -83,7 +83,7 @@ class Isolated:
         def visit(path: Path, value: Any) -> Any:
             if type(value) is tuple:
                 return tuple(visit((*path, index), item) for index, item in enumerate(value))
-            if (holder := _holder(value)) is None or id(value) in seen:
+            if (holder := holder_of(value)) is None or id(value) in seen:
                 return change(path, value)
             seen.add(id(value))
             for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
@@ -121,7 +121,7 @@ class Isolated:
         return self.feed.row(getattr(self.wrapper, name)(self.feed.batch(row, method)), method)
 
 
-def _holder(value: Any) -> Any:
+def holder_of(value: Any) -> Any:
     """Give the container in which `value` keeps its parts, or None for a leaf."""
     if isinstance(value, (dict, list, deque)):
         return value

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
@@ -31,17 +31,18 @@ from policyport.frontends import trees
 from policyport.steps.base import Originals, Step
 from policyport.steps.observations import Normalize
 from policyport.steps.wrappers.agreement import (
-    InTraining,
-    require_same_jobs,
+    Placed,
+    Twin,
     require_same_order,
+    require_same_skip,
     require_same_work,
 )
 from policyport.steps.wrappers.formulas import FORMULAS
 from policyport.steps.wrappers.isolation import Isolated
 from policyport.steps.wrappers.sharing import (
     Trial,
+    keepers,
     require_no_shared_writes,
-    require_nothing_shared_with_env,
     require_own_arrays,
 )
 from policyport.steps.wrappers.stepping import (
@@ -75,7 +76,7 @@ class FoundWrapper:
     wrapper: Any = None  # unless it is out of reach, as in another process
     is_preprocessing: bool = False  # see `preprocessing_wrappers`
     may_play: bool = False  # a model's own environment may be in the middle of a training
-    in_training: InTraining | None = None  # where this one is of the user's environment
+    twin: Twin | None = None  # where this one is of the user's environment
 
 
 @dataclass
@@ -91,6 +92,7 @@ class Wrappers:
     findings: list[Finding] = field(default_factory=list)
     # The user's subclasses of a library's normaliser, with that one's name. They are traced as they are.
     own_normalizers: dict[str, str] = field(default_factory=dict)
+    keepers: dict[str, str] = field(default_factory=dict)  # of the environment's own arrays, by side
 
     @property
     def normalizers(self) -> list[Normalize]:
@@ -131,18 +133,15 @@ def lacking(wanted: Sequence[FoundWrapper], found: Sequence[FoundWrapper]) -> li
     return [name for name in missing if name != _ADDED_BY_A_MODEL]
 
 
-def paired(
-    ours: Sequence[FoundWrapper], theirs: Sequence[FoundWrapper], like: Callable[[int, Any], Any] | None
-) -> list[FoundWrapper]:
-    """Give each of `ours` its twin among those of training. `like` makes one that a config only names."""
+def paired(ours: Sequence[FoundWrapper], trained: Sequence[FoundWrapper]) -> list[FoundWrapper]:
+    """Give each of `ours` its twin among the wrappers of training, where there are as many of its class."""
 
     def with_twin(at: int, entry: FoundWrapper) -> FoundWrapper:
-        own, places = ([i for i, x in enumerate(side) if x.name == entry.name] for side in (ours, theirs))
+        own, places = ([i for i, x in enumerate(side) if x.name == entry.name] for side in (ours, trained))
         if len(own) != len(places) or entry.name == _ADDED_BY_A_MODEL:
             return entry
         place = places[own.index(at)]
-        twin = like(place, entry.wrapper) if like else theirs[place].wrapper
-        return replace(entry, in_training=InTraining(at, place, twin))
+        return replace(entry, twin=Twin(at, place, trained[place].wrapper))
 
     return list(itertools.starmap(with_twin, enumerate(ours)))
 
@@ -166,10 +165,10 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
             f"one Gymnasium environment with the same wrappers, or a DummyVecEnv of it. {LEAVE}"
         )
     bare, trials = None, list[Trial]()
-    made = [(x, wrappers.preprocessing[x.name]) for x in found if x.is_preprocessing]
+    made = {id(x): wrappers.preprocessing[x.name] for x in found if x.is_preprocessing}
     for entry in others:
-        if entry.in_training:
-            require_same_jobs(entry.wrapper, entry.in_training)
+        if entry.twin:
+            require_same_skip(entry.wrapper, entry.twin)
         if jobs := emulator_jobs(entry.wrapper):
             _leave_driving(as_left(entry.wrapper), jobs, wrappers)
         if jobs is not None and entry.name not in FORMULAS:
@@ -179,8 +178,7 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
             or Environment(wrapped(entry.wrapper), "", [x.wrapper for x in others]).spec.observation_space
         )
         observations = _observations_after(wrappers.steps, bare)
-        step = _step_of(entry, observations, wrappers, facts)
-        made.append((entry, step))
+        step = made[id(entry)] = _step_of(entry, observations, wrappers, facts)
         if isinstance(step, WrapperStep):
             trials.append(Trial(step, observations, samples_of(declared_space(step.wrapper, "action"))))
             _check_alone(entry, trials[-1])
@@ -188,9 +186,9 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
             wrappers.steps.append(step)
             wrappers.built_in.append(entry.name)
     require_no_shared_writes(trials)
-    if all(entry.may_play for entry in others):
-        require_nothing_shared_with_env(trials)
-    require_same_order([(x.name, step, x.in_training) for x, step in made if step and x.in_training])
+    wrappers.keepers = keepers(wrappers.steps, trials)
+    drivers = [x.name for x in wrappers.left]
+    require_same_order([Placed(x.name, x.twin, made.get(id(x)), x.name in drivers) for x in found if x.twin])
     # Memory of what a wrapper observes needs the observation as it is there, just as changing it does.
     if any(step.stages_in or _has_memory(step) for step in wrappers.steps):
         wrappers.observation_space = bare
@@ -200,8 +198,8 @@ def read_wrappers(found: Sequence[FoundWrapper], leave: bool, facts: Facts) -> W
 def _check_alone(entry: FoundWrapper, trial: Trial) -> None:
     if isinstance(trial.step, TracedStep):
         require_own_arrays(trial)
-    if entry.in_training:
-        require_same_work(trial, entry.in_training)
+    if entry.twin:
+        require_same_work(trial, entry.twin)
 
 
 def _leaving(found: Sequence[FoundWrapper], wrappers: Wrappers) -> Wrappers:

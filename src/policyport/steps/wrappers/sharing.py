@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from policyport.contract.errors import InputError
-from policyport.environments.wrappers import is_vectorised, outer_wrappers, wrapped
+from policyport.environments.wrappers import is_vectorised
 from policyport.frontends import trees
 from policyport.frontends.purity.values import contents
+from policyport.steps.base import Step
 from policyport.steps.wrappers.feed import Feed
-from policyport.steps.wrappers.isolation import Isolated, borrowed_by, detached
+from policyport.steps.wrappers.isolation import Isolated
 from policyport.steps.wrappers.stepping import LEAVE, WrapperStep, cannot_build_in
 
 _STEPS = 6
@@ -104,49 +105,31 @@ def require_no_shared_writes(trials: Sequence[Trial]) -> None:
             tap, _ = _tapped(trial, side)
             for holder in holders:
                 if _is_changed(tap.handed) and _depends_on(holder, side, "passed"):
-                    raise _shared(side, trial.step.name, holder.step.name)
+                    raise _shared(side, trial, holder)
                 if _is_changed(_tapped(holder, side)[0].passed) and _depends_on(trial, side, "handed"):
-                    raise _shared(side, holder.step.name, trial.step.name)
-            pairs = itertools.product(tap.handed, tap.passed)
-            hands_on = not tap.handed or any(np.may_share_memory(x, y) for (x, _), (y, _) in pairs)
-            holders = [*holders, trial] if hands_on else [trial]
+                    raise _shared(side, holder, trial)
+            holders = [*holders, trial] if _hands_on(tap) else [trial]
 
 
-def require_nothing_shared_with_env(trials: Sequence[Trial]) -> None:
-    """Refuse a wrapper that still uses an array which the environment changes in place. This may play it."""
-    for trial in (x for x in trials if not is_vectorised(x.step.wrapper)):
-        kept = (("observation", "handed"), ("action", "passed"))
-        if sides := [side for side, arrays in kept if _depends_on(trial, side, arrays)]:
-            passed = _arrays_of_play(wrapped(trial.step.wrapper), [x.step.wrapper for x in trials])
-            for side in (side for side in sides if _is_changed(passed[side])):
-                raise _shared(side, "The environment", trial.step.name)
-
-
-def _arrays_of_play(env: Any, spared: Sequence[Any]) -> dict[str, list[tuple[np.ndarray, Any]]]:
-    """Play a few steps, and keep the very arrays that pass, with what they held then."""
-    passed: dict[str, list[tuple[np.ndarray, Any]]] = {"observation": [], "action": []}
-    with suppress(Exception):  # as for an action that a mask forbids
-        env, space = _under_copies(env, spared), copy.deepcopy(env.action_space)
-        space.seed(0)
-        passed["observation"] += _with_contents(env.reset(seed=0)[0])
-        for _ in range(_STEPS):
-            passed["action"] += _with_contents(action := space.sample())
-            observation, _, terminated, truncated, _ = env.step(action)
-            passed["observation"] += _with_contents(observation)
-            if terminated or truncated:
+def keepers(steps: Sequence[Step], trials: Sequence[Trial]) -> dict[str, str]:
+    """Name the wrappers that still use the environment's own observation, or its action, in a later step."""
+    by_step, found = {id(trial.step): trial for trial in trials}, {}
+    for side, arrays in (("observation", "handed"), ("action", "passed")):
+        for step in steps:
+            trial = by_step.get(id(step))
+            if side == "observation" and (trial is None or is_vectorised(trial.step.wrapper)):
+                break  # a normaliser makes a new array, and so does a vectorised environment
+            if trial and _depends_on(trial, side, arrays):
+                found[side] = trial.step.name
+            if trial and not _hands_on(_tapped(trial, side)[0]):
                 break
-    return passed
+    return found
 
 
-def _under_copies(env: Any, spared: Sequence[Any]) -> Any:
-    """Give `env` with copies of the wrappers `spared`, so that play leaves their memory as it is."""
-    if not any(wrapper in spared for wrapper in outer_wrappers(env)):
-        return env
-    beneath = _under_copies(wrapped(env), spared)
-    if env in spared:
-        return detached(env, beneath, {id(x): x for x in borrowed_by(env)})
-    (shallow := copy.copy(env)).env = beneath
-    return shallow
+def _hands_on(tap: _Tap) -> bool:
+    """Tell whether a wrapper passes on the very array that it was handed, or a view of it."""
+    pairs = itertools.product(tap.handed, tap.passed)
+    return not tap.handed or any(np.may_share_memory(x, y) for (x, _), (y, _) in pairs)
 
 
 def _tapped(trial: Trial, side: str, spoils: str = "") -> tuple[Any, Any]:
@@ -169,9 +152,9 @@ def _depends_on(trial: Trial, side: str, spoils: str) -> bool:
     return bool(_tapped(trial, side)[1] != _tapped(trial, side, spoils)[1])
 
 
-def _shared(side: str, writer: str, reader: str) -> InputError:
+def _shared(side: str, writer: Trial, reader: Trial) -> InputError:
     return InputError(
-        f"{writer} changes an {side} in place that {reader} still uses, which a graph "
+        f"{writer.step.name} changes an {side} in place that {reader.step.name} still uses, which a graph "
         f"cannot do. Compute a new array there, as `x = x * 2` does and `x *= 2` does not. That changes what "
         f"the policy meets, so check its return. {LEAVE}"
     )

@@ -205,15 +205,23 @@ class TableStep(WrapperStep):
         return self.method == "action"
 
     def observe(self, observation: Tree, state: State) -> Tree:
-        return self._look_up(observation, self.original_observe) if self.observes else observation
+        return self._look_up(observation) if self.observes else observation
 
     def act(self, action: Tree, state: State) -> Tree:
-        return self._look_up(action, self.original_act) if self.acts else action
+        return self._look_up(action) if self.acts else action
 
-    def _look_up(self, tensor: Any, original: Any) -> Tree:
-        low, counts = np.ravel(self.space.low), np.ravel(self.space.high - self.space.low + 1).tolist()
-        choices = low + np.array(list(itertools.product(*map(range, counts))))
-        tables = original(choices.reshape(-1, *self.space.shape), Memory())
+    def table(self) -> Tree:
+        """Ask the wrapper about each choice."""
+        choices = np.ravel(self.space.low) + np.array(list(itertools.product(*map(range, self._counts))))
+        original = self.original_observe if self.observes else self.original_act
+        return original(choices.reshape(-1, *self.space.shape), Memory())
+
+    @property
+    def _counts(self) -> list[int]:
+        return np.ravel(self.space.high - self.space.low + 1).tolist()
+
+    def _look_up(self, tensor: Any) -> Tree:
+        low, counts, tables = np.ravel(self.space.low), self._counts, self.table()
         strides = [math.prod(counts[index + 1 :]) for index in range(len(counts))]
 
         def look_up(choice: Any) -> Any:

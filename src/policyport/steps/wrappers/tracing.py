@@ -19,7 +19,7 @@ from policyport.environments.wrappers import is_from_library, is_vectorised, wra
 from policyport.frontends import trees
 from policyport.frontends.numpy.array import UntraceableError
 from policyport.frontends.numpy.tracing import located
-from policyport.frontends.purity.examining import FrozenReadingError, examine
+from policyport.frontends.purity.examining import FrozenReadingError, Purity, examine
 from policyport.frontends.purity.readings import CHANCE
 from policyport.frontends.purity.values import contents
 from policyport.steps.wrappers.isolation import Isolated
@@ -133,22 +133,34 @@ class Tracer:
         except Exception as error:
             raise UntraceableError(located(error)) from error
 
-    def played(self, template: Isolated) -> Any:
-        """Give what comes out of a few steps."""
+    def ops(self, template: Isolated, rehearsal: Rehearsal) -> Any:
+        """Give something that is equal for equal traces, or None if there is no trace.
+
+        That shows what samples may not, such as a wide clip.
+        """
+        try:
+            machine = self._machine(template, rehearsal)
+        except UntraceableError:
+            return None
+        keys = Dataflow(machine).results
+        return [machine.fingerprints(x, keys) for x in (machine.reset, machine.step)]
+
+    def draws(self, template: Isolated) -> bool:
+        """Tell whether what a wrapper hands on can depend on chance."""
+        try:
+            self._examine(template, self.rehearse(template))
+        except FrozenReadingError:
+            return True
+        return False
+
+    def _played(self, template: Isolated) -> Any:
         played = self.rehearse(template, _SAMPLES)
         return contents((played.observed, played.taken))
 
-    def behaviour(self, template: Isolated, rehearsal: Rehearsal | None = None) -> Any:
-        """Give something that is equal for wrappers which act alike.
-
-        It holds the traced ops too, since one such as a wide clip may leave each sample as it is.
-        """
-        try:
-            machine = self._machine(template, rehearsal or self.rehearse(template))
-        except UntraceableError:
-            return self.played(template)
-        keys = Dataflow(machine).results
-        return self.played(template), [machine.fingerprints(x, keys) for x in (machine.reset, machine.step)]
+    def _examine(self, template: Isolated, rehearsal: Rehearsal) -> Purity:
+        call = partial(self._played, template)
+        with np.errstate(all="ignore"):
+            return examine(template.wrapper, call, lambda _: (call(), self.ops(template, rehearsal)))
 
     def _machine(self, template: Isolated, rehearsal: Rehearsal) -> Machine:
         """Trace every number. Where one serves as an index, try it as a plain integer, then as a lookup."""
@@ -163,9 +175,9 @@ class Tracer:
         for changing, choices in itertools.product(counters, each_choice):
             with suppress(UntraceableError):
                 return Machine(template, rehearsal, changing, choices)
-        return Machine(
-            template, rehearsal, next(iter(counters)), looks_up=not self._table(template, rehearsal)
-        )
+        if self._table(template, rehearsal):
+            raise UntraceableError("it is no more than a table")
+        return Machine(template, rehearsal, next(iter(counters)), looks_up=True)
 
     def _is_stateless(self, template: Isolated, rehearsal: Rehearsal) -> bool:
         return template.methods_only and len({contents(x) for x in rehearsal.snapshots}) == 1
@@ -183,12 +195,8 @@ class Tracer:
 
     def _require_pure(self, template: Isolated, rehearsal: Rehearsal) -> None:
         """Refuse what a trace would freeze: a clock, random draws, and memory outside its attributes."""
-        call = partial(self.played, template)
         try:
-            with np.errstate(all="ignore"):
-                remembered = examine(
-                    template.wrapper, call, lambda _: self.behaviour(template, rehearsal)
-                ).remembered
+            remembered = self._examine(template, rehearsal).remembered
         except FrozenReadingError as error:
             does, fix = (
                 ("draws at random: it uses", "Turn its noise off, as for an evaluation.")
@@ -197,7 +205,7 @@ class Tracer:
             )
             problem = f"it {does} {', '.join(error.sources)}{self._place()}"
             raise cannot_build_in(self.wrapper, problem, fix) from error
-        if remembered or call() != call():
+        if remembered or self._played(template) != self._played(template):
             where = (
                 f"in {', '.join(remembered)}" if remembered else "outside its attributes, or draws at random"
             )
