@@ -33,6 +33,13 @@ def through_a_view(x):
     return np.concatenate([first, x.ravel()])
 
 
+def through_a_transpose(x):
+    turned = x.T
+    turned[0] = [7, 8]
+    x[1] *= 2
+    return x + turned.T
+
+
 def filled(x):
     result = np.zeros((2, 4))
     result[:, :3] = x
@@ -86,6 +93,7 @@ FLOATS = {
     "sorted in place": sorted_in_place,
     "compiled code": beside_compiled_code,
     "a view": through_a_view,
+    "a transpose": through_a_transpose,
     "filled": filled,
 }
 BYTES = {

@@ -77,7 +77,7 @@ def test_other_spellings(clean, typed, tmp_path):
         (LIMITS, "[.inf, -.inf]", "line 9, has a low bound above"),
         (LIMITS, "[.nan, 1]", "line 9, has a bound that is not a number"),
         (LIMITS, f"{LIMITS}\n---\nperiod: 1", "line 11: a second document"),
-        ("period: 0.02", "period:0.02", "line 2: .*the one before it.*after each colon"),
+        ("period: 0.02", "period:0.02", "line 2: .*the key before it.*after each colon"),
     ],
 )
 def test_a_slip_is_named_with_its_line(clean, typed, named, tmp_path):

@@ -223,6 +223,17 @@ class Following(gym.ObservationWrapper):
         return self.ring.mean(0)
 
 
+class Gait(gym.ObservationWrapper):
+    def reset(self, **options):
+        self.t = 0
+        return super().reset(**options)
+
+    def observation(self, observation):
+        phase = self.t % 40 / 40
+        self.t += 1
+        return observation * float(phase < 0.5) + np.float32(math.sin(2 * math.pi * phase))
+
+
 class Shaping(gym.Wrapper):
     def step(self, action):
         observation, reward, *rest = self.env.step(2 * action)
@@ -235,8 +246,8 @@ class QuietNoise(gym.ObservationWrapper):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrapper", [Following, Shaping, QuietNoise])
-def test_lookups_shaped_rewards_and_noise_that_is_turned_off(wrapper, tmp_path):
+@pytest.mark.parametrize("wrapper", [Following, Gait, Shaping, QuietNoise])
+def test_lookups_phases_shaped_rewards_and_noise_that_is_turned_off(wrapper, tmp_path):
     check_stack(wrapper(drawing()), tmp_path)
 
 

@@ -10,9 +10,9 @@ from policyport.contract.errors import InputError
 
 @dataclass
 class KeptArrays:
-    keepers: Mapping[str, str] = field(
-        default_factory=dict
-    )  # a wrapper's name, for "observation" or "action"
+    """`keepers` names the wrapper that keeps the "observation", and the one that keeps the "action"."""
+
+    keepers: Mapping[str, str] = field(default_factory=dict)
     _latest: dict[str, tuple[Any, bytes]] = field(default_factory=dict)
 
     def note(self, side: str, value: Any) -> None:

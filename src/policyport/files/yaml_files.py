@@ -23,7 +23,7 @@ _PLAIN_SCALARS = {
     "float": r"[-+]?((\d+|\d[\d_]*\.[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?|\.inf|\.Inf|\.INF)|\.nan|\.NaN|\.NAN",
     "merge": r"<<",
 }
-_SPACING = "Check that line and the one before it: indent with plain spaces, and put one after each colon."
+_SPACING = "Check that line and the key before it: indent with plain spaces, and put one after each colon."
 
 
 class Located(dict[Any, Any]):

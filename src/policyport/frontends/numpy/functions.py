@@ -244,14 +244,31 @@ def _matmul(left: Any, right: Any) -> Any:
     return (left[..., np.newaxis] * right).sum(-2)
 
 
-def _transpose(x: Traced, axes: Any = None) -> Traced:
-    order = range(x.ndim)[::-1] if axes is None else _axes(x, axes)
-    return Traced(op("Transpose", x.tensor, perm=[0, *(one + 1 for one in order)]), x.dtype)
+class _Transposed(Traced):
+    """A view of `array` with its axes in another order."""
+
+    def __init__(self, array: Traced, axes: Any = None) -> None:
+        self._array, self._order = array, range(array.ndim)[::-1] if axes is None else _axes(array, axes)
+        self._source = array.tensor
+        super().__init__(self._reordered(), array.dtype)
+
+    def _reordered(self) -> Tensor:
+        return op("Transpose", self._source, perm=[0, *(axis + 1 for axis in self._order)])
+
+    @property
+    def tensor(self) -> Tensor:
+        if (source := self._array.tensor) is not self._source:
+            self._source = source
+            self._tensor = self._reordered()
+        return self._tensor
+
+    def overwrite(self, value: Traced) -> None:
+        self._array.overwrite(_Transposed(value, np.argsort(self._order)))
 
 
 def _reordered(name: str, x: Traced, *args: Any, **kwargs: Any) -> Traced:
     # Each length of this empty array names its axis.
-    return _transpose(x, getattr(np, name)(np.empty(range(x.ndim)), *args, **kwargs).shape)
+    return _Transposed(x, getattr(np, name)(np.empty(range(x.ndim)), *args, **kwargs).shape)
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Traced:
@@ -354,7 +371,7 @@ Traced.functions.update(
         "insert": _insert,
         "matmul": _matmul,
         "dot": _matmul,
-        "transpose": _transpose,
+        "transpose": _Transposed,
         "full_like": _filled,
     }
 )

@@ -26,27 +26,30 @@ class Keys:
     is_open: bool = False  # it also holds the training's own keys, so only a slip is unknown
 
     def unread(self, config: Config) -> Iterator[tuple[str, Config]]:
-        """Find each entry with a value that is not followed and not harmless, and give its kind."""
+        """Find each entry that is not followed and not harmless, and give its kind."""
         if not config.parts() and ":" in str(config.value("")):  # `key:value`, with no space, is only text
             yield "unknown", config
         for key, entry in config.parts().items():
             if key in self.sections:
                 yield from self.sections[key].unread(entry)
-            elif key in f"{self.followed} {self.harmless}".split():
-                continue
-            elif key in self.refused.split():
-                if entry.value():
-                    yield "refused", entry
-            elif key in self.for_draws.split():
-                yield from [("for_draws", entry)] if entry else []
-            elif self._is_slip(key, config):
-                yield "unknown", entry
-            elif self.is_open or not (entry or entry.is_blank):  # a fork's option that is off
-                continue
-            elif self.each and not all(map(str.isdecimal, entry.parts())):
-                yield from self.each.unread(entry)
-            elif not config.is_list:
-                yield "unknown", entry
+            elif key not in f"{self.followed} {self.harmless}".split():
+                yield from self._other(key, entry, config)
+
+    def _other(self, key: str, entry: Config, section: Config) -> Iterator[tuple[str, Config]]:
+        if key in self.refused.split():
+            if entry.value():
+                yield "refused", entry
+        elif key in self.for_draws.split():
+            if entry:
+                yield "for_draws", entry
+        elif self._is_slip(key, section):
+            yield "unknown", entry
+        elif self.is_open or not (entry or entry.is_blank):  # the training's own, or a fork's that is off
+            return
+        elif self.each and not all(map(str.isdecimal, entry.parts())):
+            yield from self.each.unread(entry)
+        elif not section.is_list:
+            yield "unknown", entry
 
     def _is_slip(self, key: str, config: Config) -> bool:
         """Tell whether `key` is a misspelt key of this section, or one that is indented too little."""
