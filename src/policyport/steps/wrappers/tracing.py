@@ -160,7 +160,8 @@ class Tracer:
     def _examine(self, template: Isolated, rehearsal: Rehearsal) -> Purity:
         call = partial(self._played, template)
         with np.errstate(all="ignore"):
-            return examine(template.wrapper, call, lambda _: (call(), self.ops(template, rehearsal)))
+            # The trace comes first, since a trial decides only the first few visits to each line.
+            return examine(template.wrapper, call, lambda _: (self.ops(template, rehearsal), call()))
 
     def _machine(self, template: Isolated, rehearsal: Rehearsal) -> Machine:
         """Trace every number. Where one serves as an index, try it as a plain integer, then as a lookup."""
