@@ -71,6 +71,9 @@ RUNNER = rsl_rl_keys.of_runner("actor", rsl_rl_keys.MODEL)
         (skrl_keys.AGENT, "{state_preprocesor_kwargs: {}, rollouts: 8}", ["state_preprocesor_kwargs"]),
         (RUNNER, "{clip_action: 1, class_name: Runner, seed: 1}", ["clip_action"]),
         (RUNNER, "{clip_action: 1, clip_actions: 1}", []),
+        (rl_games_keys.PARAMS, "ev: {clip_observations: 5}", ["ev.clip_observations"]),
+        (rl_games_keys.PARAMS, "config: {env: {clip_observations: 5}}", ["config.env.clip_observations"]),
+        (rl_games_keys.PARAMS, "{env: {clip_observations: 5}, task: {clip_observations: 9}}", []),
         (RUNNER, "{actor: {activation: elu}, distribution_cfg: {class_name: Beta}}", ["distribution_cfg"]),
         (
             rl_games_keys.PARAMS,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from policyport.contract.errors import InputError, as_input_error
 from policyport.contract.limits import MAX_NESTING
 from policyport.files.pickles import read_inert
 from policyport.files.reading import check_file, read_json
-from policyport.files.yaml_files import is_blank, line_of, read_yaml
+from policyport.files.yaml_files import Located, is_blank, line_of, read_yaml
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -74,6 +74,17 @@ class Config:
     def top(self) -> Config:
         """Return the whole file, of which this may be one section."""
         return replace(self, path=())
+
+    def everywhere(self, key: str) -> Iterator[Config]:
+        """Find each entry named `key` in the whole file, if that is YAML. No reference is followed."""
+
+        def search(value: Any, path: tuple[str, ...]) -> Iterator[Config]:
+            for name, part in value.items() if isinstance(value, Located) else ():
+                yield from (
+                    [replace(self, path=(*path, key))] if name == key else search(part, (*path, str(name)))
+                )
+
+        return search(self.root, ())
 
     def first(self, *keys: str) -> Config:
         """Take the first of several spellings that has a value."""

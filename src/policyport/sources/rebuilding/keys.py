@@ -24,12 +24,15 @@ class Keys:
     sections: Mapping[str, Keys] = field(default_factory=dict)
     each: Keys | None = None  # of the sections that are listed here, or that have names of the user's own
     is_open: bool = False  # it also holds the training's own keys, so only a slip is unknown
+    only_here: str = ""  # if one of these is missing here, it is unknown wherever else it stands
 
     def unread(self, config: Config) -> Iterator[tuple[str, Config]]:
         """Find each entry that is not followed and not harmless, and give its kind."""
         if not config.parts() and ":" in str(config.value("")):  # `key:value`, with no space, is only text
             yield "unknown", config
-        for key, entry in config.parts().items():
+        for key in (key for key in self.only_here.split() if key not in config):
+            yield from (("unknown", stray) for stray in config.everywhere(key))
+        for key, entry in (config.parts() | {name: config[name] for name in self.sections}).items():
             if key in self.sections:
                 yield from self.sections[key].unread(entry)
             elif key not in f"{self.followed} {self.harmless}".split():

@@ -30,7 +30,7 @@ PARAMS = Keys(
     sections={
         "model": MODEL,
         "network": NETWORK,
-        "env": Keys("clip_observations clip_actions", is_open=True),
+        "env": Keys("clip_observations clip_actions", is_open=True, only_here="clip_observations"),
         "config": Keys("normalize_input clip_actions use_action_masks", is_open=True),
     },
     is_open=True,

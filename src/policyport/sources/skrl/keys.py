@@ -28,4 +28,5 @@ AGENT = Keys(
     followed="state_preprocessor observation_preprocessor",
     sections={"state_preprocessor_kwargs": SCALER, "observation_preprocessor_kwargs": SCALER},
     is_open=True,
+    only_here="state_preprocessor_kwargs observation_preprocessor_kwargs",
 )
